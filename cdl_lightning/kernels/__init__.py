@@ -1,0 +1,1 @@
+"""Compiled loops. They choose supports and update atoms; they know nothing of autograd."""

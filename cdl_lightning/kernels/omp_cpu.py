@@ -1,0 +1,115 @@
+"""The driver of OMP on the CPU: it picks a form, and shares blocks of rows among the threads."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from cdl_lightning.kernels import omp_gram, omp_residual, products, threads
+from cdl_lightning.kernels.omp_torch import rounding_noise
+from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
+from cdl_lightning.kernels.simd import BYTES, aligned
+
+MAX_GRAM_BYTES = 2**30
+# The residual form keeps an orthonormal basis for each row of a block; this bounds their total.
+_BASIS_BYTES = 2**23
+
+
+def omp(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+) -> tuple[Tensor, Tensor]:
+    """Indices and values of the codes, by whichever form needs less work."""
+    form = by_gram if mask is None and _gram_pays(x, atoms, sparsity, tolerance) else by_residual
+    return form(x, atoms, mask, sparsity, tolerance)
+
+
+def _gram_pays(x: Tensor, atoms: Tensor, sparsity: int, tolerance: float | None) -> bool:
+    n_atoms, n_features = atoms.shape
+    if n_atoms**2 * atoms.element_size() > MAX_GRAM_BYTES or not len(x):
+        return False
+    if tolerance:
+        # The Gram form finds the residual's energy by subtraction, which hides a tiny residual.
+        largest = float(torch.linalg.vector_norm(x, dim=1).max())
+        if tolerance**2 < 300 * torch.finfo(x.dtype).eps * largest**2:
+            return False
+    # Multiply-adds per atom. Filling the matrix, and reading the basis, are bound by memory.
+    with_gram = n_atoms * (n_features / 2 + 24) + len(x) * (sparsity - 1) * sparsity
+    return with_gram < max(len(x), TILE_ROWS) * (sparsity - 1) * (n_features + 16)
+
+
+def by_gram(
+    signals: Tensor, dictionary: Tensor, _: None | Tensor, sparsity: int, tolerance: float | None
+) -> tuple[Tensor, Tensor]:
+    x, atoms = signals.numpy(), dictionary.numpy()
+    indices, values = _blank_codes(x, sparsity)
+    limit, noise = _squared(tolerance), rounding_noise(dictionary)
+    panels = products.pack(atoms)
+    gram = products.gram(atoms, panels)
+    strip = STRIP_VECTORS * BYTES // x.itemsize
+    # Small dictionaries take many blocks at once, or the calls from Python would dominate.
+    grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // gram[0].nbytes))
+
+    def work(spans: threads.Spans) -> None:
+        block, rows = products.scratch(grain, len(atoms), x.dtype), np.arange(grain)
+        basis = aligned((gram.shape[1] // strip, sparsity * strip), x.dtype)
+        factor = np.empty((sparsity, sparsity), x.dtype)
+        for start, stop in spans:
+            part, codes = x[start:stop], (indices[start:stop], values[start:stop])
+            products.correlate(part, rows[: len(part)], panels, 0, block)
+            omp_gram.code_block(part, block, gram, limit, noise, basis, factor, *codes)
+
+    cost = len(x) * (atoms.size + sparsity * (sparsity * gram.shape[1] + 2000))
+    threads.share(work, len(x), grain, cost)
+    return torch.from_numpy(indices), torch.from_numpy(values)
+
+
+def by_residual(
+    signals: Tensor, dictionary: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+) -> tuple[Tensor, Tensor]:
+    x, atoms = signals.numpy(), dictionary.numpy()
+    indices, values = _blank_codes(x, sparsity)
+    limit, noise = _squared(tolerance), rounding_noise(dictionary)
+    panels = products.pack(atoms)
+    squares = panels if mask is None else torch.from_numpy(panels).square().numpy()
+    seen = np.empty((0, x.shape[1]), bool) if mask is None else mask.numpy()
+    wanted = max(BLOCK_ROWS // 2, 2**18 // (len(atoms) * x.itemsize + sparsity * x.strides[0]))
+    grain = _grain(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
+
+    def work(spans: threads.Spans) -> None:
+        block, floors = products.scratch(grain, len(atoms), x.dtype), np.empty(grain)
+        weights = products.scratch(0 if mask is None else grain, len(atoms), x.dtype)
+        block[:, -BYTES // x.itemsize :] = weights[:, -BYTES // x.itemsize :] = 0
+        basis = aligned((grain * sparsity, x.shape[1]), x.dtype)
+        factor = np.empty((grain * sparsity, sparsity), x.dtype)
+        for start, stop in spans:
+            residual, active = x[start:stop].copy(), np.arange(stop - start)
+            visible = seen[start:stop].astype(x.dtype)
+            if mask is not None:
+                products.correlate(visible, active, squares, 0, weights)
+                omp_residual.invert_norms(weights[: len(active)], float(np.finfo(x.dtype).eps))
+            given = (block, atoms, visible, weights, floors, limit, noise)
+            state = (residual, basis, factor, indices[start:stop], values[start:stop])
+            for step in range(sparsity):
+                products.correlate(residual, active, panels, 0, block)
+                active = active[: omp_residual.step_block(step, active, *given, *state)]
+                if not len(active):
+                    break
+
+    threads.share(work, len(x), grain, cost=len(x) * sparsity * (atoms.size + 2000))
+    return torch.from_numpy(indices), torch.from_numpy(values)
+
+
+def _blank_codes(x: ndarray, sparsity: int) -> tuple[ndarray, ndarray]:
+    return np.zeros((len(x), sparsity), np.int64), np.zeros((len(x), sparsity), x.dtype)
+
+
+def _squared(tolerance: float | None) -> float:
+    return float(tolerance) ** 2 if tolerance else -np.inf
+
+
+def _grain(n_rows: int, most: int) -> int:
+    """Rows in a block: whole tiles, about ``most``, and equally many blocks for each thread."""
+    n_blocks = threads.count() * -(-n_rows // (max(most, 1) * threads.count()))
+    return TILE_ROWS * max(1, -(-n_rows // (TILE_ROWS * max(n_blocks, 1))))

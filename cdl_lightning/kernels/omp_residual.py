@@ -1,0 +1,104 @@
+"""OMP from the residuals: no Gram matrix, and each row may have its own mask.
+
+A block of rows advances together, so that each step is one matrix product. This serves masks,
+batches too small to pay for a Gram matrix, and dictionaries too large to hold one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.pursuit import back_substitute, dot, energy, strongest
+
+
+@kernel
+def invert_norms(squares: ndarray, eps: float) -> None:
+    """Squared norms to ``1 / norm``; 0 for an atom that is all but hidden."""
+    one, zero = squares.dtype.type(1), squares.dtype.type(0)
+    for i in range(len(squares)):
+        for j in range(squares.shape[1]):
+            squares[i, j] = one / np.sqrt(squares[i, j]) if squares[i, j] > eps else zero
+
+
+@kernel
+def step_block(
+    step: int,
+    active: ndarray,
+    products: ndarray,
+    atoms: ndarray,
+    visible: ndarray,
+    weights: ndarray,
+    floors: ndarray,
+    tolerance: float,
+    noise: float,
+    residual: ndarray,
+    basis: ndarray,
+    factor: ndarray,
+    indices: ndarray,
+    values: ndarray,
+) -> int:
+    """Give each ``active`` row one more atom; move the unfinished to the front and count them.
+
+    ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
+    """
+    sparsity, n_left = values.shape[1], 0
+    for position in range(len(active)):
+        i = active[position]
+        first, size = i * sparsity, step
+        if step == 0:
+            floors[i] = noise * np.sqrt(energy(residual, i))
+        if len(weights):
+            for j in range(products.shape[1]):
+                products[position, j] *= weights[i, j]
+        atom, score = strongest(products, position)
+        if score > floors[i] and (tolerance < 0 or energy(residual, i) > tolerance):
+            _copy_visible(atoms, atom, visible, i, basis, first + step)
+            if _orthonormalise(basis, first, step, noise, factor):
+                indices[i, step], values[i, step] = (
+                    atom,
+                    _project_out(residual, i, basis, first + step),
+                )
+                size += 1
+        if step < size < sparsity:
+            active[n_left] = i
+            n_left += 1
+        else:
+            back_substitute(factor, first, size, values, i)
+    return n_left
+
+
+@loop
+def _copy_visible(atoms: ndarray, j: int, visible: ndarray, i: int, out: ndarray, k: int) -> None:
+    if len(visible):
+        for f in range(atoms.shape[1]):
+            out[k, f] = atoms[j, f] * visible[i, f]
+    else:
+        for f in range(atoms.shape[1]):
+            out[k, f] = atoms[j, f]
+
+
+@loop
+def _orthonormalise(basis: ndarray, first: int, step: int, noise: float, factor: ndarray) -> bool:
+    """Modified Gram-Schmidt on the newest row; False if the earlier rows already span it."""
+    new = first + step
+    before = dot(basis, new, basis, new)
+    for k in range(step):
+        factor[new, k] = _project_out(basis, new, basis, first + k)
+    pivot = dot(basis, new, basis, new)
+    if pivot <= noise * before:
+        return False
+    factor[new, step] = 1 / np.sqrt(pivot)
+    scale = factor[new, step]
+    for f in range(basis.shape[1]):
+        basis[new, f] *= scale
+    return True
+
+
+@loop
+def _project_out(vectors: ndarray, i: int, basis: ndarray, k: int) -> float:
+    coordinate = dot(vectors, i, basis, k)
+    for f in range(vectors.shape[1]):
+        vectors[i, f] -= coordinate * basis[k, f]
+    return coordinate

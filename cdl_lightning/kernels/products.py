@@ -1,0 +1,130 @@
+"""Inner products of signals with atoms, computed inside the kernels.
+
+A BLAS call would pack the atoms again for every block of signals and send each result through
+main memory. Here the atoms are packed once, and a block's products are used while in cache.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.kernels import threads
+from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.simd import BYTES, Vector, add, aligned, fma, lanes, load, splat, store
+
+# Six rows by two vectors is twelve running sums, which with their operands fill 16 registers.
+TILE_ROWS = 6
+# Rows that share one pass over the atoms: a multiple of the tile's height and of its width.
+BLOCK_ROWS = 96
+# Features per pass, so that a panel of atoms and a block of rows stay in the L2 cache.
+_DEPTH = 512
+# The pursuit loops take four vectors at a time; zero atoms fill the last strip.
+STRIP_VECTORS = 4
+
+
+def padded(n_atoms: int, dtype: np.dtype) -> int:
+    strip = STRIP_VECTORS * BYTES // dtype.itemsize
+    return -(-n_atoms // strip) * strip
+
+
+def scratch(n_rows: int, n_atoms: int, dtype: np.dtype) -> ndarray:
+    """Room for products. One spare vector a row keeps the rows in different cache sets."""
+    height = -(-n_rows // TILE_ROWS) * TILE_ROWS
+    return aligned((height, padded(n_atoms, dtype) + BYTES // dtype.itemsize), dtype)
+
+
+def pack(atoms: ndarray) -> ndarray:
+    """Transpose the atoms in panels two vectors wide, the order in which products read them."""
+    width = 2 * BYTES // atoms.itemsize
+    n_panels = padded(len(atoms), atoms.dtype) // width
+    panels = aligned((n_panels, atoms.shape[1] * width), atoms.dtype)
+
+    def work(spans: threads.Spans) -> None:
+        for start, stop in spans:
+            _pack(atoms, start, stop, panels)
+
+    threads.share(work, n_panels, -(-n_panels // threads.count()), cost=10 * atoms.size)
+    return panels
+
+
+def gram(atoms: ndarray, panels: ndarray) -> ndarray:
+    """All inner products between atoms. Half are computed, and the rest mirrored."""
+    n_atoms = len(atoms)
+    out = scratch(n_atoms, n_atoms, atoms.dtype)
+    width = 2 * BYTES // atoms.itemsize
+
+    def work(spans: threads.Spans) -> None:
+        for start, stop in spans:
+            correlate(atoms, np.arange(start, stop), panels, start // width, out[start:])
+            _mirror(out, start, stop, n_atoms)
+
+    threads.share(work, n_atoms, BLOCK_ROWS, cost=n_atoms * atoms.size / 2)
+    return out
+
+
+@kernel
+def correlate(x: ndarray, rows: ndarray, panels: ndarray, first_panel: int, out: ndarray) -> None:
+    """``out[i, j] = x[rows[i]] @ atoms[j]``, for the atoms from ``first_panel`` on."""
+    for begin in range(0, x.shape[1], _DEPTH):
+        end = min(begin + _DEPTH, x.shape[1])
+        for panel in range(first_panel, len(panels)):
+            for i in range(0, len(rows), TILE_ROWS):
+                _tile(x, rows, i, panels, panel, begin, end, out)
+
+
+@loop
+def _tile(
+    x: ndarray, rows: ndarray, i: int, panels: ndarray, p: int, begin: int, end: int, out: ndarray
+) -> None:
+    v, last = lanes(x), len(rows) - 1
+    # A short last tile repeats its final row. Unsigned indices spare numba's test for negatives.
+    r0, r1 = np.uintp(rows[i]), np.uintp(rows[min(i + 1, last)])
+    r2, r3 = np.uintp(rows[min(i + 2, last)]), np.uintp(rows[min(i + 3, last)])
+    r4, r5 = np.uintp(rows[min(i + 4, last)]), np.uintp(rows[min(i + 5, last)])
+    a0 = a1 = a2 = a3 = a4 = a5 = b0 = b1 = b2 = b3 = b4 = b5 = splat(0.0, x)
+    for feature in range(begin, end):
+        f = np.uintp(feature)
+        left, right = load(panels, p, 2 * v * feature), load(panels, p, 2 * v * feature + v)
+        x0, x1, x2 = splat(x[r0, f], x), splat(x[r1, f], x), splat(x[r2, f], x)
+        a0, b0 = fma(x0, left, a0), fma(x0, right, b0)
+        a1, b1 = fma(x1, left, a1), fma(x1, right, b1)
+        a2, b2 = fma(x2, left, a2), fma(x2, right, b2)
+        x3, x4, x5 = splat(x[r3, f], x), splat(x[r4, f], x), splat(x[r5, f], x)
+        a3, b3 = fma(x3, left, a3), fma(x3, right, b3)
+        a4, b4 = fma(x4, left, a4), fma(x4, right, b4)
+        a5, b5 = fma(x5, left, a5), fma(x5, right, b5)
+    _deposit(out, i, 2 * v * p, a0, b0, begin)
+    _deposit(out, i + 1, 2 * v * p, a1, b1, begin)
+    _deposit(out, i + 2, 2 * v * p, a2, b2, begin)
+    _deposit(out, i + 3, 2 * v * p, a3, b3, begin)
+    _deposit(out, i + 4, 2 * v * p, a4, b4, begin)
+    _deposit(out, i + 5, 2 * v * p, a5, b5, begin)
+
+
+@loop
+def _deposit(out: ndarray, i: int, column: int, left: Vector, right: Vector, begin: int) -> None:
+    if begin:
+        left = add(left, load(out, i, column))
+        right = add(right, load(out, i, column + lanes(out)))
+    store(out, i, column, left)
+    store(out, i, column + lanes(out), right)
+
+
+@kernel
+def _pack(atoms: ndarray, start: int, stop: int, panels: ndarray) -> None:
+    width = 2 * lanes(atoms)
+    for p in range(start, stop):
+        present = max(0, min(width, len(atoms) - p * width))
+        for f in range(atoms.shape[1]):
+            for lane in range(present):
+                panels[p, np.uintp(f * width + lane)] = atoms[np.uintp(p * width + lane), f]
+            for lane in range(present, width):
+                panels[p, np.uintp(f * width + lane)] = 0
+
+
+@kernel
+def _mirror(out: ndarray, start: int, stop: int, n_atoms: int) -> None:
+    for j in range(stop, n_atoms):
+        for i in range(start, stop):
+            out[np.uintp(j), np.uintp(i)] = out[np.uintp(i), np.uintp(j)]
