@@ -1,0 +1,20 @@
+"""Coders: small objects that map (signals, atoms, mask) to codes."""
+
+from cdl_lightning.coders.base import Coder, code_with
+from cdl_lightning.coders.lasso import BasisPursuit, ConvergenceWarning, Lasso
+from cdl_lightning.coders.matching_pursuit import MatchingPursuit
+from cdl_lightning.coders.omp import OMP
+
+# The coders whose settings a model file can hold.
+BUILT_IN: tuple[type, ...] = (OMP, MatchingPursuit, Lasso, BasisPursuit)
+
+__all__ = [
+    "BUILT_IN",
+    "OMP",
+    "BasisPursuit",
+    "Coder",
+    "ConvergenceWarning",
+    "Lasso",
+    "MatchingPursuit",
+    "code_with",
+]

@@ -1,0 +1,96 @@
+"""The two l1 coders. Both follow the lasso's exact path, in a compiled kernel on the CPU."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from cdl_lightning import checks
+from cdl_lightning.coders.gradient import with_gradient
+from cdl_lightning.codes import Codes
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before it reached the optimum."""
+
+
+@dataclass
+class Lasso:
+    """Minimises ``||x - z D||^2 / 2 + alpha ||z||_1``, exactly, by homotopy (LARS).
+
+    Choose it when codes should change smoothly with the input, or be non-negative.
+
+    Args:
+        alpha: In the units of x. It is scikit-learn's ``alpha`` times the number of features.
+        non_negative: Keep every coefficient at or above zero.
+        max_iter: The most changes of a row's support; by default enough for any usual path.
+    """
+
+    alpha: float = 0.1
+    non_negative: bool = False
+    max_iter: int | None = None
+
+    def __post_init__(self) -> None:
+        self.alpha = checks.positive("alpha", self.alpha)
+        if self.max_iter is not None:
+            self.max_iter = checks.whole("max_iter", self.max_iter)
+
+    def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        codes = _follow_path(signals, atoms, mask, self.alpha, self.non_negative, self.max_iter)
+        return with_gradient(codes, signals, atoms, mask)
+
+
+@dataclass
+class BasisPursuit:
+    """Minimises ``||z||_1`` subject to ``z D = x`` on the visible entries: the lasso as alpha -> 0.
+
+    Choose it to recover the code of a signal that has no noise.
+    """
+
+    max_iter: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_iter is not None:
+            self.max_iter = checks.whole("max_iter", self.max_iter)
+
+    def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        codes = _follow_path(signals, atoms, mask, 0.0, False, self.max_iter)
+        left = (signals - codes.decode(atoms)).detach() * (1 if mask is None else mask)
+        if missed := int((left.norm(dim=1) > 1e-3 * signals.detach().norm(dim=1)).sum()):
+            warnings.warn(
+                f"basis pursuit did not converge to an exact code for {missed} of {len(signals)} "
+                "rows: if the atoms do not span them, use Lasso",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return with_gradient(codes, signals, atoms, mask)
+
+
+def _follow_path(
+    signals: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    alpha: float,
+    non_negative: bool,
+    max_iter: int | None,
+) -> Codes:
+    from cdl_lightning.kernels.lasso_cpu import lasso
+
+    x, dictionary = signals.detach().cpu().contiguous(), atoms.detach().cpu().contiguous()
+    seen, max_iter = None if mask is None else mask.cpu(), max_iter or 20 * min(atoms.shape) + 100
+    # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
+    codes, failed = (
+        lasso(x, dictionary, seen, alpha, non_negative, max_iter) if alpha else (None, 1)
+    )
+    if codes is None or (failed and x.element_size() < 8):
+        codes, failed = lasso(x.double(), dictionary.double(), seen, alpha, non_negative, max_iter)
+    if failed:
+        warnings.warn(
+            f"the l1 solver did not converge for {failed} of {len(x)} rows within "
+            f"max_iter={max_iter}; raise it, or alpha",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))
