@@ -1,0 +1,149 @@
+"""One K-SVD sweep over the atoms, on compact codes."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.pursuit import dot
+
+# Rows of the work array.
+_OLD, _NEW, _PREVIOUS, _WEIGHT = range(4)
+
+
+@kernel
+def slots_by_atom(indices: ndarray, values: ndarray, starts: ndarray, slots: ndarray) -> None:
+    """A counting sort: atom j's slots of the flat codes are ``slots[starts[j]:starts[j + 1]]``."""
+    for slot in range(len(values)):
+        starts[indices[slot] + 2] += values[slot] != 0
+    for j in range(2, len(starts)):
+        starts[j] += starts[j - 1]
+    for slot in range(len(values)):
+        if values[slot] != 0:
+            slots[starts[indices[slot] + 1]] = slot
+            starts[indices[slot] + 1] += 1
+
+
+@kernel
+def sweep(
+    atoms: ndarray,
+    residual: ndarray,
+    visible: ndarray,
+    values: ndarray,
+    starts: ndarray,
+    slots: ndarray,
+    inertia: ndarray,
+    push: ndarray,
+    rounds: int,
+    settled: float,
+    work: ndarray,
+    fitted: ndarray,
+    energies: ndarray,
+) -> None:
+    """Refit each atom and its coefficients in turn, keeping ``residual`` up to date.
+
+    F is the residual of the rows that use atom d, with d's part added back. One round of
+    ``d = normalise(x F), x = F d`` is AK-SVD. Rounds are power iterations, so repeating them
+    until d has ``settled`` gives F's first singular pair: exact K-SVD. F is never formed.
+    ``visible`` has no rows without a mask, and ``push`` none without a penalty.
+    """
+    width = len(values) // max(len(residual), 1)
+    for j in range(len(atoms)):
+        users = slots[starts[j] : starts[j + 1]]
+        if len(users) == 0:
+            continue
+        for f in range(atoms.shape[1]):
+            work[_OLD, f] = work[_NEW, f] = atoms[j, f]
+        for k in range(len(users)):
+            fitted[k] = values[users[k]]
+        for turn in range(rounds):
+            energies[j] = _fit_atom(
+                residual, visible, values, users, width, fitted, inertia[j], work
+            )
+            if len(push):
+                for f in range(atoms.shape[1]):
+                    work[_NEW, f] -= push[j, f]
+            last = _normalise(work) <= settled or turn == rounds - 1
+            _fit_values(residual, visible, values, users, width, fitted, work, last)
+            if last:
+                break
+        for f in range(atoms.shape[1]):
+            atoms[j, f] = work[_NEW, f]
+
+
+@loop
+def _fit_atom(
+    residual: ndarray,
+    visible: ndarray,
+    values: ndarray,
+    users: ndarray,
+    width: int,
+    fitted: ndarray,
+    inertia: float,
+    work: ndarray,
+) -> float:
+    """The least-squares atom for the coefficients ``fitted``, entry by entry; returns their energy.
+
+    ``inertia`` is the weight of earlier mini-batches, which vote for the atom as it was.
+    """
+    n_features, energy, overlap = work.shape[1], 0.0, 0.0
+    for f in range(n_features):
+        work[_PREVIOUS, f], work[_NEW, f], work[_WEIGHT, f] = work[_NEW, f], 0, 0
+    for k in range(len(users)):
+        i, x, old = users[k] // width, fitted[k], values[users[k]]
+        energy, overlap = energy + x * x, overlap + x * old
+        if len(visible):
+            for f in range(n_features):
+                work[_NEW, f] += x * (residual[i, f] + (old - x) * work[_OLD, f] * visible[i, f])
+                work[_WEIGHT, f] += x * x * visible[i, f]
+        else:
+            for f in range(n_features):
+                work[_NEW, f] += x * residual[i, f]
+    for f in range(n_features):
+        if len(visible):
+            weight, change = work[_WEIGHT, f] + inertia, work[_NEW, f]
+        else:
+            weight, change = energy + inertia, work[_NEW, f] + (overlap - energy) * work[_OLD, f]
+        work[_NEW, f] = work[_OLD, f] + (change / weight if weight > 0 else 0)
+    return energy
+
+
+@loop
+def _normalise(work: ndarray) -> float:
+    """Scale the new atom to unit length; return its squared distance from the previous round's."""
+    length, moved = np.sqrt(dot(work, _NEW, work, _NEW)), 0.0
+    for f in range(work.shape[1]):
+        work[_NEW, f] = work[_NEW, f] / length if length > 0 else work[_PREVIOUS, f]
+        moved += (work[_NEW, f] - work[_PREVIOUS, f]) ** 2
+    return moved
+
+
+@loop
+def _fit_values(
+    residual: ndarray,
+    visible: ndarray,
+    values: ndarray,
+    users: ndarray,
+    width: int,
+    fitted: ndarray,
+    work: ndarray,
+    commit: bool,
+) -> None:
+    """The least-squares coefficients for the new atom. ``commit`` also updates the residual."""
+    zero, one = work.dtype.type(0), work.dtype.type(1)
+    overlap, square = dot(work, _OLD, work, _NEW), one
+    for k in range(len(users)):
+        i, old = users[k] // width, values[users[k]]
+        if len(visible):
+            overlap = square = zero
+            for f in range(work.shape[1]):
+                overlap += work[_NEW, f] * work[_OLD, f] * visible[i, f]
+                square += work[_NEW, f] * work[_NEW, f] * visible[i, f]
+        new = (dot(residual, i, work, _NEW) + old * overlap) / square if square > 1e-12 else zero
+        fitted[k] = new
+        if commit:
+            values[users[k]] = new
+            for f in range(work.shape[1]):
+                change = old * work[_OLD, f] - new * work[_NEW, f]
+                residual[i, f] += change * visible[i, f] if len(visible) else change

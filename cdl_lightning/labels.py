@@ -1,0 +1,84 @@
+"""Users' labels as class numbers, and splits that keep the classes in proportion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+UNLABELLED = -1
+MAX_CLASSES = 5000
+
+
+def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
+    """The sorted classes, and each row's position among them (``UNLABELLED`` if it has none).
+
+    None, NaN and "" mean no label, and so does the value ``unlabelled``. Its default follows
+    scikit-learn in reading -1 as no label, where -1 cannot be meant as a class.
+
+    >>> encode_labels(["b", None, "a"])[1].tolist()
+    [1, -1, 0]
+    """
+    # NumPy would turn a NaN in a list of strings into the class "nan".
+    labels = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise ValueError(f"labels must be one value a row, got shape {labels.shape}")
+    known = ~_blank(labels)
+    if unlabelled == "auto":
+        unlabelled = _minus_one(labels[known])
+    if unlabelled is not None:
+        known[known] = labels[known] != unlabelled
+    present = labels[known]
+    if present.dtype == object:
+        if len({isinstance(label, str) for label in present}) > 1:
+            raise ValueError("labels mix text and numbers: use one kind, and None for no label")
+        present = np.array(present.tolist())
+    classes, positions = np.unique(present, return_inverse=True)
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(
+            f"the labels have {len(classes):,} different values, and the limit is {MAX_CLASSES:,} "
+            "classes: are they ids or measurements?"
+        )
+    targets = np.full(len(labels), UNLABELLED)
+    targets[known] = positions
+    return classes, targets
+
+
+def _blank(labels: ndarray) -> ndarray:
+    if labels.dtype == object:
+        # pandas' NA cannot be compared, but it is neither text nor a number.
+        kinds = (str, int, float, np.number, np.bool_)
+        return np.array([not isinstance(v, kinds) or v != v or v == "" for v in labels], bool)
+    return labels == "" if labels.dtype.kind == "U" else labels != labels
+
+
+def _minus_one(labels: ndarray) -> int | None:
+    values = set((labels if labels.dtype == object else np.unique(labels)).tolist())
+    others = values - {-1}
+    if -1 not in values or len(others) < 2 or any(not isinstance(v, str) and v < 0 for v in others):
+        return None
+    if others == {0, 1}:
+        raise ValueError(
+            "the labels are -1, 0 and 1, so -1 could be a class or mean 'no label': "
+            "set unlabelled=None for a class, or unlabelled=-1"
+        )
+    return -1
+
+
+def place_in_class(targets: ndarray, rng: np.random.Generator) -> tuple[ndarray, ndarray]:
+    """Each row's place in a random order of its class, and the size of that class."""
+    order = rng.permutation(len(targets))
+    order = order[np.argsort(targets[order], kind="stable")]
+    sizes = np.bincount(targets + 1)
+    place = np.empty_like(order)
+    place[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return place, sizes[targets + 1]
+
+
+def stratified(targets: ndarray, share: float, rng: np.random.Generator, least: int = 0) -> ndarray:
+    """True for about ``share`` of each class: ``least`` rows or more, where the class has them."""
+    place, size = place_in_class(targets, rng)
+    return place < np.maximum(np.floor(size * share + 1e-9), least)

@@ -1,0 +1,24 @@
+"""The progress bar of every long stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def bar(items: Iterable[Any] | None, stage: str, shown: bool, **settings: Any) -> tqdm:
+    """A bar on standard error. A stage with nothing to do shows none."""
+    empty = settings.get("total") == 0 or (isinstance(items, list) and not items)
+    layout = "{desc:<12}{percentage:3.0f}% |{bar:24}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    counted = "total" in settings or isinstance(items, list)
+    hidden = empty or not shown
+    return tqdm(
+        items,
+        stage,
+        disable=hidden,
+        mininterval=0.5,
+        bar_format=layout if counted else None,
+        **settings,
+    )

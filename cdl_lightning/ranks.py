@@ -1,0 +1,35 @@
+"""The processes of a run, as the stages after pretraining see them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's ``index`` among ``size``. The default is a process on its own."""
+
+    index: int = 0
+    size: int = 1
+    device: torch.device | str = "cpu"
+
+    def share(self, n_items: int) -> slice:
+        """This rank's part of a sequence; the parts do not overlap, and nothing is padded."""
+        return slice(n_items * self.index // self.size, n_items * (self.index + 1) // self.size)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self.device, copy=True).contiguous()
+        torch.distributed.all_reduce(total)
+        return total.to(tensor.device)
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's ``tensor``, on every rank."""
+        return self.sum(tensor if self.index == 0 else torch.zeros_like(tensor))
+
+
+ALONE = Ranks()

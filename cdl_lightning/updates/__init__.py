@@ -1,0 +1,1 @@
+"""Dictionary updates, as plain functions that need no Trainer."""
