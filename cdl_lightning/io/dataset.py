@@ -1,0 +1,65 @@
+"""What a reader is told, what it returns, and how much it accepts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from numpy import ndarray
+
+MAX_FEATURES = 100_000
+# For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.
+MAX_CELLS = 500_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a file. ``VectorDataModule`` documents the fields that users set."""
+
+    label: str | None = None
+    id: str | None = None
+    ignore: Sequence[str] = ()
+    key: str | None = None
+    samples: Literal["rows", "columns"] | None = None
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    image_shape: tuple[int, ...] | None = None
+    # What a trained model expects of new rows:
+    columns: Sequence[str] | None = None
+    n_features: int | None = None
+    known_id: str | None = None
+
+
+@dataclass
+class Dataset:
+    rows: Any
+    labels: Any = None
+    ids: Sequence[str] | None = None
+    columns: list[str] | None = None
+    id_column: str | None = None
+    image_shape: tuple[int, ...] | None = None
+    column_major: bool = False
+    """Whether images were flattened column by column, as MATLAB does."""
+
+
+def check_size(path: Path | str, n_rows: int, n_features: int) -> None:
+    if n_features > MAX_FEATURES:
+        raise ValueError(
+            f"{path} has {n_features:,} features a row, and the limit is {MAX_FEATURES:,}: "
+            "are samples in columns?"
+        )
+    if n_rows * n_features > MAX_CELLS:
+        raise ValueError(
+            f"{path} holds more than {MAX_CELLS:,} numbers, the limit for a file that is read "
+            "whole: save it as .npy, or as a folder of .npy shards"
+        )
+
+
+def natural_order(path: Path) -> list[Any]:
+    """Sorts part2 before part10."""
+    parts = re.split(r"(\d+)", path.as_posix())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
