@@ -1,0 +1,1 @@
+"""Thin callbacks over the plain functions that assign, refine, measure and save."""
