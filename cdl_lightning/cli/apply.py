@@ -1,0 +1,177 @@
+"""``cdl predict`` and ``cdl encode``: a block of rows in, a block of answers out."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning import io, storage
+from cdl_lightning.cli.sheets import as_text, sheet
+from cdl_lightning.model import Model
+from cdl_lightning.output import atomic
+from cdl_lightning.progress import bar
+from cdl_lightning.tensors import as_tensor, refuse_infinity
+
+Columns = list[tuple[str, Any]]
+# Answers are made for this many cells of output at a time.
+_BLOCK_CELLS = 2**19
+
+
+def predict(options: Namespace) -> None:
+    model = storage.load(options.model)
+    if model.groups is None:
+        raise ValueError(
+            f"{options.model} was trained for '{model.task}' and makes no predictions: use "
+            "cdl encode, or train with --data.label or --task detect"
+        )
+    answer = _verdicts if model.task == "detect" else _labels
+    width = model.preprocessor.n_inputs if model.classes is None else len(model.classes)
+    _write_table(model, options, lambda rows: answer(model, rows, options.details), width)
+
+
+def _labels(model: Model, rows: ndarray, details: bool) -> Columns:
+    assert model.classes is not None
+    probabilities, names = model.predict_proba(rows), [as_text(c) for c in model.classes.tolist()]
+    columns = [("label", [names[best] for best in probabilities.argmax(1)])]
+    columns.append(("probability", _printed(probabilities.max(1))))
+    if details:
+        columns += [
+            (f"probability_{c}", _printed(p))
+            for c, p in zip(model.classes, probabilities.T, strict=True)
+        ]
+    return columns
+
+
+def _verdicts(model: Model, rows: ndarray, details: bool) -> Columns:
+    scores = model.anomaly_score(rows)
+    columns = [
+        ("label", np.where(scores > model.threshold, "anomaly", "normal")),
+        ("score", _printed(scores)),
+    ]
+    if details:
+        names = model.columns or range(1, rows.shape[1] + 1)
+        columns += [
+            (f"share_{n}", _printed(s))
+            for n, s in zip(names, model.feature_shares(rows).T, strict=True)
+        ]
+    return columns
+
+
+def encode(options: Namespace) -> None:
+    model = storage.load(options.model)
+    if options.out and options.out.suffix.lower() == ".npz":
+        return _write_sparse(model, options)
+    layer = model.layer
+    slots = getattr(layer.coder, "sparsity", None) or getattr(layer.coder, "n_iter", None)
+    slots = slots or min(layer.n_atoms, layer.n_features)
+
+    def answer(rows: ndarray) -> Columns:
+        codes = model.encode(rows)
+        if options.dense:
+            return [(f"atom_{j}", _printed(z)) for j, z in enumerate(codes.to_dense().numpy().T)]
+        spare = ((0, 0), (0, slots - codes.values.shape[1]))
+        indices, values = np.pad(codes.indices.numpy(), spare), np.pad(codes.values.numpy(), spare)
+        columns: Columns = []
+        for k in range(slots):
+            columns.append(
+                (f"atom_{k + 1}", np.where(values[:, k] != 0, indices[:, k].astype(str), ""))
+            )
+            columns.append(
+                (f"value_{k + 1}", np.where(values[:, k] != 0, _printed(values[:, k]), ""))
+            )
+        return columns
+
+    _write_table(model, options, answer, layer.n_atoms if options.dense else 2 * slots)
+
+
+def _printed(values: ndarray) -> list[str]:
+    return [f"{value:.7g}" for value in values.tolist()]
+
+
+def _write_table(
+    model: Model, options: Namespace, answer: Callable[[ndarray], Columns], width: int
+) -> None:
+    done = 0
+    with sheet(options.out) as write:
+        for block in _blocks(model, options, max(1, _BLOCK_CELLS // width)):
+            names, columns = zip(*answer(block.rows), strict=True)
+            if not done:
+                id_name = block.id_column or "row"
+                write([map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names])])
+            ids = block.ids or range(done + 1, done + len(block.rows) + 1)
+            write(zip(map(as_text, ids), *columns, strict=True))
+            done += len(block.rows)
+    if options.out:
+        print(f"Wrote {done:,} rows to {options.out}", file=sys.stderr)
+
+
+def _write_sparse(model: Model, options: Namespace) -> None:
+    """The format of ``scipy.sparse.load_npz``. Its arrays grow on disk, not in memory."""
+    kinds, n_rows, n_values = {"data": np.float32, "indices": np.int64, "indptr": np.int64}, 0, 0
+    with atomic(options.out) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as folder:
+
+        def append(**parts: Any) -> None:
+            for name, part in parts.items():
+                with Path(folder, name).open("ab") as file:
+                    np.asarray(part, kinds[name]).tofile(file)
+
+        append(data=[0], indices=[0], indptr=[0, 0])  # An empty file could not be mapped.
+        for block in _blocks(model, options, _BLOCK_CELLS):
+            codes = model.encode(block.rows)
+            used = codes.values != 0
+            append(
+                data=codes.values[used],
+                indices=codes.indices[used],
+                indptr=n_values + used.sum(1).cumsum(0),
+            )
+            n_rows, n_values = n_rows + len(used), n_values + int(used.sum())
+        arrays: dict[str, Any] = {
+            name: np.memmap(Path(folder, name), kind, "r")[1:] for name, kind in kinds.items()
+        }
+        with draft.open("wb") as file:
+            np.savez(file, format=b"csr", shape=(n_rows, model.layer.n_atoms), **arrays)
+    print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
+
+
+def _blocks(model: Model, options: Namespace, most: int) -> Iterator[io.Dataset]:
+    """The new rows, checked against the model."""
+    data, out, prep = options.data, options.out, model.preprocessor
+    if out and out.exists() and Path(data).exists() and out.samefile(data):
+        raise ValueError(f"--out {out} is the input file; choose another name")
+    layout = io.Layout(
+        **{
+            name: getattr(options, name) for name in ("id", "key", "samples", "decimal", "encoding")
+        },
+        header=None if options.header is None else options.header == "true",
+        image_shape=prep.image_shape,
+        columns=model.columns,
+        n_features=prep.n_inputs,
+        known_id=model.id_column,
+    )
+    done = 0
+    with bar(None, "reading", bool(out), unit=" rows", delay=1) as progress:
+        for block in io.stream(data, layout):
+            if block.rows.shape[1] != prep.n_inputs:
+                raise ValueError(
+                    f"{data} has {block.rows.shape[1]} features a row; the model needs {prep.n_inputs}"
+                )
+            try:
+                refuse_infinity(as_tensor(block.rows).double(), done)
+            except ValueError as error:
+                raise ValueError(f"{data}: {error}") from None
+            for start in range(0, len(block.rows), most):
+                part = slice(start, start + most)
+                yield io.Dataset(
+                    block.rows[part], ids=block.ids and block.ids[part], id_column=block.id_column
+                )
+            done += len(block.rows)
+            progress.update(len(block.rows))
+    if not done:
+        raise ValueError(f"{data} has a header but no rows")

@@ -1,0 +1,118 @@
+"""The arguments of every command but ``fit``. A command's code is imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from cdl_lightning import __version__
+
+_EXAMPLES = """examples:
+  cdl fit --data.path wine.csv --data.label cultivar --data.id id --out runs/wine
+  cdl predict runs/wine new.csv --out predictions.csv
+  cdl denoise noisy.png --out clean.png"""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if argv[:1] == ["fit"]:
+            from cdl_lightning.cli.fit import fit
+
+            fit(argv[1:])
+        else:
+            options = _parser().parse_args(argv or ["--help"])
+            module = importlib.import_module(f"cdl_lightning.cli.{options.module}")
+            getattr(module, options.command)(options)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.stderr.close()
+    except (ValueError, OSError, argparse.ArgumentError) as error:
+        sys.exit(f"cdl: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cdl",
+        description="Sparse features, classifiers and anomaly detectors from a learned dictionary.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("fit", help="train on a file, and write a model and a report")
+
+    predict = _apply_command(commands, "predict", "write each row's label, or its anomaly score")
+    predict.add_argument(
+        "--details",
+        action="store_true",
+        help="add each class's probability, or each column's share",
+    )
+    encode = _apply_command(
+        commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"
+    )
+    encode.add_argument("--dense", action="store_true", help="write a column for each atom")
+
+    denoise = _restore_command(
+        commands, "denoise", "remove Gaussian noise from an image or a sound"
+    )
+    denoise.add_argument("--sigma", type=float, help="in the file's units; by default estimated")
+    inpaint = _restore_command(commands, "inpaint", "fill in missing pixels or samples")
+    inpaint.add_argument(
+        "--mask",
+        type=Path,
+        required=True,
+        help="same size: white (or 1) where known, black where not",
+    )
+    compress = _restore_command(
+        commands, "compress", "keep a few coefficients a block; report PSNR"
+    )
+    compress.add_argument(
+        "--sparsity", type=int, default=8, help="coefficients a block (default: 8)"
+    )
+    return parser
+
+
+def _apply_command(
+    commands: argparse._SubParsersAction, name: str, purpose: str
+) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=purpose, description=purpose)
+    command.set_defaults(module="apply")
+    command.add_argument("model", type=Path, help="a run folder or a model file")
+    command.add_argument("data", help="new rows, in any format that fit reads")
+    command.add_argument("--out", type=Path, help="a .csv or .tsv file; by default standard output")
+    for option, meaning, choices in (
+        ("id", "the column to copy as ids; by default the one used in training", None),
+        ("key", "the array of features in an .npz or .mat file", None),
+        ("samples", "whether an array's samples are its rows or its columns", ("rows", "columns")),
+        ("decimal", "the decimal mark", (".", ",")),
+        ("encoding", "the text's encoding", None),
+        ("header", "whether a text table has a header", ("true", "false")),
+    ):
+        command.add_argument(
+            f"--data.{option}", f"--{option}", dest=option, help=meaning, choices=choices
+        )
+    return command
+
+
+def _restore_command(
+    commands: argparse._SubParsersAction, name: str, purpose: str
+) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=purpose, description=purpose)
+    command.set_defaults(module="restore")
+    command.add_argument("input", type=Path, help="an image, a WAV file or an .npy array")
+    command.add_argument("--out", type=Path, help="by default beside the input, with a longer name")
+    command.add_argument(
+        "--dictionary",
+        help="a basis such as dct or dct+haar, a run folder or a model file; "
+        "by default one is learned from the input",
+    )
+    command.add_argument(
+        "--patch", type=int, help="a patch's side (8), or its length in a sound (64)"
+    )
+    command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
+    return command

@@ -1,0 +1,187 @@
+"""Each function returns a matplotlib figure, and leaves pyplot's state alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cdl_lightning import pictures
+from cdl_lightning.incoherence import coherence, welch_bound
+from cdl_lightning.model import Model
+from cdl_lightning.report.summary import shown
+
+BLUE, ORANGE = "#2166ac", "#d6604d"
+_WIDTH, _MOST_TICKS = 9.0, 40
+
+
+def _figure(height: float, n_panels: int = 1, width: float = _WIDTH) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    panels = figure.subplots(1, n_panels, squeeze=False)[0]
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _name_ticks(axis: Any, places: Any, names: Sequence[Any], turn: bool = False) -> None:
+    """Users' names stay text: a dollar sign does not start mathematics."""
+    step = math.ceil(len(names) / _MOST_TICKS)
+    labels = [shown(name) for name in names[::step]]
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    turn = turn and sum(map(len, labels)) > 60
+    axis.set_ticks(places[::step], labels, parse_math=False, fontsize=9, **(slant if turn else {}))
+
+
+def _name_groups(axis: Any, model: Model, chosen: np.ndarray) -> None:
+    """One tick in the middle of each class's atoms."""
+    if model.task == "classify" and model.classes is not None and model.groups is not None:
+        groups, first, sizes = np.unique(
+            model.groups[chosen], return_index=True, return_counts=True
+        )
+        _name_ticks(
+            axis,
+            first + (sizes - 1) / 2,
+            model.classes[groups].tolist(),
+            turn=axis.axis_name == "x",
+        )
+    else:
+        axis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _heat(panel: Axes, values: np.ndarray, meaning: str, signed: bool = False) -> None:
+    top = float(np.abs(values).max()) or 1.0
+    colours = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
+    image = panel.imshow(values, aspect="auto", interpolation="nearest", vmax=top, **colours)  # type: ignore[arg-type]
+    panel.figure.colorbar(image, ax=panel, label=meaning, pad=0.02, fraction=0.04)
+
+
+def atoms_figure(model: Model, x: Any = None) -> Figure:
+    """Atoms as images if the rows are images, or else against the column names.
+
+    Atoms of edge directions are pictured by the closest of the raw rows ``x``.
+    """
+    chosen = pictures.some_atoms(model, 160)
+    across = min(len(chosen), 16)
+    mosaic = pictures.atom_mosaic(model, chosen, x, across)
+    if mosaic is not None:
+        figure, (panel,) = _figure(min(12, _WIDTH * mosaic.shape[0] / mosaic.shape[1]))
+        panel.imshow(mosaic, interpolation="nearest")
+        panel.axis("off")
+        return figure
+    chosen = pictures.some_atoms(model, 60)
+    profiles = pictures.atom_profiles(model, chosen)
+    figure, (panel,) = _figure(2.4 + min(0.08 * len(chosen), 4))
+    _heat(panel, profiles, "weight, after preprocessing", signed=True)
+    if model.columns and not model.preprocessor.steps.edges:
+        _name_ticks(panel.xaxis, np.arange(len(model.columns)), model.columns, turn=True)
+    else:
+        panel.set_xlabel("feature")
+    _name_groups(panel.yaxis, model, chosen)
+    panel.set_ylabel("atom")
+    return figure
+
+
+def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
+    """The loss of pretraining and the error of refinement, from ``module.curves``."""
+    figure, (loss, error) = _figure(3.0, 2)
+    for panel, name, label, colour in (
+        (loss, "train_loss", "training rows", BLUE),
+        (loss, "val_loss", "held-out rows", ORANGE),
+        (error, "refinement_error", "training rows", BLUE),
+    ):
+        if curves.get(name):
+            marker = "o" if len(curves[name]) < 40 else None
+            panel.plot(
+                *zip(*curves[name], strict=True), color=colour, label=label, marker=marker, ms=3
+            )
+    loss.set(title="Pretraining", xlabel="step", ylabel="loss")
+    error.set(title="K-SVD refinement", xlabel="pass", ylabel="relative error")
+    for panel in (loss, error):
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if panel.lines:
+            panel.legend(frameon=False)
+        else:
+            panel.set(xticks=[], yticks=[], xlabel="", ylabel="")
+            panel.text(0.5, 0.5, "not part of this run", ha="center", color="grey")
+    return figure
+
+
+def coherence_figure(model: Model) -> Figure:
+    """The absolute cosines between atoms, as a matrix and as a histogram."""
+    chosen = pictures.some_atoms(model, 256)
+    atoms = model.atoms
+    cosines = (atoms[chosen] @ atoms[chosen].T).abs().numpy()
+    figure, (matrix, spread) = _figure(3.6, 2)
+    _heat(matrix, cosines, "|cosine|")
+    matrix.set(xlabel="atom", ylabel="atom")
+    spread.hist(cosines[np.triu_indices(len(chosen), 1)], bins=50, range=(0, 1), color=BLUE)
+    largest, floor = coherence(atoms), welch_bound(*atoms.shape)
+    spread.axvline(largest, color=ORANGE, label=f"mutual coherence {largest:.3f}")
+    spread.axvline(floor, color="grey", linestyle=":", label=f"Welch bound {floor:.3f}")
+    spread.set(xlabel="|cosine|", ylabel="pairs of atoms")
+    spread.legend(frameon=False)
+    return figure
+
+
+def usage_figure(model: Model, x: Any, y: Any = None) -> Figure:
+    """The share of each class's rows that use each atom; with no labels ``y``, of all rows."""
+    chosen = pictures.some_atoms(model, 256)
+    used = (model.encode(x).to_dense()[:, chosen] != 0).numpy()
+    if y is None:
+        figure, (panel,) = _figure(2.6)
+        panel.stairs(np.sort(used.mean(0))[::-1], fill=True, color=BLUE)
+        panel.set(xlabel="atoms, most used first", ylabel="share of rows")
+        return figure
+    classes, targets = np.unique(np.asarray(y), return_inverse=True)
+    figure, (panel,) = _figure(1.8 + min(0.16 * len(classes), 5))
+    _heat(
+        panel, np.stack([used[targets == c].mean(0) for c in range(len(classes))]), "share of rows"
+    )
+    _name_ticks(panel.yaxis, np.arange(len(classes)), classes.tolist())
+    _name_groups(panel.xaxis, model, chosen)
+    panel.set(xlabel="atom", ylabel="class of the row")
+    return figure
+
+
+def confusion_figure(model: Model) -> Figure:
+    """True against predicted classes, on the rows that were held out."""
+    counts = np.array(_held_out(model, "confusion"))
+    assert model.classes is not None
+    side = float(np.clip(2.6 + 0.3 * len(counts), 4, 8))
+    figure, (panel,) = _figure(side, width=side + 1)
+    _heat(panel, counts, "rows")
+    for row, column in np.argwhere(counts) if len(counts) <= _MOST_TICKS else ():
+        colour = "white" if counts[row, column] > counts.max() / 2 else "black"
+        size = 10 if len(counts) <= 15 else 7
+        panel.text(
+            column, row, counts[row, column], ha="center", va="center", color=colour, size=size
+        )
+    for axis in (panel.xaxis, panel.yaxis):
+        _name_ticks(axis, np.arange(len(counts)), model.classes.tolist(), turn=axis is panel.xaxis)
+    panel.set(xlabel="predicted", ylabel="true")
+    return figure
+
+
+def scores_figure(model: Model) -> Figure:
+    """A detector's scores of its training rows, each held out, and its threshold."""
+    figure, (panel,) = _figure(3.0)
+    panel.stairs(
+        _held_out(model, "score_counts"), _held_out(model, "score_edges"), fill=True, color=BLUE
+    )
+    panel.axvline(model.threshold, color=ORANGE, label=f"threshold {model.threshold:.3g}")
+    panel.set(xlabel="anomaly score", ylabel="rows", yscale="symlog")
+    panel.legend(frameon=False)
+    return figure
+
+
+def _held_out(model: Model, name: str) -> Any:
+    if name not in (model.summary.get("held_out") or {}):
+        raise ValueError(
+            f"this model ({model.task}) holds no {name.replace('_', ' ')} of held-out rows"
+        )
+    return model.summary["held_out"][name]

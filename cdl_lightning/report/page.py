@@ -1,0 +1,117 @@
+"""The report: one HTML file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from cdl_lightning.model import Model
+from cdl_lightning.output import atomic
+from cdl_lightning.report import figures
+from cdl_lightning.report.summary import describe_data, score_text
+
+if TYPE_CHECKING:
+    from cdl_lightning.training.datamodule import VectorDataModule
+
+REPORT_FILE = "report.html"
+Curves = Mapping[str, Sequence[tuple[int, float]]]
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>
+body {{ font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: white;
+        max-width: 56rem; margin: 2rem auto; padding: 0 1rem }}
+h1 {{ margin-bottom: .4rem }} h2 {{ margin: 2.2rem 0 .2rem }}
+.score {{ background: #eaf2fa; border-left: 4px solid #2166ac; padding: .7rem 1rem }}
+th {{ text-align: left; vertical-align: top; padding-right: 1.5rem }}
+h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
+</style>
+<h1>{title}</h1>
+<p class="score"><b>Held out:</b> {score}</p>
+<table>{facts}</table>
+{sections}
+</html>
+"""
+
+
+def write_report(
+    model: Model, path: str | os.PathLike[str], data: VectorDataModule, curves: Curves | None = None
+) -> None:
+    """Write the report of a model that was trained on ``data``."""
+    facts = {"Data": describe_data(data).removeprefix("Data").strip(), "Task": model.task}
+    facts |= {
+        k.replace("_", " ").capitalize(): v for k, v in model.summary.get("chosen", {}).items()
+    }
+    page = _PAGE.format(
+        title=escape(f"Dictionary for {Path(data.name).name}"),
+        score=escape(score_text(model.summary)),
+        facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
+        sections="\n".join(
+            f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{_embedded(figure)}">'
+            for title, text, figure in _sections(model, data, curves or {})
+        ),
+    )
+    with atomic(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _sections(
+    model: Model, data: VectorDataModule, curves: Curves
+) -> Iterator[tuple[str, str, Figure]]:
+    rows = data.everything.labelled() if model.task == "classify" else data.everything
+    rows = rows.sample(data.stream("report"), 3000)
+    x, held_out = rows.raw(), model.summary.get("held_out") or {}
+    text = "The patterns that rows are built from"
+    text += ", class by class." if model.task == "classify" else "."
+    if model.preprocessor.steps.edges:
+        text += (
+            " They are made of edge directions, so each is pictured by the images closest to it."
+        )
+    yield "Atoms", text, figures.atoms_figure(model, x)
+    if "confusion" in held_out:
+        yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
+    if "score_counts" in held_out:
+        yield (
+            "Anomaly scores",
+            "Rows above the threshold are flagged.",
+            figures.scores_figure(model),
+        )
+    yield "Training", "Lower is better.", figures.curves_figure(curves)
+    labels = (
+        model.classes[rows.targets]
+        if model.classes is not None and model.task == "classify"
+        else None
+    )
+    yield (
+        "Usage",
+        "How often each atom is chosen when all of them compete.",
+        figures.usage_figure(model, x, labels),
+    )
+    yield (
+        "Coherence",
+        "How alike the atoms are: at 1, two are the same.",
+        figures.coherence_figure(model),
+    )
+
+
+def _embedded(figure: Figure) -> str:
+    """SVG with real text, so that the browser's fonts draw names in any script."""
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(svg, format="svg", dpi=130)
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,64 @@
+"""A run in a few lines, for the terminal and the report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cdl_lightning.training.datamodule import VectorDataModule
+
+
+def shown(name: object, most: int = 28) -> str:
+    """A user's name for something, short, and free of characters that would steer a terminal."""
+    text = "".join(c if c.isprintable() else " " for c in str(name))
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def describe_data(data: VectorDataModule) -> str:
+    rows, source = data.everything, data.dataset
+    facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
+    if data.image_shape:
+        facts[-1] += f" ({'x'.join(map(str, data.image_shape))} images)"
+    if source.id_column:
+        facts.append(f"ids in '{shown(source.id_column)}'")
+    if data.classes is None or not len(data.classes):
+        facts.append("no labels")
+    else:
+        sizes = [len(own) for own in rows.by_class()]
+        listed = [
+            f"{shown(name)}: {size:,}" for name, size in zip(data.classes, sizes, strict=True)
+        ]
+        detail = (
+            ", ".join(listed) if len(listed) <= 6 else f"{min(sizes):,} to {max(sizes):,} rows each"
+        )
+        facts.append(f"{len(sizes):,} class{'es' * (len(sizes) > 1)} ({detail})")
+        if unlabelled := len(rows) - sum(sizes):
+            facts.append(f"{unlabelled:,} unlabelled")
+    return f"Data         {', '.join(facts)}"
+
+
+def describe_choices(given: dict[str, Any]) -> str:
+    chosen = given["summary"]["chosen"]
+    return (
+        f"Task         {given['task']}: {chosen['n_atoms']:,} atoms, {chosen['coder']}\n"
+        f"Preparation  {chosen['preprocessing']}"
+    )
+
+
+def score_text(summary: dict[str, Any]) -> str:
+    score = summary.get("held_out")
+    if not score:
+        return "no score, as there were too few rows to hold any out"
+    style = ".1%" if score["measure"] == "accuracy" else ".3f"
+    text = f"{score['measure']} {score['value']:{style}} on {score['rows']:,} rows"
+    text += f" (baseline, {score['baseline']}: {score['baseline_value']:{style}})"
+    if "contamination" in summary:
+        text += f"; the threshold flags {summary['contamination']:.1%}"
+    return text
+
+
+def describe_score(summary: dict[str, Any]) -> str:
+    after = "\n             The saved model then learned from those rows too." * summary.get(
+        "refitted", False
+    )
+    return f"Held out     {score_text(summary)}{after}"
