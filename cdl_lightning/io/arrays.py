@@ -36,10 +36,10 @@ class Shards:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
-        first = as_rows(_map(paths[0]), paths[0])
+        first = as_rows(map_npy(paths[0]), paths[0])
         self.image_shape, lengths, kinds = first.image_shape, [], []
         for path in paths:
-            rows = as_rows(_map(path), path).rows
+            rows = as_rows(map_npy(path), path).rows
             if rows.shape[1] != first.rows.shape[1]:
                 widths = f"{rows.shape[1]} features, but {paths[0].name} has {first.rows.shape[1]}"
                 raise ValueError(f"{path} has {widths}; shards must be equally wide")
@@ -59,13 +59,13 @@ class Shards:
             if shard not in self._open:
                 if len(self._open) >= 200:  # Each map holds a file descriptor.
                     self._open.popitem()
-                self._open[shard] = as_rows(_map(self.paths[shard])).rows
+                self._open[shard] = as_rows(map_npy(self.paths[shard])).rows
             wanted = shard_of == shard
             out[wanted] = self._open[shard][index[wanted] - self.starts[shard]]
         return out
 
 
-def _map(path: Path) -> ndarray:
+def map_npy(path: Path) -> ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -85,9 +85,9 @@ def read_npy(path: Path, layout: Layout) -> Dataset:
             raise ValueError(
                 f"with .npy rows, --data.label is an .npy file; {label_file} is not there"
             )
-        labels = np.array(_map(label_file))
+        labels = np.array(map_npy(label_file))
     if not path.is_dir():
-        return _pair(path, _map(path), labels, layout, in_columns=False)
+        return _pair(path, map_npy(path), labels, layout, in_columns=False)
     others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
     shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
     labels = None if labels is None else _label_vector(path, labels, len(shards))

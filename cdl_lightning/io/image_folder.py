@@ -46,7 +46,7 @@ def read_images(path: Path, layout: Layout) -> Dataset:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def opened(file: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(file) as image:
             yield image
@@ -59,7 +59,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 def _common_shape(files: list[Path]) -> tuple[int, ...]:
     sizes, colour = Counter[tuple[int, int]](), False
     for file in files:
-        with _opened(file) as image:
+        with opened(file) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             sizes[image.size if turned else image.size[::-1]] += 1
             colour |= Image.getmodebase(image.mode) != "L"
@@ -70,7 +70,7 @@ def _common_shape(files: list[Path]) -> tuple[int, ...]:
 
 def _pixels(file: Path, shape: tuple[int, ...]) -> np.ndarray:
     """One row, from 0 to 255 whatever the bit depth."""
-    with _opened(file) as opened:
+    with opened(file) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):
             image = Image.fromarray(np.asarray(image, np.float32) / 257)

@@ -34,22 +34,14 @@ def mini_batch_size(n_atoms: int) -> int:
 
 @dataclass
 class Refinement:
-    """The settings of K-SVD.
-
-    Args:
-        n_iter: Passes over the rows.
-        method: "approximate" (AK-SVD) or "exact" K-SVD.
-        batch_size: Update after every so many rows, which converges much faster on large sets.
-            By default a pass is one batch, as long as that fits in about 64 MB.
-        penalty: Keeps different classes' atoms apart, or without classes all atoms.
-        trim: The share of worst-fitted rows that each update leaves out, as likely outliers.
-    """
+    """The settings that ``KSVDRefinement`` documents; and whether to ``refill`` unused atoms."""
 
     n_iter: int = 10
     method: Literal["approximate", "exact"] = "approximate"
     batch_size: int | None = None
     penalty: Penalty | None = None
     trim: float = 0.0
+    refill: bool = True
 
     def __post_init__(self) -> None:
         checks.whole("n_iter", self.n_iter, least=0)
@@ -143,7 +135,7 @@ class _Fit:
         self.inertia = inertia + energies
         self.idle_rows = (self.idle_rows + n_rows) * (energies == 0)
         unused = self.idle_rows >= min(len(self.rows), _PATIENCE * len(atoms) if partial else 1)
-        if unused.any():
+        if self.settings.refill and unused.any():
             atoms = self.ranks.first(refill(atoms, unused, x, errors))
             self.inertia[unused], self.idle_rows[unused] = 0, 0
         return atoms, errors

@@ -1,0 +1,62 @@
+"""``cdl denoise``, ``cdl inpaint`` and ``cdl compress``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdl_lightning.imaging import compression, denoising, inpainting
+from cdl_lightning.io.media import Media, check_target, read_media, write_media
+
+
+def denoise(options: Namespace) -> None:
+    media, out, settings = _prepare(options, "denoised")
+    sigma = options.sigma
+    if sigma is None:
+        sigma = denoising.estimate_noise(media.values, media.is_sound)
+        print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
+    _finish(media, denoising.denoise(media.values, sigma, **settings), out)
+
+
+def inpaint(options: Namespace) -> None:
+    media, out, settings = _prepare(options, "inpainted")
+    marks = read_media(options.mask).values
+    if marks.ndim == 3 and options.mask.suffix.lower() != ".npy":
+        marks = marks[..., :3].mean(2) if marks.shape[2] > 2 else marks[..., 0]
+    seen = marks > marks.max() / 2
+    if seen.all():
+        raise ValueError(
+            f"{options.mask} hides nothing: make it black (or 0) where values are missing"
+        )
+    if seen.shape not in (media.values.shape, media.values.shape[: 1 if media.is_sound else 2]):
+        raise ValueError(
+            f"{options.mask} has shape {seen.shape}, but {options.input} has {media.values.shape}: they must match"
+        )
+    print(f"Filling in {1 - np.mean(seen):.1%} of the values", flush=True)
+    _finish(media, inpainting.inpaint(media.values, seen, **settings), out)
+
+
+def compress(options: Namespace) -> None:
+    media, out, settings = _prepare(options, "compressed")
+    result = compression.compress(media.values, options.sparsity, **settings)
+    print(f"Kept {result.share:.1%} of the coefficients: PSNR {result.psnr:.2f} dB")
+    _finish(media, result.image, out)
+
+
+def _prepare(options: Namespace, outcome: str) -> tuple[Media, Path, dict[str, Any]]:
+    source = options.input
+    media, out = read_media(source), options.out or source.with_stem(f"{source.stem}-{outcome}")
+    if out.exists() and not options.overwrite:
+        what = "is the input file" if out.samefile(source) else "exists"
+        raise ValueError(f"{out} {what}; choose another --out, or add --overwrite")
+    check_target(media, out)
+    settings = {"dictionary": options.dictionary, "patch": options.patch}
+    return media, out, settings | {"signal": media.is_sound, "progress": True}
+
+
+def _finish(media: Media, values: np.ndarray, out: Path) -> None:
+    write_media(media, values, out)
+    print(f"Wrote {out}")

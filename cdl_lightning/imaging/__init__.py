@@ -1,0 +1,1 @@
+"""Restoring images and 1-D signals, patch by patch."""
