@@ -14,7 +14,7 @@ _BLOCK_ELEMENTS = 2**23
 
 
 def overlaps(atoms: Any) -> tuple[float, float]:
-    """The largest and the mean absolute cosine between different atoms, with no full Gram matrix."""
+    """The largest and the mean absolute cosine between different atoms, block by block."""
     atoms = as_tensor(atoms).detach()
     if atoms.ndim != 2:
         raise ValueError(f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}")

@@ -96,7 +96,7 @@ class DictionaryLayer(nn.Module):
         self.weight.div_(self.weight.norm(dim=1, keepdim=True).clamp_min_(1e-6))
 
     def forward(self, x: Any, mask: Any = None) -> Tensor:
-        """Dense codes, differentiable in the atoms and in ``x``. ``mask`` is True where observed."""
+        """Dense codes, differentiable in the atoms and in ``x``. ``mask`` is True if observed."""
         return self.sparse(x, mask).to_dense()
 
     @torch.no_grad()

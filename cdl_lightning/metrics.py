@@ -84,7 +84,7 @@ class UnusedAtoms(Metric):
 
 
 class Uniformity(Metric):
-    """``log mean exp(-2 ||u - v||^2)`` over pairs of unit codes. It keeps them: give it a sample."""
+    """``log mean exp(-2 ||u - v||^2)`` over pairs of unit codes. It keeps every code."""
 
     higher_is_better = False
     full_state_update = False

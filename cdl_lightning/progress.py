@@ -11,7 +11,7 @@ from tqdm import tqdm
 def bar(items: Iterable[Any] | None, stage: str, shown: bool, **settings: Any) -> tqdm:
     """A bar on standard error. A stage with nothing to do shows none."""
     empty = settings.get("total") == 0 or (isinstance(items, list) and not items)
-    layout = "{desc:<12}{percentage:3.0f}% |{bar:24}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    layout = "{desc:<13}|{bar:24}| {n}/{total} [{elapsed}<{remaining}{postfix}]"
     counted = "total" in settings or isinstance(items, list)
     hidden = empty or not shown
     return tqdm(

@@ -54,7 +54,7 @@ def joint_errors(x: Tensor, atoms: Tensor, groups: Tensor, projector: Tensor) ->
 
 
 def evidence(errors: Tensor) -> Tensor:
-    """Logits before calibration: minus the log of each class's error, relative to the row's mean."""
+    """Logits before calibration: minus the log of each class's error over the row's mean."""
     mean = errors.mean(1, keepdim=True)
     return -torch.log(errors / mean.clamp_min(torch.finfo(errors.dtype).tiny) + 1e-3)
 

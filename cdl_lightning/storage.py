@@ -118,8 +118,8 @@ def assemble(fields: dict[str, Any], tensors: dict[str, Tensor], layer: Dictiona
         layer,
         preprocessor,
         classes=None if fields["classes"] is None else np.array(fields["classes"]),
-        **{name: tensors.get(name) for name in _MODEL_TENSORS},
-        **{name: fields[name] for name in _MODEL_VALUES},
+        **{name: fields[name] for name in _MODEL_VALUES}
+        | {name: tensors.get(name) for name in _MODEL_TENSORS},
     )
     grouped = model.groups is None or model.groups.shape == (layer.n_atoms,)
     if (

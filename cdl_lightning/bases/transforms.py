@@ -36,7 +36,7 @@ def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def fourier(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The orthonormal real Fourier basis: a constant, then a cosine and a sine for each frequency."""
+    """The orthonormal real Fourier basis: a constant, then each frequency's cosine and sine."""
 
     def one(n: int) -> ndarray:
         waves = np.fft.rfft(np.eye(n), axis=0)

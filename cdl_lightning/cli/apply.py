@@ -160,7 +160,7 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[io.Dataset]
         for block in io.stream(data, layout):
             if block.rows.shape[1] != prep.n_inputs:
                 raise ValueError(
-                    f"{data} has {block.rows.shape[1]} features a row; the model needs {prep.n_inputs}"
+                    f"{data} has {block.rows.shape[1]} features; the model needs {prep.n_inputs}"
                 )
             try:
                 refuse_infinity(as_tensor(block.rows).double(), done)

@@ -26,6 +26,7 @@ from cdl_lightning.storage import MODEL_FILE
 from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
 from cdl_lightning.training.callbacks.progress import PretrainingBar
 from cdl_lightning.training.callbacks.saving import LAST, RunCheckpoints
+from cdl_lightning.training.callbacks.stage import writes_files
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
 from cdl_lightning.training.quiet import quiet_lightning
@@ -93,7 +94,9 @@ class FitCLI(LightningCLI):
         if own_length:
             recipe.steps = max(chosen.max_epochs or 0, chosen.max_steps)
         progress = chosen.enable_progress_bar is not False
-        run = recipe.assemble(parts.data, show_progress=progress and rank_zero_only.rank == 0)
+        run = recipe.assemble(
+            parts.data, show_progress=progress and bool(rank_zero_only(lambda: True)())
+        )
         self.model, self.datamodule = run.module, run.data
         say(describe_choices(run.module.given), flush=True)
         settings = {
@@ -165,7 +168,7 @@ class FitCLI(LightningCLI):
             elif is_new and self.trainer.is_global_zero:
                 shutil.rmtree(out, ignore_errors=True)
             raise
-        if not self.trainer.is_global_zero or self.trainer.fast_dev_run:
+        if not self.trainer.is_global_zero or not writes_files(self.trainer):
             return
         write_report(self.model.model, out / REPORT_FILE, self.datamodule, self.model.curves)
         command = "encode" if self.model.model.groups is None else "predict"
@@ -185,6 +188,6 @@ class _ConfigWriter(Callback):
         self.path, self.text = path, text
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.is_global_zero and not trainer.fast_dev_run:
+        if trainer.is_global_zero and writes_files(trainer):
             with atomic(self.path) as draft:
                 draft.write_text(self.text, encoding="utf-8")

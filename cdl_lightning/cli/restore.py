@@ -33,7 +33,8 @@ def inpaint(options: Namespace) -> None:
         )
     if seen.shape not in (media.values.shape, media.values.shape[: 1 if media.is_sound else 2]):
         raise ValueError(
-            f"{options.mask} has shape {seen.shape}, but {options.input} has {media.values.shape}: they must match"
+            f"{options.mask} has shape {seen.shape}, but {options.input} has "
+            f"{media.values.shape}: they must match"
         )
     print(f"Filling in {1 - np.mean(seen):.1%} of the values", flush=True)
     _finish(media, inpainting.inpaint(media.values, seen, **settings), out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -95,10 +96,10 @@ def read_npy(path: Path, layout: Layout) -> Dataset:
 
 
 def read_npz(path: Path, layout: Layout) -> Dataset:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+    with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
         shapes = {}
         for key in file.files:  # Headers first, so that an oversized array is never unpacked.
-            with file.zip.open(f"{key}.npy") as member:
+            with archive.open(f"{key}.npy") as member:
                 old = np.lib.format.read_magic(member) == (1, 0)
                 read = (
                     np.lib.format.read_array_header_1_0
@@ -199,7 +200,7 @@ def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:
     if labels.ndim == 2 and n_rows in labels.shape and labels.dtype.kind in "biuf":
         hot = (labels if len(labels) == n_rows else labels.T) > 0
         if hot.sum(1).max() == 1:
-            return np.where(hot.any(1), hot.argmax(1).astype(object), None)
+            return np.array([int(row.argmax()) if row.any() else None for row in hot], object)
     raise ValueError(
         f"{path}: labels of shape {labels.shape} are neither one for each of the {n_rows} samples "
         "nor one-hot; name the right array with --data.label"

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from numpy import ndarray
-
 MAX_FEATURES = 100_000
 # For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.
 MAX_CELLS = 500_000_000

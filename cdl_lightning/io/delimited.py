@@ -77,8 +77,8 @@ class DelimitedTable:
             for line, cells in block:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise ValueError(
-                        f"{self.path}, line {line}: {len(cells)} cells where the header has {width}; "
-                        f"complete or remove the line, and quote cells that hold {self.separator!r}"
+                        f"{self.path}, line {line}: {len(cells)} cells where the header has "
+                        f"{width}; complete or remove it, and quote cells holding {self.separator!r}"
                     )
             places = [f"line {line}" for line, _ in block]
             flat = pa.array([cells[c] for _, cells in block for c in features], pa.string())
@@ -100,7 +100,7 @@ class DelimitedTable:
                 while line := file.readline(MAX_LINE):
                     if len(line) == MAX_LINE or "\0" in line:
                         raise ValueError(
-                            f"{self.path} is not a text table (it has binary data, or a line over "
+                            f"{self.path} is not a text table (it is binary, or has a line over "
                             f"{MAX_LINE:,} characters); save it as CSV or Parquet"
                         )
                     yield line.removeprefix("\ufeff")
@@ -138,7 +138,7 @@ class DelimitedTable:
             header = bool(named) or _is_header(cells, below)
             if not header and start > 0 and not rows[start - 1][1][0].startswith("#"):
                 raise ValueError(
-                    f"{self.path}, line {rows[start - 1][0]}: this could be a title, or a header or "
+                    f"{self.path}, line {rows[start - 1][0]}: this may be a title, or a header or "
                     f"row with fewer cells than the {width} below it; remove or complete the line"
                 )
         if not header:

@@ -70,8 +70,8 @@ def _common_shape(files: list[Path]) -> tuple[int, ...]:
 
 def _pixels(file: Path, shape: tuple[int, ...]) -> np.ndarray:
     """One row, from 0 to 255 whatever the bit depth."""
-    with opened(file) as opened:
-        image = ImageOps.exif_transpose(opened)
+    with opened(file) as original:
+        image = ImageOps.exif_transpose(original)
         if image.mode.startswith("I"):
             image = Image.fromarray(np.asarray(image, np.float32) / 257)
         elif image.mode != "F":

@@ -40,10 +40,10 @@ def read_media(path: Path) -> Media:
 def _read_image(path: Path) -> Media:
     with opened(path) as image:
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-            raise ValueError(
-                f"{path} holds {image.n_frames} frames; save the one you want on its own"
-            )  # type: ignore[attr-defined]
-        settings = {key: image.info[key] for key in ("icc_profile", "dpi") if key in image.info}
+            raise ValueError(f"{path} holds several frames; save the one you want on its own")  # type: ignore[attr-defined]
+        settings: dict[str, Any] = {
+            key: image.info[key] for key in ("icc_profile", "dpi") if key in image.info
+        }
         if image.mode in ("RGB", "RGBA") and _bits(image) == 16:
             import imagecodecs  # Pillow would cut these to 8 bits.
 
@@ -134,5 +134,7 @@ def write_media(media: Media, values: ndarray, path: Path) -> None:
             encode: Any = imagecodecs.png_encode if suffix == ".png" else imagecodecs.tiff_encode
             draft.write_bytes(encode(values))
         else:
-            quality = {"quality": 95} if suffix in (".jpg", ".jpeg", ".webp") else {}
+            quality: dict[str, Any] = (
+                {"quality": 95} if suffix in (".jpg", ".jpeg", ".webp") else {}
+            )
             Image.fromarray(values).save(draft, **media.settings, **quality)

@@ -21,4 +21,6 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel. Inlining it spares the reference counting of its arrays."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
+        function
+    )

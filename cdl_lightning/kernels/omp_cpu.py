@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.kernels import omp_gram, omp_residual, products, threads
+from cdl_lightning.kernels import omp_gram, omp_residual, products, screening, threads
 from cdl_lightning.kernels.omp_torch import rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
@@ -36,29 +38,31 @@ def _gram_pays(x: Tensor, atoms: Tensor, sparsity: int, tolerance: float | None)
             return False
     # Multiply-adds per atom. Filling the matrix, and reading the basis, are bound by memory.
     with_gram = n_atoms * (n_features / 2 + 24) + len(x) * (sparsity - 1) * sparsity
-    return with_gram < max(len(x), TILE_ROWS) * (sparsity - 1) * (n_features + 16)
+    without = max(len(x), TILE_ROWS) * (sparsity - 1) * (n_features + 16)
+    return with_gram < without * (0.6 if screening.pays(atoms.numpy(), len(x) * sparsity, 1) else 1)
 
 
 def by_gram(
-    signals: Tensor, dictionary: Tensor, _: None | Tensor, sparsity: int, tolerance: float | None
+    signals: Tensor, dictionary: Tensor, _: Tensor | None, sparsity: int, tolerance: float | None
 ) -> tuple[Tensor, Tensor]:
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
-    limit, noise = _squared(tolerance), rounding_noise(dictionary)
     panels = products.pack(atoms)
     gram = products.gram(atoms, panels)
+    scorer = _Scorer(atoms, screening.pays(atoms, len(x), sparsity), panels)
+    settings = (_squared(tolerance), rounding_noise(dictionary), scorer.slack)
     strip = STRIP_VECTORS * BYTES // x.itemsize
     # Small dictionaries take many blocks at once, or the calls from Python would dominate.
-    grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // gram[0].nbytes))
+    grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // (gram[0].nbytes + atoms[0].nbytes)))
 
     def work(spans: threads.Spans) -> None:
-        block, rows = products.scratch(grain, len(atoms), x.dtype), np.arange(grain)
+        score, rows = scorer.for_thread(grain), np.arange(grain)
         basis = aligned((gram.shape[1] // strip, sparsity * strip), x.dtype)
         factor = np.empty((sparsity, sparsity), x.dtype)
         for start, stop in spans:
             part, codes = x[start:stop], (indices[start:stop], values[start:stop])
-            products.correlate(part, rows[: len(part)], panels, 0, block)
-            omp_gram.code_block(part, block, gram, limit, noise, basis, factor, *codes)
+            block = score(part, rows[: len(part)])
+            omp_gram.code_block(part, block, atoms, gram, *settings, basis, factor, *codes)
 
     cost = len(x) * (atoms.size + sparsity * (sparsity * gram.shape[1] + 2000))
     threads.share(work, len(x), grain, cost)
@@ -70,35 +74,58 @@ def by_residual(
 ) -> tuple[Tensor, Tensor]:
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
-    limit, noise = _squared(tolerance), rounding_noise(dictionary)
-    panels = products.pack(atoms)
-    squares = panels if mask is None else torch.from_numpy(panels).square().numpy()
+    scorer = _Scorer(atoms, screening.pays(atoms, len(x) * sparsity, 1))
+    settings = (_squared(tolerance), rounding_noise(dictionary), scorer.slack)
+    squares = None if mask is None else products.pack(dictionary.square().numpy())
     seen = np.empty((0, x.shape[1]), bool) if mask is None else mask.numpy()
-    wanted = max(BLOCK_ROWS // 2, 2**18 // (len(atoms) * x.itemsize + sparsity * x.strides[0]))
+    wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
     grain = _grain(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
 
     def work(spans: threads.Spans) -> None:
-        block, floors = products.scratch(grain, len(atoms), x.dtype), np.empty(grain)
+        score, floors = scorer.for_thread(grain), np.empty(grain)
         weights = products.scratch(0 if mask is None else grain, len(atoms), x.dtype)
-        block[:, -BYTES // x.itemsize :] = weights[:, -BYTES // x.itemsize :] = 0
         basis = aligned((grain * sparsity, x.shape[1]), x.dtype)
         factor = np.empty((grain * sparsity, sparsity), x.dtype)
         for start, stop in spans:
             residual, active = x[start:stop].copy(), np.arange(stop - start)
             visible = seen[start:stop].astype(x.dtype)
-            if mask is not None:
+            if squares is not None:
                 products.correlate(visible, active, squares, 0, weights)
                 omp_residual.invert_norms(weights[: len(active)], float(np.finfo(x.dtype).eps))
-            given = (block, atoms, visible, weights, floors, limit, noise)
+            given = (atoms, visible, weights, floors, *settings)
             state = (residual, basis, factor, indices[start:stop], values[start:stop])
             for step in range(sparsity):
-                products.correlate(residual, active, panels, 0, block)
-                active = active[: omp_residual.step_block(step, active, *given, *state)]
+                block = score(residual, active)
+                active = active[: omp_residual.step_block(step, active, block, *given, *state)]
                 if not len(active):
                     break
 
     threads.share(work, len(x), grain, cost=len(x) * sparsity * (atoms.size + 2000))
     return torch.from_numpy(indices), torch.from_numpy(values)
+
+
+class _Scorer:
+    """Products of rows with every atom: exact, or screened with an error of up to ``slack``."""
+
+    def __init__(self, atoms: ndarray, screened: bool, panels: ndarray | None = None) -> None:
+        self.atoms, self.slack = atoms, screening.slack(atoms.shape[1]) if screened else 0.0
+        if screened:
+            panels = screening.pack(atoms)
+        self.panels = products.pack(atoms) if panels is None else panels
+
+    def for_thread(self, n_rows: int) -> Callable[[ndarray, ndarray], ndarray]:
+        block = products.scratch(n_rows, len(self.atoms), self.atoms.dtype)
+        rounded = screening.scratch(n_rows if self.slack else 0, self.atoms.shape[1])
+
+        def score(x: ndarray, rows: ndarray) -> ndarray:
+            if self.slack:
+                screening.round_rows(x, rows, rounded)
+            products.correlate(
+                rounded.view(np.int32) if self.slack else x, rows, self.panels, 0, block
+            )
+            return block
+
+        return score
 
 
 def _blank_codes(x: ndarray, sparsity: int) -> tuple[ndarray, ndarray]:

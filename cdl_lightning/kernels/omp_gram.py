@@ -1,7 +1,8 @@
-"""OMP from the Gram matrix: after one product, a signal's features are never read again.
+"""OMP from the Gram matrix: one product with the atoms serves all of a signal's steps.
 
 ``basis`` row k holds every atom's inner product with the k-th orthonormalised chosen atom. Its
 column for the next atom is that atom's row of the Cholesky factor, so no step solves a system.
+It is stored strip by strip (four vectors of atoms), so that the loops read consecutive memory.
 """
 
 from __future__ import annotations
@@ -11,30 +12,61 @@ from numpy import ndarray
 
 from cdl_lightning.kernels.jit import kernel, loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
-from cdl_lightning.kernels.pursuit import back_substitute, energy, keep_best, strongest, winner
-from cdl_lightning.kernels.simd import Vector, absolute, fma, lanes, load, multiply, splat, store
+from cdl_lightning.kernels.pursuit import (
+    back_substitute,
+    dot,
+    energy,
+    keep_best,
+    strongest,
+    winner_in_strip,
+)
+from cdl_lightning.kernels.screening import LENGTH, next_rival
+from cdl_lightning.kernels.simd import (
+    absolute,
+    fma,
+    if_greater,
+    lanes,
+    load,
+    multiply,
+    prefetch,
+    splat,
+    store,
+    subtract,
+)
 
 
 @kernel
 def code_block(
     x: ndarray,
     products: ndarray,
+    atoms: ndarray,
     gram: ndarray,
     tolerance: float,
     noise: float,
+    slack: float,
     basis: ndarray,
     factor: ndarray,
     indices: ndarray,
     values: ndarray,
 ) -> None:
-    """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten)."""
+    """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten).
+
+    ``slack`` is 0 if the products are exact, or else their error after screening.
+    """
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
         left = energy(x, i)
-        floor = noise * np.sqrt(left)
-        atom, score = strongest(products, i)
-        size = 0
-        while score > floor and left > tolerance:
+        length = np.sqrt(left)
+        if slack:
+            unit = x.dtype.type(length / LENGTH**2)
+            for j in range(products.shape[1] - lanes(x)):
+                products[i, j] *= unit
+        atom, size = strongest(products, i)[0], 0
+        while left > tolerance:
+            if slack:
+                atom = _verify(x, products, i, atoms, atom, slack * length, basis, values, size)
+            if not abs(products[i, atom]) > noise * length:
+                break
             pivot = gram[atom, atom]
             for k in range(size):
                 factor[size, k] = basis[atom // strip, k * strip + atom % strip]
@@ -48,7 +80,7 @@ def code_block(
             size += 1
             if size == sparsity or left <= tolerance:
                 break
-            atom, score = _advance(products, i, gram, atom, coordinate, basis, factor, size - 1)
+            atom = _advance(products, i, gram, atom, coordinate, basis, factor, size - 1)
         back_substitute(factor, 0, size, values, i)
 
 
@@ -62,35 +94,59 @@ def _advance(
     basis: ndarray,
     factor: ndarray,
     step: int,
-) -> tuple[int, float]:
-    """Add a row to ``basis``, take it out of the products and find the next atom, in one pass.
-
-    ``basis`` is stored strip by strip, so the inner loop reads consecutive memory, and its four
-    independent sums hide the latency of a multiply-add.
-    """
+) -> int:
+    """Add a row to ``basis``, take it out of the products and find the next atom, in one pass."""
     v = lanes(gram)
     scale, minus = splat(factor[step, step], gram), splat(-coordinate, gram)
-    best = at = splat(0.0, gram)
+    best = at = zero = splat(0.0, gram)
     for strip in range(len(basis)):
-        j = strip * STRIP_VECTORS * v
-        a, b = load(gram, atom, j), load(gram, atom, j + v)
-        c, d = load(gram, atom, j + 2 * v), load(gram, atom, j + 3 * v)
+        j, o = strip * STRIP_VECTORS * v, 0
+        # The Gram matrix's row comes from far away: ask for it early, and use it last.
+        prefetch(gram, atom, j + 16 * v)
+        prefetch(gram, atom, j + 18 * v)
+        a = b = c = d = zero  # Four independent sums hide the latency of a multiply-add.
         for k in range(step):
-            w, o = splat(-factor[step, k], gram), k * STRIP_VECTORS * v
+            w = splat(factor[step, k], gram)
             a, b = fma(w, load(basis, strip, o), a), fma(w, load(basis, strip, o + v), b)
-            c = fma(w, load(basis, strip, o + 2 * v), c)
-            d = fma(w, load(basis, strip, o + 3 * v), d)
-        o = step * STRIP_VECTORS * v
-        for row in (a, b, c, d):
-            row = multiply(row, scale)
-            store(basis, strip, o, row)
-            best, at = keep_best(best, at, _deflate(products, i, j, minus, row), j)
+            c, d = (
+                fma(w, load(basis, strip, o + 2 * v), c),
+                fma(w, load(basis, strip, o + 3 * v), d),
+            )
+            o += STRIP_VECTORS * v
+        top = zero
+        for known in (a, b, c, d):
+            part = multiply(subtract(load(gram, atom, j), known), scale)
+            store(basis, strip, o, part)
+            remaining = fma(minus, part, load(products, i, j))
+            store(products, i, j, remaining)
+            top = if_greater(absolute(remaining), top, absolute(remaining), top)
             o, j = o + v, j + v
-    return winner(best, at)
+        best, at = keep_best(best, at, top, strip * STRIP_VECTORS * v)
+    return winner_in_strip(products, i, best, at)[0]
 
 
 @loop
-def _deflate(products: ndarray, i: int, column: int, minus: Vector, row: Vector) -> Vector:
-    remaining = fma(minus, row, load(products, i, column))
-    store(products, i, column, remaining)
-    return absolute(remaining)
+def _verify(
+    x: ndarray,
+    products: ndarray,
+    i: int,
+    atoms: ndarray,
+    atom: int,
+    error: float,
+    basis: ndarray,
+    coordinates: ndarray,
+    size: int,
+) -> int:
+    """The truly best atom, given the best by screened products. Those it checks become exact."""
+    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, 0, -1.0
+    while 0 <= rival < len(atoms):
+        if rival != atom or top < 0:
+            exact = dot(x, i, atoms, rival)
+            for k in range(size):
+                exact -= coordinates[i, k] * basis[rival // strip, k * strip + rival % strip]
+            products[i, rival] = exact
+            if abs(exact) > top:
+                atom, top = rival, abs(exact)
+        rival = next_rival(products, i, start, top, error, products[:0], 0)
+        start = rival + 1
+    return atom

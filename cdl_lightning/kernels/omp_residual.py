@@ -11,6 +11,8 @@ from numpy import ndarray
 
 from cdl_lightning.kernels.jit import kernel, loop
 from cdl_lightning.kernels.pursuit import back_substitute, dot, energy, strongest
+from cdl_lightning.kernels.screening import LENGTH, next_rival
+from cdl_lightning.kernels.simd import lanes
 
 
 @kernel
@@ -33,6 +35,7 @@ def step_block(
     floors: ndarray,
     tolerance: float,
     noise: float,
+    slack: float,
     residual: ndarray,
     basis: ndarray,
     factor: ndarray,
@@ -42,18 +45,24 @@ def step_block(
     """Give each ``active`` row one more atom; move the unfinished to the front and count them.
 
     ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
+    ``slack`` is 0 if the products are exact, or else their error after screening.
     """
     sparsity, n_left = values.shape[1], 0
     for position in range(len(active)):
         i = active[position]
         first, size = i * sparsity, step
+        left = energy(residual, i)
         if step == 0:
-            floors[i] = noise * np.sqrt(energy(residual, i))
+            floors[i] = noise * np.sqrt(left)
         if len(weights):
-            for j in range(products.shape[1]):
+            for j in range(products.shape[1] - lanes(products)):
                 products[position, j] *= weights[i, j]
         atom, score = strongest(products, position)
-        if score > floors[i] and (tolerance < 0 or energy(residual, i) > tolerance):
+        if slack and left > floors[i] ** 2:
+            atom, score = _verify(
+                residual, i, products, position, atoms, atom, weights, slack, left
+            )
+        if score > floors[i] and left > max(tolerance, floors[i] ** 2):
             _copy_visible(atoms, atom, visible, i, basis, first + step)
             if _orthonormalise(basis, first, step, noise, factor):
                 indices[i, step], values[i, step] = (
@@ -67,6 +76,30 @@ def step_block(
         else:
             back_substitute(factor, first, size, values, i)
     return n_left
+
+
+@loop
+def _verify(
+    residual: ndarray,
+    i: int,
+    scores: ndarray,
+    position: int,
+    atoms: ndarray,
+    atom: int,
+    weights: ndarray,
+    slack: float,
+    left: float,
+) -> tuple[int, float]:
+    """The truly best atom and its score, given the best by screened ``scores``."""
+    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, 0, -1.0
+    while 0 <= rival < len(atoms):
+        if rival != atom or top < 0:
+            exact = abs(dot(residual, i, atoms, rival)) * (weights[i, rival] if len(weights) else 1)
+            if exact > top:
+                atom, top = rival, exact
+        rival = next_rival(scores, position, start, top * per_unit, slack * LENGTH**2, weights, i)
+        start = rival + 1
+    return atom, top
 
 
 @loop

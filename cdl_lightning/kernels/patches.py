@@ -43,7 +43,7 @@ def distances(
             line = out[i, r]
             for c in range(len(line)):
                 line[c] = 0
-            for k in range(0, len(offsets)):
+            for k in range(len(offsets)):
                 value, first = (
                     plane[references[i] + offsets[k]],
                     windows[i] + r * width + offsets[k],

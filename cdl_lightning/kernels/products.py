@@ -11,7 +11,18 @@ from numpy import ndarray
 
 from cdl_lightning.kernels import threads
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.simd import BYTES, Vector, add, aligned, fma, lanes, load, splat, store
+from cdl_lightning.kernels.simd import (
+    BYTES,
+    Vector,
+    add,
+    aligned,
+    as_float,
+    fma,
+    lanes,
+    load,
+    splat,
+    store,
+)
 
 # Six rows by two vectors is twelve running sums, which with their operands fill 16 registers.
 TILE_ROWS = 6
@@ -82,7 +93,7 @@ def _tile(
     r0, r1 = np.uintp(rows[i]), np.uintp(rows[min(i + 1, last)])
     r2, r3 = np.uintp(rows[min(i + 2, last)]), np.uintp(rows[min(i + 3, last)])
     r4, r5 = np.uintp(rows[min(i + 4, last)]), np.uintp(rows[min(i + 5, last)])
-    a0 = a1 = a2 = a3 = a4 = a5 = b0 = b1 = b2 = b3 = b4 = b5 = splat(0.0, x)
+    a0 = a1 = a2 = a3 = a4 = a5 = b0 = b1 = b2 = b3 = b4 = b5 = splat(0, x)
     for feature in range(begin, end):
         f = np.uintp(feature)
         left, right = load(panels, p, 2 * v * feature), load(panels, p, 2 * v * feature + v)
@@ -104,6 +115,7 @@ def _tile(
 
 @loop
 def _deposit(out: ndarray, i: int, column: int, left: Vector, right: Vector, begin: int) -> None:
+    left, right = as_float(left), as_float(right)
     if begin:
         left = add(left, load(out, i, column))
         right = add(right, load(out, i, column + lanes(out)))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels.jit import loop
+from cdl_lightning.kernels.products import STRIP_VECTORS
 from cdl_lightning.kernels.simd import (
     Vector,
     absolute,
@@ -35,12 +36,29 @@ def winner(best: Vector, at: Vector) -> tuple[int, float]:
 
 
 @loop
+def winner_in_strip(products: ndarray, i: int, best: Vector, at: Vector) -> tuple[int, float]:
+    """The same, if only each strip's first column was kept, which is a quarter of the work."""
+    column, top = winner(best, at)
+    v, found = lanes(products), column
+    for later in range(STRIP_VECTORS - 1, -1, -1):
+        found = (
+            column + later * v if abs(products[i, np.uintp(column + later * v)]) == top else found
+        )
+    return found, top
+
+
+@loop
 def strongest(products: ndarray, i: int) -> tuple[int, float]:
     """The column of the largest magnitude in row ``i``, and that magnitude."""
+    v = lanes(products)
     best = at = splat(0.0, products)
-    for column in range(0, products.shape[1] - lanes(products), lanes(products)):
-        best, at = keep_best(best, at, absolute(load(products, i, column)), column)
-    return winner(best, at)
+    for column in range(0, products.shape[1] - v, STRIP_VECTORS * v):
+        top = absolute(load(products, i, column))
+        for later in range(1, STRIP_VECTORS):
+            score = absolute(load(products, i, column + later * v))
+            top = if_greater(score, top, score, top)
+        best, at = keep_best(best, at, top, column)
+    return winner_in_strip(products, i, best, at)
 
 
 @loop
@@ -53,7 +71,10 @@ def dot(a: ndarray, i: int, b: ndarray, j: int) -> float:
 
 @loop
 def energy(x: ndarray, i: int) -> float:
-    """A row's squared norm, in float64, where the squares of float32 cannot overflow."""
+    """A row's squared norm; summed in float64 if the squares of float32 are out of range."""
+    quick = np.float64(dot(x, i, x, i))
+    if 1e-25 < quick < 1e30:
+        return quick
     total = 0.0
     for f in range(x.shape[1]):
         total += np.float64(x[i, f]) ** 2

@@ -16,8 +16,9 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-_GENERIC_TARGET = config.CPU_NAME is not None
-BYTES = 64 if not _GENERIC_TARGET and binding.get_host_cpu_features().get("avx512f") else 32
+_FEATURES = binding.get_host_cpu_features() if config.CPU_NAME is None else {}
+BYTES = 64 if _FEATURES.get("avx512f") else 32
+HAS_INTEGER_PAIRS = bool(_FEATURES.get("avx2"))
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -79,6 +80,19 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """A hint to the cache. It is harmless past the end of the array."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # Read, keep, data.
+
+    return types.none(array, types.intp, types.intp), build
+
+
+@intrinsic
 def splat(_: Any, value: Any, like: Any) -> Any:
     """``value`` in every lane, in the float type of ``like``."""
     vector = Vector(like.dtype)
@@ -113,8 +127,36 @@ add, subtract, multiply, divide = map(_lanewise, ("fadd", "fsub", "fmul", "fdiv"
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """``a * b + c``."""
-    return a(a, b, c), lambda _, builder, __, args: _call(builder, "fmuladd", a, args[0].type, args)
+    """``a * b + c``. An int32 lane is a pair of int16, and both of its products are added."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if a.dtype != types.int32:
+            return _call(builder, "fmuladd", a, args[0].type, args)
+        # The compiler turns this pattern into one instruction, pmaddwd.
+        halves, wide = (ir.VectorType(ir.IntType(bits), 2 * a.count) for bits in (16, 32))
+        both = builder.mul(*(builder.sext(builder.bitcast(v, halves), wide) for v in args[:2]))
+        picks = (ir.Constant(args[0].type, list(range(i, 2 * a.count, 2))) for i in (0, 1))
+        even, odd = (builder.shuffle_vector(both, both, pick) for pick in picks)
+        return builder.add(builder.add(even, odd), args[2])
+
+    return a(a, b, c), build
+
+
+@intrinsic
+def as_float(_: Any, a: Any) -> Any:
+    if a.dtype != types.int32:
+        return a(a), lambda _, __, ___, args: args[0]
+    kind = ir.VectorType(ir.FloatType(), a.count)
+    return Vector(types.float32)(a), lambda _, builder, __, args: builder.sitofp(args[0], kind)
+
+
+@intrinsic
+def any_greater(_: Any, a: Any, b: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(">", *args), ir.IntType(a.count))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(a, b), build
 
 
 @intrinsic

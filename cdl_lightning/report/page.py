@@ -57,7 +57,7 @@ def write_report(
         k.replace("_", " ").capitalize(): v for k, v in model.summary.get("chosen", {}).items()
     }
     page = _PAGE.format(
-        title=escape(f"Dictionary for {Path(data.name).name}"),
+        title=escape(f"Dictionary for {Path(data.source).name}"),
         score=escape(score_text(model.summary)),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
         sections="\n".join(

@@ -93,7 +93,7 @@ class VectorDataModule(LightningDataModule):
         if (x is None) == (path is None):
             raise ValueError("give the rows either as x or as a path (--data.path)")
         path = x if isinstance(x, str | os.PathLike) else path
-        self.name = "x" if path is None else str(path)
+        self.source = "x" if path is None else str(path)
         shape = (
             None
             if image_shape is None
@@ -137,7 +137,7 @@ class VectorDataModule(LightningDataModule):
         return numpy_stream(self.seed, purpose)
 
     def suggest(self, **settings: Any) -> None:
-        """Set those of ``val_fraction``, ``preprocessing`` and ``augment`` that the user left open."""
+        """Set those of ``val_fraction``, ``preprocessing`` and ``augment`` that are still None."""
         for name, value in settings.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)

@@ -206,8 +206,9 @@ class SimCDL(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.loss(batch, training=True)
+        log_every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         # Logging costs as much as a small step, so it happens when the loggers would write.
-        if batch.number == 0 or (batch.number + 1) % max(self.trainer.log_every_n_steps, 1) == 0:
+        if batch.number == 0 or (batch.number + 1) % max(log_every, 1) == 0:
             self.log("train_loss", loss, prog_bar=True, batch_size=len(batch.ids))
             self.record("train_loss", self.global_step, loss.item())
         return loss
@@ -261,7 +262,7 @@ class SimCDL(LightningModule):
         if shape != self.layer.weight.shape:
             raise ValueError(
                 f"the checkpoint has {shape[0]} atoms of {shape[1]} features, but this run has "
-                f"{self.layer.n_atoms} of {self.layer.n_features}: resume with the run's own settings"
+                f"{self.layer.n_atoms} of {self.layer.n_features}: resume with the run's settings"
             )
         self.curves = dict(saved["curves"])
         if self._trainer is not None and self.trainer.state.fn == "fit":

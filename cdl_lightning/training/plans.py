@@ -63,7 +63,7 @@ def features(data: VectorDataModule, recipe: Recipe, watch: Watch) -> Plan:
 
 
 def reconstruct(data: VectorDataModule, recipe: Recipe, watch: Watch) -> Plan:
-    """Mini-batch K-SVD in the input's own units, so that ``codes @ atoms`` approximates the rows."""
+    """Mini-batch K-SVD in the input's units, so that ``codes @ atoms`` is close to the rows."""
     data.suggest(preprocessing=Preprocessing(), augment=[])
     n_rows, width = len(data.split[0]), data.n_features
     n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, min(256, 4 * width, n_rows // 4))

@@ -26,9 +26,16 @@ from cdl_lightning.training.plans import PLANS, Plan
 from cdl_lightning.training.quiet import quiet_lightning
 from cdl_lightning.updates.penalties import Penalty
 
-_MODULE_SETTINGS = (
-    "temperature positives contrastive reconstruction optimizer learning_rate schedule negatives"
-).split()
+_MODULE_SETTINGS = [
+    "temperature",
+    "positives",
+    "contrastive",
+    "reconstruction",
+    "optimizer",
+    "learning_rate",
+    "schedule",
+    "negatives",
+]
 
 
 @dataclass
@@ -55,7 +62,7 @@ class Run:
     def fit_quietly(self) -> Model:
         """Train on the CPU, printing nothing and writing no files."""
         off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        settings = self.trainer_settings() | off | {"limit_val_batches": 0}
+        settings: dict[str, Any] = self.trainer_settings() | off | {"limit_val_batches": 0}
         on_interrupt = signal.getsignal(signal.SIGINT)
         with quiet_lightning():
             trainer = Trainer(accelerator="cpu", devices=1, callbacks=list(self.stages), **settings)
@@ -146,7 +153,10 @@ class Recipe:
         random = isinstance(self.start, str) and self.start == "random"
         module = SimCDL(layer, start="random" if random else "data", **settings)
         steps = 0 if self.fixed else plan.steps if self.steps is None else self.steps
-        refinement = plan.refinement | {"method": self.refine_method, "penalty": self.penalty}
+        refinement: dict[str, Any] = plan.refinement | {
+            "method": self.refine_method,
+            "penalty": self.penalty,
+        }
         if self.fixed or self.refine_iter is not None:
             refinement["n_iter"] = 0 if self.fixed else self.refine_iter
         stages: list[Callback] = [plan.assignment] if plan.assignment else []

@@ -30,7 +30,7 @@ def class_sizes(data: VectorDataModule) -> np.ndarray:
             f"one class, {data.classes.tolist()[0]!r}" if len(data.classes) else "no labelled rows"
         )
         raise ValueError(
-            f"{data.name} has {found}, and classification needs two or more; add rows of another "
+            f"{data.source} has {found}, and classification needs two or more; add rows of another "
             "class, or look for anomalies with --task detect"
         )
     return np.bincount(data.everything[data.split[0]].labelled().targets)

@@ -36,7 +36,7 @@ class DictionaryMonitor(Callback):
         if not trainer.sanity_checking:
             pl_module.log_dict(self.measure(pl_module), sync_dist=True)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # With no held-out rows there is no validation; epochs may be single steps.
         every = max(1, trainer.log_every_n_steps // int(trainer.num_training_batches))
         if not len(pl_module.data.held_out) and trainer.current_epoch % every == 0:
@@ -69,7 +69,7 @@ class DictionaryMonitor(Callback):
 
         z, z1, z2 = code(x, mask), *(code(*data.draw_views(x, mask, "monitor", v)) for v in (0, 1))
         local: dict[str, Any] = {"sync_on_compute": False}
-        measures = {
+        measures: dict[str, Any] = {
             "reconstruction_error": (metrics.ReconstructionError(**local), z @ atoms, x, mask),
             "mutual_coherence": (metrics.MutualCoherence(**local), atoms),
             "mean_coherence": (metrics.MeanCoherence(**local), atoms),

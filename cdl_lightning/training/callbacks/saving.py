@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from cdl_lightning import storage
 from cdl_lightning.evaluation import conclude
 from cdl_lightning.output import atomic
-from cdl_lightning.training.callbacks.stage import Stage
+from cdl_lightning.training.callbacks.stage import Stage, writes_files
 from cdl_lightning.training.datamodule import ranks_of
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class RunCheckpoints(Checkpoint):
 
     def _save(self, trainer: Trainer, name: str) -> str:
         path = self.folder / name
-        if trainer.fast_dev_run:
+        if not writes_files(trainer):
             return ""
         if trainer.is_global_zero:
             with atomic(path) as draft:
@@ -101,7 +101,7 @@ class ModelWriter(Stage):
         if "held_out" not in model.summary:
             conclude(model, data.train, data.held_out, data.seed)
         folders = [c.folder for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints)]
-        if (module.model_file or folders or trainer.loggers) and not trainer.fast_dev_run:
+        if (module.model_file or folders or trainer.loggers) and writes_files(trainer):
             path = (
                 module.model_file
                 or (folders[0] if folders else run_folder(trainer)) / storage.MODEL_FILE

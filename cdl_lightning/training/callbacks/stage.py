@@ -15,6 +15,10 @@ def shows_progress(trainer: Trainer) -> bool:
     return trainer.progress_bar_callback is not None and trainer.is_global_zero
 
 
+def writes_files(trainer: Trainer) -> bool:
+    return not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
 class Stage(Callback):
     """Work that follows pretraining, in the order of the Trainer's callbacks.
 

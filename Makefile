@@ -1,0 +1,28 @@
+# Every target sets up .venv first. To use an environment of your own: make test VENV=/its/path
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(EXTRAS)
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	@PATH="$(abspath $(BIN)):$$PATH" cdl fit --config configs/digits.yaml
+	@echo "To run these commands, first: source $(BIN)/activate"
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
