@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 _SUBMODULES = ("bases", "metrics", "report")
 _EXPORTS = {
     "augment": "Blur Compose Cutout Noise Rotation",
-    "coders": "OMP BasisPursuit ConvergenceWarning Lasso MatchingPursuit",
+    "coders": "OMP BasisPursuit Coder ConvergenceWarning Lasso MatchingPursuit",
     "codes": "Codes",
     "estimators.classifier": "DictionaryClassifier",
     "estimators.detector": "DictionaryDetector",
@@ -55,7 +55,14 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning import bases, metrics, report
     from cdl_lightning.augment import Blur, Compose, Cutout, Noise, Rotation
-    from cdl_lightning.coders import OMP, BasisPursuit, ConvergenceWarning, Lasso, MatchingPursuit
+    from cdl_lightning.coders import (
+        OMP,
+        BasisPursuit,
+        Coder,
+        ConvergenceWarning,
+        Lasso,
+        MatchingPursuit,
+    )
     from cdl_lightning.codes import Codes
     from cdl_lightning.estimators.classifier import DictionaryClassifier
     from cdl_lightning.estimators.detector import DictionaryDetector

@@ -7,6 +7,8 @@ from numpy import ndarray
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
+_WITNESSES = 5
+
 
 def calibrate(evidence: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
     """The temperature and class offsets of least log loss.
@@ -26,7 +28,11 @@ def calibrate(evidence: ndarray, targets: ndarray, class_sizes: ndarray) -> tupl
         aimed = (1 - doubt) * logits[rows, targets] + doubt * logits[rows, rivals]
         return float(np.mean(np.log(np.exp(logits).sum(1)) - aimed))
 
-    prior = np.log(class_sizes / class_sizes.max())
+    # Held-out rows cannot speak for a class that has hardly any among them, so it is not counted
+    # as rarer than those that have.
+    witnessed = np.bincount(targets, minlength=len(class_sizes)) >= _WITNESSES
+    floor = class_sizes[witnessed].min(initial=class_sizes.max())
+    prior = np.log(np.maximum(class_sizes, floor) / class_sizes.max())
     candidates = [share * prior for share in ((0, 0.5, 1) if prior.min() < -0.2 else (0,))]
     fits = [
         minimize_scalar(loss, bounds=(-9, 5), args=(offsets,), options={"xatol": 0.02})

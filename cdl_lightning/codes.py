@@ -15,6 +15,7 @@ class Codes:
 
     A spare slot has value 0 and index 0.
 
+    >>> import torch
     >>> Codes(torch.tensor([[2, 0]]), torch.tensor([[1.5, 0.0]]), n_atoms=3).to_dense()
     tensor([[0.0000, 0.0000, 1.5000]])
     """

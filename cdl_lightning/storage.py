@@ -114,13 +114,10 @@ def assemble(fields: dict[str, Any], tensors: dict[str, Tensor], layer: Dictiona
         tuple(fields["image_shape"]) if fields["image_shape"] else None,
         *(tensors.get(name) for name in _STATISTICS),
     )
-    model = Model(
-        layer,
-        preprocessor,
-        classes=None if fields["classes"] is None else np.array(fields["classes"]),
-        **{name: fields[name] for name in _MODEL_VALUES}
-        | {name: tensors.get(name) for name in _MODEL_TENSORS},
-    )
+    values: dict[str, Any] = {name: fields[name] for name in _MODEL_VALUES}
+    values.update({name: tensors.get(name) for name in _MODEL_TENSORS})
+    classes = None if fields["classes"] is None else np.array(fields["classes"])
+    model = Model(layer, preprocessor, classes=classes, **values)
     grouped = model.groups is None or model.groups.shape == (layer.n_atoms,)
     if (
         not grouped

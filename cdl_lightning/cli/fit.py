@@ -175,9 +175,8 @@ class FitCLI(LightningCLI):
         print(f"\n{describe_score(self.model.model.summary)}")
         print(f"Model        {out / MODEL_FILE}\nReport       {out / REPORT_FILE}")
         if isinstance(self.trainer.logger, TensorBoardLogger):
-            print(
-                f"TensorBoard  tensorboard --logdir {shlex.quote(str(self.trainer.logger.save_dir))}"
-            )
+            logs = shlex.quote(str(self.trainer.logger.save_dir))
+            print(f"TensorBoard  tensorboard --logdir {logs}")
         print(f"Next         cdl {command} {shlex.quote(str(out))} NEW_FILE --out answers.csv")
 
 

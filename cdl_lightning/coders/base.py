@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from torch import Tensor
 
 from cdl_lightning.codes import Codes
 
 
-class Coder(Protocol):
+class Coder(ABC):
     """Maps ``(signals, atoms, mask)`` to codes, compact or dense.
 
     The layer passes finite, contiguous rows of the atoms' float type, with hidden entries set to
     zero, and unit atoms. ``mask`` is None or a boolean tensor like ``signals``, True where
-    observed. A coder may also have ``check(n_features, n_atoms)``, to refuse sizes early.
+    observed. Any such callable will do; only one that a YAML config names must subclass this.
     """
 
+    @abstractmethod
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes | Tensor: ...
+
+    def check(self, n_features: int, n_atoms: int) -> None:  # noqa: B027
+        """Raise ValueError for sizes that this coder cannot serve."""
 
 
 def code_with(coder: Coder, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from cdl_lightning import checks
+from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
 from cdl_lightning.codes import Codes
 
@@ -17,7 +18,7 @@ class ConvergenceWarning(UserWarning):
 
 
 @dataclass
-class Lasso:
+class Lasso(Coder):
     """Minimises ``||x - z D||^2 / 2 + alpha ||z||_1``, exactly, by homotopy (LARS).
 
     Choose it when codes should change smoothly with the input, or be non-negative.
@@ -43,7 +44,7 @@ class Lasso:
 
 
 @dataclass
-class BasisPursuit:
+class BasisPursuit(Coder):
     """Minimises ``||z||_1`` subject to ``z D = x`` on the visible entries: the lasso as alpha -> 0.
 
     Choose it to recover the code of a signal that has no noise.

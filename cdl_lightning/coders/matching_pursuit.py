@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning import checks
+from cdl_lightning.coders.base import Coder
 from cdl_lightning.codes import Codes, in_chunks
 from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_noise
 
 
 @dataclass
-class MatchingPursuit:
+class MatchingPursuit(Coder):
     """Takes the best-matching atom out of the residual, ``n_iter`` times; atoms may repeat.
 
     Earlier coefficients are not refitted, so for the same atoms the error is above OMP's.

@@ -9,12 +9,13 @@ from typing import Literal
 from torch import Tensor
 
 from cdl_lightning import checks
+from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
 from cdl_lightning.codes import Codes, in_chunks
 
 
 @dataclass
-class OMP:
+class OMP(Coder):
     """Minimises ``||x - z D||`` greedily, refitting every coefficient after each new atom.
 
     Choose it when a row should use a known, small number of atoms. A row stops at ``sparsity``

@@ -78,7 +78,9 @@ def _fill(
         # With few known values a code can run wild, and then strays far from the smooth fill.
         stray = (estimates - grid.cut(smooth, corners)).square().mean(1)
         canvas.add(estimates, corners, (1 + stray / 1e-4).rsqrt())
-    return canvas.mean(smooth, weight=1e-3)
+    # A code only extrapolates to pixels that have no known one within two steps.
+    near = F.max_pool2d(known[None].to(plane), 5, 1, 2)[0]
+    return canvas.mean(smooth, weight=1e-3 + 10 * (1 - near))
 
 
 def _smooth_fill(total: Tensor, weight: Tensor, level: Tensor) -> Tensor:
@@ -90,6 +92,7 @@ def _smooth_fill(total: Tensor, weight: Tensor, level: Tensor) -> Tensor:
         return torch.where(weight > 0, total / weight, level)
     half = F.avg_pool2d(torch.stack([total, weight]), 2, ceil_mode=True, divisor_override=1)
     coarse = _smooth_fill(half[0] / half[1].clamp_min(1), half[1].clamp_max(1), level)
-    return (
-        total + (1 - weight) * F.interpolate(coarse[None, None], total.shape, mode="bilinear")[0, 0]
-    )
+    guess = F.interpolate(coarse[None, None], total.shape, mode="bilinear")[0]
+    for _ in range(8):  # Averaging with the neighbours brings the gaps towards a harmonic fill.
+        guess = F.avg_pool2d(F.pad(total + (1 - weight) * guess, (1, 1, 1, 1), "replicate"), 3, 1)
+    return total + (1 - weight) * guess[0]

@@ -68,6 +68,6 @@ class Canvas:
         )
         accumulate(*(array.contiguous().numpy() for array in arrays))
 
-    def mean(self, base: Tensor | float = 0.0, weight: float = 0.0) -> Tensor:
+    def mean(self, base: Tensor | float = 0.0, weight: Tensor | float = 0.0) -> Tensor:
         """The mean, in which ``base`` takes part with ``weight``."""
         return (self.total + weight * base) / (self.count + weight)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -15,8 +16,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
 import pyarrow as pa
+from bs4 import UnicodeDammit
 
 from cdl_lightning.io.dataset import MAX_CELLS, Layout, check_size
 from cdl_lightning.io.names import fold
@@ -25,8 +26,6 @@ from cdl_lightning.io.numbers import MISSING, NumberReader, looks_numeric
 MAX_LINE = 2**24
 _HEAD_CHARACTERS, _HEAD_ROWS = 2**18, 100
 _BLOCK_CELLS = 2**18
-# The Western encodings that spreadsheets save in. With more, short samples are guessed wrongly.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
 
 
 def _only_member(path: Path) -> IO[bytes]:
@@ -49,10 +48,14 @@ class DelimitedTable:
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path = path
         with self._open() as file:
-            guess = charset_normalizer.from_bytes(
-                file.read(2**20) + file.readline(MAX_LINE), cp_isolation=_ENCODINGS, threshold=1.0
-            ).best()
-        self.encoding = layout.encoding or (guess.encoding if guess else "utf_8")
+            sample = file.read(2**20) + file.readline(MAX_LINE)
+        sample += bytes(-len(sample) % 4)  # In UTF-16 a line ends half a character later.
+        found = UnicodeDammit(sample, user_encodings=["utf-8", "windows-1252"]).original_encoding
+        self.encoding = layout.encoding or found or "utf-8"
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError as error:
+            raise ValueError(f"{path}: {error}; try utf-8, cp1252 or utf-16") from error
         head = self._head()
         self.separator = max(",;\t| ", key=lambda separator: _plausibility(head, separator))
         rows = list(islice(_records(head, self.separator), _HEAD_ROWS))
@@ -78,7 +81,7 @@ class DelimitedTable:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise ValueError(
                         f"{self.path}, line {line}: {len(cells)} cells where the header has "
-                        f"{width}; complete or remove it, and quote cells holding {self.separator!r}"
+                        f"{width}; mend or remove it, and quote cells holding {self.separator!r}"
                     )
             places = [f"line {line}" for line, _ in block]
             flat = pa.array([cells[c] for _, cells in block for c in features], pa.string())
@@ -100,7 +103,7 @@ class DelimitedTable:
                 while line := file.readline(MAX_LINE):
                     if len(line) == MAX_LINE or "\0" in line:
                         raise ValueError(
-                            f"{self.path} is not a text table (it is binary, or has a line over "
+                            f"{self.path} is no text table (it is binary, or a line is over "
                             f"{MAX_LINE:,} characters); save it as CSV or Parquet"
                         )
                     yield line.removeprefix("\ufeff")
@@ -144,6 +147,8 @@ class DelimitedTable:
         if not header:
             return [f"column_{i + 1}" for i in range(width)], line if layout.header is None else 1
         names = [name.strip() for name in cells]
+        if names[0] == "#" and len(names) == width + 1:  # As numpy.savetxt writes a header.
+            del names[0]
         while len(names) > 1 and not names[-1] and not any(any(r[len(names) - 1 :]) for r in below):
             names.pop()
         return names, line + 1

@@ -55,7 +55,7 @@ def code_block(
     """
     failed = 0
     for i in range(len(values)):
-        support, size = indices[i], 0
+        support, size = indices[i], np.intp(0)  # With a literal, numba compiles each part twice.
         top = strongest(products, i)[1]
         for j in range(wide.shape[1]):
             wide[_CORRELATION, j], wide[_SLOPE, j], wide[_FREE, j] = (
@@ -144,7 +144,7 @@ def _direction(
         slim[_DIRECTION, k] = u
         for j in range(k):
             slim[_DIRECTION, j] -= u * factor[k, j]
-    _combine(table, places, size, slim, _DIRECTION, wide, walked)
+    _combine(table, places, size, slim, np.intp(_DIRECTION), wide, walked)
 
 
 @loop
@@ -271,7 +271,7 @@ def _optimal(
     non_negative: bool,
 ) -> bool:
     """Whether no correlation, computed afresh, is above ``limit``: rounding may have led astray."""
-    _combine(table, places, size, slim, _VALUE, wide, 0.0)
+    _combine(table, places, size, slim, np.intp(_VALUE), wide, 0.0)
     excess = 0
     for j in range(wide.shape[1] - lanes(wide)):
         c = products[i, j] - wide[_SLOPE, j]

@@ -61,7 +61,7 @@ def code_block(
             unit = x.dtype.type(length / LENGTH**2)
             for j in range(products.shape[1] - lanes(x)):
                 products[i, j] *= unit
-        atom, size = strongest(products, i)[0], 0
+        atom, size = strongest(products, i)[0], np.intp(0)
         while left > tolerance:
             if slack:
                 atom = _verify(x, products, i, atoms, atom, slack * length, basis, values, size)
@@ -138,7 +138,7 @@ def _verify(
     size: int,
 ) -> int:
     """The truly best atom, given the best by screened products. Those it checks become exact."""
-    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, 0, -1.0
+    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, np.intp(0), -1.0
     while 0 <= rival < len(atoms):
         if rival != atom or top < 0:
             exact = dot(x, i, atoms, rival)
@@ -147,6 +147,6 @@ def _verify(
             products[i, rival] = exact
             if abs(exact) > top:
                 atom, top = rival, abs(exact)
-        rival = next_rival(products, i, start, top, error, products[:0], 0)
+        rival = next_rival(products, i, start, top, error, products[:0], i)
         start = rival + 1
     return atom

@@ -91,7 +91,7 @@ def _verify(
     left: float,
 ) -> tuple[int, float]:
     """The truly best atom and its score, given the best by screened ``scores``."""
-    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, 0, -1.0
+    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, np.intp(0), -1.0
     while 0 <= rival < len(atoms):
         if rival != atom or top < 0:
             exact = abs(dot(residual, i, atoms, rival)) * (weights[i, rival] if len(weights) else 1)

@@ -43,7 +43,7 @@ class SimCDL(LightningModule):
         contrastive: The weight of NT-Xent.
         reconstruction: The weight of the reconstruction term.
         optimizer: A name, or a function of the parameters and ``lr``.
-        learning_rate: By default ``0.2 / sqrt(n_features)``.
+        learning_rate: By default ``0.05 / sqrt(n_features)``.
         schedule: A cosine decay over the run, or a constant rate.
         start: "random" keeps a layer's random atoms.
         negatives: A source of negatives beyond the batch.
@@ -73,7 +73,7 @@ class SimCDL(LightningModule):
         if not callable(optimizer):
             checks.one_of("optimizer", optimizer, *_OPTIMIZERS)
         if learning_rate is None:
-            learning_rate = 0.2 / math.sqrt(self.layer.n_features)
+            learning_rate = 0.05 / math.sqrt(self.layer.n_features)
         settings = {
             "layer": _describe_layer(self.layer),
             "temperature": checks.positive("temperature", temperature),
@@ -250,6 +250,9 @@ class SimCDL(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header, tensors = storage.describe(self.model)
+        checkpoint["hyper_parameters"]["layer"] = _describe_layer(
+            self.layer
+        )  # It may have been cast.
         checkpoint["cdl"] = {
             "header": header,
             "tensors": tensors,

@@ -57,7 +57,8 @@ def features(data: VectorDataModule, recipe: Recipe, watch: Watch) -> Plan:
     n_atoms = recipe.n_atoms or max(
         recipe.sparsity or 2, min(128, len(sample) // 2, 8 * data.n_features)
     )
-    module = {"positives": "neighbours", "temperature": 0.2}
+    module: dict[str, Any] = {"positives": "neighbours", "temperature": 0.2}
+    module["learning_rate"] = 0.2 / math.sqrt(data.n_features)  # Centred rows bear a high rate.
     sparsity = default_sparsity(2 * data.n_features, n_atoms)
     return Plan(n_atoms, sparsity, _steps(data, 1500, laps=150), module, refinement={"n_iter": 0})
 

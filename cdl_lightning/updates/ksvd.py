@@ -21,6 +21,8 @@ class Sweep(NamedTuple):
     """Each atom's sum of squared coefficients: 0 where no row used it."""
     errors: Tensor
     """Each row's squared residual after the sweep."""
+    error_before: float
+    """Their sum before it: the error of the atoms as they came."""
 
 
 @torch.no_grad()
@@ -46,6 +48,7 @@ def ksvd_step(
     codes: Codes = code_with(coder, x, atoms, mask)
     residual = codes.decode(atoms).neg_().add_(x)
     residual = (residual if mask is None else residual.mul_(mask)).cpu()
+    before = float(torch.linalg.vector_norm(residual, dim=1).double().square().sum())
     new = atoms.cpu().contiguous().clone()
     none = new[:0].numpy()
     values = codes.values.cpu().flatten().numpy().copy()
@@ -68,7 +71,7 @@ def ksvd_step(
         energies,
     )
     errors = torch.linalg.vector_norm(residual, dim=1).double().square()
-    return Sweep(new.to(x.device), torch.from_numpy(energies), errors)
+    return Sweep(new.to(x.device), torch.from_numpy(energies), errors, before)
 
 
 def refill(atoms: Tensor, unused: Tensor, x: Tensor, errors: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def refine(
     seed: int = 0,
     ranks: Ranks = ALONE,
 ) -> Iterator[tuple[Tensor, float]]:
-    """After each pass, yield the atoms and the relative error of the rows that it fitted.
+    """After each pass, yield the atoms and the relative error with which it coded the rows.
 
     ``groups`` pairs the numbers of some atoms with the rows to fit them on. Several groups are
     dealt out among the ranks; a single group's rows are.
@@ -108,8 +108,8 @@ class _Fit:
                     atoms, atoms if others is None else others, generator
                 )
             x, mask = self._trimmed(*rows[index[self.ranks.share(len(index))]].load(atoms), atoms)
-            atoms, errors = self._update(x, mask, atoms, push, len(index), n_batches > 1)
-            sums += torch.stack([errors.sum(), torch.linalg.vector_norm(x).cpu().double() ** 2])
+            atoms, error = self._update(x, mask, atoms, push, len(index), n_batches > 1)
+            sums += sums.new_tensor([error, float(torch.linalg.vector_norm(x)) ** 2])
         return atoms, sums
 
     def _update(
@@ -120,12 +120,12 @@ class _Fit:
         push: Tensor | None,
         n_rows: int,
         partial: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, float]:
         self.n_steps += 1
         kept = (1 - 1 / self.n_steps) ** _FORGETTING if partial else 0
         inertia = (self.inertia * kept).expand(len(atoms))
         exact, held = self.settings.method == "exact", inertia / self.ranks.size
-        atoms, energies, errors = ksvd_step(
+        atoms, energies, errors, before = ksvd_step(
             x, atoms, self.coder, mask, exact=exact, inertia=held, push=push
         )
         if self.ranks.size > 1:  # Each rank's atom counts by the energy that stands behind it.
@@ -138,7 +138,7 @@ class _Fit:
         if self.settings.refill and unused.any():
             atoms = self.ranks.first(refill(atoms, unused, x, errors))
             self.inertia[unused], self.idle_rows[unused] = 0, 0
-        return atoms, errors
+        return atoms, before
 
     def _trimmed(
         self, x: Tensor, mask: Tensor | None, atoms: Tensor

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class KSVDRefinement(Stage):
     """K-SVD after pretraining: for each group once atoms are assigned, or else over all of them.
 
-    Afterwards ``errors`` holds the relative error after each pass.
+    Afterwards ``errors`` holds the relative error with which each pass coded its rows.
 
     Args:
         n_iter: Passes over the rows.
