@@ -1,0 +1,93 @@
+"""Arguments, timing and tables for the benchmarks. Import it before NumPy or any peer."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+_CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+if "avx512f" in _CPU:  # The OpenBLAS inside SPAMS takes new CPUs for old ones, at half the speed.
+    os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+warnings.filterwarnings("ignore", module=r"sklearn\.|dictlearn\.")
+
+CLASSIFICATION_SETS = ("yaleb", "usps", "isolet", "coil20", "mnist5k", "digits")
+
+
+def options(description: str | None, data: bool = True, **extra: Any) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    if data:
+        parser.add_argument("--data", type=Path, required=True, help="see docs/benchmarks.md")
+    for name, default in extra.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    parsed = parser.parse_args()
+    names = [
+        line.split(":")[1].strip() for line in _CPU.splitlines() if line.startswith("model name")
+    ]
+    vectors = "AVX-512" if "avx512f" in _CPU else "AVX2" if "avx2" in _CPU else platform.machine()
+    print(f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {vectors}\n")
+    return parsed
+
+
+def classification_set(data: Path, name: str) -> tuple[Any, ...]:
+    import numpy as np
+
+    with np.load(data / "classification" / f"{name}.npz") as file:
+        return tuple(file[key] for key in ("X_train", "y_train", "X_test", "y_test"))
+
+
+def anomaly_sets(data: Path) -> Iterable[tuple[Any, ...]]:
+    """Name, training rows, their labels, test rows, their labels."""
+    import numpy as np
+    from sklearn.model_selection import train_test_split
+
+    for path in sorted((data / "anomaly").glob("*.npz")):
+        x, y = np.load(path)["X"], np.load(path)["y"]
+        train, test, y_train, y_test = train_test_split(
+            x, y, test_size=0.3, stratify=y, random_state=0
+        )
+        yield path.stem, train, y_train, test, y_test
+
+
+def grey_images(data: Path) -> dict[str, Any]:
+    import numpy as np
+    from PIL import Image
+
+    paths = sorted((data / "images").glob("*.png"))
+    return {path.stem: np.asarray(Image.open(path).convert("L"), float) for path in paths}
+
+
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - began
+
+
+def best_of(
+    repeats: int, function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> tuple[Any, float]:
+    """The result and the shortest time, after a pause in which other thread pools fall asleep."""
+    time.sleep(0.2)
+    runs = [timed(function, *args, **kwargs) for _ in range(repeats)]
+    return runs[0][0], min(seconds for _, seconds in runs)
+
+
+class Table:
+    """Prints Markdown as the rows come."""
+
+    def __init__(self, *header: str, digits: int = 1) -> None:
+        self.digits, self.rows = digits, list[Sequence[Any]]()
+        print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+
+    def add(self, *cells: Any) -> None:
+        self.rows.append(cells)
+        text = [f"{c:.{self.digits}f}" if isinstance(c, float) else str(c) for c in cells]
+        print(f"| {' | '.join(text)} |", flush=True)
+
+    def add_mean(self) -> None:
+        columns = list(zip(*self.rows, strict=True))[1:]
+        self.add("**mean**", *(sum(c) / len(c) if isinstance(c[0], float) else "" for c in columns))

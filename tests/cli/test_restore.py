@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize(
+    ("dtype", "channels"),
+    [("u1", 1), ("u1", 2), ("u1", 4), ("u2", 1), ("u2", 2), ("u2", 3), ("u2", 4)],
+)
+def test_depth_channels_and_alpha_are_kept(command, suffix, dtype, channels):
+    if (suffix, dtype, channels) == ("tif", "u2", 2):
+        pytest.skip("Pillow does not open 16-bit grey TIFF with alpha")
+    unit = np.iinfo(dtype).max / 255
+    image = (
+        np.random.default_rng(0)
+        .normal(120 * unit, 10 * unit, (21, 27, channels))
+        .astype(dtype)
+        .squeeze()
+    )
+    layout = (
+        {"extrasample": 2, "photometric": 1 + (channels > 2)}
+        if suffix == "tif" and channels in (2, 4)
+        else {}
+    )
+    imagecodecs.imwrite(f"in.{suffix}", image, codec={"tif": "tiff"}.get(suffix, suffix), **layout)
+    command("denoise", f"in.{suffix}", "--sigma", 10 * unit)
+    result = np.atleast_3d(imagecodecs.imread(f"in-denoised.{suffix}"))
+    assert result.dtype == dtype and result.shape == (21, 27, channels)
+    assert result[..., 0].std() < 3 * unit and result[..., 0].mean() == pytest.approx(
+        120 * unit, rel=0.02
+    )
+    if channels in (2, 4):
+        np.testing.assert_array_equal(result[..., -1], image[..., -1])
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "FLOAT"])
+def test_sound(command, subtype):
+    clean = 0.5 * np.sin(np.arange(3000)[:, None] / [7, 11])
+    soundfile.write(
+        "in.wav", clean + np.random.default_rng(0).normal(0, 0.05, clean.shape), 8000, subtype
+    )
+    assert "Estimated noise" in command("denoise", "in.wav", "--out", "out.wav")
+    result, rate = soundfile.read("out.wav")
+    assert (
+        rate == 8000
+        and soundfile.info("out.wav").subtype == subtype
+        and (result - clean).std() < 0.02
+    )
+
+
+def test_inpaint_compress_and_their_errors(command):
+    image, seen = (
+        np.add.outer(np.arange(32), 3 * np.arange(40)).astype("u1"),
+        np.ones((32, 40), bool),
+    )
+    seen[10:13] = False
+    for name, array in {"in": image * seen, "mask": seen, "small": seen[:20]}.items():
+        Image.fromarray(array).save(f"{name}.png")
+    command("inpaint", "in.png", "--mask", "mask.png", "--out", "out.png")
+    assert np.abs(np.asarray(Image.open("out.png"), int) - image).max() <= 3
+    assert "Kept 6.2% of the coefficients: PSNR" in command(
+        "compress", "out.png", "--sparsity=4", "--dictionary=haar"
+    )
+    for name in ("broken.png", "broken.wav"):
+        Path(name).write_text("hello")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments, message in {
+        "inpaint in.png --mask small.png": r"small.png has shape \(20, 40\).*\(32, 40\)",
+        "denoise in.png --out in.png": "is the input file",
+        "denoise in.png --out out.wav": "could not keep",
+        "denoise broken.png": "broken.png cannot be read",
+        "denoise broken.wav": "broken.wav cannot be read",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            command(*arguments.split())
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}

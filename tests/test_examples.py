@@ -1,0 +1,39 @@
+"""Every config, script and README example runs."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import cdl_lightning as cdl
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
+def test_config(command, config):
+    printed = command("fit", "--config", config)
+    assert "runs/digits/model.safetensors" in printed and "tensorboard --logdir" in printed
+    assert cdl.load("runs/digits").summary["held_out"]["value"] >= 0.97
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*.py")), ids=lambda p: p.name)
+def test_script(monkeypatch, script):
+    arguments, result = {
+        "train_digits.py": ([], "model.safetensors"),
+        "restoration_pictures.py": (["--side", "40"], "compression.png"),
+    }[script.name]
+    monkeypatch.setattr(sys, "argv", [script.name, *arguments])
+    runpy.run_path(script, run_name="__main__")
+    assert len(list(Path().rglob(result))) == 1
+
+
+def test_readme(digits):
+    names = dict(zip(("X", "y", "X_new"), (part[:300] for part in digits), strict=False))
+    for example in re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
+    ):
+        exec(example, names)
+    assert (names["labels"] == digits[3][:300]).mean() > 0.9

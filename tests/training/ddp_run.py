@@ -1,0 +1,62 @@
+"""One rank of the distributed tests: `ddp_run.py FOLDER RANKS`. It saves what it saw."""
+
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from sklearn.datasets import load_digits
+
+import cdl_lightning as cdl
+
+
+def run(folder, n_ranks):
+    x, y = load_digits(return_X_y=True)
+    seen = {}
+
+    def fit(name, callbacks, steps, **settings):
+        module = cdl.SimCDL(cdl.DictionaryLayer(64, 100, cdl.OMP(4)).double(), **settings)
+        # Without augmentation, one process and two see the very same global batch.
+        data = cdl.VectorDataModule(x[:1001], y[:1001], 64 // n_ranks, augment=[])
+        quiet = {
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+        }
+        strategy = "ddp" if n_ranks > 1 else "auto"
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=n_ranks,
+            strategy=strategy,
+            max_steps=steps,
+            callbacks=callbacks,
+            default_root_dir=folder / name,
+            **quiet,
+        )
+        trainer.fit(module, data)
+        seen[name] = module.layer.atoms.detach()
+        return trainer, module.model
+
+    def keep_gradient(trainer, module, optimizer):
+        seen.setdefault("gradients", []).append(module.layer.weight.grad.clone())
+
+    assignment, monitor, refinement = (
+        cdl.AtomAssignment(),
+        cdl.DictionaryMonitor(),
+        cdl.KSVDRefinement(4, batch_size=300),
+    )
+    watch = LambdaCallback(on_before_optimizer_step=keep_gradient)
+    fit("bank", [watch], 3, negatives=cdl.MemoryBank(), reconstruction=1.0)
+    _, model = fit(
+        "classes", [watch, assignment, cdl.KSVDRefinement(3, penalty=cdl.IDL()), monitor], 5
+    )
+    trainer, _ = fit("global", [refinement], 1)
+    seen |= {"usage": assignment.usage, "metrics": monitor.final, "errors": refinement.errors}
+    seen["accuracy"] = float((model.predict(x[1001:]) == y[1001:]).mean())
+    torch.save(seen, folder / f"rank{trainer.global_rank}.pt")
+    return seen
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]), int(sys.argv[2]))

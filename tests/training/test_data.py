@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+import cdl_lightning as cdl
+from cdl_lightning import examples, neighbours
+from cdl_lightning.ranks import Ranks
+from cdl_lightning.training.loader import Batch, PairLoader
+
+
+def test_the_split_is_stratified_and_statistics_come_from_training_rows(digits):
+    data = cdl.VectorDataModule(
+        *digits[:2], val_fraction=0.2, preprocessing=cdl.Preprocessing(centre=True)
+    )
+    train, held = data.split
+    assert sorted([*train, *held]) == list(range(900))
+    assert np.bincount(digits[1][held]).tolist() == (np.bincount(digits[1]) // 5).tolist()
+    np.testing.assert_allclose(data.preprocessor.mean, digits[0][train].astype(float).mean(0))
+
+
+def test_ranks_share_each_global_batch_and_epochs_differ(digits):
+    rows = cdl.VectorDataModule(digits[0], val_fraction=0).train
+    whole, halves = (
+        PairLoader(rows, 100, 0),
+        [PairLoader(rows, 50, 0, ranks=Ranks(i, 2)) for i in (0, 1)],
+    )
+    assert torch.equal(whole.batch(13).ids, torch.cat([half.batch(13).ids for half in halves]))
+    assert sorted(torch.cat([batch.ids for batch in whole]).tolist()) == list(range(900))
+    assert not torch.equal(whole.batch(0).ids, whole.batch(9).ids)
+
+
+@pytest.mark.parametrize("pool", [10_000, 300])
+def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
+    monkeypatch.setattr(neighbours, "POOL", pool)
+    rows, rng, every = (
+        cdl.VectorDataModule(*digits[:2], val_fraction=0).train,
+        np.random.default_rng(0),
+        np.arange(900),
+    )
+    for partners, least in (
+        (neighbours.ClassPartners(rows), 1),
+        (neighbours.NearPartners(rows, rng), 0.7),
+    ):
+        drawn = partners(every, rng)
+        assert (digits[1][drawn] == digits[1]).mean() >= least and (drawn != every).mean() > 0.85
+
+
+@pytest.mark.parametrize("source", ["x.npy", "shards"])
+def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
+    monkeypatch, tmp_path, digits, source
+):
+    x, y = digits[:2]
+    (tmp_path / "shards").mkdir()
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    for number, part in enumerate(np.array_split(x, 11)):
+        np.save(f"shards/part{number}.npy", part)
+    monkeypatch.setattr("cdl_lightning.updates.refinement._FULL_PASS_ELEMENTS", 100)
+    monkeypatch.setattr("cdl_lightning.updates.refinement.mini_batch_size", lambda _: 30)
+    recipe, steps = cdl.Recipe(n_atoms=50, sparsity=3, steps=10), cdl.Preprocessing(unit=True)
+    expected = recipe.assemble(cdl.VectorDataModule(x, y, preprocessing=steps)).fit_quietly()
+    monkeypatch.setattr(examples, "_CACHE_ELEMENTS", 0)
+    model = recipe.assemble(
+        cdl.VectorDataModule(source, label="y.npy", preprocessing=steps)
+    ).fit_quietly()
+    torch.testing.assert_close(model.atoms, expected.atoms)
+    assert (model.predict(digits[2]) == digits[3]).mean() > 0.93
+
+
+def remember(memory, layer, ids):
+    views = torch.randn(2 * len(ids), 8)
+    codes = torch.nn.functional.normalize(layer(views[: len(ids)]).detach())
+    return memory(layer, Batch(views, None, torch.tensor(ids), 0), codes, lambda t: t), codes
+
+
+def test_the_queue_holds_the_latest_codes_of_a_moving_average():
+    queue, layer = cdl.MomentumQueue(size=3, momentum=0.75), cdl.DictionaryLayer(8, 12)
+    first = layer.atoms.detach()
+    negatives, codes = remember(queue, layer, [0, 1])
+    assert len(negatives) == 0
+    layer.set_atoms(torch.randn(12, 8))
+    torch.testing.assert_close(remember(queue, layer, [2, 3])[0], codes)
+    torch.testing.assert_close(queue.state["atoms"], 0.75 * first + 0.25 * layer.atoms)
+    assert queue.state["ids"].tolist() == [1, 2, 3]
+
+
+def test_the_bank_keeps_a_running_code_and_is_never_a_row_s_own_negative():
+    bank, layer = cdl.MemoryBank(), cdl.DictionaryLayer(8, 12)
+    _, old = remember(bank, layer, [0, 1])
+    negatives, new = remember(bank, layer, [1, 2])
+    torch.testing.assert_close(negatives, old[:1])
+    torch.testing.assert_close(
+        bank.state["codes"][1], torch.nn.functional.normalize(old[1] + new[0], dim=0)
+    )
