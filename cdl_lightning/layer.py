@@ -15,6 +15,7 @@ from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.codes import Codes
 from cdl_lightning.tensors import as_tensor, require_finite, unit_rows, working_dtype
 
+MAX_NUMBERS = 2**31
 # Input is converted and coded this many numbers at a time.
 _CHUNK_ELEMENTS = 2**23
 
@@ -48,6 +49,10 @@ class DictionaryLayer(nn.Module):
         n_features = checks.whole("n_features", n_features)
         n_atoms = min(max(2 * n_features, 16), 1024) if n_atoms is None else n_atoms
         shape = checks.whole("n_atoms", n_atoms), n_features
+        if n_atoms * n_features > MAX_NUMBERS:
+            raise ValueError(
+                f"n_atoms={n_atoms} of {n_features} features is over {MAX_NUMBERS:,} numbers"
+            )
         self._adopt(unit_rows(torch.randn(shape, generator=generator)), coder)
         self._random_start = self.weight.detach()[-1].clone()
 

@@ -27,6 +27,8 @@ _ROWS, _CLASSES, _ELEMENTS = 2400, 40, 2**22
 _SPARSITIES, _JOINT_SHARES = (1, 3, 10), (0.0, 0.5, 1.0)
 _WHITENING, _SMALLER_SIZES = (None, 3.0, 0.3), (24, 6, 1)
 _FINALISTS = 2
+# Among choices whose Brier scores are this close, the smaller dictionary wins.
+_TIE = 0.002
 
 _DIRECTION = Preprocessing(unit=True)
 _TABLE = Preprocessing(centre=True, scale="columns", constant=2.0, unit=True)
@@ -67,7 +69,8 @@ def choose_classifier(
     sizes = [size for size in _SMALLER_SIZES if (sparsity or 1) <= size < trial.largest_class / 2]
     for steps in watch(finalists if sizes else []):
         scores |= trial.score([steps], sizes)
-    return min(scores, key=scores.__getitem__)
+    close = [choice for choice, score in scores.items() if score <= min(scores.values()) + _TIE]
+    return min(close, key=lambda choice: (choice.atoms_per_class, scores[choice]))
 
 
 class _Trial:

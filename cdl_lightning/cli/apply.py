@@ -106,7 +106,12 @@ def _write_table(
                 id_name = block.id_column or "row"
                 write([map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names])])
             ids = block.ids or range(done + 1, done + len(block.rows) + 1)
-            write(zip(map(as_text, ids), *columns, strict=True))
+            lines = zip(map(as_text, ids), *columns, strict=True)
+            empty = np.isnan(block.rows).all(1)  # With no values there is no answer.
+            write(
+                line[:1] + ("",) * len(names) if e else line
+                for line, e in zip(lines, empty, strict=True)
+            )
             done += len(block.rows)
     if options.out:
         print(f"Wrote {done:,} rows to {options.out}", file=sys.stderr)
@@ -156,7 +161,7 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[io.Dataset]
         known_id=model.id_column,
     )
     done = 0
-    with bar(None, "reading", bool(out), unit=" rows", delay=1) as progress:
+    with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
         for block in io.stream(data, layout):
             if block.rows.shape[1] != prep.n_inputs:
                 raise ValueError(

@@ -54,7 +54,7 @@ def denoise(
         return image.clone() if isinstance(image, Tensor) else picture.array.copy()
     size = math.prod(shape)
     coder = OMP(max(1, size // 2), tolerance=_GAIN * level * math.sqrt(size))
-    found = learn_atoms(picture, shape, coder, n_iter=4) if atoms is None else atoms
+    found = learn_atoms(picture, shape, coder, n_iter=8) if atoms is None else atoms
 
     def restore(planes: Tensor, _: object) -> Tensor:
         grid = Patches(planes.shape[1:], shape)

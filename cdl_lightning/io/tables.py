@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,13 @@ def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Da
                 f"infinite or beyond {LARGEST_VALUE:g}; leave the cell empty if it is unknown"
             )
         ids, labels = None if id_ is None else words[0], None if label is None else words[-1]
+        if ids is not None:  # A row with neither id nor values is only a rule or a spacer.
+            kept = ~np.isnan(values).all(1) | np.array(ids, object).astype(bool)
+            values, ids, labels = (
+                values[kept],
+                list(compress(ids, kept)),
+                labels and list(compress(labels, kept)),
+            )
         yield Dataset(values, labels, ids, columns, id_column)
 
 
@@ -57,6 +65,9 @@ def read_table(path: Path, layout: Layout) -> Dataset:
         [block.rows if filled.all() else block.rows[:, filled] for block in blocks]
     )
     labels = None if first.labels is None else [cell for block in blocks for cell in block.labels]
+    if not (known := ~np.isnan(rows).all(1)).all():
+        rows, labels = rows[known], labels and list(compress(labels, known))
+    _refuse_totals(path, rows)
     _refuse_case_twins(path, labels or [])
     return Dataset(rows, labels, None, columns, first.id_column)
 
@@ -81,6 +92,15 @@ def _roles(names: Names, layout: Layout) -> tuple[list[int], int | None, int | N
     for c in features:
         names.get(names.names[c])  # Predictions match columns by name, so a name must be unique.
     return features, id_, label
+
+
+def _refuse_totals(path: Path, rows: np.ndarray) -> None:
+    last, sums = rows[-1], np.nansum(rows[:-1], axis=0)
+    filled = np.nan_to_num(last) != 0
+    # In sparse counts a row can equal the sums by chance, but then it does not exceed the others.
+    beyond = np.abs(last) > np.abs(np.nan_to_num(rows[:-1])).max(0, initial=0)
+    if len(rows) > 4 and beyond.any() and np.allclose(last[filled], sums[filled], rtol=1e-3):
+        raise ValueError(f"{path}: the last row is the total of the rows above it; remove it")
 
 
 def _refuse_case_twins(path: Path, labels: list[str]) -> None:

@@ -18,6 +18,10 @@ from cdl_lightning.report.summary import shown
 
 BLUE, ORANGE = "#2166ac", "#d6604d"
 _WIDTH, _MOST_TICKS = 9.0, 40
+_STAGES = (
+    ({"title": "Pretraining", "xlabel": "step", "ylabel": "loss"}, ("train_loss", "val_loss")),
+    ({"title": "K-SVD", "xlabel": "pass", "ylabel": "relative error"}, ("refinement_error",)),
+)
 
 
 def _figure(height: float, n_panels: int = 1, width: float = _WIDTH) -> tuple[Figure, Any]:
@@ -54,7 +58,7 @@ def _name_groups(axis: Any, model: Model, chosen: np.ndarray) -> None:
 
 
 def _heat(panel: Axes, values: np.ndarray, meaning: str, signed: bool = False) -> None:
-    top = float(np.abs(values).max()) or 1.0
+    top = float(np.quantile(np.abs(values), 0.995 if signed else 1)) or 1.0
     colours = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
     image = panel.imshow(values, aspect="auto", interpolation="nearest", vmax=top, **colours)  # type: ignore[arg-type]
     panel.figure.colorbar(image, ax=panel, label=meaning, pad=0.02, fraction=0.04)
@@ -88,26 +92,26 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
 
 def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
     """The loss of pretraining and the error of refinement, from ``module.curves``."""
-    figure, (loss, error) = _figure(3.0, 2)
-    for panel, name, label, colour in (
-        (loss, "train_loss", "training rows", BLUE),
-        (loss, "val_loss", "held-out rows", ORANGE),
-        (error, "refinement_error", "training rows", BLUE),
-    ):
-        if curves.get(name):
-            marker = "o" if len(curves[name]) < 40 else None
-            panel.plot(
-                *zip(*curves[name], strict=True), color=colour, label=label, marker=marker, ms=3
-            )
-    loss.set(title="Pretraining", xlabel="step", ylabel="loss")
-    error.set(title="K-SVD refinement", xlabel="pass", ylabel="relative error")
-    for panel in (loss, error):
+    stages = [stage for stage in _STAGES if any(curves.get(name) for name in stage[1])]
+    figure, panels = _figure(3.0, max(len(stages), 1))
+    for panel, (labels, names) in zip(panels, stages, strict=False):
+        for name, rows, colour in zip(
+            names, ("training", "held-out"), (BLUE, ORANGE), strict=False
+        ):
+            if points := curves.get(name):
+                marker = "o" if len(points) < 40 else None
+                panel.plot(
+                    *zip(*points, strict=True),
+                    color=colour,
+                    label=f"{rows} rows",
+                    marker=marker,
+                    ms=3,
+                )
+        panel.set(**labels)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if panel.lines:
-            panel.legend(frameon=False)
-        else:
-            panel.set(xticks=[], yticks=[], xlabel="", ylabel="")
-            panel.text(0.5, 0.5, "not part of this run", ha="center", color="grey")
+        panel.legend(frameon=False)
+        if "refinement_error" in names:
+            panel.set_ylim(0, max(panel.get_ylim()[1], 0.01))
     return figure
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]
 
+_TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -54,7 +55,8 @@ def write_report(
     """Write the report of a model that was trained on ``data``."""
     facts = {"Data": describe_data(data).removeprefix("Data").strip(), "Task": model.task}
     facts |= {
-        k.replace("_", " ").capitalize(): v for k, v in model.summary.get("chosen", {}).items()
+        _TITLES.get(k, k.replace("_", " ").capitalize()): v
+        for k, v in model.summary.get("chosen", {}).items()
     }
     page = _PAGE.format(
         title=escape(f"Dictionary for {Path(data.source).name}"),
@@ -90,7 +92,13 @@ def _sections(
             "Rows above the threshold are flagged.",
             figures.scores_figure(model),
         )
-    yield "Training", "Lower is better.", figures.curves_figure(curves)
+    if any(curves.values()):
+        text = "Lower is better."
+        if not curves.get("train_loss"):
+            text += " This run needed no contrastive pretraining."
+        if model.summary.get("refitted"):
+            text += " The held-out rows join for the second half of the K-SVD passes."
+        yield "Training", text, figures.curves_figure(curves)
     labels = (
         model.classes[rows.targets]
         if model.classes is not None and model.task == "classify"
@@ -101,11 +109,10 @@ def _sections(
         "How often each atom is chosen when all of them compete.",
         figures.usage_figure(model, x, labels),
     )
-    yield (
-        "Coherence",
-        "How alike the atoms are: at 1, two are the same.",
-        figures.coherence_figure(model),
-    )
+    text = "How alike the atoms are: at 1, two are the same."
+    if model.preprocessor.steps.constant:
+        text += " The appended constant, which all atoms share, raises every value."
+    yield "Coherence", text, figures.coherence_figure(model)
 
 
 def _embedded(figure: Figure) -> str:

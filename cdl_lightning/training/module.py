@@ -132,6 +132,12 @@ class SimCDL(LightningModule):
         if data.positives == "class" and data.classes is None:
             raise ValueError("positives='class' needs labels")
         if stage == "fit":
+            choices = f"{data.preprocessor.steps}; {self.hparams['layer']}; {self.given}"
+            if choices != self.trainer.strategy.broadcast(choices):
+                raise ValueError(
+                    f"rank {self.global_rank} has other settings than rank 0 ({choices}): give every "
+                    "rank the same data, or fix preprocessing, n_atoms and sparsity"
+                )
             source = data.dataset
             self.model = Model(self.layer, data.preprocessor, classes=data.classes, **self.given)
             self.model.columns, self.model.id_column = source.columns, source.id_column

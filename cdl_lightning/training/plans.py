@@ -69,7 +69,7 @@ def reconstruct(data: VectorDataModule, recipe: Recipe, watch: Watch) -> Plan:
     n_rows, width = len(data.split[0]), data.n_features
     n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, min(256, 4 * width, n_rows // 4))
     batch = mini_batch_size(n_atoms)
-    refinement = {"n_iter": int(np.clip(round(400 * batch / n_rows), 1, 30)), "batch_size": batch}
+    refinement = {"n_iter": int(np.clip(round(300 * batch / n_rows), 1, 30)), "batch_size": batch}
     module = {"reconstruction": 10.0}
     return Plan(
         n_atoms,
@@ -113,7 +113,12 @@ def detect(data: VectorDataModule, recipe: Recipe, watch: Watch) -> Plan:
     Clean rows get a few large members, which follow the data closely. Contaminated rows get many
     tiny ones that drop their worst-fitted rows, and so have no atom to spare for the outliers.
     """
-    steps = Preprocessing(centre=True, scale="columns", compress=not recipe.novelty, constant=3.0)
+    steps = Preprocessing(
+        centre=True,
+        scale="common" if data.image_shape else "columns",
+        compress=not recipe.novelty,
+        constant=3.0,
+    )
     data.suggest(val_fraction=0.0, preprocessing=steps, augment=[Noise()])
     half = len(data.split[0]) // 2
     if recipe.novelty:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from cdl_lightning import bases, checks
 from cdl_lightning.coders import OMP, Coder
@@ -63,9 +64,12 @@ class Run:
         """Train on the CPU, printing nothing and writing no files."""
         off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         settings: dict[str, Any] = self.trainer_settings() | off | {"limit_val_batches": 0}
+        alone = LightningEnvironment()  # Even inside a cluster's job, this fit is one process.
         on_interrupt = signal.getsignal(signal.SIGINT)
         with quiet_lightning():
-            trainer = Trainer(accelerator="cpu", devices=1, callbacks=list(self.stages), **settings)
+            trainer = Trainer(
+                accelerator="cpu", devices=1, plugins=alone, callbacks=list(self.stages), **settings
+            )
             try:
                 trainer.fit(self.module, self.data)
             except SystemExit:  # Lightning answers Ctrl-C by ignoring further ones, and exiting.

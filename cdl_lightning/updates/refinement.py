@@ -97,6 +97,10 @@ class _Fit:
             size = mini_batch_size(len(atoms))
         n_batches = max(1, round(n_rows / max(size or n_rows, 1)))
         rows = self.rows
+        if self.settings.refill and not self.n_steps and n_rows <= len(atoms):
+            # An atom for each row is the exact optimum, which sweeps would only approach.
+            every = torch.ones(len(atoms), dtype=torch.bool)
+            atoms = refill(atoms, every, rows.load(atoms)[0], -torch.arange(n_rows))
         if n_batches > 1:
             rows = rows[numpy_stream(seed, "refinement", *position).permutation(n_rows)]
         sums = torch.zeros(2, dtype=torch.float64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,14 @@ if "avx512f" in _CPU:  # The OpenBLAS inside SPAMS takes new CPUs for old ones, 
 warnings.filterwarnings("ignore", module=r"sklearn\.|dictlearn\.")
 
 CLASSIFICATION_SETS = ("yaleb", "usps", "isolet", "coil20", "mnist5k", "digits")
+# Features, atoms, sparsity, signals.
+OMP_SHAPES = [
+    (64, 256, 8, 50000),
+    (504, 1520, 5, 2400),
+    (504, 1520, 40, 1200),
+    (256, 1024, 32, 5000),
+    (768, 4096, 16, 4000),
+]
 
 
 def options(description: str | None, data: bool = True, **extra: Any) -> argparse.Namespace:
@@ -62,6 +71,15 @@ def grey_images(data: Path) -> dict[str, Any]:
     return {path.stem: np.asarray(Image.open(path).convert("L"), float) for path in paths}
 
 
+def gaussian_problem(m: int, n: int, n_signals: int) -> tuple[Any, Any]:
+    """Signals and unit atoms."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    atoms = torch.nn.functional.normalize(torch.randn(n, m, generator=generator))
+    return torch.randn(n_signals, m, generator=generator), atoms
+
+
 def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
     began = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - began
@@ -91,3 +109,10 @@ class Table:
     def add_mean(self) -> None:
         columns = list(zip(*self.rows, strict=True))[1:]
         self.add("**mean**", *(sum(c) / len(c) if isinstance(c[0], float) else "" for c in columns))
+
+
+def spread(values: Sequence[float], n_seeds: int) -> str:
+    """Mean ± standard deviation over the seeds, of each seed's mean over its run of values."""
+    size = len(values) // n_seeds
+    means = [statistics.fmean(values[i : i + size]) for i in range(0, len(values), size)]
+    return f"{statistics.fmean(means):.1f} ± {statistics.pstdev(means):.1f}"

@@ -6,7 +6,6 @@ import harness
 
 import spams
 import torch
-from omp_speed import problem
 
 import cdl_lightning as cdl
 
@@ -36,7 +35,7 @@ def main() -> None:
         "SPAMS",
     )
     for m, n, alpha, n_signals in SHAPES:
-        x, atoms = problem(m, n, n_signals)
+        x, atoms = harness.gaussian_problem(m, n, n_signals)
         x = torch.nn.functional.normalize(x)
         layer = cdl.DictionaryLayer.from_atoms(atoms, cdl.Lasso(alpha))
         codes, ours = harness.best_of(3, layer.encode, x)

@@ -19,14 +19,6 @@ from sklearn.decomposition import sparse_encode
 
 import cdl_lightning as cdl
 
-# Features, atoms, sparsity, signals.
-SHAPES = [
-    (64, 256, 8, 50000),
-    (504, 1520, 5, 2400),
-    (504, 1520, 40, 1200),
-    (256, 1024, 32, 5000),
-    (768, 4096, 16, 4000),
-]
 SWEEP = [
     (2, 3, 1, 100000),
     (8, 16, 3, 100000),
@@ -46,12 +38,6 @@ SWEEP = [
     (64, 256, 8, 100),
 ]
 MASKED = [(64, 256, 8, 10000), (504, 1520, 5, 256), (504, 1520, 40, 256)]
-
-
-def problem(m: int, n: int, n_signals: int) -> tuple[torch.Tensor, torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    atoms = torch.nn.functional.normalize(torch.randn(n, m, generator=generator))
-    return torch.randn(n_signals, m, generator=generator), atoms
 
 
 def ours(
@@ -81,7 +67,7 @@ def error(codes: Any, x: torch.Tensor, atoms: torch.Tensor, mask: Any = 1) -> fl
 def against_spams(title: str, shapes: list[tuple[int, ...]], hidden: float = 0) -> None:
     table = harness.Table(title, "ours", "SPAMS", "ratio", "error: ours", "SPAMS", digits=2)
     for m, n, s, n_signals in shapes:
-        x, atoms = problem(m, n, n_signals)
+        x, atoms = harness.gaussian_problem(m, n, n_signals)
         mask = (
             torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) > hidden
             if hidden
@@ -97,7 +83,7 @@ def against_spams(title: str, shapes: list[tuple[int, ...]], hidden: float = 0) 
 def main() -> None:
     options = harness.options(__doc__, data=False, sweep=0, slow_peers=1)
     for _ in range(20):
-        ours(*problem(64, 256, 5000), 8)
+        ours(*harness.gaussian_problem(64, 256, 5000), 8)
     table, ratios = (
         harness.Table(
             "features, atoms, s, signals",
@@ -112,8 +98,8 @@ def main() -> None:
         ),
         [],
     )
-    for m, n, s, n_signals in SHAPES:
-        x, atoms = problem(m, n, n_signals)
+    for m, n, s, n_signals in harness.OMP_SHAPES:
+        x, atoms = harness.gaussian_problem(m, n, n_signals)
         codes, seconds = harness.best_of(3, ours, x, atoms, s)
         floor = harness.best_of(3, lambda a, b: (b @ b.T, a @ b.T), x, atoms)[1]
         answer, first = harness.best_of(3, with_spams, x, atoms, s)

@@ -61,6 +61,11 @@ def test_predictions_keep_ids_and_order_and_hold_no_formulas(command, folder, wi
     np.testing.assert_allclose([float(row["probability"]) for row in rows], expected, rtol=1e-6)
 
 
+def test_a_row_with_no_values_gets_no_answer(command, folder):
+    Path("new.csv").write_bytes((folder / "new.csv").read_bytes() + b"," * 13 + b"last,\n")
+    assert command("predict", folder / "run", "new.csv").splitlines()[-1] == "last,,"
+
+
 def test_the_report_is_self_contained_and_names_stay_text(folder):
     page = (folder / "run/report.html").read_text("utf-8")
     sources = re.findall(r'src="([^"]*)"', page)

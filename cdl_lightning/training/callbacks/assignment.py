@@ -20,6 +20,8 @@ from cdl_lightning.training.datamodule import VectorDataModule, ranks_of
 if TYPE_CHECKING:
     from cdl_lightning.training.module import SimCDL
 
+MAX_HUNGARIAN_ATOMS = 20_000
+
 
 def class_sizes(data: VectorDataModule) -> np.ndarray:
     """The training rows in each class; an error if there is nothing to tell apart."""
@@ -51,6 +53,11 @@ class AtomAssignment(Stage):
 
     def check(self, module: SimCDL) -> None:
         self.sizes = class_sizes(module.data)
+        if self.method == "hungarian" and module.layer.n_atoms > MAX_HUNGARIAN_ATOMS:
+            raise ValueError(
+                f"n_atoms={module.layer.n_atoms} is over the {MAX_HUNGARIAN_ATOMS:,} that the "
+                "Hungarian method takes, as it needs a square table of them; use 'greedy'"
+            )
         self.quotas = share_atoms(
             module.layer.n_atoms, np.bincount(module.data.everything.labelled().targets)
         )

@@ -97,10 +97,11 @@ class DictionaryMonitor(Callback):
         model = module.model
         shown = pictures.some_atoms(model, _ATOMS_SHOWN)
         atoms, raw = model.atoms[shown], _training_sample(module).raw()
+        cosines = (atoms @ atoms.T).abs()
         mosaic = pictures.atom_mosaic(model, shown, raw)
         images = {
             "atoms": _heat(atoms.numpy()) if mosaic is None else mosaic,
-            "gram_matrix": _heat((atoms @ atoms.T).numpy()),
+            "gram_matrix": _heat((cosines - cosines.min()).numpy()),
         }
         if (usage := _usage(module)) is not None:
             images["usage_by_class"] = _heat(usage[:_ATOMS_SHOWN, shown].numpy())
