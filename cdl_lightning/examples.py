@@ -39,7 +39,7 @@ class Examples:
 
     @property
     def targets(self) -> ndarray:
-        return self.all_targets[self.index]
+        return self.all_targets[self.index].astype(np.int64)
 
     @property
     def n_features(self) -> int:
@@ -49,10 +49,11 @@ class Examples:
         return replace(self, index=self.index[positions])
 
     def labelled(self) -> Examples:
-        return self[self.targets >= 0]
+        known = self.all_targets[self.index] >= 0
+        return self if known.all() else self[known]
 
     def by_class(self) -> list[Examples]:
-        targets = self.targets
+        targets = self.all_targets[self.index]
         ends = np.cumsum(np.bincount(targets + 1))
         return [self[own] for own in np.split(np.argsort(targets, kind="stable"), ends)[1:-1]]
 
@@ -61,10 +62,10 @@ class Examples:
         most = min(most, max(256, _SAMPLE_ELEMENTS // self.source.shape[1]))
         if len(self) <= most:
             return self
-        targets = self.targets
+        targets = self.all_targets[self.index]
         if targets.max() < 0:
             return self[np.sort(rng.choice(len(self), most, replace=False))]
-        least = max(2, most // (2 * (targets.max() + 1)))
+        least = max(2, most // (2 * (int(targets.max()) + 1)))
         return self[stratified(targets, most / len(self), rng, least)]
 
     def raw(self) -> Tensor:

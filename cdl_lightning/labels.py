@@ -36,14 +36,14 @@ def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
         if len({isinstance(label, str) for label in present}) > 1:
             raise ValueError("labels mix text and numbers: use one kind, and None for no label")
         present = np.array(present.tolist())
-    classes, positions = np.unique(present, return_inverse=True)
+    classes = np.unique(present)
     if len(classes) > MAX_CLASSES:
         raise ValueError(
             f"the labels have {len(classes):,} different values, and the limit is {MAX_CLASSES:,} "
             "classes: are they ids or measurements?"
         )
-    targets = np.full(len(labels), UNLABELLED)
-    targets[known] = positions
+    targets = np.full(len(labels), UNLABELLED, np.int16)
+    targets[known] = np.searchsorted(classes, present)
     return classes, targets
 
 
@@ -68,17 +68,25 @@ def _minus_one(labels: ndarray) -> int | None:
     return -1
 
 
+def row_numbers(n_rows: int) -> ndarray:
+    """0 to ``n_rows``, in half the usual memory where that is enough."""
+    return np.arange(n_rows, dtype=np.int32 if n_rows < 2**31 else np.int64)
+
+
 def place_in_class(targets: ndarray, rng: np.random.Generator) -> tuple[ndarray, ndarray]:
     """Each row's place in a random order of its class, and the size of that class."""
-    order = rng.permutation(len(targets))
+    order = row_numbers(len(targets))
+    rng.shuffle(order)
     order = order[np.argsort(targets[order], kind="stable")]
-    sizes = np.bincount(targets + 1)
+    sizes = np.bincount(targets + 1).astype(order.dtype)
     place = np.empty_like(order)
-    place[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    place[order] = row_numbers(len(order)) - np.repeat(
+        sizes.cumsum(dtype=order.dtype) - sizes, sizes
+    )
     return place, sizes[targets + 1]
 
 
 def stratified(targets: ndarray, share: float, rng: np.random.Generator, least: int = 0) -> ndarray:
     """True for about ``share`` of each class: ``least`` rows or more, where the class has them."""
     place, size = place_in_class(targets, rng)
-    return place < np.maximum(np.floor(size * share + 1e-9), least)
+    return place < np.maximum((size * share + 1e-9).astype(size.dtype), least)

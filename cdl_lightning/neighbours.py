@@ -75,9 +75,11 @@ class NearPartners:
         return unit_rows((self._describe(rows) - self.mean) @ self.axes)
 
     def _nearest(self, points: Tensor, own: bool) -> tuple[Tensor, Tensor]:
-        found = []
+        # One buffer: fresh ones, between the small results, would fragment the heap.
+        found, room = [], points.new_empty(min(len(points), 256), len(self.points))
         for start in range(0, len(points), 256):
-            likeness = torch.addmm(-self.handicap, points[start : start + 256], self.points.T)
+            block = points[start : start + 256]
+            likeness = torch.addmm(-self.handicap, block, self.points.T, out=room[: len(block)])
             if own:
                 likeness.diagonal(start).fill_(-2)
             found.append(likeness.topk(self.k))

@@ -109,7 +109,7 @@ class DelimitedTable:
                     yield line.removeprefix("\ufeff")
             except UnicodeError as error:
                 raise ValueError(
-                    f"{self.path} is not {self.encoding} text throughout; save it as UTF-8, or name "
+                    f"{self.path} is not all {self.encoding} text; save it as UTF-8, or name "
                     "its encoding with --data.encoding"
                 ) from error
 

@@ -29,7 +29,7 @@ def _products_with(
 ) -> tl.tensor:
     """``table`` is the Gram matrix, or else the atoms as columns."""
     if HAS_GRAM:
-        total = tl.load(table + atom.to(tl.int64) * n + columns, mask=columns < n, other=0.0)
+        total = tl.load(table + tl.cast(atom, tl.int64) * n + columns, mask=columns < n, other=0.0)
     else:
         total = tl.zeros(columns.shape, table.dtype.element_ty)
         for first in range(0, m, FEATURES):
@@ -84,7 +84,7 @@ def pursue(
             atom = tl.where(top > score, first + tl.argmax(scores, 0), atom)
             score = tl.maximum(top, score)
         if HAS_GRAM:
-            square = tl.load(table + atom.to(tl.int64) * n + atom)
+            square = tl.load(table + tl.cast(atom, tl.int64) * n + atom)
         else:
             weight = tl.load(weights + row * n + atom)
             square = 1 / tl.maximum(weight * weight, 1e-30)

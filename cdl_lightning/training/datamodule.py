@@ -17,7 +17,7 @@ from cdl_lightning.augment import Augmentation, Compose, Cutout, Noise, Rotation
 from cdl_lightning.edges import guess_image_shape
 from cdl_lightning.examples import Examples
 from cdl_lightning.io.arrays import as_rows
-from cdl_lightning.labels import UNLABELLED, encode_labels, stratified
+from cdl_lightning.labels import UNLABELLED, encode_labels, row_numbers, stratified
 from cdl_lightning.neighbours import ClassPartners, NearPartners
 from cdl_lightning.preprocessing import Preprocessing, Preprocessor, has_mixed_units
 from cdl_lightning.ranks import Ranks
@@ -110,14 +110,14 @@ class VectorDataModule(LightningDataModule):
 
     def _take_labels(self, y: Any, unlabelled: Any) -> None:
         n_rows = len(self.dataset.rows)
-        self.classes, targets = None, np.full(n_rows, UNLABELLED)
+        self.classes, targets = None, np.full(n_rows, UNLABELLED, np.int16)
         if y is not None:
             self.classes, found = encode_labels(y.cpu() if torch.is_tensor(y) else y, unlabelled)
             if len(found) != n_rows:
                 raise ValueError(f"there are {n_rows} rows but {len(found)} labels")
             targets = found
         self.dataset.labels = None
-        self.everything = Examples(self.dataset.rows, targets, np.arange(n_rows))
+        self.everything = Examples(self.dataset.rows, targets, row_numbers(n_rows))
 
     def _check_rows(self, shape: tuple[int, ...] | None) -> None:
         rows, done, informative = self.everything, 0, False
@@ -152,13 +152,13 @@ class VectorDataModule(LightningDataModule):
     @cached_property
     def split(self) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the training rows and of the held-out rows."""
-        targets = self.everything.targets
+        targets, rows = self.everything.all_targets, self.everything.index
         share = min(
             0.1 if self.val_fraction is None else self.val_fraction, MOST_HELD_OUT / len(targets)
         )
         held = stratified(targets, share, self.stream("split"))
         held &= 2 <= held.sum() <= len(held) - 2
-        return np.flatnonzero(~held), np.flatnonzero(held)
+        return rows[~held], rows[held]
 
     @cached_property
     def preprocessor(self) -> Preprocessor:

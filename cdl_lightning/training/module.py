@@ -135,7 +135,7 @@ class SimCDL(LightningModule):
             choices = f"{data.preprocessor.steps}; {self.hparams['layer']}; {self.given}"
             if choices != self.trainer.strategy.broadcast(choices):
                 raise ValueError(
-                    f"rank {self.global_rank} has other settings than rank 0 ({choices}): give every "
+                    f"rank {self.global_rank} has settings unlike rank 0 ({choices}): give every "
                     "rank the same data, or fix preprocessing, n_atoms and sparsity"
                 )
             source = data.dataset

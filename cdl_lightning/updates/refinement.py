@@ -13,6 +13,7 @@ from torch import Tensor
 from cdl_lightning import checks
 from cdl_lightning.coders import Coder
 from cdl_lightning.examples import Examples
+from cdl_lightning.labels import row_numbers
 from cdl_lightning.ranks import ALONE, Ranks
 from cdl_lightning.residuals import residual
 from cdl_lightning.seeds import numpy_stream, torch_stream
@@ -104,7 +105,7 @@ class _Fit:
         if n_batches > 1:
             rows = rows[numpy_stream(seed, "refinement", *position).permutation(n_rows)]
         sums = torch.zeros(2, dtype=torch.float64)
-        for index in np.array_split(np.arange(n_rows), n_batches) if n_rows else ():
+        for index in np.array_split(row_numbers(n_rows), n_batches) if n_rows else ():
             push = None
             if self.settings.penalty is not None:
                 generator = torch_stream(seed, "penalty", *position, self.n_steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import harness
 
 import numpy as np
-from dictlearn import DPLClassifier
+from dictlearn.classification import DPLClassifier
 from sklearn.preprocessing import normalize
 from sklearn.svm import SVC
 

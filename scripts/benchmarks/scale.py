@@ -6,11 +6,11 @@ the mapped pages of a file.
 
 from __future__ import annotations
 
-import multiprocessing
 import re
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import harness
@@ -100,8 +100,8 @@ def main() -> None:
         write_rows(Path(root, "warm"), 2000)
         folders = [write_rows(Path(root, str(n)), n) for n in (200_000, 2_000_000)]
         for job in jobs:
-            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-                figures = [pool.apply(measure, (job, folder)) for folder in folders]
+            with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+                figures = [pool.submit(measure, job, folder).result() for folder in folders]
             table.add(
                 job, *(cell for seconds, memory in figures for cell in (seconds, round(memory)))
             )

@@ -129,14 +129,16 @@ def test_the_other_tasks(command, wine, task):
 def test_coders_bases_penalties_and_negatives_come_from_a_config(command, digits):
     np.savez("d.npz", X=digits[0][:200], y=digits[1][:200])
     Path("fixed.yaml").write_text(
-        "task: reconstruct\ndata: {path: d.npz, image_shape: [8, 8]}\nmodel:\n  start: dct+haar\n  fixed: true\n"
+        "task: reconstruct\ndata: {path: d.npz, image_shape: [8, 8]}\n"
+        "model:\n  start: dct+haar\n  fixed: true\n"
         "  coder: {class_path: cdl_lightning.Lasso, init_args: {alpha: 2, non_negative: true}}"
     )
     command("fit", "--config=fixed.yaml", "--out=fixed")
     layer = cdl.load("fixed").layer
     torch.testing.assert_close(layer.atoms, cdl.bases.by_name("dct+haar", (8, 8), None))
     assert layer.coder == cdl.Lasso(2, True)
-    plugs = "--model.coder=cdl_lightning.MatchingPursuit --model.penalty=cdl_lightning.IDB --model.negatives=cdl_lightning.MemoryBank"
+    plugs = "--model.coder=cdl_lightning.MatchingPursuit --model.penalty=cdl_lightning.IDB"
+    plugs += " --model.negatives=cdl_lightning.MemoryBank"
     command(
         "fit",
         "--data.path=d.npz",
