@@ -13,14 +13,11 @@ from cdl_lightning.tensors import unit_rows, working_dtype
 _SPARSE_BELOW = 1 / 64
 
 
-def nt_xent(
-    z1: Tensor, z2: Tensor, temperature: float = 0.5, negatives: Tensor | None = None
-) -> Tensor:
+def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
     """NT-Xent: the mean over all views i of ``-log softmax_k(cos(i, k) / temperature)[j]``.
 
     Row i of ``z1`` and of ``z2`` are two views of one sample; j is the other view of i, and k
-    runs over every view but i, and over the rows of ``negatives``. An all-zero code has cosine 0
-    with everything, and no gradient.
+    runs over every view but i. An all-zero code has cosine 0 with everything, and no gradient.
 
     >>> round(float(nt_xent(torch.eye(2), torch.eye(2), temperature=1.0)), 4)
     0.5514
@@ -28,13 +25,12 @@ def nt_xent(
     if z1.ndim != 2 or z1.shape != z2.shape:
         shapes = f"{tuple(z1.shape)} and {tuple(z2.shape)}"
         raise ValueError(f"z1 and z2 must be matrices of one shape, got {shapes}")
-    if len(z1) < 2 and negatives is None:
+    if len(z1) < 2:
         raise ValueError(f"NT-Xent needs at least 2 rows to contrast, got {len(z1)}")
     temperature = checks.positive("temperature", temperature)
     with torch.autocast(z1.device.type, enabled=False):
         views = unit_rows(torch.cat([z1, z2]).to(working_dtype(z1.dtype)))
-        others = views if negatives is None else torch.cat([views, unit_rows(negatives.to(views))])
-        return contrast(views @ others.T, temperature)
+        return contrast(views @ views.T, temperature)
 
 
 def contrast(cosines: Tensor, temperature: float, first: int = 0) -> Tensor:

@@ -7,25 +7,19 @@ import cdl_lightning as cdl
 from cdl_lightning import losses
 
 
-def written_out(z1, z2, temperature, extra=()):
+def written_out(z1, z2, temperature):
     views, total = [*z1, *z2], 0.0
     for i, view in enumerate(views):
-        terms = [
-            math.exp(torch.cosine_similarity(view, other, 0) / temperature)
-            for other in (*views, *extra)
-        ]
+        terms = [math.exp(torch.cosine_similarity(view, other, 0) / temperature) for other in views]
         total -= math.log(terms[(i + len(z1)) % len(views)] / (sum(terms) - terms[i]))
     return total / len(views)
 
 
 @pytest.mark.parametrize("temperature", [0.1, 0.5, 2.0])
 def test_nt_xent_equals_its_formula(temperature):
-    z1, z2, extra = torch.randn(3, 5, 7, dtype=torch.float64, requires_grad=True)
+    z1, z2 = torch.randn(2, 5, 7, dtype=torch.float64, requires_grad=True)
     with torch.no_grad():
         assert cdl.nt_xent(z1, z2, temperature) == pytest.approx(written_out(z1, z2, temperature))
-        assert cdl.nt_xent(z1, z2, temperature, extra) == pytest.approx(
-            written_out(z1, z2, temperature, extra)
-        )
     assert torch.autograd.gradcheck(lambda a, b: cdl.nt_xent(a, b, temperature), (z1, z2))
 
 

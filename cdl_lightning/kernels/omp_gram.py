@@ -99,11 +99,14 @@ def _advance(
     v = lanes(gram)
     scale, minus = splat(factor[step, step], gram), splat(-coordinate, gram)
     best = at = zero = splat(0.0, gram)
-    for strip in range(len(basis)):
+    backwards = step % 2 == 1  # Each pass starts where the last one ended, which is still in cache.
+    for turn in range(len(basis)):
+        strip = len(basis) - 1 - turn if backwards else turn
+        ahead = (strip - 4 if backwards else strip + 4) * STRIP_VECTORS * v
         j, o = strip * STRIP_VECTORS * v, 0
         # The Gram matrix's row comes from far away: ask for it early, and use it last.
-        prefetch(gram, atom, j + 16 * v)
-        prefetch(gram, atom, j + 18 * v)
+        prefetch(gram, atom, ahead)
+        prefetch(gram, atom, ahead + 2 * v)
         a = b = c = d = zero  # Four independent sums hide the latency of a multiply-add.
         for k in range(step):
             w = splat(factor[step, k], gram)

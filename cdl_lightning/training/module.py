@@ -197,13 +197,10 @@ class SimCDL(LightningModule):
         if not training or (self.trainer.world_size == 1 and self.negatives is None):
             return contrast(inner_products(codes, codes), temperature)
         own = codes.to_dense()
-        others = self._gather(own)
-        if self.negatives is not None:
-            remembered = self.negatives(
-                self.layer, batch, own[: len(batch.ids)].detach(), self._gather
-            )
-            others = torch.cat([others, remembered])
-        return contrast(own @ others.T, temperature, first=self.global_rank * len(own))
+        loss = contrast(own @ self._gather(own).T, temperature, first=self.global_rank * len(own))
+        if self.negatives is None:
+            return loss
+        return (loss + self.negatives(self.layer, batch, own, self._gather, temperature)) / 2
 
     def _gather(self, rows: Tensor) -> Tensor:
         if self.trainer.world_size == 1:

@@ -34,31 +34,38 @@ class Negatives(nn.Module, ABC):
         )
         self.state: dict[str, Tensor] = {}
 
-    @torch.no_grad()
     def forward(
-        self, layer: DictionaryLayer, batch: Batch, codes: Tensor, gather: Gather
+        self,
+        layer: DictionaryLayer,
+        batch: Batch,
+        codes: Tensor,
+        gather: Gather,
+        temperature: float,
     ) -> Tensor:
-        """Unit codes to push away from; then the batch is remembered.
+        """The loss of telling each view's key from the remembered codes, which then grow.
 
-        ``codes`` are the unit codes of the batch's samples. ``gather`` joins the ranks' rows, so
-        that every rank keeps the same memory.
+        Keys and negatives are equally old. Against a fresh positive, the dictionary could lower
+        the loss just by moving away from its past.
+
+        Args:
+            codes: The unit codes of the batch's 2K views.
+            gather: Joins the ranks' rows, so that every rank keeps the same memory.
         """
-        self.state = {name: tensor.to(codes.device) for name, tensor in self.state.items()}
-        kept_ids = self.state.get("ids", batch.ids[:0])
-        kept = self.state.get("codes", codes[:0])
-        # An earlier code of a sample in this batch would be a false negative.
-        negatives = kept[~torch.isin(kept_ids, gather(batch.ids))]
-        fresh_ids, fresh = self.remember(layer, batch, codes, gather)
-        stays = ~torch.isin(kept_ids, fresh_ids)
-        self.state["ids"] = torch.cat([kept_ids[stays], fresh_ids])[-self.size :]
-        self.state["codes"] = torch.cat([kept[stays], fresh])[-self.size :]
-        return negatives
+        state = self.state = {name: tensor.to(codes.device) for name, tensor in self.state.items()}
+        ids = gather(batch.ids)
+        kept_ids, kept = state.get("ids", ids[:0]), state.get("codes", codes.detach()[:0])
+        with torch.no_grad():
+            keys, fresh = self.keys(layer, batch, codes)
+        stays = ~torch.isin(kept_ids, ids)  # A sample's own earlier code is no negative.
+        negatives = kept[stays]
+        state["ids"] = torch.cat([kept_ids[stays], ids])[-self.size :]
+        state["codes"] = torch.cat([negatives, gather(fresh)])[-self.size :]
+        cosines = torch.cat([(codes * keys).sum(1, keepdim=True), codes @ negatives.T], dim=1)
+        return -(cosines / temperature).log_softmax(1)[:, 0].mean()
 
     @abstractmethod
-    def remember(
-        self, layer: DictionaryLayer, batch: Batch, codes: Tensor, gather: Gather
-    ) -> tuple[Tensor, Tensor]:
-        """The ids of this step's samples, and the unit codes to keep for them."""
+    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Unit codes: a positive for each of the 2K views, and what to keep for the K samples."""
 
     def get_extra_state(self) -> Any:
         return dict(self.state)
@@ -70,19 +77,16 @@ class Negatives(nn.Module, ABC):
 class MomentumQueue(Negatives):
     """As in MoCo: the latest codes made by a moving average of the dictionary."""
 
-    def __init__(self, size: int = 256, momentum: float = 0.9) -> None:
+    def __init__(self, size: int = 256, momentum: float = 0.99) -> None:
         super().__init__(size, momentum)
 
-    def remember(
-        self, layer: DictionaryLayer, batch: Batch, codes: Tensor, gather: Gather
-    ) -> tuple[Tensor, Tensor]:
+    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
         atoms = layer.atoms
         self.state["atoms"] = atoms.lerp(self.state.get("atoms", atoms), self.momentum)
         average = copy.deepcopy(layer)
         average.set_atoms(self.state["atoms"])
-        mask = None if batch.mask is None else batch.mask[: len(codes)]
-        keys = unit_rows(average(batch.views[: len(codes)], mask).to(codes))
-        return gather(batch.ids), gather(keys)
+        slow = unit_rows(average(batch.views, batch.mask).to(codes))
+        return slow.roll(len(batch.ids), 0), slow[: len(batch.ids)]
 
 
 class MemoryBank(Negatives):
@@ -91,11 +95,10 @@ class MemoryBank(Negatives):
     def __init__(self, size: int = 4096, momentum: float = 0.5) -> None:
         super().__init__(size, momentum)
 
-    def remember(
-        self, layer: DictionaryLayer, batch: Batch, codes: Tensor, gather: Gather
-    ) -> tuple[Tensor, Tensor]:
-        ids, codes = gather(batch.ids), gather(codes)
-        if "ids" in self.state:
-            earlier = (ids[:, None] == self.state["ids"]).to(codes) @ self.state["codes"]
-            codes = unit_rows(codes.lerp(earlier, self.momentum))
-        return ids, codes
+    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
+        own, other = codes.detach().chunk(2)
+        if "ids" not in self.state:
+            return torch.cat([other, own]), own
+        earlier = (batch.ids[:, None] == self.state["ids"]).to(codes) @ self.state["codes"]
+        keys = torch.where(earlier.any(1, keepdim=True), earlier, torch.stack([other, own]))
+        return keys.flatten(0, 1), unit_rows(own.lerp(earlier, self.momentum))

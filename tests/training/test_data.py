@@ -67,28 +67,41 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
     assert (model.predict(digits[2]) == digits[3]).mean() > 0.93
 
 
-def remember(memory, layer, ids):
+def step(memory, layer, ids):
+    """The memory's loss at temperature 1, the views, and their unit codes."""
     views = torch.randn(2 * len(ids), 8)
-    codes = torch.nn.functional.normalize(layer(views[: len(ids)]).detach())
-    return memory(layer, Batch(views, None, torch.tensor(ids), 0), codes, lambda t: t), codes
+    codes = torch.nn.functional.normalize(layer(views).detach())
+    return (
+        memory(layer, Batch(views, None, torch.tensor(ids), 0), codes, lambda t: t, 1.0),
+        views,
+        codes,
+    )
 
 
-def test_the_queue_holds_the_latest_codes_of_a_moving_average():
+def info_nce(codes, keys, negatives):
+    positive = (codes * keys).sum(1).exp()
+    return -(positive / (positive + (codes @ negatives.T).exp().sum(1))).log().mean()
+
+
+def test_the_queue_contrasts_with_the_latest_codes_of_a_moving_average():
     queue, layer = cdl.MomentumQueue(size=3, momentum=0.75), cdl.DictionaryLayer(8, 12)
     first = layer.atoms.detach()
-    negatives, codes = remember(queue, layer, [0, 1])
-    assert len(negatives) == 0
+    _, _, old = step(queue, layer, [0, 1])
     layer.set_atoms(torch.randn(12, 8))
-    torch.testing.assert_close(remember(queue, layer, [2, 3])[0], codes)
-    torch.testing.assert_close(queue.state["atoms"], 0.75 * first + 0.25 * layer.atoms)
+    loss, views, codes = step(queue, layer, [2, 3])
+    average = cdl.DictionaryLayer.from_atoms(0.75 * first + 0.25 * layer.atoms)
+    keys = torch.nn.functional.normalize(average(views))[[2, 3, 0, 1]]
+    torch.testing.assert_close(loss, info_nce(codes, keys, old[:2]))
     assert queue.state["ids"].tolist() == [1, 2, 3]
 
 
-def test_the_bank_keeps_a_running_code_and_is_never_a_row_s_own_negative():
+def test_the_bank_keeps_a_running_code_which_is_the_row_s_positive():
     bank, layer = cdl.MemoryBank(), cdl.DictionaryLayer(8, 12)
-    _, old = remember(bank, layer, [0, 1])
-    negatives, new = remember(bank, layer, [1, 2])
-    torch.testing.assert_close(negatives, old[:1])
+    _, _, old = step(bank, layer, [0, 1])
+    loss, _, new = step(bank, layer, [1, 2])
+    torch.testing.assert_close(
+        loss, info_nce(new, torch.stack([old[1], new[3], old[1], new[1]]), old[:1])
+    )
     torch.testing.assert_close(
         bank.state["codes"][1], torch.nn.functional.normalize(old[1] + new[0], dim=0)
     )
