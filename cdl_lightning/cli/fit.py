@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import shlex
 import shutil
 import sys
@@ -17,6 +18,7 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cdl_lightning.model import Task
 from cdl_lightning.output import atomic
@@ -45,7 +47,19 @@ say = rank_zero_only(print)
 
 def fit(arguments: list[str]) -> None:
     with quiet_lightning():
-        FitCLI(arguments).fit_and_report()
+        try:
+            FitCLI(arguments).fit_and_report()
+        except MisconfigurationException as error:
+            raise ValueError(f"the trainer's settings: {error}") from error
+
+
+def _check_checkpoint(path: str) -> None:
+    try:
+        torch.load(path, "cpu", weights_only=True, mmap=True)["cdl"]
+    except (OSError, RuntimeError, pickle.UnpicklingError, LookupError, TypeError) as error:
+        raise ValueError(
+            f"{path} is missing, or no checkpoint of cdl fit; use a run's {LAST}"
+        ) from error
 
 
 class FitCLI(LightningCLI):
@@ -126,8 +140,8 @@ class FitCLI(LightningCLI):
 
     def _choose_folder(self) -> Path:
         config = self.config
-        if config.ckpt_path and not Path(config.ckpt_path).is_file():
-            raise ValueError(f"{config.ckpt_path}: no such checkpoint; a run keeps one as {LAST}")
+        if config.ckpt_path:
+            _check_checkpoint(config.ckpt_path)
         if config.out is None and config.ckpt_path is None:
             stem = Path(str(config.data.path).removeprefix("sklearn:")).resolve().name.split(".")[0]
             names = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))

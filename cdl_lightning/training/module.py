@@ -168,6 +168,9 @@ class SimCDL(LightningModule):
 
     def on_train_start(self) -> None:
         self._n_steps = self.trainer.estimated_stepping_batches
+        if isinstance(self.optimizer, str):  # A checkpoint's rate must not override the one given.
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = group["initial_lr"] = self.hparams["learning_rate"]
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, closure: Any = None

@@ -163,6 +163,8 @@ def test_coders_bases_penalties_and_negatives_come_from_a_config(command, digits
         ),
         ("fit --data.path one.csv --data.label y", "one.csv has one class"),
         ("fit --data.path one.csv --task sing", "task"),
+        ("fit --data.path one.csv --ckpt_path one.csv", "no checkpoint"),
+        ("fit --data.path one.csv --data.ignore y --trainer.devices 0", "trainer's settings"),
         ("predict {0}/run one.csv --out p.csv", "one.csv has no column"),
         ("predict {0}/run late.csv --out p.csv", "late.csv, line 62"),
         ("predict {0}/run late.csv --out late.csv", "is the input"),

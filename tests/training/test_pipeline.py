@@ -110,6 +110,17 @@ def test_a_run_resumed_from_any_checkpoint_equals_an_uninterrupted_one(
         assert torch.equal(fit(ckpt_path=checkpoint)[0], expected), checkpoint
 
 
+def test_a_resumed_run_takes_the_rate_that_it_is_given(trainer, digits):
+    first, second = trainer(max_epochs=1), trainer(max_epochs=2)
+    first.fit(simcdl(), cdl.VectorDataModule(digits[0]))
+    module, last = (
+        simcdl(learning_rate=0.123, schedule="constant"),
+        Path(first.log_dir, "last.ckpt"),
+    )
+    second.fit(module, cdl.VectorDataModule(digits[0]), ckpt_path=last)
+    assert second.optimizers[0].param_groups[0]["lr"] == 0.123
+
+
 def test_given_atoms_and_zero_steps_are_those_atoms(trainer, digits):
     atoms = torch.randn(12, 64)
     loaded = cdl.DictionaryLayer(64, 12)
