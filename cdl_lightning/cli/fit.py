@@ -179,7 +179,7 @@ class FitCLI(LightningCLI):
             if (out / LAST).exists():
                 again = ["cdl", "fit", "--config", out / CONFIG_FILE, "--ckpt_path", out / LAST]
                 say(f"\nStopped. To go on: {shlex.join(map(str, again))}", file=sys.stderr)
-            elif is_new and self.trainer.is_global_zero:
+            elif is_new and self.trainer.is_global_zero and not (out / MODEL_FILE).exists():
                 shutil.rmtree(out, ignore_errors=True)
             raise
         if not self.trainer.is_global_zero or not writes_files(self.trainer):

@@ -185,6 +185,15 @@ def test_bad_input_gives_one_message_and_leaves_nothing(
     ]
 
 
+def test_a_late_failure_keeps_the_model(command, wine, monkeypatch):
+    monkeypatch.setattr(cdl.DictionaryMonitor, "teardown", lambda *_, **__: 1 / 0)
+    np.save("x.npy", wine[0])
+    settings = "--task=reconstruct --trainer.enable_checkpointing=false"
+    with pytest.raises(ZeroDivisionError):
+        command("fit", "--data.path=x.npy", "--out=run", *settings.split())
+    assert cdl.load("run").task == "reconstruct"
+
+
 def test_help_and_predict_import_little(folder):
     def imported(*arguments):
         result = subprocess.run(
