@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,11 @@ def guess_image_shape(rows: Tensor) -> tuple[int, int] | None:
     }
     width = max(peaks, key=peaks.__getitem__, default=None)
     return None if width is None else (n_features // width, width)
+
+
+def has_edges(shape: tuple[int, ...] | None) -> TypeGuard[tuple[int, ...]]:
+    """Whether rows of this shape are images, and large enough for ``edge_features``."""
+    return shape is not None and min(shape[:2]) >= MIN_SIDE
 
 
 def _cells(side: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.edges import MIN_SIDE, edge_features
+from cdl_lightning.edges import edge_features, has_edges
 from cdl_lightning.examples import Examples
 from cdl_lightning.preprocessing import principal_axes
 from cdl_lightning.tensors import unit_rows
@@ -67,7 +67,7 @@ class NearPartners:
     def _describe(self, rows: Examples) -> Tensor:
         assert rows.preprocessor is not None
         shape = rows.preprocessor.image_shape
-        if shape and min(shape[:2]) >= MIN_SIDE and not rows.preprocessor.steps.edges:
+        if has_edges(shape) and not rows.preprocessor.steps.edges:
             return edge_features(rows.raw().float(), shape)
         return unit_rows(rows.load()[0]).float()
 

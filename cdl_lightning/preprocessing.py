@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning import checks
-from cdl_lightning.edges import MIN_SIDE, edge_features, n_edge_features
+from cdl_lightning.edges import MIN_SIDE, edge_features, has_edges, n_edge_features
 from cdl_lightning.tensors import unit_rows
 
 _MOST_DIRECTIONS = 512
@@ -81,7 +81,7 @@ class Preprocessor:
         targets: Tensor | None = None,
         image_shape: tuple[int, ...] | None = None,
     ) -> Preprocessor:
-        if steps.edges and (image_shape is None or min(image_shape[:2]) < MIN_SIDE):
+        if steps.edges and not has_edges(image_shape):
             raise ValueError(
                 f"edges needs images of at least {MIN_SIDE}x{MIN_SIDE}: set image_shape"
             )

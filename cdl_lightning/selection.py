@@ -13,7 +13,7 @@ from torch import Tensor
 from cdl_lightning import residuals
 from cdl_lightning.calibration import brier_score
 from cdl_lightning.coders import OMP
-from cdl_lightning.edges import MIN_SIDE, edge_features
+from cdl_lightning.edges import edge_features, has_edges
 from cdl_lightning.examples import Examples, Rows
 from cdl_lightning.labels import place_in_class
 from cdl_lightning.preprocessing import Preprocessing, Preprocessor
@@ -69,7 +69,8 @@ def choose_classifier(
     sizes = [size for size in _SMALLER_SIZES if (sparsity or 1) <= size < trial.largest_class / 2]
     for steps in watch(finalists if sizes else []):
         scores |= trial.score([steps], sizes)
-    close = [choice for choice, score in scores.items() if score <= min(scores.values()) + _TIE]
+    best = min(scores.values())
+    close = [choice for choice, score in scores.items() if score <= best + _TIE]
     return min(close, key=lambda choice: (choice.atoms_per_class, scores[choice]))
 
 
@@ -86,7 +87,7 @@ class _Trial:
         self.n_folds = 3 if len(raw) > 400 else 5
         self.folds = place % self.n_folds
         self.largest_class = int(targets.bincount().max())
-        self.edges = edge_features(raw, shape) if shape and min(shape[:2]) >= MIN_SIDE else None
+        self.edges = edge_features(raw, shape) if has_edges(shape) else None
 
     @classmethod
     def on_sample(

@@ -19,6 +19,7 @@ from cdl_lightning.losses import contrast, inner_products, reconstruction_loss, 
 from cdl_lightning.model import Model
 from cdl_lightning.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.starts import data_start
+from cdl_lightning.tensors import working_dtype
 from cdl_lightning.training.callbacks.saving import ModelWriter, RunCheckpoints
 from cdl_lightning.training.datamodule import Positives, VectorDataModule, ranks_of
 from cdl_lightning.training.loader import Batch
@@ -250,15 +251,12 @@ class SimCDL(LightningModule):
         if self.pretrained is None:
             self.pretrained = self.layer.weight.detach().clone()
         atoms = self.layer.atoms.detach()
-        return atoms.to(
-            self.trainer.strategy.root_device, torch.promote_types(atoms.dtype, torch.float32)
-        )
+        return atoms.to(self.trainer.strategy.root_device, working_dtype(atoms.dtype))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header, tensors = storage.describe(self.model)
-        checkpoint["hyper_parameters"]["layer"] = _describe_layer(
-            self.layer
-        )  # It may have been cast.
+        # The layer may have been cast since the hyperparameters were saved.
+        checkpoint["hyper_parameters"]["layer"] = _describe_layer(self.layer)
         checkpoint["cdl"] = {
             "header": header,
             "tensors": tensors,
