@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	@echo "To run these commands, first: source $(BIN)/activate"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
