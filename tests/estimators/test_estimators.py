@@ -32,19 +32,22 @@ def test_scikit_learn_s_own_checks(estimator):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
-def test_fits_repeat_and_leave_no_trace(estimator, wine, capfd):
+def test_fits_repeat_and_leave_no_trace(estimator, wine, capfd, caplog):
     def state():
         random = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
         level = logging.getLogger("lightning.pytorch").level
         return random, torch.get_num_threads(), level, list(warnings.filters), dict(os.environ)
 
     def fit(seed):
-        return clone(estimator).set_params(random_state=seed).fit(*wine[:2]).components_
+        return clone(estimator).set_params(random_state=seed).fit(x, y).components_
 
-    first, before = fit(0), state()
+    caplog.set_level(logging.INFO, "lightning.pytorch")  # Whatever an earlier test's fit left.
+    x, y = wine[0].copy(), wine[1].copy()
+    before, first = state(), fit(0)
     with warnings.catch_warnings(action="error"):
         assert np.array_equal(fit(0), first) and not np.array_equal(fit(1), first)
     assert state() == before and capfd.readouterr() == ("", "") and not os.listdir()
+    assert np.array_equal(x, wine[0]) and np.array_equal(y, wine[1])
 
 
 def test_contrastive_codes_beat_k_svd_codes_with_few_labels(digits):
