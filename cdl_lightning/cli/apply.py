@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning import io, storage
+from cdl_lightning.base.files import atomic
+from cdl_lightning.base.progress import bar
+from cdl_lightning.base.tensors import as_tensor, refuse_infinity
 from cdl_lightning.cli.sheets import as_text, sheet
-from cdl_lightning.model import Model
-from cdl_lightning.output import atomic
-from cdl_lightning.progress import bar
-from cdl_lightning.tensors import as_tensor, refuse_infinity
+from cdl_lightning.data import readers as io
+from cdl_lightning.model import storage
+from cdl_lightning.model.model import Model
 
 Columns = list[tuple[str, Any]]
 # Answers are made for this many cells of output at a time.

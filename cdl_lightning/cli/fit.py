@@ -20,19 +20,19 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from cdl_lightning.model import Task
-from cdl_lightning.output import atomic
+from cdl_lightning.base.files import atomic
+from cdl_lightning.model.model import Task
+from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score
-from cdl_lightning.storage import MODEL_FILE
+from cdl_lightning.tasks.recipe import Recipe
 from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
 from cdl_lightning.training.callbacks.progress import PretrainingBar
 from cdl_lightning.training.callbacks.saving import LAST, RunCheckpoints
-from cdl_lightning.training.callbacks.stage import writes_files
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
 from cdl_lightning.training.quiet import quiet_lightning
-from cdl_lightning.training.recipe import Recipe
+from cdl_lightning.training.stages.stage import writes_files
 
 CONFIG_FILE = "config.yaml"
 _LENGTH_SETTINGS = (

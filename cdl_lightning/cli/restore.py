@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cdl_lightning.imaging import compression, denoising, inpainting
-from cdl_lightning.io.media import Media, check_target, read_media, write_media
+from cdl_lightning.data.readers.media import Media, check_target, read_media, write_media
+from cdl_lightning.restoration import compression, denoising, inpainting
 
 
 def denoise(options: Namespace) -> None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from cdl_lightning.codes import Codes
+from cdl_lightning.base.codes import Codes
 
 
 class Coder(ABC):

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.codes import Codes
+from cdl_lightning.base.codes import Codes
 
 # Numbers of gathered atoms held at once. On a CPU they should stay in cache.
 _CHUNK_ELEMENTS = {"cpu": 2**20}

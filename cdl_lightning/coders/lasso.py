@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from cdl_lightning import checks
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
-from cdl_lightning.codes import Codes
 
 
 class ConvergenceWarning(UserWarning):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning import checks
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.coders.base import Coder
-from cdl_lightning.codes import Codes, in_chunks
 from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_noise
 
 

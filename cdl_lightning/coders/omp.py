@@ -8,10 +8,10 @@ from typing import Literal
 
 from torch import Tensor
 
-from cdl_lightning import checks
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
-from cdl_lightning.codes import Codes, in_chunks
 
 
 @dataclass

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from cdl_lightning import storage
+from cdl_lightning.model import storage
 
 _ROWS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
 
@@ -25,8 +25,8 @@ class DictionaryEstimator(BaseEstimator):
     random_state: Any
 
     def _train(self, x: ndarray, y: Any, data: dict[str, Any], **settings: Any) -> None:
+        from cdl_lightning.tasks.recipe import Recipe
         from cdl_lightning.training.datamodule import VectorDataModule
-        from cdl_lightning.training.recipe import Recipe
 
         # With no random_state, fresh entropy: NumPy's global stream is left alone.
         source = (

@@ -10,9 +10,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
+from cdl_lightning.data.labels import encode_labels
+from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.estimators.base import DictionaryEstimator
-from cdl_lightning.labels import encode_labels
-from cdl_lightning.updates.penalties import Penalty
 
 
 class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):

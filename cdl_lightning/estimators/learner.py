@@ -9,7 +9,7 @@ from numpy import ndarray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from cdl_lightning import checks
+from cdl_lightning.base import checks
 from cdl_lightning.estimators.base import DictionaryEstimator
 
 

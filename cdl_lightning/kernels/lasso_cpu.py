@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.codes import Codes, in_chunks
+from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.kernels import homotopy, products, threads
 from cdl_lightning.kernels.omp_cpu import MAX_GRAM_BYTES
 from cdl_lightning.kernels.omp_torch import rounding_noise

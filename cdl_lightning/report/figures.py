@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cdl_lightning import pictures
-from cdl_lightning.incoherence import coherence, welch_bound
-from cdl_lightning.model import Model
+from cdl_lightning.dictionary.incoherence import coherence, welch_bound
+from cdl_lightning.model import pictures
+from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import shown
 
 BLUE, ORANGE = "#2166ac", "#d6604d"

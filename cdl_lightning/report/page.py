@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import matplotlib
 from matplotlib.figure import Figure
 
-from cdl_lightning.model import Model
-from cdl_lightning.output import atomic
+from cdl_lightning.base.files import atomic
+from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
 from cdl_lightning.report.summary import describe_data, score_text
 

@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from cdl_lightning import checks, io
-from cdl_lightning.augment import Augmentation, Compose, Cutout, Noise, Rotation
-from cdl_lightning.edges import guess_image_shape
-from cdl_lightning.examples import Examples
-from cdl_lightning.io.arrays import as_rows
-from cdl_lightning.labels import UNLABELLED, encode_labels, row_numbers, stratified
-from cdl_lightning.neighbours import ClassPartners, NearPartners
-from cdl_lightning.preprocessing import Preprocessing, Preprocessor, has_mixed_units
-from cdl_lightning.ranks import Ranks
-from cdl_lightning.seeds import numpy_stream, torch_stream
-from cdl_lightning.tensors import refuse_infinity, working_dtype
+from cdl_lightning.base import checks
+from cdl_lightning.base.ranks import Ranks
+from cdl_lightning.base.seeds import numpy_stream, torch_stream
+from cdl_lightning.base.tensors import refuse_infinity, working_dtype
+from cdl_lightning.data import readers as io
+from cdl_lightning.data.edges import guess_image_shape
+from cdl_lightning.data.labels import UNLABELLED, encode_labels, row_numbers, stratified
+from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor, has_mixed_units
+from cdl_lightning.data.readers.arrays import as_rows
+from cdl_lightning.data.rows import Examples
 from cdl_lightning.training.loader import Batch, PairLoader, Partners
+from cdl_lightning.training.partners import ClassPartners, NearPartners
+from cdl_lightning.training.views import Augmentation, Compose, Cutout, Noise, Rotation
 
 Positives = Literal["views", "class", "neighbours"]
 MOST_HELD_OUT = 5000

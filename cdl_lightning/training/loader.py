@@ -10,9 +10,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.examples import Examples
-from cdl_lightning.ranks import ALONE, Ranks
-from cdl_lightning.seeds import numpy_stream
+from cdl_lightning.base.ranks import ALONE, Ranks
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.rows import Examples
 
 Partners = Callable[[ndarray, np.random.Generator], ndarray]
 

@@ -11,18 +11,19 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
-from cdl_lightning import checks, storage
-from cdl_lightning.codes import Codes
-from cdl_lightning.examples import Examples
-from cdl_lightning.layer import DictionaryLayer
-from cdl_lightning.losses import contrast, inner_products, reconstruction_loss, unit_codes
-from cdl_lightning.model import Model
-from cdl_lightning.preprocessing import Preprocessing, Preprocessor
-from cdl_lightning.starts import data_start
-from cdl_lightning.tensors import working_dtype
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import working_dtype
+from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.rows import Examples
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.starts import data_start
+from cdl_lightning.model import storage
+from cdl_lightning.model.model import Model
 from cdl_lightning.training.callbacks.saving import ModelWriter, RunCheckpoints
 from cdl_lightning.training.datamodule import Positives, VectorDataModule, ranks_of
 from cdl_lightning.training.loader import Batch
+from cdl_lightning.training.losses import contrast, inner_products, reconstruction_loss, unit_codes
 from cdl_lightning.training.negatives import MemoryBank, MomentumQueue, Negatives
 
 OptimizerName = Literal["adam", "adamw", "sgd"]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cdl_lightning import checks
-from cdl_lightning.layer import DictionaryLayer
-from cdl_lightning.tensors import unit_rows
+from cdl_lightning.base import checks
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.training.loader import Batch
 
 Gather = Callable[[Tensor], Tensor]

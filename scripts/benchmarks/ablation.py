@@ -16,10 +16,15 @@ from features import probe_model
 from sklearn.metrics import roc_auc_score
 
 import cdl_lightning as cdl
-from cdl_lightning.assignment import assign_atoms, atoms_by_group, count_usage, share_atoms
-from cdl_lightning.labels import place_in_class
-from cdl_lightning.residuals import residual, separate_errors
-from cdl_lightning.updates.refinement import Refinement, refine
+from cdl_lightning.data.labels import place_in_class
+from cdl_lightning.dictionary.assignment import (
+    assign_atoms,
+    atoms_by_group,
+    count_usage,
+    share_atoms,
+)
+from cdl_lightning.dictionary.refinement import Refinement, refine
+from cdl_lightning.dictionary.residuals import residual, separate_errors
 
 PASSES, UNIT = 10, cdl.Preprocessing(unit=True)
 PAPER = {

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 import cdl_lightning as cdl
-from cdl_lightning.updates.ksvd import ksvd_step
+from cdl_lightning.dictionary.ksvd import ksvd_step
 
 
 def patches(images: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

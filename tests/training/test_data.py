@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning import examples, neighbours
-from cdl_lightning.ranks import Ranks
+from cdl_lightning.base.ranks import Ranks
+from cdl_lightning.data import rows as examples
+from cdl_lightning.training import partners as neighbours
 from cdl_lightning.training.loader import Batch, PairLoader
 
 
@@ -55,8 +56,8 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
     np.save("y.npy", y)
     for number, part in enumerate(np.array_split(x, 11)):
         np.save(f"shards/part{number}.npy", part)
-    monkeypatch.setattr("cdl_lightning.updates.refinement._FULL_PASS_ELEMENTS", 100)
-    monkeypatch.setattr("cdl_lightning.updates.refinement.mini_batch_size", lambda _: 30)
+    monkeypatch.setattr("cdl_lightning.dictionary.refinement._FULL_PASS_ELEMENTS", 100)
+    monkeypatch.setattr("cdl_lightning.dictionary.refinement.mini_batch_size", lambda _: 30)
     recipe, steps = cdl.Recipe(n_atoms=50, sparsity=3, steps=10), cdl.Preprocessing(unit=True)
     expected = recipe.assemble(cdl.VectorDataModule(x, y, preprocessing=steps)).fit_quietly()
     monkeypatch.setattr(examples, "_CACHE_ELEMENTS", 0)

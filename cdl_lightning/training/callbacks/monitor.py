@@ -10,11 +10,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from cdl_lightning import metrics, pictures
-from cdl_lightning.assignment import count_usage
+from cdl_lightning.base.tensors import unit_rows, working_dtype
 from cdl_lightning.coders import code_with
-from cdl_lightning.examples import Examples
-from cdl_lightning.tensors import unit_rows, working_dtype
+from cdl_lightning.data.rows import Examples
+from cdl_lightning.dictionary import metrics
+from cdl_lightning.dictionary.assignment import count_usage
+from cdl_lightning.model import pictures
 
 if TYPE_CHECKING:
     from cdl_lightning.training.module import SimCDL

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from cdl_lightning.progress import bar
+from cdl_lightning.base.progress import bar
 
 
 class PretrainingBar(ProgressBar):

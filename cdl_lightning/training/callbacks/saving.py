@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from cdl_lightning import storage
-from cdl_lightning.evaluation import conclude
-from cdl_lightning.output import atomic
-from cdl_lightning.training.callbacks.stage import Stage, writes_files
+from cdl_lightning.base.files import atomic
+from cdl_lightning.model import storage
 from cdl_lightning.training.datamodule import ranks_of
+from cdl_lightning.training.evaluation import conclude
+from cdl_lightning.training.stages.stage import Stage, writes_files
 
 if TYPE_CHECKING:
     from cdl_lightning.training.module import SimCDL

@@ -1,0 +1,1 @@
+"""Rows, labels and their schema; reading, splitting and preprocessing them."""

@@ -1,0 +1,207 @@
+"""NumPy and MATLAB files. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.data.readers.dataset import Dataset, Layout, check_size, natural_order
+from cdl_lightning.data.readers.names import Names
+
+_FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
+_LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
+
+
+def as_rows(array: Any, source: object = "x") -> Dataset:
+    """An array of samples as rows. Samples with two or three axes are images."""
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{source} must hold real numbers, not {array.dtype}")
+    if array.ndim < 2 or not array.size:
+        raise ValueError(
+            f"{source} must have shape (rows, features) and some rows, got {array.shape}"
+        )
+    check_size(str(source), 0, math.prod(array.shape[1:]))
+    image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4))
+    shape = tuple(array.shape[1:]) if image else None
+    return Dataset(array.reshape(len(array), -1), image_shape=shape)
+
+
+class Shards:
+    """Memory-mapped .npy files, read as one array by an array of row numbers."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        first = as_rows(map_npy(paths[0]), paths[0])
+        self.image_shape, lengths, kinds = first.image_shape, [], []
+        for path in paths:
+            rows = as_rows(map_npy(path), path).rows
+            if rows.shape[1] != first.rows.shape[1]:
+                widths = f"{rows.shape[1]} features, but {paths[0].name} has {first.rows.shape[1]}"
+                raise ValueError(f"{path} has {widths}; shards must be equally wide")
+            lengths.append(len(rows))
+            kinds.append(rows.dtype)
+        self.starts, self.dtype = np.cumsum([0, *lengths]), np.result_type(*set(kinds))
+        self.shape = (int(self.starts[-1]), first.rows.shape[1])
+        self._open: dict[int, ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        out = np.empty((len(index), self.shape[1]), self.dtype)
+        shard_of = np.searchsorted(self.starts, index, side="right") - 1
+        for shard in np.unique(shard_of):
+            if shard not in self._open:
+                if len(self._open) >= 200:  # Each map holds a file descriptor.
+                    self._open.popitem()
+                self._open[shard] = as_rows(map_npy(self.paths[shard])).rows
+            wanted = shard_of == shard
+            out[wanted] = self._open[shard][index[wanted] - self.starts[shard]]
+        return out
+
+
+def map_npy(path: Path) -> ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers or text ({error}); save it again with "
+            "numpy.save, without Python objects"
+        ) from error
+
+
+def read_npy(path: Path, layout: Layout) -> Dataset:
+    """One .npy file, or a folder of them. ``layout.label`` names an .npy file of labels."""
+    labels, label_file = None, None
+    if layout.label is not None:
+        beside = (path if path.is_dir() else path.parent) / layout.label
+        label_file = beside if beside.is_file() else Path(layout.label)
+        if not label_file.is_file():
+            raise ValueError(
+                f"with .npy rows, --data.label is an .npy file; {label_file} is not there"
+            )
+        labels = np.array(map_npy(label_file))
+    if not path.is_dir():
+        return _pair(path, map_npy(path), labels, layout, in_columns=False)
+    others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
+    shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
+    labels = None if labels is None else _label_vector(path, labels, len(shards))
+    return Dataset(shards, labels, image_shape=shards.image_shape)
+
+
+def read_npz(path: Path, layout: Layout) -> Dataset:
+    with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+        shapes = {}
+        for key in file.files:  # Headers first, so that an oversized array is never unpacked.
+            with archive.open(f"{key}.npy") as member:
+                old = np.lib.format.read_magic(member) == (1, 0)
+                read = (
+                    np.lib.format.read_array_header_1_0
+                    if old
+                    else np.lib.format.read_array_header_2_0
+                )
+                shapes[key] = read(member)[0]
+
+        def fetch(key: str) -> ndarray:
+            try:
+                return file[key]
+            except ValueError as error:
+                raise ValueError(
+                    f"{path}: {key!r} must be numbers or text, not Python objects"
+                ) from error
+
+        return _choose(path, shapes, fetch, layout)
+
+
+def read_mat(path: Path, layout: Layout) -> Dataset:
+    from scipy import io, sparse
+
+    try:
+        if io.matlab.matfile_version(str(path))[0] == 2:
+            raise ValueError("it is in the HDF5 format, -v7.3")
+        shapes = {name: shape for name, shape, _ in io.whosmat(path)}
+    except (io.matlab.MatReadError, ValueError, IndexError) as error:
+        raise ValueError(f"{path} cannot be read ({error}); in MATLAB, save it with -v7") from error
+
+    def fetch(key: str) -> ndarray:
+        array = io.loadmat(path, variable_names=[key])[key]
+        if array.dtype == object:  # A cell array of labels.
+            return np.array(["".join(map(str, np.ravel(cell))) for cell in array.ravel()])
+        array = array.toarray() if sparse.issparse(array) else array
+        return np.char.strip(array) if array.dtype.kind == "U" else array
+
+    data = _choose(path, shapes, fetch, layout)
+    data.column_major = data.image_shape is None
+    return data
+
+
+def _choose(
+    path: Path, shapes: dict[str, tuple[int, ...]], fetch: Callable[[str], ndarray], layout: Layout
+) -> Dataset:
+    """The features and labels among a file's named arrays."""
+    names = Names(path, list(shapes), "array")
+
+    def usual(keys: Sequence[str]) -> str | None:
+        return next((names.names[i] for key in keys if (i := names.get(key)) is not None), None)
+
+    def load(key: str) -> ndarray:
+        check_size(path, math.prod(shapes[key]), 1)
+        return fetch(key)
+
+    matrices = [key for key, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
+    if layout.n_features is not None:
+        width = layout.n_features
+        matrices = [
+            k
+            for k, shape in shapes.items()
+            if width in (*shape, math.prod(shape[1:])) and shape[1:]
+        ]
+    key = matrices[0] if len(matrices) == 1 else None
+    if layout.key is not None:
+        key = names.names[names.require(layout.key, "--data.key")]
+    elif layout.n_features is None or not matrices:
+        key = usual(_FEATURE_KEYS) or key
+    if key is None:
+        raise ValueError(f"{path} holds {list(shapes)}: name the features with --data.key")
+    label = usual([key.lower().replace("x", "y", 1)] * (key[0] in "xX") + list(_LABEL_KEYS))
+    if layout.label is not None:
+        label = names.names[names.require(layout.label, "--data.label")]
+    labels = None if label in (None, key) or layout.n_features else load(str(label))
+    return _pair(path, load(key), labels, layout, in_columns=key.lower() == "featuremat")
+
+
+def _pair(
+    path: Path, x: ndarray, labels: ndarray | None, layout: Layout, in_columns: bool
+) -> Dataset:
+    """Samples lie along the axis that matches the labels, or a model's width; else by custom."""
+    if layout.samples is not None:
+        in_columns = layout.samples == "columns"
+    elif x.ndim > 1 and x.shape[0] != x.shape[-1]:
+        if labels is not None and (x.shape[0] in labels.shape) != (x.shape[-1] in labels.shape):
+            in_columns = x.shape[-1] in labels.shape
+        elif layout.n_features is not None:
+            in_columns = math.prod(x.shape[:-1]) == layout.n_features
+    data = as_rows(np.moveaxis(x, -1, 0) if in_columns else x, path)
+    data.labels = None if labels is None else _label_vector(path, labels, len(data.rows))
+    return data
+
+
+def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:
+    if labels.size == n_rows:
+        vector = labels.ravel()
+        whole = vector.dtype.kind == "f" and bool((vector % 1 == 0).all())
+        return vector.astype(np.int64) if whole else vector
+    if labels.ndim == 2 and n_rows in labels.shape and labels.dtype.kind in "biuf":
+        hot = (labels if len(labels) == n_rows else labels.T) > 0
+        if hot.sum(1).max() == 1:
+            return np.array([int(row.argmax()) if row.any() else None for row in hot], object)
+    raise ValueError(
+        f"{path}: labels of shape {labels.shape} are neither one for each of the {n_rows} samples "
+        "nor one-hot; name the right array with --data.label"
+    )

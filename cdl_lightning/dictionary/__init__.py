@@ -1,0 +1,1 @@
+"""The layer, and the plain functions that start, assign, refine and measure its atoms."""

@@ -1,0 +1,150 @@
+"""The dictionary as a torch module."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import as_tensor, require_finite, unit_rows, working_dtype
+from cdl_lightning.coders import OMP, Coder, code_with
+
+MAX_NUMBERS = 2**31
+# Input is converted and coded this many numbers at a time.
+_CHUNK_ELEMENTS = 2**23
+
+
+def default_sparsity(n_features: int, n_atoms: int) -> int:
+    return max(1, min(8, n_features // 4, n_atoms // 2))
+
+
+class DictionaryLayer(nn.Module):
+    """Unit atoms, and a coder that writes each row as a sparse sum of them.
+
+    >>> layer = DictionaryLayer.from_atoms(torch.eye(3), coder=OMP(sparsity=1))
+    >>> layer.encode(torch.tensor([[0.5, -2.0, 0.0]])).to_dense()
+    tensor([[ 0., -2.,  0.]])
+
+    Args:
+        n_features: The length of a row.
+        n_atoms: The number of atoms; by default twice ``n_features``, from 16 to 1,024.
+        coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
+        generator: The source of the random start; torch's own by default.
+    """
+
+    def __init__(
+        self,
+        n_features: int,
+        n_atoms: int | None = None,
+        coder: Coder | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        n_features = checks.whole("n_features", n_features)
+        n_atoms = min(max(2 * n_features, 16), 1024) if n_atoms is None else n_atoms
+        shape = checks.whole("n_atoms", n_atoms), n_features
+        if n_atoms * n_features > MAX_NUMBERS:
+            raise ValueError(
+                f"n_atoms={n_atoms} of {n_features} features is over {MAX_NUMBERS:,} numbers"
+            )
+        self._adopt(unit_rows(torch.randn(shape, generator=generator)), coder)
+        self._random_start = self.weight.detach()[-1].clone()
+
+    @classmethod
+    def from_atoms(cls, atoms: Any, coder: Coder | None = None) -> DictionaryLayer:
+        """A layer with a normalised copy of these rows, of their float type and on their device."""
+        atoms = as_tensor(atoms).detach()
+        if atoms.ndim != 2 or not atoms.numel():
+            raise ValueError(
+                f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}"
+            )
+        atoms = atoms if atoms.is_floating_point() else atoms.float()
+        require_finite(atoms, what="atom")
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer._adopt(unit_rows(atoms).contiguous(), coder)
+        return layer
+
+    def _adopt(self, atoms: Tensor, coder: Coder | None) -> None:
+        self.n_atoms, self.n_features = atoms.shape
+        self.coder = coder or OMP(sparsity=default_sparsity(self.n_features, self.n_atoms))
+        if not callable(self.coder) or isinstance(self.coder, type):
+            raise TypeError(f"coder must be an object such as OMP(sparsity=8), got {coder!r}")
+        if check := getattr(self.coder, "check", None):
+            check(self.n_features, self.n_atoms)
+        self.weight = nn.Parameter(atoms)
+        self._random_start = torch.full((self.n_features,), math.nan)
+
+    @property
+    def atoms(self) -> Tensor:
+        """``weight`` with unit rows, whatever an optimiser has done to it."""
+        return unit_rows(self.weight)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the atoms are still the random ones that the layer was made with."""
+        return torch.equal(self.weight.detach()[-1].cpu().float(), self._random_start.float())
+
+    @torch.no_grad()
+    def set_atoms(self, atoms: Tensor) -> None:
+        self.weight.copy_(unit_rows(atoms))
+
+    @torch.no_grad()
+    def renormalise(self) -> None:
+        """Undo an optimiser's drift in length, which would slowly lower its effective rate."""
+        self.weight.div_(self.weight.norm(dim=1, keepdim=True).clamp_min_(1e-6))
+
+    def forward(self, x: Any, mask: Any = None) -> Tensor:
+        """Dense codes, differentiable in the atoms and in ``x``. ``mask`` is True if observed."""
+        return self.sparse(x, mask).to_dense()
+
+    @torch.no_grad()
+    def encode(self, x: Any, mask: Any = None) -> Codes:
+        """Compact codes, with no gradient."""
+        return self.sparse(x, mask)
+
+    def sparse(self, x: Any, mask: Any = None) -> Codes:
+        """Compact codes whose values carry gradients."""
+        x = x if isinstance(x, Tensor) else np.asarray(x)
+        if x.shape[-1:] != (self.n_features,):
+            raise ValueError(
+                f"expected rows of {self.n_features} features, got shape {tuple(x.shape)}"
+            )
+        if mask is not None:
+            mask = as_tensor(mask, torch.bool).to(self.weight.device)
+            if mask.shape not in (x.shape, x.shape[-1:]):
+                raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {tuple(x.shape)}")
+            mask = mask.expand(x.shape).reshape(-1, self.n_features)
+        rows = x.reshape(-1, self.n_features)
+        with torch.autocast(self.weight.device.type, enabled=False):
+            codes = Codes.collect(self._code_chunks(rows, mask), len(rows))
+        shape = (*x.shape[:-1], codes.values.shape[1])
+        values = codes.values.reshape(shape).to(self.weight.dtype)
+        return Codes(codes.indices.reshape(shape), values, self.n_atoms)
+
+    def _code_chunks(self, rows: Any, mask: Tensor | None) -> Iterator[Codes]:
+        atoms = unit_rows(self.weight.to(working_dtype(self.weight.dtype)))
+        step = max(_CHUNK_ELEMENTS // self.n_features, 4 * self.n_atoms)
+        for start in range(0, max(len(rows), 1), step):
+            x = as_tensor(rows[start : start + step]).to(atoms).contiguous()
+            seen = None if mask is None else mask[start : start + step].contiguous()
+            x = x if seen is None else torch.where(seen, x, 0)
+            require_finite(x, first_row=start)
+            yield code_with(self.coder, x, atoms, seen)
+
+    def decode(self, codes: Codes | Any) -> Tensor:
+        """The rows that dense or compact codes stand for."""
+        codes = codes if isinstance(codes, Codes) else as_tensor(codes).to(self.weight)
+        width = codes.n_atoms if isinstance(codes, Codes) else codes.shape[-1]
+        if width != self.n_atoms:
+            raise ValueError(f"the codes are for {width} atoms, but the layer has {self.n_atoms}")
+        return codes.decode(self.atoms) if isinstance(codes, Codes) else codes @ self.atoms
+
+    def extra_repr(self) -> str:
+        return f"n_features={self.n_features}, n_atoms={self.n_atoms}, coder={self.coder!r}"

@@ -1,0 +1,29 @@
+"""Starting a dictionary from rows of the data."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.labels import place_in_class
+from cdl_lightning.data.rows import Examples
+from cdl_lightning.dictionary.assignment import share_atoms
+
+
+def data_start(atoms: Tensor, rows: Examples, rng: np.random.Generator) -> Tensor:
+    """``atoms``, replaced by different rows as far as there are any.
+
+    The classes give equally many, as they will own equally many.
+    """
+    targets = rows.targets
+    sizes = np.bincount(targets[targets >= 0])
+    if 0 < len(sizes) <= len(atoms) <= sizes.sum():
+        quotas = np.append(share_atoms(len(atoms), sizes), 0)
+        chosen = np.flatnonzero(place_in_class(targets, rng)[0] < quotas[targets])
+    else:
+        chosen = rng.choice(len(rows), min(len(rows), len(atoms)), replace=False)
+    start = unit_rows(rows[chosen].load(atoms)[0])
+    start = torch.cat([start, atoms[len(start) :]])
+    return torch.where(start.any(1, keepdim=True), start, atoms)

@@ -1,0 +1,1 @@
+"""A trained model, its heads and its file."""

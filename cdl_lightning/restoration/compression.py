@@ -1,0 +1,87 @@
+"""Keeping only the best few coefficients of each block."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdl_lightning.coders import OMP
+from cdl_lightning.restoration.dictionary import given_atoms, learn_atoms
+from cdl_lightning.restoration.patches import Canvas, Patches
+from cdl_lightning.restoration.picture import Picture
+
+
+class Compressed(NamedTuple):
+    image: Any
+    """The approximation, in the input's units, shape and type."""
+    psnr: float
+    """In dB. The peak is the range of 8- and 16-bit integers, or else of the input's values."""
+    share: float
+    """Non-zero coefficients for each value of the input. The dictionary is not counted."""
+
+
+@torch.no_grad()
+def compress(
+    image: Any,
+    sparsity: int = 8,
+    *,
+    dictionary: Any = None,
+    patch: int | None = None,
+    signal: bool = False,
+    progress: bool | None = None,
+) -> Compressed:
+    """Approximate each block by ``sparsity`` atoms, its mean among them. This is no file format.
+
+    Args:
+        image: As for ``denoise``.
+        sparsity: The coefficients kept for each block of each channel.
+        dictionary: As for ``denoise``. By default one is learned from the input.
+        patch: A block's side (8), or its length in a signal (64).
+        signal: Read a 2-D array as (length, channels).
+        progress: Whether to show a bar; by default only for input of several tiles.
+    """
+    picture, coder = Picture(image, signal), OMP(sparsity)
+    picture.low = 0.0  # A shift would change which coefficients are the largest.
+    atoms, shape = given_atoms(dictionary, picture, patch)
+    if sparsity > math.prod(shape):
+        raise ValueError(
+            f"sparsity={sparsity} cannot exceed the {math.prod(shape)} values of a block"
+        )
+    if atoms is None:
+        atoms = learn_atoms(picture, shape, OMP(max(1, min(sparsity - 1, 12))), n_iter=6)
+    # Patch dictionaries are usually learned without the mean, so a flat atom is always on offer.
+    found, kept = torch.cat([torch.full_like(atoms[:1], atoms.shape[1] ** -0.5), atoms]), []
+
+    def approximate(plane: Tensor) -> Tensor:
+        grid = Patches(plane.shape, shape)
+        canvas, corners = Canvas(grid), grid.corners(stride=max(shape))
+        codes = coder(grid.cut(plane, corners), found)
+        kept.append(int(codes.values.count_nonzero()))
+        canvas.add(codes.decode(found), corners)
+        return canvas.mean()
+
+    def restore(planes: Tensor, _: object) -> Tensor:
+        return torch.stack([approximate(plane) for plane in planes])
+
+    result = picture.map_tiles(restore, 0, "compressing", progress, multiple=max(shape))
+    return Compressed(
+        result, _psnr(picture, Picture(result, signal)), sum(kept) / picture.values.size
+    )
+
+
+def _psnr(original: Picture, approximation: Picture) -> float:
+    a, b = original.values, approximation.values
+    columns = [
+        slice(start, start + 2**20 // len(a) + 1)
+        for start in range(0, a.shape[1], 2**20 // len(a) + 1)
+    ]
+    error = (
+        sum(float(np.square(a[:, part].astype(float) - b[:, part]).sum()) for part in columns)
+        / a.size
+    )
+    peak = 256**a.itemsize - 1 if a.dtype.kind != "f" and a.itemsize <= 2 else original.span
+    return 10 * math.log10(peak**2 / error) if error else math.inf

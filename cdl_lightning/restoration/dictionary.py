@@ -1,0 +1,99 @@
+"""The atoms that patches are coded on: learned from the input, fixed, or saved."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.coders import Coder
+from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.rows import Examples
+from cdl_lightning.dictionary import bases
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.refinement import Refinement, mini_batch_size, refine
+from cdl_lightning.model import storage
+from cdl_lightning.model.model import Model
+from cdl_lightning.restoration.patches import Shape
+from cdl_lightning.restoration.picture import Picture
+
+_TRAINING_PATCHES = 40_000
+
+
+def centred(patches: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Patches less the mean of their known values, zero where hidden; and those means."""
+    if mask is None:
+        means = patches.mean(-1, keepdim=True)
+        return patches - means, means
+    means = torch.where(mask, patches, 0).sum(-1, keepdim=True) / mask.sum(
+        -1, keepdim=True
+    ).clamp_min(1)
+    return torch.where(mask, patches - means, 0), means
+
+
+def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Tensor | None, Shape]:
+    """The atoms that ``dictionary`` stands for (None: to be learned), and their patch's shape."""
+    patch = picture.patch_shape(side)
+    if dictionary is None:
+        return None, patch
+    if isinstance(dictionary, str) and set(dictionary.lower().split("+")) <= set(bases.named.NAMES):
+        patches = centred(*picture.sample(patch, _TRAINING_PATCHES))[0].flatten(0, 1)
+        return bases.by_name(dictionary, patch[1] if patch[0] == 1 else patch, patches), patch
+    if isinstance(dictionary, str | os.PathLike):
+        if not os.path.exists(dictionary):
+            raise ValueError(
+                f"{dictionary} is neither a model file nor a basis ({', '.join(bases.named.NAMES)})"
+            )
+        dictionary = storage.load(dictionary)
+    dictionary = getattr(dictionary, "model_", dictionary)
+    if isinstance(dictionary, Model):
+        steps = dictionary.preprocessor.steps
+        if steps.edges or steps.whiten or steps.constant or steps.scale == "columns":
+            raise ValueError(
+                f"the model's atoms are not patches ({steps}): train it with --task reconstruct"
+            )
+    atoms = (
+        DictionaryLayer.from_atoms(getattr(dictionary, "atoms", dictionary))
+        .atoms.detach()
+        .cpu()
+        .float()
+    )
+    size = atoms.shape[1]
+    patch = (1, size) if picture.signal else (math.isqrt(size), math.isqrt(size))
+    if math.prod(patch) != size:
+        raise ValueError(f"atoms of {size} values are not square grey patches")
+    if any(p > n for p, n in zip(patch, picture.values.shape, strict=False)):
+        raise ValueError(
+            f"the input is smaller than the dictionary's patches of {patch[0]}x{patch[1]}"
+        )
+    return atoms, patch
+
+
+def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Tensor:
+    """K-SVD on the input's own mean-free patches, from an overcomplete DCT.
+
+    Where there are too few patches to learn from, the DCT stays as it is.
+    """
+    sides = [side for side in patch if side > 1] or [1]
+    atoms = bases.dct(sides, math.prod(sides) * 4)
+    patches, mask = picture.sample(patch, _TRAINING_PATCHES)
+    rows = centred(patches, mask)[0]
+    rows = (
+        rows.flatten(0, 1)
+        if mask is None
+        else rows.masked_fill(~mask, torch.nan)[mask.float().mean(2) > 0.1]
+    )
+    if len(rows) < 8 * len(atoms):
+        return atoms
+    examples = Examples(rows.numpy(), np.zeros(len(rows), int), np.arange(len(rows)))
+    examples = examples.through(Preprocessor(Preprocessing(), rows.shape[1]))
+    settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), refill=False)
+    *_, (learned, _) = refine(
+        atoms[1:], coder, [(torch.arange(len(atoms) - 1), examples)], settings
+    )
+    return torch.cat([atoms[:1], unit_rows(learned)])

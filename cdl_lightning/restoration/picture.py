@@ -1,0 +1,172 @@
+"""A user's image or signal: its channels, its units, and its tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.progress import bar
+from cdl_lightning.restoration.patches import Shape
+
+Region = tuple[slice, slice]
+_TILE_SIDE = 512
+# Brightness and two colour differences. It is orthonormal, so noise keeps its level.
+_OPPONENT = torch.nn.functional.normalize(
+    torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float32)
+)
+
+
+class Picture:
+    """``values`` is (height, width, channels) without alpha; a signal has height 1.
+
+    Planes are handed out as float32, shifted and scaled into [0, 1], so units do not matter.
+    """
+
+    def __init__(self, data: Any, signal: bool = False, seen: Any = None) -> None:
+        self._tensor = data if isinstance(data, Tensor) else None
+        self.array = array = (
+            data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
+        )
+        if array.dtype.kind not in "iuf" or not array.size:
+            raise ValueError(
+                f"expected an array of numbers, got {array.dtype} of shape {array.shape}"
+            )
+        self.signal = signal or array.ndim == 1
+        if array.ndim not in ((1, 2) if self.signal else (2, 3)) or array.shape[2:] > (4,):
+            raise ValueError(
+                "expected (length,), (height, width) or (height, width, 1 to 4 channels), "
+                f"got shape {array.shape}"
+            )
+        self.values = self._view(array)
+        self.seen = None if seen is None else self._mask(seen)
+        known = True if self.seen is None else self.seen
+        first = self.values[np.unravel_index(np.argmax(known), self.values.shape)]
+        self.low, self.high = (
+            float(f(self.values, where=known, initial=first)) for f in (np.min, np.max)
+        )
+        if not math.isfinite(self.high - self.low):
+            place = np.argwhere(~np.isfinite(self.values) & known)[0, int(self.signal) : 2]
+            raise ValueError(f"the value at {place.tolist()} is not finite; inpaint can fill it in")
+        self.span = self.high - self.low or 1.0
+
+    def _view(self, array: ndarray) -> ndarray:
+        if self.signal:
+            return array.reshape(1, len(array), -1)
+        channels = np.atleast_3d(array)
+        return channels[:, :, :-1] if channels.shape[2] in (2, 4) else channels
+
+    def _mask(self, seen: Any) -> ndarray:
+        mask = np.asarray(seen.cpu() if isinstance(seen, Tensor) else seen)
+        size = self.array.shape[: 1 if self.signal else 2]
+        if mask.shape not in (size, self.array.shape):
+            raise ValueError(
+                f"the mask has shape {mask.shape}, but the input has {size}: they must match"
+            )
+        mask = self._view(mask != 0)
+        if not mask.any((0, 1)).all():
+            raise ValueError(
+                "the mask hides everything: it must be True (white) where values are known"
+            )
+        return np.broadcast_to(mask, self.values.shape)
+
+    def patch_shape(self, side: int | None) -> Shape:
+        side = checks.whole("patch", side or (64 if self.signal else 8), least=2)
+        height, width = self.values.shape[:2]
+        if min(side, height) * min(side, width) > 1024:
+            raise ValueError(f"patch={side} is too large: a patch may hold up to 1,024 values")
+        return min(side, height), min(side, width)
+
+    def _scaled(self, values: ndarray, mix: bool) -> Tensor:
+        """Channels last in, channels first out."""
+        scaled = torch.from_numpy(
+            ((values.astype(np.float64) - self.low) / self.span).astype(np.float32)
+        )
+        return (scaled @ _OPPONENT.T if mix else scaled).movedim(-1, 0).contiguous()
+
+    @property
+    def _mixes(self) -> bool:
+        """Channels can be mixed only where they are known together."""
+        return (
+            not self.signal
+            and self.values.shape[2] == 3
+            and (self.seen is None or not self.seen.strides[2])
+        )
+
+    def sample(self, patch: Shape, most: int) -> tuple[Tensor, Tensor | None]:
+        """Random patches, (channels, patches, values), and their mask."""
+        room = [n - p + 1 for n, p in zip(self.values.shape, patch, strict=False)]
+        most = min(most // self.values.shape[2], math.prod(room))
+        where = np.unravel_index(
+            np.random.default_rng(0).choice(math.prod(room), most, replace=False), room
+        )
+
+        def take(array: ndarray) -> ndarray:
+            return (
+                sliding_window_view(array, patch, (0, 1))[where]
+                .reshape(most, array.shape[2], -1)
+                .swapaxes(1, 2)
+            )  # type: ignore[call-overload]
+
+        mask = (
+            None
+            if self.seen is None
+            else torch.from_numpy(take(self.seen)).movedim(-1, 0).contiguous()
+        )
+        return self._scaled(take(self.values), self._mixes), mask
+
+    def map_tiles(
+        self,
+        restore: Callable[[Tensor, Tensor | None], Tensor],
+        margin: int,
+        stage: str,
+        progress: bool | None,
+        multiple: int = 1,
+    ) -> Any:
+        """A copy of the input in which ``restore(planes, mask)`` has replaced each tile."""
+        result = np.array(self.array, order="C")
+        target, (height, width) = self._view(result), self.values.shape[:2]
+        side = _TILE_SIDE**2 // 2 if self.signal else _TILE_SIDE
+        tiles = list(
+            itertools.product(_spans(height, side, multiple), _spans(width, side, multiple))
+        )
+        for inner in bar(tiles, stage, len(tiles) > 1 if progress is None else progress):
+            outer = tuple(slice(max(0, s.start - margin), s.stop + margin) for s in inner)
+            crop = tuple(
+                slice(s.start - o.start, s.stop - o.start)
+                for s, o in zip(inner, outer, strict=True)
+            )
+            mask = (
+                None
+                if self.seen is None
+                else torch.from_numpy(self.seen[outer].copy()).movedim(-1, 0)
+            )
+            planes = restore(self._scaled(self.values[outer], self._mixes), mask).movedim(0, -1)[
+                crop
+            ]
+            values = (
+                planes @ _OPPONENT if self._mixes else planes
+            ).double().numpy() * self.span + self.low
+            if self.seen is not None:
+                values = np.where(
+                    self.seen[inner], self.values[inner], values.clip(self.low, self.high)
+                )
+            if result.dtype.kind != "f":
+                values = values.round().clip(np.iinfo(result.dtype).min, np.iinfo(result.dtype).max)
+            target[inner] = values
+        return result if self._tensor is None else torch.from_numpy(result).to(self._tensor.device)
+
+
+def _spans(size: int, side: int, multiple: int) -> list[slice]:
+    """Nearly equal parts of about ``side``, which start at multiples of ``multiple``."""
+    n_parts = max(1, round(size / side))
+    starts = [size * i // n_parts // multiple * multiple for i in range(n_parts)]
+    return [slice(a, b) for a, b in itertools.pairwise([*starts, size])]

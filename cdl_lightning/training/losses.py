@@ -1,0 +1,70 @@
+"""The losses of pretraining."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows, working_dtype
+
+# Sparse products beat a dense one when codes use less than this share of the atoms.
+_SPARSE_BELOW = 1 / 64
+
+
+def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
+    """NT-Xent: the mean over all views i of ``-log softmax_k(cos(i, k) / temperature)[j]``.
+
+    Row i of ``z1`` and of ``z2`` are two views of one sample; j is the other view of i, and k
+    runs over every view but i. An all-zero code has cosine 0 with everything, and no gradient.
+
+    >>> round(float(nt_xent(torch.eye(2), torch.eye(2), temperature=1.0)), 4)
+    0.5514
+    """
+    if z1.ndim != 2 or z1.shape != z2.shape:
+        shapes = f"{tuple(z1.shape)} and {tuple(z2.shape)}"
+        raise ValueError(f"z1 and z2 must be matrices of one shape, got {shapes}")
+    if len(z1) < 2:
+        raise ValueError(f"NT-Xent needs at least 2 rows to contrast, got {len(z1)}")
+    temperature = checks.positive("temperature", temperature)
+    with torch.autocast(z1.device.type, enabled=False):
+        views = unit_rows(torch.cat([z1, z2]).to(working_dtype(z1.dtype)))
+        return contrast(views @ views.T, temperature)
+
+
+def contrast(cosines: Tensor, temperature: float, first: int = 0) -> Tensor:
+    """NT-Xent from the cosines of 2K views (rows) with all candidates (columns).
+
+    The views themselves are the columns from ``first`` on; a view's partner is K rows away.
+    """
+    own = torch.arange(len(cosines), device=cosines.device) + first
+    logits = cosines / temperature
+    logits.diagonal(first).fill_(-torch.inf)
+    return torch.nn.functional.cross_entropy(logits, own.roll(len(own) // 2))
+
+
+def unit_codes(codes: Codes) -> Codes:
+    values = unit_rows(codes.values.to(working_dtype(codes.values.dtype)))
+    return Codes(codes.indices, values, codes.n_atoms)
+
+
+def inner_products(a: Codes, b: Codes) -> Tensor:
+    """Every code of ``a`` with every code of ``b``."""
+    if a.values.shape[1] < _SPARSE_BELOW * a.n_atoms:
+        columns = b.values.new_zeros(b.n_atoms, len(b)).scatter_add_(0, b.indices.T, b.values.T)
+        return a.decode(columns)
+    return a.to_dense() @ b.to_dense().T
+
+
+def reconstruction_loss(x: Tensor, mask: Tensor | None, codes: Codes, atoms: Tensor) -> Tensor:
+    """The mean over the rows of ``||x - z D||^2 / ||x||^2``, on the visible entries.
+
+    At a least-squares code the gradient through z vanishes, so z is held fixed and none is solved.
+    """
+    x = x.to(working_dtype(atoms.dtype))
+    left = x - Codes(codes.indices, codes.values.detach(), codes.n_atoms).decode(atoms.to(x))
+    if mask is not None:
+        x, left = x * mask, left * mask
+    energy = x.square().sum(1)
+    return (left.square().sum(1) * torch.where(energy > 0, 1 / energy, 0)).mean()

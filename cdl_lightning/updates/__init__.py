@@ -1,1 +1,0 @@
-"""Dictionary updates, as plain functions that need no Trainer."""

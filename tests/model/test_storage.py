@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import cdl_lightning as cdl
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.model import storage
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def model(coder=None):
+    return cdl.Model(cdl.DictionaryLayer(4, 6, coder), Preprocessor(cdl.Preprocessing(), 4))
+
+
+@pytest.mark.parametrize("name", ["classifier", "detector", "edges"])
+def test_files_of_format_1_still_give_their_answers(name):
+    """These files were saved by the first release. Never regenerate them."""
+    saved, answers = (
+        cdl.load(FIXTURES / f"v1-{name}.safetensors"),
+        np.load(FIXTURES / "v1-answers.npz"),
+    )
+    rows = answers[f"{name}_rows"]
+    values = saved.anomaly_score(rows) if name == "detector" else saved.predict_proba(rows)
+    np.testing.assert_allclose(values, answers[f"{name}_values"], atol=1e-6)
+    np.testing.assert_array_equal(saved.predict(rows), answers[f"{name}_labels"])
+
+
+@pytest.mark.parametrize(
+    "coder", [cdl.OMP(2, 0.1), cdl.MatchingPursuit(3), cdl.Lasso(0.2, True), cdl.BasisPursuit()]
+)
+def test_coders_survive_the_file(coder):
+    original, x = model(coder), torch.randn(5, 4)
+    cdl.save(original, "m.safetensors")
+    assert cdl.load("m.safetensors").layer.coder == coder
+    assert torch.equal(cdl.load("m.safetensors").encode(x).values, original.encode(x).values)
+
+
+def test_a_coder_of_one_s_own_is_never_imported():
+    def project(x, atoms, mask):
+        return x @ atoms.T
+
+    cdl.save(model(project), "m.safetensors")
+    with pytest.raises(ValueError, match=r"coder project.*coder=\.\.\."):
+        cdl.load("m.safetensors")
+    assert cdl.load("m.safetensors", coder=project).encode(torch.randn(1, 4)).values.shape == (1, 6)
+
+
+def test_a_failed_write_leaves_the_old_file(monkeypatch):
+    cdl.save(model(), "m.safetensors")
+    old = Path("m.safetensors").read_bytes()
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cdl.save(model(), "m.safetensors")
+    assert [path.read_bytes() for path in Path().iterdir()] == [old]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("cut", "cut off"),
+        ("pickle", "not a model file"),
+        ("foreign", "not a cdl_lightning model"),
+        ("newer", "version 2.*upgrade"),
+        ("no atoms", "damaged"),
+        ("wrong atoms", "do not match"),
+    ],
+)
+def test_bad_files_are_named(damage, message):
+    path, fields = Path("m.safetensors"), json.loads(storage.describe(model())[0])
+    fields["format_version"] += damage == "newer"
+    tensors = {
+        "other" if damage == "no atoms" else "atoms": torch.ones(
+            6, 5 if damage == "wrong atoms" else 4
+        )
+    }
+    safetensors.torch.save_file(
+        tensors, path, None if damage == "foreign" else {"cdl_lightning": json.dumps(fields)}
+    )
+    if damage == "cut":
+        path.write_bytes(path.read_bytes()[:-9])
+    if damage == "pickle":
+        torch.save(tensors, path)
+    with pytest.raises(ValueError, match=f"m.safetensors.*{message}"):
+        cdl.load(path)
