@@ -28,7 +28,7 @@ _EXPORTS = {
     "data.preprocessing": "Preprocessing",
     "model.storage": "load save",
     "training.stages.assignment": "AtomAssignment",
-    "training.callbacks.monitor": "DictionaryMonitor",
+    "training.stages.monitor": "DictionaryMonitor",
     "training.stages.refinement": "KSVDRefinement",
     "training.datamodule": "VectorDataModule",
     "training.module": "SimCDL",
@@ -77,11 +77,11 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.restoration.denoising import denoise
     from cdl_lightning.restoration.inpainting import inpaint
     from cdl_lightning.tasks.recipe import Recipe
-    from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
     from cdl_lightning.training.datamodule import VectorDataModule
     from cdl_lightning.training.losses import nt_xent
     from cdl_lightning.training.module import SimCDL
     from cdl_lightning.training.negatives import MemoryBank, MomentumQueue
     from cdl_lightning.training.stages.assignment import AtomAssignment
+    from cdl_lightning.training.stages.monitor import DictionaryMonitor
     from cdl_lightning.training.stages.refinement import KSVDRefinement
     from cdl_lightning.training.views import Blur, Compose, Cutout, Noise, Rotation

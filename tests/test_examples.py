@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import cdl_lightning as cdl
 
@@ -17,16 +18,24 @@ def test_config(command, config):
     printed = command("fit", "--config", config)
     assert "runs/digits/model.safetensors" in printed and "tensorboard --logdir" in printed
     assert cdl.load("runs/digits").summary["held_out"]["value"] >= 0.97
+    given, saved = (
+        yaml.safe_load(Path(p).read_text()) for p in (config, "runs/digits/config.yaml")
+    )
+    assert saved["data"]["augment"] is None or (
+        [step["class_path"] for step in saved["data"]["augment"]]
+        == [step["class_path"] for step in given["data"]["augment"]]
+    )
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*.py")), ids=lambda p: p.name)
 def test_script(monkeypatch, script):
     arguments, result = {
+        "train_encoder.py": (["--steps", "5", "--seeds", "1"], "encoder/**/model.safetensors"),
         "train_digits.py": ([], "model.safetensors"),
         "restoration_pictures.py": (["--side", "40"], "compression.png"),
     }[script.name]
     monkeypatch.setattr(sys, "argv", [script.name, *arguments])
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
     assert len(list(Path().rglob(result))) == 1
 
 

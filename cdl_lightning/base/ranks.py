@@ -1,11 +1,14 @@
-"""The processes of a run, as the stages after pretraining see them."""
+"""The processes of a run."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,21 @@ class Ranks:
     def first(self, tensor: Tensor) -> Tensor:
         """Rank 0's ``tensor``, on every rank."""
         return self.sum(tensor if self.index == 0 else torch.zeros_like(tensor))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, in order. Gradients flow back to the rank that made them."""
+        if self.size == 1:
+            return rows
+        from torch.distributed.nn import all_gather
+
+        return torch.cat(all_gather(rows.contiguous()))
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's ``value``, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
 
 
 ALONE = Ranks()

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+_GLOBAL_STREAM = threading.RLock()
 
 
 def numpy_stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -17,3 +22,15 @@ def torch_stream(
 ) -> torch.Generator:
     state = numpy_stream(seed, purpose, *position).integers(2**63)
     return torch.Generator(device).manual_seed(int(state))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
+    """For users' code, which draws from torch's global stream: it is seeded, and then put back."""
+    device = torch.device(device)
+    gpus = [device] if device.type == "cuda" else []
+    with _GLOBAL_STREAM, torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
         )
 
 
-def refuse_infinity(raw: Tensor, first_row: int = 0, columns: list[str] | None = None) -> None:
+def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | None = None) -> None:
     """In raw rows NaN is a missing entry, but infinity, or nearly that, is a mistake."""
     if not raw.numel() or float(raw.abs().amax()) <= LARGEST_VALUE:
         return

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from cdl_lightning.base.files import atomic
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
 from cdl_lightning.cli.sheets import as_text, sheet
-from cdl_lightning.data import readers as io
+from cdl_lightning.data import readers
 from cdl_lightning.model import storage
+from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
 
 Columns = list[tuple[str, Any]]
@@ -27,13 +29,13 @@ _BLOCK_CELLS = 2**19
 
 def predict(options: Namespace) -> None:
     model = storage.load(options.model)
-    if model.groups is None:
+    if model.head is None:
         raise ValueError(
             f"{options.model} was trained for '{model.task}' and makes no predictions: use "
             "cdl encode, or train with --data.label or --task detect"
         )
-    answer = _verdicts if model.task == "detect" else _labels
-    width = model.preprocessor.n_inputs if model.classes is None else len(model.classes)
+    answer = _verdicts if isinstance(model.head, Detector) else _labels
+    width = model.schema.n_features if model.classes is None else len(model.classes)
     _write_table(model, options, lambda rows: answer(model, rows, options.details), width)
 
 
@@ -53,11 +55,11 @@ def _labels(model: Model, rows: ndarray, details: bool) -> Columns:
 def _verdicts(model: Model, rows: ndarray, details: bool) -> Columns:
     scores = model.anomaly_score(rows)
     columns = [
-        ("label", np.where(scores > model.threshold, "anomaly", "normal")),
+        ("label", np.where(scores > model.require(Detector).threshold, "anomaly", "normal")),
         ("score", _printed(scores)),
     ]
     if details:
-        names = model.columns or range(1, rows.shape[1] + 1)
+        names = model.schema.columns or range(1, rows.shape[1] + 1)
         columns += [
             (f"share_{n}", _printed(s))
             for n, s in zip(names, model.feature_shares(rows).T, strict=True)
@@ -104,7 +106,7 @@ def _write_table(
         for block in _blocks(model, options, max(1, _BLOCK_CELLS // width)):
             names, columns = zip(*answer(block.rows), strict=True)
             if not done:
-                id_name = block.id_column or "row"
+                id_name = block.schema.id_column or "row"
                 write([map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names])])
             ids = block.ids or range(done + 1, done + len(block.rows) + 1)
             lines = zip(map(as_text, ids), *columns, strict=True)
@@ -142,31 +144,31 @@ def _write_sparse(model: Model, options: Namespace) -> None:
             name: np.memmap(Path(folder, name), kind, "r")[1:] for name, kind in kinds.items()
         }
         with draft.open("wb") as file:
-            np.savez(file, format=b"csr", shape=(n_rows, model.layer.n_atoms), **arrays)
+            np.savez(file, format=b"csr", shape=(n_rows, len(model.dictionary.weight)), **arrays)
     print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
 
 
-def _blocks(model: Model, options: Namespace, most: int) -> Iterator[io.Dataset]:
+def _blocks(model: Model, options: Namespace, most: int) -> Iterator[readers.Block]:
     """The new rows, checked against the model."""
-    data, out, prep = options.data, options.out, model.preprocessor
+    data, out, schema = options.data, options.out, model.schema
     if out and out.exists() and Path(data).exists() and out.samefile(data):
         raise ValueError(f"--out {out} is the input file; choose another name")
-    layout = io.Layout(
+    layout = readers.Layout(
         **{
             name: getattr(options, name) for name in ("id", "key", "samples", "decimal", "encoding")
         },
         header=None if options.header is None else options.header == "true",
-        image_shape=prep.image_shape,
-        columns=model.columns,
-        n_features=prep.n_inputs,
-        known_id=model.id_column,
+        image_shape=schema.image_shape,
+        columns=schema.columns,
+        n_features=schema.n_features,
+        known_id=schema.id_column,
     )
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
-        for block in io.stream(data, layout):
-            if block.rows.shape[1] != prep.n_inputs:
+        for block in readers.stream(data, layout):
+            if block.rows.shape[1] != schema.n_features:
                 raise ValueError(
-                    f"{data} has {block.rows.shape[1]} features; the model needs {prep.n_inputs}"
+                    f"{data} has {block.rows.shape[1]} features; the model has {schema.n_features}"
                 )
             try:
                 refuse_infinity(as_tensor(block.rows).double(), done)
@@ -174,9 +176,7 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[io.Dataset]
                 raise ValueError(f"{data}: {error}") from None
             for start in range(0, len(block.rows), most):
                 part = slice(start, start + most)
-                yield io.Dataset(
-                    block.rows[part], ids=block.ids and block.ids[part], id_column=block.id_column
-                )
+                yield replace(block, rows=block.rows[part], ids=block.ids and block.ids[part])
             done += len(block.rows)
             progress.update(len(block.rows))
     if not done:

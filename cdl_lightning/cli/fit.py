@@ -20,19 +20,19 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from cdl_lightning.base.files import atomic
-from cdl_lightning.model.model import Task
+from cdl_lightning.base import checks
+from cdl_lightning.base.files import atomic, is_url
+from cdl_lightning.cli.quiet import quiet_lightning
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score
-from cdl_lightning.tasks.recipe import Recipe
-from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
+from cdl_lightning.tasks.recipe import TASKS, Recipe
+from cdl_lightning.training.callbacks.checkpoints import LAST, RunCheckpoints, writes_files
+from cdl_lightning.training.callbacks.keeper import FitKeeper
 from cdl_lightning.training.callbacks.progress import PretrainingBar
-from cdl_lightning.training.callbacks.saving import LAST, RunCheckpoints
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
-from cdl_lightning.training.quiet import quiet_lightning
-from cdl_lightning.training.stages.stage import writes_files
+from cdl_lightning.training.stages.monitor import DictionaryMonitor
 
 CONFIG_FILE = "config.yaml"
 _LENGTH_SETTINGS = (
@@ -86,7 +86,9 @@ class FitCLI(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
-            "--task", type=Task | None, help="By default classify with labels, else features."
+            "--task",
+            type=str | None,
+            help=f"{', '.join(TASKS)}. By default classify with labels, else features.",
         )
         parser.add_argument(
             "--out", type=str | None, help="The run's folder; by default a new one in runs/."
@@ -96,14 +98,16 @@ class FitCLI(LightningCLI):
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y"})
         parser.add_class_arguments(Recipe, "model", skip={"task"})
         parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({"trainer.devices": 1})  # More would change the global batch.
 
     def instantiate_classes(self) -> None:
         if self.config.data.path is None:
             raise ValueError("give the training file with --data.path, or a config with --config")
+        checks.one_of("task", self.config.task, None, *TASKS)
         self.out = self._choose_folder()
         self.config_init = parts = self.parser.instantiate(self.config)
         recipe, chosen = replace(parts.model, task=self.config.task), parts.trainer
-        say(describe_data(parts.data), flush=True)
+        say(describe_data(parts.data.dataset), flush=True)
         own_length = chosen.max_epochs is not None or chosen.max_steps != -1
         if own_length:
             recipe.steps = max(chosen.max_epochs or 0, chosen.max_steps)
@@ -112,7 +116,7 @@ class FitCLI(LightningCLI):
             parts.data, show_progress=progress and bool(rank_zero_only(lambda: True)())
         )
         self.model, self.datamodule = run.module, run.data
-        say(describe_choices(run.module.given), flush=True)
+        say(describe_choices(run.module.goal.task, run.module.goal.chosen), flush=True)
         settings = {
             name: value
             for name, value in run.trainer_settings().items()
@@ -131,9 +135,8 @@ class FitCLI(LightningCLI):
             DictionaryMonitor(),
             _ConfigWriter(self.out / CONFIG_FILE, self._config_text()),
         ]
-        callbacks += [c for c in own if c] + [PretrainingBar()] * progress
+        callbacks += [c for c in own if c] + [PretrainingBar()] * progress + [FitKeeper(self.out)]
         callbacks += [RunCheckpoints(self.out)] * (chosen.enable_checkpointing is not False)
-        run.module.model_file = self.out / MODEL_FILE
         self.trainer = self.instantiate_trainer(
             **settings, callbacks=callbacks, default_root_dir=self.out
         )
@@ -146,6 +149,8 @@ class FitCLI(LightningCLI):
             stem = Path(str(config.data.path).removeprefix("sklearn:")).resolve().name.split(".")[0]
             names = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
             return next(folder for folder in names if not folder.exists())
+        if is_url(config.out or config.ckpt_path):
+            raise ValueError("--out and --ckpt_path are local paths; copy the run afterwards")
         out = Path(config.out or Path(config.ckpt_path).parent)
         if out.is_file():
             raise ValueError(f"--out {out} is a file; give a folder for the run")
@@ -167,7 +172,7 @@ class FitCLI(LightningCLI):
             ):
                 config.data.label = os.path.abspath(config.data.label)
             config.data.path = os.path.abspath(config.data.path)
-        return self.parser.dump(config, skip_none=False)
+        return self.parser.dump(config, skip_unset=False)
 
     def fit_and_report(self) -> None:
         out, is_new = self.out, not self.out.exists()
@@ -185,7 +190,7 @@ class FitCLI(LightningCLI):
         if not self.trainer.is_global_zero or not writes_files(self.trainer):
             return
         write_report(self.model.model, out / REPORT_FILE, self.datamodule, self.model.curves)
-        command = "encode" if self.model.model.groups is None else "predict"
+        command = "encode" if self.model.model.head is None else "predict"
         print(f"\n{describe_score(self.model.model.summary)}")
         print(f"Model        {out / MODEL_FILE}\nReport       {out / REPORT_FILE}")
         if isinstance(self.trainer.logger, TensorBoardLogger):

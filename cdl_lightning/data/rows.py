@@ -1,9 +1,9 @@
-"""A set of rows that may be larger than memory, handed out preprocessed."""
+"""A selection of rows that may be larger than memory, handed out raw or preprocessed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.data.labels import stratified
+from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
 
 # Rows are preprocessed once and kept while they hold no more numbers than this.
@@ -20,19 +20,24 @@ _CACHE_ELEMENTS = 2**25
 _CHUNK_ELEMENTS = 2**21
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 20_000, 2**24
 
-Rows = tuple[Tensor, Tensor | None]
+Masked = tuple[Tensor, Tensor | None]
 
 
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """The rows ``index`` of ``source``. Methods take positions within that selection."""
+class Rows:
+    """The rows ``index`` of ``source``. No method changes a selection: each makes a new one.
 
-    source: Any
-    """An array, a memory map, or anything else with a shape that an index array can read."""
-    all_targets: ndarray
-    index: ndarray
-    preprocessor: Preprocessor | None = None
-    _cache: Rows | None = None
+    Args:
+        source: An array, a memory map, or anything else with a shape that an index array can read.
+        targets: The class number of each row of ``source``.
+    """
+
+    def __init__(self, source: Any, targets: ndarray | None = None) -> None:
+        self.source, self.index = source, row_numbers(len(source))
+        self.all_targets = (
+            np.full(len(source), UNLABELLED, np.int16) if targets is None else targets
+        )
+        self.preprocessor = Preprocessor((), source.shape[1])
+        self._cache: Masked | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -43,21 +48,26 @@ class Examples:
 
     @property
     def n_features(self) -> int:
-        return self.preprocessor.n_outputs if self.preprocessor else self.source.shape[1]
+        return self.preprocessor.n_outputs
 
-    def __getitem__(self, positions: ndarray | slice) -> Examples:
-        return replace(self, index=self.index[positions])
+    def __getitem__(self, positions: ndarray | slice) -> Rows:
+        """By position within this selection."""
+        return self.at(self.index[positions])
 
-    def labelled(self) -> Examples:
+    def at(self, index: ndarray) -> Rows:
+        """By number in the source."""
+        return self._with(index=index)
+
+    def labelled(self) -> Rows:
         known = self.all_targets[self.index] >= 0
         return self if known.all() else self[known]
 
-    def by_class(self) -> list[Examples]:
+    def by_class(self) -> list[Rows]:
         targets = self.all_targets[self.index]
         ends = np.cumsum(np.bincount(targets + 1))
         return [self[own] for own in np.split(np.argsort(targets, kind="stable"), ends)[1:-1]]
 
-    def sample(self, rng: np.random.Generator, most: int = _SAMPLE_ROWS) -> Examples:
+    def sample(self, rng: np.random.Generator, most: int = _SAMPLE_ROWS) -> Rows:
         """About ``most`` rows (fewer if they are wide), among them some of every class."""
         most = min(most, max(256, _SAMPLE_ELEMENTS // self.source.shape[1]))
         if len(self) <= most:
@@ -68,27 +78,30 @@ class Examples:
         least = max(2, most // (2 * (int(targets.max()) + 1)))
         return self[stratified(targets, most / len(self), rng, least)]
 
+    def chunks(self) -> Iterator[Rows]:
+        step = max(256, _CHUNK_ELEMENTS // self.source.shape[1])
+        return (self[start : start + step] for start in range(0, len(self), step))
+
+    def preprocessed(self, preprocessor: Preprocessor) -> Rows:
+        same = preprocessor is self.preprocessor
+        return self if same else self._with(preprocessor=preprocessor, _cache=None)
+
+    def cached(self) -> Rows:
+        """With the whole source preprocessed ahead, if it is small enough."""
+        if len(self.source) * self.n_features > _CACHE_ELEMENTS:
+            return self
+        chunks = self.at(row_numbers(len(self.source))).chunks()
+        return self._with(_cache=stack([chunk.load() for chunk in chunks]))
+
     def raw(self) -> Tensor:
+        """NaN where missing."""
         rows = as_tensor(self.source[self.index])
         small = rows.element_size() <= (4 if rows.is_floating_point() else 2)
         return rows.float() if small else rows.double()
 
-    def through(self, preprocessor: Preprocessor) -> Examples:
-        """The same selection, preprocessed."""
-        ready = replace(self, preprocessor=preprocessor, _cache=None)
-        if self.source.shape[0] * preprocessor.n_outputs > _CACHE_ELEMENTS:
-            return ready
-        everything = replace(ready, index=np.arange(self.source.shape[0]))
-        parts = [chunk.load() for chunk in everything.chunks()]
-        mask = None
-        if any(seen is not None for _, seen in parts):
-            mask = torch.cat([torch.ones_like(x).bool() if m is None else m for x, m in parts])
-        return replace(ready, _cache=(torch.cat([x for x, _ in parts]), mask))
-
-    def load(self, like: Tensor | None = None) -> Rows:
+    def load(self, like: Tensor | None = None) -> Masked:
         """The preprocessed rows and their mask, of ``like``'s float type and on its device."""
         if self._cache is None:
-            assert self.preprocessor is not None
             x, mask = self.preprocessor(self.raw())
         else:
             index = torch.from_numpy(self.index)
@@ -98,6 +111,17 @@ class Examples:
             return x, mask
         return x.to(like), None if mask is None else mask.to(like.device)
 
-    def chunks(self) -> Iterator[Examples]:
-        step = max(256, _CHUNK_ELEMENTS // self.source.shape[1])
-        return (self[start : start + step] for start in range(0, len(self), step))
+    def _with(self, **changes: Any) -> Rows:
+        rows = copy.copy(self)
+        vars(rows).update(changes)
+        return rows
+
+    def __deepcopy__(self, memo: dict) -> Rows:
+        return self
+
+
+def stack(parts: Sequence[Masked]) -> Masked:
+    mask = None
+    if any(seen is not None for _, seen in parts):
+        mask = torch.cat([torch.ones_like(x).bool() if m is None else m for x, m in parts])
+    return torch.cat([x for x, _ in parts]), mask

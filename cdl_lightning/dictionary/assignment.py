@@ -11,10 +11,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.coders import Coder, code_with
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.data.rows import Rows
 
 
-def count_usage(chunks: Iterable[Examples], atoms: Tensor, coder: Coder, n_classes: int) -> Tensor:
+def count_usage(chunks: Iterable[Rows], atoms: Tensor, coder: Coder, n_classes: int) -> Tensor:
     """How many labelled rows of each class use each atom: (classes, atoms)."""
     usage = torch.zeros(n_classes * len(atoms), dtype=torch.long)
     for rows in chunks:

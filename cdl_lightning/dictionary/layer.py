@@ -79,6 +79,8 @@ class DictionaryLayer(nn.Module):
         if check := getattr(self.coder, "check", None):
             check(self.n_features, self.n_atoms)
         self.weight = nn.Parameter(atoms)
+        self.entry = nn.Identity()
+        """Every method's rows pass through this, so a forward hook on it sees them all."""
         self._random_start = torch.full((self.n_features,), math.nan)
 
     @property
@@ -111,7 +113,7 @@ class DictionaryLayer(nn.Module):
 
     def sparse(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes whose values carry gradients."""
-        x = x if isinstance(x, Tensor) else np.asarray(x)
+        x = self.entry(x if isinstance(x, Tensor) else np.asarray(x))
         if x.shape[-1:] != (self.n_features,):
             raise ValueError(
                 f"expected rows of {self.n_features} features, got shape {tuple(x.shape)}"

@@ -16,7 +16,7 @@ from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.labels import row_numbers
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.ksvd import ksvd_step, refill
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.dictionary.residuals import residual
@@ -55,7 +55,7 @@ class Refinement:
 def refine(
     atoms: Tensor,
     coder: Coder,
-    groups: Sequence[tuple[Tensor, Examples]],
+    groups: Sequence[tuple[Tensor, Rows]],
     settings: Refinement,
     seed: int = 0,
     ranks: Ranks = ALONE,
@@ -84,7 +84,7 @@ def refine(
 class _Fit:
     """One group's rows, and what its atoms remember of earlier mini-batches."""
 
-    def __init__(self, rows: Examples, coder: Coder, settings: Refinement, ranks: Ranks) -> None:
+    def __init__(self, rows: Rows, coder: Coder, settings: Refinement, ranks: Ranks) -> None:
         self.rows, self.coder, self.settings, self.ranks = rows, coder, settings, ranks
         self.inertia, self.n_steps = torch.zeros(1, dtype=torch.float64), 0
         self.idle_rows = torch.zeros(1, dtype=torch.long)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,21 +52,11 @@ def joint_errors(x: Tensor, atoms: Tensor, groups: Tensor, projector: Tensor) ->
     return torch.stack([(x - part).square().sum(1) for part in parts], 1)
 
 
-def evidence(errors: Tensor) -> Tensor:
+def error_logits(errors: Tensor) -> Tensor:
     """Logits before calibration: minus the log of each class's error over the row's mean."""
     mean = errors.mean(1, keepdim=True)
     return -torch.log(errors / mean.clamp_min(torch.finfo(errors.dtype).tiny) + 1e-3)
 
 
 def blend(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
-    return (1 - joint_share) * evidence(separate) + joint_share * evidence(joint)
-
-
-def fingerprints(raw: Tensor) -> Tensor:
-    """A 64-bit hash of each row, the same whether its values come as float32 or float64."""
-    bits = (raw.float() + 0.0).nan_to_num(torch.inf).contiguous().numpy().view(np.uint32)
-    columns = np.arange(raw.shape[1], dtype=np.uint64) << np.uint64(32)
-    mixed = bits + columns
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's constants
-        mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(multiplier)
-    return torch.from_numpy((mixed ^ (mixed >> np.uint64(32))).sum(1).view(np.int64))
+    return (1 - joint_share) * error_logits(separate) + joint_share * error_logits(joint)

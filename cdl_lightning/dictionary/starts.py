@@ -8,11 +8,11 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.labels import place_in_class
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.assignment import share_atoms
 
 
-def data_start(atoms: Tensor, rows: Examples, rng: np.random.Generator) -> Tensor:
+def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
     """``atoms``, replaced by different rows as far as there are any.
 
     The classes give equally many, as they will own equally many.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,9 @@ class DictionaryEstimator(BaseEstimator):
         )
         recipe = Recipe(n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
         rows = VectorDataModule(x, y, seed=source.randint(2**31), **data)
-        self.model_ = recipe.assemble(rows).fit_quietly()
-        if hasattr(self, "feature_names_in_"):
-            self.model_.columns = self.feature_names_in_.tolist()
+        model = recipe.assemble(rows).fit_quietly()
+        columns = tuple(getattr(self, "feature_names_in_", ())) or None
+        self.model_ = replace(model, schema=replace(model.schema, columns=columns))
         self.components_ = self.model_.atoms.numpy().astype(x.dtype)
         self.summary_ = self.model_.summary
 

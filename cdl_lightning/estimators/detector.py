@@ -9,6 +9,7 @@ from numpy import ndarray
 from sklearn.base import OutlierMixin
 
 from cdl_lightning.estimators.base import DictionaryEstimator
+from cdl_lightning.model.heads import Detector
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):
@@ -40,7 +41,7 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         settings = {"contamination": self.contamination, "novelty": self.novelty}
         self._train(self._training_rows(X), None, {}, task="detect", **settings)
-        self.offset_ = -(self.model_.threshold or 0.0)
+        self.offset_ = -self.model_.require(Detector).threshold
         return self
 
     def score_samples(self, X: Any) -> ndarray:

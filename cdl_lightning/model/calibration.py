@@ -1,4 +1,4 @@
-"""Turning the evidence for each class into probabilities, by rows that were held out."""
+"""Turning the classes' logits into probabilities, by rows that were held out."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from numpy import ndarray
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-_WITNESSES = 5
+_LEAST_HELD_OUT = 5
 
 
-def calibrate(evidence: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
+def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
     """The temperature and class offsets of least log loss.
 
     The offsets are none, half or all of the log prior: a class with more rows may already have
@@ -19,19 +19,19 @@ def calibrate(evidence: ndarray, targets: ndarray, class_sizes: ndarray) -> tupl
     correctly, do not claim certainty; that doubt goes to the likeliest wrong class.
     """
     rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2)
-    wrong = evidence.astype(float)
+    wrong = logits.astype(float)
     wrong[rows, targets] = -np.inf
-    rivals, below_top = wrong.argmax(1), evidence - evidence.max(1, keepdims=True)
+    rivals, below_top = wrong.argmax(1), logits - logits.max(1, keepdims=True)
 
     def loss(log_temperature: float, offsets: ndarray) -> float:
-        logits = below_top / np.exp(log_temperature) + offsets
-        aimed = (1 - doubt) * logits[rows, targets] + doubt * logits[rows, rivals]
-        return float(np.mean(np.log(np.exp(logits).sum(1)) - aimed))
+        scaled = below_top / np.exp(log_temperature) + offsets
+        aimed = (1 - doubt) * scaled[rows, targets] + doubt * scaled[rows, rivals]
+        return float(np.mean(np.log(np.exp(scaled).sum(1)) - aimed))
 
     # Held-out rows cannot speak for a class that has hardly any among them, so it is not counted
     # as rarer than those that have.
-    witnessed = np.bincount(targets, minlength=len(class_sizes)) >= _WITNESSES
-    floor = class_sizes[witnessed].min(initial=class_sizes.max())
+    represented = np.bincount(targets, minlength=len(class_sizes)) >= _LEAST_HELD_OUT
+    floor = class_sizes[represented].min(initial=class_sizes.max())
     prior = np.log(np.maximum(class_sizes, floor) / class_sizes.max())
     candidates = [share * prior for share in ((0, 0.5, 1) if prior.min() < -0.2 else (0,))]
     fits = [
@@ -42,9 +42,9 @@ def calibrate(evidence: ndarray, targets: ndarray, class_sizes: ndarray) -> tupl
     return float(np.exp(fits[best].x)), candidates[best]
 
 
-def brier_score(evidence: ndarray, targets: ndarray) -> float:
+def brier_score(logits: ndarray, targets: ndarray) -> float:
     """The squared error of the calibrated probabilities: like the error rate, but less noisy."""
-    temperature, offsets = calibrate(evidence, targets, np.bincount(targets))
-    probabilities = softmax(evidence / temperature + offsets, axis=1)
+    temperature, offsets = calibrate(logits, targets, np.bincount(targets))
+    probabilities = softmax(logits / temperature + offsets, axis=1)
     probabilities[np.arange(len(targets)), targets] -= 1
     return float(np.square(probabilities).sum(1).mean())

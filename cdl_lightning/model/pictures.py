@@ -10,47 +10,51 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.data.preprocessing.steps import AppendConstant, Whiten
 from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.model.model import Model
 
 
 def some_atoms(model: Model, most: int) -> ndarray:
     """The numbers of at most ``most`` atoms, in order of group and equally many from each."""
-    if model.groups is None:
-        return np.arange(min(most, model.layer.n_atoms))
-    groups = atoms_by_group(model.groups)[:most]
+    if model.head is None:
+        return np.arange(min(most, len(model.dictionary.weight)))
+    groups = atoms_by_group(model.head.groups)[:most]
     return torch.cat([own[: most // len(groups)] for own in groups]).numpy()
 
 
 def atom_profiles(model: Model, chosen: ndarray, raw: Any = None) -> ndarray:
     """The chosen atoms over the input's columns, with whitening undone.
 
-    An atom of edge directions has no pixels. Given ``raw`` images, it is shown as the mean of
-    the three that are closest to it.
+    An atom of edge directions, or of an encoder's output, has no pixels. Given ``raw`` rows, it
+    is shown as the mean of the three that are closest to it.
     """
     prep, atoms = model.preprocessor, model.atoms[chosen]
-    if prep.steps.edges and raw is not None:
+    if not prep.keeps_columns and raw is not None:
         images = as_tensor(raw, torch.float64).flatten(1)
         closest = (atoms @ prep(images)[0].T).abs().topk(min(3, len(images))).indices
         return images[closest].nanmean(1).nan_to_num().numpy()
-    atoms = prep.unwhiten(atoms)
-    if not prep.steps.constant:
+    if not prep.keeps_columns:
         return atoms.numpy()
+    whitening, constant = prep.find(Whiten), prep.find(AppendConstant)
+    profiles, last = atoms[:, : prep.n_inputs], atoms[:, -1:]
+    profiles = whitening.invert(profiles) if whitening else profiles
+    if not constant:
+        return profiles.numpy()
     # Scaled so that its constant is the rows' own, an atom reads as a typical row.
-    size = prep.steps.constant * math.sqrt(atoms.shape[1] - 1)
-    last = atoms[:, -1:]
-    return (atoms[:, :-1] * size / last.abs().clamp_min(0.3).copysign(last)).numpy()
+    size = constant.size * math.sqrt(prep.n_inputs)
+    return (profiles * size / last.abs().clamp_min(0.3).copysign(last)).numpy()
 
 
 def atom_mosaic(
     model: Model, chosen: ndarray, raw: Any = None, across: int | None = None
 ) -> ndarray | None:
     """The chosen atoms as one RGB picture in [0, 1]; None if they are not images."""
-    profiles, prep = atom_profiles(model, chosen, raw), model.preprocessor
-    if prep.image_shape is None or (prep.steps.edges and raw is None):
+    profiles, shape = atom_profiles(model, chosen, raw), model.schema.image_shape
+    if shape is None or (not model.preprocessor.keeps_columns and raw is None):
         return None
-    tiles = profiles.reshape(len(chosen), *prep.image_shape[:2], -1)
-    tiles = tiles.swapaxes(1, 2) if model.column_major else tiles
+    tiles = profiles.reshape(len(chosen), *shape[:2], -1)
+    tiles = tiles.swapaxes(1, 2) if model.schema.column_major else tiles
     tiles = tiles[..., :3] if tiles.shape[3] >= 3 else tiles[..., :1].repeat(3, axis=3)
     low, high = tiles.min((1, 2, 3), keepdims=True), tiles.max((1, 2, 3), keepdims=True)
     tiles = (tiles - low) / np.maximum(high - low, 1e-12)

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cdl_lightning.dictionary.incoherence import coherence, welch_bound
 from cdl_lightning.model import pictures
+from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import shown
 
@@ -43,9 +44,9 @@ def _name_ticks(axis: Any, places: Any, names: Sequence[Any], turn: bool = False
 
 def _name_groups(axis: Any, model: Model, chosen: np.ndarray) -> None:
     """One tick in the middle of each class's atoms."""
-    if model.task == "classify" and model.classes is not None and model.groups is not None:
+    if model.head is not None and model.classes is not None:
         groups, first, sizes = np.unique(
-            model.groups[chosen], return_index=True, return_counts=True
+            model.head.groups[chosen], return_index=True, return_counts=True
         )
         _name_ticks(
             axis,
@@ -81,8 +82,8 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
     profiles = pictures.atom_profiles(model, chosen)
     figure, (panel,) = _figure(2.4 + min(0.08 * len(chosen), 4))
     _heat(panel, profiles, "weight, after preprocessing", signed=True)
-    if model.columns and not model.preprocessor.steps.edges:
-        _name_ticks(panel.xaxis, np.arange(len(model.columns)), model.columns, turn=True)
+    if (columns := model.schema.columns) and model.preprocessor.keeps_columns:
+        _name_ticks(panel.xaxis, np.arange(len(columns)), columns, turn=True)
     else:
         panel.set_xlabel("feature")
     _name_groups(panel.yaxis, model, chosen)
@@ -177,7 +178,8 @@ def scores_figure(model: Model) -> Figure:
     panel.stairs(
         _held_out(model, "score_counts"), _held_out(model, "score_edges"), fill=True, color=BLUE
     )
-    panel.axvline(model.threshold, color=ORANGE, label=f"threshold {model.threshold:.3g}")
+    threshold = model.require(Detector).threshold
+    panel.axvline(threshold, color=ORANGE, label=f"threshold {threshold:.3g}")
     panel.set(xlabel="anomaly score", ylabel="rows", yscale="symlog")
     panel.legend(frameon=False)
     return figure

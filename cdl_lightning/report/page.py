@@ -9,18 +9,18 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from cdl_lightning.base.files import atomic
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
 from cdl_lightning.report.summary import describe_data, score_text
-
-if TYPE_CHECKING:
-    from cdl_lightning.training.datamodule import VectorDataModule
 
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]
@@ -49,40 +49,42 @@ h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
 """
 
 
+class HasDataset(Protocol):
+    """Such as a VectorDataModule."""
+
+    dataset: Dataset
+
+
 def write_report(
-    model: Model, path: str | os.PathLike[str], data: VectorDataModule, curves: Curves | None = None
+    model: Model, path: str | os.PathLike[str], data: HasDataset, curves: Curves | None = None
 ) -> None:
     """Write the report of a model that was trained on ``data``."""
-    facts = {"Data": describe_data(data).removeprefix("Data").strip(), "Task": model.task}
+    facts = {"Data": describe_data(data.dataset).removeprefix("Data").strip(), "Task": model.task}
     facts |= {
         _TITLES.get(k, k.replace("_", " ").capitalize()): v
         for k, v in model.summary.get("chosen", {}).items()
     }
     page = _PAGE.format(
-        title=escape(f"Dictionary for {Path(data.source).name}"),
+        title=escape(f"Dictionary for {Path(data.dataset.name).name}"),
         score=escape(score_text(model.summary)),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
         sections="\n".join(
             f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{_embedded(figure)}">'
-            for title, text, figure in _sections(model, data, curves or {})
+            for title, text, figure in _sections(model, data.dataset, curves or {})
         ),
     )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _sections(
-    model: Model, data: VectorDataModule, curves: Curves
-) -> Iterator[tuple[str, str, Figure]]:
-    rows = data.everything.labelled() if model.task == "classify" else data.everything
-    rows = rows.sample(data.stream("report"), 3000)
+def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:
+    rows = dataset.rows.labelled() if model.task == "classify" else dataset.rows
+    rows = rows.sample(numpy_stream(0, "report"), 3000)
     x, held_out = rows.raw(), model.summary.get("held_out") or {}
     text = "The patterns that rows are built from"
     text += ", class by class." if model.task == "classify" else "."
-    if model.preprocessor.steps.edges:
-        text += (
-            " They are made of edge directions, so each is pictured by the images closest to it."
-        )
+    if not model.preprocessor.keeps_columns:
+        text += " They are not made of pixels, so each is pictured by the images closest to it."
     yield "Atoms", text, figures.atoms_figure(model, x)
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
@@ -110,7 +112,7 @@ def _sections(
         figures.usage_figure(model, x, labels),
     )
     text = "How alike the atoms are: at 1, two are the same."
-    if model.preprocessor.steps.constant:
+    if model.preprocessor.find(AppendConstant):
         text += " The appended constant, which all atoms share, raises every value."
     yield "Coherence", text, figures.coherence_figure(model)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from cdl_lightning.training.datamodule import VectorDataModule
+from cdl_lightning.data.dataset import Dataset
 
 
 def shown(name: object, most: int = 28) -> str:
@@ -14,13 +14,13 @@ def shown(name: object, most: int = 28) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def describe_data(data: VectorDataModule) -> str:
-    rows, source = data.everything, data.dataset
+def describe_data(data: Dataset) -> str:
+    rows, schema = data.rows, data.schema
     facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
-    if data.image_shape:
-        facts[-1] += f" ({'x'.join(map(str, data.image_shape))} images)"
-    if source.id_column:
-        facts.append(f"ids in '{shown(source.id_column)}'")
+    if schema.image_shape:
+        facts[-1] += f" ({'x'.join(map(str, schema.image_shape))} images)"
+    if schema.id_column:
+        facts.append(f"ids in '{shown(schema.id_column)}'")
     if data.classes is None or not len(data.classes):
         facts.append("no labels")
     else:
@@ -37,10 +37,9 @@ def describe_data(data: VectorDataModule) -> str:
     return f"Data         {', '.join(facts)}"
 
 
-def describe_choices(given: dict[str, Any]) -> str:
-    chosen = given["summary"]["chosen"]
+def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
     return (
-        f"Task         {given['task']}: {chosen['n_atoms']:,} atoms, {chosen['coder']}\n"
+        f"Task         {task}: {chosen['n_atoms']:,} atoms, {chosen['coder']}\n"
         f"Preparation  {chosen['preprocessing']}"
     )
 

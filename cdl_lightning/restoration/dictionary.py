@@ -6,14 +6,13 @@ import math
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
-from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.refinement import Refinement, mini_batch_size, refine
@@ -51,12 +50,9 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
             )
         dictionary = storage.load(dictionary)
     dictionary = getattr(dictionary, "model_", dictionary)
-    if isinstance(dictionary, Model):
-        steps = dictionary.preprocessor.steps
-        if steps.edges or steps.whiten or steps.constant or steps.scale == "columns":
-            raise ValueError(
-                f"the model's atoms are not patches ({steps}): train it with --task reconstruct"
-            )
+    steps = dictionary.preprocessor.steps if isinstance(dictionary, Model) else ()
+    if not all(map(_keeps_patches, steps)):
+        raise ValueError("the model's atoms are not patches: train it with --task reconstruct")
     atoms = (
         DictionaryLayer.from_atoms(getattr(dictionary, "atoms", dictionary))
         .atoms.detach()
@@ -72,6 +68,12 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
             f"the input is smaller than the dictionary's patches of {patch[0]}x{patch[1]}"
         )
     return atoms, patch
+
+
+def _keeps_patches(step: Step) -> bool:
+    if isinstance(step, Standardise):
+        return step.spread is None or len(step.spread.unique()) == 1
+    return isinstance(step, Compress | UnitLength)
 
 
 def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Tensor:
@@ -90,8 +92,7 @@ def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Te
     )
     if len(rows) < 8 * len(atoms):
         return atoms
-    examples = Examples(rows.numpy(), np.zeros(len(rows), int), np.arange(len(rows)))
-    examples = examples.through(Preprocessor(Preprocessing(), rows.shape[1]))
+    examples = Rows(rows.numpy()).cached()
     settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), refill=False)
     *_, (learned, _) = refine(
         atoms[1:], coder, [(torch.arange(len(atoms) - 1), examples)], settings

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-import signal
-import threading
-from dataclasses import dataclass
-from typing import Any, Literal
-
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.progress import bar
-from cdl_lightning.base.seeds import torch_stream
-from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.base.seeds import numpy_stream, torch_stream
+from cdl_lightning.coders import OMP
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
-from cdl_lightning.dictionary.penalties import Penalty
-from cdl_lightning.model.model import Model, Task
-from cdl_lightning.model.storage import coder_text
-from cdl_lightning.tasks.plan import PLANS, Plan
-from cdl_lightning.training.datamodule import Positives, VectorDataModule
-from cdl_lightning.training.module import OptimizerName, SimCDL
-from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.quiet import quiet_lightning
+from cdl_lightning.model.format import coder_text
+from cdl_lightning.model.model import Model
+from cdl_lightning.tasks import classify, detect, features, reconstruct
+from cdl_lightning.tasks.plan import Plan, Task
+from cdl_lightning.tasks.settings import Settings
+from cdl_lightning.training.alone import fit_alone
+from cdl_lightning.training.datamodule import VectorDataModule
+from cdl_lightning.training.module import SimCDL
 from cdl_lightning.training.stages.refinement import KSVDRefinement
+from cdl_lightning.training.stages.stage import Stage
+from cdl_lightning.training.state import Goal
 
-_MODULE_SETTINGS = [
+TASKS = {file.TASK.name: file.TASK for file in (features, reconstruct, classify, detect)}
+_PRETRAINING_SETTINGS = (
+    "steps",
     "temperature",
     "positives",
     "contrastive",
@@ -37,16 +37,16 @@ _MODULE_SETTINGS = [
     "learning_rate",
     "schedule",
     "negatives",
-]
+)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
     """The parts to hand to a Trainer."""
 
     module: SimCDL
     data: VectorDataModule
-    stages: list[Callback]
+    stages: list[Stage]
     steps: int
 
     def trainer_settings(self) -> dict[str, Any]:
@@ -63,134 +63,69 @@ class Run:
 
     def fit_quietly(self) -> Model:
         """Train on the CPU, printing nothing and writing no files."""
-        off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        settings: dict[str, Any] = self.trainer_settings() | off | {"limit_val_batches": 0}
-        alone = LightningEnvironment()  # Even inside a cluster's job, this fit is one process.
-        on_interrupt = signal.getsignal(signal.SIGINT)
-        with quiet_lightning():
-            trainer = Trainer(
-                accelerator="cpu", devices=1, plugins=alone, callbacks=list(self.stages), **settings
-            )
-            try:
-                trainer.fit(self.module, self.data)
-            except SystemExit:  # Lightning answers Ctrl-C by ignoring further ones, and exiting.
-                if threading.current_thread() is threading.main_thread():
-                    signal.signal(signal.SIGINT, on_interrupt)
-                raise KeyboardInterrupt from None
-        self.module.layer.zero_grad()
-        return self.module.model
+        return fit_alone(self.module, self.data, self.stages, self.steps)
 
 
 @dataclass
-class Recipe:
-    """How to train for a task. Whatever is left as None is chosen from the training rows.
-
-    Args:
-        task: By default "classify" if there are labels, or else "features".
-        n_atoms: The total, over all classes or members.
-        sparsity: The atoms that OMP may use for a row.
-        coder: Another coder than OMP.
-        start: "data", "random", a basis such as "dct" or "dct+haar", or (in Python) atoms.
-        fixed: Keep the start as it is: no pretraining and no refinement.
-        steps: Steps of pretraining.
-        temperature: NT-Xent's.
-        positives: The second view is of the same row, of a row of its class, or of a neighbour.
-        contrastive: The weight of NT-Xent.
-        reconstruction: The weight of the reconstruction term.
-        optimizer: The optimiser of pretraining.
-        learning_rate: Its rate.
-        schedule: A cosine decay, or a constant rate.
-        negatives: MomentumQueue or MemoryBank, for small batches.
-        assignment: How atoms are given to classes.
-        refine_iter: Passes of K-SVD.
-        refine_method: AK-SVD or exact K-SVD.
-        penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
-        contamination: The share of rows that a detector flags.
-        novelty: Whether a detector's training rows are all normal.
-    """
-
-    task: Task | None = None
-    n_atoms: int | None = None
-    sparsity: int | None = None
-    coder: Coder | None = None
-    start: Any = "data"
-    fixed: bool = False
-    steps: int | None = None
-    temperature: float | None = None
-    positives: Positives | None = None
-    contrastive: float | None = None
-    reconstruction: float | None = None
-    optimizer: OptimizerName | None = None
-    learning_rate: float | None = None
-    schedule: Literal["cosine", "constant"] | None = None
-    negatives: Negatives | None = None
-    assignment: Literal["hungarian", "greedy"] = "hungarian"
-    refine_iter: int | None = None
-    refine_method: Literal["approximate", "exact"] = "approximate"
-    penalty: Penalty | None = None
-    contamination: float = 0.05
-    novelty: bool = False
+class Recipe(Settings):
+    __doc__ = Settings.__doc__
 
     def __post_init__(self) -> None:
-        checks.one_of("task", self.task, None, *PLANS)
-        for name, least in (("n_atoms", 1), ("sparsity", 1), ("steps", 0), ("refine_iter", 0)):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.whole(name, getattr(self, name), least))
-        if self.coder is not None and self.sparsity is not None:
-            raise ValueError("give either sparsity or a coder, which has its own settings")
-
-    @property
-    def restarts(self) -> bool:
-        """Whether nothing has asked for particular atoms before they are grouped."""
-        return isinstance(self.start, str) and self.start == "data" and not self.steps
+        super().__post_init__()
+        if checks.one_of("task", self.task, None, *TASKS):
+            self._refuse_unused(TASKS[str(self.task)])
 
     def assemble(self, data: VectorDataModule, show_progress: bool = False) -> Run:
-        """Choose what was left open, here and in ``data``, and build the parts of the run."""
-        task = self.task or ("features" if data.classes is None else "classify")
-        if task != "classify" and self.positives != "class":
-            data.forget_labels()
-        if self._basis:  # A basis belongs to the input's own columns.
-            data.suggest(preprocessing=Preprocessing(unit=task == "classify"))
-        plan = PLANS[task](data, self, lambda trials: bar(trials, "choosing", show_progress))
-        layer = self._layer(data, plan)
-        given = {name: getattr(self, name) for name in _MODULE_SETTINGS}
-        settings = plan.module | {name: value for name, value in given.items() if value is not None}
-        random = isinstance(self.start, str) and self.start == "random"
-        module = SimCDL(layer, start="random" if random else "data", **settings)
-        steps = 0 if self.fixed else plan.steps if self.steps is None else self.steps
-        refinement: dict[str, Any] = plan.refinement | {
-            "method": self.refine_method,
-            "penalty": self.penalty,
-        }
-        if self.fixed or self.refine_iter is not None:
-            refinement["n_iter"] = 0 if self.fixed else self.refine_iter
-        stages: list[Callback] = [plan.assignment] if plan.assignment else []
+        """Choose what was left open, and build the parts of the run. ``data`` stays as it is."""
+        dataset, options = data.dataset, data.options
+        task = TASKS[self.task or ("features" if dataset.classes is None else "classify")]
+        self._refuse_unused(task)
+        uses_labels = task.uses_labels or self.positives == "class"
+        dataset = dataset if uses_labels else dataset.without_labels()
+        if not self.starts_from("data", "random"):  # A basis belongs to the input's own columns.
+            options = options.filled(preprocessing=Preprocessing(unit=task.uses_labels))
+        plan = task.plan(dataset, options, self, lambda it: bar(it, "choosing", show_progress))
+        layer, refinement = self._layer(dataset, plan), self._refinement(plan)
         chosen = {
             "n_atoms": layer.n_atoms,
             "coder": coder_text(layer.coder),
-            "preprocessing": str(data.preprocessor.steps),
-            "refinement_passes": refinement["n_iter"],
-            "training_rows": len(data.everything),
+            "preprocessing": str(plan.data.preprocessing),
+            "refinement_passes": refinement.settings.n_iter,
+            "training_rows": len(dataset.rows),
+            **plan.chosen,
         }
-        module.given = plan.model | {"task": task, "summary": {"chosen": chosen | plan.model}}
-        return Run(module, data, [*stages, KSVDRefinement(**refinement)], steps)
+        defaults = {k: getattr(plan.data, k) for k in ("val_fraction", "preprocessing", "augment")}
+        goal = Goal(task.name, plan.evaluate, defaults, uses_labels, chosen)
+        settings = asdict(plan.pretraining) | self.changed(*_PRETRAINING_SETTINGS)
+        steps = settings.pop("steps") * (not self.fixed)
+        start: Any = "random" if self.starts_from("random") else "data"
+        module = SimCDL(layer, start=start, goal=goal, **settings)
+        return Run(module, data, [*plan.before, refinement], steps)
 
-    @property
-    def _basis(self) -> bool:
-        return not isinstance(self.start, str) or self.start not in ("data", "random")
+    def _refuse_unused(self, task: Task) -> None:
+        for other in TASKS.values():
+            if unused := sorted(self.changed(*other.own_settings).keys() - set(task.own_settings)):
+                raise ValueError(
+                    f"the task '{task.name}' does not use {' or '.join(unused)}: leave it out, or "
+                    f"choose the task '{other.name}'"
+                )
 
-    def _layer(self, data: VectorDataModule, plan: Plan) -> DictionaryLayer:
-        if not self._basis:
+    def _refinement(self, plan: Plan) -> KSVDRefinement:
+        usual = plan.refinement
+        n_iter = 0 if self.fixed else usual.n_iter if self.refine_iter is None else self.refine_iter
+        return KSVDRefinement(
+            n_iter, self.refine_method, usual.batch_size, self.penalty, usual.trim, plan.refit
+        )
+
+    def _layer(self, dataset: Dataset, plan: Plan) -> DictionaryLayer:
+        width, seed = plan.data.n_features(dataset), plan.data.seed
+        if self.starts_from("data", "random"):
             coder = self.coder or OMP(self.sparsity or plan.sparsity)
-            return DictionaryLayer(
-                data.n_features, plan.n_atoms, coder, torch_stream(data.seed, "atoms")
-            )
-        atoms = self.start
+            return DictionaryLayer(width, plan.n_atoms, coder, torch_stream(seed, "atoms"))
+        atoms, shape = self.start, dataset.schema.image_shape
         if isinstance(atoms, str):
-            shape = data.image_shape
-            size = shape if shape and math.prod(shape) == data.n_features else data.n_features
-            atoms = bases.by_name(
-                atoms, size, data.train.sample(data.stream("basis")).load()[0], self.n_atoms
-            )
-        sparsity = self.sparsity or default_sparsity(data.n_features, len(atoms))
+            rows = plan.data.prepare(dataset).train.sample(numpy_stream(seed, "basis"))
+            size = shape if shape and math.prod(shape) == width else width
+            atoms = bases.by_name(atoms, size, rows.load()[0], self.n_atoms)
+        sparsity = self.sparsity or default_sparsity(width, len(atoms))
         return DictionaryLayer.from_atoms(atoms, self.coder or OMP(sparsity))

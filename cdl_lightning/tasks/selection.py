@@ -16,7 +16,8 @@ from cdl_lightning.coders import OMP
 from cdl_lightning.data.edges import edge_features, has_edges
 from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
-from cdl_lightning.data.rows import Examples, Rows
+from cdl_lightning.data.preprocessing.steps import Whiten
+from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.dictionary import residuals
 from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.model.calibration import brier_score
@@ -43,7 +44,7 @@ class Choice:
 
 
 def choose_classifier(
-    rows: Examples,
+    rows: Rows,
     image_shape: tuple[int, ...] | None,
     seed: int,
     preprocessing: Preprocessing | None = None,
@@ -91,7 +92,7 @@ class _Trial:
 
     @classmethod
     def on_sample(
-        cls, rows: Examples, shape: tuple[int, ...] | None, seed: int, sparsity: int | None
+        cls, rows: Rows, shape: tuple[int, ...] | None, seed: int, sparsity: int | None
     ) -> _Trial | None:
         """None if fewer than two classes have a row to spare."""
         rng = numpy_stream(seed, "selection")
@@ -116,24 +117,24 @@ class _Trial:
 
     def score(self, family: list[Preprocessing], sizes: list[int]) -> dict[Choice, float]:
         raw = self.edges if family[0].edges and self.edges is not None else self.raw
-        evidence: dict[Choice, list[Tensor]] = {}
+        logits_of: dict[Choice, list[Tensor]] = {}
         tests = [self.folds == fold for fold in self.folds.unique()]
         for test in tests:
             plain = replace(family[-1], edges=False)
-            fitted = Preprocessor.fit(plain, raw[~test], self.targets[~test])
+            fitted = plain.fit(raw[~test], self.targets[~test])
             for steps, size in product(family, sizes):
-                x, mask = replace(fitted, steps=replace(steps, edges=False))(raw)
+                x, mask = _with_whitening(fitted, steps.whiten)(raw)
                 for sparsity, share, logits in self._judge(x.float(), mask, test, size):
-                    evidence.setdefault(Choice(steps, size, sparsity, share), []).append(logits)
+                    logits_of.setdefault(Choice(steps, size, sparsity, share), []).append(logits)
         targets = torch.cat([self.targets[test] for test in tests]).numpy()
-        return {c: brier_score(torch.cat(parts).numpy(), targets) for c, parts in evidence.items()}
+        return {c: brier_score(torch.cat(parts).numpy(), targets) for c, parts in logits_of.items()}
 
     def _judge(
         self, x: Tensor, mask: Tensor | None, test: Tensor, size: int
     ) -> Iterator[tuple[int, float, Tensor]]:
-        """The evidence on the ``test`` rows under each decision rule."""
+        """The logits_of on the ``test`` rows under each decision rule."""
 
-        def part(which: Tensor) -> Rows:
+        def part(which: Tensor) -> Masked:
             return x[which], None if mask is None else mask[which]
 
         # As many atoms as features would explain any row, whatever its class.
@@ -149,6 +150,13 @@ class _Trial:
             for share in _JOINT_SHARES if mask is None else _JOINT_SHARES[:1]:
                 if share < 1 or sparsity == learner.sparsity:
                     yield sparsity, share, residuals.blend(separate, joint, share)
+
+
+def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
+    if ridge is None:
+        return fitted.without(Whiten)
+    steps = (replace(s, ridge=ridge) if isinstance(s, Whiten) else s for s in fitted.steps)
+    return replace(fitted, steps=tuple(steps))
 
 
 def _class_atoms(x: Tensor, mask: Tensor | None, size: int, coder: OMP) -> Tensor:

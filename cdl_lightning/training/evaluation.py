@@ -1,43 +1,32 @@
-"""The last step of a run: calibrate the model, and score it beside a simple baseline."""
+"""Judging a model on held-out rows, beside a simple baseline, and calibrating its head."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
-from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.preprocessing import column_moments, has_mixed_units, principal_axes
-from cdl_lightning.data.rows import Examples
-from cdl_lightning.dictionary.residuals import residual
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import Split
+from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
 from cdl_lightning.model.calibration import calibrate
+from cdl_lightning.model.heads import Classifier, Detector, Head
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.losses import nt_xent
-from cdl_lightning.training.partners import NearPartners
+from cdl_lightning.training.partners import partners_among
 
+# The calibrated head, and what to add to the model's summary.
+Verdict = tuple[Head | None, dict[str, Any]]
+Evaluate = Callable[[Model, Split, Generator], Verdict]
 # A confusion matrix is kept for at most this many classes.
 _CONFUSION_CLASSES = 200
 
 
-def conclude(model: Model, train: Examples, held_out: Examples, seed: int) -> None:
-    """Set the model's calibration or threshold, and ``model.summary["held_out"]``."""
-    rng = numpy_stream(seed, "evaluation")
-    result = None
-    if model.task == "detect":
-        result = _set_threshold(model, train.sample(rng))
-    elif model.task == "classify":
-        if len(held_out.labelled()):
-            result = _calibrate(model, train.labelled(), held_out.labelled(), rng)
-    elif len(held_out) >= 2:
-        judge = _reconstruction if model.task == "reconstruct" else _contrast
-        result = judge(model, train.sample(rng, 4000), held_out.sample(rng, 2000), rng)
-    model.summary["held_out"] = result
-
-
-def _result(
-    n_rows: int, measure: str, value: Any, baseline: str, baseline_value: Any
-) -> dict[str, Any]:
+def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: Any) -> dict:
     return {
         "rows": n_rows,
         "measure": measure,
@@ -47,24 +36,32 @@ def _result(
     }
 
 
-def _calibrate(model: Model, train: Examples, held_out: Examples, rng: np.random.Generator) -> dict:
-    raw, targets, sizes = held_out.raw(), held_out.targets, np.bincount(train.targets)
-    evidence = model.evidence(raw).numpy()
-    model.temperature, offsets = calibrate(evidence, targets, sizes)
-    model.offsets = torch.from_numpy(offsets)
-    predicted = (evidence / model.temperature + offsets).argmax(1)
-    plain = _nearest_mean(train.sample(rng), raw)
-    accuracy = (predicted == targets).mean()
-    result = _result(
-        len(raw), "accuracy", accuracy, "nearest class mean", (plain == targets).mean()
+def evaluate_classifier(model: Model, split: Split, rng: Generator) -> Verdict:
+    head, train, held_out = (
+        model.require(Classifier),
+        split.train.labelled(),
+        split.held_out.labelled(),
     )
+    if not len(held_out):
+        return head, {"held_out": None}
+    raw, targets, sizes = held_out.raw(), held_out.targets, np.bincount(train.targets)
+    parts = [head.class_logits(model.dictionary, *rows) for _, rows in model.blocks(raw)]
+    logits = torch.cat(parts).numpy()
+    temperature, offsets = calibrate(logits, targets, sizes)
+    predicted = (logits / temperature + offsets).argmax(1)
+    accuracy, plain = (
+        (predicted == targets).mean(),
+        _nearest_mean(train.sample(rng), raw) == targets,
+    )
+    result = score(len(raw), "accuracy", accuracy, "nearest class mean", plain.mean())
     if len(sizes) <= _CONFUSION_CLASSES:
         cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)
         result["confusion"] = cells.reshape(len(sizes), -1).tolist()
-    return result
+    head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
+    return head, {"held_out": result}
 
 
-def _nearest_mean(train: Examples, raw: torch.Tensor) -> np.ndarray:
+def _nearest_mean(train: Rows, raw: torch.Tensor) -> np.ndarray:
     x, targets = train.raw().double(), torch.from_numpy(train.targets)
     mean, spread = column_moments(x)
     scale = torch.where(spread > 0, spread, 1) if has_mixed_units(x) else 1
@@ -74,39 +71,45 @@ def _nearest_mean(train: Examples, raw: torch.Tensor) -> np.ndarray:
     return torch.cdist(raw, means).argmin(1).numpy()
 
 
-def _set_threshold(model: Model, rows: Examples) -> dict:
+def evaluate_detector(model: Model, split: Split, rng: Generator, contamination: float) -> Verdict:
     """Every row is held out from the members that score it, so all rows can set the threshold."""
+    rows = split.train.sample(rng)
     scores = model.anomaly_score(rows.raw())
     # At this plotting position, a new row exceeds the quantile with just the asked probability.
-    model.threshold = float(
-        np.quantile(scores, 1 - model.summary["contamination"], method="weibull")
-    )
-    x = rows.load()[0][:, : model.preprocessor.n_inputs]
+    threshold = float(np.quantile(scores, 1 - contamination, method="weibull"))
+    x = rows.load()[0]
     plain = (x - x.mean(0)).norm(dim=1).median()
-    result = _result(len(rows), "median residual", np.median(scores), "column means", plain)
+    result = score(len(rows), "median residual", np.median(scores), "column means", plain)
     counts, edges = np.histogram(scores, bins=60)
-    return result | {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
+    result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
+    head = replace(model.require(Detector), threshold=threshold)
+    return head, {"contamination": contamination, "held_out": result}
 
 
-def _reconstruction(model: Model, train: Examples, held_out: Examples, _: object) -> dict:
-    x, mask = held_out.load(model.atoms)
-    codes = model.encode(held_out.raw())
+def evaluate_reconstruction(model: Model, split: Split, rng: Generator) -> Verdict:
+    train, held_out = split.train.sample(rng, 4000), split.held_out.sample(rng, 2000)
+    if not len(held_out):
+        return None, {"held_out": None}
+    x, mask = held_out.load(model.dictionary.atoms)
+    codes, seen = model.dictionary.code(x, mask), 1 if mask is None else mask
     n_axes = max(1, round(float((codes.values != 0).sum()) / len(x)))
     axes = principal_axes(train.load(x)[0], n_axes)[0]
-    plain = (x - x @ axes.T @ axes) * (1 if mask is None else mask)
-    size = x.norm().clamp_min(1e-300)
-    error = residual(x, mask, model.atoms, model.layer.coder).norm() / size
-    return _result(
-        len(x), "relative error", error, f"PCA, {n_axes} components", plain.norm() / size
+    ours, plain = (
+        ((x - estimate) * seen).norm() / x.norm().clamp_min(1e-300)
+        for estimate in (codes.decode(model.dictionary.atoms), x @ axes.T @ axes)
     )
+    baseline = f"PCA, {n_axes} components"
+    return None, {"held_out": score(len(x), "relative error", ours, baseline, plain)}
 
 
-def _contrast(model: Model, train: Examples, held_out: Examples, rng: np.random.Generator) -> dict:
+def evaluate_contrast(model: Model, split: Split, rng: Generator) -> Verdict:
     """NT-Xent between held-out rows and their neighbours, as codes and as they are."""
-    rows = np.arange(len(held_out))
-    partners = NearPartners(held_out, rng)(rows, rng)
-    z, x = model.encode(held_out.raw()).to_dense(), held_out.load()[0]
-    ours, plain = (nt_xent(v, v[partners], temperature=0.2) for v in (z, x))
-    return _result(
-        len(x), "NT-Xent of neighbours (lower is better)", ours, "the rows as they are", plain
-    )
+    rows = split.held_out.sample(rng, 2000)
+    if not len(rows):
+        return None, {"held_out": None}
+    partners = partners_among(rows, "neighbours", model.schema.image_shape, rng)(rows, rng)
+    others = np.searchsorted(rows.index, partners.index)
+    z, x = model.encode(rows.raw()).to_dense(), rows.load()[0]
+    ours, plain = (nt_xent(v, v[others], temperature=0.2) for v in (z, x))
+    measure = "NT-Xent of neighbours (lower is better)"
+    return None, {"held_out": score(len(x), measure, ours, "the rows as they are", plain)}

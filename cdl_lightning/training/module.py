@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import working_dtype
-from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.base.ranks import ALONE, Ranks
+from cdl_lightning.base.seeds import numpy_stream, seeded
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.fingerprints import fingerprints
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.split import Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model import storage
+from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.callbacks.saving import ModelWriter, RunCheckpoints
-from cdl_lightning.training.datamodule import Positives, VectorDataModule, ranks_of
-from cdl_lightning.training.loader import Batch
-from cdl_lightning.training.losses import contrast, inner_products, reconstruction_loss, unit_codes
-from cdl_lightning.training.negatives import MemoryBank, MomentumQueue, Negatives
+from cdl_lightning.training import hyperparameters, pipeline
+from cdl_lightning.training.callbacks.keeper import (
+    data_of,
+    data_options,
+    missing_callbacks,
+    stages_of,
+)
+from cdl_lightning.training.foreign import batch_rows, unpack, unpadded
+from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.objective import Objective
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.pairs import draw_pairs
+from cdl_lightning.training.partners import Positives, partners_among
+from cdl_lightning.training.runtime import Runtime, ranks_of
+from cdl_lightning.training.schedule import Schedule, cosine_decay
+from cdl_lightning.training.state import Curves, FitState, Goal, Snapshot
+from cdl_lightning.training.views import Augment
 
 OptimizerName = Literal["adam", "adamw", "sgd"]
 _OPTIMIZERS: dict[str, Any] = {
@@ -32,7 +49,6 @@ _OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
 }
-_NEGATIVES = {kind.__name__: kind for kind in (MomentumQueue, MemoryBank)}
 
 
 class SimCDL(LightningModule):
@@ -41,6 +57,8 @@ class SimCDL(LightningModule):
     Args:
         layer: The dictionary. If its atoms are still random, they start from training rows.
         temperature: NT-Xent's.
+        encoder: A network in front of the layer, trained with it. NT-Xent of its output is added.
+        augment: For data that bring none, such as a DataLoader; see ``VectorDataModule``.
         positives: The second view is of the same row, of a row of its class, or of a neighbour.
         contrastive: The weight of NT-Xent.
         reconstruction: The weight of the reconstruction term.
@@ -49,13 +67,18 @@ class SimCDL(LightningModule):
         schedule: A cosine decay over the run, or a constant rate.
         start: "random" keeps a layer's random atoms.
         negatives: A source of negatives beyond the batch.
+        goal: Set by a recipe.
     """
+
+    takes_raw_rows = True
 
     def __init__(
         self,
         layer: DictionaryLayer,
         temperature: float = 0.5,
         *,
+        encoder: nn.Module | None = None,
+        augment: Augment | None = None,
         positives: Positives = "views",
         contrastive: float = 1.0,
         reconstruction: float = 0.0,
@@ -64,20 +87,23 @@ class SimCDL(LightningModule):
         schedule: Literal["cosine", "constant"] = "cosine",
         start: Literal["data", "random"] = "data",
         negatives: Negatives | None = None,
+        goal: Goal | None = None,
     ) -> None:
         super().__init__()
-        # A checkpoint holds plain descriptions of the layer and the negatives, not the objects.
-        self.layer = _build_layer(**layer) if isinstance(layer, dict) else layer
+        # A checkpoint holds plain descriptions of the parts, not the objects.
+        if isinstance(encoder, str):
+            raise hyperparameters.missing_part("encoder", f"an encoder ({encoder})")
         if isinstance(negatives, dict):
-            negatives = _NEGATIVES[negatives["name"]](negatives["size"], negatives["momentum"])
-        self.negatives = negatives
-        self.optimizer = optimizer
-        if not callable(optimizer):
-            checks.one_of("optimizer", optimizer, *_OPTIMIZERS)
+            negatives = hyperparameters.build_negatives(**negatives)
+        self.encoder = encoder
+        self.layer = hyperparameters.build_layer(**layer) if isinstance(layer, dict) else layer
+        self.negatives, self.optimizer, self.augment = negatives, optimizer, augment
+        self.goal = goal or Goal()
+        self.fit_state: Any = None
         if learning_rate is None:
             learning_rate = 0.05 / math.sqrt(self.layer.n_features)
         settings = {
-            "layer": _describe_layer(self.layer),
+            "layer": hyperparameters.describe_layer(self.layer),
             "temperature": checks.positive("temperature", temperature),
             "positives": checks.one_of("positives", positives, "views", "class", "neighbours"),
             "contrastive": checks.within("contrastive", contrastive),
@@ -88,207 +114,175 @@ class SimCDL(LightningModule):
         }
         if not contrastive and not reconstruction:
             raise ValueError("contrastive and reconstruction are both 0, so there is no loss")
-        if isinstance(optimizer, str):
-            settings["optimizer"] = optimizer
+        if not callable(optimizer):
+            settings["optimizer"] = checks.one_of("optimizer", optimizer, *_OPTIMIZERS)
         if negatives is not None:
-            name = type(negatives).__name__
-            settings["negatives"] = {
-                "name": name,
-                "size": negatives.size,
-                "momentum": negatives.momentum,
-            }
+            settings["negatives"] = hyperparameters.describe_negatives(negatives)
+        if encoder is not None:
+            settings["encoder"] = type(encoder).__name__
         self.save_hyperparameters(settings)
-        self.model = Model(self.layer, Preprocessor(Preprocessing(), self.layer.n_features))
-        self.given: dict[str, Any] = {}
-        """Fields of the model that a recipe has chosen."""
-        self.model_file: Path | None = None
-        """Where to write the finished model, if not in the logger's folder."""
-        self.curves: dict[str, list[tuple[int, float]]] = {}
-        self.group_rows: list[Examples] | None = None
-        """Once atoms are assigned: for each group, the training rows that it is refined on."""
-        self.pretrained: Tensor | None = None
-        """The atoms before refinement, from which a resumed run goes on."""
 
     @property
-    def data(self) -> VectorDataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, VectorDataModule):
-            raise TypeError(
-                "SimCDL trains on a VectorDataModule: trainer.fit(module, VectorDataModule(x, y))"
+    def model(self) -> Model:
+        """The model of the last fit. Later training does not change it."""
+        if self.fit_state is not None:
+            return self.fit_state.model
+        if self.encoder is not None or (self._trainer and self._trainer.global_step):
+            raise ValueError(
+                "this module was not fitted in this process: open the model with cdl.load"
             )
-        return data
+        width = self.layer.n_features
+        return Model(Schema((width,)), Preprocessor((), width), Dictionary.copy_of(self.layer))
+
+    @property
+    def curves(self) -> Curves:
+        return {} if self.fit_state is None else self.fit_state.curves
 
     def forward(self, x: Any, mask: Any = None) -> Tensor:
-        return self.layer(x, mask)
+        if self.encoder is None:
+            return self.layer(x, mask)
+        return self.layer(self.encoder(x if mask is None else torch.where(mask, x, 0)))
 
-    def setup(self, stage: str) -> None:
-        if stage == "predict":
-            return
-        data = self.data
-        data.positives = self.hparams["positives"]
-        if data.n_features != self.layer.n_features:
-            raise ValueError(
-                f"the layer has n_features={self.layer.n_features}, but the preprocessed rows have "
-                f"{data.n_features}: build it with data.n_features"
-            )
-        if data.positives == "class" and data.classes is None:
+    def begin(self, dataset: Dataset, options: DataOptions, split: Split | None = None) -> FitState:
+        """The state of a new fit, with the atoms started."""
+        if self.hparams["positives"] == "class" and dataset.classes is None:
             raise ValueError("positives='class' needs labels")
-        if stage == "fit":
-            choices = f"{data.preprocessor.steps}; {self.hparams['layer']}; {self.given}"
-            if choices != self.trainer.strategy.broadcast(choices):
-                raise ValueError(
-                    f"rank {self.global_rank} has settings unlike rank 0 ({choices}): give every "
-                    "rank the same data, or fix preprocessing, n_atoms and sparsity"
-                )
-            source = data.dataset
-            self.model = Model(self.layer, data.preprocessor, classes=data.classes, **self.given)
-            self.model.columns, self.model.id_column = source.columns, source.id_column
-            self.model.column_major = source.column_major
-            self.model.summary = dict(self.model.summary)
-            self.curves, self.group_rows, self.pretrained = {}, None, None
+        if not self.goal.uses_labels:
+            dataset = dataset.without_labels()
+            split = split and Split(dataset.rows, split.is_held_out)
+        options = options.filled(augment=self.augment).filled(**self.goal.data_defaults)
+        if options.preprocessing is None and self.encoder is None:
+            options = options.filled(preprocessing=options.usual_preprocessing(dataset))
+        split = options.prepare(dataset, split)
+        state = FitState(self.layer, self.encoder, dataset, options, split, self.goal)
+        if self.layer.is_random and self.hparams["start"] == "data":
+            rows = split.train.preprocessed(state.to_layer())
+            self.layer.set_atoms(data_start(self.layer.atoms.detach(), rows, state.stream("start")))
+        self.fit_state = state
+        return state
 
-    def on_fit_start(self) -> None:
-        ranks, atoms = ranks_of(self.trainer), self.layer.atoms.detach()
-        if ranks.first(torch.tensor(int(self.layer.is_random))) and self.hparams["start"] == "data":
-            self.layer.set_atoms(data_start(atoms, self.data.train, self.data.stream("start")))
+    def training_loss(self, batch: Any, number: int, ranks: Ranks = ALONE) -> Tensor:
+        """Of the run's batch ``number``: rows of the split, or a loader's own batch."""
+        state, weight = self.fit_state, self.layer.weight
+        options, schema, rows = state.options, state.dataset.schema, batch
+        if not isinstance(batch, Rows):
+            rows = batch_rows(batch, state.dataset.classes, schema)[0].preprocessed(
+                state.preprocessor
+            )
+        if state.partners is None:
+            kind, rng = self.hparams["positives"], state.stream("neighbours")
+            state.partners = partners_among(state.split.train, kind, schema.image_shape, rng)
+        shape, position = schema.shape_of(rows.n_features), (ranks.index, number)
+        pairs = draw_pairs(rows, state.partners, options, shape, weight, *position)
+        if self.negatives is not None and rows is not batch:  # A loader does not number its rows.
+            pairs = pairs._replace(ids=fingerprints(rows.raw()).to(weight.device))
+        dropout = numpy_stream(options.seed, "encoder", *position).integers(2**62)
+        with nullcontext() if self.encoder is None else seeded(int(dropout), weight.device):
+            return self._objective(pairs, shape, ranks, self.negatives)
+
+    @property
+    def _objective(self) -> Objective:
+        weights = (self.hparams[name] for name in ("temperature", "contrastive", "reconstruction"))
+        return Objective(self.layer, self.encoder, *weights)
+
+    def rate_factor(self, step: int, n_steps: float) -> float:
+        return cosine_decay(step, n_steps) if self.hparams["schedule"] == "cosine" else 1
+
+    def build_optimizer(self, fused: bool = True) -> torch.optim.Optimizer:
+        parameters = [p for p in self.parameters() if p.requires_grad]
+        if callable(self.optimizer):
+            return self.optimizer(parameters, lr=self.hparams["learning_rate"])
+        return _OPTIMIZERS[self.optimizer](parameters, self.hparams["learning_rate"], fused=fused)
+
+    # Lightning's hooks
 
     def configure_callbacks(self) -> list[Callback]:
-        present = self.trainer.checkpoint_callbacks  # Empty if checkpointing is switched off.
-        if not present or any(isinstance(callback, RunCheckpoints) for callback in present):
-            return [ModelWriter()]
-        return [ModelWriter(), RunCheckpoints()]
+        return missing_callbacks(self.trainer)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            state = self.begin(*data_of(self.trainer))
+            pipeline.check(state, stages_of(self.trainer), Runtime.of(self.trainer))
 
     def configure_optimizers(self) -> Any:
-        parameters, rate = self.layer.parameters(), self.hparams["learning_rate"]
-        if callable(self.optimizer):
-            optimizer = self.optimizer(parameters, lr=rate)
-        else:
-            # One pass over the atoms instead of ten. Lightning cannot clip a fused step under AMP.
-            fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-            optimizer = _OPTIMIZERS[self.optimizer](parameters, lr=rate, fused=fused)
-        return optimizer
+        trainer, first = self.trainer, self.hparams["learning_rate"]
+        # One pass over the atoms instead of ten. Lightning cannot clip a fused step under AMP.
+        optimizer = self.build_optimizer(fused=not trainer.gradient_clip_val)
 
-    def on_train_start(self) -> None:
-        self._n_steps = self.trainer.estimated_stepping_batches
-        if isinstance(self.optimizer, str):  # A checkpoint's rate must not override the one given.
-            for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] = group["initial_lr"] = self.hparams["learning_rate"]
+        def factor() -> float:
+            decay = self.rate_factor(trainer.global_step, trainer.estimated_stepping_batches)
+            return decay * (self.hparams["learning_rate"] / first)  # A rate finder may change it.
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, closure: Any = None
-    ) -> None:
-        """The rate follows from the step's number, so it needs no state to resume."""
-        if self.hparams["schedule"] == "cosine" and 0 < self._n_steps < math.inf:
-            decay = (1 + math.cos(math.pi * min(self.global_step / self._n_steps, 1))) / 2
-            for group in optimizer.param_groups:
-                group["lr"] = group.setdefault("initial_lr", group["lr"]) * decay
-        optimizer.step(closure=closure)
+        return [optimizer], [{"scheduler": Schedule(optimizer, factor), "interval": "step"}]
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
         self.layer.renormalise()
 
-    def loss(self, batch: Batch, training: bool = False) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
-            codes = self.layer.sparse(batch.views, batch.mask)
-            terms = []
-            if weight := self.hparams["contrastive"]:
-                terms.append(weight * self._contrastive(unit_codes(codes), batch, training))
-            if weight := self.hparams["reconstruction"]:
-                terms.append(
-                    weight * reconstruction_loss(batch.views, batch.mask, codes, self.layer.atoms)
-                )
-            return torch.stack(terms).sum()
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Rows go to the device once they are preprocessed."""
+        return batch
 
-    def _contrastive(self, codes: Codes, batch: Batch, training: bool) -> Tensor:
-        temperature = self.hparams["temperature"]
-        if not training or (self.trainer.world_size == 1 and self.negatives is None):
-            return contrast(inner_products(codes, codes), temperature)
-        own = codes.to_dense()
-        loss = contrast(own @ self._gather(own).T, temperature, first=self.global_rank * len(own))
-        if self.negatives is None:
-            return loss
-        return (loss + self.negatives(self.layer, batch, own, self._gather, temperature)) / 2
-
-    def _gather(self, rows: Tensor) -> Tensor:
-        if self.trainer.world_size == 1:
-            return rows
-        return self.trainer.strategy.all_gather(rows, sync_grads=rows.requires_grad).flatten(0, 1)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.loss(batch, training=True)
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        number = self.trainer.fit_loop.total_batch_idx
+        loss = self.training_loss(batch, number, ranks_of(self.trainer))
         log_every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         # Logging costs as much as a small step, so it happens when the loggers would write.
-        if batch.number == 0 or (batch.number + 1) % max(log_every, 1) == 0:
-            self.log("train_loss", loss, prog_bar=True, batch_size=len(batch.ids))
-            self.record("train_loss", self.global_step, loss.item())
+        if number == 0 or (number + 1) % max(log_every, 1) == 0:
+            self.log("train_loss", loss, prog_bar=True, batch_size=1)
+            self.fit_state.record("train_loss", loss.item(), self.global_step)
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.log(
-            "val_loss", self.loss(batch), prog_bar=True, batch_size=len(batch.ids), sync_dist=True
-        )
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate("val", batch, batch_idx, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate("test", batch, batch_idx, dataloader_idx)
+
+    def _evaluate(self, prefix: str, batch: Any, number: int, loader: int) -> None:
+        """Logs the loss, with partners from within the batch; after a fit, the accuracy too."""
+        trainer, state = self.trainer, self.fit_state
+        fitting = trainer.state.fn == "fit"
+        model = None if fitting else self.model
+        known = model or state.dataset
+        schema, (rows, names) = known.schema, batch_rows(batch, known.classes, known.schema)
+        rows = rows.preprocessed(state.preprocessor) if state else rows
+        options = data_options(trainer).filled(augment=self.augment)
+        options = state.options if isinstance(state, FitState) else options
+        rng, shape = numpy_stream(options.seed, "evaluation"), schema.shape_of(rows.n_features)
+        partners = partners_among(rows, self.hparams["positives"], schema.image_shape, rng)
+        pairs = draw_pairs(rows, partners, options, shape, self.layer.weight, number)
+        loss = self._objective(pairs, shape)
+        self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
+        if model and model.classes is not None and len(names):
+            rows = unpadded(rows, trainer, number, loader).labelled()
+            right = model.predict(rows.raw()).astype(str) == names.astype(str)[rows.targets]
+            accuracy = right.sum() / max(len(rows), 1)
+            weight = len(rows) * trainer.world_size  # Lightning rounds the ranks' mean weight down.
+            self.log(f"{prefix}_accuracy", accuracy, batch_size=weight, sync_dist=True)
 
     def on_validation_end(self) -> None:
-        if not self.trainer.sanity_checking and "val_loss" in self.trainer.callback_metrics:
-            self.record(
-                "val_loss", self.global_step, self.trainer.callback_metrics["val_loss"].item()
-            )
+        loss = self.trainer.callback_metrics.get("val_loss")
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and loss is not None:
+            self.fit_state.record("val_loss", loss.item(), self.global_step)
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.log("test_loss", self.loss(batch), batch_size=len(batch.ids), sync_dist=True)
-
-    def predict_step(self, batch: Any, batch_idx: int) -> Any:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
-        raw = batch[0] if isinstance(batch, list | tuple) else batch
-        return (
-            self.model.encode(raw).to_dense()
-            if self.model.groups is None
-            else self.model.predict(raw)
-        )
-
-    def record(self, curve: str, step: int, value: float) -> None:
-        self.curves.setdefault(curve, []).append((step, value))
-
-    def begin_stage(self) -> Tensor:
-        """The atoms, on the training device, for a stage that follows pretraining."""
-        if self.pretrained is None:
-            self.pretrained = self.layer.weight.detach().clone()
-        atoms = self.layer.atoms.detach()
-        return atoms.to(self.trainer.strategy.root_device, working_dtype(atoms.dtype))
+        model, raw = self.model, unpack(batch)[0]
+        return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        header, tensors = storage.describe(self.model)
         # The layer may have been cast since the hyperparameters were saved.
-        checkpoint["hyper_parameters"]["layer"] = _describe_layer(self.layer)
-        checkpoint["cdl"] = {
-            "header": header,
-            "tensors": tensors,
-            "curves": self.curves,
-            "pretrained": self.pretrained,
-        }
+        checkpoint["hyper_parameters"]["layer"] = hyperparameters.describe_layer(self.layer)
+        if storage.CHECKPOINT_KEY not in checkpoint and self.fit_state is not None:
+            self.fit_state.snapshot().write_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved, shape = checkpoint["cdl"], checkpoint["state_dict"]["layer.weight"].shape
+        shape = checkpoint["state_dict"]["layer.weight"].shape
         if shape != self.layer.weight.shape:
             raise ValueError(
                 f"the checkpoint has {shape[0]} atoms of {shape[1]} features, but this run has "
                 f"{self.layer.n_atoms} of {self.layer.n_features}: resume with the run's settings"
             )
-        self.curves = dict(saved["curves"])
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            # The later stages run again, so they must start from what pretraining left.
-            self.curves.pop("refinement_error", None)
-            if saved["pretrained"] is not None:
-                checkpoint["state_dict"]["layer.weight"] = saved["pretrained"]
-        else:
-            self.model = storage.assemble(
-                storage.read_header(saved["header"]), saved["tensors"], self.layer
-            )
-
-
-def _describe_layer(layer: DictionaryLayer) -> dict[str, Any]:
-    shape, double = list(layer.weight.shape), layer.weight.dtype == torch.float64
-    return {"shape": shape, "double": double, "coder": storage.describe_coder(layer.coder)}
-
-
-def _build_layer(shape: list[int], double: bool, coder: dict[str, Any]) -> DictionaryLayer:
-    blank = torch.ones(shape, dtype=torch.float64 if double else torch.float32)
-    return DictionaryLayer.from_atoms(blank, storage.build_coder(coder))
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            self.fit_state = Snapshot.read(checkpoint, self.layer.coder, self.encoder)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdl_lightning.base import checks
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.training.loader import Batch
+from cdl_lightning.training.pairs import Pairs
 
 Gather = Callable[[Tensor], Tensor]
 
@@ -37,7 +37,7 @@ class Negatives(nn.Module, ABC):
     def forward(
         self,
         layer: DictionaryLayer,
-        batch: Batch,
+        batch: Pairs,
         codes: Tensor,
         gather: Gather,
         temperature: float,
@@ -64,7 +64,7 @@ class Negatives(nn.Module, ABC):
         return -(cosines / temperature).log_softmax(1)[:, 0].mean()
 
     @abstractmethod
-    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
         """Unit codes: a positive for each of the 2K views, and what to keep for the K samples."""
 
     def get_extra_state(self) -> Any:
@@ -80,7 +80,7 @@ class MomentumQueue(Negatives):
     def __init__(self, size: int = 256, momentum: float = 0.99) -> None:
         super().__init__(size, momentum)
 
-    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
         atoms = layer.atoms
         self.state["atoms"] = atoms.lerp(self.state.get("atoms", atoms), self.momentum)
         average = copy.deepcopy(layer)
@@ -95,7 +95,7 @@ class MemoryBank(Negatives):
     def __init__(self, size: int = 4096, momentum: float = 0.5) -> None:
         super().__init__(size, momentum)
 
-    def keys(self, layer: DictionaryLayer, batch: Batch, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
         own, other = codes.detach().chunk(2)
         if "ids" not in self.state:
             return torch.cat([other, own]), own

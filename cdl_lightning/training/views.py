@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.seeds import seeded, torch_stream
+from cdl_lightning.base.tensors import as_tensor, unit_rows, working_dtype
 
 View = tuple[Tensor, Tensor | None]
 
@@ -121,14 +122,53 @@ class Blur(Augmentation):
 
 
 @dataclass
-class Compose(Augmentation):
-    """Applies each of ``steps`` in turn."""
+class Function(Augmentation):
+    """A plain function of a batch of samples of ``shape``. Its draws from torch are seeded."""
 
-    steps: Sequence[Augmentation]
+    function: Callable[[Tensor], Any]
+    shape: tuple[int, ...] = (-1,)
+
+    def __call__(
+        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
+    ) -> View:
+        seed = torch.randint(2**62, (), generator=generator, device=x.device)
+        with seeded(int(seed), x.device):
+            view = as_tensor(self.function(x.clone().reshape(len(x), *self.shape)))
+        if view.shape[:1] != x.shape[:1] or view.numel() != x.numel():
+            raise ValueError(
+                f"an augmentation must keep the batch's size, but for {len(x)} samples of "
+                f"{x.shape[1]} values it gave the shape {tuple(view.shape)}"
+            )
+        return view.reshape(x.shape).to(x), mask
+
+
+Augment = Sequence[Augmentation | Callable] | Augmentation | Callable
+
+
+@dataclass
+class Compose(Augmentation):
+    """Applies each of ``steps`` in turn. A plain function gets samples of ``shape``."""
+
+    steps: Sequence[Augmentation | Callable]
+    shape: tuple[int, ...] = (-1,)
 
     def __call__(
         self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
     ) -> View:
         for step in self.steps:
+            step = step if isinstance(step, Augmentation) else Function(step, self.shape)
             x, mask = step(x, mask, generator)
         return x, mask
+
+
+def draw_view(
+    augment: Augment | None, shape: tuple[int, ...], rows: View, seed: int, *position: int
+) -> View:
+    """One view of each row, the same for the same ``seed`` and ``position``."""
+    steps = (Rotation(), Cutout(), Noise()) if augment is None else augment
+    steps = steps.steps if isinstance(steps, Compose) else steps
+    (x, mask), device = rows, rows[0].device
+    generator = torch_stream(seed, "views", *position, device=device)
+    with torch.autocast(device.type, enabled=False):
+        compose = Compose(steps if isinstance(steps, Sequence) else [steps], shape)
+        return compose(x.to(working_dtype(x.dtype)), mask, generator)

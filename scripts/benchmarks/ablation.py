@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,15 @@ class Job:
         self, x: Any, y: Any, n_atoms: int, sparsity: int, steps: cdl.Preprocessing, seed: int
     ) -> None:
         self.n_atoms, self.coder, self.seed = n_atoms, cdl.OMP(sparsity), seed
-        self.data = cdl.VectorDataModule(x, y, val_fraction=0.0, preprocessing=steps, seed=seed)
+        self.make_data = partial(
+            cdl.VectorDataModule, x, y, val_fraction=0.0, preprocessing=steps, seed=seed
+        )
+        data = self.make_data()
+        self.train, self.classes = data.options.prepare(data.dataset).train, data.dataset.classes
 
     def pretrain(self, settings: dict[str, Any]) -> torch.Tensor:
-        paper, labelled = settings is PAPER, self.data.classes is not None
-        self.data.batch_size = 16 if paper else 128
-        self.data.augment = (
+        paper, labelled = settings is PAPER, self.classes is not None
+        augment = (
             [cdl.Rotation(), cdl.Cutout(), cdl.Noise(), cdl.Blur()] if paper else [cdl.Noise()]
         )
         positives: Any = "class" if labelled and not paper else "views"
@@ -70,18 +74,19 @@ class Job:
             positives=positives,
             **settings,
         )
-        classes, everything = self.data.classes, self.data.everything
-        atoms = recipe.assemble(self.data).fit_quietly().layer.atoms.detach()
-        self.data.classes, self.data.everything = classes, everything
-        self.data.suggest()
+        atoms = (
+            recipe.assemble(self.make_data(16 if paper else 128, augment=augment))
+            .fit_quietly()
+            .layer.atoms.detach()
+        )
         return atoms
 
     def refine(
         self, atoms: torch.Tensor, until: float = 0, method: Any = "hungarian", penalty: Any = None
     ) -> list[torch.Tensor]:
         """The atoms after PASSES passes, and when the clock has also reached ``until``."""
-        rows, pairs = self.data.train, [(torch.arange(len(atoms)), self.data.train)]
-        if self.data.classes is not None:
+        rows, pairs = self.train, [(torch.arange(len(atoms)), self.train)]
+        if self.classes is not None:
             sizes = np.bincount(rows.targets)
             usage = count_usage([rows], atoms, self.coder, len(sizes)).numpy() / sizes[:, None]
             self.groups = torch.from_numpy(
@@ -95,14 +100,14 @@ class Job:
         return [early, late]
 
     def rows(self, raw: np.ndarray) -> torch.Tensor:
-        return self.data.preprocessor(torch.from_numpy(raw))[0].float()
+        return self.train.preprocessor(torch.from_numpy(raw))[0].float()
 
     def errors(self, atoms: torch.Tensor, raw: np.ndarray) -> torch.Tensor:
         return residual(self.rows(raw), None, atoms, self.coder).norm(dim=1)
 
     def accuracy(self, atoms: torch.Tensor, raw: np.ndarray, truth: np.ndarray) -> float:
         best = separate_errors(self.rows(raw), None, atoms, self.groups, self.coder).argmin(1)
-        return 100 * float(np.mean(self.data.classes[best] == truth))
+        return 100 * float(np.mean(self.classes[best] == truth))
 
 
 def compare_starts(

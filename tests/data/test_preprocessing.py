@@ -5,7 +5,7 @@ from scipy.linalg import fractional_matrix_power
 from scipy.ndimage import gaussian_filter
 
 from cdl_lightning.data.edges import edge_features, guess_image_shape
-from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.preprocessing import Preprocessing
 
 
 @pytest.mark.parametrize("n_rows", [60, 9])
@@ -17,17 +17,17 @@ def test_whitening_equals_its_formula(n_rows):
         np.eye(12) + covariance / (0.3 * np.trace(covariance) / 12), -0.5
     )
     np.testing.assert_allclose(
-        Preprocessor.fit(Preprocessing(whiten=0.3), x, targets)(x)[0], x.numpy() @ matrix, atol=1e-6
+        Preprocessing(whiten=0.3).fit(x, targets)(x)[0], x.numpy() @ matrix, atol=1e-6
     )
 
 
 def test_steps_can_be_undone_and_missing_cells_become_the_mask():
     x = torch.randn(30, 4).double() * torch.tensor([1e-6, 1, 1e6, 0]) + 0.1
     steps = {"centre": True, "scale": "columns", "compress": True, "constant": 2.0}
-    fitted = Preprocessor.fit(Preprocessing(whiten=1.0, **steps), x)
-    torch.testing.assert_close(fitted.restore(fitted(x)[0]), x)
+    fitted = Preprocessing(whiten=1.0, **steps).fit(x)
+    torch.testing.assert_close(fitted.invert(fitted(x)[0]), x)
     x[3, 1] = torch.nan
-    rows, mask = Preprocessor.fit(Preprocessing(**steps), x)(x)
+    rows, mask = Preprocessing(**steps).fit(x)(x)
     assert (~mask).nonzero().tolist() == [[3, 1]] and rows[3, 1] == 0
     assert rows[:, 3].abs().max() < 1e-9 and (rows[:, 4] == 4).all()
 

@@ -4,6 +4,7 @@ import torch
 
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.ksvd import ksvd_step, refill
 from cdl_lightning.dictionary.refinement import Refinement, refine
 
@@ -54,7 +55,7 @@ def test_unused_atoms_take_the_worst_rows_one_each():
 def test_a_planted_dictionary_is_found(settings):
     truth = unit_rows(torch.randn(24, 20))
     x = cdl.Codes(torch.rand(2000, 24).topk(2).indices, torch.randn(2000, 2), 24).decode(truth)
-    rows = cdl.VectorDataModule(x, val_fraction=0.0).train
+    rows = Rows(x.numpy())
     *_, (atoms, error) = refine(unit_rows(x[:24]), cdl.OMP(2), [(torch.arange(24), rows)], settings)
     assert ((truth @ atoms.T).abs().amax(1) > 0.98).sum() >= 21 and error < 0.25
 
@@ -88,8 +89,7 @@ def test_penalties_equal_their_formulas():
 @pytest.mark.parametrize("penalty", [cdl.IDL(0.2), cdl.IDB(0.2), cdl.ITDB(0.2)])
 def test_penalties_part_the_classes_at_any_scale(digits, penalty):
     def overlap(scale, penalty):
-        data = cdl.VectorDataModule(digits[0] * scale, digits[1], preprocessing=cdl.Preprocessing())
-        classes = data.train.by_class()[:3]
+        classes = Rows(digits[0] * scale, digits[1]).by_class()[:3]
         start = unit_rows(torch.cat([rows[:4].load()[0] for rows in classes]))
         groups = list(zip(torch.arange(12).split(4), classes, strict=True))
         *_, (atoms, _) = refine(start, cdl.OMP(2), groups, Refinement(4, penalty=penalty))

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -162,6 +161,6 @@ def test_ctrl_c_reaches_the_caller(monkeypatch, wine):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Trainer, "_run_stage", interrupt)
+    monkeypatch.setattr(cdl.OMP, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         cdl.DictionaryLearner().fit(wine[0])

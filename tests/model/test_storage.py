@@ -7,14 +7,13 @@ import safetensors.torch
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.data.preprocessing import Preprocessor
-from cdl_lightning.model import storage
+from cdl_lightning.model.format import describe
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def model(coder=None):
-    return cdl.Model(cdl.DictionaryLayer(4, 6, coder), Preprocessor(cdl.Preprocessing(), 4))
+    return cdl.SimCDL(cdl.DictionaryLayer(4, 6, coder)).model
 
 
 @pytest.mark.parametrize("name", ["classifier", "detector", "edges"])
@@ -65,13 +64,13 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
         ("cut", "cut off"),
         ("pickle", "not a model file"),
         ("foreign", "not a cdl_lightning model"),
-        ("newer", "version 2.*upgrade"),
+        ("newer", "version 3.*upgrade"),
         ("no atoms", "damaged"),
         ("wrong atoms", "do not match"),
     ],
 )
 def test_bad_files_are_named(damage, message):
-    path, fields = Path("m.safetensors"), json.loads(storage.describe(model())[0])
+    path, fields = Path("m.safetensors"), json.loads(describe(model())[0])
     fields["format_version"] += damage == "newer"
     tensors = {
         "other" if damage == "no atoms" else "atoms": torch.ones(
@@ -87,3 +86,19 @@ def test_bad_files_are_named(damage, message):
         torch.save(tensors, path)
     with pytest.raises(ValueError, match=f"m.safetensors.*{message}"):
         cdl.load(path)
+
+
+def test_a_checkpoint_of_format_1_holds_the_model_that_was_saved_beside_it():
+    x, path = np.random.default_rng(0).standard_normal((9, 5)), FIXTURES / "v1-final.ckpt"
+    expected = cdl.load(FIXTURES / "v1-final.safetensors").predict_proba(x)
+    for opened in (cdl.load(path), cdl.SimCDL.load_from_checkpoint(path).model):
+        np.testing.assert_array_equal(opened.predict_proba(x), expected)
+
+
+@pytest.mark.parametrize("name", ["classifier", "detector", "edges"])
+def test_a_migrated_model_is_saved_whole(name):
+    old = cdl.load(FIXTURES / f"v1-{name}.safetensors")
+    cdl.save(old, "m.safetensors")
+    new, rows = cdl.load("m.safetensors"), np.load(FIXTURES / "v1-answers.npz")[f"{name}_rows"]
+    np.testing.assert_array_equal(new.predict(rows), old.predict(rows))
+    assert new.summary == old.summary and new.summary["held_out"] and new.schema == old.schema

@@ -7,8 +7,35 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.datasets import load_digits
+from torch.utils.data import DataLoader, TensorDataset
 
 import cdl_lightning as cdl
+
+
+def own_parts(x, y, folder):
+    """A loader that Lightning pads, an encoder with running statistics, and a plain function."""
+    encoder = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.BatchNorm1d(32))
+    layer = cdl.DictionaryLayer(32, 60, cdl.OMP(1))
+    module = cdl.SimCDL(layer, encoder=encoder, augment=lambda b: b + 0.1 * torch.randn_like(b))
+    assignment = cdl.AtomAssignment()
+    trainer = Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=2,
+        callbacks=[assignment, cdl.KSVDRefinement(3)],
+        default_root_dir=folder / "own",
+        enable_progress_bar=False,
+    )
+    trainer.fit(module, DataLoader(TensorDataset(x[:1001], y[:1001]), 64, shuffle=True))
+    wrong = torch.cat([(y[1001:1002] + 1) % 10, y[1002:1100]])  # Padding repeats the first row.
+    (tested,) = trainer.test(module, DataLoader(TensorDataset(x[1001:1100], wrong), 20))
+    return {
+        "probabilities": torch.tensor(module.model.predict_proba(x[1001:])),
+        "rows": len(module.fit_state.dataset.rows),
+        "tested": tested["test_accuracy"],
+        "accuracy": float((module.model.predict(x[1001:1100]) == wrong.numpy()).mean()),
+    }
 
 
 def run(folder, n_ranks):
@@ -54,6 +81,8 @@ def run(folder, n_ranks):
     trainer, _ = fit("global", [refinement], 1)
     seen |= {"usage": assignment.usage, "metrics": monitor.final, "errors": refinement.errors}
     seen["accuracy"] = float((model.predict(x[1001:]) == y[1001:]).mean())
+    if n_ranks > 1:
+        seen["own parts"] = own_parts(torch.tensor(x).float() / 16, torch.tensor(y), folder)
     torch.save(seen, folder / f"rank{trainer.global_rank}.pt")
     return seen
 

@@ -4,46 +4,42 @@ import torch
 
 import cdl_lightning as cdl
 from cdl_lightning.base.ranks import Ranks
-from cdl_lightning.data import rows as examples
-from cdl_lightning.training import partners as neighbours
-from cdl_lightning.training.loader import Batch, PairLoader
+from cdl_lightning.data.preprocessing.steps import Standardise
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.training import partners
+from cdl_lightning.training.loader import ShuffledBatches
+from cdl_lightning.training.pairs import Pairs
 
 
 def test_the_split_is_stratified_and_statistics_come_from_training_rows(digits):
     data = cdl.VectorDataModule(
         *digits[:2], val_fraction=0.2, preprocessing=cdl.Preprocessing(centre=True)
     )
-    train, held = data.split
+    split = data.options.prepare(data.dataset)
+    train, held = split.train.index, split.held_out.index
     assert sorted([*train, *held]) == list(range(900))
     assert np.bincount(digits[1][held]).tolist() == (np.bincount(digits[1]) // 5).tolist()
-    np.testing.assert_allclose(data.preprocessor.mean, digits[0][train].astype(float).mean(0))
+    mean = split.preprocessor.find(Standardise).mean
+    np.testing.assert_allclose(mean, digits[0][train].astype(float).mean(0))
 
 
 def test_ranks_share_each_global_batch_and_epochs_differ(digits):
-    rows = cdl.VectorDataModule(digits[0], val_fraction=0).train
-    whole, halves = (
-        PairLoader(rows, 100, 0),
-        [PairLoader(rows, 50, 0, ranks=Ranks(i, 2)) for i in (0, 1)],
-    )
-    assert torch.equal(whole.batch(13).ids, torch.cat([half.batch(13).ids for half in halves]))
-    assert sorted(torch.cat([batch.ids for batch in whole]).tolist()) == list(range(900))
-    assert not torch.equal(whole.batch(0).ids, whole.batch(9).ids)
+    rows = Rows(digits[0])
+    whole = ShuffledBatches(rows, 100, 0)
+    halves = [ShuffledBatches(rows, 50, 0, Ranks(i, 2)).batch(13).index for i in (0, 1)]
+    assert np.array_equal(whole.batch(13).index, np.concatenate(halves))
+    assert sorted(np.concatenate([batch.index for batch in whole])) == list(range(900))
+    assert not np.array_equal(whole.batch(0).index, whole.batch(9).index)
 
 
 @pytest.mark.parametrize("pool", [10_000, 300])
 def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
-    monkeypatch.setattr(neighbours, "POOL", pool)
-    rows, rng, every = (
-        cdl.VectorDataModule(*digits[:2], val_fraction=0).train,
-        np.random.default_rng(0),
-        np.arange(900),
-    )
-    for partners, least in (
-        (neighbours.ClassPartners(rows), 1),
-        (neighbours.NearPartners(rows, rng), 0.7),
-    ):
-        drawn = partners(every, rng)
-        assert (digits[1][drawn] == digits[1]).mean() >= least and (drawn != every).mean() > 0.85
+    monkeypatch.setattr(partners, "POOL", pool)
+    rows, rng, y = Rows(*digits[:2])[100:], np.random.default_rng(0), digits[1]
+    for kind, least in (("class", 1), ("neighbours", 0.7)):
+        drawn = partners.partners_among(rows, kind, (8, 8), rng)(rows, rng).index
+        assert (y[drawn] == y[100:]).mean() >= least and (drawn != rows.index).mean() > 0.85
+        assert drawn.min() >= 100
 
 
 @pytest.mark.parametrize("source", ["x.npy", "shards"])
@@ -60,7 +56,7 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
     monkeypatch.setattr("cdl_lightning.dictionary.refinement.mini_batch_size", lambda _: 30)
     recipe, steps = cdl.Recipe(n_atoms=50, sparsity=3, steps=10), cdl.Preprocessing(unit=True)
     expected = recipe.assemble(cdl.VectorDataModule(x, y, preprocessing=steps)).fit_quietly()
-    monkeypatch.setattr(examples, "_CACHE_ELEMENTS", 0)
+    monkeypatch.setattr("cdl_lightning.data.rows._CACHE_ELEMENTS", 0)
     model = recipe.assemble(
         cdl.VectorDataModule(source, label="y.npy", preprocessing=steps)
     ).fit_quietly()
@@ -73,7 +69,7 @@ def step(memory, layer, ids):
     views = torch.randn(2 * len(ids), 8)
     codes = torch.nn.functional.normalize(layer(views).detach())
     return (
-        memory(layer, Batch(views, None, torch.tensor(ids), 0), codes, lambda t: t, 1.0),
+        memory(layer, Pairs(views, None, torch.tensor(ids)), codes, lambda t: t, 1.0),
         views,
         codes,
     )

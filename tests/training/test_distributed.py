@@ -35,7 +35,7 @@ def launch(*arguments, **environment):
 
 
 def test_two_ranks_equal_one_process(tmp_path):
-    alone = runpy.run_path(SCRIPT)["run"](tmp_path / "one", 1)
+    alone = runpy.run_path(str(SCRIPT))["run"](tmp_path / "one", 1)
     result = launch(SCRIPT, tmp_path / "two", 2)
     assert result.returncode == 0, result.stderr
     first, second = (torch.load(tmp_path / f"two/rank{rank}.pt") for rank in (0, 1))
@@ -44,6 +44,12 @@ def test_two_ranks_equal_one_process(tmp_path):
     for name in ("gradients", "usage", "classes", "metrics", "accuracy"):
         torch.testing.assert_close(first[name], alone[name], rtol=1e-5, atol=1e-6, msg=name)
     assert first["errors"][-1] == pytest.approx(alone["errors"][-1], rel=0.05)
+    own = first["own parts"]
+    assert (
+        own["rows"] == 1001
+        and own["tested"] == pytest.approx(own["accuracy"])
+        and own["tested"] > 0.8
+    )
     assert len(list((tmp_path / "two/classes").rglob("*.safetensors"))) == 1
 
 

@@ -29,7 +29,7 @@ def test_the_documented_run(trainer, digits):
     run.fit(module, data)
     model, final = cdl.load(run.log_dir), Path(run.log_dir, "final.ckpt")
     assert (model.predict(new) == truth).mean() > 0.96 and monitor.final["accuracy"] > 0.94
-    assert not torch.allclose(model.layer.atoms, module.pretrained)
+    assert not torch.allclose(model.layer.atoms, module.fit_state.pretrained)
     restored = cdl.SimCDL.load_from_checkpoint(final)
     np.testing.assert_array_equal(restored.model.predict_proba(new), model.predict_proba(new))
     assert run.checkpoint_callback.best_model_path == str(final)
@@ -56,10 +56,10 @@ def test_the_documented_run(trainer, digits):
     ids=str,
 )
 def test_pretraining_lowers_the_held_out_loss(trainer, digits, settings):
-    module, data = simcdl(**settings), cdl.VectorDataModule(*digits[:2], val_fraction=0.25)
+    module, data = simcdl(**settings), cdl.VectorDataModule(*digits[:2], val_fraction=0.5)
     trainer(max_epochs=0).fit(module, data)
     before = trainer().validate(module, data, verbose=False)[0]["val_loss"]
-    run = trainer(max_epochs=8, check_val_every_n_epoch=8)
+    run = trainer(max_epochs=20, check_val_every_n_epoch=20)
     run.fit(module, data)
     assert module.curves["val_loss"][-1][1] < 0.98 * before
     restored = cdl.SimCDL.load_from_checkpoint(Path(run.log_dir, "final.ckpt"))
@@ -160,7 +160,7 @@ def test_text_labels_a_tiny_class_and_unlabelled_rows(trainer, digits):
     names[np.flatnonzero(y == 0)[:2]] = "zero"
     module, assignment = simcdl(10, cdl.OMP(3)), cdl.AtomAssignment("greedy")
     trainer(assignment, cdl.KSVDRefinement(3)).fit(module, cdl.VectorDataModule(x, names))
-    assert assignment.quotas.tolist() == module.model.groups.bincount().tolist() == [4, 4, 2]
+    assert assignment.quotas.tolist() == module.model.head.groups.bincount().tolist() == [4, 4, 2]
     for label, name in ((3, "three"), (7, "seven"), (0, "zero")):
         assert (module.model.predict(x[y == label]) == name).mean() > 0.85
 

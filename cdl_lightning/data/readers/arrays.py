@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 
-from cdl_lightning.data.readers.dataset import Dataset, Layout, check_size, natural_order
+from cdl_lightning.data.readers.layout import Block, Layout, check_size, natural_order
 from cdl_lightning.data.readers.names import Names
+from cdl_lightning.data.schema import Schema
 
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
 
 
-def as_rows(array: Any, source: object = "x") -> Dataset:
+def as_rows(array: Any, source: object = "x") -> Block:
     """An array of samples as rows. Samples with two or three axes are images."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{source} must hold real numbers, not {array.dtype}")
@@ -28,8 +31,19 @@ def as_rows(array: Any, source: object = "x") -> Dataset:
         )
     check_size(str(source), 0, math.prod(array.shape[1:]))
     image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4))
-    shape = tuple(array.shape[1:]) if image else None
-    return Dataset(array.reshape(len(array), -1), image_shape=shape)
+    shape = tuple(array.shape[1:])
+    return Block(array.reshape(len(array), -1), Schema(shape, image_shape=shape if image else None))
+
+
+def from_memory(x: Any) -> Block:
+    """An array, a tensor or a data frame."""
+    if torch.is_tensor(x):
+        x = x.detach().cpu()
+        return as_rows((x.float() if x.dtype == torch.bfloat16 else x).numpy())
+    names = tuple(getattr(x, "columns", ()))
+    block = as_rows(x.to_numpy(float, na_value=np.nan) if names else np.asarray(x))
+    named = names and all(isinstance(name, str) for name in names)
+    return replace(block, schema=replace(block.schema, columns=names if named else None))
 
 
 class Shards:
@@ -38,7 +52,7 @@ class Shards:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
         first = as_rows(map_npy(paths[0]), paths[0])
-        self.image_shape, lengths, kinds = first.image_shape, [], []
+        self.schema, lengths, kinds = first.schema, [], []
         for path in paths:
             rows = as_rows(map_npy(path), path).rows
             if rows.shape[1] != first.rows.shape[1]:
@@ -76,7 +90,7 @@ def map_npy(path: Path) -> ndarray:
         ) from error
 
 
-def read_npy(path: Path, layout: Layout) -> Dataset:
+def read_npy(path: Path, layout: Layout) -> Block:
     """One .npy file, or a folder of them. ``layout.label`` names an .npy file of labels."""
     labels, label_file = None, None
     if layout.label is not None:
@@ -92,10 +106,10 @@ def read_npy(path: Path, layout: Layout) -> Dataset:
     others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
     shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
     labels = None if labels is None else _label_vector(path, labels, len(shards))
-    return Dataset(shards, labels, image_shape=shards.image_shape)
+    return Block(shards, shards.schema, labels)
 
 
-def read_npz(path: Path, layout: Layout) -> Dataset:
+def read_npz(path: Path, layout: Layout) -> Block:
     with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
         shapes = {}
         for key in file.files:  # Headers first, so that an oversized array is never unpacked.
@@ -119,7 +133,7 @@ def read_npz(path: Path, layout: Layout) -> Dataset:
         return _choose(path, shapes, fetch, layout)
 
 
-def read_mat(path: Path, layout: Layout) -> Dataset:
+def read_mat(path: Path, layout: Layout) -> Block:
     from scipy import io, sparse
 
     try:
@@ -137,13 +151,12 @@ def read_mat(path: Path, layout: Layout) -> Dataset:
         return np.char.strip(array) if array.dtype.kind == "U" else array
 
     data = _choose(path, shapes, fetch, layout)
-    data.column_major = data.image_shape is None
-    return data
+    return replace(data, schema=replace(data.schema, column_major=not data.schema.image_shape))
 
 
 def _choose(
     path: Path, shapes: dict[str, tuple[int, ...]], fetch: Callable[[str], ndarray], layout: Layout
-) -> Dataset:
+) -> Block:
     """The features and labels among a file's named arrays."""
     names = Names(path, list(shapes), "array")
 
@@ -178,7 +191,7 @@ def _choose(
 
 def _pair(
     path: Path, x: ndarray, labels: ndarray | None, layout: Layout, in_columns: bool
-) -> Dataset:
+) -> Block:
     """Samples lie along the axis that matches the labels, or a model's width; else by custom."""
     if layout.samples is not None:
         in_columns = layout.samples == "columns"
@@ -188,8 +201,8 @@ def _pair(
         elif layout.n_features is not None:
             in_columns = math.prod(x.shape[:-1]) == layout.n_features
     data = as_rows(np.moveaxis(x, -1, 0) if in_columns else x, path)
-    data.labels = None if labels is None else _label_vector(path, labels, len(data.rows))
-    return data
+    labels = None if labels is None else _label_vector(path, labels, len(data.rows))
+    return replace(data, labels=labels)
 
 
 def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:

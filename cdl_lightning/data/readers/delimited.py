@@ -19,7 +19,7 @@ from typing import IO, Any
 import pyarrow as pa
 from bs4 import UnicodeDammit
 
-from cdl_lightning.data.readers.dataset import MAX_CELLS, Layout, check_size
+from cdl_lightning.data.readers.layout import MAX_CELLS, Layout, check_size
 from cdl_lightning.data.readers.names import fold
 from cdl_lightning.data.readers.numbers import MISSING, NumberReader, looks_numeric
 

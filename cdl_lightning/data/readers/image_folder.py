@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from cdl_lightning.data.readers.dataset import Dataset, Layout, check_size, natural_order
+from cdl_lightning.data.readers.layout import Block, Layout, check_size, natural_order
+from cdl_lightning.data.schema import Schema
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm", ".gif", ".webp"}
 # Larger images are scaled down to this side, unless the user gives a shape.
@@ -19,7 +20,7 @@ LONGEST_SIDE = 64
 _BLOCK_IMAGES = 256
 
 
-def stream_images(path: Path, layout: Layout, whole: bool = False) -> Iterator[Dataset]:
+def stream_images(path: Path, layout: Layout, whole: bool = False) -> Iterator[Block]:
     root, found = (path, path.rglob("*")) if path.is_dir() else (path.parent, iter([path]))
     names = (file.relative_to(root) for file in found if file.suffix.lower() in SUFFIXES)
     files = sorted((n for n in names if not any(p[0] == "." for p in n.parts)), key=natural_order)
@@ -35,14 +36,16 @@ def stream_images(path: Path, layout: Layout, whole: bool = False) -> Iterator[D
         block = files[start : start + _BLOCK_IMAGES]
         rows = np.stack([_pixels(root / file, shape) for file in block])
         labels = [file.parts[0] if len(file.parts) > 1 else "" for file in block]
-        yield Dataset(rows, labels, [file.as_posix() for file in block], None, "file", shape)
+        schema = Schema(shape, id_column="file", image_shape=shape)
+        yield Block(rows, schema, labels, [file.as_posix() for file in block])
 
 
-def read_images(path: Path, layout: Layout) -> Dataset:
+def read_images(path: Path, layout: Layout) -> Block:
     blocks = list(stream_images(path, layout, whole=True))
     labels = [label for block in blocks for label in block.labels]
     rows = np.concatenate([block.rows for block in blocks])
-    return Dataset(rows, labels if any(labels) else None, image_shape=blocks[0].image_shape)
+    ids = [name for block in blocks for name in block.ids or ()]
+    return Block(rows, blocks[0].schema, labels if any(labels) else None, ids)
 
 
 @contextmanager

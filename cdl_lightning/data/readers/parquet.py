@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cdl_lightning.data.readers.dataset import Layout, check_size
+from cdl_lightning.data.readers.layout import Layout, check_size
 from cdl_lightning.data.readers.numbers import NumberReader
 
 _BLOCK_CELLS = 2**20

@@ -15,14 +15,15 @@ import numpy as np
 
 from cdl_lightning.base import checks
 from cdl_lightning.data.readers import arrays, image_folder
-from cdl_lightning.data.readers.dataset import Dataset, Layout
+from cdl_lightning.data.readers.layout import Block, Layout
+from cdl_lightning.data.schema import Schema
 
 _BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
 _REFUSED = {".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".json", ".h5", ".feather"}
 _BLOCK_CELLS = 2**20
 
 
-def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Dataset:
+def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
     """A whole data set. Rows in .npy files stay on disk, mapped into memory."""
     layout, file = layout or Layout(), Path(path)
     if str(path).startswith("sklearn:"):
@@ -37,7 +38,7 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Dataset:
         return readers.get(kind, image_folder.read_images)(file, layout)
 
 
-def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Dataset]:
+def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
     """Consecutive blocks of rows. Only .npz and .mat files have to be read whole."""
     file = Path(path)
     with _naming(file):
@@ -49,10 +50,11 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Dataset]:
         elif kind == "images":
             yield from image_folder.stream_images(file, layout)
         else:
-            rows = read(path, layout).rows
+            whole = read(path, layout)
+            rows = whole.rows
             step = max(1, _BLOCK_CELLS // rows.shape[1])
             for start in range(0, len(rows), step):
-                yield Dataset(rows[np.arange(start, min(start + step, len(rows)))])
+                yield Block(rows[np.arange(start, min(start + step, len(rows)))], whole.schema)
 
 
 def _kind(path: Path) -> str:
@@ -83,12 +85,13 @@ def _naming(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _built_in(name: str) -> Dataset:
+def _built_in(name: str) -> Block:
     from sklearn import datasets
 
     checks.one_of("a built-in data set", name, *_BUILT_IN)
     bunch: Any = getattr(datasets, f"load_{name}")()
     labels = bunch.target_names[bunch.target]
     if name == "digits":
-        return Dataset(bunch.data, labels, image_shape=(8, 8))
-    return Dataset(bunch.data, labels, columns=list(map(str, bunch.feature_names)))
+        return Block(bunch.data, Schema((64,), image_shape=(8, 8)), labels)
+    columns = tuple(map(str, bunch.feature_names))
+    return Block(bunch.data, Schema((len(columns),), columns), labels)

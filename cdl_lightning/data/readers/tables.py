@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
-from cdl_lightning.data.readers.dataset import Dataset, Layout, check_size
 from cdl_lightning.data.readers.delimited import DelimitedTable
+from cdl_lightning.data.readers.layout import Block, Layout, check_size
 from cdl_lightning.data.readers.names import Names
 from cdl_lightning.data.readers.parquet import ParquetTable
+from cdl_lightning.data.schema import Schema
 
 # What pandas and R call the row numbers that they save. As a feature these would leak the order.
 _ROW_NUMBERS = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 
 
-def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Dataset]:
+def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Block]:
     kind = ParquetTable if path.suffix.lower() in (".parquet", ".pq") else DelimitedTable
     table = kind(path, layout)
     if whole:
@@ -44,15 +45,14 @@ def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Da
                 list(compress(ids, kept)),
                 labels and list(compress(labels, kept)),
             )
-        yield Dataset(values, labels, ids, columns, id_column)
+        yield Block(values, Schema((len(columns),), tuple(columns), id_column), labels, ids)
 
 
-def read_table(path: Path, layout: Layout) -> Dataset:
+def read_table(path: Path, layout: Layout) -> Block:
     blocks, n_rows = [], 0
     for block in stream_table(path, layout, whole=True):
         n_rows += len(block.rows)
         check_size(path, n_rows, block.rows.shape[1])
-        block.ids = None  # Training needs only the column's name.
         blocks.append(block)
     if not blocks:
         raise ValueError(f"{path} has a header but no rows")
@@ -60,16 +60,18 @@ def read_table(path: Path, layout: Layout) -> Dataset:
     filled = np.any([~np.isnan(block.rows).all(0) for block in blocks], axis=0)
     if not filled.any():
         raise ValueError(f"{path}: every feature column is empty")
-    columns = [name for name, kept in zip(first.columns or (), filled, strict=True) if kept]
+    columns = tuple(compress(first.schema.columns or (), filled))
     rows = np.concatenate(
         [block.rows if filled.all() else block.rows[:, filled] for block in blocks]
     )
     labels = None if first.labels is None else [cell for block in blocks for cell in block.labels]
+    ids = None if first.ids is None else [cell for block in blocks for cell in block.ids or ()]
     if not (known := ~np.isnan(rows).all(1)).all():
         rows, labels = rows[known], labels and list(compress(labels, known))
+        ids = ids and list(compress(ids, known))
     _refuse_totals(path, rows)
     _refuse_case_twins(path, labels or [])
-    return Dataset(rows, labels, None, columns, first.id_column)
+    return Block(rows, Schema((len(columns),), columns, first.schema.id_column), labels, ids)
 
 
 def _roles(names: Names, layout: Layout) -> tuple[list[int], int | None, int | None]:

@@ -1,1 +1,1 @@
-"""Thin callbacks over the plain functions that assign, refine, measure and save."""
+"""Callbacks that keep a fit's state and files, and that measure and show it."""

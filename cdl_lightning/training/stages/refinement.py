@@ -1,24 +1,22 @@
-"""The callback that refines the atoms with K-SVD."""
+"""The stage that refines the atoms with K-SVD."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
-from lightning.pytorch import Trainer
 
-from cdl_lightning.base.progress import bar
-from cdl_lightning.data.rows import Examples
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.dictionary.refinement import Refinement, refine
-from cdl_lightning.training.datamodule import ranks_of
-from cdl_lightning.training.evaluation import conclude
-from cdl_lightning.training.stages.assignment import AtomAssignment, EnsembleAssignment
-from cdl_lightning.training.stages.stage import Stage, shows_progress
-
-if TYPE_CHECKING:
-    from cdl_lightning.training.module import SimCDL
+from cdl_lightning.training.pipeline import Work
+from cdl_lightning.training.runtime import Runtime
+from cdl_lightning.training.stages.assignment import AtomAssignment
+from cdl_lightning.training.stages.ensemble import EnsembleAssignment
+from cdl_lightning.training.stages.stage import Stage
+from cdl_lightning.training.state import FitState
 
 
 class KSVDRefinement(Stage):
@@ -48,38 +46,31 @@ class KSVDRefinement(Stage):
         self.settings, self.refit = Refinement(n_iter, method, batch_size, penalty, trim), refit
         self.errors: list[float] = []
 
-    def check(self, module: SimCDL) -> None:
-        callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
-        earlier = callbacks[: callbacks.index(self)]
-        grouped = any(isinstance(c, AtomAssignment | EnsembleAssignment) for c in earlier)
-        if isinstance(self.settings.penalty, ITDB) and not grouped:
+    def check(self, state: FitState, earlier: Sequence[Work]) -> None:
+        self._grouped = any(isinstance(s, AtomAssignment | EnsembleAssignment) for s in earlier)
+        if isinstance(self.settings.penalty, ITDB) and not self._grouped:
             raise ValueError("ITDB compares classes: put AtomAssignment before the refinement")
 
-    def run(self, trainer: Trainer, module: SimCDL) -> None:
-        data, model, self.errors = module.data, module.model, []
-        self._refine(trainer, module, module.group_rows or [data.train], "refining")
-        if self.refit and self.settings.n_iter and len(data.held_out) and model.task != "detect":
-            conclude(model, data.train, data.held_out, data.seed)
-            model.summary["refitted"] = True
-            model.preprocessor = data.fit_preprocessor(data.everything)
-            rows = data.everything.through(model.preprocessor)
-            self._refine(
-                trainer, module, rows.by_class() if module.group_rows else [rows], "refitting"
-            )
+    def run(self, state: FitState, runtime: Runtime) -> None:
+        self.errors = []
+        self._refine(state, runtime, state.split.train, "refining")
 
-    def _refine(self, trainer: Trainer, module: SimCDL, rows: list[Examples], stage: str) -> None:
-        atoms, groups = module.begin_stage(), module.model.groups
-        owners = [torch.arange(len(atoms))] if groups is None else atoms_by_group(groups)
-        pairs = list(zip(owners, rows, strict=True))
-        passes = refine(
-            atoms, module.layer.coder, pairs, self.settings, module.data.seed, ranks_of(trainer)
-        )
-        with bar(passes, stage, shows_progress(trainer), total=self.settings.n_iter) as progress:
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> bool:
+        if not self.refit or not self.settings.n_iter or state.bags:
+            return False
+        self._refine(state, runtime, state.split.everything, "refitting")
+        return True
+
+    def _refine(self, state: FitState, runtime: Runtime, rows: Rows, stage: str) -> None:
+        start, ranks = state.atoms(runtime.ranks.device), runtime.ranks
+        pairs = [(torch.arange(len(start)), rows)]
+        if self._grouped and state.head is not None:
+            owners = atoms_by_group(state.head.groups)
+            pairs = list(zip(owners, state.bags or rows.by_class(), strict=True))
+        passes = refine(start, state.layer.coder, pairs, self.settings, state.options.seed, ranks)
+        with runtime.bar(passes, stage, total=self.settings.n_iter) as progress:
             for atoms, error in progress:
                 self.errors.append(error)
-                step = len(module.curves.get("refinement_error", ())) + 1
-                module.record("refinement_error", step, error)
+                runtime.log({"refinement_error": error}, state.record("refinement_error", error))
                 progress.set_postfix_str(f"error {error:.4f}", refresh=False)
-                for logger in trainer.loggers:
-                    logger.log_metrics({"refinement_error": error}, step)
-                module.layer.set_atoms(atoms)
+                state.layer.set_atoms(atoms)

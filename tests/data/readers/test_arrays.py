@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
-from cdl_lightning.data import readers as io
+from cdl_lightning.data import readers
 
 X, Y = np.arange(15.0).reshape(5, 3), np.array([0, 1, 1, 2, 0])
 
@@ -14,17 +14,17 @@ X, Y = np.arange(15.0).reshape(5, 3), np.array([0, 1, 1, 2, 0])
 @pytest.mark.parametrize(
     ("arrays", "layout"),
     [
-        ({"fea": X, "gnd": Y[:, None].astype(float)}, io.Layout()),
-        ({"X": X.T, "Y": Y[None]}, io.Layout()),
-        ({"featureMat": X.T, "labelMat": np.eye(3)[Y].T}, io.Layout()),
-        ({"X_test": X[:2], "y_test": Y[:2], "X_train": X, "y_train": Y}, io.Layout()),
-        ({"a": X, "b": 2 * X, "c": Y}, io.Layout(key="a", label="c")),
+        ({"fea": X, "gnd": Y[:, None].astype(float)}, readers.Layout()),
+        ({"X": X.T, "Y": Y[None]}, readers.Layout()),
+        ({"featureMat": X.T, "labelMat": np.eye(3)[Y].T}, readers.Layout()),
+        ({"X_test": X[:2], "y_test": Y[:2], "X_train": X, "y_train": Y}, readers.Layout()),
+        ({"a": X, "b": 2 * X, "c": Y}, readers.Layout(key="a", label="c")),
     ],
 )
 def test_named_arrays(suffix, arrays, layout):
     savemat("d.mat", arrays)
     np.savez("d.npz", **arrays)
-    data = io.read(f"d.{suffix}", layout)
+    data = readers.read(f"d.{suffix}", layout)
     assert data.rows.tolist() == X.tolist() and list(map(repr, data.labels.tolist())) == list(
         "01120"
     )
@@ -32,7 +32,7 @@ def test_named_arrays(suffix, arrays, layout):
 
 def test_new_rows_are_oriented_by_the_model_s_width():
     np.save("x.npy", X.T)
-    assert next(io.stream("x.npy", io.Layout(n_features=3))).rows.tolist() == X.tolist()
+    assert next(readers.stream("x.npy", readers.Layout(n_features=3))).rows.tolist() == X.tolist()
 
 
 def test_bad_files_are_named_and_nothing_is_unpickled():
@@ -61,7 +61,7 @@ def test_bad_files_are_named_and_nothing_is_unpickled():
         "absent.csv": "no such file",
     }.items():
         with pytest.raises((ValueError, OSError), match=f"{name}.*{message}"):
-            io.read(name)
+            readers.read(name)
     assert not Path("unpickled").exists()
 
 
@@ -76,12 +76,12 @@ def test_a_folder_of_images_of_mixed_sizes_and_depths():
         Path("d", name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.full(shape, value)).save(Path("d", name))
     Path("d/cat/._c.png").write_text("left by a Mac")
-    data = io.read("d")
+    data = readers.read("d")
     assert (
-        data.image_shape == (6, 9)
+        data.schema.image_shape == (6, 9)
         and data.labels == ["007", "007", "cat", ""]
         and (data.rows == 51).all()
     )
     Path("d/cat/broken.png").write_text("not an image")
     with pytest.raises(ValueError, match=r"broken\.png cannot be read"):
-        io.read("d")
+        readers.read("d")

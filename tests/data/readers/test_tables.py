@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cdl_lightning.data import readers as io
+from cdl_lightning.data import readers
 
 CLEAN = "id,größe,weight,kind\n007,1.5,1200,rosé\n008,,3400.25,NA\n009,-2e-3,7,\n"
 VALUES = [[1.5, 1200], [np.nan, 3400.25], [-0.002, 7]]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
-LAYOUT = io.Layout(label="kind", id="id")
+LAYOUT = readers.Layout(label="kind", id="id")
 
 
 def read(content, name="t.csv", layout=LAYOUT):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return io.read(name, layout)
+    return readers.read(name, layout)
 
 
 VARIANTS = {
@@ -50,8 +50,8 @@ VARIANTS = {
 def test_a_table_as_people_save_it(variant):
     data = read(VARIANTS[variant])
     np.testing.assert_array_equal(data.rows, VALUES)
-    assert data.columns == ["größe", "weight"] and data.labels == ["rosé", "NA", ""]
-    (block,) = io.stream("t.csv", io.Layout(columns=["Weight", "GRÖSSE"]))
+    assert data.schema.columns == ("größe", "weight") and data.labels == ["rosé", "NA", ""]
+    (block,) = readers.stream("t.csv", readers.Layout(columns=["Weight", "GRÖSSE"]))
     np.testing.assert_array_equal(block.rows[:, ::-1], VALUES)
     assert block.ids == ["007", "008", "009"]
 
@@ -67,13 +67,13 @@ def test_compressed_tables_whole_and_cut_off(suffix, codec):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_the_encoding_of_a_file_longer_than_its_sample(encoding):
     data = read((CLEAN + "1,2,3,é€\n" * 120_000).encode(encoding))
-    assert data.columns[0] == "größe" and data.labels[-1] == "é€"
+    assert data.schema.columns[0] == "größe" and data.labels[-1] == "é€"
 
 
 def test_zip():
     with zipfile.ZipFile("t.zip", "w") as archive:
         archive.writestr("t.csv", CLEAN)
-    np.testing.assert_array_equal(io.read("t.zip", LAYOUT).rows, VALUES)
+    np.testing.assert_array_equal(readers.read("t.zip", LAYOUT).rows, VALUES)
 
 
 def test_parquet_with_a_column_of_embeddings():
@@ -81,9 +81,9 @@ def test_parquet_with_a_column_of_embeddings():
         {"id": ["007", "008"], "v": [[1.0, 2], [3, 4]], "n": [None, 5], "kind": [1, None]}
     )
     frame.to_parquet("t.parquet")
-    data = io.read("t.parquet", LAYOUT)
+    data = readers.read("t.parquet", LAYOUT)
     np.testing.assert_array_equal(data.rows, [[1, 2, np.nan], [3, 4, 5]])
-    assert data.columns == ["v[0]", "v[1]", "n"] and data.labels == ["1", ""]
+    assert data.schema.columns == ("v[0]", "v[1]", "n") and data.labels == ["1", ""]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_parquet_with_a_column_of_embeddings():
     ],
 )
 def test_headers_are_told_from_data(text, rows):
-    assert read(text, layout=io.Layout()).rows.tolist() == rows
+    assert read(text, layout=readers.Layout()).rows.tolist() == rows
 
 
 @pytest.mark.parametrize(
@@ -123,11 +123,11 @@ def test_bad_tables_are_named(text, message):
 
 def test_a_column_of_decimal_commas_is_not_read_as_two():
     with pytest.raises(ValueError, match=r"line 1.*title"):
-        read("x\n1,5\n2,5\n3,1\n", layout=io.Layout())
+        read("x\n1,5\n2,5\n3,1\n", layout=readers.Layout())
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr("cdl_lightning.data.readers.dataset.MAX_CELLS", 5)
+    monkeypatch.setattr("cdl_lightning.data.readers.layout.MAX_CELLS", 5)
     with pytest.raises(ValueError, match="more than 5 numbers"):
         read(CLEAN)
-    assert len(next(io.stream("t.csv", LAYOUT)).rows) == 3
+    assert len(next(readers.stream("t.csv", LAYOUT)).rows) == 3

@@ -9,8 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.data.rows import Examples
-from cdl_lightning.dictionary.residuals import fingerprints
+from cdl_lightning.data.fingerprints import fingerprints
+from cdl_lightning.data.rows import Rows
 
 
 def draw_bags(n_rows: int, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
@@ -23,7 +23,7 @@ def draw_bags(n_rows: int, n_bags: int, size: int, rng: np.random.Generator) -> 
     return bags
 
 
-def unique_fingerprints(bags: Sequence[Examples]) -> Tensor:
+def unique_fingerprints(bags: Sequence[Rows]) -> Tensor:
     """(bags, rows) fingerprints, with 0 for a row that has a twin: its twin is fair evidence."""
     marks = torch.stack([fingerprints(bag.raw()) for bag in bags])
     first = np.unique(np.concatenate([bag.index for bag in bags]), return_index=True)[1]

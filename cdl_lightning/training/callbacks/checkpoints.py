@@ -1,35 +1,32 @@
-"""The files of a run. SimCDL adds these callbacks itself."""
+"""The checkpoints of a run."""
 
 from __future__ import annotations
 
 import time
 from itertools import count
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from cdl_lightning.base.files import atomic
-from cdl_lightning.model import storage
-from cdl_lightning.training.datamodule import ranks_of
-from cdl_lightning.training.evaluation import conclude
-from cdl_lightning.training.stages.stage import Stage, writes_files
-
-if TYPE_CHECKING:
-    from cdl_lightning.training.module import SimCDL
+from cdl_lightning.base import files
+from cdl_lightning.model.storage import MODEL_FILE
+from cdl_lightning.training.runtime import ranks_of
 
 LAST, FINAL = "last.ckpt", "final.ckpt"
 
 
-def run_folder(trainer: Trainer) -> Path:
+def writes_files(trainer: Trainer) -> bool:
+    return not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
+def run_folder(trainer: Trainer) -> str:
     """The log folder; or a new one inside it, if that holds the model of another run."""
-    root = Path(trainer.log_dir or trainer.default_root_dir)
-    candidates = (root / f"run_{n}" if n else root for n in count())
-    return trainer.strategy.broadcast(
-        next(f for f in candidates if not (f / storage.MODEL_FILE).exists())
-    )
+    root = trainer.log_dir or trainer.default_root_dir
+    candidates = (files.join(root, f"run_{n}") if n else root for n in count())
+    free = next(f for f in candidates if not files.is_file(files.join(f, MODEL_FILE)))
+    return trainer.strategy.broadcast(free)
 
 
 class RunCheckpoints(Checkpoint):
@@ -42,14 +39,14 @@ class RunCheckpoints(Checkpoint):
     # Saving takes at most about this share of the time, and is considered every so many steps.
     _OVERHEAD, _EVERY = 0.03, 25
 
-    def __init__(self, folder: str | Path | None = None) -> None:
+    def __init__(self, folder: files.Location | None = None) -> None:
         self._given = folder
         self.best_model_path = self.last_model_path = ""
         self._due = 0.0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.folder = Path(self._given) if self._given else run_folder(trainer)
+            self.folder = self._given or run_folder(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_last(trainer)
@@ -82,30 +79,12 @@ class RunCheckpoints(Checkpoint):
         self._due = time.monotonic() + (time.monotonic() - began) / self._OVERHEAD
 
     def _save(self, trainer: Trainer, name: str) -> str:
-        path = self.folder / name
+        path = files.join(self.folder, name)
         if not writes_files(trainer):
             return ""
         if trainer.is_global_zero:
-            with atomic(path) as draft:
+            with files.atomic(path) as draft:
                 trainer.save_checkpoint(draft, weights_only=False)
         else:  # The other ranks write nothing, but must take part.
             trainer.save_checkpoint(path, weights_only=False)
-        return str(path)
-
-
-class ModelWriter(Stage):
-    """Calibrates the finished model and writes it, unless checkpoints and loggers are both off."""
-
-    def run(self, trainer: Trainer, module: SimCDL) -> None:
-        data, model = module.data, module.model
-        if "held_out" not in model.summary:
-            conclude(model, data.train, data.held_out, data.seed)
-        folders = [c.folder for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints)]
-        if (module.model_file or folders or trainer.loggers) and writes_files(trainer):
-            path = (
-                module.model_file
-                or (folders[0] if folders else run_folder(trainer)) / storage.MODEL_FILE
-            )
-            if trainer.is_global_zero:
-                storage.save(model, path)
-            trainer.strategy.barrier()
+        return path

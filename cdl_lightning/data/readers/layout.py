@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from cdl_lightning.data.schema import Schema
+
 MAX_FEATURES = 100_000
 # For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.
 MAX_CELLS = 500_000_000
@@ -32,16 +34,14 @@ class Layout:
     known_id: str | None = None
 
 
-@dataclass
-class Dataset:
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Rows as a reader found them: all of a file, or a part of it."""
+
     rows: Any
+    schema: Schema
     labels: Any = None
     ids: Sequence[str] | None = None
-    columns: list[str] | None = None
-    id_column: str | None = None
-    image_shape: tuple[int, ...] | None = None
-    column_major: bool = False
-    """Whether images were flattened column by column, as MATLAB does."""
 
 
 def check_size(path: Path | str, n_rows: int, n_features: int) -> None:

@@ -1,0 +1,80 @@
+"""Which steps to take, as users and tasks ask for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.data.preprocessing import steps
+from cdl_lightning.data.preprocessing.preprocessor import Preprocessor
+from cdl_lightning.data.schema import Schema
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The steps to take, in this order. The default takes none.
+
+    Args:
+        edges: Replace images by the directions of their edges.
+        centre: Subtract each column's mean.
+        scale: Divide each column by its own spread, or all by their common one.
+        compress: Take asinh, which tames heavy tails.
+        whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
+        constant: Append this times the root of the width, so that residuals see sign and length.
+        unit: Scale each row to length 1.
+    """
+
+    edges: bool = False
+    centre: bool = False
+    scale: Literal["none", "common", "columns"] = "none"
+    compress: bool = False
+    whiten: float | None = None
+    constant: float = 0.0
+    unit: bool = False
+
+    def __post_init__(self) -> None:
+        checks.one_of("scale", self.scale, "none", "common", "columns")
+        checks.within("constant", self.constant)
+        if self.whiten is not None:
+            checks.positive("whiten", self.whiten)
+
+    def _steps(self, image_shape: Any) -> Iterator[tuple[str, type[steps.Step], dict[str, Any]]]:
+        """The name, type and settings of each step."""
+        if self.edges:
+            yield "edge directions", steps.Edges, {"image_shape": image_shape}
+        if self.centre or self.scale != "none":
+            scaled = {"none": [], "common": ["scaled"], "columns": ["columns scaled"]}[self.scale]
+            name = ", ".join(["centred"] * self.centre + scaled)
+            yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale}
+        if self.compress:
+            yield "tails compressed", steps.Compress, {}
+        if self.whiten is not None:
+            settings = {"ridge": self.whiten, "of_unit_rows": self.unit and not self.constant}
+            yield f"whitened ({self.whiten})", steps.Whiten, settings
+        if self.constant:
+            yield "constant appended", steps.AppendConstant, {"size": self.constant}
+        if self.unit:
+            yield "unit rows", steps.UnitLength, {}
+
+    def fit(
+        self, raw: Tensor, targets: Tensor | None = None, image_shape: tuple[int, ...] | None = None
+    ) -> Preprocessor:
+        fitted, x = Preprocessor((), raw.shape[1]), raw
+        for _, kind, settings in self._steps(image_shape):
+            x = fitted.steps[-1](x) if fitted.steps else x
+            fitted = fitted.then(kind.fit(x, targets, **settings))
+        return fitted
+
+    def n_outputs(self, schema: Schema) -> int:
+        """The width of the preprocessed rows."""
+        width = schema.n_features
+        if self.edges:
+            width = steps.Edges(schema.image_shape or (0, 0)).n_outputs(width)
+        return width + bool(self.constant)
+
+    def __str__(self) -> str:
+        return ", ".join(name for name, _, _ in self._steps(None)) or "none"

@@ -1,0 +1,56 @@
+"""The rows to train on, and the rows that are held out to judge the result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.labels import stratified
+from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.rows import Rows
+
+MOST_HELD_OUT = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    everything: Rows
+    is_held_out: ndarray
+
+    @classmethod
+    def draw(cls, rows: Rows, share: float, seed: int) -> Split:
+        """Holds out ``share`` of each class, if that leaves two rows or more on both sides."""
+        share = min(share, MOST_HELD_OUT / len(rows))
+        held = stratified(rows.all_targets, share, numpy_stream(seed, "split"))
+        return cls(rows, held & (2 <= held.sum() <= len(held) - 2))
+
+    @property
+    def train(self) -> Rows:
+        return self.everything[~self.is_held_out]
+
+    @property
+    def held_out(self) -> Rows:
+        return self.everything[self.is_held_out]
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self.everything.preprocessor
+
+    def preprocessed(self, preprocessor: Preprocessor) -> Split:
+        return replace(self, everything=self.everything.preprocessed(preprocessor).cached())
+
+    def fitted(self, steps: Preprocessing, dataset: Dataset, seed: int) -> Split:
+        """With ``steps`` fitted on a sample of the training rows."""
+        sample = self.train.sample(numpy_stream(seed, "preprocessing"))
+        labelled = dataset.classes is not None and len(dataset.classes) > 1
+        targets = torch.from_numpy(sample.targets) if labelled else None
+        return self.preprocessed(steps.fit(sample.raw(), targets, dataset.schema.image_shape))
+
+
+def hold_out_last(rows: Rows, count: int) -> Split:
+    return Split(rows, np.arange(len(rows)) >= len(rows) - count)

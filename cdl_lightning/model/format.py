@@ -1,0 +1,136 @@
+"""A model as one JSON header and named tensors, which model files and checkpoints both hold."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cdl_lightning import coders
+from cdl_lightning.coders import Coder
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.preprocessing.steps import STEPS
+from cdl_lightning.data.schema import Schema
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.atoms import Dictionary
+from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.heads import HEADS
+from cdl_lightning.model.migrations import FORMAT_VERSION, migrate
+from cdl_lightning.model.model import Model
+
+Tensors = dict[str, Tensor]
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=lambda v: v.decode() if isinstance(v, bytes) else v.item())
+
+
+def describe(model: Model) -> tuple[str, Tensors]:
+    tensors = {"atoms": model.dictionary.weight}
+    steps = model.preprocessor.steps
+    header = {
+        "format_version": FORMAT_VERSION,
+        "task": model.task,
+        "schema": asdict(model.schema),
+        "steps": [_pack(step, f"steps.{i}.", tensors) for i, step in enumerate(steps)],
+        "coder": describe_coder(model.dictionary.coder),
+        "head": model.head and _pack(model.head, "head.", tensors),
+        "summary": model.summary,
+    }
+    return to_json(header), {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
+
+
+def assemble(
+    text: str, tensors: Tensors, coder: Coder | None = None, encoder: nn.Module | None = None
+) -> Model:
+    """The inverse of ``describe``, for this format and every earlier one."""
+    header, tensors = migrate(json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()})
+    schema = Schema(**_frozen(header["schema"]))
+    steps = tuple(
+        _unpack(step, (*STEPS, Encoder), _under(f"steps.{i}.", tensors), encoder)
+        for i, step in enumerate(header["steps"])
+    )
+    preprocessor = Preprocessor(steps, schema.n_features)
+    if encoder is not None and not preprocessor.find(Encoder):
+        raise ValueError("it was trained without an encoder, so it takes none")
+    head = header["head"] and _unpack(header["head"], HEADS, _under("head.", tensors))
+    layer = DictionaryLayer.from_atoms(tensors["atoms"], coder or build_coder(header["coder"]))
+    width = preprocessor(torch.zeros(1, schema.n_features))[0].shape[1]
+    if width != layer.n_features or (head and head.groups.shape != (layer.n_atoms,)):
+        raise ValueError("its atoms do not match its preprocessing or groups; train it again")
+    dictionary = replace(Dictionary.copy_of(layer), weight=tensors["atoms"])
+    return Model(schema, preprocessor, dictionary, head, header["task"], to_json(header["summary"]))
+
+
+def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:
+    """The plain fields of a step or a head. Its tensors go into ``tensors``."""
+    plain = {"name": type(part).__name__}
+    for name, value in ((field.name, getattr(part, field.name)) for field in fields(part)):
+        if isinstance(value, nn.Module):
+            weights = value.state_dict().items()
+            tensors |= {f"{prefix}{name}.{k}": t for k, t in weights if torch.is_tensor(t)}
+            plain[name] = type(value).__name__
+        elif isinstance(value, Tensor):
+            tensors[prefix + name] = value
+        else:
+            plain[name] = value
+    return plain
+
+
+def _unpack(
+    plain: dict[str, Any], kinds: Sequence[type], tensors: Tensors, encoder: nn.Module | None = None
+) -> Any:
+    values = _frozen(plain)
+    kind = {kind.__name__: kind for kind in kinds}[values.pop("name")]
+    if kind is not Encoder:
+        return kind(**values | tensors)
+    if encoder is None:
+        raise ValueError(
+            f"it was trained with an encoder ({values['network']}), and files hold no code: pass "
+            "a network like it, as cdl.load(path, encoder=...), to receive the saved weights"
+        )
+    step = Encoder.copy_of(encoder, values["shape"], values["width"], "cpu")
+    own = {k: v for k, v in step.network.state_dict().items() if not torch.is_tensor(v)}
+    try:
+        step.network.load_state_dict(own | _under("network.", tensors), assign=True)
+    except RuntimeError as error:
+        raise ValueError(f"the encoder is unlike the one that was trained: {error}") from error
+    return step
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def _frozen(plain: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in plain.items()}
+
+
+def describe_coder(coder: Any) -> dict[str, Any]:
+    """A built-in coder's name and settings. The back end belongs to a machine, not to a model."""
+    if type(coder) not in coders.BUILT_IN:
+        return {"name": "custom", "class": getattr(coder, "__name__", type(coder).__name__)}
+    settings = {name: value for name, value in asdict(coder).items() if name != "backend"}
+    return {"name": type(coder).__name__, **settings}
+
+
+def coder_text(coder: Coder) -> str:
+    settings = describe_coder(coder)
+    name = settings.pop("name")
+    return f"{name}({', '.join(f'{k}={v}' for k, v in settings.items() if v is not None)})"
+
+
+def build_coder(description: dict[str, Any]) -> Coder:
+    settings = dict(description)
+    name = settings.pop("name")
+    for kind in coders.BUILT_IN:
+        if kind.__name__ == name:
+            return kind(**settings)
+    raise ValueError(
+        f"it was trained with the coder {settings.get('class', name)}, and files hold no code: "
+        "pass it in, as cdl.load(path, coder=...) or load_from_checkpoint(path, layer=...)"
+    )

@@ -1,0 +1,53 @@
+"""Older formats, rewritten as the present one when they are read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+FORMAT_VERSION = 2
+Contents = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
+    if header["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {header['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade cdl_lightning"
+        )
+    return _from_format_1(header, tensors) if header["format_version"] == 1 else (header, tensors)
+
+
+def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:
+    """It had flags in place of the steps, and the fields of both heads side by side."""
+    flags, tensors = old["preprocessing"], {"atoms": saved["atoms"]}
+
+    def part(name: str, prefix: str, *own: str, **plain: Any) -> dict[str, Any]:
+        tensors.update({prefix + key: saved[key] for key in own if key in saved})
+        return {"name": name, **plain}
+
+    steps: list[dict[str, Any]] = []
+    for taken, name, own, plain in (
+        (flags["edges"], "Edges", (), {"image_shape": old["image_shape"]}),
+        (flags["centre"] or flags["scale"] != "none", "Standardise", ("mean", "spread"), {}),
+        (flags["compress"], "Compress", (), {}),
+        (flags["whiten"], "Whiten", ("directions", "variances"), {"ridge": flags["whiten"]}),
+        (flags["constant"], "AppendConstant", (), {"size": flags["constant"]}),
+        (flags["unit"], "UnitLength", (), {}),
+    ):
+        if taken:
+            steps.append(part(name, f"steps.{len(steps)}.", *own, **plain))
+    head = None
+    if "groups" in saved and old["task"] == "classify":
+        values = {key: old[key] for key in ("classes", "joint_share", "temperature")}
+        head = part("Classifier", "head.", "groups", "offsets", **values)
+    elif "groups" in saved:
+        head = part("Detector", "head.", "groups", "fitted_rows", threshold=old["threshold"])
+    schema = {key: old[key] for key in ("columns", "id_column", "image_shape", "column_major")}
+    kept = {key: old[key] for key in ("task", "coder", "summary")}
+    return kept | {
+        "schema": schema | {"shape": [old["n_inputs"]]},
+        "steps": steps,
+        "head": head,
+    }, tensors

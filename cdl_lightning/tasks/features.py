@@ -1,0 +1,41 @@
+"""Features: contrast neighbours. No K-SVD follows, as it would trade them for a low error."""
+
+from __future__ import annotations
+
+import math
+
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.dictionary.layer import default_sparsity
+from cdl_lightning.tasks.plan import (
+    Plan,
+    Pretraining,
+    Task,
+    Watch,
+    steps_for,
+)
+from cdl_lightning.tasks.settings import Settings
+from cdl_lightning.training.evaluation import (
+    evaluate_contrast,
+)
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.views import Noise
+
+
+def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
+    scale = Preprocessing(centre=True, scale="columns" if data.has_mixed_units(dataset) else "none")
+    data = data.filled(preprocessing=scale, augment=[Noise(0.6)])
+    width = data.n_features(dataset)
+    n_atoms = settings.n_atoms or max(
+        settings.sparsity or 2, min(128, len(dataset.rows) // 2, 8 * width)
+    )
+    pretraining = Pretraining(
+        steps_for(len(data.split(dataset).train), data, 1500, laps=150),
+        temperature=0.2,
+        positives="neighbours",
+        learning_rate=0.2 / math.sqrt(width),  # Centred rows bear a high rate.
+    )
+    return Plan(data, n_atoms, default_sparsity(2 * width, n_atoms), evaluate_contrast, pretraining)
+
+
+TASK = Task("features", plan)

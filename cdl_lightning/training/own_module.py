@@ -1,0 +1,56 @@
+"""The state of a fit on a LightningModule of the user's own, which holds one DictionaryLayer."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch.utils.hooks import RemovableHandle
+
+from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.split import Split
+from cdl_lightning.model.encoder import layer_input, layers_in
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.state import FitState, Goal
+
+_ADVICE = "the stages must see what reaches the layer: define forward(x), and call it there"
+
+
+def begin(
+    module: LightningModule, dataset: Dataset, options: DataOptions, split: Split | None
+) -> FitState:
+    """If ``forward`` changes the rows before they reach the layer, the module is their encoder."""
+    layers = layers_in(module)
+    if len(layers) != 1:
+        raise ValueError(
+            f"the stages need a module with one DictionaryLayer, but {type(module).__name__} "
+            f"has {len(layers)}"
+        )
+    split = options.prepare(dataset, split)
+    x, reached = split.train[:2].load(layers[0].weight)[0], None
+    if type(module).forward is not LightningModule.forward:
+        samples = x.reshape(len(x), *dataset.schema.shape_of(x.shape[1]))
+        with torch.no_grad():
+            reached = layer_input(copy.deepcopy(module).eval(), samples.clone())
+    if reached is None and x.shape[1] != layers[0].n_features:
+        raise ValueError(
+            f"the rows have {x.shape[1]} features and the layer {layers[0].n_features}: {_ADVICE}"
+        )
+    unchanged = reached is None or torch.equal(as_tensor(reached).to(x), x)
+    return FitState(layers[0], None if unchanged else module, dataset, options, split, Goal())
+
+
+def guard(state: FitState) -> RemovableHandle:
+    """Stops the first step if the layer is fed by a network that ``forward`` did not show."""
+
+    def check(_: Any, inputs: tuple[Any]) -> None:
+        if torch.is_grad_enabled():
+            handle.remove()
+            if state.encoder is None and getattr(inputs[0], "grad_fn", None) is not None:
+                raise ValueError(f"a trained network feeds the layer, and {_ADVICE}")
+
+    handle = state.layer.entry.register_forward_pre_hook(check)
+    return handle

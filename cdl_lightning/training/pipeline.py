@@ -1,0 +1,61 @@
+"""What a stage is, and how a fit ends. Nothing here needs a Trainer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from cdl_lightning.model.format import coder_text, to_json
+from cdl_lightning.model.model import Model
+from cdl_lightning.training.runtime import Runtime
+from cdl_lightning.training.state import FitState
+
+
+class Work(ABC):
+    """The work of one stage. Every rank does it, after pretraining."""
+
+    def check(self, state: FitState, earlier: Sequence[Work]) -> None:  # noqa: B027
+        """Refuse, before any training, what ``run`` could not do."""
+
+    @abstractmethod
+    def run(self, state: FitState, runtime: Runtime) -> None:
+        """Learn from the training rows."""
+
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> bool:
+        """Once the held-out rows have judged the model, learn from them too; say if it did."""
+        return False
+
+
+def check(state: FitState, stages: Sequence[Work], runtime: Runtime) -> None:
+    layer = state.layer
+    ours = f"{layer.n_atoms} atoms, {coder_text(layer.coder)}, {dict(state.goal.chosen)}"
+    origin, choices = runtime.ranks.collect((state.origin, ours))[0]
+    if difference := state.origin.difference(origin) or (choices != ours and choices):
+        raise ValueError(
+            f"rank {runtime.ranks.index} is unlike rank 0, which has {difference}: give every rank "
+            "the same data, or fix preprocessing, n_atoms and sparsity"
+        )
+    for number, stage in enumerate(stages):
+        stage.check(state, stages[:number])
+
+
+@torch.no_grad()
+def run(state: FitState, stage: Work, runtime: Runtime) -> None:
+    state.end_pretraining(runtime.ranks)
+    stage.run(state, runtime)
+
+
+@torch.no_grad()
+def finish(state: FitState, stages: Sequence[Work], runtime: Runtime) -> Model:
+    """Calibrate and score what the stages left, whatever their order; then let them refit."""
+    state.end_pretraining(runtime.ranks)
+    rng = state.stream("evaluation")
+    state.head, measured = state.goal.evaluate(state.model, state.split, rng)
+    if len(state.split.held_out) and any([s.learn_from_all(state, runtime) for s in stages]):  # noqa: C419
+        measured["refitted"] = True
+    model = state.model
+    state.finished = replace(model, summary_json=to_json(model.summary | measured))
+    return state.finished

@@ -1,0 +1,43 @@
+"""The stage that divides the atoms among the members of a detector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from cdl_lightning.dictionary.assignment import atoms_by_group
+from cdl_lightning.dictionary.bags import draw_bags, unique_fingerprints
+from cdl_lightning.dictionary.starts import data_start
+from cdl_lightning.model.heads import Detector
+from cdl_lightning.training.pipeline import Work
+from cdl_lightning.training.runtime import Runtime
+from cdl_lightning.training.stages.stage import Stage
+from cdl_lightning.training.state import FitState
+
+
+class EnsembleAssignment(Stage):
+    """Each member of an ensemble gets some atoms and its own bag of rows.
+
+    Args:
+        sizes: The number of atoms in each member.
+        bag_size: The rows that a member is fitted on: at most half, so that each can be held out.
+        restart: Start each member from rows of its bag, instead of from the layer's atoms.
+    """
+
+    def __init__(self, sizes: Sequence[int], bag_size: int, restart: bool = True) -> None:
+        self.sizes, self.bag_size, self.restart = list(sizes), bag_size, restart
+
+    def check(self, state: FitState, earlier: Sequence[Work]) -> None:
+        if sum(self.sizes) != state.layer.n_atoms:
+            raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
+
+    def run(self, state: FitState, runtime: Runtime) -> None:
+        rows, rng, atoms = state.split.train, state.stream("bags"), state.atoms()
+        bags = [rows[bag] for bag in draw_bags(len(rows), len(self.sizes), self.bag_size, rng)]
+        groups = torch.repeat_interleave(torch.tensor(self.sizes))
+        state.bags, state.head = bags, Detector(groups, unique_fingerprints(bags))
+        if self.restart:
+            members = zip(atoms_by_group(groups), bags, strict=True)
+            starts = [data_start(atoms[own], bag, rng) for own, bag in members]
+            state.layer.set_atoms(torch.cat(starts))
