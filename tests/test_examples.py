@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from lightning import pytorch
 
 import cdl_lightning as cdl
 
@@ -46,3 +48,13 @@ def test_readme(digits):
     ):
         exec(example, names)
     assert (names["labels"] == digits[3][:300]).mean() > 0.9
+
+
+def test_the_page_on_own_parts(digits):
+    names = {"cdl": cdl, "torch": torch, "nn": torch.nn, **vars(torch.utils.data), **vars(pytorch)}
+    names |= {"X": torch.tensor(digits[0]), "y": torch.tensor(digits[1]), "X_new": digits[2]}
+    for example in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/own-parts.md").read_text("utf-8"), re.DOTALL
+    ):
+        exec(example, names)
+    assert (names["labels"] == digits[3]).mean() > 0.9 and names["codes"].n_atoms == 128
