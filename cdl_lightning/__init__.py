@@ -29,6 +29,7 @@ _EXPORTS = {
     "model.storage": "load save",
     "training.stages.assignment": "AtomAssignment",
     "training.stages.monitor": "DictionaryMonitor",
+    "training.stages.contrast": "ResidualContrast",
     "training.stages.refinement": "KSVDRefinement",
     "training.datamodule": "VectorDataModule",
     "training.module": "SimCDL",
@@ -82,6 +83,7 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.training.module import SimCDL
     from cdl_lightning.training.negatives import MemoryBank, MomentumQueue
     from cdl_lightning.training.stages.assignment import AtomAssignment
+    from cdl_lightning.training.stages.contrast import ResidualContrast
     from cdl_lightning.training.stages.monitor import DictionaryMonitor
     from cdl_lightning.training.stages.refinement import KSVDRefinement
     from cdl_lightning.training.views import Blur, Compose, Cutout, Noise, Rotation

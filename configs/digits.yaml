@@ -1,4 +1,4 @@
-# The whole pipeline on scikit-learn's handwritten digits: pretrain, assign, refine.
+# The whole pipeline on scikit-learn's handwritten digits: pretrain, assign, refine, contrast.
 data:
   path: sklearn:digits
 model:
@@ -6,3 +6,4 @@ model:
   n_atoms: 320
   sparsity: 5
   steps: 300
+  contrast_steps: 100

@@ -26,3 +26,4 @@ model:
   learning_rate: 0.001
   schedule: constant
   refine_iter: 10
+  contrast_steps: 0

@@ -14,8 +14,9 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
+from cdl_lightning.data.copies import repeat_by_chance, row_hashes
 from cdl_lightning.data.edges import guess_image_shape
-from cdl_lightning.data.labels import UNLABELLED, encode_labels
+from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.readers.layout import Block
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
@@ -44,7 +45,11 @@ class Dataset:
         if n_rows < 2:
             raise ValueError(f"training needs at least 2 rows, got n_samples={n_rows}")
         rows, schema = Rows(block.rows, targets), block.schema
-        checksum = _scan(rows, schema)
+        hashes = _scan(rows, schema)
+        rows, checksum = (
+            Rows(block.rows, targets, _originals(rows, hashes)),
+            zlib.crc32(hashes.data),
+        )
         shape = schema.image_shape
         if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != rows.n_features):
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
@@ -52,7 +57,7 @@ class Dataset:
         return cls(rows, classes, replace(schema, image_shape=shape), checksum, block.ids, name)
 
     def without_labels(self) -> Dataset:
-        return replace(self, rows=Rows(self.rows.source), classes=None)
+        return replace(self, rows=self.rows.relabelled(None), classes=None)
 
     def labels(self, rows: Rows) -> ndarray:
         """The labels of some of the rows, None where there is none."""
@@ -71,19 +76,31 @@ class Dataset:
                 "anomalies with --task detect"
             )
         targets = self.rows.all_targets
-        return np.bincount(targets[targets != UNLABELLED])
+        sizes = np.bincount(targets[targets != UNLABELLED])
+        refuse_measurements(self.classes, sizes)
+        return sizes
 
     def __deepcopy__(self, memo: dict) -> Dataset:
         return self
 
 
-def _scan(rows: Rows, schema: Schema) -> int:
-    done, informative, checksum = 0, False, 0
+def _scan(rows: Rows, schema: Schema) -> ndarray:
+    """Each row's hash."""
+    done, informative, hashes = 0, False, np.empty(len(rows), np.uint64)
     for chunk in rows.chunks():
         raw = chunk.raw()
         refuse_infinity(raw, done, schema.columns)
+        hashes[chunk.index] = row_hashes(raw.numpy())
         done, informative = done + len(raw), informative or bool(raw.nan_to_num().any())
-        checksum = zlib.crc32(raw.float().numpy().data, checksum)
     if not informative:
         raise ValueError("every value is zero or missing, so there is nothing to learn")
-    return checksum
+    return hashes
+
+
+def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:
+    ordered = np.sort(hashes)
+    if (ordered[1:] != ordered[:-1]).all():
+        return None
+    _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+    sample = rows[np.sort(first)].sample(numpy_stream(0, "copies"), 2000).raw().numpy()
+    return None if repeat_by_chance(sample, len(first)) else first[kinds].astype(rows.index.dtype)

@@ -60,12 +60,27 @@ def _minus_one(labels: ndarray) -> int | None:
     others = values - {-1}
     if -1 not in values or len(others) < 2 or any(not isinstance(v, str) and v < 0 for v in others):
         return None
-    if others == {0, 1}:
+    if len(others) == 2 and others < {0, 1, 2}:
         raise ValueError(
-            "the labels are -1, 0 and 1, so -1 could be a class or mean 'no label': "
+            f"the labels are -1, {min(others):g} and {max(others):g}, so -1 could be a class or "
+            "mean 'no label': "
             "set unlabelled=None for a class, or unlabelled=-1"
         )
     return -1
+
+
+def refuse_measurements(classes: ndarray, sizes: ndarray) -> None:
+    """Many different decimals, or many numbers that mostly stand once, are no classes."""
+    try:
+        values = np.char.replace(classes.astype(str), ",", ".").astype(float)
+    except ValueError:
+        return
+    mostly_once = len(classes) > 100 and 2 * (sizes == 1).sum() > len(classes)
+    if mostly_once or (len(classes) > 20 and (values % 1).any()):
+        raise ValueError(
+            f"the labels are {len(classes):,} different numbers from {values.min():g} to "
+            f"{values.max():g}, which are measurements or ids, not classes: group them into a few"
+        )
 
 
 def row_numbers(n_rows: int) -> ndarray:

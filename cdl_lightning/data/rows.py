@@ -29,13 +29,17 @@ class Rows:
     Args:
         source: An array, a memory map, or anything else with a shape that an index array can read.
         targets: The class number of each row of ``source``.
+        originals: If some rows are copies: for each row, the number of the first one like it.
     """
 
-    def __init__(self, source: Any, targets: ndarray | None = None) -> None:
+    def __init__(
+        self, source: Any, targets: ndarray | None = None, originals: ndarray | None = None
+    ) -> None:
         self.source, self.index = source, row_numbers(len(source))
         self.all_targets = (
             np.full(len(source), UNLABELLED, np.int16) if targets is None else targets
         )
+        self.originals = originals
         self.preprocessor = Preprocessor((), source.shape[1])
         self._cache: Masked | None = None
 
@@ -61,6 +65,15 @@ class Rows:
     def labelled(self) -> Rows:
         known = self.all_targets[self.index] >= 0
         return self if known.all() else self[known]
+
+    def relabelled(self, targets: ndarray | None) -> Rows:
+        return self._with(all_targets=Rows(self.source, targets).all_targets)
+
+    def distinct(self) -> Rows:
+        """One of each set of copies."""
+        if self.originals is None:
+            return self
+        return self[np.sort(np.unique(self.originals[self.index], return_index=True)[1])]
 
     def by_class(self) -> list[Rows]:
         targets = self.all_targets[self.index]

@@ -18,6 +18,15 @@ MOST_HELD_OUT = 5000
 
 
 @dataclass(frozen=True, eq=False)
+class Guesses:
+    """Every row's class number, with guesses for some that had no label."""
+
+    rehearsal: ndarray
+    """Guessed without the held-out rows' labels, so that those rows can still judge."""
+    final: ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Split:
     everything: Rows
     is_held_out: ndarray
@@ -25,8 +34,16 @@ class Split:
     @classmethod
     def draw(cls, rows: Rows, share: float, seed: int) -> Split:
         """Holds out ``share`` of each class, if that leaves two rows or more on both sides."""
-        share = min(share, MOST_HELD_OUT / len(rows))
-        held = stratified(rows.all_targets, share, numpy_stream(seed, "split"))
+        share, distinct = min(share, MOST_HELD_OUT / len(rows)), rows.distinct()
+        held = np.zeros(len(rows), bool)
+        targets = rows.all_targets[distinct.index]
+        held[distinct.index] = stratified(targets, share, numpy_stream(seed, "split"))
+        if rows.originals is not None:  # Copies follow, but take no class or large part with them.
+            copies = np.bincount(rows.originals, minlength=len(rows))
+            held &= copies <= max(10 * np.median(copies[distinct.index]), len(rows) / 100)
+            left = np.isin(rows.all_targets, rows.all_targets[~held[rows.originals]])
+            held[rows.originals[~left]] = False
+            held = held[rows.originals]
         return cls(rows, held & (2 <= held.sum() <= len(held) - 2))
 
     @property
@@ -40,6 +57,11 @@ class Split:
     @property
     def preprocessor(self) -> Preprocessor:
         return self.everything.preprocessor
+
+    def relabelled(self, targets: ndarray) -> Split:
+        if len(targets) != len(self.everything):
+            raise ValueError("this run was assembled for other rows: fit it on its own run.data")
+        return replace(self, everything=self.everything.relabelled(targets))
 
     def preprocessed(self, preprocessor: Preprocessor) -> Split:
         return replace(self, everything=self.everything.preprocessed(preprocessor).cached())

@@ -10,16 +10,22 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.copies import repeats_for, row_hashes
 from cdl_lightning.data.labels import encode_labels
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.estimators.base import DictionaryEstimator
 
+# Larger data may be on disk, and are not copied just to be sorted.
+_SORTED_NUMBERS = 2**24
+
 
 class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
-    """Predicts the class whose atoms leave the smallest residual.
+    """Predicts the class whose atoms explain a row best.
 
     Preprocessing, size and decision rule are chosen by cross-validation on the training rows,
-    and probabilities are calibrated on held-out ones. Rows without a label only pretrain.
+    and probabilities are calibrated on held-out ones. Where most rows have no label, the surer
+    guesses of theirs are learned from too.
 
     Args:
         random_state: Makes the fit repeat exactly.
@@ -27,6 +33,7 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         sparsity: The atoms that each class may use for a row.
         penalty: IDL, IDB or ITDB, to keep the classes' atoms apart.
         steps: Steps of contrastive pretraining.
+        contrast_steps: Steps of the last stage, which trains the classes against each other.
         unlabelled: The label that means "none", besides None and NaN. By default -1, unless
             it has to be a class.
     """
@@ -39,12 +46,15 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         sparsity: int | None = None,
         penalty: Penalty | None = None,
         steps: int | None = None,
+        contrast_steps: int | None = None,
         unlabelled: Any = "auto",
     ) -> None:
         self.random_state, self.n_atoms, self.sparsity = random_state, n_atoms, sparsity
         self.penalty, self.steps, self.unlabelled = penalty, steps, unlabelled
+        self.contrast_steps = contrast_steps
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """A row's weight acts as that many copies of it, in proportion to the others."""
         if y is None:
             raise ValueError(
                 "DictionaryClassifier requires y to be passed, but the target y is None"
@@ -55,8 +65,14 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         y = y if isinstance(y, list) and np.ndim(y) == 1 else column
         classes, targets = encode_labels(y, self.unlabelled)
         check_classification_targets(classes[targets[targets >= 0]])
-        data = {"unlabelled": self.unlabelled}
-        self._train(x, y, data, task="classify", penalty=self.penalty, steps=self.steps)
+        order = _training_order(x, targets, sample_weight)
+        x, targets = (x, targets) if order is None else (x[order], targets[order])
+        labels = np.array([*classes.tolist(), None], object)[targets]
+        settings = {"steps": self.steps, "contrast_steps": self.contrast_steps}
+        self._train(
+            x, labels, {"unlabelled": None}, task="classify", penalty=self.penalty, **settings
+        )
+        classes = classes[np.unique(targets[targets >= 0])]
         self.classes_ = (
             classes.astype(object)
             if column.dtype == object and classes.dtype.kind == "U"
@@ -71,3 +87,21 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
     def predict(self, X: Any) -> ndarray:
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+
+def _training_order(x: ndarray, targets: ndarray, sample_weight: Any) -> ndarray | None:
+    """Rows repeated by weight, in an order of their own, so the one they came in has no effect."""
+    repeats = np.ones(len(x), int)
+    if sample_weight is not None:
+        weights = np.asarray(sample_weight, float)
+        if weights.shape != (len(x),):
+            raise ValueError(
+                f"sample_weight has shape {weights.shape}, but there are {len(x)} rows"
+            )
+        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+            raise ValueError("sample weights must be finite, at least zero, and not all zero")
+        repeats = repeats_for(weights, numpy_stream(0, "weights"))
+    elif x.size > _SORTED_NUMBERS:
+        return None
+    order = np.lexsort((targets, row_hashes(x))) if x.size <= _SORTED_NUMBERS else np.arange(len(x))
+    return np.repeat(order, repeats[order])

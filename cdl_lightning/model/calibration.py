@@ -2,49 +2,79 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
-from scipy.optimize import minimize_scalar
-from scipy.special import softmax
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import log_softmax, softmax
 
-_LEAST_HELD_OUT = 5
+# A gain in log likelihood that one more parameter reaches by chance about one time in six.
+_CHANCE = 1.0
 
 
 def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
-    """The temperature and class offsets of least log loss.
+    """The temperature and class offsets of least log loss, on classes as common as in training.
 
-    The offsets are none, half or all of the log prior: a class with more rows may already have
-    more atoms, so how much of the prior is still missing depends on the data. As in Platt's
-    scaling the targets are softened by one row's worth, so that a few rows, all classified
-    correctly, do not claim certainty; that doubt goes to the likeliest wrong class.
+    The offsets are a multiple of the log prior: a class with more rows may already have more
+    atoms, so how much of the prior is still missing depends on the data. As in Platt's scaling
+    the targets are softened by one row's worth, so that a few rows, all classified correctly, do
+    not claim certainty; that doubt goes to the likeliest wrong class.
     """
     rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2)
-    wrong = logits.astype(float)
+    logits = (logits - logits.max(1, keepdims=True)).astype(float)
+    wrong, aims = logits.copy(), np.zeros_like(logits)
     wrong[rows, targets] = -np.inf
-    rivals, below_top = wrong.argmax(1), logits - logits.max(1, keepdims=True)
+    aims[rows, wrong.argmax(1)], aims[rows, targets] = doubt, 1 - doubt
+    shares, counts = (
+        class_sizes / class_sizes.sum(),
+        np.bincount(targets, minlength=logits.shape[1]),
+    )
+    weights, prior = (shares[targets] / counts[targets])[:, None], np.log(shares / shares.max())
+    # For a class with no held-out row, this makes the mean of its probability its share.
+    absent = float((shares * prior)[counts == 0].sum())
 
-    def loss(log_temperature: float, offsets: ndarray) -> float:
-        scaled = below_top / np.exp(log_temperature) + offsets
-        aimed = (1 - doubt) * scaled[rows, targets] + doubt * scaled[rows, rivals]
-        return float(np.mean(np.log(np.exp(scaled).sum(1)) - aimed))
+    def loss(parameters: ndarray) -> tuple[float, ndarray]:
+        scaled, multiple = logits * np.exp(-parameters[0]), parameters[1]
+        logs = log_softmax(scaled + multiple * prior, axis=1)
+        excess, pull = weights * (np.exp(logs) - aims), 0.1 * doubt * multiple
+        value = -(weights * aims * logs).sum() + (pull - absent) * multiple
+        slopes = -(excess * scaled).sum(), (excess * prior).sum() + 2 * pull - absent
+        return value, np.array(slopes)
 
-    # Held-out rows cannot speak for a class that has hardly any among them, so it is not counted
-    # as rarer than those that have.
-    represented = np.bincount(targets, minlength=len(class_sizes)) >= _LEAST_HELD_OUT
-    floor = class_sizes[represented].min(initial=class_sizes.max())
-    prior = np.log(np.maximum(class_sizes, floor) / class_sizes.max())
-    candidates = [share * prior for share in ((0, 0.5, 1) if prior.min() < -0.2 else (0,))]
-    fits = [
-        minimize_scalar(loss, bounds=(-9, 5), args=(offsets,), options={"xatol": 0.02})
-        for offsets in candidates
-    ]
-    best = int(np.argmin([fit.fun for fit in fits]))
-    return float(np.exp(fits[best].x)), candidates[best]
+    start = np.log(np.clip(logits.std(), 1e-3, 10)), 0.5
+
+    def fit(*multiples: float) -> Any:
+        return minimize(loss, start, jac=True, bounds=((-9, 5), multiples), tol=1e-6)
+
+    best = fit(-1 if counts.min() > 2 else 0, 2)
+    if prior.any():  # Offsets move decisions, so they shrink as far as chance could explain them.
+        gain = len(targets) * (fit(0, 0).fun - best.fun)
+        multiple = best.x[1] * max(0, 1 - _CHANCE / max(gain, 1e-9))
+        best = fit(multiple, multiple)
+    return float(np.exp(best.x[0])), best.x[1] * prior
 
 
-def brier_score(logits: ndarray, targets: ndarray) -> float:
-    """The squared error of the calibrated probabilities: like the error rate, but less noisy."""
-    temperature, offsets = calibrate(logits, targets, np.bincount(targets))
+def brier_scores(logits: ndarray, targets: ndarray) -> ndarray:
+    """Each row's squared error of calibrated probabilities: like being wrong, but less noisy."""
+    sizes = np.bincount(targets, minlength=logits.shape[1]).clip(1)
+    temperature, offsets = calibrate(logits, targets, sizes)
     probabilities = softmax(logits / temperature + offsets, axis=1)
     probabilities[np.arange(len(targets)), targets] -= 1
-    return float(np.square(probabilities).sum(1).mean())
+    return np.square(probabilities).sum(1)
+
+
+def is_clearly_lower(losses: ndarray, others: ndarray) -> bool:
+    """By more than two standard errors, over the same rows."""
+    gains = others - losses
+    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)) + 1e-3)
+
+
+def trust_in(logs: ndarray, log_prior: ndarray, targets: ndarray) -> float:
+    """The weight of log probabilities against the prior that gives the least log loss."""
+
+    def loss(trust: float) -> float:
+        mixed = log_softmax(trust * logs + (1 - trust) * log_prior, axis=1)
+        return -mixed[np.arange(len(targets)), targets].mean()
+
+    return float(minimize_scalar(loss, bounds=(0, 1), options={"xatol": 0.01}).x)

@@ -92,7 +92,9 @@ class Model:
     def predict_proba(self, x: Any, mask: Any = None) -> ndarray:
         """Calibrated probabilities, in the order of ``classes``."""
         head, blocks = self.require(Classifier), self.blocks(x, mask)
-        return torch.cat([head.probabilities(self.dictionary, *rows) for _, rows in blocks]).numpy()
+        return (
+            torch.cat([head.log_probabilities(self.dictionary, *b) for b in blocks]).exp().numpy()
+        )
 
     def anomaly_score(self, x: Any, mask: Any = None) -> ndarray:
         """Higher is more anomalous."""

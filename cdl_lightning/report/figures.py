@@ -22,6 +22,7 @@ _WIDTH, _MOST_TICKS = 9.0, 40
 _STAGES = (
     ({"title": "Pretraining", "xlabel": "step", "ylabel": "loss"}, ("train_loss", "val_loss")),
     ({"title": "K-SVD", "xlabel": "pass", "ylabel": "relative error"}, ("refinement_error",)),
+    ({"title": "Contrast", "xlabel": "step", "ylabel": "loss"}, ("contrast_loss",)),
 )
 
 
@@ -92,7 +93,7 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
 
 
 def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
-    """The loss of pretraining and the error of refinement, from ``module.curves``."""
+    """The losses of pretraining and contrast, and the error of refinement, from ``module.curves``."""
     stages = [stage for stage in _STAGES if any(curves.get(name) for name in stage[1])]
     figure, panels = _figure(3.0, max(len(stages), 1))
     for panel, (labels, names) in zip(panels, stages, strict=False):

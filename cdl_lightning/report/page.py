@@ -64,6 +64,9 @@ def write_report(
         _TITLES.get(k, k.replace("_", " ").capitalize()): v
         for k, v in model.summary.get("chosen", {}).items()
     }
+    recall = (model.summary.get("held_out") or {}).get("recall", {})
+    if recall:
+        facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
     page = _PAGE.format(
         title=escape(f"Dictionary for {Path(data.dataset.name).name}"),
         score=escape(score_text(model.summary)),
@@ -96,10 +99,8 @@ def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[
         )
     if any(curves.values()):
         text = "Lower is better."
-        if not curves.get("train_loss"):
-            text += " This run needed no contrastive pretraining."
         if model.summary.get("refitted"):
-            text += " The held-out rows join for the second half of the K-SVD passes."
+            text += " The held-out rows join where a curve begins again."
         yield "Training", text, figures.curves_figure(curves)
     labels = (
         model.classes[rows.targets]

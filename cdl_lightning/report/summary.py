@@ -7,6 +7,8 @@ from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
 
+_RECALLS_SHOWN = 6
+
 
 def shown(name: object, most: int = 28) -> str:
     """A user's name for something, short, and free of characters that would steer a terminal."""
@@ -51,6 +53,12 @@ def score_text(summary: dict[str, Any]) -> str:
     style = ".1%" if score["measure"] == "accuracy" else ".3f"
     text = f"{score['measure']} {score['value']:{style}} on {score['rows']:,} rows"
     text += f" (baseline, {score['baseline']}: {score['baseline_value']:{style}})"
+    if "roc_auc" in score:
+        text += f"; ROC-AUC {score['roc_auc']:.3f}"
+    if recall := score.get("recall"):
+        lowest = sorted(recall, key=recall.get)[:_RECALLS_SHOWN]
+        text += "; lowest recall" if len(recall) > len(lowest) else "; recall"
+        text += " " + ", ".join(f"{shown(name)}: {recall[name]:.0%}" for name in lowest)
     if "contamination" in summary:
         text += f"; the threshold flags {summary['contamination']:.1%}"
     return text

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.split import Guesses
 from cdl_lightning.dictionary.refinement import Refinement
 from cdl_lightning.tasks.settings import Settings
 from cdl_lightning.training.evaluation import Evaluate
@@ -43,6 +44,8 @@ class Plan:
     """The stages before the refinement."""
     refinement: Refinement = field(default_factory=lambda: Refinement(n_iter=0))
     refit: bool = False
+    after: tuple[Stage, ...] = ()
+    guesses: Guesses | None = None
     chosen: Mapping[str, Any] = field(default_factory=dict)
     """Further choices, for the summary."""
 

@@ -95,12 +95,12 @@ class Recipe(Settings):
             **plan.chosen,
         }
         defaults = {k: getattr(plan.data, k) for k in ("val_fraction", "preprocessing", "augment")}
-        goal = Goal(task.name, plan.evaluate, defaults, uses_labels, chosen)
+        goal = Goal(task.name, plan.evaluate, defaults, uses_labels, plan.guesses, chosen)
         settings = asdict(plan.pretraining) | self.changed(*_PRETRAINING_SETTINGS)
         steps = settings.pop("steps") * (not self.fixed)
         start: Any = "random" if self.starts_from("random") else "data"
         module = SimCDL(layer, start=start, goal=goal, **settings)
-        return Run(module, data, [*plan.before, refinement], steps)
+        return Run(module, data, [*plan.before, refinement, *plan.after], steps)
 
     def _refuse_unused(self, task: Task) -> None:
         for other in TASKS.values():

@@ -39,6 +39,7 @@ class Settings:
         penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
         contamination: The share of rows that a detector flags.
         novelty: Whether a detector's training rows are all normal.
+        contrast_steps: Steps of a classifier's last stage, ResidualContrast; 0 turns it off.
     """
 
     task: str | None = None
@@ -62,9 +63,16 @@ class Settings:
     penalty: Penalty | None = None
     contamination: float = 0.05
     novelty: bool = False
+    contrast_steps: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("n_atoms", 1), ("sparsity", 1), ("steps", 0), ("refine_iter", 0)):
+        for name, least in (
+            ("n_atoms", 1),
+            ("sparsity", 1),
+            ("steps", 0),
+            ("refine_iter", 0),
+            ("contrast_steps", 0),
+        ):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.whole(name, getattr(self, name), least))
         if self.coder is not None and self.sparsity is not None:

@@ -7,14 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.random import Generator
 
-from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
-from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
-from cdl_lightning.model.calibration import calibrate
-from cdl_lightning.model.heads import Classifier, Detector, Head
+from cdl_lightning.data.statistics import principal_axes
+from cdl_lightning.model.heads import Detector, Head
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.losses import nt_xent
 from cdl_lightning.training.partners import partners_among
@@ -22,8 +19,6 @@ from cdl_lightning.training.partners import partners_among
 # The calibrated head, and what to add to the model's summary.
 Verdict = tuple[Head | None, dict[str, Any]]
 Evaluate = Callable[[Model, Split, Generator], Verdict]
-# A confusion matrix is kept for at most this many classes.
-_CONFUSION_CLASSES = 200
 
 
 def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: Any) -> dict:
@@ -34,41 +29,6 @@ def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: 
         "baseline": baseline,
         "baseline_value": float(baseline_value),
     }
-
-
-def evaluate_classifier(model: Model, split: Split, rng: Generator) -> Verdict:
-    head, train, held_out = (
-        model.require(Classifier),
-        split.train.labelled(),
-        split.held_out.labelled(),
-    )
-    if not len(held_out):
-        return head, {"held_out": None}
-    raw, targets, sizes = held_out.raw(), held_out.targets, np.bincount(train.targets)
-    parts = [head.class_logits(model.dictionary, *rows) for _, rows in model.blocks(raw)]
-    logits = torch.cat(parts).numpy()
-    temperature, offsets = calibrate(logits, targets, sizes)
-    predicted = (logits / temperature + offsets).argmax(1)
-    accuracy, plain = (
-        (predicted == targets).mean(),
-        _nearest_mean(train.sample(rng), raw) == targets,
-    )
-    result = score(len(raw), "accuracy", accuracy, "nearest class mean", plain.mean())
-    if len(sizes) <= _CONFUSION_CLASSES:
-        cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)
-        result["confusion"] = cells.reshape(len(sizes), -1).tolist()
-    head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
-    return head, {"held_out": result}
-
-
-def _nearest_mean(train: Rows, raw: torch.Tensor) -> np.ndarray:
-    x, targets = train.raw().double(), torch.from_numpy(train.targets)
-    mean, spread = column_moments(x)
-    scale = torch.where(spread > 0, spread, 1) if has_mixed_units(x) else 1
-    x, raw = (((rows - mean) / scale).nan_to_num() for rows in (x, raw))
-    sizes = targets.bincount()
-    means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, targets, x) / sizes[:, None]
-    return torch.cdist(raw, means).argmin(1).numpy()
 
 
 def evaluate_detector(model: Model, split: Split, rng: Generator, contamination: float) -> Verdict:

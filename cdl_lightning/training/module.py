@@ -153,6 +153,9 @@ class SimCDL(LightningModule):
         options = options.filled(augment=self.augment).filled(**self.goal.data_defaults)
         if options.preprocessing is None and self.encoder is None:
             options = options.filled(preprocessing=options.usual_preprocessing(dataset))
+        split = split or options.split(dataset)
+        if self.goal.guesses:
+            split = split.relabelled(self.goal.guesses.rehearsal)
         split = options.prepare(dataset, split)
         state = FitState(self.layer, self.encoder, dataset, options, split, self.goal)
         if self.layer.is_random and self.hparams["start"] == "data":

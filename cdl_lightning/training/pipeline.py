@@ -54,6 +54,8 @@ def finish(state: FitState, stages: Sequence[Work], runtime: Runtime) -> Model:
     state.end_pretraining(runtime.ranks)
     rng = state.stream("evaluation")
     state.head, measured = state.goal.evaluate(state.model, state.split, rng)
+    if state.goal.guesses:
+        state.split = state.split.relabelled(state.goal.guesses.final)
     if len(state.split.held_out) and any([s.learn_from_all(state, runtime) for s in stages]):  # noqa: C419
         measured["refitted"] = True
     model = state.model

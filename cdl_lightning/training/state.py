@@ -17,7 +17,7 @@ from cdl_lightning.coders import Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import Split
+from cdl_lightning.data.split import Guesses, Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import format as model_format
 from cdl_lightning.model.atoms import Dictionary
@@ -43,6 +43,7 @@ class Goal:
     data_defaults: Mapping[str, Any] = field(default_factory=dict)
     """For the DataOptions that the user left open."""
     uses_labels: bool = True
+    guesses: Guesses | None = None
     chosen: Mapping[str, Any] = field(default_factory=dict)
     """For the summary."""
 
@@ -119,6 +120,13 @@ class FitState:
 
     def stream(self, purpose: str) -> np.random.Generator:
         return numpy_stream(self.options.seed, purpose)
+
+    def class_sizes(self) -> np.ndarray:
+        """With any guessed labels; an error if the classes cannot be learned."""
+        n_classes, classes = len(self.dataset.class_sizes()), np.asarray(self.dataset.classes)
+        if absent := classes[np.setdiff1d(range(n_classes), self.split.train.targets)].tolist():
+            raise ValueError(f"the class {absent[0]!r} has validation rows, but no training rows")
+        return np.bincount(self.split.everything.labelled().targets)
 
     def atoms(self, device: torch.device | str = "cpu") -> Tensor:
         weight = self.layer.weight.detach()

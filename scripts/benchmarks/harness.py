@@ -18,6 +18,7 @@ if "avx512f" in _CPU:  # The OpenBLAS inside SPAMS takes new CPUs for old ones, 
 warnings.filterwarnings("ignore", module=r"sklearn\.|dictlearn\.")
 
 CLASSIFICATION_SETS = ("yaleb", "usps", "isolet", "coil20", "mnist5k", "digits")
+EMBEDDING_SETS = ("banking77", "cifar10")
 # Features, atoms, sparsity, signals.
 OMP_SHAPES = [
     (64, 256, 8, 50000),
@@ -46,7 +47,8 @@ def options(description: str | None, data: bool = True, **extra: Any) -> argpars
 def classification_set(data: Path, name: str) -> tuple[Any, ...]:
     import numpy as np
 
-    with np.load(data / "classification" / f"{name}.npz") as file:
+    folder = "embeddings" if name in EMBEDDING_SETS else "classification"
+    with np.load(data / folder / f"{name}.npz") as file:
         return tuple(file[key] for key in ("X_train", "y_train", "X_test", "y_test"))
 
 

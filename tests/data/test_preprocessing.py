@@ -47,3 +47,29 @@ def test_edges_point_the_right_way_whatever_the_contrast():
     features = edge_features(rows, (8, 8))
     torch.testing.assert_close(features[0], features[1], atol=1e-3, rtol=0)
     assert features.view(4, 8, -1).sum(2).argmax(1).tolist() == [4, 4, 6, 0]
+
+
+def test_a_warp_keeps_order_tames_a_wild_cell_and_can_be_undone():
+    x = torch.stack([torch.randn(300).exp(), (torch.rand(300) < 0.02).float(), torch.ones(300)], 1)
+    x = x.double()
+    x[0, 0], x[1, 0] = 1e9, torch.nan
+    fitted = Preprocessing(warp=True).fit(x)
+    rows, mask = fitted(x)
+    assert torch.equal(rows[2:, 0].argsort(), x[2:, 0].argsort()) and (~mask).sum() == 1
+    assert rows[2:, 0].std() > 0.9 and rows.abs().max() < 8 and not rows[:, 2].any()
+    assert rows[:, 1].max() - rows[:, 1].min() == pytest.approx(1.4)
+    torch.testing.assert_close(fitted.invert(rows)[2:], x[2:])
+
+
+def test_a_gap_is_filled_with_the_gaussian_s_conditional_mean():
+    x = (torch.randn(800, 2) @ torch.randn(2, 5) + 0.3 * torch.randn(800, 5) + 3).double()
+    holed, covariance = x[:4].clone(), x.T.cov(correction=0)
+    covariance += 0.05 * covariance.diagonal().mean() * torch.eye(5)
+    holed[:, :2] = torch.nan
+    expected = (
+        x.mean(0)[:2]
+        + (x[:4] - x.mean(0))[:, 2:] @ covariance[2:, 2:].inverse() @ covariance[2:, :2]
+    )
+    rows, mask = Preprocessing(impute=True).fit(x)(holed)
+    torch.testing.assert_close(rows[:, :2], expected)
+    assert mask is None and torch.equal(rows[:, 2:], x[:4, 2:])

@@ -76,7 +76,15 @@ def run(folder, n_ranks):
     watch = LambdaCallback(on_before_optimizer_step=keep_gradient)
     fit("bank", [watch], 3, negatives=cdl.MemoryBank(), reconstruction=1.0)
     _, model = fit(
-        "classes", [watch, assignment, cdl.KSVDRefinement(3, penalty=cdl.IDL()), monitor], 5
+        "classes",
+        [
+            watch,
+            assignment,
+            cdl.KSVDRefinement(3, penalty=cdl.IDL()),
+            cdl.ResidualContrast(8),
+            monitor,
+        ],
+        5,
     )
     trainer, _ = fit("global", [refinement], 1)
     seen |= {"usage": assignment.usage, "metrics": monitor.final, "errors": refinement.errors}

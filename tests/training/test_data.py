@@ -6,6 +6,7 @@ import cdl_lightning as cdl
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.tasks.recipe import Recipe
 from cdl_lightning.training import partners
 from cdl_lightning.training.loader import ShuffledBatches
 from cdl_lightning.training.pairs import Pairs
@@ -54,7 +55,10 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
         np.save(f"shards/part{number}.npy", part)
     monkeypatch.setattr("cdl_lightning.dictionary.refinement._FULL_PASS_ELEMENTS", 100)
     monkeypatch.setattr("cdl_lightning.dictionary.refinement.mini_batch_size", lambda _: 30)
-    recipe, steps = cdl.Recipe(n_atoms=50, sparsity=3, steps=10), cdl.Preprocessing(unit=True)
+    recipe, steps = (
+        Recipe(n_atoms=50, sparsity=3, steps=10, contrast_steps=20),
+        cdl.Preprocessing(unit=True),
+    )
     expected = recipe.assemble(cdl.VectorDataModule(x, y, preprocessing=steps)).fit_quietly()
     monkeypatch.setattr("cdl_lightning.data.rows._CACHE_ELEMENTS", 0)
     model = recipe.assemble(

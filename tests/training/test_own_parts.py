@@ -105,11 +105,11 @@ def test_an_encoder_is_trained_saved_and_given_back(trainer, digits, own_loader)
     encoder = network()
     first = encoder[0].weight.detach().clone()
     module = cdl.SimCDL(cdl.DictionaryLayer(32, 60, cdl.OMP(1)), encoder=encoder, positives="class")
-    run = trainer(*stages(), max_epochs=8)
+    run = trainer(*stages(), cdl.ResidualContrast(60), max_epochs=8)
     run.fit(module, td.DataLoader(pairs(x, y), 128) if own_loader else cdl.VectorDataModule(x, y))
     assert not torch.equal(first, encoder[0].weight)
     model, final = cdl.load(run.log_dir, encoder=network()), Path(run.log_dir, "final.ckpt")
-    assert (model.predict(new) == truth).mean() > 0.85
+    assert (model.predict(new) == truth).mean() > 0.9
     torch.testing.assert_close(model.encoder.state_dict(), encoder.state_dict())
     features = encoder.eval()(torch.as_tensor(new[:20]))
     torch.testing.assert_close(model.encode(new[:20]).to_dense().float(), module.layer(features))

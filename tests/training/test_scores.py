@@ -31,7 +31,15 @@ def test_a_classifier_s_score_and_baseline_hold_on_new_rows(overlapping):
     assert score["rows"] == 800
     assert score["value"] == pytest.approx((model.predict(new) == truth).mean(), abs=0.04)
     plain = NearestCentroid().fit(new, truth).score(new, truth)
-    assert score["baseline_value"] == pytest.approx(plain, abs=0.05)
+    assert plain < 7 / 8 == score["baseline_value"] and score["baseline"] == "commonest class"
+
+
+def test_equal_classes_have_the_nearest_mean_as_their_baseline():
+    y = np.arange(3000) % 2
+    x = np.random.default_rng(0).standard_normal((3000, 2)) + np.outer(y, [1.2, 0])
+    score = cdl.DictionaryClassifier(0, n_atoms=8).fit(x, y).summary_["held_out"]
+    plain = NearestCentroid().fit(x, y).score(x, y)
+    assert score["baseline_value"] == pytest.approx(plain, abs=0.05) and "recall" not in score
 
 
 def test_the_confusion_matrix_has_a_row_for_each_true_class(overlapping):

@@ -16,13 +16,15 @@ from cdl_lightning.data.schema import Schema
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The steps to take, in this order. The default takes none.
+    """The steps to take, in the order listed. The default takes none.
 
     Args:
         edges: Replace images by the directions of their edges.
+        warp: Map each column to a blend of its z-score and its rank, which suits a table.
         centre: Subtract each column's mean.
         scale: Divide each column by its own spread, or all by their common one.
         compress: Take asinh, which tames heavy tails.
+        impute: Fill in missing entries from the known ones, instead of masking them.
         whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
         constant: Append this times the root of the width, so that residuals see sign and length.
         unit: Scale each row to length 1.
@@ -35,6 +37,8 @@ class Preprocessing:
     whiten: float | None = None
     constant: float = 0.0
     unit: bool = False
+    warp: bool = False
+    impute: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of("scale", self.scale, "none", "common", "columns")
@@ -46,12 +50,16 @@ class Preprocessing:
         """The name, type and settings of each step."""
         if self.edges:
             yield "edge directions", steps.Edges, {"image_shape": image_shape}
+        if self.warp:
+            yield "columns warped", steps.Warp, {}
         if self.centre or self.scale != "none":
             scaled = {"none": [], "common": ["scaled"], "columns": ["columns scaled"]}[self.scale]
             name = ", ".join(["centred"] * self.centre + scaled)
             yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale}
         if self.compress:
             yield "tails compressed", steps.Compress, {}
+        if self.impute:
+            yield "gaps filled", steps.Impute, {}
         if self.whiten is not None:
             settings = {"ridge": self.whiten, "of_unit_rows": self.unit and not self.constant}
             yield f"whitened ({self.whiten})", steps.Whiten, settings

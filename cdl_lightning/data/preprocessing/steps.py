@@ -13,9 +13,11 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.edges import MIN_SIDE, edge_features, has_edges, n_edge_features
-from cdl_lightning.data.statistics import column_moments, principal_axes
+from cdl_lightning.data.statistics import column_moments, principal_axes, shortened
 
-_MOST_DIRECTIONS = 512
+_MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
+_TAIL = (0.0, 0.001, 0.003, 0.01, 0.02)
+_QUANTILES = (*_TAIL, *(k / 24 for k in range(1, 24)), *(1 - q for q in reversed(_TAIL)))
 
 
 class Step(ABC):
@@ -60,6 +62,49 @@ class Edges(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Warp(Step):
+    """Maps each column along a rising line through ``knots`` and ``values``, level beyond them.
+
+    It is three parts a softly clipped z-score and one part the rank, with a spread of 1. A column
+    of two values gets a step of 1.4, so that a rare category is not blown up.
+    """
+
+    knots: Tensor
+    values: Tensor
+
+    @classmethod
+    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
+        ordered = x.double().T.nan_to_num(torch.inf).sort().values.contiguous()
+        counts = (~x.isnan()).sum(0).clamp_min(1)[:, None]
+        places = (torch.tensor(_QUANTILES) * (counts - 1)).round().long()
+        knots = ordered.gather(1, places).nan_to_num(posinf=0)
+        mean, spread = (moment[:, None] for moment in column_moments(x))
+        scores = 3 * ((knots - mean) / (3 * spread)).nan_to_num().asinh().clamp(-2, 2)
+        below, upto = (torch.searchsorted(ordered, knots, right=side) for side in (False, True))
+        values = 0.75 * scores + 0.25 * math.sqrt(12) * (below + upto) / (2 * counts)
+        warped, low, high = cls(knots, values)(x.double()), knots[:, 0], knots[:, -1]
+        mean = warped.nanmean(0).nan_to_num()
+        spread = (warped - mean).square().nanmean(0).sqrt()
+        two_valued = ((x == low) | (x == high) | x.isnan()).all(0)
+        spread = torch.where(two_valued, (values[:, -1] - values[:, 0]) / 1.4, spread)
+        return cls(knots, (values - mean[:, None]) / torch.where(spread > 0, spread, 1)[:, None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _interpolate(x, self.knots, self.values)
+
+    def invert(self, x: Tensor) -> Tensor:
+        return _interpolate(x, self.values, self.knots)
+
+
+def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    columns = x.double().T.clamp(knots[:, :1], knots[:, -1:]).contiguous()
+    right = torch.searchsorted(knots, columns).clamp_(1, knots.shape[1] - 1)
+    start, end = knots.gather(1, right - 1), knots.gather(1, right)
+    along = (columns - start) / torch.where(end > start, end - start, 1)
+    return values.gather(1, right - 1).lerp(values.gather(1, right), along).T.to(x).contiguous()
+
+
+@dataclass(frozen=True, eq=False)
 class Standardise(Step):
     """Subtracts ``mean`` and divides by ``spread``, where they are given."""
 
@@ -97,6 +142,36 @@ class Compress(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Impute(Step):
+    """Fills in missing entries with their mean given the known ones, by probabilistic PCA."""
+
+    mean: Tensor
+    loadings: Tensor
+    """The leading axes as rows, each as long as its spread is against that of the rest."""
+
+    @classmethod
+    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
+        mean = column_moments(x := x[:: -(-len(x) // 1000)])[0]
+        x = shortened((x - mean).nan_to_num())
+        axes, variances = principal_axes(x, _IMPUTING_AXES)
+        noise = (1.05 * x.square().mean(0).sum() - variances.sum()) / x.shape[1]
+        return cls(mean, axes * (variances / noise).sqrt()[:, None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        holed = x.isnan().any(1).nonzero()[:, 0]
+        x, axes = x.clone() if len(holed) else x, self.loadings
+        for index in holed.split(max(1, 2**22 // (axes.numel() + 1))) if len(holed) else ():
+            rows = x[index].double() - self.mean
+            gram = (axes * ~rows.isnan()[:, None]) @ axes.T + torch.eye(len(axes))
+            expected = torch.linalg.solve(gram, rows.nan_to_num() @ axes.T) @ axes + self.mean
+            x[index] = torch.where(rows.isnan(), expected.to(x), x[index])
+        return x
+
+    def invert(self, x: Tensor) -> Tensor:
+        return x
+
+
+@dataclass(frozen=True, eq=False)
 class Whiten(Step):
     """Divides out the covariance within classes, plus ``ridge`` times its mean eigenvalue.
 
@@ -111,7 +186,7 @@ class Whiten(Step):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        x = unit_rows(x.nan_to_num()) if settings["of_unit_rows"] else x.nan_to_num()
+        x = unit_rows(x.nan_to_num()) if settings["of_unit_rows"] else shortened(x.nan_to_num())
         if targets is None:
             targets = torch.zeros(len(x), dtype=torch.long)
         x, targets = x[targets >= 0], targets[targets >= 0]
@@ -155,4 +230,13 @@ class UnitLength(Step):
 
 
 # The steps that a model file can name.
-STEPS: tuple[type[Step], ...] = (Edges, Standardise, Compress, Whiten, AppendConstant, UnitLength)
+STEPS: tuple[type[Step], ...] = (
+    Edges,
+    Warp,
+    Standardise,
+    Compress,
+    Impute,
+    Whiten,
+    AppendConstant,
+    UnitLength,
+)

@@ -1,10 +1,10 @@
 """Heads turn residuals into answers. Each is a frozen dataclass of plain values and tensors."""
 
-from cdl_lightning.model.heads.classifier import Classifier
+from cdl_lightning.model.heads.classifier import Classifier, PrototypeClassifier
 from cdl_lightning.model.heads.detector import Detector
 
 Head = Classifier | Detector
 # The heads that a model file can name.
-HEADS = (Classifier, Detector)
+HEADS = (Classifier, PrototypeClassifier, Detector)
 
-__all__ = ["HEADS", "Classifier", "Detector", "Head"]
+__all__ = ["HEADS", "Classifier", "Detector", "Head", "PrototypeClassifier"]

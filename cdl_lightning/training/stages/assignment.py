@@ -12,7 +12,7 @@ import torch
 from cdl_lightning.base import checks
 from cdl_lightning.dictionary.assignment import assign_atoms, count_usage, share_atoms
 from cdl_lightning.model.heads import Classifier
-from cdl_lightning.training.evaluation import evaluate_classifier
+from cdl_lightning.training.classifier_score import evaluate_classifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.stage import Stage
@@ -39,15 +39,12 @@ class AtomAssignment(Stage):
         self.joint_share = checks.within("joint_share", joint_share, below=1 + 1e-9)
 
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:
-        sizes, n_atoms = state.dataset.class_sizes(), state.layer.n_atoms
+        sizes, n_atoms = state.class_sizes(), state.layer.n_atoms
         if self.method == "hungarian" and n_atoms > MAX_HUNGARIAN_ATOMS:
             raise ValueError(
                 f"n_atoms={n_atoms} is over the {MAX_HUNGARIAN_ATOMS:,} that the Hungarian method "
                 "takes, as it needs a square table of them; use 'greedy'"
             )
-        if len(absent := np.setdiff1d(range(len(sizes)), state.split.train.targets)):
-            name = np.asarray(state.dataset.classes)[absent].tolist()[0]
-            raise ValueError(f"the class {name!r} has validation rows, but no training rows")
         self.quotas = share_atoms(n_atoms, sizes)
 
     def run(self, state: FitState, runtime: Runtime) -> None:

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import log_softmax
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.kernel_ridge import KernelRidge
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import cdl_lightning as cdl
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.dictionary.assignment import atoms_by_group
+from cdl_lightning.dictionary.class_codes import class_energies, stacked
+from cdl_lightning.dictionary.contrast import residual_contrast
+from cdl_lightning.dictionary.prototypes import Likeness
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("sparsity", [1, 3])
+def test_energies_and_their_gradient_are_those_of_each_class_s_own_code(masked, sparsity):
+    groups, coder = torch.tensor([0, 1, 2, 1, 1, 0, 1, 2, 1, 2, 2]), cdl.OMP(sparsity)
+    mask = torch.rand(20, 12) > 0.2 if masked else None
+    seen = 1 if mask is None else mask
+    x, atoms = torch.randn(20, 12).double() * seen, unit_rows(torch.randn(11, 12).double())
+    atoms.requires_grad_()
+    ours = class_energies(x, mask, stacked(atoms, atoms_by_group(groups)), coder)
+    lefts = (x - coder(x, atoms[groups == c], mask).decode(atoms[groups == c]) for c in range(3))
+    expected = torch.stack([(left * seen).square().sum(1) for left in lefts], 1)
+    torch.testing.assert_close(ours, expected)
+    weights = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(e, atoms, weights) for e in (ours, expected)))
+
+
+def test_the_loss_equals_its_formula():
+    e, targets = torch.rand(6, 3).double(), torch.arange(6) % 3
+    own = e[range(6), targets].numpy()
+    expected = -log_softmax(-e.numpy() / 0.2, 1)[range(6), targets] + 0.03 * own / 0.2
+    assert float(residual_contrast(e, targets, 0.2)) == pytest.approx(expected.sum())
+
+
+def test_votes_and_left_out_estimates_are_those_of_kernel_ridge_regression():
+    x, labels, weights = (
+        torch.randn(30, 4).double(),
+        torch.randn(30, 2).double(),
+        torch.rand(4) + 0.3,
+    )
+    likeness = Likeness(weights.double(), torch.tensor(0.3).double())
+    gram = Matern(3**0.5 / weights.double().numpy(), nu=1.5)(x.numpy())
+    peer = KernelRidge(alpha=0.3, kernel="precomputed")
+    fitted = likeness(x, x) @ likeness.votes(x, labels, x)
+    np.testing.assert_allclose(fitted, peer.fit(gram, labels).predict(gram), atol=1e-5)
+    without_first = peer.fit(gram[1:, 1:], labels[1:]).predict(gram[:1, 1:])
+    np.testing.assert_allclose(likeness.left_out(x, labels)[:1], without_first, atol=1e-6)
+
+
+def fit(trainer, x, y, *last, **options):
+    module = cdl.SimCDL(cdl.DictionaryLayer(64, 20, cdl.OMP(1)))
+    run = trainer(cdl.AtomAssignment(), cdl.KSVDRefinement(5), *last, max_epochs=0)
+    run.fit(module, cdl.VectorDataModule(x, y, val_fraction=0.2, **options))
+    return module.model, run
+
+
+@pytest.mark.parametrize("missing", [0, 0.2])
+def test_contrast_improves_a_small_dictionary(trainer, digits, missing):
+    x, y, new, truth = digits
+    x = np.where(np.random.default_rng(0).random(x.shape) < missing, np.nan, x)
+    plain, (model, run) = fit(trainer, x, y)[0], fit(trainer, x, y, cdl.ResidualContrast(100))
+    assert (model.predict(new) == truth).mean() > (plain.predict(new) == truth).mean() + 0.02
+    tags = EventAccumulator(run.log_dir).Reload().Tags()["scalars"]
+    assert {"contrast_loss", "contrast_brier"} <= set(tags)
+
+
+def test_steps_that_held_out_rows_reject_are_undone(trainer, digits, monkeypatch):
+    plain, stage = fit(trainer, *digits[:2])[0], cdl.ResidualContrast(40)
+    monkeypatch.setattr(
+        "cdl_lightning.dictionary.contrast.residual_contrast", lambda *a: -residual_contrast(*a)
+    )
+    torch.testing.assert_close(fit(trainer, *digits[:2], stage)[0].atoms, plain.atoms)
+    assert stage.kept_steps == 0
+
+
+def test_contrast_needs_classes(trainer, digits):
+    module = cdl.SimCDL(cdl.DictionaryLayer(64, 20))
+    with pytest.raises(ValueError, match="put AtomAssignment before"):
+        trainer(cdl.ResidualContrast()).fit(module, cdl.VectorDataModule(*digits[:2]))
