@@ -159,9 +159,7 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[readers.Blo
         },
         header=None if options.header is None else options.header == "true",
         image_shape=schema.image_shape,
-        columns=schema.columns,
-        n_features=schema.n_features,
-        known_id=schema.id_column,
+        schema=schema,
     )
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:

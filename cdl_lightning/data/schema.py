@@ -4,22 +4,75 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Kind = Literal["number", "category", "date", "vector", "left out"]
+# In raw rows, a category's value is the position of its level; this, if training had no such level.
+UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class Column:
+    """One of a table's own columns. Its fields are plain values, which a model file holds."""
+
+    name: str
+    kind: Kind = "number"
+    levels: tuple[str, ...] = ()
+    """A category's, the commonest first, each as it was most often spelled."""
+    parts: tuple[str, ...] = ()
+    """The calendar parts that a date gives."""
+    size: int = 1
+    """A vector's length."""
+    reason: str = ""
+    """Why it is left out."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The names of the raw rows' columns that it fills."""
+        if self.kind == "date":
+            return tuple(f"{self.name} ({part})" for part in self.parts)
+        if self.kind == "vector":
+            return tuple(f"{self.name}[{place}]" for place in range(self.size))
+        return () if self.kind == "left out" else (self.name,)
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Rows are kept flat; ``shape`` is that of one sample as it was given."""
+    """Raw rows are flat arrays of numbers; ``shape`` is that of one sample as it was given."""
 
     shape: tuple[int, ...]
-    columns: tuple[str, ...] | None = None
+    table: tuple[Column, ...] | None = None
+    """If the rows came with column names: all columns but the labels and the ids, in order."""
     id_column: str | None = None
     image_shape: tuple[int, ...] | None = None
     column_major: bool = False
     """Whether images were flattened column by column, as MATLAB does."""
 
+    @classmethod
+    def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Schema:
+        return cls((sum(len(column.features) for column in table),), table, id_column)
+
     @property
     def n_features(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def sources(self) -> tuple[Column, ...]:
+        """For each column of the raw rows, the table's column that fills it."""
+        table = self.table or (Column(f"column {i}") for i in range(self.n_features))
+        return tuple(column for column in table for _ in column.features)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the raw rows' columns."""
+        return self.table and tuple(name for column in self.table for name in column.features)
+
+    @cached_property
+    def categories(self) -> dict[int, int]:
+        """For each column of the raw rows that is a category, its number of levels."""
+        sources = enumerate(self.sources if self.table else ())
+        return {place: len(c.levels) for place, c in sources if c.kind == "category"}
 
     def shape_of(self, width: int) -> tuple[int, ...]:
         """The shape in which users' code gets a preprocessed row of ``width`` values."""

@@ -149,7 +149,7 @@ def contrast_places(
     steps: int,
     rng: np.random.Generator,
 ) -> Iterator[tuple[Tensor, float]]:
-    """After each step with the votes held fixed, yield the atoms as a table's rows, and the loss."""
+    """After each step with the votes held fixed, yield the atoms' places and the loss."""
     moved, votes = places.float().clone(), votes.float()
     draw = _Views(rows, moved, rng, ALONE)
 

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from cdl_lightning.data.schema import Column
 from cdl_lightning.model import storage
 
 _ROWS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
@@ -38,8 +39,8 @@ class DictionaryEstimator(BaseEstimator):
         recipe = Recipe(n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
         rows = VectorDataModule(x, y, seed=source.randint(2**31), **data)
         model = recipe.assemble(rows).fit_quietly()
-        columns = tuple(getattr(self, "feature_names_in_", ())) or None
-        self.model_ = replace(model, schema=replace(model.schema, columns=columns))
+        table = tuple(map(Column, getattr(self, "feature_names_in_", ()))) or None
+        self.model_ = replace(model, schema=replace(model.schema, table=table))
         self.components_ = self.model_.atoms.numpy().astype(x.dtype)
         self.summary_ = self.model_.summary
 

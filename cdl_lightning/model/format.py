@@ -14,7 +14,7 @@ from cdl_lightning import coders
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.preprocessing.steps import STEPS
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
@@ -49,7 +49,8 @@ def assemble(
 ) -> Model:
     """The inverse of ``describe``, for this format and every earlier one."""
     header, tensors = migrate(json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()})
-    schema = Schema(**_frozen(header["schema"]))
+    table = tuple(Column(**_frozen(column)) for column in header["schema"]["table"] or ())
+    schema = Schema(**_frozen(header["schema"]) | {"table": table or None})
     steps = tuple(
         _unpack(step, (*STEPS, Encoder), _under(f"steps.{i}.", tensors), encoder)
         for i, step in enumerate(header["steps"])

@@ -44,7 +44,8 @@ def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:
         head = part("Classifier", "head.", "groups", "offsets", **values)
     elif "groups" in saved:
         head = part("Detector", "head.", "groups", "fitted_rows", threshold=old["threshold"])
-    schema = {key: old[key] for key in ("columns", "id_column", "image_shape", "column_major")}
+    schema = {key: old[key] for key in ("id_column", "image_shape", "column_major")}
+    schema["table"] = [{"name": name} for name in old["columns"] or ()]
     kept = {key: old[key] for key in ("task", "coder", "summary")}
     return kept | {
         "schema": schema | {"shape": [old["n_inputs"]]},

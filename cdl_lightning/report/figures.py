@@ -93,7 +93,7 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
 
 
 def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
-    """The losses of pretraining and contrast, and the error of refinement, from ``module.curves``."""
+    """The loss or error of each stage, from ``module.curves``."""
     stages = [stage for stage in _STAGES if any(curves.get(name) for name in stage[1])]
     figure, panels = _figure(3.0, max(len(stages), 1))
     for panel, (labels, names) in zip(panels, stages, strict=False):

@@ -17,7 +17,6 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data import readers
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.readers.arrays import from_memory
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.training.loader import Fetch, OrderedBatches, ShuffledBatches
@@ -40,6 +39,7 @@ class VectorDataModule(LightningDataModule):
         label: The column, the array or the .npy file that holds the labels.
         id: The column that names the rows. By default one called "id", if there is one.
         ignore: Columns that are no features.
+        kinds: For columns whose kind should not be guessed: "number", "category" or "date", by name.
         key: The array of features in an .npz or .mat file.
         samples: Whether an array's samples are its rows or its columns, if labels do not show it.
         header: Whether a text table has a header, if its first row does not show it.
@@ -64,6 +64,7 @@ class VectorDataModule(LightningDataModule):
         label: str | None = None,
         id: str | None = None,
         ignore: str | Sequence[str] = (),
+        kinds: dict[str, str] | None = None,
         key: str | None = None,
         samples: Literal["rows", "columns"] | None = None,
         header: bool | None = None,
@@ -86,8 +87,13 @@ class VectorDataModule(LightningDataModule):
         if image_shape is not None:
             shape = tuple(checks.whole("image_shape", side) for side in image_shape)
         ignore = [ignore] if isinstance(ignore, str) else ignore
-        layout = readers.Layout(label, id, ignore, key, samples, header, decimal, encoding, shape)
-        block = from_memory(x) if path is None else readers.read(path, layout)
+        layout = readers.Layout(
+            label, id, ignore, key, samples, header, decimal, encoding, shape, kinds
+        )
+        if path is not None:
+            block = readers.read(path, layout)
+        else:
+            block = x if isinstance(x, readers.Block) else readers.from_memory(x, layout)
         schema = replace(block.schema, image_shape=shape or block.schema.image_shape)
         block = replace(block, schema=schema, labels=block.labels if y is None else y)
         try:

@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from cdl_lightning.data.readers.layout import Block, Layout, check_size, natural_order
 from cdl_lightning.data.readers.names import Names
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
@@ -35,15 +35,21 @@ def as_rows(array: Any, source: object = "x") -> Block:
     return Block(array.reshape(len(array), -1), Schema(shape, image_shape=shape if image else None))
 
 
-def from_memory(x: Any) -> Block:
-    """An array, a tensor or a data frame."""
+def from_memory(x: Any, layout: Layout | None = None) -> Block:
+    """An array, a tensor or a data frame. ``layout.schema`` is a model's, if the rows are new."""
+    if layout and layout.columns and isinstance(next(iter(getattr(x, "columns", [])), None), str):
+        if missing := [name for name in layout.columns if name not in x.columns]:
+            raise ValueError(f"the model needs the columns {missing}")
+        x = x[list(layout.columns)]
     if torch.is_tensor(x):
         x = x.detach().cpu()
         return as_rows((x.float() if x.dtype == torch.bfloat16 else x).numpy())
     names = tuple(getattr(x, "columns", ()))
     block = as_rows(x.to_numpy(float, na_value=np.nan) if names else np.asarray(x))
     named = names and all(isinstance(name, str) for name in names)
-    return replace(block, schema=replace(block.schema, columns=names if named else None))
+    return replace(
+        block, schema=replace(block.schema, table=tuple(map(Column, names)) if named else None)
+    )
 
 
 class Shards:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,10 +28,21 @@ class Layout:
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     image_shape: tuple[int, ...] | None = None
-    # What a trained model expects of new rows:
-    columns: Sequence[str] | None = None
-    n_features: int | None = None
-    known_id: str | None = None
+    kinds: Mapping[str, str] | None = None
+    schema: Schema | None = None
+    """What a trained model expects of new rows."""
+
+    @property
+    def n_features(self) -> int | None:
+        return self.schema and self.schema.n_features
+
+    @property
+    def columns(self) -> Sequence[str] | None:
+        return self.schema and self.schema.columns
+
+    @property
+    def known_id(self) -> str | None:
+        return self.schema and self.schema.id_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +53,10 @@ class Block:
     schema: Schema
     labels: Any = None
     ids: Sequence[str] | None = None
+    notes: tuple[str, ...] = ()
+    """What the reader assumed, for the run to say."""
+    unseen: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """The text of each raw cell (row, column) that holds an unseen level."""
 
 
 def check_size(path: Path | str, n_rows: int, n_features: int) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from cdl_lightning.base import checks
 from cdl_lightning.data.readers import arrays, image_folder
 from cdl_lightning.data.readers.layout import Block, Layout
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 
 _BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
 _REFUSED = {".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".json", ".h5", ".feather"}
@@ -94,4 +94,4 @@ def _built_in(name: str) -> Block:
     if name == "digits":
         return Block(bunch.data, Schema((64,), image_shape=(8, 8)), labels)
     columns = tuple(map(str, bunch.feature_names))
-    return Block(bunch.data, Schema((len(columns),), columns), labels)
+    return Block(bunch.data, Schema.of_table(tuple(map(Column, columns))), labels)

@@ -14,7 +14,7 @@ from cdl_lightning.data.readers.delimited import DelimitedTable
 from cdl_lightning.data.readers.layout import Block, Layout, check_size
 from cdl_lightning.data.readers.names import Names
 from cdl_lightning.data.readers.parquet import ParquetTable
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 
 # What pandas and R call the row numbers that they save. As a feature these would leak the order.
 _ROW_NUMBERS = re.compile(r"|Unnamed: 0|__index_level_\d+__")
@@ -45,7 +45,7 @@ def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Bl
                 list(compress(ids, kept)),
                 labels and list(compress(labels, kept)),
             )
-        yield Block(values, Schema((len(columns),), tuple(columns), id_column), labels, ids)
+        yield Block(values, Schema.of_table(tuple(map(Column, columns)), id_column), labels, ids)
 
 
 def read_table(path: Path, layout: Layout) -> Block:
@@ -71,7 +71,9 @@ def read_table(path: Path, layout: Layout) -> Block:
         ids = ids and list(compress(ids, known))
     _refuse_totals(path, rows)
     _refuse_case_twins(path, labels or [])
-    return Block(rows, Schema((len(columns),), columns, first.schema.id_column), labels, ids)
+    return Block(
+        rows, Schema.of_table(tuple(map(Column, columns)), first.schema.id_column), labels, ids
+    )
 
 
 def _roles(names: Names, layout: Layout) -> tuple[list[int], int | None, int | None]:

@@ -6,6 +6,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from cdl_lightning.data import readers
+from cdl_lightning.data.schema import Schema
 
 X, Y = np.arange(15.0).reshape(5, 3), np.array([0, 1, 1, 2, 0])
 
@@ -32,7 +33,10 @@ def test_named_arrays(suffix, arrays, layout):
 
 def test_new_rows_are_oriented_by_the_model_s_width():
     np.save("x.npy", X.T)
-    assert next(readers.stream("x.npy", readers.Layout(n_features=3))).rows.tolist() == X.tolist()
+    assert (
+        next(readers.stream("x.npy", readers.Layout(schema=Schema((3,))))).rows.tolist()
+        == X.tolist()
+    )
 
 
 def test_bad_files_are_named_and_nothing_is_unpickled():

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from cdl_lightning.data import readers
+from cdl_lightning.data.schema import Column, Schema
 
 CLEAN = "id,größe,weight,kind\n007,1.5,1200,rosé\n008,,3400.25,NA\n009,-2e-3,7,\n"
 VALUES = [[1.5, 1200], [np.nan, 3400.25], [-0.002, 7]]
@@ -51,7 +52,9 @@ def test_a_table_as_people_save_it(variant):
     data = read(VARIANTS[variant])
     np.testing.assert_array_equal(data.rows, VALUES)
     assert data.schema.columns == ("größe", "weight") and data.labels == ["rosé", "NA", ""]
-    (block,) = readers.stream("t.csv", readers.Layout(columns=["Weight", "GRÖSSE"]))
+    (block,) = readers.stream(
+        "t.csv", readers.Layout(schema=Schema.of_table((Column("Weight"), Column("GRÖSSE"))))
+    )
     np.testing.assert_array_equal(block.rows[:, ::-1], VALUES)
     assert block.ids == ["007", "008", "009"]
 
