@@ -1,12 +1,18 @@
-"""Adam for fits that must stay off the GPU."""
+"""Adam for fits that must stay off the GPU, and the decay of its rate."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+
+
+def cosine_decay(step: int, n_steps: float) -> float:
+    """From 1 down to 0; an endless run stays at 1."""
+    return (1 + math.cos(math.pi * min(step / n_steps, 1))) / 2 if 0 < n_steps < math.inf else 1
 
 
 class Adam:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import sys
 import tempfile
 from argparse import Namespace
@@ -16,8 +17,9 @@ from numpy import ndarray
 from cdl_lightning.base.files import atomic
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.cli.sheets import as_text, sheet
+from cdl_lightning.cli.sheets import as_text, write_sheet
 from cdl_lightning.data import readers
+from cdl_lightning.data.readers import Block
 from cdl_lightning.model import storage
 from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
@@ -34,14 +36,22 @@ def predict(options: Namespace) -> None:
             f"{options.model} was trained for '{model.task}' and makes no predictions: use "
             "cdl encode, or train with --data.label or --task detect"
         )
-    answer = _verdicts if isinstance(model.head, Detector) else _labels
+    is_detector = isinstance(model.head, Detector)
+    if options.top is not None and (not is_detector or options.top < 1):
+        raise ValueError("--top takes a number of at least 1, and ranks a detector's rows only")
+    answer = _verdicts if is_detector else _labels
     width = model.schema.n_features if model.classes is None else len(model.classes)
-    _write_table(model, options, lambda rows: answer(model, rows, options.details), width)
+    lines = _lines(model, options, lambda block: answer(model, block, options.details), width)
+    if options.top:
+        header = next(lines)
+        ranked = heapq.nlargest(options.top, lines, key=lambda line: float(line[2] or "-inf"))
+        lines = iter([header, *ranked])
+    _write_table(lines, options)
 
 
-def _labels(model: Model, rows: ndarray, details: bool) -> Columns:
+def _labels(model: Model, block: Block, details: bool) -> Columns:
     assert model.classes is not None
-    probabilities, names = model.predict_proba(rows), [as_text(c) for c in model.classes.tolist()]
+    probabilities, names = model.predict_proba(block), [as_text(c) for c in model.classes.tolist()]
     columns = [("label", [names[best] for best in probabilities.argmax(1)])]
     columns.append(("probability", _printed(probabilities.max(1))))
     if details:
@@ -52,10 +62,14 @@ def _labels(model: Model, rows: ndarray, details: bool) -> Columns:
     return columns
 
 
-def _verdicts(model: Model, rows: ndarray, details: bool) -> Columns:
-    scores = model.anomaly_score(rows)
+def _verdicts(model: Model, block: Block, details: bool) -> Columns:
+    scores, rows = model.anomaly_score(block), block.rows
+    flagged, reasons = scores > model.require(Detector).threshold, np.full(len(scores), "", object)
+    if flagged.any() and model.preprocessor.keeps_columns:
+        explained = model.explain(_part(block, np.flatnonzero(flagged)))
+        reasons[flagged] = [as_text(explanation) for explanation in explained]
     columns = [
-        ("label", np.where(scores > model.require(Detector).threshold, "anomaly", "normal")),
+        ("label", np.where(flagged, "anomaly", "normal")),
         ("score", _printed(scores)),
     ]
     if details:
@@ -64,7 +78,7 @@ def _verdicts(model: Model, rows: ndarray, details: bool) -> Columns:
             (f"share_{n}", _printed(s))
             for n, s in zip(names, model.feature_shares(rows).T, strict=True)
         ]
-    return columns
+    return [*columns, ("reason", reasons)]
 
 
 def encode(options: Namespace) -> None:
@@ -75,8 +89,8 @@ def encode(options: Namespace) -> None:
     slots = getattr(layer.coder, "sparsity", None) or getattr(layer.coder, "n_iter", None)
     slots = slots or min(layer.n_atoms, layer.n_features)
 
-    def answer(rows: ndarray) -> Columns:
-        codes = model.encode(rows)
+    def answer(block: Block) -> Columns:
+        codes = model.encode(block)
         if options.dense:
             return [(f"atom_{j}", _printed(z)) for j, z in enumerate(codes.to_dense().numpy().T)]
         spare = ((0, 0), (0, slots - codes.values.shape[1]))
@@ -91,33 +105,44 @@ def encode(options: Namespace) -> None:
             )
         return columns
 
-    _write_table(model, options, answer, layer.n_atoms if options.dense else 2 * slots)
+    width = layer.n_atoms if options.dense else 2 * slots
+    _write_table(_lines(model, options, answer, width), options)
 
 
 def _printed(values: ndarray) -> list[str]:
     return [f"{value:.7g}" for value in values.tolist()]
 
 
-def _write_table(
-    model: Model, options: Namespace, answer: Callable[[ndarray], Columns], width: int
-) -> None:
+def _lines(
+    model: Model, options: Namespace, answer: Callable[[Block], Columns], width: int
+) -> Iterator[tuple[Any, ...]]:
+    """The header, and then a line for each row."""
     done = 0
-    with sheet(options.out) as write:
-        for block in _blocks(model, options, max(1, _BLOCK_CELLS // width)):
-            names, columns = zip(*answer(block.rows), strict=True)
-            if not done:
-                id_name = block.schema.id_column or "row"
-                write([map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names])])
-            ids = block.ids or range(done + 1, done + len(block.rows) + 1)
-            lines = zip(map(as_text, ids), *columns, strict=True)
-            empty = np.isnan(block.rows).all(1)  # With no values there is no answer.
-            write(
-                line[:1] + ("",) * len(names) if e else line
-                for line, e in zip(lines, empty, strict=True)
-            )
-            done += len(block.rows)
+    for block in _blocks(model, options, max(1, _BLOCK_CELLS // width)):
+        names, columns = zip(*answer(block), strict=True)
+        if not done:
+            id_name = block.schema.id_column or "row"
+            yield tuple(map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names]))
+        ids = range(done + 1, done + len(block.rows) + 1) if block.ids is None else block.ids
+        empty = np.isnan(block.rows).all(1)  # With no values there is no answer.
+        for line, is_empty in zip(
+            zip(map(as_text, ids), *columns, strict=True), empty, strict=True
+        ):
+            yield line[:1] + ("",) * len(names) if is_empty else line
+        done += len(block.rows)
+
+
+def _write_table(lines: Iterator[tuple[Any, ...]], options: Namespace) -> None:
+    n_rows = write_sheet(options.out, lines) - 1
     if options.out:
-        print(f"Wrote {done:,} rows to {options.out}", file=sys.stderr)
+        print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
+
+
+def _part(block: Block, index: ndarray) -> Block:
+    places = {row: place for place, row in enumerate(index.tolist())} if block.unseen else {}
+    unseen = {(places[r], c): text for (r, c), text in block.unseen.items() if r in places}
+    ids = None if block.ids is None else [block.ids[i] for i in index.tolist()]
+    return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
 
 
 def _write_sparse(model: Model, options: Namespace) -> None:
@@ -148,7 +173,7 @@ def _write_sparse(model: Model, options: Namespace) -> None:
     print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
 
 
-def _blocks(model: Model, options: Namespace, most: int) -> Iterator[readers.Block]:
+def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
     if out and out.exists() and Path(data).exists() and out.samefile(data):
@@ -173,8 +198,7 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[readers.Blo
             except ValueError as error:
                 raise ValueError(f"{data}: {error}") from None
             for start in range(0, len(block.rows), most):
-                part = slice(start, start + most)
-                yield replace(block, rows=block.rows[part], ids=block.ids and block.ids[part])
+                yield _part(block, np.arange(start, min(start + most, len(block.rows))))
             done += len(block.rows)
             progress.update(len(block.rows))
     if not done:

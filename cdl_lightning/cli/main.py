@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="add each class's probability, or each column's share",
     )
+    predict.add_argument(
+        "--top", type=int, metavar="N", help="only the N most unusual rows, ranked"
+    )
     encode = _apply_command(
         commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"
     )

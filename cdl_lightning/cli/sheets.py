@@ -5,9 +5,10 @@ from __future__ import annotations
 import csv
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from cdl_lightning.base.files import atomic
@@ -22,18 +23,20 @@ def as_text(cell: Any) -> str:
     return f"'{text}" if runs and not _NUMBER.fullmatch(text) else text
 
 
-@contextmanager
-def sheet(path: Path | None) -> Iterator[Callable[[Iterable[Iterable[Any]]], None]]:
-    """A function that writes rows to ``path``, all or nothing, or to standard output."""
-    suffix = path.suffix.lower() if path else ".csv"
+def write_sheet(path: Path | None, lines: Iterable[Iterable[Any]]) -> int:
+    """To ``path``, all or nothing, or to standard output. It returns the number of lines."""
+    suffix, n_lines = path.suffix.lower() if path else ".csv", 0
     if suffix not in (".csv", ".tsv", ".txt"):
         raise ValueError(f"{path}: the output is a text table; name it .csv or .tsv")
     with ExitStack() as stack:
         file: Any = sys.stdout
         if path:
-            file = stack.enter_context(
-                stack.enter_context(atomic(path)).open("w", encoding="utf-8", newline="")
-            )
-        yield csv.writer(
-            file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n"
-        ).writerows
+            draft = stack.enter_context(atomic(path))
+            file = stack.enter_context(draft.open("w", encoding="utf-8", newline=""))
+        # The writer quotes a cell for the characters of its line end, so that must have both.
+        ends_in_newline = SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))
+        writer = csv.writer(ends_in_newline, delimiter="\t" if suffix == ".tsv" else ",")
+        for line in lines:
+            writer.writerow(line)
+            n_lines += 1
+    return n_lines

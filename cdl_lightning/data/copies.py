@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -15,23 +17,44 @@ def row_hashes(rows: ndarray) -> ndarray:
     return (bits ^ (bits >> np.uint64(31))) @ (2 * factors + 1)
 
 
-def repeat_by_chance(distinct: ndarray, n_distinct: int) -> bool:
+def repeat_by_chance(distinct: ndarray, n_distinct: int, n_rows: int) -> bool:
     """Whether columns have so few values that new rows, too, would repeat earlier ones.
 
     ``distinct`` is a sample of the ``n_distinct`` different rows.
     """
+    if n_distinct <= min(50, n_rows / 10):
+        return True
     n, expected = len(distinct), float(n_distinct)
     for column in distinct.T:
         counts = np.unique(column, return_counts=True)[1]
-        if (expected := expected * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < 0.05:
+        if (expected := expected * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < 0.3:
             return False
     return True
 
 
-def repeats_for(weights: ndarray, rng: np.random.Generator) -> ndarray:
-    """How often to repeat each row, in proportion to its weight: about four times at most, in the
-    mean. Small whole numbers are taken as they are, and other weights are rounded at random."""
-    given = weights[weights > 0]
-    whole = not (given % 1).any() and given.mean() <= 4
-    unit = 1 if whole else max(given.min(), given.mean() / 4)
-    return np.floor(weights / unit + rng.random(len(weights))).astype(np.int64)
+class Reordered:
+    """The rows ``order`` of ``source``, which are not copied."""
+
+    def __init__(self, source: Any, order: ndarray) -> None:
+        self.source, self.order, self.shape = source, order, (len(order), source.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        return self.source[self.order[index]]
+
+
+def repeats_for(weights: ndarray, targets: ndarray, rng: np.random.Generator) -> ndarray:
+    """How often to repeat each row, in proportion to its weight.
+
+    Small whole numbers are taken as they are. Otherwise a typical row of the lightest class stands
+    once or twice, fractions are rounded at random, and the heaviest are cut back to a budget.
+    """
+    if not (weights % 1).any() and weights.mean() <= 4:
+        return weights.astype(np.int64)
+    lightest = min(np.median(weights[targets == group]) for group in np.unique(targets))
+    repeats, budget = weights / max(weights.min(), lightest / 2), max(4 * len(weights), 20_000)
+    while repeats.sum() > budget:
+        repeats = repeats.clip(max=0.8 * repeats.max())
+    return np.floor(repeats + rng.random(len(weights))).astype(np.int64)

@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
-from cdl_lightning.data.copies import repeat_by_chance, row_hashes
+from cdl_lightning.data.copies import Reordered, repeat_by_chance, row_hashes
 from cdl_lightning.data.edges import guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.readers.layout import Block
@@ -32,6 +32,7 @@ class Dataset:
     """Of the values. None if they are drawn afresh each time that they are read."""
     ids: Sequence[str] | None = None
     name: str = "x"
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, block: Block, name: str = "x", unlabelled: Any = "auto") -> Dataset:
@@ -53,8 +54,17 @@ class Dataset:
         shape = schema.image_shape
         if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != rows.n_features):
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
-        shape = shape or guess_image_shape(rows.sample(numpy_stream(0, "shape"), 512).raw())
-        return cls(rows, classes, replace(schema, image_shape=shape), checksum, block.ids, name)
+        if shape is None and not schema.categories:
+            shape = guess_image_shape(rows.sample(numpy_stream(0, "shape"), 512).raw())
+        return cls(
+            rows,
+            classes,
+            replace(schema, image_shape=shape),
+            checksum,
+            block.ids,
+            name,
+            block.notes,
+        )
 
     def without_labels(self) -> Dataset:
         return replace(self, rows=self.rows.relabelled(None), classes=None)
@@ -67,7 +77,9 @@ class Dataset:
     def class_sizes(self) -> ndarray:
         """The rows in each class; an error if there is nothing to tell apart."""
         if self.classes is None:
-            raise ValueError("classification needs labels: give y, or --data.label")
+            raise ValueError(
+                " ".join(["classification needs labels: give y, or --data.label.", *self.notes])
+            )
         if len(self.classes) < 2:
             names = self.classes.tolist()
             raise ValueError(
@@ -103,4 +115,8 @@ def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:
         return None
     _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     sample = rows[np.sort(first)].sample(numpy_stream(0, "copies"), 2000).raw().numpy()
-    return None if repeat_by_chance(sample, len(first)) else first[kinds].astype(rows.index.dtype)
+    if repeat_by_chance(sample, len(first), len(rows)):
+        if not isinstance(rows.source, Reordered):
+            return None
+        _, first, kinds = np.unique(rows.source.order, return_index=True, return_inverse=True)
+    return first[kinds].astype(rows.index.dtype)

@@ -30,7 +30,7 @@ def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
     if unlabelled == "auto":
         unlabelled = _minus_one(labels[known])
     if unlabelled is not None:
-        known[known] = labels[known] != unlabelled
+        known[known] = (labels[known] != unlabelled) & (labels[known] != str(unlabelled))
     present = labels[known]
     if present.dtype == object:
         if len({isinstance(label, str) for label in present}) > 1:

@@ -75,6 +75,11 @@ class Rows:
             return self
         return self[np.sort(np.unique(self.originals[self.index], return_index=True)[1])]
 
+    def usual_repeats(self) -> float:
+        """How often the median row stands here."""
+        index = self.index if self.originals is None else self.originals[self.index]
+        return float(np.median(np.unique(index, return_counts=True)[1]))
+
     def by_class(self) -> list[Rows]:
         targets = self.all_targets[self.index]
         ends = np.cumsum(np.bincount(targets + 1))

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.labels import stratified
+from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.rows import Rows
 
@@ -21,9 +21,14 @@ MOST_HELD_OUT = 5000
 class Guesses:
     """Every row's class number, with guesses for some that had no label."""
 
+    dataset: Dataset
     rehearsal: ndarray
     """Guessed without the held-out rows' labels, so that those rows can still judge."""
     final: ndarray
+
+    def are_for(self, other: Dataset) -> bool:
+        same_labels = np.array_equal(self.dataset.rows.all_targets, other.rows.all_targets)
+        return same_labels and self.dataset.checksum == other.checksum
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +42,7 @@ class Split:
         share, distinct = min(share, MOST_HELD_OUT / len(rows)), rows.distinct()
         held = np.zeros(len(rows), bool)
         targets = rows.all_targets[distinct.index]
-        held[distinct.index] = stratified(targets, share, numpy_stream(seed, "split"))
+        held[distinct.index] = _share_of_each(targets, share, numpy_stream(seed, "split"))
         if rows.originals is not None:  # Copies follow, but take no class or large part with them.
             copies = np.bincount(rows.originals, minlength=len(rows))
             held &= copies <= max(10 * np.median(copies[distinct.index]), len(rows) / 100)
@@ -59,8 +64,6 @@ class Split:
         return self.everything.preprocessor
 
     def relabelled(self, targets: ndarray) -> Split:
-        if len(targets) != len(self.everything):
-            raise ValueError("this run was assembled for other rows: fit it on its own run.data")
         return replace(self, everything=self.everything.relabelled(targets))
 
     def preprocessed(self, preprocessor: Preprocessor) -> Split:
@@ -68,10 +71,20 @@ class Split:
 
     def fitted(self, steps: Preprocessing, dataset: Dataset, seed: int) -> Split:
         """With ``steps`` fitted on a sample of the training rows."""
-        sample = self.train.sample(numpy_stream(seed, "preprocessing"))
+        sample = self.train.distinct().sample(numpy_stream(seed, "preprocessing"))
         labelled = dataset.classes is not None and len(dataset.classes) > 1
         targets = torch.from_numpy(sample.targets) if labelled else None
-        return self.preprocessed(steps.fit(sample.raw(), targets, dataset.schema.image_shape))
+        return self.preprocessed(steps.fit(sample.raw(), targets, dataset.schema))
+
+
+def _share_of_each(targets: ndarray, share: float, rng: np.random.Generator) -> ndarray:
+    """If many rows are in classes too small to give a row, those give one by chance."""
+    place, size = place_in_class(targets, rng)
+    quota = (size * share + 1e-9).astype(size.dtype)
+    too_small = (quota == 0) & (size > 1) & (targets >= 0)
+    if too_small.sum() > 0.1 * (targets >= 0).sum():
+        quota += too_small & (rng.random(targets.max() + 1)[targets] < size * share)
+    return place < quota
 
 
 def hold_out_last(rows: Rows, count: int) -> Split:

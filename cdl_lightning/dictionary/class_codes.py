@@ -41,15 +41,15 @@ def _omp(products: Tensor, gram: Tensor, sparsity: int) -> Tensor:
     z, left = torch.zeros_like(products), products
     for _ in range(min(sparsity, gram.shape[1])):
         best = left.abs().max(2, keepdim=True).indices
-        overlaps, recipe = gram[classes, best[..., 0]], torch.zeros_like(z).scatter_(2, best, 1)
-        for earlier, earlier_recipe in directions:
+        overlaps, mixture = gram[classes, best[..., 0]], torch.zeros_like(z).scatter_(2, best, 1)
+        for earlier, earlier_mixture in directions:
             along = earlier.gather(2, best)
             overlaps.addcmul_(along, earlier, value=-1)
-            recipe.addcmul_(along, earlier_recipe, value=-1)
+            mixture.addcmul_(along, earlier_mixture, value=-1)
         square = overlaps.gather(2, best)
         scale = torch.where(square > 1e-5, square.rsqrt(), 0)
-        directions.append((overlaps.mul_(scale), recipe.mul_(scale)))
+        directions.append((overlaps.mul_(scale), mixture.mul_(scale)))
         step = left.gather(2, best) * scale
-        z.addcmul_(step, recipe)
+        z.addcmul_(step, mixture)
         left = left.addcmul(step, overlaps, value=-1)
     return z

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.adam import Adam
+from cdl_lightning.base.adam import Adam, cosine_decay
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
@@ -52,7 +52,7 @@ def descend(
         with torch.enable_grad():
             value = loss()
         gradients = map(ranks.sum, torch.autograd.grad(value, parameters))
-        adam.step(gradients, rate * (1 + math.cos(math.pi * step / steps)) / 2)
+        adam.step(gradients, rate * cosine_decay(step, steps))
         yield float(ranks.sum(value.detach()))
 
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from cdl_lightning.data.schema import Column
+from cdl_lightning.data.readers import Block, Layout, from_memory
 from cdl_lightning.model import storage
 
-_ROWS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+_ARRAYS: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": "allow-nan",
+}
+
+
+def float_type(block: Block) -> np.dtype:
+    return np.result_type(block.rows[np.arange(min(1, len(block.rows)))].dtype, np.float32)
 
 
 class DictionaryEstimator(BaseEstimator):
@@ -25,8 +31,9 @@ class DictionaryEstimator(BaseEstimator):
     n_atoms: int | None
     sparsity: int | None
     random_state: Any
+    kinds: dict[str, str] | None
 
-    def _train(self, x: ndarray, y: Any, data: dict[str, Any], **settings: Any) -> None:
+    def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
         from cdl_lightning.tasks.recipe import Recipe
         from cdl_lightning.training.datamodule import VectorDataModule
 
@@ -37,19 +44,23 @@ class DictionaryEstimator(BaseEstimator):
             else check_random_state(self.random_state)
         )
         recipe = Recipe(n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
-        rows = VectorDataModule(x, y, seed=source.randint(2**31), **data)
-        model = recipe.assemble(rows).fit_quietly()
-        table = tuple(map(Column, getattr(self, "feature_names_in_", ()))) or None
-        self.model_ = replace(model, schema=replace(model.schema, table=table))
-        self.components_ = self.model_.atoms.numpy().astype(x.dtype)
+        rows = VectorDataModule(block, y, seed=source.randint(2**31), **data)
+        self.model_ = recipe.assemble(rows).fit_quietly()
+        self.components_ = self.model_.atoms.numpy().astype(float_type(block))
         self.summary_ = self.model_.summary
 
-    def _training_rows(self, x: Any) -> ndarray:
-        return validate_data(self, x, ensure_min_samples=2, **_ROWS)
+    def _training_rows(self, x: Any) -> Block:
+        return from_memory(self._checked(x, ensure_min_samples=2), Layout(kinds=self.kinds))
 
-    def _new_rows(self, x: Any) -> ndarray:
+    def _new_rows(self, x: Any) -> Block:
         check_is_fitted(self, "model_")
-        return validate_data(self, x, reset=False, **_ROWS)
+        return from_memory(self._checked(x, reset=False), Layout(schema=self.model_.schema))
+
+    def _checked(self, x: Any, reset: bool = True, **rules: Any) -> Any:
+        """A frame stays as it is, since its columns may hold text and dates."""
+        if hasattr(x, "columns"):
+            return validate_data(self, x, reset=reset, skip_check_array=True)
+        return validate_data(self, x, reset=reset, **_ARRAYS, **rules)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, for ``cdl.load`` and ``cdl predict``."""
@@ -58,5 +69,5 @@ class DictionaryEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +13,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.copies import repeats_for, row_hashes
+from cdl_lightning.data.copies import Reordered, repeats_for, row_hashes
 from cdl_lightning.data.labels import encode_labels
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.estimators.base import DictionaryEstimator
 
-# Larger data may be on disk, and are not copied just to be sorted.
+# Larger data may be on disk, and are read in their own order.
 _SORTED_NUMBERS = 2**24
 
 
@@ -36,6 +38,7 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         contrast_steps: Steps of the last stage, which trains the classes against each other.
         unlabelled: The label that means "none", besides None and NaN. By default -1, unless
             it has to be a class.
+        kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
     def __init__(
@@ -48,7 +51,9 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         steps: int | None = None,
         contrast_steps: int | None = None,
         unlabelled: Any = "auto",
+        kinds: dict[str, str] | None = None,
     ) -> None:
+        self.kinds = kinds
         self.random_state, self.n_atoms, self.sparsity = random_state, n_atoms, sparsity
         self.penalty, self.steps, self.unlabelled = penalty, steps, unlabelled
         self.contrast_steps = contrast_steps
@@ -61,12 +66,12 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
             )
         x = self._training_rows(X)
         column = column_or_1d(y, warn=True)
-        check_consistent_length(x, column)
+        check_consistent_length(range(len(x.rows)), column)
         y = y if isinstance(y, list) and np.ndim(y) == 1 else column
         classes, targets = encode_labels(y, self.unlabelled)
         check_classification_targets(classes[targets[targets >= 0]])
-        order = _training_order(x, targets, sample_weight)
-        x, targets = (x, targets) if order is None else (x[order], targets[order])
+        if (order := _training_order(x.rows, targets, sample_weight)) is not None:
+            x, targets = replace(x, rows=Reordered(x.rows, order), ids=None), targets[order]
         labels = np.array([*classes.tolist(), None], object)[targets]
         settings = {"steps": self.steps, "contrast_steps": self.contrast_steps}
         self._train(
@@ -89,19 +94,17 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         return self.classes_[best]
 
 
-def _training_order(x: ndarray, targets: ndarray, sample_weight: Any) -> ndarray | None:
+def _training_order(x: Any, targets: ndarray, sample_weight: Any) -> ndarray | None:
     """Rows repeated by weight, in an order of their own, so the one they came in has no effect."""
-    repeats = np.ones(len(x), int)
-    if sample_weight is not None:
-        weights = np.asarray(sample_weight, float)
-        if weights.shape != (len(x),):
-            raise ValueError(
-                f"sample_weight has shape {weights.shape}, but there are {len(x)} rows"
-            )
-        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
-            raise ValueError("sample weights must be finite, at least zero, and not all zero")
-        repeats = repeats_for(weights, numpy_stream(0, "weights"))
-    elif x.size > _SORTED_NUMBERS:
+    is_small = math.prod(x.shape) <= _SORTED_NUMBERS
+    if sample_weight is None and not is_small:
         return None
-    order = np.lexsort((targets, row_hashes(x))) if x.size <= _SORTED_NUMBERS else np.arange(len(x))
-    return np.repeat(order, repeats[order])
+    weights = np.ones(len(x)) if sample_weight is None else np.asarray(sample_weight, float)
+    if weights.shape != (len(x),):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but there are {len(x)} rows")
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise ValueError("sample weights must be finite, at least zero, and not all zero")
+    order = np.flatnonzero(weights)
+    if is_small:
+        order = order[np.lexsort((weights[order], targets[order], row_hashes(x[order])))]
+    return np.repeat(order, repeats_for(weights[order], targets[order], numpy_stream(0, "weights")))

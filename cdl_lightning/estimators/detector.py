@@ -10,12 +10,14 @@ from sklearn.base import OutlierMixin
 
 from cdl_lightning.estimators.base import DictionaryEstimator
 from cdl_lightning.model.heads import Detector
+from cdl_lightning.model.reasons import Explanation
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):
     """Flags the rows that an ensemble of dictionaries reconstructs badly.
 
-    No member scores a row that it was fitted on, so training rows and new rows share one scale.
+    The threshold comes from each training row's score by the members that have not seen it. So it
+    is right for new rows; with ``novelty=True`` the training rows themselves look more normal.
 
     Args:
         contamination: The share of rows like the training rows that ``predict`` flags with -1.
@@ -24,6 +26,7 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         random_state: Makes the fit repeat exactly.
         n_atoms: The total over all members.
         sparsity: The atoms that each member may use for a row.
+        kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
     def __init__(
@@ -34,7 +37,9 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         *,
         n_atoms: int | None = None,
         sparsity: int | None = None,
+        kinds: dict[str, str] | None = None,
     ) -> None:
+        self.kinds = kinds
         self.contamination, self.novelty, self.random_state = contamination, novelty, random_state
         self.n_atoms, self.sparsity = n_atoms, sparsity
 
@@ -57,6 +62,17 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def feature_shares(self, X: Any) -> ndarray:
-        """Each feature's share of each row's score; a row's shares sum to 1."""
+        """Each column's share of each row's score; a row's shares sum to 1."""
         x = self._new_rows(X)
-        return self.model_.feature_shares(x)
+        shares, table = self.model_.feature_shares(x), self.model_.schema.table
+        if table is None:
+            return shares
+        by_column = np.split(shares, np.cumsum([len(column.features) for column in table])[:-1], 1)
+        sums = {column.name: part.sum(1) for column, part in zip(table, by_column, strict=True)}
+        names = getattr(self, "feature_names_in_", sums)
+        return np.stack([sums.get(name, np.zeros(len(shares))) for name in names], 1)
+
+    def explain(self, X: Any) -> list[Explanation]:
+        """For each row: the columns at fault, what they hold, and what was expected."""
+        x = self._new_rows(X)
+        return self.model_.explain(x)

@@ -10,7 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from cdl_lightning.base import checks
-from cdl_lightning.estimators.base import DictionaryEstimator
+from cdl_lightning.estimators.base import DictionaryEstimator, float_type
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -23,6 +23,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             "reconstruct" makes ``transform(X) @ components_`` as close to X as it can.
         random_state: Makes the fit repeat exactly.
         steps: Steps of contrastive pretraining; by default the task's.
+        kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         random_state: Any = None,
         *,
         steps: int | None = None,
+        kinds: dict[str, str] | None = None,
     ) -> None:
+        self.kinds = kinds
         self.n_atoms, self.sparsity, self.task = n_atoms, sparsity, task
         self.random_state, self.steps = random_state, steps
 
@@ -48,7 +51,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def transform(self, X: Any) -> ndarray:
         x = self._new_rows(X)
         codes = self.model_.encode(x)
-        values = codes.values if x.itemsize == 8 else codes.values.float()
+        values = codes.values if float_type(x).itemsize == 8 else codes.values.float()
         return replace(codes, values=values).to_dense().numpy()
 
     def inverse_transform(self, X: Any) -> ndarray:

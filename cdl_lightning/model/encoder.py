@@ -38,6 +38,17 @@ def layer_input(network: nn.Module, samples: Tensor) -> Tensor | None:
     return reached[0] if reached else None
 
 
+def bare_copy(network: nn.Module) -> nn.Module:
+    """Without a fit's rows, or the graphs of activations that a module has kept."""
+    memo: dict[int, object] = {id(getattr(network, "fit_state", None)): None}
+    for value in (value for module in network.modules() for value in vars(module).values()):
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(part, Tensor) and part.grad_fn is not None:
+                memo[id(part)] = part.detach().clone()
+    return copy.deepcopy(network, memo)
+
+
 def as_vectors(output: object, n_samples: int, width: int) -> Tensor:
     shape = tuple(getattr(output, "shape", ()))
     if not isinstance(output, Tensor) or shape != (n_samples, width):
@@ -61,7 +72,7 @@ class Encoder(Step):
     def copy_of(
         cls, network: nn.Module, shape: tuple[int, ...], width: int, device: torch.device | str
     ) -> Encoder:
-        return cls(copy.deepcopy(network).to(device).eval().requires_grad_(False), shape, width)
+        return cls(bare_copy(network).to(device).eval().requires_grad_(False), shape, width)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:

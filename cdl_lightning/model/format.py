@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from cdl_lightning import coders
 from cdl_lightning.coders import Coder
-from cdl_lightning.data.preprocessing import Preprocessor
-from cdl_lightning.data.preprocessing.steps import STEPS
+from cdl_lightning.data.preprocessing import STEPS, Preprocessor
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.atoms import Dictionary
@@ -50,7 +49,7 @@ def assemble(
     """The inverse of ``describe``, for this format and every earlier one."""
     header, tensors = migrate(json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()})
     table = tuple(Column(**_frozen(column)) for column in header["schema"]["table"] or ())
-    schema = Schema(**_frozen(header["schema"]) | {"table": table or None})
+    schema = replace(Schema(**_frozen(header["schema"])), table=table or None)
     steps = tuple(
         _unpack(step, (*STEPS, Encoder), _under(f"steps.{i}.", tensors), encoder)
         for i, step in enumerate(header["steps"])

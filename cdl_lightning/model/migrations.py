@@ -43,7 +43,8 @@ def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:
         values = {key: old[key] for key in ("classes", "joint_share", "temperature")}
         head = part("Classifier", "head.", "groups", "offsets", **values)
     elif "groups" in saved:
-        head = part("Detector", "head.", "groups", "fitted_rows", threshold=old["threshold"])
+        # Its hashes of the training rows are dropped: they had no effect on any new row.
+        head = part("Detector", "head.", "groups", threshold=old["threshold"])
     schema = {key: old[key] for key in ("id_column", "image_shape", "column_major")}
     schema["table"] = [{"name": name} for name in old["columns"] or ()]
     kept = {key: old[key] for key in ("task", "coder", "summary")}

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity, unit_rows
+from cdl_lightning.data import readers
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model import reasons
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.heads import Classifier, Detector, Head
@@ -32,8 +34,8 @@ _CHUNK_ELEMENTS = 2**21
 class Model:
     """Everything needed to answer, with no Trainer. NaN in a row is a missing entry.
 
-    It never changes: its properties hand out copies. It computes in float64 on the CPU, so that
-    a row's answer does not depend on its batch.
+    Nothing changes it, and its properties hand out copies. It computes in float64 on the CPU, so
+    that a row's answer does not depend on its batch.
     """
 
     schema: Schema
@@ -72,8 +74,9 @@ class Model:
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Sparse codes of the preprocessed rows."""
-        parts = (self.dictionary.code(*rows) for _, rows in self.blocks(x, mask))
-        return Codes.collect(parts, len(x))
+        block = self._block(x)
+        parts = (self.dictionary.code(*rows) for _, rows in self.blocks(block, mask))
+        return Codes.collect(parts, len(block.rows))
 
     def decode(self, codes: Codes | Any) -> ndarray:
         """The rows, in the input's units, that dense or compact codes stand for."""
@@ -102,11 +105,28 @@ class Model:
         return torch.cat([head.scores(self.dictionary, *block) for block in blocks]).numpy()
 
     def feature_shares(self, x: Any, mask: Any = None) -> ndarray:
-        """Each input column's share of each row's anomaly score; a row's shares sum to 1."""
+        """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""
+        return torch.cat([self._shares(rows) for _, rows in self.blocks(x, mask)]).numpy()
+
+    def explain(self, x: Any, mask: Any = None) -> list[reasons.Explanation]:
+        """For each row: the columns at fault, what they hold, and what the detector expected."""
+        head, block, found = self.require(Detector), self._block(x), list[reasons.Explanation]()
+        unseen: dict[int, dict[int, str]] = {}
+        for (row, place), text in block.unseen.items():
+            unseen.setdefault(row, {})[place] = text
+        for raw, rows in self.blocks(block, mask):
+            shares = self._shares(rows) * ~raw.isnan()
+            shares *= reasons.at_fault(shares)
+            others = self._prepared(raw.masked_fill(shares > 0, torch.nan))
+            expected = self.preprocessor.invert(head.expected(self.dictionary, others))
+            for parts in zip(raw, expected, shares, strict=True):
+                found.append(reasons.explanation(self.schema, *parts, unseen.get(len(found), {})))
+        return found
+
+    def _shares(self, rows: Masked) -> Tensor:
         if not self.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
-        head, blocks = self.require(Detector), self.blocks(x, mask)
-        return torch.cat([head.shares(self.dictionary, *block) for block in blocks]).numpy()
+        return self.require(Detector).shares(self.dictionary, rows, self.preprocessor.sources)
 
     def require(self, kind: type[H]) -> H:
         """The head, if it is of this kind."""
@@ -122,29 +142,25 @@ class Model:
 
     def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
         """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""
-        columns, width = self.schema.columns, self.schema.n_features
-        if columns and isinstance(next(iter(getattr(x, "columns", [])), None), str):
-            if missing := [name for name in columns if name not in x.columns]:
-                raise ValueError(f"the model needs the columns {missing}")
-            x = x[list(columns)]
-        x = x.detach().cpu() if isinstance(x, Tensor) else np.asarray(x)
-        if x.ndim < 2 or int(np.prod(x.shape[1:])) != width:
-            raise ValueError(f"expected rows of {width} features, got shape {tuple(x.shape)}")
-        if mask is not None and tuple(np.shape(mask)) != tuple(x.shape):
-            raise ValueError(f"mask has shape {tuple(np.shape(mask))}, but x has {tuple(x.shape)}")
+        rows, width = self._block(x).rows, self.schema.n_features
+        if mask is not None:
+            mask = as_tensor(mask, torch.bool).cpu()
+            if mask.shape[:1] != rows.shape[:1] or mask.numel() != len(rows) * width:
+                raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {rows.shape}")
         step = max(256, _CHUNK_ELEMENTS // max(width, len(self.dictionary.weight) // 4))
-        for start in range(0, max(len(x), 1), step):
-            raw = as_tensor(x[start : start + step], torch.float64)
+        for start in range(0, max(len(rows), 1), step):
+            raw = as_tensor(rows[np.arange(start, min(start + step, len(rows)))], torch.float64)
             if mask is not None:
-                seen = as_tensor(mask[start : start + step], torch.bool).cpu()
-                raw = raw.masked_fill(~seen, torch.nan)
-            raw = raw.flatten(1).contiguous()
+                raw = raw.masked_fill(~mask[start : start + step].flatten(1), torch.nan)
             refuse_infinity(raw, start)
-            yield raw, self.preprocessor(raw, None if self._has_encoder else self._complete)
+            yield raw, self._prepared(raw)
 
-    @property
-    def _has_encoder(self) -> bool:
-        return self.preprocessor.find(Encoder) is not None
+    def _block(self, x: Any) -> readers.Block:
+        is_block = isinstance(x, readers.Block)
+        return x if is_block else readers.from_memory(x, readers.Layout(schema=self.schema))
+
+    def _prepared(self, raw: Tensor) -> Masked:
+        return self.preprocessor(raw, None if self.preprocessor.find(Encoder) else self._complete)
 
     def _complete(self, x: Tensor, whitening: Whiten) -> Tensor:
         known, mask = masked(x)

@@ -37,12 +37,12 @@ def atom_profiles(model: Model, chosen: ndarray, raw: Any = None) -> ndarray:
     if not prep.keeps_columns:
         return atoms.numpy()
     whitening, constant = prep.find(Whiten), prep.find(AppendConstant)
-    profiles, last = atoms[:, : prep.n_inputs], atoms[:, -1:]
+    profiles, last = atoms[:, : len(prep.sources)], atoms[:, -1:]
     profiles = whitening.invert(profiles) if whitening else profiles
     if not constant:
         return profiles.numpy()
     # Scaled so that its constant is the rows' own, an atom reads as a typical row.
-    size = constant.size * math.sqrt(prep.n_inputs)
+    size = constant.size * math.sqrt(len(prep.sources))
     return (profiles * size / last.abs().clamp_min(0.3).copysign(last)).numpy()
 
 

@@ -84,7 +84,8 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
     figure, (panel,) = _figure(2.4 + min(0.08 * len(chosen), 4))
     _heat(panel, profiles, "weight, after preprocessing", signed=True)
     if (columns := model.schema.columns) and model.preprocessor.keeps_columns:
-        _name_ticks(panel.xaxis, np.arange(len(columns)), columns, turn=True)
+        places, first = np.unique(model.preprocessor.sources, return_index=True)
+        _name_ticks(panel.xaxis, first, [columns[place] for place in places], turn=True)
     else:
         panel.set_xlabel("feature")
     _name_groups(panel.yaxis, model, chosen)

@@ -18,9 +18,10 @@ from cdl_lightning.base.files import atomic
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
+from cdl_lightning.model.heads import Detector, PrototypeClassifier
 from cdl_lightning.model.model import Model
-from cdl_lightning.report import figures
-from cdl_lightning.report.summary import describe_data, score_text
+from cdl_lightning.report import figures, tables
+from cdl_lightning.report.summary import data_facts, score_text
 
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]
@@ -40,9 +41,14 @@ h1 {{ margin-bottom: .4rem }} h2 {{ margin: 2.2rem 0 .2rem }}
 .score {{ background: #eaf2fa; border-left: 4px solid #2166ac; padding: .7rem 1rem }}
 th {{ text-align: left; vertical-align: top; padding-right: 1.5rem }}
 h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
+.list {{ overflow-x: auto }}
+.list table {{ border-collapse: collapse; font-size: 14px; width: 100% }}
+.list th, .list td {{ padding: .3rem .7rem .3rem 0; border-bottom: 1px solid #dde3ea }}
 </style>
 <h1>{title}</h1>
 <p class="score"><b>Held out:</b> {score}</p>
+{opening}
+<h2>The run</h2>
 <table>{facts}</table>
 {sections}
 </html>
@@ -59,7 +65,7 @@ def write_report(
     model: Model, path: str | os.PathLike[str], data: HasDataset, curves: Curves | None = None
 ) -> None:
     """Write the report of a model that was trained on ``data``."""
-    facts = {"Data": describe_data(data.dataset).removeprefix("Data").strip(), "Task": model.task}
+    facts = data_facts(data.dataset, most=1000) | {"Task": model.task}
     facts |= {
         _TITLES.get(k, k.replace("_", " ").capitalize()): v
         for k, v in model.summary.get("chosen", {}).items()
@@ -71,6 +77,7 @@ def write_report(
         title=escape(f"Dictionary for {Path(data.dataset.name).name}"),
         score=escape(score_text(model.summary)),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
+        opening=_opening(model, data.dataset),
         sections="\n".join(
             f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{_embedded(figure)}">'
             for title, text, figure in _sections(model, data.dataset, curves or {})
@@ -78,6 +85,22 @@ def write_report(
     )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _opening(model: Model, dataset: Dataset) -> str:
+    if isinstance(model.head, Detector):
+        among = f"Among a sample of {tables.SEARCHED_ROWS:,} rows. " * (
+            len(dataset.rows) > tables.SEARCHED_ROWS
+        )
+        title, table = "The most unusual rows", tables.unusual_rows(model, dataset)
+        text = f"{among}Scores above {model.head.threshold:.3g} are flagged."
+    elif isinstance(model.head, PrototypeClassifier):
+        rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 3000)
+        title, table = "Typical atoms of each class", tables.typical_atoms(model, model.head, rows)
+        text = "In the columns that count most; beside each name is its part in the distances."
+    else:
+        return ""
+    return f"<h2>{title}</h2>\n<p>{text}</p>\n{table}"
 
 
 def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:
@@ -88,7 +111,8 @@ def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[
     text += ", class by class." if model.task == "classify" else "."
     if not model.preprocessor.keeps_columns:
         text += " They are not made of pixels, so each is pictured by the images closest to it."
-    yield "Atoms", text, figures.atoms_figure(model, x)
+    if not isinstance(model.head, PrototypeClassifier):
+        yield "Atoms", text, figures.atoms_figure(model, x)
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
     if "score_counts" in held_out:

@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.schema import Column
 
 _RECALLS_SHOWN = 6
+_KINDS = {
+    "number": "Numbers",
+    "category": "Categories",
+    "date": "Dates",
+    "vector": "Vectors",
+    "left out": "Left out",
+}
 
 
 def shown(name: object, most: int = 28) -> str:
@@ -17,6 +25,33 @@ def shown(name: object, most: int = 28) -> str:
 
 
 def describe_data(data: Dataset) -> str:
+    return "\n".join(f"{title:<13}{text}" for title, text in data_facts(data).items())
+
+
+def data_facts(data: Dataset, most: int = 6) -> dict[str, str]:
+    """The rows; each kind of column, with ``most`` of its names; and what the reader assumed."""
+    facts, table = {"Data": _rows_text(data)}, data.schema.table or ()
+    for kind, title in _KINDS.items():
+        if names := [_column_text(column) for column in table if column.kind == kind]:
+            listed = len(names) if kind == "left out" else most
+            facts[title] = ", ".join(names[:listed])
+            facts[title] += f" and {len(names) - listed:,} more" * (len(names) > listed)
+    if "Left out" in facts:
+        facts["Left out"] += ". To keep one: --data.kinds '{NAME: number}', or category or date"
+    return facts | ({"Note": " ".join(data.notes)} if data.notes else {})
+
+
+def _column_text(column: Column) -> str:
+    detail = {
+        "category": f"{len(column.levels):,} levels",
+        "date": " ".join(column.parts),
+        "vector": f"{column.size:,} long",
+        "left out": column.reason,
+    }.get(column.kind)
+    return shown(column.name) + f" ({detail})" * bool(detail)
+
+
+def _rows_text(data: Dataset) -> str:
     rows, schema = data.rows, data.schema
     facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
     if schema.image_shape:
@@ -36,7 +71,7 @@ def describe_data(data: Dataset) -> str:
         facts.append(f"{len(sizes):,} class{'es' * (len(sizes) > 1)} ({detail})")
         if unlabelled := len(rows) - sum(sizes):
             facts.append(f"{unlabelled:,} unlabelled")
-    return f"Data         {', '.join(facts)}"
+    return ", ".join(facts)
 
 
 def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
@@ -49,7 +84,7 @@ def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
 def score_text(summary: dict[str, Any]) -> str:
     score = summary.get("held_out")
     if not score:
-        return "no score, as there were too few rows to hold any out"
+        return "no score, as no rows could be held out"
     style = ".1%" if score["measure"] == "accuracy" else ".3f"
     text = f"{score['measure']} {score['value']:{style}} on {score['rows']:,} rows"
     text += f" (baseline, {score['baseline']}: {score['baseline_value']:{style}})"

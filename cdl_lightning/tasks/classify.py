@@ -12,12 +12,21 @@ from cdl_lightning.data.edges import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary.refinement import Refinement
 from cdl_lightning.tasks.few_labels import guess_labels
-from cdl_lightning.tasks.plan import MOST_ATOMS, MOST_NUMBERS, Plan, Pretraining, Task, Watch
+from cdl_lightning.tasks.plan import (
+    MOST_ATOMS,
+    MOST_NUMBERS,
+    Plan,
+    Pretraining,
+    Task,
+    Watch,
+    steps_for,
+)
 from cdl_lightning.tasks.selection import TABLE, Choice, choose_classifier
 from cdl_lightning.tasks.settings import Settings
 from cdl_lightning.training.classifier_score import evaluate_classifier
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.stages.assignment import AtomAssignment
+from cdl_lightning.training.stages.column_contrast import ColumnContrast
 from cdl_lightning.training.stages.contrast import ResidualContrast
 from cdl_lightning.training.stages.prototypes import PrototypeAssignment
 from cdl_lightning.training.views import Noise
@@ -40,17 +49,27 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
     data = data.filled(val_fraction=0.2, augment=[Noise()])
     sizes, split, shape = dataset.class_sizes(), data.split(dataset), dataset.schema.image_shape
     may_be_table = not (
-        settings.changed(*_OF_RESIDUALS) or settings.steps or data.preprocessing or shape
+        settings.changed(*_OF_RESIDUALS)
+        or settings.steps
+        or settings.shapes_pretraining
+        or data.preprocessing
+        or shape
     ) and settings.starts_from("data")
     choice, accuracy = choose_classifier(
-        split.train, shape, data.seed, data.preprocessing, settings.sparsity, may_be_table, watch
+        split.train,
+        dataset.schema,
+        data.seed,
+        data.preprocessing,
+        settings.sparsity,
+        may_be_table,
+        watch,
     )
     plain = (
         TABLE if choice.is_table else Preprocessing(has_edges(shape), impute=not has_edges(shape))
     )
     if not choice.is_table and data.has_mixed_units(dataset):
         plain = TABLE
-    if guesses := guess_labels(split, plain, shape, accuracy, data.seed):
+    if guesses := guess_labels(dataset, split, plain, accuracy, data.seed):
         sizes = np.bincount(guesses.rehearsal[guesses.rehearsal >= 0])
         size = int(np.clip(sizes.mean() // 10, 3, 12))  # More atoms would learn the wrong guesses.
         choice = replace(
@@ -69,14 +88,14 @@ def _prototypes(
     data: DataOptions, settings: Settings, choice: Choice, sizes: np.ndarray, width: int
 ) -> Plan:
     most = max(len(sizes), min(int(np.clip(96 * len(sizes), 512, 1536)), MOST_NUMBERS // width))
-    steps = 200 if settings.contrast_steps is None else settings.contrast_steps
+    steps = 25 if settings.contrast_steps is None else settings.contrast_steps
     return Plan(
         data,
         settings.n_atoms or min(most, int(sizes.sum())),
         1,
         evaluate_classifier,
         before=(PrototypeAssignment(),),
-        after=(ResidualContrast(steps, refit=True),),
+        after=(ColumnContrast(steps),),
         chosen={"decision": "the votes of like atoms"},
     )
 
@@ -92,17 +111,22 @@ def _residuals(
         affordable = _CONTRAST_WORK // (n_atoms * (width + 5 * sparsity**2))
         steps = min(500, n_rows, affordable * (4 if settings.n_atoms else 1))
         # With fewer than three rows for each atom, the training rows are already told apart.
-        steps *= steps >= 100 and n_rows >= 3 * n_atoms and not settings.fixed
+        steps *= steps >= 100 and n_rows >= 3 * n_atoms
     return Plan(
         data,
         n_atoms,
         sparsity,
         evaluate_classifier,
-        Pretraining(positives="class", reconstruction=10.0, learning_rate=0.02 / math.sqrt(width)),
+        Pretraining(
+            steps_for(n_rows, data, 100, laps=10) * settings.shapes_pretraining,
+            positives="class",
+            reconstruction=10.0,
+            learning_rate=0.02 / math.sqrt(width),
+        ),
         (AtomAssignment(settings.assignment, choice.joint_share),),
         Refinement(5 if n_rows < 250_000 else 2),
         refit=True,
-        after=(ResidualContrast(steps, refit=True),),
+        after=(ResidualContrast(0 if settings.fixed else steps),),
         chosen={"decision": "each class's residual", "joint_share": choice.joint_share},
     )
 

@@ -20,23 +20,22 @@ from cdl_lightning.tasks.plan import (
     Watch,
 )
 from cdl_lightning.tasks.settings import Settings
-from cdl_lightning.training.evaluation import (
-    evaluate_detector,
-)
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.stages.ensemble import EnsembleAssignment
+from cdl_lightning.training.threshold import (
+    evaluate_detector,
+)
 from cdl_lightning.training.views import Noise
 
 
 def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
-    steps = Preprocessing(
-        centre=True,
-        scale="common" if dataset.schema.image_shape else "columns",
-        compress=not settings.novelty,
-        constant=3.0,
-    )
+    steps = Preprocessing(deviations=10.0 if settings.novelty else 2.0, constant=3.0)
+    if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
+        steps = Preprocessing(
+            centre=True, scale="common", compress=not settings.novelty, constant=3.0
+        )
     data = data.filled(val_fraction=0.0, preprocessing=steps, augment=[Noise()])
-    half = len(data.split(dataset).train) // 2
+    half = max(1, len(data.split(dataset).train.distinct()) // 2)
     if settings.novelty:
         sizes = [min(512, half, max(2, MOST_NUMBERS // (16 * data.n_features(dataset))))] * 16
     else:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import UNLABELLED
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.split import Guesses, Split
@@ -19,7 +20,7 @@ _FEW = 20
 
 
 def guess_labels(
-    split: Split, steps: Preprocessing, shape: tuple[int, ...] | None, accuracy: float, seed: int
+    dataset: Dataset, split: Split, steps: Preprocessing, accuracy: float, seed: int
 ) -> Guesses | None:
     """None unless most rows are unlabelled, and guessing matches the ``accuracy`` without it."""
     rows, rng = split.everything, numpy_stream(seed, "guesses")
@@ -30,7 +31,7 @@ def guess_labels(
     others = rng.choice(others, min(len(others), _POOL - known.sum()), replace=False)
     pool = np.sort(np.concatenate([np.flatnonzero(known), others]))
     raw, targets, held = rows[pool].raw(), rows[pool].targets, split.is_held_out[pool]
-    points = embed(steps.fit(raw, None, shape)(raw)[0])
+    points = embed(steps.fit(raw, None, dataset.schema)(raw)[0])
     best, rehearsal = spread_labels(points, np.where(held, UNLABELLED, targets))
     if n_judges := int((judges := held & (targets >= 0)).sum()):
         right = (best == targets)[judges].sum()
@@ -45,5 +46,7 @@ def guess_labels(
         return whole
 
     return Guesses(
-        filled(np.where(held, targets, rehearsal)), filled(spread_labels(points, targets)[1])
+        dataset,
+        filled(np.where(held, targets, rehearsal)),
+        filled(spread_labels(points, targets)[1]),
     )

@@ -18,7 +18,7 @@ from cdl_lightning.model.format import coder_text
 from cdl_lightning.model.model import Model
 from cdl_lightning.tasks import classify, detect, features, reconstruct
 from cdl_lightning.tasks.plan import Plan, Task
-from cdl_lightning.tasks.settings import Settings
+from cdl_lightning.tasks.settings import PRETRAINING, Settings
 from cdl_lightning.training.alone import fit_alone
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
@@ -27,17 +27,6 @@ from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import Goal
 
 TASKS = {file.TASK.name: file.TASK for file in (features, reconstruct, classify, detect)}
-_PRETRAINING_SETTINGS = (
-    "steps",
-    "temperature",
-    "positives",
-    "contrastive",
-    "reconstruction",
-    "optimizer",
-    "learning_rate",
-    "schedule",
-    "negatives",
-)
 
 
 @dataclass(frozen=True)
@@ -85,6 +74,11 @@ class Recipe(Settings):
         if not self.starts_from("data", "random"):  # A basis belongs to the input's own columns.
             options = options.filled(preprocessing=Preprocessing(unit=task.uses_labels))
         plan = task.plan(dataset, options, self, lambda it: bar(it, "choosing", show_progress))
+        if self.shapes_pretraining and self.steps is None and not plan.pretraining.steps:
+            raise ValueError(
+                f"the task '{task.name}' pretrains only if you set steps, so it does not use "
+                + " or ".join(self.changed(*PRETRAINING))
+            )
         layer, refinement = self._layer(dataset, plan), self._refinement(plan)
         chosen = {
             "n_atoms": layer.n_atoms,
@@ -96,7 +90,7 @@ class Recipe(Settings):
         }
         defaults = {k: getattr(plan.data, k) for k in ("val_fraction", "preprocessing", "augment")}
         goal = Goal(task.name, plan.evaluate, defaults, uses_labels, plan.guesses, chosen)
-        settings = asdict(plan.pretraining) | self.changed(*_PRETRAINING_SETTINGS)
+        settings = asdict(plan.pretraining) | self.changed("steps", *PRETRAINING)
         steps = settings.pop("steps") * (not self.fixed)
         start: Any = "random" if self.starts_from("random") else "data"
         module = SimCDL(layer, start=start, goal=goal, **settings)

@@ -19,6 +19,7 @@ from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary import residuals
 from cdl_lightning.dictionary.ksvd import ksvd_step
@@ -58,7 +59,7 @@ class _Result(NamedTuple):
 
 def choose_classifier(
     rows: Rows,
-    image_shape: tuple[int, ...] | None,
+    schema: Schema,
     seed: int,
     preprocessing: Preprocessing | None = None,
     sparsity: int | None = None,
@@ -70,7 +71,7 @@ def choose_classifier(
     The look of the columns decides between prototypes and residuals, unless the other kind is
     clearly better. ``watch`` wraps the list of trials, to show progress.
     """
-    trial = _Trial.on_sample(rows.labelled().distinct(), image_shape, seed, sparsity)
+    trial = _Trial.on_sample(rows.labelled().distinct(), schema, seed, sparsity)
     table = Choice(TABLE, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
@@ -123,7 +124,7 @@ class _Trial:
         raw: Tensor,
         targets: Tensor,
         place: Tensor,
-        shape: tuple[int, ...] | None,
+        schema: Schema,
         sparsity: int | None,
     ) -> None:
         self.raw, self.targets, self.sparsity = raw, targets, sparsity
@@ -131,11 +132,12 @@ class _Trial:
         self.tests = [place % self.n_folds == fold for fold in (place % self.n_folds).unique()]
         self.has_gaps = bool(raw.isnan().any())
         self.largest_class = int(targets.bincount().max())
+        self.schema, shape = schema, schema.image_shape
         self.edges = edge_features(raw, shape) if has_edges(shape) else None
 
     @classmethod
     def on_sample(
-        cls, rows: Rows, shape: tuple[int, ...] | None, seed: int, sparsity: int | None
+        cls, rows: Rows, schema: Schema, seed: int, sparsity: int | None
     ) -> _Trial | None:
         """None if fewer than two classes have a row to spare."""
         rng = numpy_stream(seed, "selection")
@@ -145,14 +147,14 @@ class _Trial:
         most = min(_ROWS, max(400, _ELEMENTS // rows.source.shape[1]))
         most = (
             min(most, 40 * len(usable) + 600)
-            if rows.n_features <= _TABLE_COLUMNS and not shape
+            if rows.n_features <= _TABLE_COLUMNS and not schema.image_shape
             else most
         )
         rows = rows[np.isin(rows.targets, usable)].sample(rng, most)
         rows = rows[rng.permutation(len(rows))]
         targets = np.unique(rows.targets, return_inverse=True)[1]
         place = place_in_class(targets, rng)[0]
-        return cls(rows.raw(), torch.from_numpy(targets), torch.from_numpy(place), shape, sparsity)
+        return cls(rows.raw(), torch.from_numpy(targets), torch.from_numpy(place), schema, sparsity)
 
     def families(self) -> list[list[Preprocessing]]:
         """Candidates that differ only in the strength of whitening share their statistics."""
@@ -167,7 +169,7 @@ class _Trial:
         logits_of: dict[Choice, list[Tensor]] = {}
         for test in self.tests:
             plain = replace(family[-1], edges=False, impute=self.has_gaps)
-            fitted = plain.fit(raw[~test], self.targets[~test])
+            fitted = plain.fit(raw[~test], self.targets[~test], self.schema)
             for steps, size in product(family, sizes):
                 x, mask = _with_whitening(fitted, steps.whiten)(raw)
                 for sparsity, share, logits in self._judge(x.float(), mask, test, size):
@@ -179,11 +181,13 @@ class _Trial:
         changes = ((ordered[1:] != ordered[:-1]) & ordered[1:].isfinite()).sum(0)
         varied = self.raw[:, changes > 1]
         is_sparse = (varied == 0).double().mean() > 0.5
+        if self.schema.categories:
+            return True
         return varied.shape[1] <= _TABLE_COLUMNS or (has_mixed_units(varied) and not is_sparse)
 
     def score_prototypes(self) -> _Result:
         """With every column alike, and all training rows as atoms."""
-        x = TABLE.fit(self.raw)(self.raw)[0][:, :-1].double()
+        x = TABLE.fit(self.raw, None, self.schema)(self.raw)[0][:, :-1].double()
         likeness, parts = Likeness.plain(x), []
         labels, shares = labels_of(self.targets.numpy(), int(self.targets.max()) + 1)
         for test in self.tests:
@@ -201,7 +205,7 @@ class _Trial:
     def _judge(
         self, x: Tensor, mask: Tensor | None, test: Tensor, size: int
     ) -> Iterator[tuple[int, float, Tensor]]:
-        """The logits_of on the ``test`` rows under each decision rule."""
+        """The logits of the ``test`` rows under each decision rule."""
 
         def part(which: Tensor) -> Masked:
             return x[which], None if mask is None else mask[which]

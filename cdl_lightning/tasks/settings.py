@@ -12,6 +12,17 @@ from cdl_lightning.training.module import OptimizerName
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.partners import Positives
 
+PRETRAINING = (
+    "temperature",
+    "positives",
+    "contrastive",
+    "reconstruction",
+    "optimizer",
+    "learning_rate",
+    "schedule",
+    "negatives",
+)
+
 
 @dataclass
 class Settings:
@@ -23,7 +34,7 @@ class Settings:
         sparsity: The atoms that OMP may use for a row.
         coder: Another coder than OMP.
         start: "data", "random", a basis such as "dct" or "dct+haar", or (in Python) atoms.
-        fixed: Keep the start as it is: no pretraining and no refinement.
+        fixed: Keep the start as it is: no pretraining, refinement or contrast.
         steps: Steps of pretraining.
         temperature: NT-Xent's.
         positives: The second view is of the same row, of a row of its class, or of a neighbour.
@@ -39,7 +50,7 @@ class Settings:
         penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
         contamination: The share of rows that a detector flags.
         novelty: Whether a detector's training rows are all normal.
-        contrast_steps: Steps of a classifier's last stage, ResidualContrast; 0 turns it off.
+        contrast_steps: Steps of a classifier's last, contrastive stage; 0 turns it off.
     """
 
     task: str | None = None
@@ -88,6 +99,10 @@ class Settings:
         return {
             name: getattr(self, name) for name in names if getattr(self, name) != defaults[name]
         }
+
+    @property
+    def shapes_pretraining(self) -> bool:
+        return bool(self.changed(*PRETRAINING))
 
     def starts_from(self, *names: str) -> bool:
         return isinstance(self.start, str) and self.start in names

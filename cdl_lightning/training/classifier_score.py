@@ -13,12 +13,11 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units
 from cdl_lightning.model.calibration import calibrate, trust_in
 from cdl_lightning.model.heads import Classifier
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.evaluation import Verdict, score
+from cdl_lightning.training.evaluation import Trial, Verdict, score
 
 # A confusion matrix is kept for at most this many classes.
 _CONFUSION_CLASSES = 200
@@ -28,8 +27,8 @@ _LEFT, _HIDING_ROWS = (0.1, 0.3, 0.65), 300
 _UNEQUAL = 1.5
 
 
-def evaluate_classifier(model: Model, split: Split, rng: Generator) -> Verdict:
-    train, held_out = split.train.labelled(), split.held_out.labelled()
+def evaluate_classifier(model: Model, trial: Trial, rng: Generator) -> Verdict:
+    train, held_out = trial.split.train.labelled(), trial.split.held_out.labelled()
     head, sizes = model.require(Classifier), np.bincount(train.targets)
     log_prior = torch.from_numpy(np.log(sizes / sizes.sum()))
     if not len(held_out):
@@ -49,7 +48,11 @@ def evaluate_classifier(model: Model, split: Split, rng: Generator) -> Verdict:
     }
     baseline, predicted = max(baselines, key=baselines.__getitem__), probabilities.argmax(1)
     result = score(
-        len(raw), "accuracy", (predicted == targets).mean(), baseline, baselines[baseline]
+        len(held_out.distinct()),
+        "accuracy",
+        (predicted == targets).mean(),
+        baseline,
+        baselines[baseline],
     )
     if len(sizes) <= _CONFUSION_CLASSES:
         cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)

@@ -39,7 +39,7 @@ class VectorDataModule(LightningDataModule):
         label: The column, the array or the .npy file that holds the labels.
         id: The column that names the rows. By default one called "id", if there is one.
         ignore: Columns that are no features.
-        kinds: For columns whose kind should not be guessed: "number", "category" or "date", by name.
+        kinds: Columns whose kind is not to be guessed: "number", "category" or "date", by name.
         key: The array of features in an .npz or .mat file.
         samples: Whether an array's samples are its rows or its columns, if labels do not show it.
         header: Whether a text table has a header, if its first row does not show it.
@@ -158,7 +158,8 @@ class VectorDataModule(LightningDataModule):
     def _fetch(self) -> Fetch:
         """SimCDL preprocesses for itself. Any other module gets ``x`` or ``(x, class numbers)``."""
         if self._serves_simcdl:
-            return lambda rows: (rows.raw(), self.dataset.labels(rows))
+            labelled = self.dataset.classes is not None
+            return lambda rows: (rows.raw(), self.dataset.labels(rows)) if labelled else rows.raw()
         state = self._state if self.trainer and self.trainer.state.fn != "fit" else None
         return partial(self._plain_batch, state.preprocessor if state else None)
 

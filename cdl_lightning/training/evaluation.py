@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import principal_axes
-from cdl_lightning.model.heads import Detector, Head
+from cdl_lightning.model.heads import Head
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.losses import nt_xent
 from cdl_lightning.training.partners import partners_among
 
 # The calibrated head, and what to add to the model's summary.
 Verdict = tuple[Head | None, dict[str, Any]]
-Evaluate = Callable[[Model, Split, Generator], Verdict]
+
+
+class Trial(NamedTuple):
+    """The rows that a model is judged on."""
+
+    split: Split
+    bags: list[Rows] | None
+
+
+Evaluate = Callable[[Model, Trial, Generator], Verdict]
 
 
 def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: Any) -> dict:
@@ -31,23 +40,8 @@ def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: 
     }
 
 
-def evaluate_detector(model: Model, split: Split, rng: Generator, contamination: float) -> Verdict:
-    """Every row is held out from the members that score it, so all rows can set the threshold."""
-    rows = split.train.sample(rng)
-    scores = model.anomaly_score(rows.raw())
-    # At this plotting position, a new row exceeds the quantile with just the asked probability.
-    threshold = float(np.quantile(scores, 1 - contamination, method="weibull"))
-    x = rows.load()[0]
-    plain = (x - x.mean(0)).norm(dim=1).median()
-    result = score(len(rows), "median residual", np.median(scores), "column means", plain)
-    counts, edges = np.histogram(scores, bins=60)
-    result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
-    head = replace(model.require(Detector), threshold=threshold)
-    return head, {"contamination": contamination, "held_out": result}
-
-
-def evaluate_reconstruction(model: Model, split: Split, rng: Generator) -> Verdict:
-    train, held_out = split.train.sample(rng, 4000), split.held_out.sample(rng, 2000)
+def evaluate_reconstruction(model: Model, trial: Trial, rng: Generator) -> Verdict:
+    train, held_out = trial.split.train.sample(rng, 4000), trial.split.held_out.sample(rng, 2000)
     if not len(held_out):
         return None, {"held_out": None}
     x, mask = held_out.load(model.dictionary.atoms)
@@ -62,9 +56,9 @@ def evaluate_reconstruction(model: Model, split: Split, rng: Generator) -> Verdi
     return None, {"held_out": score(len(x), "relative error", ours, baseline, plain)}
 
 
-def evaluate_contrast(model: Model, split: Split, rng: Generator) -> Verdict:
+def evaluate_contrast(model: Model, trial: Trial, rng: Generator) -> Verdict:
     """NT-Xent between held-out rows and their neighbours, as codes and as they are."""
-    rows = split.held_out.sample(rng, 2000)
+    rows = trial.split.held_out.sample(rng, 2000)
     if not len(rows):
         return None, {"held_out": None}
     partners = partners_among(rows, "neighbours", model.schema.image_shape, rng)(rows, rng)

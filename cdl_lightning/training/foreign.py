@@ -61,7 +61,9 @@ def read_loaders(trainer: Trainer, seed: int) -> tuple[Dataset, Split | None]:
     if not batches:
         raise ValueError("the training loader yields no batch")
     repeats = torch.equal(next(_read(loader, seed))[0].nan_to_num(), batches[0][0].nan_to_num())
-    if len(set(ranks.collect(sum(float(x.double().nansum()) for x, _ in batches)))) > 1:
+    if not all(ranks.collect(repeats)):  # Random transforms: each rank drew the same samples anew.
+        batches, repeats = ranks.collect(batches)[0], False
+    elif len(set(ranks.collect(sum(float(x.double().nansum()) for x, _ in batches)))) > 1:
         batches = [batch for share in ranks.collect(batches) for batch in share]
     held = source.dataloader() if source.is_defined() else []
     held = held[0] if isinstance(held, list) and held and isinstance(held[0], DataLoader) else held
@@ -69,7 +71,14 @@ def read_loaders(trainer: Trainer, seed: int) -> tuple[Dataset, Split | None]:
     labelled = all(y is not None for _, y in batches)
     labels = [np.full(len(x), None) if y is None else y for x, y in batches + held]
     block = from_memory(torch.cat([x for x, _ in batches + held]))
-    block = replace(block, labels=np.concatenate(labels) if labelled else None)
+    try:
+        if labelled:
+            encode_labels(y := np.concatenate(labels))
+            block = replace(block, labels=y)
+    except ValueError as error:  # Only a stage that needs classes will mind.
+        block = replace(
+            block, notes=(f"The loader's y is not used: {error}, in a VectorDataModule.",)
+        )
     dataset = Dataset.checked(block, "the loader")
     dataset = dataset if repeats else replace(dataset, checksum=None)
     n_held = sum(len(x) for x, _ in held)
@@ -128,8 +137,7 @@ def batch_rows(batch: Any, known: ndarray | None, schema: Schema) -> tuple[Rows,
         raise ValueError(f"expected rows of {schema.n_features} features, got {x.shape[1]}")
     if y is None:
         return Rows(x.numpy()), np.empty(0)
-    y = y.astype(np.int64) if y.dtype.kind == "f" and not np.isnan(y).any() else y
-    names, targets = encode_labels(y, None if known is not None and -1 in known.tolist() else -1)
+    names, targets = encode_labels(y, None if known is None or -1 in known.tolist() else -1)
     return Rows(x.numpy(), targets), names
 
 

@@ -12,10 +12,11 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.adam import cosine_decay
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream, seeded
+from cdl_lightning.data.copies import row_hashes
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.fingerprints import fingerprints
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
@@ -29,6 +30,7 @@ from cdl_lightning.training import hyperparameters, pipeline
 from cdl_lightning.training.callbacks.keeper import (
     data_of,
     data_options,
+    holds_out,
     missing_callbacks,
     stages_of,
 )
@@ -39,7 +41,7 @@ from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.pairs import draw_pairs
 from cdl_lightning.training.partners import Positives, partners_among
 from cdl_lightning.training.runtime import Runtime, ranks_of
-from cdl_lightning.training.schedule import Schedule, cosine_decay
+from cdl_lightning.training.schedule import Schedule
 from cdl_lightning.training.state import Curves, FitState, Goal, Snapshot
 from cdl_lightning.training.views import Augment
 
@@ -155,6 +157,8 @@ class SimCDL(LightningModule):
             options = options.filled(preprocessing=options.usual_preprocessing(dataset))
         split = split or options.split(dataset)
         if self.goal.guesses:
+            if not self.goal.guesses.are_for(dataset):
+                raise ValueError("this run was assembled for other rows: fit it on its run.data")
             split = split.relabelled(self.goal.guesses.rehearsal)
         split = options.prepare(dataset, split)
         state = FitState(self.layer, self.encoder, dataset, options, split, self.goal)
@@ -178,7 +182,8 @@ class SimCDL(LightningModule):
         shape, position = schema.shape_of(rows.n_features), (ranks.index, number)
         pairs = draw_pairs(rows, state.partners, options, shape, weight, *position)
         if self.negatives is not None and rows is not batch:  # A loader does not number its rows.
-            pairs = pairs._replace(ids=fingerprints(rows.raw()).to(weight.device))
+            hashes = row_hashes(rows.raw().numpy()).view("int64")
+            pairs = pairs._replace(ids=torch.from_numpy(hashes).to(weight.device))
         dropout = numpy_stream(options.seed, "encoder", *position).integers(2**62)
         with nullcontext() if self.encoder is None else seeded(int(dropout), weight.device):
             return self._objective(pairs, shape, ranks, self.negatives)
@@ -204,7 +209,10 @@ class SimCDL(LightningModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            state = self.begin(*data_of(self.trainer))
+            dataset, options, split = data_of(self.trainer)
+            state = self.begin(dataset, options, split)
+            if self.encoder is not None and self.hparams["positives"] == "class":
+                state.held_out_is_unseen = holds_out(self.trainer, split)
             pipeline.check(state, stages_of(self.trainer), Runtime.of(self.trainer))
 
     def configure_optimizers(self) -> Any:
@@ -257,10 +265,12 @@ class SimCDL(LightningModule):
         pairs = draw_pairs(rows, partners, options, shape, self.layer.weight, number)
         loss = self._objective(pairs, shape)
         self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
-        if model and model.classes is not None and len(names):
+        if model and model.classes is not None and unpack(batch)[1] is not None:
             rows = unpadded(rows, trainer, number, loader).labelled()
-            right = model.predict(rows.raw()).astype(str) == names.astype(str)[rows.targets]
-            accuracy = right.sum() / max(len(rows), 1)
+            answers = zip(
+                model.predict(rows.raw()).tolist(), names[rows.targets].tolist(), strict=True
+            )
+            accuracy = sum(a == b or str(a) == str(b) for a, b in answers) / max(len(rows), 1)
             weight = len(rows) * trainer.world_size  # Lightning rounds the ranks' mean weight down.
             self.log(f"{prefix}_accuracy", accuracy, batch_size=weight, sync_dist=True)
 

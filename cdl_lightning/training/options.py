@@ -54,7 +54,8 @@ class DataOptions:
 
     def has_mixed_units(self, dataset: Dataset) -> bool:
         sample = dataset.rows.sample(numpy_stream(self.seed, "units"))
-        return dataset.schema.image_shape is None and has_mixed_units(sample.raw())
+        schema = dataset.schema
+        return not schema.image_shape and (bool(schema.categories) or has_mixed_units(sample.raw()))
 
     def usual_preprocessing(self, dataset: Dataset) -> Preprocessing:
         """With no task to choose it: labelled rows get unit length."""

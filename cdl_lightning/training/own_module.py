@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.split import Split
-from cdl_lightning.model.encoder import layer_input, layers_in
+from cdl_lightning.model.encoder import bare_copy, layer_input, layers_in
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.state import FitState, Goal
 
@@ -34,7 +33,7 @@ def begin(
     if type(module).forward is not LightningModule.forward:
         samples = x.reshape(len(x), *dataset.schema.shape_of(x.shape[1]))
         with torch.no_grad():
-            reached = layer_input(copy.deepcopy(module).eval(), samples.clone())
+            reached = layer_input(bare_copy(module).eval(), samples.clone())
     if reached is None and x.shape[1] != layers[0].n_features:
         raise ValueError(
             f"the rows have {x.shape[1]} features and the layer {layers[0].n_features}: {_ADVICE}"

@@ -5,17 +5,22 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 import torch
 
 from cdl_lightning.model.format import coder_text, to_json
 from cdl_lightning.model.model import Model
+from cdl_lightning.training.evaluation import Trial
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState
 
 
 class Work(ABC):
     """The work of one stage. Every rank does it, after pretraining."""
+
+    refit = False
+    """Once held-out rows have judged the model, this stage and all later ones learn from them."""
 
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:  # noqa: B027
         """Refuse, before any training, what ``run`` could not do."""
@@ -24,9 +29,8 @@ class Work(ABC):
     def run(self, state: FitState, runtime: Runtime) -> None:
         """Learn from the training rows."""
 
-    def learn_from_all(self, state: FitState, runtime: Runtime) -> bool:
-        """Once the held-out rows have judged the model, learn from them too; say if it did."""
-        return False
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> None:  # noqa: B027
+        """Do again on all rows what ``run`` did, keeping the head's calibration."""
 
 
 def check(state: FitState, stages: Sequence[Work], runtime: Runtime) -> None:
@@ -53,10 +57,13 @@ def finish(state: FitState, stages: Sequence[Work], runtime: Runtime) -> Model:
     """Calibrate and score what the stages left, whatever their order; then let them refit."""
     state.end_pretraining(runtime.ranks)
     rng = state.stream("evaluation")
-    state.head, measured = state.goal.evaluate(state.model, state.split, rng)
+    state.head, measured = state.goal.evaluate(state.model, Trial(state.split, state.bags), rng)
+    if not state.held_out_is_unseen:
+        measured["held_out"] = None
     if state.goal.guesses:
         state.split = state.split.relabelled(state.goal.guesses.final)
-    if len(state.split.held_out) and any([s.learn_from_all(state, runtime) for s in stages]):  # noqa: C419
+    for stage in dropwhile(lambda s: not s.refit, stages) if len(state.split.held_out) else ():
+        stage.learn_from_all(state, runtime)
         measured["refitted"] = True
     model = state.model
     state.finished = replace(model, summary_json=to_json(model.summary | measured))

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-
-
-def cosine_decay(step: int, n_steps: float) -> float:
-    """From 1 down to 0; an endless run stays at 1."""
-    return (1 + math.cos(math.pi * min(step / n_steps, 1))) / 2 if 0 < n_steps < math.inf else 1
 
 
 class Schedule(LRScheduler):

@@ -87,6 +87,7 @@ class FitState:
     Attributes:
         split: The rows. During pretraining they stop short of the encoder; after it, they are
             what the layer codes.
+        held_out_is_unseen: False if a network learned their labels, so that they give no score.
         bags: A detector's rows for each group of atoms.
         pretrained: The layer's weight when pretraining ended, from which a resumed run goes on.
         finished: The model, once the last stage is done.
@@ -107,6 +108,7 @@ class FitState:
         self.preprocessor = split.preprocessor
         self.origin = Origin.of(dataset, split, options.preprocessing)
         self.partners: Partners | None = None
+        self.held_out_is_unseen = True
         self.head: Head | None = None
         self.bags: list[Rows] | None = None
         self.curves: Curves = {}

@@ -79,7 +79,7 @@ def test_a_rare_class_gets_its_share_of_the_probability(n_rare, settings):
 def test_copies_stay_on_one_side_of_the_split(settings):
     x, y = np.random.default_rng(0).standard_normal((200, 8)), np.arange(200) % 2
     model = fit(np.tile(x, (3, 1)), np.tile(y, 3), **settings)
-    assert model.summary_["held_out"]["value"] < 0.7 and model.summary_["held_out"]["rows"] == 120
+    assert model.summary_["held_out"]["value"] < 0.7 and model.summary_["held_out"]["rows"] == 40
 
 
 def test_rows_that_repeat_by_chance_are_no_copies():
@@ -136,3 +136,33 @@ def test_labels_that_may_not_be_classes_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             cdl.Recipe().assemble(cdl.VectorDataModule(x, y))
+
+
+def test_a_weighted_row_stays_on_one_side_of_the_split():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(2, size=(400, 10)), rng.integers(2, size=400)
+    model = cdl.DictionaryClassifier(0).fit(x, y, sample_weight=np.full(400, 3))
+    assert model.summary_["held_out"]["value"] < 0.65
+
+
+def test_guessed_labels_serve_only_the_rows_that_they_were_made_for(trainer, digits):
+    x, y = digits[0][:300], np.where(np.arange(300) < 100, digits[1][:300], -1)
+    run = cdl.Recipe().assemble(cdl.VectorDataModule(x, y))
+    with pytest.raises(ValueError, match="assembled for other rows"):
+        trainer(*run.stages).fit(run.module, cdl.VectorDataModule(x[::-1], y))
+
+
+@pytest.mark.parametrize("heavy", ["class", "row"])
+def test_a_great_weight_does_not_cost_the_other_classes(wine, heavy):
+    weights = np.where(wine[1] == 0, 1000, 1) if heavy == "class" else np.append(1e4, np.ones(117))
+    model = cdl.DictionaryClassifier(0).fit(*wine[:2], sample_weight=weights)
+    assert model.score(*wine[2:]) > 0.8
+
+
+def test_many_small_classes_all_count_in_the_score():
+    rng = np.random.default_rng(0)
+    centres, y = rng.standard_normal((200, 20)), rng.integers(200, size=2800)
+    x = centres[y] + 0.9 * rng.standard_normal((2800, 20))
+    model = fit(x[:800], np.char.add("c", y[:800].astype(str)))
+    truth = np.char.add("c", y[800:].astype(str))
+    assert model.summary_["held_out"]["value"] < model.score(x[800:], truth) + 0.05

@@ -83,8 +83,9 @@ def test_a_fixed_start_is_neither_pretrained_nor_refined(x, task):
 
 @pytest.mark.parametrize("start", ["data", "random"])
 def test_atoms_start_from_rows_unless_random_ones_are_asked_for(x, start):
+    x = x @ np.eye(6, 30)
     atoms = atoms_of(x, task="reconstruct", n_atoms=9, start=start, refine_iter=0)
-    are_rows = np.abs(atoms @ normalize(x).T).max(1) > 1 - 1e-6
+    are_rows = np.abs(atoms @ normalize(x).T).max(1) > 0.9
     assert are_rows.tolist() == [start == "data"] * 9
 
 

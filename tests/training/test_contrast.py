@@ -82,3 +82,12 @@ def test_contrast_needs_classes(trainer, digits):
     module = cdl.SimCDL(cdl.DictionaryLayer(64, 20))
     with pytest.raises(ValueError, match="put AtomAssignment before"):
         trainer(cdl.ResidualContrast()).fit(module, cdl.VectorDataModule(*digits[:2]))
+
+
+def test_the_contrast_follows_a_refit_of_an_earlier_stage(trainer, digits):
+    x, y, new, truth = digits
+    module = cdl.SimCDL(cdl.DictionaryLayer(64, 20, cdl.OMP(1)))
+    stages = cdl.AtomAssignment(), cdl.KSVDRefinement(5, refit=True), cdl.ResidualContrast(100)
+    trainer(*stages, max_epochs=0).fit(module, cdl.VectorDataModule(x, y, val_fraction=0.2))
+    plain = fit(trainer, x, y)[0]
+    assert (module.model.predict(new) == truth).mean() > (plain.predict(new) == truth).mean() + 0.02

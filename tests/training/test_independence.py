@@ -88,6 +88,7 @@ def test_settings_that_a_task_does_not_use_are_refused_by_name(wine):
         ({"task": "reconstruct", "contamination": 0.1}, "'reconstruct' does not use contamination"),
         ({"task": "classify", "assignment": "nonsense"}, "assignment must be one of"),
         ({"task": "detect", "assignment": "greedy"}, "does not use assignment"),
+        ({"task": "detect", "temperature": 0.1}, "set steps.*temperature"),
         ({"novelty": True}, "'classify' does not use novelty"),
     ):
         with pytest.raises(ValueError, match=message):

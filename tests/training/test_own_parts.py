@@ -232,3 +232,26 @@ def test_the_rate_finder_and_weight_averaging_set_the_rate(trainer, digits):
     averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
     trainer(averaging, max_epochs=5).fit(Watched(layer()), data)
     assert rates[-1] == pytest.approx(0.05)
+
+
+def test_a_network_that_learned_the_held_out_labels_gets_no_score(trainer, digits):
+    class Keeping(OwnWithForward):
+        def training_step(self, batch, number):
+            self.losses = [super().training_step(batch, number)]
+            return self.losses[0]
+
+    module = Keeping(nn.Linear(64, 64))
+    trainer(*stages()).fit(module, td.DataLoader(pairs(*digits[:2]), 128))
+    model = module.fit_state.model
+    assert model.summary["held_out"] is None and model.encoder.fit_state is None
+
+
+def test_a_loader_s_float_labels_are_classes_and_its_ids_are_passed_over(trainer, digits):
+    x, y = digits[:2]
+    module, run = cdl.SimCDL(layer()), trainer(*stages())
+    run.fit(module, loader := td.DataLoader(pairs(x, y.astype(float)), 128))
+    assert run.test(module, loader, verbose=False)[0]["test_accuracy"] > 0.9
+    numbered = td.DataLoader(pairs(np.tile(x, (6, 1)), np.arange(5400)), 128)
+    trainer(max_steps=2).fit(module, numbered)
+    with pytest.raises(ValueError, match=r"needs labels.*5,400 different"):
+        trainer(*stages()).fit(module, numbered)

@@ -38,6 +38,7 @@ def test_the_documented_run(trainer, digits):
     assert {"val_loss", "refinement_error", "uniformity", "final/accuracy"} <= set(tags["scalars"])
     run.test(datamodule=data, ckpt_path="best", verbose=False)
     assert torch.equal(module.layer.weight, model.layer.weight)
+    assert run.checkpoint_callback.best_model_path == str(final)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from cdl_lightning.data.preprocessing.steps import Step, Whiten
+from cdl_lightning.data.preprocessing.table_steps import Categories
 
 S = TypeVar("S", bound=Step)
 
@@ -28,6 +30,12 @@ class Preprocessor:
     @property
     def keeps_columns(self) -> bool:
         return all(step.keeps_columns for step in self.steps)
+
+    @property
+    def sources(self) -> Tensor:
+        """If it ``keeps_columns``: the input column behind each output, but for the constant."""
+        step = self.find(Categories)
+        return torch.tensor(step.sources(self.n_inputs)) if step else torch.arange(self.n_inputs)
 
     def find(self, kind: type[S]) -> S | None:
         return next((step for step in self.steps if isinstance(step, kind)), None)

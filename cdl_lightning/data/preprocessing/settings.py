@@ -9,17 +9,18 @@ from typing import Any, Literal
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.data.preprocessing import steps
+from cdl_lightning.data.preprocessing import steps, table_steps
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor
 from cdl_lightning.data.schema import Schema
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The steps to take, in the order listed. The default takes none.
+    """The steps to take, in the order listed. By default only categories are spread out.
 
     Args:
         edges: Replace images by the directions of their edges.
+        deviations: For a detector: each cell's deviation in its column, softly clipped at this.
         warp: Map each column to a blend of its z-score and its rank, which suits a table.
         centre: Subtract each column's mean.
         scale: Divide each column by its own spread, or all by their common one.
@@ -39,29 +40,40 @@ class Preprocessing:
     unit: bool = False
     warp: bool = False
     impute: bool = False
+    deviations: float | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("scale", self.scale, "none", "common", "columns")
         checks.within("constant", self.constant)
-        if self.whiten is not None:
-            checks.positive("whiten", self.whiten)
+        for name in ("whiten", "deviations"):
+            if getattr(self, name) is not None:
+                checks.positive(name, getattr(self, name))
 
-    def _steps(self, image_shape: Any) -> Iterator[tuple[str, type[steps.Step], dict[str, Any]]]:
+    def _steps(self, schema: Schema) -> Iterator[tuple[str, type[steps.Step], dict[str, Any]]]:
         """The name, type and settings of each step."""
+        skip = {"skip": schema.categories}
         if self.edges:
-            yield "edge directions", steps.Edges, {"image_shape": image_shape}
+            yield "edge directions", steps.Edges, {"image_shape": schema.image_shape}
+        if self.deviations:
+            yield "deviations", table_steps.Deviations, skip | {"softness": self.deviations}
         if self.warp:
-            yield "columns warped", steps.Warp, {}
+            yield "columns warped", table_steps.Warp, skip
         if self.centre or self.scale != "none":
             scaled = {"none": [], "common": ["scaled"], "columns": ["columns scaled"]}[self.scale]
             name = ", ".join(["centred"] * self.centre + scaled)
-            yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale}
+            yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale} | skip
+        if schema.categories:
+            by_rarity = {"levels": schema.categories, "by_rarity": bool(self.deviations)}
+            yield "categories spread out", table_steps.Categories, by_rarity
         if self.compress:
             yield "tails compressed", steps.Compress, {}
         if self.impute:
             yield "gaps filled", steps.Impute, {}
         if self.whiten is not None:
-            settings = {"ridge": self.whiten, "of_unit_rows": self.unit and not self.constant}
+            settings: dict[str, Any] = {
+                "ridge": self.whiten,
+                "of_unit_rows": self.unit and not self.constant,
+            }
             yield f"whitened ({self.whiten})", steps.Whiten, settings
         if self.constant:
             yield "constant appended", steps.AppendConstant, {"size": self.constant}
@@ -69,10 +81,10 @@ class Preprocessing:
             yield "unit rows", steps.UnitLength, {}
 
     def fit(
-        self, raw: Tensor, targets: Tensor | None = None, image_shape: tuple[int, ...] | None = None
+        self, raw: Tensor, targets: Tensor | None = None, schema: Schema | None = None
     ) -> Preprocessor:
         fitted, x = Preprocessor((), raw.shape[1]), raw
-        for _, kind, settings in self._steps(image_shape):
+        for _, kind, settings in self._steps(schema or Schema(raw.shape[1:])):
             x = fitted.steps[-1](x) if fitted.steps else x
             fitted = fitted.then(kind.fit(x, targets, **settings))
         return fitted
@@ -82,7 +94,9 @@ class Preprocessing:
         width = schema.n_features
         if self.edges:
             width = steps.Edges(schema.image_shape or (0, 0)).n_outputs(width)
+        for n_levels in schema.categories.values():
+            width += table_steps.block_width(n_levels, bool(self.deviations)) - 1
         return width + bool(self.constant)
 
     def __str__(self) -> str:
-        return ", ".join(name for name, _, _ in self._steps(None)) or "none"
+        return ", ".join(name for name, _, _ in self._steps(Schema(()))) or "none"

@@ -16,15 +16,13 @@ from cdl_lightning.data.edges import MIN_SIDE, edge_features, has_edges, n_edge_
 from cdl_lightning.data.statistics import column_moments, principal_axes, shortened
 
 _MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
-_TAIL = (0.0, 0.001, 0.003, 0.01, 0.02)
-_QUANTILES = (*_TAIL, *(k / 24 for k in range(1, 24)), *(1 - q for q in reversed(_TAIL)))
 
 
 class Step(ABC):
     """A frozen dataclass of plain values and tensors, which is how a model file holds it."""
 
     keeps_columns: ClassVar[bool] = True
-    """Whether output column i still stands for input column i."""
+    """Whether each output column still stands for one input column."""
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
@@ -62,49 +60,6 @@ class Edges(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Warp(Step):
-    """Maps each column along a rising line through ``knots`` and ``values``, level beyond them.
-
-    It is three parts a softly clipped z-score and one part the rank, with a spread of 1. A column
-    of two values gets a step of 1.4, so that a rare category is not blown up.
-    """
-
-    knots: Tensor
-    values: Tensor
-
-    @classmethod
-    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        ordered = x.double().T.nan_to_num(torch.inf).sort().values.contiguous()
-        counts = (~x.isnan()).sum(0).clamp_min(1)[:, None]
-        places = (torch.tensor(_QUANTILES) * (counts - 1)).round().long()
-        knots = ordered.gather(1, places).nan_to_num(posinf=0)
-        mean, spread = (moment[:, None] for moment in column_moments(x))
-        scores = 3 * ((knots - mean) / (3 * spread)).nan_to_num().asinh().clamp(-2, 2)
-        below, upto = (torch.searchsorted(ordered, knots, right=side) for side in (False, True))
-        values = 0.75 * scores + 0.25 * math.sqrt(12) * (below + upto) / (2 * counts)
-        warped, low, high = cls(knots, values)(x.double()), knots[:, 0], knots[:, -1]
-        mean = warped.nanmean(0).nan_to_num()
-        spread = (warped - mean).square().nanmean(0).sqrt()
-        two_valued = ((x == low) | (x == high) | x.isnan()).all(0)
-        spread = torch.where(two_valued, (values[:, -1] - values[:, 0]) / 1.4, spread)
-        return cls(knots, (values - mean[:, None]) / torch.where(spread > 0, spread, 1)[:, None])
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _interpolate(x, self.knots, self.values)
-
-    def invert(self, x: Tensor) -> Tensor:
-        return _interpolate(x, self.values, self.knots)
-
-
-def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    columns = x.double().T.clamp(knots[:, :1], knots[:, -1:]).contiguous()
-    right = torch.searchsorted(knots, columns).clamp_(1, knots.shape[1] - 1)
-    start, end = knots.gather(1, right - 1), knots.gather(1, right)
-    along = (columns - start) / torch.where(end > start, end - start, 1)
-    return values.gather(1, right - 1).lerp(values.gather(1, right), along).T.to(x).contiguous()
-
-
-@dataclass(frozen=True, eq=False)
 class Standardise(Step):
     """Subtracts ``mean`` and divides by ``spread``, where they are given."""
 
@@ -114,9 +69,14 @@ class Standardise(Step):
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
         mean, spread = column_moments(x)
+        skip = list(settings["skip"])
+        mean[skip] = spread[skip] = 0
         if settings["scale"] == "common":
-            spread = spread.square().mean().sqrt().expand_as(spread)
+            spread = (
+                (spread.square().sum() / max(1, len(spread) - len(skip))).sqrt().expand_as(spread)
+            )
         spread = torch.where(spread > 0, spread, 1)
+        spread[skip] = 1
         return cls(
             mean if settings["centre"] else None, None if settings["scale"] == "none" else spread
         )
@@ -227,16 +187,3 @@ class AppendConstant(Step):
 class UnitLength(Step):
     def __call__(self, x: Tensor) -> Tensor:
         return unit_rows(x.nan_to_num()).masked_fill_(x.isnan(), torch.nan)
-
-
-# The steps that a model file can name.
-STEPS: tuple[type[Step], ...] = (
-    Edges,
-    Warp,
-    Standardise,
-    Compress,
-    Impute,
-    Whiten,
-    AppendConstant,
-    UnitLength,
-)

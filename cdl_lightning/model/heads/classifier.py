@@ -30,6 +30,8 @@ class Classifier:
     log_prior: Tensor | None = None
     trust: Tensor | None = None
     """Two rows: shares of a row that are known, and the answer's weight against the prior there."""
+    importance: Tensor | None = None
+    """Each input column's part in that share, if they are not all alike."""
 
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         """Before calibration."""
@@ -42,7 +44,8 @@ class Classifier:
         return residuals.blend(separate, joint, self.joint_share)
 
     def known_share(self, raw: Tensor) -> Tensor:
-        return (~raw.isnan()).double().mean(1)
+        known = (~raw.isnan()).double()
+        return known.mean(1) if self.importance is None else known @ self.importance
 
     def log_probabilities(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
         logits = self.class_logits(dictionary, *rows) / self.temperature
@@ -70,7 +73,3 @@ class PrototypeClassifier(Classifier):
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         places = places_of(dictionary.atoms, x[0, -1] if len(x) else 1)
         return self.likeness(x[:, :-1], places) @ self.votes + self.shares
-
-    def known_share(self, raw: Tensor) -> Tensor:
-        importance = self.column_weights.double().square()
-        return (~raw.isnan()).double() @ importance / importance.sum()

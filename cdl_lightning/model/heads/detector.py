@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.data.fingerprints import fingerprints
+from cdl_lightning.coders import code_with
 from cdl_lightning.data.rows import Masked
+from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.dictionary.residuals import group_residuals
 from cdl_lightning.model.atoms import Dictionary
 
@@ -20,33 +21,35 @@ from cdl_lightning.model.atoms import Dictionary
 class Detector:
     groups: Tensor
     """Each atom's member of the ensemble."""
-    fitted_rows: Tensor
-    """Fingerprints of the rows that each member was fitted on."""
     threshold: float = math.inf
 
-    def scores(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
-        """The mean over the ensemble of the residual's norm."""
-        terms = [left.norm(dim=1) * weight for left, weight in self._votes(dictionary, raw, rows)]
-        return torch.stack(terms, 1).sum(1)
+    def member_scores(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
+        """(rows, members): the residual's norm, scaled up for any missing cells."""
+        norms = torch.stack([left.norm(dim=1) for left in self._residuals(dictionary, rows)], 1)
+        known = (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)
+        return norms * (raw.shape[1] / known.double()).sqrt()
 
-    def shares(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
-        total = torch.full_like(raw, 1e-300)  # A perfect fit is shared evenly.
-        for left, weight in self._votes(dictionary, raw, rows):
-            parts = unit_rows(left[:, : raw.shape[1]]).square()
-            total += (left.norm(dim=1) * weight)[:, None] * parts
+    def scores(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
+        """Nothing shows that a row with no values is normal, so it is just above the threshold."""
+        scores = self.member_scores(dictionary, raw, rows).mean(1)
+        return scores.masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
+
+    def shares(self, dictionary: Dictionary, rows: Masked, sources: Tensor) -> Tensor:
+        """Each input column's share of the score; ``sources`` names it for each coded column."""
+        parts = sum(
+            left.norm(dim=1, keepdim=True) * unit_rows(left[:, : len(sources)]).square()
+            for left in self._residuals(dictionary, rows)
+        )
+        # A perfect fit is shared evenly.
+        total = rows[0].new_full((len(rows[0]), int(sources.max()) + 1), 1e-300)
+        total.index_add_(1, sources, torch.as_tensor(parts))
         return total / total.sum(1, keepdim=True)
 
-    def _votes(
-        self, dictionary: Dictionary, raw: Tensor, rows: Masked
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each member's residuals, and the weight that it has for each row.
+    def expected(self, dictionary: Dictionary, rows: Masked) -> Tensor:
+        """What the members make of the rows from their visible entries, in the mean."""
+        members = [dictionary.atoms[own] for own in atoms_by_group(self.groups)]
+        made = (code_with(dictionary.coder, rows[0], own, rows[1]).decode(own) for own in members)
+        return torch.as_tensor(sum(made)) / len(members)
 
-        A member has no say on a row that it was fitted on, so a training row scores as a new
-        one would. Rows with missing cells are scaled up to the full width.
-        """
-        marks = fingerprints(raw)
-        weights = torch.stack([~torch.isin(marks, own) for own in self.fitted_rows]).double()
-        known = (~raw.isnan()).sum(1).clamp_min(1)
-        weights *= (raw.shape[1] / known.double()).sqrt() / weights.sum(0).clamp_min(1)
-        lefts = group_residuals(*rows, dictionary.atoms, self.groups, dictionary.coder)
-        return zip(lefts, weights, strict=True)
+    def _residuals(self, dictionary: Dictionary, rows: Masked) -> Iterator[Tensor]:
+        return group_residuals(*rows, dictionary.atoms, self.groups, dictionary.coder)

@@ -64,9 +64,10 @@ class RunCheckpoints(Checkpoint):
         self._save_last(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        final = self._save(trainer, FINAL)
-        for callback in trainer.checkpoint_callbacks:  # So that trainer.test() loads refined atoms.
-            callback.best_model_path = final  # type: ignore[attr-defined]
+        # So that trainer.test() loads refined atoms. The checkpoint holds this path too.
+        for callback in trainer.checkpoint_callbacks if writes_files(trainer) else ():
+            callback.best_model_path = files.join(self.folder, FINAL)  # type: ignore[attr-defined]
+        self._save(trainer, FINAL)
 
     def _save_if_due(self, trainer: Trainer) -> None:
         # The ranks' clocks differ, and all of them have to save together.

@@ -48,6 +48,11 @@ def data_of(trainer: Trainer) -> tuple[Dataset, DataOptions, Split | None]:
     return dataset, options, split
 
 
+def holds_out(trainer: Trainer, split: Split | None) -> bool:
+    """Whether the held-out rows are kept from the training batches, as well as from the stages."""
+    return split is not None or isinstance(getattr(trainer, "datamodule", None), VectorDataModule)
+
+
 class FitKeeper(Callback):
     """Keeps ``module.fit_state``, and writes the model unless checkpoints and loggers are off.
 
@@ -76,7 +81,9 @@ class FitKeeper(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if pl_module.fit_state is None:  # SimCDL has begun its own by now.
-            state = own_module.begin(pl_module, *data_of(trainer))
+            dataset, options, split = data_of(trainer)
+            state = own_module.begin(pl_module, dataset, options, split)
+            state.held_out_is_unseen = state.encoder is None or holds_out(trainer, split)
             pipeline.check(state, stages_of(trainer), Runtime.of(trainer))
             pl_module.fit_state, self._guard = state, own_module.guard(state)
         if self._resumed is not None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from cdl_lightning.base import checks
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.assignment import assign_atoms, count_usage, share_atoms
 from cdl_lightning.model.heads import Classifier
 from cdl_lightning.training.classifier_score import evaluate_classifier
@@ -48,11 +49,19 @@ class AtomAssignment(Stage):
         self.quotas = share_atoms(n_atoms, sizes)
 
     def run(self, state: FitState, runtime: Runtime) -> None:
-        ranks, rows = runtime.ranks, state.split.train.labelled()
-        sizes, atoms = np.bincount(rows.targets), state.atoms(ranks.device)
-        chunks = runtime.bar(list(rows[ranks.share(len(rows))].chunks()), "assigning")
-        self.usage = ranks.sum(count_usage(chunks, atoms, state.layer.coder, len(sizes)))
-        groups = assign_atoms(self.usage.numpy() / sizes[:, None], self.quotas, self.method)
         classes = tuple(np.asarray(state.dataset.classes).tolist())
-        state.head = Classifier(torch.from_numpy(groups), classes, self.joint_share)
+        groups = self._groups(state.split.train.labelled(), state, runtime)
+        state.head = Classifier(groups, classes, self.joint_share)
         state.goal = replace(state.goal, task="classify", evaluate=evaluate_classifier)
+
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> None:
+        groups = self._groups(state.split.everything.labelled(), state, runtime)
+        state.head = state.head and replace(state.head, groups=groups)
+
+    def _groups(self, rows: Rows, state: FitState, runtime: Runtime) -> torch.Tensor:
+        ranks, sizes = runtime.ranks, np.bincount(rows.targets)
+        chunks = runtime.bar(list(rows[ranks.share(len(rows))].chunks()), "assigning")
+        counts = count_usage(chunks, state.atoms(ranks.device), state.layer.coder, len(sizes))
+        self.usage = ranks.sum(counts)
+        relative = self.usage.numpy() / sizes[:, None]
+        return torch.from_numpy(assign_atoms(relative, self.quotas, self.method))

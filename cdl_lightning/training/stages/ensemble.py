@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from cdl_lightning.dictionary.assignment import atoms_by_group
-from cdl_lightning.dictionary.bags import draw_bags, unique_fingerprints
+from cdl_lightning.dictionary.bags import draw_bags
 from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model.heads import Detector
 from cdl_lightning.training.pipeline import Work
@@ -33,10 +33,10 @@ class EnsembleAssignment(Stage):
             raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
 
     def run(self, state: FitState, runtime: Runtime) -> None:
-        rows, rng, atoms = state.split.train, state.stream("bags"), state.atoms()
+        rows, rng, atoms = state.split.train.distinct(), state.stream("bags"), state.atoms()
         bags = [rows[bag] for bag in draw_bags(len(rows), len(self.sizes), self.bag_size, rng)]
         groups = torch.repeat_interleave(torch.tensor(self.sizes))
-        state.bags, state.head = bags, Detector(groups, unique_fingerprints(bags))
+        state.bags, state.head = bags, Detector(groups)
         if self.restart:
             members = zip(atoms_by_group(groups), bags, strict=True)
             starts = [data_start(atoms[own], bag, rng) for own, bag in members]

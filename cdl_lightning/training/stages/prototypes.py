@@ -22,6 +22,8 @@ from cdl_lightning.training.state import FitState
 class PrototypeAssignment(Stage):
     """The rows must be whole, and end in a constant: the task "classify" sees to that."""
 
+    refit = True
+
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:
         self.quotas = share_atoms(state.layer.n_atoms, state.class_sizes())
 
@@ -30,10 +32,8 @@ class PrototypeAssignment(Stage):
         x = rows.sample(state.stream("prototypes")).load()[0].float()
         self._place(state, runtime, rows, Likeness.plain(x[:, :-1]))
 
-    def learn_from_all(self, state: FitState, runtime: Runtime) -> bool:
-        assert isinstance(state.head, PrototypeClassifier)
-        self._place(state, runtime, state.split.everything.labelled(), state.head.likeness)
-        return True
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> None:
+        self._place(state, runtime, state.split.everything.labelled(), head_of(state).likeness)
 
     def _place(self, state: FitState, runtime: Runtime, rows: Rows, likeness: Likeness) -> None:
         rng, classes = state.stream("prototypes"), zip(rows.by_class(), self.quotas, strict=True)
@@ -43,6 +43,11 @@ class PrototypeAssignment(Stage):
         state.head = with_votes(state, groups, rows, likeness, runtime.ranks)
 
 
+def head_of(state: FitState) -> PrototypeClassifier:
+    assert isinstance(state.head, PrototypeClassifier)
+    return state.head
+
+
 def with_votes(
     state: FitState, groups: Tensor, rows: Rows, likeness: Likeness, ranks: Ranks
 ) -> PrototypeClassifier:
@@ -50,8 +55,11 @@ def with_votes(
     rows, classes = rows.sample(state.stream("votes")), np.asarray(state.dataset.classes)
     x, (labels, shares) = rows.load()[0], labels_of(rows.targets, len(classes))
     places = places_of(state.atoms().double(), x[0, -1])
-    votes = likeness.votes(x[:, :-1], labels, places, len(rows) / len(rows.distinct()))
-    fitted = vars(likeness) | {"votes": votes, "shares": shares}
+    votes = likeness.votes(x[:, :-1], labels, places, rows.usual_repeats())
+    # A column matters by how much it adds to the distances.
+    parts = (x[:, :-1].var(0, correction=0) * likeness.column_weights**2).double() + 1e-12
+    importance = state.preprocessor.sources.bincount(parts / parts.sum())
+    fitted = vars(likeness) | {"votes": votes, "shares": shares, "importance": importance}
     kept = (
         vars(state.head) if state.head else {"groups": groups, "classes": tuple(classes.tolist())}
     )

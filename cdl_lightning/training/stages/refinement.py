@@ -9,6 +9,7 @@ import torch
 
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.assignment import atoms_by_group
+from cdl_lightning.dictionary.blending import blend_copies
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.dictionary.refinement import Refinement, refine
 from cdl_lightning.training.pipeline import Work
@@ -31,7 +32,8 @@ class KSVDRefinement(Stage):
             By default a pass is one batch, as long as that fits in about 64 MB.
         penalty: IDL, IDB, ITDB or your own, to keep atoms apart.
         trim: The share of worst-fitted rows that each update leaves out, as likely outliers.
-        refit: Once the held-out rows have scored and calibrated the model, learn from them too.
+        refit: Once the held-out rows have scored and calibrated the model, learn from them too;
+            so do the stages after this one.
     """
 
     def __init__(
@@ -43,7 +45,8 @@ class KSVDRefinement(Stage):
         trim: float = 0.0,
         refit: bool = False,
     ) -> None:
-        self.settings, self.refit = Refinement(n_iter, method, batch_size, penalty, trim), refit
+        self.settings = Refinement(n_iter, method, batch_size, penalty, trim)
+        self.refit = refit and n_iter > 0
         self.errors: list[float] = []
 
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:
@@ -55,11 +58,8 @@ class KSVDRefinement(Stage):
         self.errors = []
         self._refine(state, runtime, state.split.train, "refining")
 
-    def learn_from_all(self, state: FitState, runtime: Runtime) -> bool:
-        if not self.refit or not self.settings.n_iter or state.bags:
-            return False
+    def learn_from_all(self, state: FitState, runtime: Runtime) -> None:
         self._refine(state, runtime, state.split.everything, "refitting")
-        return True
 
     def _refine(self, state: FitState, runtime: Runtime, rows: Rows, stage: str) -> None:
         start, ranks = state.atoms(runtime.ranks.device), runtime.ranks
@@ -74,3 +74,8 @@ class KSVDRefinement(Stage):
                 runtime.log({"refinement_error": error}, state.record("refinement_error", error))
                 progress.set_postfix_str(f"error {error:.4f}", refresh=False)
                 state.layer.set_atoms(atoms)
+        if self.settings.n_iter:
+            blended = torch.zeros_like(atoms)
+            for own, own_rows in pairs[ranks.index :: ranks.size]:
+                blended[own] = blend_copies(atoms[own], own_rows)
+            state.layer.set_atoms(ranks.sum(blended))
