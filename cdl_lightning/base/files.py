@@ -6,7 +6,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from fsspec.core import open_local, split_protocol, url_to_fs
@@ -52,3 +52,37 @@ def atomic(location: Location) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def one_writer(path: Path) -> Iterator[None]:
+    """Refuses a second process that wants to write this file, or into this folder."""
+    from filelock import FileLock, Timeout
+
+    lock = path / ".lock" if path.is_dir() else path.with_name(f".{path.name}.lock")
+    try:
+        held = FileLock(lock, timeout=0).acquire()
+    except Timeout:
+        raise ValueError(
+            f"another command is writing {path}; wait, or choose another --out"
+        ) from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes it on release.
+                lock.unlink()
+
+
+@contextmanager
+def output_file(path: Path | None, overwrite: bool, *inputs: Path) -> Iterator[None]:
+    """Claims a command's ``--out``, before the work is done. None is standard output."""
+    with one_writer(path) if path and not path.is_dir() else nullcontext():
+        if path and path.exists():
+            if path.is_dir():
+                raise ValueError(f"--out {path} is a folder; name a file")
+            if not overwrite:
+                is_input = any(source.exists() and path.samefile(source) for source in inputs)
+                what = "is the input file" if is_input else "exists"
+                raise ValueError(f"{path} {what}; choose another --out, or add --overwrite")
+        yield

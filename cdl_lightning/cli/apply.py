@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.base.files import atomic
+from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
 from cdl_lightning.cli.sheets import as_text, write_sheet
+from cdl_lightning.cli.sparse_file import write_sparse
 from cdl_lightning.data import readers
 from cdl_lightning.data.readers import Block
 from cdl_lightning.model import storage
@@ -30,6 +30,16 @@ _BLOCK_CELLS = 2**19
 
 
 def predict(options: Namespace) -> None:
+    with output_file(options.out, options.overwrite, Path(options.data)):
+        _predict(options)
+
+
+def encode(options: Namespace) -> None:
+    with output_file(options.out, options.overwrite, Path(options.data)):
+        _encode(options)
+
+
+def _predict(options: Namespace) -> None:
     model = storage.load(options.model)
     if model.head is None:
         raise ValueError(
@@ -81,10 +91,12 @@ def _verdicts(model: Model, block: Block, details: bool) -> Columns:
     return [*columns, ("reason", reasons)]
 
 
-def encode(options: Namespace) -> None:
+def _encode(options: Namespace) -> None:
     model = storage.load(options.model)
     if options.out and options.out.suffix.lower() == ".npz":
-        return _write_sparse(model, options)
+        parts = (model.encode(block) for block in _blocks(model, options, _BLOCK_CELLS))
+        n_rows = write_sparse(options.out, parts, len(model.dictionary.weight))
+        return print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
     layer = model.layer
     slots = getattr(layer.coder, "sparsity", None) or getattr(layer.coder, "n_iter", None)
     slots = slots or min(layer.n_atoms, layer.n_features)
@@ -145,39 +157,9 @@ def _part(block: Block, index: ndarray) -> Block:
     return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
 
 
-def _write_sparse(model: Model, options: Namespace) -> None:
-    """The format of ``scipy.sparse.load_npz``. Its arrays grow on disk, not in memory."""
-    kinds, n_rows, n_values = {"data": np.float32, "indices": np.int64, "indptr": np.int64}, 0, 0
-    with atomic(options.out) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as folder:
-
-        def append(**parts: Any) -> None:
-            for name, part in parts.items():
-                with Path(folder, name).open("ab") as file:
-                    np.asarray(part, kinds[name]).tofile(file)
-
-        append(data=[0], indices=[0], indptr=[0, 0])  # An empty file could not be mapped.
-        for block in _blocks(model, options, _BLOCK_CELLS):
-            codes = model.encode(block.rows)
-            used = codes.values != 0
-            append(
-                data=codes.values[used],
-                indices=codes.indices[used],
-                indptr=n_values + used.sum(1).cumsum(0),
-            )
-            n_rows, n_values = n_rows + len(used), n_values + int(used.sum())
-        arrays: dict[str, Any] = {
-            name: np.memmap(Path(folder, name), kind, "r")[1:] for name, kind in kinds.items()
-        }
-        with draft.open("wb") as file:
-            np.savez(file, format=b"csr", shape=(n_rows, len(model.dictionary.weight)), **arrays)
-    print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
-
-
 def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
-    if out and out.exists() and Path(data).exists() and out.samefile(data):
-        raise ValueError(f"--out {out} is the input file; choose another name")
     layout = readers.Layout(
         **{
             name: getattr(options, name) for name in ("id", "key", "samples", "decimal", "encoding")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import pickle
 import shlex
-import shutil
 import sys
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,10 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.files import atomic, is_url
+from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.cli.quiet import quiet_lightning
+from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
+from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score
@@ -34,7 +35,6 @@ from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
 from cdl_lightning.training.stages.monitor import DictionaryMonitor
 
-CONFIG_FILE = "config.yaml"
 _LENGTH_SETTINGS = (
     "max_epochs",
     "max_steps",
@@ -46,9 +46,9 @@ say = rank_zero_only(print)
 
 
 def fit(arguments: list[str]) -> None:
-    with quiet_lightning():
+    with quiet_lightning(), ExitStack() as held:
         try:
-            FitCLI(arguments).fit_and_report()
+            FitCLI(arguments, held).fit_and_report()
         except MisconfigurationException as error:
             raise ValueError(f"the trainer's settings: {error}") from error
 
@@ -65,7 +65,8 @@ def _check_checkpoint(path: str) -> None:
 class FitCLI(LightningCLI):
     """The ``model`` section is a Recipe, since the module's sizes are chosen from the data."""
 
-    def __init__(self, arguments: list[str]) -> None:
+    def __init__(self, arguments: list[str], held: ExitStack) -> None:
+        self.held = held
         super().__init__(
             SimCDL,
             VectorDataModule,
@@ -93,7 +94,7 @@ class FitCLI(LightningCLI):
         parser.add_argument(
             "--out", type=str | None, help="The run's folder; by default a new one in runs/."
         )
-        parser.add_argument("--overwrite", action="store_true", help="Replace a model in --out.")
+        parser.add_argument("--overwrite", action="store_true", help="Replace a run in --out.")
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y"})
         parser.add_class_arguments(Recipe, "model", skip={"task"})
@@ -104,7 +105,8 @@ class FitCLI(LightningCLI):
         if self.config.data.path is None:
             raise ValueError("give the training file with --data.path, or a config with --config")
         checks.one_of("task", self.config.task, None, *TASKS)
-        self.out = self._choose_folder()
+        self.folder = self._claim_folder()
+        work = self.folder.work
         self.config_init = parts = self.parser.instantiate(self.config)
         recipe, chosen = replace(parts.model, task=self.config.task), parts.trainer
         say(describe_data(parts.data.dataset), flush=True)
@@ -112,9 +114,7 @@ class FitCLI(LightningCLI):
         if own_length:
             recipe.steps = max(chosen.max_epochs or 0, chosen.max_steps)
         progress = chosen.enable_progress_bar is not False
-        run = recipe.assemble(
-            parts.data, show_progress=progress and bool(rank_zero_only(lambda: True)())
-        )
+        run = recipe.assemble(parts.data, show_progress=progress and _is_first_rank())
         self.model, self.datamodule = run.module, run.data
         say(describe_choices(run.module.goal.task, run.module.goal.chosen), flush=True)
         settings = {
@@ -128,37 +128,36 @@ class FitCLI(LightningCLI):
         if chosen.accelerator == "auto":  # The compiled CPU kernels are the path for all but CUDA.
             settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
         if chosen.logger in (None, True):
-            settings["logger"] = TensorBoardLogger(self.out, "tensorboard", default_hp_metric=False)
+            settings["logger"] = TensorBoardLogger(work, LOGS, default_hp_metric=False)
         own = chosen.callbacks if isinstance(chosen.callbacks, list) else [chosen.callbacks]
         callbacks = [
             *run.stages,
             DictionaryMonitor(),
-            _ConfigWriter(self.out / CONFIG_FILE, self._config_text()),
+            _ConfigWriter(work / CONFIG_FILE, self._config_text()),
         ]
-        callbacks += [c for c in own if c] + [PretrainingBar()] * progress + [FitKeeper(self.out)]
-        callbacks += [RunCheckpoints(self.out)] * (chosen.enable_checkpointing is not False)
+        callbacks += (
+            [c for c in own if c] + [PretrainingBar()] * progress + [FitKeeper(writes_model=False)]
+        )
+        callbacks += [RunCheckpoints(work)] * (chosen.enable_checkpointing is not False)
         self.trainer = self.instantiate_trainer(
-            **settings, callbacks=callbacks, default_root_dir=self.out
+            **settings, callbacks=callbacks, default_root_dir=work
         )
 
-    def _choose_folder(self) -> Path:
+    def _claim_folder(self) -> RunFolder:
+        """The first rank claims it until the command ends; the others only name it."""
         config = self.config
+        out = RunFolder.name(config.out, config.ckpt_path, str(config.data.path))
         if config.ckpt_path:
             _check_checkpoint(config.ckpt_path)
-        if config.out is None and config.ckpt_path is None:
-            stem = Path(str(config.data.path).removeprefix("sklearn:")).resolve().name.split(".")[0]
-            names = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
-            return next(folder for folder in names if not folder.exists())
-        if is_url(config.out or config.ckpt_path):
-            raise ValueError("--out and --ckpt_path are local paths; copy the run afterwards")
-        out = Path(config.out or Path(config.ckpt_path).parent)
+        if not _is_first_rank():
+            return RunFolder(out, out)
         if out.is_file():
             raise ValueError(f"--out {out} is a file; give a folder for the run")
-        if (out / MODEL_FILE).exists() and not config.overwrite:
-            raise ValueError(
-                f"{out} already holds a model; choose another --out, or add --overwrite"
-            )
-        return out
+        for made in (folder for folder in reversed([out, *out.parents]) if not folder.exists()):
+            made.mkdir(exist_ok=True)
+            self.held.callback(_remove_if_empty, made)
+        self.held.enter_context(one_writer(out))
+        return RunFolder.open(out, config.ckpt_path, config.overwrite)
 
     def _config_text(self) -> str:
         """A config that repeats this run from any folder, and into a new one."""
@@ -175,28 +174,46 @@ class FitCLI(LightningCLI):
         return self.parser.dump(config, skip_unset=False)
 
     def fit_and_report(self) -> None:
-        out, is_new = self.out, not self.out.exists()
+        folder, trainer = self.folder, self.trainer
         try:
-            self.trainer.fit(
+            trainer.fit(
                 self.model, self.datamodule, ckpt_path=self.config.ckpt_path, weights_only=True
             )
+            if not trainer.is_global_zero or not writes_files(trainer):
+                return
+            model = self.model.model
+            write_report(model, folder.work / REPORT_FILE, self.datamodule, self.model.curves)
+            storage.save(model, folder.work / MODEL_FILE)
+            folder.publish()
         except BaseException:
-            if (out / LAST).exists():
-                again = ["cdl", "fit", "--config", out / CONFIG_FILE, "--ckpt_path", out / LAST]
-                say(f"\nStopped. To go on: {shlex.join(map(str, again))}", file=sys.stderr)
-            elif is_new and self.trainer.is_global_zero and not (out / MODEL_FILE).exists():
-                shutil.rmtree(out, ignore_errors=True)
+            if trainer.is_global_zero:
+                self._salvage()
             raise
-        if not self.trainer.is_global_zero or not writes_files(self.trainer):
-            return
-        write_report(self.model.model, out / REPORT_FILE, self.datamodule, self.model.curves)
-        command = "encode" if self.model.model.head is None else "predict"
-        print(f"\n{describe_score(self.model.model.summary)}")
+        out, command = folder.out, "encode" if model.head is None else "predict"
+        print(f"\n{describe_score(model.summary)}")
         print(f"Model        {out / MODEL_FILE}\nReport       {out / REPORT_FILE}")
-        if isinstance(self.trainer.logger, TensorBoardLogger):
-            logs = shlex.quote(str(self.trainer.logger.save_dir))
-            print(f"TensorBoard  tensorboard --logdir {logs}")
+        if (out / LOGS).exists():
+            print(f"TensorBoard  tensorboard --logdir {shlex.quote(str(out))}")
         print(f"Next         cdl {command} {shlex.quote(str(out))} NEW_FILE --out answers.csv")
+
+    def _salvage(self) -> None:
+        state, folder = self.model.fit_state, self.folder
+        if folder.resume_command:
+            print(f"\nStopped. To go on: {folder.resume_command}", file=sys.stderr)
+        elif state is not None and state.finished is not None:
+            storage.save(state.finished, folder.work / MODEL_FILE)
+            print(f"\nStopped, but the model is in {folder.work / MODEL_FILE}", file=sys.stderr)
+        else:
+            folder.discard()
+
+
+def _is_first_rank() -> bool:
+    return bool(rank_zero_only(lambda: True)())
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class _ConfigWriter(Callback):
@@ -209,3 +226,6 @@ class _ConfigWriter(Callback):
         if trainer.is_global_zero and writes_files(trainer):
             with atomic(self.path) as draft:
                 draft.write_text(self.text, encoding="utf-8")
+        for callback in trainer.checkpoint_callbacks:  # So that any stopped run can go on.
+            if isinstance(callback, RunCheckpoints) and trainer.ckpt_path is None:
+                callback.save_last(trainer)

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from cdl_lightning import __version__
@@ -19,20 +23,40 @@ _EXAMPLES = """examples:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        if argv[:1] == ["fit"]:
-            from cdl_lightning.cli.fit import fit
-
-            fit(argv[1:])
-        else:
-            options = _parser().parse_args(argv or ["--help"])
-            module = importlib.import_module(f"cdl_lightning.cli.{options.module}")
-            getattr(module, options.command)(options)
+        with _stopping_cleanly():
+            _run(argv)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.stderr.close()
+        sys.exit(141)
     except (ValueError, OSError, argparse.ArgumentError) as error:
         sys.exit(f"cdl: error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+
+
+def _run(argv: list[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Answers are UTF-8; a summary need only be read.
+        is_table = argv[:1] in (["predict"], ["encode"])
+        sys.stdout.reconfigure(encoding="utf-8" if is_table else None, errors="backslashreplace")
+    if argv[:1] == ["fit"]:
+        from cdl_lightning.cli.fit import fit
+
+        return fit(argv[1:])
+    options = _parser().parse_args(argv or ["--help"])
+    module = importlib.import_module(f"cdl_lightning.cli.{options.module}")
+    getattr(module, options.command)(options)
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """A signal unwinds the command, which removes its drafts, and gives the usual status."""
+    numbers = [signal.SIGINT, signal.SIGTERM] * (
+        threading.current_thread() is threading.main_thread()
+    )
+    earlier = {n: signal.signal(n, lambda number, _: sys.exit(128 + number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -88,6 +112,7 @@ def _apply_command(
     command.add_argument("model", type=Path, help="a run folder or a model file")
     command.add_argument("data", help="new rows, in any format that fit reads")
     command.add_argument("--out", type=Path, help="a .csv or .tsv file; by default standard output")
+    command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     for option, meaning, choices in (
         ("id", "the column to copy as ids; by default the one used in training", None),
         ("key", "the array of features in an .npz or .mat file", None),

@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 # Sums may be reordered, so that they vectorise; infinity and NaN keep their meaning.
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
+class _ForgivingCache(FunctionCache):
+    """A cache only saves time: if its files are damaged or cannot be written, compile again."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:  # A cut-off pickle can raise nearly anything.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(*entry)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """An entry point: compiled on first use, and cached on disk."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # Neither the install folder nor the user's cache can be written.
-        return numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # Neither the install folder nor the user's cache can be written.
+        compiled._cache = _ForgivingCache(function)
+    return compiled
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
@@ -40,14 +41,27 @@ def describe(model: Model) -> tuple[str, Tensors]:
         "head": model.head and _pack(model.head, "head.", tensors),
         "summary": model.summary,
     }
-    return to_json(header), {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
+    tensors = {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
+    return to_json(header | {"checksum": _checksum(header, tensors)}), tensors
+
+
+def _checksum(header: dict[str, Any], tensors: Tensors) -> str:
+    digest = hashlib.sha256(to_json(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def assemble(
     text: str, tensors: Tensors, coder: Coder | None = None, encoder: nn.Module | None = None
 ) -> Model:
     """The inverse of ``describe``, for this format and every earlier one."""
-    header, tensors = migrate(json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()})
+    header, tensors = json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()}
+    is_current = header["format_version"] == FORMAT_VERSION
+    if is_current and header.pop("checksum") != _checksum(header, tensors):
+        raise ValueError("it is damaged, as its checksum does not match; train or copy it again")
+    header, tensors = migrate(header, tensors)
     table = tuple(Column(**_frozen(column)) for column in header["schema"]["table"] or ())
     schema = replace(Schema(**_frozen(header["schema"])), table=table or None)
     steps = tuple(
@@ -63,7 +77,24 @@ def assemble(
     if width != layer.n_features or (head and head.groups.shape != (layer.n_atoms,)):
         raise ValueError("its atoms do not match its preprocessing or groups; train it again")
     dictionary = replace(Dictionary.copy_of(layer), weight=tensors["atoms"])
-    return Model(schema, preprocessor, dictionary, head, header["task"], to_json(header["summary"]))
+    model = Model(
+        schema, preprocessor, dictionary, head, header["task"], to_json(header["summary"])
+    )
+    require_answers(model)
+    return model
+
+
+def require_answers(model: Model) -> None:
+    """Refuse a model that would answer NaN."""
+    parts = (model.dictionary, *model.preprocessor.steps, *[model.head] * bool(model.head))
+    numbers = [v for part in parts for v in vars(part).values() if isinstance(v, Tensor | float)]
+    raw = torch.zeros(2, model.schema.n_features, dtype=torch.float64)
+    for step in model.preprocessor.steps:  # A later step would take a NaN for a missing entry.
+        numbers.append(raw := step(raw))
+    broken = any(torch.as_tensor(number).isnan().any() for number in numbers)
+    broken = broken or not (raw.isfinite().all() and model.dictionary.weight.isfinite().all())
+    if broken or (model.classes is not None and not getattr(model.head, "temperature", 1) > 0):
+        raise ValueError("it is damaged, and would answer NaN; train or copy it again")
 
 
 def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import nn
 
 from cdl_lightning.base import files
 from cdl_lightning.coders import Coder
-from cdl_lightning.model.format import Tensors, assemble, describe
+from cdl_lightning.model.format import Tensors, assemble, describe, require_answers
 from cdl_lightning.model.model import Model
 
 MODEL_FILE = "model.safetensors"
@@ -24,6 +25,7 @@ _HEADER_KEY = "cdl_lightning"
 
 def save(model: Model, path: files.Location) -> None:
     """Write ``model`` atomically."""
+    require_answers(model)
     header, tensors = describe(model)
     with files.atomic(path) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: header}))
@@ -49,7 +51,7 @@ def load(
         raise ValueError(
             f"{path} is cut off, or is not a model file; use a run's {MODEL_FILE}"
         ) from error
-    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+    except (json.JSONDecodeError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}); train or copy it again") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error

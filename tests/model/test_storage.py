@@ -67,7 +67,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
         ("foreign", "not a cdl_lightning model"),
         ("newer", "version 3.*upgrade"),
         ("no atoms", "damaged"),
-        ("wrong atoms", "do not match"),
+        ("wrong atoms", "checksum"),
     ],
 )
 def test_bad_files_are_named(damage, message):
@@ -103,3 +103,26 @@ def test_a_migrated_model_is_saved_whole(name):
     new, rows = cdl.load("m.safetensors"), np.load(FIXTURES / "v1-answers.npz")[f"{name}_rows"]
     np.testing.assert_array_equal(new.predict(rows), old.predict(rows))
     assert new.summary == old.summary and new.summary["held_out"] and new.schema == old.schema
+
+
+def test_damage_anywhere_in_a_file_is_refused():
+    cdl.save(cdl.load(FIXTURES / "v1-classifier.safetensors"), "m.safetensors")
+    whole, rng = Path("m.safetensors").read_bytes(), np.random.default_rng(0)
+    for place in rng.choice([i for i, byte in enumerate(whole) if byte != ord(" ")], 150):
+        Path("m.safetensors").write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        )
+        with pytest.raises(ValueError, match=r"m\.safetensors"):
+            cdl.load("m.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("spread", 0, "NaN"), ("offsets", np.nan, "NaN"), ("atoms", np.nan, "finite")],
+)
+def test_an_old_file_that_would_answer_nan_is_refused(name, value, message):
+    with safetensors.safe_open(path := FIXTURES / "v1-classifier.safetensors", "pt") as file:
+        tensors, header = safetensors.torch.load(path.read_bytes()), file.metadata()
+    safetensors.torch.save_file(tensors | {name: tensors[name] * value}, "m.safetensors", header)
+    with pytest.raises(ValueError, match=message):
+        cdl.load("m.safetensors")

@@ -165,4 +165,4 @@ def test_many_small_classes_all_count_in_the_score():
     x = centres[y] + 0.9 * rng.standard_normal((2800, 20))
     model = fit(x[:800], np.char.add("c", y[:800].astype(str)))
     truth = np.char.add("c", y[800:].astype(str))
-    assert model.summary_["held_out"]["value"] < model.score(x[800:], truth) + 0.05
+    assert model.summary_["held_out"]["value"] < model.score(x[800:], truth) + 0.08

@@ -49,7 +49,7 @@ class RunCheckpoints(Checkpoint):
             self.folder = self._given or run_folder(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_last(trainer)
+        self.save_last(trainer)
         self._due = 0.0
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -61,7 +61,7 @@ class RunCheckpoints(Checkpoint):
         self._save_if_due(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_last(trainer)
+        self.save_last(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # So that trainer.test() loads refined atoms. The checkpoint holds this path too.
@@ -72,9 +72,9 @@ class RunCheckpoints(Checkpoint):
     def _save_if_due(self, trainer: Trainer) -> None:
         # The ranks' clocks differ, and all of them have to save together.
         if ranks_of(trainer).first(torch.tensor(int(time.monotonic() >= self._due))):
-            self._save_last(trainer)
+            self.save_last(trainer)
 
-    def _save_last(self, trainer: Trainer) -> None:
+    def save_last(self, trainer: Trainer) -> None:
         began = time.monotonic()
         self.last_model_path = self._save(trainer, LAST)
         self._due = time.monotonic() + (time.monotonic() - began) / self._OVERHEAD

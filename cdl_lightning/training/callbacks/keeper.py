@@ -57,11 +57,11 @@ class FitKeeper(Callback):
     """Keeps ``module.fit_state``, and writes the model unless checkpoints and loggers are off.
 
     Args:
-        folder: Where to write the model; by default beside the checkpoints or the logs.
+        writes_model: False leaves that to the caller. It goes beside the checkpoints or the logs.
     """
 
-    def __init__(self, folder: files.Location | None = None) -> None:
-        self.folder = folder
+    def __init__(self, writes_model: bool = True) -> None:
+        self.writes_model = writes_model
         self._resumed: dict[str, Any] | None = None
         self._left_device: torch.device | None = None
         self._guard: Any = None
@@ -97,9 +97,8 @@ class FitKeeper(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         model = pipeline.finish(pl_module.fit_state, stages_of(trainer), Runtime.of(trainer))
-        folders = [self.folder] if self.folder else []
-        folders += [callback.folder for callback in _callbacks(trainer, RunCheckpoints)]
-        if (folders or trainer.loggers) and writes_files(trainer):
+        folders = [callback.folder for callback in _callbacks(trainer, RunCheckpoints)]
+        if self.writes_model and (folders or trainer.loggers) and writes_files(trainer):
             folder = folders[0] if folders else run_folder(trainer)
             if trainer.is_global_zero:
                 storage.save(model, files.join(folder, storage.MODEL_FILE))
@@ -113,4 +112,6 @@ class FitKeeper(Callback):
         self._guard = self._left_device = self._resumed = None
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SystemExit) and exception.code is None:
+            exception.code = 143  # Lightning answers SIGTERM with an exit that means success.
         self.teardown(trainer, pl_module, "fit")

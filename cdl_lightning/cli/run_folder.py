@@ -1,0 +1,88 @@
+"""The folder of one ``cdl fit``. An old run in it stays whole until the new one is."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from cdl_lightning.base.files import atomic, is_url
+from cdl_lightning.model.storage import MODEL_FILE
+from cdl_lightning.report.page import REPORT_FILE
+from cdl_lightning.training.callbacks.checkpoints import FINAL, LAST
+
+CONFIG_FILE, LOGS = "config.yaml", "tensorboard"
+# The model comes last: a folder that has one has all the rest.
+_FILES = (CONFIG_FILE, LAST, FINAL, REPORT_FILE, MODEL_FILE)
+_UNFINISHED = "unfinished-run"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    out: Path
+    work: Path
+    """Where the run writes: ``out``, or if that holds files to replace, a folder inside it."""
+
+    @staticmethod
+    def name(out: str | None, checkpoint: str | None, data: str) -> Path:
+        if is_url(out or checkpoint or ""):
+            raise ValueError("--out and --ckpt_path are local paths; copy the run afterwards")
+        if out is not None:
+            return Path(out)
+        if checkpoint is not None:
+            folder = Path(checkpoint).parent
+            return folder.parent if folder.name == _UNFINISHED else folder
+        stem = Path(data.removeprefix("sklearn:")).resolve().name.split(".")[0]
+        names = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
+        return next(folder for folder in names if not folder.exists())
+
+    @classmethod
+    def open(cls, out: Path, checkpoint: str | None, overwrite: bool) -> RunFolder:
+        """Call it with the folder's lock held."""
+        resumed, beside = checkpoint and Path(checkpoint).resolve().parent, out / _UNFINISHED
+        if resumed == beside.resolve():
+            return cls(out, beside)
+        has_model, taken = (out / MODEL_FILE).exists(), [n for n in _FILES if (out / n).exists()]
+        if not taken or (resumed == out.resolve() and not has_model):
+            return cls(out, out)
+        if not overwrite:
+            going_on = not has_model and cls(out, out).resume_command
+            raise ValueError(
+                f"{out} already holds {'a model' if has_model else ' and '.join(taken)}; choose "
+                f"another --out, or add --overwrite{f'. To go on: {going_on}' * bool(going_on)}"
+            )
+        shutil.rmtree(beside, ignore_errors=True)
+        return cls(out, beside)
+
+    @property
+    def resume_command(self) -> str | None:
+        config, last = self.work / CONFIG_FILE, self.work / LAST
+        command = ["cdl", "fit", "--config", str(config), "--ckpt_path", str(last)]
+        return shlex.join(command) if last.exists() else None
+
+    def discard(self) -> None:
+        """Remove the traces of a run that left nothing to go on from."""
+        if self.work != self.out:
+            shutil.rmtree(self.work, ignore_errors=True)
+        (self.work / CONFIG_FILE).unlink(missing_ok=True)
+
+    def publish(self) -> None:
+        """Replace the old run. If this is cut short, the new one can still be resumed."""
+        if self.work == self.out:
+            return
+        stale = []
+        with ExitStack() as drafts:
+            for name in reversed(_FILES):  # All are copied first, and renamed in the other order.
+                if (self.work / name).exists():
+                    shutil.copyfile(self.work / name, drafts.enter_context(atomic(self.out / name)))
+                else:
+                    stale.append(self.out / name)
+        shutil.rmtree(self.out / LOGS, ignore_errors=True)
+        if (self.work / LOGS).exists():
+            (self.work / LOGS).replace(self.out / LOGS)
+        for path in stale:
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self.work)
