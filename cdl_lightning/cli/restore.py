@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from cdl_lightning.data.readers.media import Media, check_target, read_media, write_media
-from cdl_lightning.restoration import compression, denoising, inpainting
+from cdl_lightning.data.readers.sounds import SoundFile
+from cdl_lightning.restoration import compression, denoising, inpainting, masks, noise
 
 
 def denoise(options: Namespace) -> None:
     media, out, settings = _prepare(options, "denoised")
-    sigma = options.sigma
-    if sigma is None:
-        sigma = denoising.estimate_noise(media.values, media.is_sound)
+    if options.sigma is None:
+        sigma = noise.estimate_noise(media.values, settings["signal"])
         print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
-    _finish(media, denoising.denoise(media.values, sigma, **settings), out)
+    _finish(media, denoising.denoise(media.values, options.sigma, **settings), out)
 
 
 def inpaint(options: Namespace) -> None:
@@ -26,12 +26,12 @@ def inpaint(options: Namespace) -> None:
     marks = read_media(options.mask).values
     if marks.ndim == 3 and options.mask.suffix.lower() != ".npy":
         marks = marks[..., :3].mean(2) if marks.shape[2] > 2 else marks[..., 0]
-    seen = marks > marks.max() / 2
+    seen = masks.known(marks)
     if seen.all():
         raise ValueError(
             f"{options.mask} hides nothing: make it black (or 0) where values are missing"
         )
-    if seen.shape not in (media.values.shape, media.values.shape[: 1 if media.is_sound else 2]):
+    if seen.shape not in (media.values.shape, media.values.shape[: 1 if settings["signal"] else 2]):
         raise ValueError(
             f"{options.mask} has shape {seen.shape}, but {options.input} has "
             f"{media.values.shape}: they must match"
@@ -42,9 +42,13 @@ def inpaint(options: Namespace) -> None:
 
 def compress(options: Namespace) -> None:
     media, out, settings = _prepare(options, "compressed")
-    result = compression.compress(media.values, options.sparsity, **settings)
-    print(f"Kept {result.share:.1%} of the coefficients: PSNR {result.psnr:.2f} dB")
+    original = media.values
+    result = compression.compress(original, options.sparsity, **settings)
     _finish(media, result.image, out)
+    # JPEG and the codecs of sound lose more, and ADPCM pads its last block.
+    written = read_media(out).values[: len(original)]
+    psnr = compression.psnr(original, written, settings["signal"])
+    print(f"Kept {result.share:.1%} of the coefficients: PSNR {psnr:.2f} dB")
 
 
 def _prepare(options: Namespace, outcome: str) -> tuple[Media, Path, dict[str, Any]]:
@@ -53,9 +57,9 @@ def _prepare(options: Namespace, outcome: str) -> tuple[Media, Path, dict[str, A
     if out.exists() and not options.overwrite:
         what = "is the input file" if out.samefile(source) else "exists"
         raise ValueError(f"{out} {what}; choose another --out, or add --overwrite")
-    check_target(media, out)
+    check_target(media, source, out)
     settings = {"dictionary": options.dictionary, "patch": options.patch}
-    return media, out, settings | {"signal": media.is_sound, "progress": True}
+    return media, out, settings | {"signal": isinstance(media, SoundFile), "progress": True}
 
 
 def _finish(media: Media, values: np.ndarray, out: Path) -> None:

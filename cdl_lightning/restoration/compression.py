@@ -46,13 +46,15 @@ def compress(
     """
     picture, coder = Picture(image, signal), OMP(sparsity)
     picture.low = 0.0  # A shift would change which coefficients are the largest.
-    atoms, shape = given_atoms(dictionary, picture, patch)
+    tame = Picture(image, signal)
+    tame.hide_wild()
+    atoms, shape = given_atoms(dictionary, tame, patch)
     if sparsity > math.prod(shape):
         raise ValueError(
             f"sparsity={sparsity} cannot exceed the {math.prod(shape)} values of a block"
         )
     if atoms is None:
-        atoms = learn_atoms(picture, shape, OMP(max(1, min(sparsity - 1, 12))), n_iter=6)
+        atoms = learn_atoms(tame, shape, OMP(max(1, min(sparsity - 1, 12))), n_iter=6)
     # Patch dictionaries are usually learned without the mean, so a flat atom is always on offer.
     found, kept = torch.cat([torch.full_like(atoms[:1], atoms.shape[1] ** -0.5), atoms]), []
 
@@ -68,13 +70,13 @@ def compress(
         return torch.stack([approximate(plane) for plane in planes])
 
     result = picture.map_tiles(restore, 0, "compressing", progress, multiple=max(shape))
-    return Compressed(
-        result, _psnr(picture, Picture(result, signal)), sum(kept) / picture.values.size
-    )
+    return Compressed(result, psnr(image, result, signal), sum(kept) / picture.values.size)
 
 
-def _psnr(original: Picture, approximation: Picture) -> float:
-    a, b = original.values, approximation.values
+def psnr(image: Any, approximation: Any, signal: bool = False) -> float:
+    """In dB, as in ``Compressed``."""
+    original = Picture(image, signal)
+    a, b = original.values, Picture(approximation, signal).values
     columns = [
         slice(start, start + 2**20 // len(a) + 1)
         for start in range(0, a.shape[1], 2**20 // len(a) + 1)

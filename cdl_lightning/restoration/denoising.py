@@ -12,11 +12,15 @@ from cdl_lightning.base import checks
 from cdl_lightning.coders import OMP
 from cdl_lightning.restoration.dictionary import centred, given_atoms, learn_atoms
 from cdl_lightning.restoration.grouping import REACH, SIGNAL_REACH, refine_in_groups
+from cdl_lightning.restoration.noise import noise_covariance, noisy_part
 from cdl_lightning.restoration.patches import Canvas, Patches
 from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.smooth_fill import smooth_fill
 
 # A patch is coded until its residual is this times the noise's expected norm (Elad and Aharon).
 _GAIN = 1.15
+# Noise under this share of the range is lost in float32.
+_FAINTEST = 1e-6
 
 
 @torch.no_grad()
@@ -33,7 +37,8 @@ def denoise(
     """The image or 1-D signal without its noise, in the input's units, shape and type.
 
     Every patch is coded with OMP down to the noise level, and the overlaps are averaged. That
-    estimate then finds similar patches, which are coded together.
+    estimate then finds similar patches, which are coded together. Flat regions and lone wild
+    values stay as they are.
 
     Args:
         image: (length,), (height, width), or (height, width, channels). Alpha is kept as it is.
@@ -45,18 +50,22 @@ def denoise(
         signal: Read a 2-D array as (length, channels).
         progress: Whether to show a bar; by default only for input of several tiles.
     """
-    picture = Picture(image, signal)
-    level = (
-        _noise_level(picture) if sigma is None else checks.within("sigma", sigma)
-    ) / picture.span
+    picture = noisy_part(image, signal)
+    given = None if sigma is None else checks.within("sigma", sigma)
+    covariance = noise_covariance(picture, given)
     atoms, shape = given_atoms(dictionary, picture, patch)
-    if level < 1e-6:
+    level = _equalise(picture, covariance)
+    if not len(picture.mixing):
         return image.clone() if isinstance(image, Tensor) else picture.array.copy()
     size = math.prod(shape)
     coder = OMP(max(1, size // 2), tolerance=_GAIN * level * math.sqrt(size))
     found = learn_atoms(picture, shape, coder, n_iter=8) if atoms is None else atoms
 
-    def restore(planes: Tensor, _: object) -> Tensor:
+    def restore(planes: Tensor, seen: Tensor | None) -> Tensor:
+        if seen is not None:
+            planes = torch.stack(
+                [_bridged(*part, level) for part in zip(planes, seen, strict=True)]
+            )
         grid = Patches(planes.shape[1:], shape)
         estimate = torch.stack([_code_patches(plane, grid, found, coder) for plane in planes])
         if not grouped:
@@ -66,7 +75,29 @@ def denoise(
         )
 
     margin = max(shape) + (SIGNAL_REACH if picture.signal else REACH)
-    return picture.map_tiles(restore, margin, "denoising", progress)
+    keep = None if picture.seen is None else ~picture.seen
+    return picture.map_tiles(restore, margin, "denoising", progress, keep=keep)
+
+
+def _equalise(picture: Picture, covariance: Tensor) -> float:
+    """Mix the planes so that their noise is independent and of one level, which is returned.
+
+    Each plane loses the noise that it shares with those before it, so brightness stays the first.
+    Planes that have none left, such as the colour of a grey picture, are dropped.
+    """
+    shared = picture.mixing @ covariance @ picture.mixing.T
+    level = max(math.sqrt(shared.diagonal().max()), _FAINTEST)
+    factor = torch.linalg.cholesky(shared / level**2 + 1e-14 * torch.eye(len(shared)).to(shared))
+    noisy = factor.diagonal() * level > _FAINTEST
+    picture.mixing = (factor.inverse() @ picture.mixing)[noisy]
+    picture.unmixing = (picture.unmixing @ factor)[:, noisy]
+    return level
+
+
+def _bridged(plane: Tensor, seen: Tensor, level: float) -> Tensor:
+    """Hidden parts filled smoothly and made as noisy as the rest, so that no edge is coded."""
+    noise = level * torch.randn(plane.shape, generator=torch.Generator().manual_seed(0))
+    return torch.where(seen, plane, smooth_fill(plane, seen.to(plane), plane.mean()) + noise)
 
 
 def _code_patches(plane: Tensor, grid: Patches, atoms: Tensor, coder: OMP) -> Tensor:
@@ -75,23 +106,3 @@ def _code_patches(plane: Tensor, grid: Patches, atoms: Tensor, coder: OMP) -> Te
         patches, means = centred(grid.cut(plane, corners), None)
         canvas.add(coder(patches, atoms).trimmed().decode(atoms).add_(means), corners)
     return canvas.mean()
-
-
-def estimate_noise(image: Any, signal: bool = False) -> float:
-    """The standard deviation of the white noise in an image or signal, in its own units."""
-    return _noise_level(Picture(image, signal))
-
-
-def _noise_level(picture: Picture) -> float:
-    """From the patches' spectrum: content fills its top, and noise is the flat rest.
-
-    As in Chen, Zhu and Heng's estimator, the rest begins where its mean falls to its median.
-    """
-    n_places = picture.values.shape[0] * picture.values.shape[1]
-    if n_places < 256:
-        raise ValueError(f"{n_places} values are too few to estimate the noise from: give sigma")
-    side = 8 if n_places >= 4096 else 4
-    patches = picture.sample(picture.patch_shape(side**2 if picture.signal else side), 60_000)[0]
-    spectrum = torch.linalg.eigvalsh(torch.cov(patches.flatten(0, 1).double().T)).clamp_min(0)
-    n_kept = next(n for n in range(len(spectrum), 0, -1) if spectrum[:n].mean() <= spectrum[n // 2])
-    return math.sqrt(spectrum[:n_kept].mean()) * picture.span

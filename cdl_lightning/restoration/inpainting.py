@@ -13,6 +13,7 @@ from cdl_lightning.coders import OMP
 from cdl_lightning.restoration.dictionary import centred, given_atoms, learn_atoms
 from cdl_lightning.restoration.patches import Canvas, Patches
 from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.smooth_fill import smooth_fill
 
 # Known values for each coefficient: with fewer, a code fits them and misses the hidden ones.
 _KNOWN_PER_ATOM = 6
@@ -35,7 +36,8 @@ def inpaint(
 
     Args:
         image: As for ``denoise``. Hidden values may be anything, NaN too.
-        mask: True where a value is known; of the input's shape, with or without channels.
+        mask: True, or over half of its largest value, where a value is known; of the input's
+            shape, with or without channels.
         dictionary: As for ``denoise``. By default one is learned from the known values.
         patch: A patch's side (8), or its length in a signal (64).
         signal: Read a 2-D array as (length, channels).
@@ -44,6 +46,8 @@ def inpaint(
     if mask is None:
         raise ValueError("inpaint needs a mask that is True where values are known")
     picture = Picture(image, signal, seen=mask)
+    given = picture.seen
+    picture.hide_wild()
     atoms, shape = given_atoms(dictionary, picture, patch)
     sample, seen = picture.sample(shape, 3000)
     assert seen is not None
@@ -57,16 +61,16 @@ def inpaint(
     def restore(planes: Tensor, known: Tensor | None) -> Tensor:
         assert known is not None
         grid = Patches(planes.shape[1:], shape)
-        parts = zip(torch.where(known, planes, 0), known, levels, strict=True)
+        parts = zip(planes, known, levels, strict=True)
         return torch.stack([_fill(*part, grid, found, coder) for part in parts])
 
-    return picture.map_tiles(restore, 4 * max(shape), "inpainting", progress)
+    return picture.map_tiles(restore, 4 * max(shape), "inpainting", progress, keep=given, clip=True)
 
 
 def _fill(
     plane: Tensor, known: Tensor, level: Tensor, grid: Patches, atoms: Tensor, coder: OMP
 ) -> Tensor:
-    smooth, canvas = _smooth_fill(plane, known.to(plane), level), Canvas(grid)
+    smooth, canvas = smooth_fill(plane, known.to(plane), level), Canvas(grid)
     for corners in grid.batches(stride=1):
         seen = grid.cut(known, corners)
         n_seen = seen.sum(1)
@@ -81,18 +85,3 @@ def _fill(
     # A code only extrapolates to pixels that have no known one within two steps.
     near = F.max_pool2d(known[None].to(plane), 5, 1, 2)[0]
     return canvas.mean(smooth, weight=1e-3 + 10 * (1 - near))
-
-
-def _smooth_fill(total: Tensor, weight: Tensor, level: Tensor) -> Tensor:
-    """Push and pull: each gap takes the value of a half-size image, filled in the same way.
-
-    ``total`` is the values times their ``weight``; ``level`` serves if nothing is known at all.
-    """
-    if total.numel() == 1:
-        return torch.where(weight > 0, total / weight, level)
-    half = F.avg_pool2d(torch.stack([total, weight]), 2, ceil_mode=True, divisor_override=1)
-    coarse = _smooth_fill(half[0] / half[1].clamp_min(1), half[1].clamp_max(1), level)
-    guess = F.interpolate(coarse[None, None], total.shape, mode="bilinear")[0]
-    for _ in range(8):  # Averaging with the neighbours brings the gaps towards a harmonic fill.
-        guess = F.avg_pool2d(F.pad(total + (1 - weight) * guess, (1, 1, 1, 1), "replicate"), 3, 1)
-    return total + (1 - weight) * guess[0]

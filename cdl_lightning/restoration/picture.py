@@ -15,20 +15,22 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.progress import bar
+from cdl_lightning.restoration import masks
 from cdl_lightning.restoration.patches import Shape
 
-Region = tuple[slice, slice]
+Corners = tuple[ndarray, ...]
 _TILE_SIDE = 512
 # Brightness and two colour differences. It is orthonormal, so noise keeps its level.
-_OPPONENT = torch.nn.functional.normalize(
-    torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float32)
+OPPONENT = torch.nn.functional.normalize(
+    torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float64)
 )
 
 
 class Picture:
     """``values`` is (height, width, channels) without alpha; a signal has height 1.
 
-    Planes are handed out as float32, shifted and scaled into [0, 1], so units do not matter.
+    Planes are handed out as float32: the values that are ``seen`` are shifted and scaled into
+    [0, 1], so units do not matter, and the channels are mixed by the rows of ``mixing``.
     """
 
     def __init__(self, data: Any, signal: bool = False, seen: Any = None) -> None:
@@ -46,8 +48,25 @@ class Picture:
                 "expected (length,), (height, width) or (height, width, 1 to 4 channels), "
                 f"got shape {array.shape}"
             )
+        if self.signal and array.ndim == 2 and array.shape[1] > len(array):
+            raise ValueError(
+                f"a signal is (length, channels), but shape {array.shape} has more channels than "
+                "samples: transpose it"
+            )
         self.values = self._view(array)
+        self.colour = not self.signal and self.values.shape[2] == 3
         self.seen = None if seen is None else self._mask(seen)
+        self._find_range()
+        # Channels can be mixed only where they are known together.
+        mixes = self.colour and self._known_together
+        self.mixing = OPPONENT if mixes else torch.eye(self.values.shape[2], dtype=torch.float64)
+        self.unmixing = self.mixing.T
+
+    @property
+    def _known_together(self) -> bool:
+        return self.seen is None or not self.seen.strides[2]
+
+    def _find_range(self) -> None:
         known = True if self.seen is None else self.seen
         first = self.values[np.unravel_index(np.argmax(known), self.values.shape)]
         self.low, self.high = (
@@ -58,6 +77,17 @@ class Picture:
             raise ValueError(f"the value at {place.tolist()} is not finite; inpaint can fill it in")
         self.span = self.high - self.low or 1.0
 
+    def hide(self, where: ndarray) -> None:
+        """Leave these values out of the range, and mark them in the masks that are handed out."""
+        if where.any():
+            seen = ~where if self.seen is None else ~where & self.seen[..., : where.shape[2]]
+            self.seen = np.broadcast_to(seen, self.values.shape)
+            self._find_range()
+
+    def hide_wild(self) -> None:
+        wild = masks.wild(self.values, self.seen)
+        self.hide(wild.any(2, keepdims=True) if self.colour and self._known_together else wild)
+
     def _view(self, array: ndarray) -> ndarray:
         if self.signal:
             return array.reshape(1, len(array), -1)
@@ -67,11 +97,15 @@ class Picture:
     def _mask(self, seen: Any) -> ndarray:
         mask = np.asarray(seen.cpu() if isinstance(seen, Tensor) else seen)
         size = self.array.shape[: 1 if self.signal else 2]
+        if mask.shape != self.array.shape and mask.shape[:-1] == size and not self.signal:
+            mask = self._view(mask).mean(2)
         if mask.shape not in (size, self.array.shape):
             raise ValueError(
                 f"the mask has shape {mask.shape}, but the input has {size}: they must match"
             )
-        mask = self._view(mask != 0)
+        mask = masks.known(self._view(mask))
+        if (mask == mask[..., :1]).all():
+            mask = mask[..., :1]
         if not mask.any((0, 1)).all():
             raise ValueError(
                 "the mask hides everything: it must be True (white) where values are known"
@@ -85,43 +119,37 @@ class Picture:
             raise ValueError(f"patch={side} is too large: a patch may hold up to 1,024 values")
         return min(side, height), min(side, width)
 
-    def _scaled(self, values: ndarray, mix: bool) -> Tensor:
-        """Channels last in, channels first out."""
-        scaled = torch.from_numpy(
-            ((values.astype(np.float64) - self.low) / self.span).astype(np.float32)
-        )
-        return (scaled @ _OPPONENT.T if mix else scaled).movedim(-1, 0).contiguous()
+    def _scaled(self, values: ndarray, seen: ndarray | None) -> Tensor:
+        """Zero where hidden."""
+        filled = values if seen is None else np.where(seen, values, np.float64(self.low))
+        return torch.from_numpy((filled.astype(np.float64) - self.low) / self.span)
 
-    @property
-    def _mixes(self) -> bool:
-        """Channels can be mixed only where they are known together."""
-        return (
-            not self.signal
-            and self.values.shape[2] == 3
-            and (self.seen is None or not self.seen.strides[2])
-        )
-
-    def sample(self, patch: Shape, most: int) -> tuple[Tensor, Tensor | None]:
-        """Random patches, (channels, patches, values), and their mask."""
+    def corners(self, patch: Shape, most: int) -> Corners:
+        """The rows and columns of random patches, ``most`` in all channels together."""
         room = [n - p + 1 for n, p in zip(self.values.shape, patch, strict=False)]
         most = min(most // self.values.shape[2], math.prod(room))
-        where = np.unravel_index(
+        return np.unravel_index(
             np.random.default_rng(0).choice(math.prod(room), most, replace=False), room
         )
 
-        def take(array: ndarray) -> ndarray:
-            return (
-                sliding_window_view(array, patch, (0, 1))[where]
-                .reshape(most, array.shape[2], -1)
-                .swapaxes(1, 2)
-            )  # type: ignore[call-overload]
+    def cut(self, patch: Shape, corners: Corners) -> tuple[Tensor, Tensor | None]:
+        """Patches of the unmixed channels, (channels, patches, values), and their mask."""
 
-        mask = (
-            None
-            if self.seen is None
-            else torch.from_numpy(take(self.seen)).movedim(-1, 0).contiguous()
-        )
-        return self._scaled(take(self.values), self._mixes), mask
+        def take(array: ndarray) -> ndarray:
+            windows = sliding_window_view(array, patch, (0, 1))  # type: ignore[call-overload]
+            return windows[corners].reshape(len(corners[0]), array.shape[2], -1).swapaxes(0, 1)
+
+        seen = None if self.seen is None else take(self.seen)
+        return self._scaled(take(self.values), seen), _tensor(seen)
+
+    def sample(self, patch: Shape, most: int) -> tuple[Tensor, Tensor | None]:
+        """Random patches of the planes, (planes, patches, values), and their mask."""
+        return self._mixed(*self.cut(patch, self.corners(patch, most)))
+
+    def _mixed(self, channels: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A plane is known where the channel that weighs most in it is."""
+        planes = torch.tensordot(self.mixing, channels, 1).float()
+        return planes, None if seen is None else seen[self.mixing.abs().argmax(1)]
 
     def map_tiles(
         self,
@@ -130,8 +158,13 @@ class Picture:
         stage: str,
         progress: bool | None,
         multiple: int = 1,
+        keep: ndarray | None = None,
+        clip: bool = False,
     ) -> Any:
-        """A copy of the input in which ``restore(planes, mask)`` has replaced each tile."""
+        """A copy of the input in which ``restore(planes, mask)`` has replaced each tile.
+
+        Values stay as they are where ``keep`` is True. ``clip`` holds the others to the range.
+        """
         result = np.array(self.array, order="C")
         target, (height, width) = self._view(result), self.values.shape[:2]
         side = _TILE_SIDE**2 // 2 if self.signal else _TILE_SIDE
@@ -144,25 +177,24 @@ class Picture:
                 slice(s.start - o.start, s.stop - o.start)
                 for s, o in zip(inner, outer, strict=True)
             )
-            mask = (
-                None
-                if self.seen is None
-                else torch.from_numpy(self.seen[outer].copy()).movedim(-1, 0)
-            )
-            planes = restore(self._scaled(self.values[outer], self._mixes), mask).movedim(0, -1)[
-                crop
-            ]
-            values = (
-                planes @ _OPPONENT if self._mixes else planes
-            ).double().numpy() * self.span + self.low
-            if self.seen is not None:
-                values = np.where(
-                    self.seen[inner], self.values[inner], values.clip(self.low, self.high)
-                )
+            seen = None if self.seen is None else np.moveaxis(self.seen[outer], 2, 0)
+            channels = self._scaled(np.moveaxis(self.values[outer], 2, 0), seen)
+            planes, mask = self._mixed(channels, _tensor(seen))
+            # Adding the change keeps whatever of the channels the planes leave out.
+            change = restore(planes, mask).double() - planes
+            channels += torch.tensordot(self.unmixing, change, 1)
+            values = channels.movedim(0, -1)[crop].numpy() * self.span + self.low
+            if clip:
+                values = values.clip(self.low, self.high)
             if result.dtype.kind != "f":
                 values = values.round().clip(np.iinfo(result.dtype).min, np.iinfo(result.dtype).max)
-            target[inner] = values
+            changed = True if keep is None else ~keep[inner]
+            np.copyto(target[inner], values, casting="unsafe", where=changed)
         return result if self._tensor is None else torch.from_numpy(result).to(self._tensor.device)
+
+
+def _tensor(mask: ndarray | None) -> Tensor | None:
+    return None if mask is None else torch.from_numpy(mask.copy())
 
 
 def _spans(size: int, side: int, multiple: int) -> list[slice]:

@@ -1,11 +1,14 @@
-"""Denoising at sigma 25 and inpainting half the pixels: PSNR in dB beside the peers."""
+"""PSNR in dB: denoising at sigma 25 and inpainting beside the peers, then awkward inputs."""
 
 from __future__ import annotations
+
+import io
 
 import harness
 
 import bm3d
 import numpy as np
+from PIL import Image
 from skimage.restoration import inpaint_biharmonic
 
 import cdl_lightning as cdl
@@ -13,6 +16,26 @@ import cdl_lightning as cdl
 
 def psnr(estimate: np.ndarray, truth: np.ndarray) -> float:
     return float(10 * np.log10(255**2 / np.mean((estimate - truth) ** 2)))
+
+
+def through_jpeg(image: np.ndarray, quality: int) -> np.ndarray:
+    file = io.BytesIO()
+    Image.fromarray(image.round().clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=quality)
+    return np.asarray(Image.open(file))
+
+
+def awkward_cases(image: np.ndarray, noisy: np.ndarray) -> dict[str, float]:
+    """With sigma estimated. Only the picture's own pixels are scored."""
+    bar, wild = len(image) // 2, noisy.copy()
+    wild[len(image) // 3, image.shape[1] // 3] = 1e9
+    tame = wild == noisy
+    return {
+        "plain": psnr(cdl.denoise(noisy), image),
+        "grey as RGB": psnr(cdl.denoise(np.dstack([noisy] * 3)), image[..., None]),
+        "bars over half": psnr(cdl.denoise(np.pad(noisy, ((bar, bar), (0, 0))))[bar:-bar], image),
+        "one wild pixel": psnr(cdl.denoise(wild)[tame], image[tame]),
+        **{f"JPEG {q}": psnr(cdl.denoise(through_jpeg(noisy, q)), image) for q in (75, 30)},
+    }
 
 
 def main() -> None:
@@ -53,6 +76,14 @@ def main() -> None:
         ours, seconds = harness.timed(cdl.inpaint, image * seen, mask=seen)
         peer, peer_seconds = harness.timed(inpaint_biharmonic, image * seen, ~seen)
         table.add(name, psnr(ours, image), seconds, psnr(peer, image), peer_seconds)
+    table.add_mean()
+    cases = {
+        name: awkward_cases(image, image + 20 * rng.standard_normal(image.shape))
+        for name, image in images.items()
+    }
+    table = harness.Table("sigma 20, estimated", *next(iter(cases.values())), digits=2)
+    for name, figures in cases.items():
+        table.add(name, *figures.values())
     table.add_mean()
 
 

@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import Image, ImageCms
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -79,3 +79,31 @@ def test_inpaint_compress_and_their_errors(command):
         with pytest.raises(SystemExit, match=message):
             command(*arguments.split())
     assert before == {path: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize("subtype", ["ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM"])
+def test_compress_clips_loud_sound_and_prints_the_figure_of_the_file(command, subtype):
+    soundfile.write("in.wav", 0.98 * np.sign(np.sin(np.arange(3000) / 9)), 8000, subtype)
+    printed = command("compress", "in.wav", "--out=out.wav", "--dictionary=dct")
+    before, after = (soundfile.read(name)[0] for name in ("in.wav", "out.wav"))
+    psnr = 10 * np.log10(np.ptp(before) ** 2 / np.mean((before - after[: len(before)]) ** 2))
+    assert f"PSNR {psnr:.2f} dB" in printed and psnr > 15
+
+
+def test_a_grey_picture_stored_as_rgb_is_denoised_and_keeps_its_profile(command):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    grey = np.random.default_rng(0).normal(120, 10, (40, 40)).astype("u1")
+    Image.fromarray(grey).convert("RGB").save("in.png", icc_profile=profile)
+    command("denoise", "in.png", "--out=out.tif")
+    with Image.open("out.tif") as result:
+        assert result.info["icc_profile"] == profile and np.asarray(result).std() < 2
+    with pytest.raises(SystemExit, match=r"out\.bmp could not keep.*profile"):
+        command("denoise", "in.png", "--out=out.bmp")
+
+
+def test_what_cannot_be_written_back_is_refused(command):
+    Image.new("CMYK", (20, 20)).save("print.jpg")
+    soundfile.write("phone.wav", np.zeros(1000), 8000, "G721_32")
+    for name, message in {"print.jpg": "print.jpg is in CMYK", "phone.wav": "G721_32"}.items():
+        with pytest.raises(SystemExit, match=message):
+            command("denoise", name)

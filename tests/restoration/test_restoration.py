@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import fft
 from sklearn.datasets import load_sample_image
 
 import cdl_lightning as cdl
 from cdl_lightning.restoration import picture
-from cdl_lightning.restoration.denoising import estimate_noise
+from cdl_lightning.restoration.noise import estimate_noise
 
 PHOTO = load_sample_image("flower.jpg")[150:219, 200:283].astype(float)
 TIME = np.arange(5003)
@@ -74,6 +75,28 @@ def test_inpainting_keeps_what_is_known_and_ignores_the_filler(kind):
     )
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("kind", ["grey", "colour"])
+def test_a_mask_may_have_been_through_jpeg(kind, mode):
+    seen = np.ones(PHOTO.shape[:2], bool)
+    seen[21:30, 13:50] = False
+    Image.fromarray(seen).convert(mode).save("mask.jpg")
+    marks, holed = np.asarray(Image.open("mask.jpg")), (CLEAN[kind].T * seen.T).T
+    assert marks[~seen].any()
+    np.testing.assert_array_equal(*(cdl.inpaint(holed, m, dictionary="dct") for m in (marks, seen)))
+
+
+def test_a_wild_pixel_spoils_neither_inpainting_nor_compression():
+    clean, wild = CLEAN["grey"], CLEAN["grey"].copy()
+    seen = np.random.default_rng(0).random(clean.shape) < 0.5
+    wild[3, 4], seen[3, 4] = 1e9, True
+    plain, result = (cdl.inpaint(image, seen, dictionary="dct") for image in (clean, wild))
+    assert result[3, 4] == 1e9
+    assert rms(result[~seen], clean[~seen]) < 1.03 * rms(plain[~seen], clean[~seen])
+    plain, result = (cdl.compress(image, 4).image for image in (clean, wild))
+    assert rms(result[8:], clean[8:]) < 1.05 * rms(plain[8:], clean[8:])
+
+
 def test_a_hole_wider_than_a_patch_is_filled():
     ramp, seen = np.add.outer(np.arange(60.0), np.arange(60.0)), np.ones((60, 60), bool)
     seen[15:45, 15:45] = False
@@ -119,6 +142,7 @@ def test_saved_dictionaries_and_tensors():
         (lambda: cdl.inpaint(PHOTO, np.zeros((69, 83))), "hides everything"),
         (lambda: cdl.denoise(np.array([[1, np.nan]]), 1), r"\[0, 1\] is not finite"),
         (lambda: cdl.denoise(PHOTO.transpose(2, 0, 1), 1), "channels"),
+        (lambda: cdl.denoise(np.ones((2, 2000)), signal=True), r"\(2, 2000\).*transpose"),
         (lambda: cdl.denoise(PHOTO, -1), "sigma"),
         (lambda: cdl.denoise(PHOTO, 1, dictionary="wave"), "neither a model file nor a basis"),
         (lambda: cdl.compress(PHOTO, 65), "sparsity=65"),

@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from cdl_lightning.data.readers.layout import Block, Layout, check_size, natural_order
+from cdl_lightning.data.readers.pictures import read_picture
 from cdl_lightning.data.schema import Schema
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm", ".gif", ".webp"}
 # Larger images are scaled down to this side, unless the user gives a shape.
 LONGEST_SIDE = 64
 _BLOCK_IMAGES = 256
+# The weights of Pillow's conversion to grey (ITU-R 601).
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 def stream_images(path: Path, layout: Layout, whole: bool = False) -> Iterator[Block]:
@@ -48,40 +50,37 @@ def read_images(path: Path, layout: Layout) -> Block:
     return Block(rows, blocks[0].schema, labels if any(labels) else None, ids)
 
 
-@contextmanager
-def opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"{file} cannot be read as an image ({error}); replace or remove it"
-        ) from error
-
-
 def _common_shape(files: list[Path]) -> tuple[int, ...]:
-    sizes, colour = Counter[tuple[int, int]](), False
-    for file in files:
-        with opened(file) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-            sizes[image.size if turned else image.size[::-1]] += 1
-            colour |= Image.getmodebase(image.mode) != "L"
-    size = sizes.most_common(1)[0][0]
+    shapes = [np.atleast_3d(read_picture(file).values).shape for file in files]
+    size = Counter(shape[:2] for shape in shapes).most_common(1)[0][0]
+    colour = any(shape[2] > 2 for shape in shapes)
     shrink = min(1, LONGEST_SIDE / max(size))
     return (*(max(1, round(side * shrink)) for side in size), *[3] * colour)
 
 
 def _pixels(file: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """One row, from 0 to 255 whatever the bit depth."""
-    with opened(file) as original:
-        image = ImageOps.exif_transpose(original)
-        if image.mode.startswith("I"):
-            image = Image.fromarray(np.asarray(image, np.float32) / 257)
-        elif image.mode != "F":
-            if image.has_transparency_data:  # A drawing may be all alpha: lay it on white.
-                image = Image.alpha_composite(
-                    Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-                )
-            image = image.convert("RGB" if shape[2:] == (3,) else "L")
-        pixels = np.atleast_3d(np.asarray(image.resize((shape[1], shape[0])), np.float32))
+    """One row, from 0 to 255 at 8 and 16 bits. It is laid on white: a drawing may be all alpha."""
+    values = read_picture(file).values
+    opaque = _opaque_bytes if values.dtype == np.uint8 else _opaque_floats
+    parts = [part.resize((shape[1], shape[0])) for part in opaque(values, shape[2:] == (3,))]
+    pixels = np.dstack([np.asarray(part, np.float32) for part in parts])
     return np.broadcast_to(pixels, (*shape[:2], math.prod(shape[2:]))).ravel()
+
+
+def _opaque_bytes(values: np.ndarray, colour: bool) -> list[Image.Image]:
+    image = Image.fromarray(values)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return [image.convert("RGB" if colour else "L")]
+
+
+def _opaque_floats(values: np.ndarray, colour: bool) -> list[Image.Image]:
+    """A picture for each channel, as Pillow has floats only in grey."""
+    pixels = np.atleast_3d(values).astype(np.float32)
+    if values.dtype.kind != "f" and values.itemsize > 1:
+        pixels /= 257
+    if pixels.shape[2] in (2, 4):
+        pixels = 255 - (255 - pixels[..., :-1]) * pixels[..., -1:] / 255
+    if pixels.shape[2] == 3 and not colour:
+        pixels = pixels @ _LUMA
+    return [Image.fromarray(channel) for channel in np.moveaxis(pixels, 2, 0)]
