@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cdl_lightning.base.files import output_file
 from cdl_lightning.data.readers.media import Media, check_target, read_media, write_media
 from cdl_lightning.data.readers.sounds import SoundFile
 from cdl_lightning.restoration import compression, denoising, inpainting, masks, noise
 
 
 def denoise(options: Namespace) -> None:
-    media, out, settings = _prepare(options, "denoised")
+    _restore(options, "denoised", _denoise)
+
+
+def inpaint(options: Namespace) -> None:
+    _restore(options, "inpainted", _inpaint)
+
+
+def compress(options: Namespace) -> None:
+    _restore(options, "compressed", _compress)
+
+
+def _denoise(options: Namespace, media: Media, out: Path, settings: dict[str, Any]) -> None:
     if options.sigma is None:
         sigma = noise.estimate_noise(media.values, settings["signal"])
         print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
     _finish(media, denoising.denoise(media.values, options.sigma, **settings), out)
 
 
-def inpaint(options: Namespace) -> None:
-    media, out, settings = _prepare(options, "inpainted")
+def _inpaint(options: Namespace, media: Media, out: Path, settings: dict[str, Any]) -> None:
     marks = read_media(options.mask).values
     if marks.ndim == 3 and options.mask.suffix.lower() != ".npy":
         marks = marks[..., :3].mean(2) if marks.shape[2] > 2 else marks[..., 0]
@@ -40,8 +52,7 @@ def inpaint(options: Namespace) -> None:
     _finish(media, inpainting.inpaint(media.values, seen, **settings), out)
 
 
-def compress(options: Namespace) -> None:
-    media, out, settings = _prepare(options, "compressed")
+def _compress(options: Namespace, media: Media, out: Path, settings: dict[str, Any]) -> None:
     original = media.values
     result = compression.compress(original, options.sparsity, **settings)
     _finish(media, result.image, out)
@@ -51,15 +62,13 @@ def compress(options: Namespace) -> None:
     print(f"Kept {result.share:.1%} of the coefficients: PSNR {psnr:.2f} dB")
 
 
-def _prepare(options: Namespace, outcome: str) -> tuple[Media, Path, dict[str, Any]]:
+def _restore(options: Namespace, outcome: str, job: Callable[..., None]) -> None:
     source = options.input
     media, out = read_media(source), options.out or source.with_stem(f"{source.stem}-{outcome}")
-    if out.exists() and not options.overwrite:
-        what = "is the input file" if out.samefile(source) else "exists"
-        raise ValueError(f"{out} {what}; choose another --out, or add --overwrite")
-    check_target(media, source, out)
-    settings = {"dictionary": options.dictionary, "patch": options.patch}
-    return media, out, settings | {"signal": isinstance(media, SoundFile), "progress": True}
+    settings = {"dictionary": options.dictionary, "patch": options.patch, "progress": True}
+    with output_file(out, options.overwrite, source):
+        check_target(media, source, out)
+        job(options, media, out, settings | {"signal": isinstance(media, SoundFile)})
 
 
 def _finish(media: Media, values: np.ndarray, out: Path) -> None:

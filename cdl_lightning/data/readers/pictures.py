@@ -177,6 +177,6 @@ def _imagecodecs() -> ModuleType:
         import imagecodecs
     except ImportError as error:
         raise ValueError(
-            "a picture of this depth needs imagecodecs: pip install 'cdl-lightning[images]'"
+            "a picture of this depth needs imagecodecs: pip install imagecodecs"
         ) from error
     return imagecodecs
