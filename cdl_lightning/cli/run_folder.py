@@ -25,6 +25,8 @@ class RunFolder:
     out: Path
     work: Path
     """Where the run writes: ``out``, or if that holds files to replace, a folder inside it."""
+    is_new: bool = False
+    """Whether all of a run's files in ``work`` are this command's."""
 
     @staticmethod
     def name(out: str | None, checkpoint: str | None, data: str) -> Path:
@@ -47,7 +49,7 @@ class RunFolder:
             return cls(out, beside)
         has_model, taken = (out / MODEL_FILE).exists(), [n for n in _FILES if (out / n).exists()]
         if not taken or (resumed == out.resolve() and not has_model):
-            return cls(out, out)
+            return cls(out, out, not taken and not (out / LOGS).exists())
         if not overwrite:
             going_on = not has_model and cls(out, out).resume_command
             raise ValueError(
@@ -55,7 +57,7 @@ class RunFolder:
                 f"another --out, or add --overwrite{f'. To go on: {going_on}' * bool(going_on)}"
             )
         shutil.rmtree(beside, ignore_errors=True)
-        return cls(out, beside)
+        return cls(out, beside, is_new=True)
 
     @property
     def resume_command(self) -> str | None:
@@ -65,9 +67,11 @@ class RunFolder:
 
     def discard(self) -> None:
         """Remove the traces of a run that left nothing to go on from."""
-        if self.work != self.out:
-            shutil.rmtree(self.work, ignore_errors=True)
-        (self.work / CONFIG_FILE).unlink(missing_ok=True)
+        if self.is_new:
+            (self.work / CONFIG_FILE).unlink(missing_ok=True)
+            shutil.rmtree(
+                self.work / LOGS if self.work == self.out else self.work, ignore_errors=True
+            )
 
     def publish(self) -> None:
         """Replace the old run. If this is cut short, the new one can still be resumed."""

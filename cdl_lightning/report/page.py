@@ -111,8 +111,7 @@ def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[
     text += ", class by class." if model.task == "classify" else "."
     if not model.preprocessor.keeps_columns:
         text += " They are not made of pixels, so each is pictured by the images closest to it."
-    if not isinstance(model.head, PrototypeClassifier):
-        yield "Atoms", text, figures.atoms_figure(model, x)
+    yield "Atoms", text, figures.atoms_figure(model, x)
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
     if "score_counts" in held_out:

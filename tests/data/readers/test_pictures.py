@@ -162,5 +162,5 @@ def test_only_deep_colour_needs_imagecodecs(monkeypatch):
     for path in (Path("grey.png"), Path("grey.tif")):
         write_picture(PictureFile(values := random((4, 6), "u2")), path)
         np.testing.assert_array_equal(read_picture(path).values, values)
-    with pytest.raises(ValueError, match=r"colour.png.*cdl-lightning\[images\]"):
+    with pytest.raises(ValueError, match=r"colour.png.*pip install imagecodecs"):
         read_picture(Path("colour.png"))
