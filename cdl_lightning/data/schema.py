@@ -26,6 +26,10 @@ class Column:
     """A vector's length."""
     reason: str = ""
     """Why it is left out."""
+    order: str = ""
+    """Either "dmy" or "mdy", if a date was written with the year last."""
+    first: int = 0
+    """The number that an svmlight file gives to a vector's first entry."""
 
     @property
     def features(self) -> tuple[str, ...]:

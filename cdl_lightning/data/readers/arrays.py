@@ -1,21 +1,21 @@
-"""NumPy and MATLAB files. Nothing is unpickled."""
+"""NumPy files, and the choice among a file's named arrays. Nothing is unpickled."""
 
 from __future__ import annotations
 
 import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from cdl_lightning.data.readers.layout import Block, Layout, check_size, natural_order
+from cdl_lightning.data.readers.lazy import SparseRows, StackRows, is_sparse
 from cdl_lightning.data.readers.names import Names
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Schema
 
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
@@ -25,31 +25,19 @@ def as_rows(array: Any, source: object = "x") -> Block:
     """An array of samples as rows. Samples with two or three axes are images."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{source} must hold real numbers, not {array.dtype}")
-    if array.ndim < 2 or not array.size:
+    if array.ndim < 2 or 0 in array.shape:
         raise ValueError(
             f"{source} must have shape (rows, features) and some rows, got {array.shape}"
         )
     check_size(str(source), 0, math.prod(array.shape[1:]))
     image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4))
     shape = tuple(array.shape[1:])
-    return Block(array.reshape(len(array), -1), Schema(shape, image_shape=shape if image else None))
-
-
-def from_memory(x: Any, layout: Layout | None = None) -> Block:
-    """An array, a tensor or a data frame. ``layout.schema`` is a model's, if the rows are new."""
-    if layout and layout.columns and isinstance(next(iter(getattr(x, "columns", [])), None), str):
-        if missing := [name for name in layout.columns if name not in x.columns]:
-            raise ValueError(f"the model needs the columns {missing}")
-        x = x[list(layout.columns)]
-    if torch.is_tensor(x):
-        x = x.detach().cpu()
-        return as_rows((x.float() if x.dtype == torch.bfloat16 else x).numpy())
-    names = tuple(getattr(x, "columns", ()))
-    block = as_rows(x.to_numpy(float, na_value=np.nan) if names else np.asarray(x))
-    named = names and all(isinstance(name, str) for name in names)
-    return replace(
-        block, schema=replace(block.schema, table=tuple(map(Column, names)) if named else None)
-    )
+    schema = Schema(shape, image_shape=shape if image else None)
+    if is_sparse(array):
+        return Block(SparseRows(array), schema)
+    if isinstance(array, np.memmap) and array.ndim > 2 and not array.flags.c_contiguous:
+        return Block(StackRows(array), schema)
+    return Block(array.reshape(len(array), -1), schema)
 
 
 class Shards:
@@ -96,17 +84,21 @@ def map_npy(path: Path) -> ndarray:
         ) from error
 
 
+def _label_file(path: Path, layout: Layout) -> tuple[Path | None, ndarray | None]:
+    if layout.label is None:
+        return None, None
+    beside = (path if path.is_dir() else path.parent) / layout.label
+    file = beside if beside.is_file() else Path(layout.label)
+    if not file.is_file():
+        raise ValueError(
+            f"with the rows in {path}, --data.label is an .npy file; {file} is not there"
+        )
+    return file, np.array(map_npy(file))
+
+
 def read_npy(path: Path, layout: Layout) -> Block:
     """One .npy file, or a folder of them. ``layout.label`` names an .npy file of labels."""
-    labels, label_file = None, None
-    if layout.label is not None:
-        beside = (path if path.is_dir() else path.parent) / layout.label
-        label_file = beside if beside.is_file() else Path(layout.label)
-        if not label_file.is_file():
-            raise ValueError(
-                f"with .npy rows, --data.label is an .npy file; {label_file} is not there"
-            )
-        labels = np.array(map_npy(label_file))
+    label_file, labels = _label_file(path, layout)
     if not path.is_dir():
         return _pair(path, map_npy(path), labels, layout, in_columns=False)
     others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
@@ -117,6 +109,10 @@ def read_npy(path: Path, layout: Layout) -> Block:
 
 def read_npz(path: Path, layout: Layout) -> Block:
     with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+        if {"format", "shape", "data"} <= set(file.files):
+            from scipy import sparse
+
+            return _pair(path, sparse.load_npz(path), _label_file(path, layout)[1], layout, False)
         shapes = {}
         for key in file.files:  # Headers first, so that an oversized array is never unpacked.
             with archive.open(f"{key}.npy") as member:
@@ -136,32 +132,15 @@ def read_npz(path: Path, layout: Layout) -> Block:
                     f"{path}: {key!r} must be numbers or text, not Python objects"
                 ) from error
 
-        return _choose(path, shapes, fetch, layout)
+        return choose(path, shapes, fetch, layout)
 
 
-def read_mat(path: Path, layout: Layout) -> Block:
-    from scipy import io, sparse
-
-    try:
-        if io.matlab.matfile_version(str(path))[0] == 2:
-            raise ValueError("it is in the HDF5 format, -v7.3")
-        shapes = {name: shape for name, shape, _ in io.whosmat(path)}
-    except (io.matlab.MatReadError, ValueError, IndexError) as error:
-        raise ValueError(f"{path} cannot be read ({error}); in MATLAB, save it with -v7") from error
-
-    def fetch(key: str) -> ndarray:
-        array = io.loadmat(path, variable_names=[key])[key]
-        if array.dtype == object:  # A cell array of labels.
-            return np.array(["".join(map(str, np.ravel(cell))) for cell in array.ravel()])
-        array = array.toarray() if sparse.issparse(array) else array
-        return np.char.strip(array) if array.dtype.kind == "U" else array
-
-    data = _choose(path, shapes, fetch, layout)
-    return replace(data, schema=replace(data.schema, column_major=not data.schema.image_shape))
-
-
-def _choose(
-    path: Path, shapes: dict[str, tuple[int, ...]], fetch: Callable[[str], ndarray], layout: Layout
+def choose(
+    path: Path,
+    shapes: dict[str, tuple[int, ...]],
+    fetch: Callable[[str], ndarray],
+    layout: Layout,
+    sparse: Collection[str] = (),
 ) -> Block:
     """The features and labels among a file's named arrays."""
     names = Names(path, list(shapes), "array")
@@ -170,7 +149,7 @@ def _choose(
         return next((names.names[i] for key in keys if (i := names.get(key)) is not None), None)
 
     def load(key: str) -> ndarray:
-        check_size(path, math.prod(shapes[key]), 1)
+        check_size(path, math.prod(shapes[key]) * (key not in sparse), 1)
         return fetch(key)
 
     matrices = [key for key, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
@@ -186,13 +165,18 @@ def _choose(
         key = names.names[names.require(layout.key, "--data.key")]
     elif layout.n_features is None or not matrices:
         key = usual(_FEATURE_KEYS) or key
+    elif key is None:
+        key = usual([k for k in _FEATURE_KEYS if k.lower() in map(str.lower, matrices)])
     if key is None:
         raise ValueError(f"{path} holds {list(shapes)}: name the features with --data.key")
     label = usual([key.lower().replace("x", "y", 1)] * (key[0] in "xX") + list(_LABEL_KEYS))
     if layout.label is not None:
         label = names.names[names.require(layout.label, "--data.label")]
     labels = None if label in (None, key) or layout.n_features else load(str(label))
-    return _pair(path, load(key), labels, layout, in_columns=key.lower() == "featuremat")
+    block = _pair(path, load(key), labels, layout, in_columns=key.lower() == "featuremat")
+    if layout.key is None and layout.n_features and len(matrices) > 1:
+        return replace(block, notes=(f"Read {key!r} from {path}; --key names another array.",))
+    return block
 
 
 def _pair(
@@ -206,12 +190,15 @@ def _pair(
             in_columns = x.shape[-1] in labels.shape
         elif layout.n_features is not None:
             in_columns = math.prod(x.shape[:-1]) == layout.n_features
-    data = as_rows(np.moveaxis(x, -1, 0) if in_columns else x, path)
+    if in_columns:
+        x = x.T if is_sparse(x) else np.moveaxis(x, -1, 0)
+    data = as_rows(x, path)
     labels = None if labels is None else _label_vector(path, labels, len(data.rows))
     return replace(data, labels=labels)
 
 
 def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:
+    labels = SparseRows(labels)[:] if is_sparse(labels) else labels
     if labels.size == n_rows:
         vector = labels.ravel()
         whole = vector.dtype.kind == "f" and bool((vector % 1 == 0).all())

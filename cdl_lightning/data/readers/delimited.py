@@ -1,206 +1,177 @@
-"""CSV and its relatives: finding the separator and the header, and reading blocks of rows."""
+"""CSV and its relatives. We find the dialect and the header, and pyarrow parses the rows."""
 
 from __future__ import annotations
 
-import bz2
-import codecs
 import csv
-import gzip
-import io
-import lzma
 import re
-import zipfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import islice
 
+import numpy as np
 import pyarrow as pa
-from bs4 import UnicodeDammit
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
-from cdl_lightning.data.readers.layout import MAX_CELLS, Layout, check_size
-from cdl_lightning.data.readers.names import fold
-from cdl_lightning.data.readers.numbers import MISSING, NumberReader, looks_numeric
+from cdl_lightning.data.columns.cells import as_text, flags, holds
+from cdl_lightning.data.columns.numbers import looks_numeric
+from cdl_lightning.data.readers.headers import HEAD_ROWS, Record, find_header, usual_width
+from cdl_lightning.data.readers.layout import Layout
+from cdl_lightning.data.readers.source import Batch, Source, numbered
+from cdl_lightning.data.readers.text import MAX_LINE, TextFile
 
-MAX_LINE = 2**24
-_HEAD_CHARACTERS, _HEAD_ROWS = 2**18, 100
-_BLOCK_CELLS = 2**18
-
-
-def _only_member(path: Path) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if not m.is_dir() and "__MACOSX" not in m.filename]
-        if len(members) != 1:
-            raise ValueError(f"{path} holds {len(members)} files; unpack it and give one")
-        return archive.open(members[0])
+_BLOCK_CELLS = 2**20
 
 
-OPENERS: dict[str, Any] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _only_member,
-}
+class DelimitedTable(Source):
+    def __init__(self, file: TextFile, layout: Layout) -> None:
+        self.file, self.title, self.notes = file, str(file.path), file.notes
+        vectors = None if layout.header else _word_vectors(file.head)
+        self.quoted = vectors is None
+        if vectors:
+            names, self.separator, self.index = None, " ", [0]
+            self.first_line, width = vectors
+        else:
+            self.separator = max(",;\t| ", key=lambda mark: _plausibility(file.head, mark))
+            rows = list(islice(_records(file.head, self.separator), HEAD_ROWS))
+            names, self.first_line = find_header(self.title, rows, layout)
+            width = usual_width([cells for _, cells in rows])
+            if names and self._has_row_names(len(names), rows):
+                names.insert(0, "")
+        self.names, self.headerless = names or numbered(width), names is None
+        self.usual_decimal = None if self.separator == ";" else "."
 
-
-class DelimitedTable:
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path = path
-        with self._open() as file:
-            sample = file.read(2**20) + file.readline(MAX_LINE)
-        sample += bytes(-len(sample) % 4)  # In UTF-16 a line ends half a character later.
-        found = UnicodeDammit(sample, user_encodings=["utf-8", "windows-1252"]).original_encoding
-        self.encoding = layout.encoding or found or "utf-8"
-        try:
-            codecs.lookup(self.encoding)
-        except LookupError as error:
-            raise ValueError(f"{path}: {error}; try utf-8, cp1252 or utf-16") from error
-        head = self._head()
-        self.separator = max(",;\t| ", key=lambda separator: _plausibility(head, separator))
-        rows = list(islice(_records(head, self.separator), _HEAD_ROWS))
-        if not rows:
-            raise ValueError(f"{path} has no rows")
-        self.names, self.first_line = self._find_header(rows, layout)
-        check_size(path, 0, len(self.names) - 2)
-        self.numbers = NumberReader(layout.decimal, usual=None if self.separator == ";" else ".")
-
-    def check_size(self) -> None:
-        """No number needs 32 bytes, so a larger file is refused before it is read."""
-        if self.path.stat().st_size > 32 * MAX_CELLS:
-            check_size(self.path, MAX_CELLS + 1, 1)
-
-    def blocks(self, features: Sequence[int], texts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-        """For each block: its numbers, its columns of text, and a name for each row's place."""
-        records = (
-            r for r in _records(self._lines(), self.separator, self.path) if r[0] >= self.first_line
-        )
-        width = len(self.names)
-        while block := list(islice(records, max(1, _BLOCK_CELLS // width))):
+    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        done = yield from self._regular(columns)
+        if done is None:
+            return
+        records, width = islice(self._rows(), done, None), len(self.names)
+        while block := list(islice(records, max(1, _BLOCK_CELLS // 4 // width))):
             for line, cells in block:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise ValueError(
-                        f"{self.path}, line {line}: {len(cells)} cells where the header has "
+                        f"{self.title}, line {line}: {len(cells)} cells where the header has "
                         f"{width}; mend or remove it, and quote cells holding {self.separator!r}"
                     )
-            places = [f"line {line}" for line, _ in block]
-            flat = pa.array([cells[c] for _, cells in block for c in features], pa.string())
+            yield [pa.chunked_array([[row[c] for _, row in block]], pa.string()) for c in columns]
 
-            def where(cell: int, places: list[str] = places) -> str:
-                row, column = divmod(cell, len(features))
-                return f"{self.path}, {places[row]}, column {self.names[features[column]]!r}"
+    def place(self, row: int) -> str:
+        return f"line {next(islice(self._rows(), row, None))[0]}"
 
-            values = self.numbers(flat, where).reshape(len(block), len(features))
-            yield values, [[cells[c].strip() for _, cells in block] for c in texts], places
+    def _regular(self, columns: Sequence[int]) -> Generator[Batch, None, int | None]:
+        """As far as pyarrow can go. If that is not the end, returns the number of rows read.
 
-    def _open(self) -> IO[bytes]:
-        opener = OPENERS.get(self.path.suffix.lower())
-        return opener(self.path) if opener else self.path.open("rb")
+        It stops at rows of uneven length, spaces that align, and cells of several lines.
+        """
+        if self.separator == " " and self.quoted:
+            return 0
+        done, size = 0, max(8 * _BLOCK_CELLS, min(2**26, 8 * len(self.names) ** 2))
+        with self.file.open() as file:
+            for _ in range(self.first_line - 1):
+                file.readline()
+            while text := file.read(size):
+                if (table := self._parse(text + file.readline(MAX_LINE))) is None:
+                    return done
+                done += len(table)
+                yield [table.column(c) for c in columns]
+        return None
 
-    def _lines(self) -> Iterator[str]:
-        with io.TextIOWrapper(self._open(), self.encoding, newline="") as file:
-            try:
-                while line := file.readline(MAX_LINE):
-                    if len(line) == MAX_LINE or "\0" in line:
-                        raise ValueError(
-                            f"{self.path} is no text table (it is binary, or a line is over "
-                            f"{MAX_LINE:,} characters); save it as CSV or Parquet"
-                        )
-                    yield line.removeprefix("\ufeff")
-            except UnicodeError as error:
-                raise ValueError(
-                    f"{self.path} is not all {self.encoding} text; save it as UTF-8, or name "
-                    "its encoding with --data.encoding"
-                ) from error
+    def _parse(self, text: str) -> pa.Table | None:
+        quotes = self.quoted and '"' in text
+        if "\0" in text or (quotes and f'{self.separator} "' in text):
+            return None
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(text.encode()),
+                arrow_csv.ReadOptions(
+                    autogenerate_column_names=True, block_size=max(2**20, len(text) // 4)
+                ),
+                arrow_csv.ParseOptions(self.separator, quote_char='"' if quotes else False),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types={f"f{c}": pa.string() for c in range(len(self.names))},
+                    null_values=[""],
+                    strings_can_be_null=True,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        width, columns = len(self.names), table.columns
+        if len(columns) < width or any(c.null_count < len(c) for c in columns[width:]):
+            return None
+        if quotes and any(holds(cells, b"\n", b"\r") for cells in columns[:width]):
+            return None
+        blank = np.ones(len(table), bool)
+        for cells in columns[:width]:
+            blank &= flags(pc.equal(as_text(cells), ""))
+            if not blank.any():
+                return table
+        return table.filter(~blank)
 
-    def _head(self) -> list[str]:
-        head, size = [], 0
-        for line in self._lines():
-            head.append(line)
-            size += len(line)
-            if size > _HEAD_CHARACTERS and len(head) >= 12:
-                break
-        return head
+    def _rows(self) -> Iterator[Record]:
+        records = _records(self.file.lines(), self.separator, self.quoted, self.title)
+        return (record for record in records if record[0] >= self.first_line)
 
-    def _find_header(
-        self, rows: list[tuple[int, list[str]]], layout: Layout
-    ) -> tuple[list[str], int]:
-        """The column names, and the line on which the data start. Titles above are passed over."""
-        width = _usual_width([cells for _, cells in rows])
-        wanted = {fold(n) for n in (layout.label, layout.id, *(layout.columns or ())) if n}
-        full = [i for i, (_, cells) in enumerate(rows) if 2 * sum(map(bool, cells)) > width]
-        start = full[0] if full else 0
-        matches = [len(wanted & set(map(fold, cells))) for _, cells in rows]
-        named = [i for i in full if 2 * matches[i] >= len(wanted) > 0]
-        if named:
-            start = max(named, key=matches.__getitem__)
-        line, cells = rows[start]
-        below = [cells for _, cells in rows[start + 1 :]]
-        header = layout.header
-        if header is None:
-            header = bool(named) or _is_header(cells, below)
-            if not header and start > 0 and not rows[start - 1][1][0].startswith("#"):
-                raise ValueError(
-                    f"{self.path}, line {rows[start - 1][0]}: this may be a title, or a header or "
-                    f"row with fewer cells than the {width} below it; remove or complete the line"
-                )
-        if not header:
-            return [f"column_{i + 1}" for i in range(width)], line if layout.header is None else 1
-        names = [name.strip() for name in cells]
-        if names[0] == "#" and len(names) == width + 1:  # As numpy.savetxt writes a header.
-            del names[0]
-        while len(names) > 1 and not names[-1] and not any(any(r[len(names) - 1 :]) for r in below):
-            names.pop()
-        return names, line + 1
+    def _has_row_names(self, n_names: int, rows: list[Record]) -> bool:
+        """R's write.table gives them no place in the header."""
+        below = [cells for line, cells in rows if line >= self.first_line]
+        longer = all(len(cells) == n_names + 1 for cells in below) and any(c[-1] for c in below)
+        like_r = self.separator in " \t" or self.file.head[self.first_line - 2].startswith('"')
+        return longer and like_r and len({cells[0] for cells in below}) == len(below)
 
 
 def _records(
-    lines: Any, separator: str, path: Path | None = None
-) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells of the rows that are not blank. Without ``path``, a lenient trial."""
-    if separator == " ":
-        lines = (line.strip() for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    lines: Iterable[str], separator: str, quoted: bool = True, title: str | None = None
+) -> Iterator[Record]:
+    """Line numbers and cells of the rows that are not blank. Without ``title``, a lenient trial."""
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for line in lines:
+            taken.append(line.strip(" \t\r\n") if separator == " " else line)
+            yield taken[-1]
+
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, quoting=quoting)
     try:
-        yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+        for cells in reader:
+            if title and len(taken) > 1:
+                list(csv.reader(taken, reader.dialect, strict=True))
+                if len(cells) > 2 and all(t.count(separator) == len(cells) - 1 for t in taken):
+                    raise csv.Error("one cell holds the rows below it")
+            if any(map(str.strip, cells)):
+                yield reader.line_num, cells
+            taken.clear()
     except csv.Error as error:
-        if path:
-            raise ValueError(
-                f"{path}, line {reader.line_num}: {error}; is a quote left open?"
-            ) from error
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    """The number of cells in most rows, where a wider row counts for more."""
-    counts = Counter(map(len, rows))
-    return max(counts, key=lambda width: counts[width] * width)
+        if title:
+            line = reader.line_num - len(taken) + 1
+            raise ValueError(f"{title}, line {line}: a quote is left open ({error})") from error
 
 
 def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
-    """The right separator cuts rows of one width into cells that are mostly numbers."""
-    rows = [cells for _, cells in islice(_records(head, separator), _HEAD_ROWS)]
-    width = _usual_width(rows) if rows else 0
+    """The right separator cuts rows of one width into cells, many of which are numbers."""
+    rows = [cells for _, cells in islice(_records(head, separator), HEAD_ROWS)]
+    width = usual_width(rows) if rows else 0
     cells = [cell for row in rows if len(row) == width for cell in row[:200]]
-    # Text holding another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
-    wrong = sum(";" in cell or "\t" in cell for cell in cells if cell[:1].isdigit())
-    numeric = sum(map(looks_numeric, cells))
-    return (numeric - wrong) / max(len(cells), 1) * sum(len(row) == width for row in rows), width
+    # A number beside another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
+    other = r"[,;\t|]" if separator == " " else r"^\d.*[;\t]|[;\t]-?\d+$"
+    merit = sum(looks_numeric(cell) or -bool(re.search(other, cell)) for cell in cells)
+    share = merit / max(len(cells), 1) + 0.5 * (width > 1 and separator != " ")
+    return share * sum(len(row) == width for row in rows), width if share > 0 else 0
 
 
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    """Text above a column of numbers; or rising numbers, such as 0, 1, 2 or wavelengths."""
-    words = [
-        i for i, c in enumerate(cells) if not looks_numeric(c) and c.strip().lower() not in MISSING
-    ]
-    if words:
-        numeric_below = (looks_numeric(row[i]) for i in words for row in below if i < len(row))
-        return not any(map(looks_numeric, cells)) or any(numeric_below)
-    given = [cell.strip() for cell in cells if cell.strip()]
-    if len(given) > 2 and given == [str(i) for i in range(len(given))]:
-        return True
-    return len(given) >= 10 and _rises(cells) and not any(map(_rises, below[:10]))
-
-
-def _rises(cells: list[str]) -> bool:
-    text = [cell.replace(",", ".") for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)]
-    return len(text) >= len(cells) - 1 and all(float(a) < float(b) for a, b in pairwise(text))
+def _word_vectors(head: list[str]) -> tuple[int, int] | None:
+    """If each line is a token and its numbers: the first such line, and its number of cells."""
+    rows = [line.rstrip(" \r\n").split(" ") for line in head[:HEAD_ROWS] if line.strip()]
+    if len(rows) < 2 or len(rows[-1]) < 3:
+        return None
+    counted = rows[0][1:] == [str(len(rows[-1]) - 1)] and rows[0][0].isdigit()
+    rows = rows[counted:]
+    tokens = [row[0] for row in rows]
+    number = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.I).fullmatch
+    if not all(len(row) == len(rows[0]) and all(map(number, row[1:200])) for row in rows):
+        return None
+    words = sum(
+        not looks_numeric(token) and not re.search(r'\d[,;\t]|^".+"$', token) for token in tokens
+    )
+    different = len(set(tokens)) == len(tokens) and 2 * words > len(tokens)
+    return (1 + counted, len(rows[0])) if counted or different else None

@@ -41,6 +41,12 @@ class Layout:
         return self.schema and self.schema.columns
 
     @property
+    def needed(self) -> list[str]:
+        """The names of the table's columns that the model uses."""
+        table = (self.schema and self.schema.table) or ()
+        return [column.name for column in table if column.kind != "left out"]
+
+    @property
     def known_id(self) -> str | None:
         return self.schema and self.schema.id_column
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +13,15 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether these are the names that a table without a header gets."""
+    return bool(names) and all(re.fullmatch(r"column_\d+", name) for name in names)
+
+
 class Names:
     """An exact match wins; otherwise letter case, spaces and underscores do not matter."""
 
-    def __init__(self, path: Path, names: Sequence[str], kind: str = "column") -> None:
+    def __init__(self, path: Path | str, names: Sequence[str], kind: str = "column") -> None:
         self.path, self.names, self.kind = path, list(names), kind
         self._places: dict[str, list[int]] = {}
         for place, name in enumerate(names):
@@ -33,12 +39,17 @@ class Names:
     def require(self, name: str, purpose: str) -> int:
         place = self.get(name)
         if place is None:
-            close = difflib.get_close_matches(name, self.names[:2000], n=1)
-            shown = ", ".join(map(repr, self.names[:20])) + (
-                ", ..." if len(self.names) > 20 else ""
-            )
-            hint = f"did you mean {close[0]!r}? " if close else ""
-            raise ValueError(
-                f"{self.path} has no {self.kind} {name!r} ({purpose}); {hint}it has {shown}"
-            )
+            raise self.absence([name], purpose)
         return place
+
+    def absence(self, absent: Sequence[str], purpose: str) -> ValueError:
+        close = difflib.get_close_matches(absent[0], self.names[:2000], n=1)
+        hint = f"did you mean {close[0]!r}? " if close else ""
+        return ValueError(
+            f"{self.path} has no {self.kind} {_listed(absent)} ({purpose}); {hint}it has "
+            f"{_listed(self.names)}"
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)

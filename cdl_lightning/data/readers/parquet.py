@@ -1,75 +1,58 @@
-"""Parquet, a batch of rows at a time. A column of lists, such as embeddings, is spread out."""
+"""A Parquet file, or a folder of them that may be partitioned."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from cdl_lightning.data.readers.layout import Layout, check_size
-from cdl_lightning.data.readers.numbers import NumberReader
+from cdl_lightning.data.columns.cells import is_vector
+from cdl_lightning.data.readers.layout import natural_order
+from cdl_lightning.data.readers.source import Batch, Source, flattened
 
 _BLOCK_CELLS = 2**20
 
 
-class ParquetTable:
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path, self.numbers = path, NumberReader(layout.decimal)
-        self.file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
-        first = next(self.file.iter_batches(1), None)
-        if first is None:
-            raise ValueError(f"{path} has no rows")
-        # For each column of ours: the file's column, and the place in its lists if it has any.
-        self.names: list[str] = []
-        self.sources: list[tuple[int, int | None]] = []
-        for number, (name, column) in enumerate(
-            zip(first.schema.names, first.columns, strict=True)
-        ):
-            cell = column[0].as_py() if pa.types.is_nested(column.type) else None
-            places = list(range(len(cell))) if isinstance(cell, list) and cell else [None]
-            self.names += [name if place is None else f"{name}[{place}]" for place in places]
-            self.sources += [(number, place) for place in places]
-
-    def check_size(self) -> None:
-        check_size(self.path, self.file.metadata.num_rows, len(self.names))
-
-    def blocks(self, features: Sequence[int], texts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-        """For each block: its numbers, its columns of text, and a name for each row's place."""
-        done = 0
-        for batch in self.file.iter_batches(max(64, _BLOCK_CELLS // len(self.names))):
-            places = [f"row {done + i + 1}" for i in range(len(batch))]
-            values = np.stack([self._numbers(batch, c, places) for c in features], axis=1)
-            words = [self._text(self._column(batch, c)).fill_null("").to_pylist() for c in texts]
-            yield values, words, places
-            done += len(batch)
-
-    def _column(self, batch: pa.RecordBatch, column: int) -> pa.Array:
-        number, place = self.sources[column]
-        cells = batch.column(number)
-        if place is None:
-            return cells
-        lengths = pc.min_max(pc.list_value_length(cells))
-        if lengths["min"] != lengths["max"]:
-            name = batch.schema.names[number]
-            raise ValueError(f"{self.path}: the lists in column {name!r} differ in length")
-        return pc.list_element(cells, place)
-
-    def _numbers(self, batch: pa.RecordBatch, column: int, places: list[str]) -> np.ndarray:
-        cells = self._column(batch, column)
-        if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
-            return pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        name = self.names[column]
-        return self.numbers(
-            self._text(cells), lambda row: f"{self.path}, {places[row]}, column {name!r}"
+class ParquetTable(Source):
+    def __init__(self, path: Path, files: Sequence[Path]) -> None:
+        self.title = str(path)
+        self.dataset = ds.dataset(
+            [file.as_posix() for file in sorted(files, key=natural_order)],
+            format="parquet",
+            partitioning="hive" if path.is_dir() else None,
+            partition_base_dir=path.as_posix(),
         )
+        schema = self.dataset.schema
+        self.names = flattened(schema.empty_table()).column_names
+        saved = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.index = [c for c, name in enumerate(self.names) if name in saved]
 
-    @staticmethod
-    def _text(cells: pa.Array) -> pa.Array:
-        if pa.types.is_floating(cells.type):
-            cells = pc.if_else(pc.is_nan(cells), None, cells)
-        return pc.cast(cells, pa.string())
+    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        for part in self.dataset.get_fragments():
+            keys = ds.get_partition_keys(part.partition_expression)
+            with pq.ParquetFile(part.path, pre_buffer=False, buffer_size=2**20) as file:
+                for batch in file.iter_batches(_batch_rows(file)):
+                    table = flattened(pa.table(batch))
+                    yield [self._column(table, keys, self.names[c], part.path) for c in columns]
+
+    def _column(self, table: pa.Table, keys: dict, name: str, file: str) -> pa.ChunkedArray:
+        if table.schema.get_field_index(name) >= 0:
+            cells = table.column(name)
+            coded = pa.types.is_dictionary(cells.type)
+            return cells.cast(cells.type.value_type) if coded else cells
+        if name not in keys:
+            raise ValueError(f"{file} must have one column {name!r}")
+        return pa.chunked_array([pa.repeat(keys[name], len(table))])
+
+
+def _batch_rows(file: pq.ParquetFile) -> int:
+    """Counts a list's entries as cells."""
+    meta = file.metadata
+    if not meta.num_row_groups or not any(map(is_vector, file.schema_arrow.types)):
+        return max(64, _BLOCK_CELLS // max(1, meta.num_columns))
+    group = meta.row_group(0)
+    cells = sum(group.column(c).num_values for c in range(group.num_columns))
+    return max(64, _BLOCK_CELLS * group.num_rows // max(1, cells))

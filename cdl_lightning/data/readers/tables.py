@@ -1,118 +1,224 @@
-"""Which columns of a table are features, ids and labels."""
+"""A table's columns as raw rows: by their own kinds in training, and by a model's afterwards."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import compress
-from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cdl_lightning.base.tensors import LARGEST_VALUE
-from cdl_lightning.data.readers.delimited import DelimitedTable
+from cdl_lightning.data.columns.cells import CellError, Cells, as_text, is_text, is_vector
+from cdl_lightning.data.columns.converting import Converter, side_by_side
+from cdl_lightning.data.columns.guessing import guess, left_out
+from cdl_lightning.data.columns.numbers import NumberReader, looks_numeric
+from cdl_lightning.data.readers import mistakes
 from cdl_lightning.data.readers.layout import Block, Layout, check_size
-from cdl_lightning.data.readers.names import Names
-from cdl_lightning.data.readers.parquet import ParquetTable
+from cdl_lightning.data.readers.roles import Need, Roles
+from cdl_lightning.data.readers.source import Source
 from cdl_lightning.data.schema import Column, Schema
 
-# What pandas and R call the row numbers that they save. As a feature these would leak the order.
-_ROW_NUMBERS = re.compile(r"|Unnamed: 0|__index_level_\d+__")
+Columns = dict[int, Cells]
+_MOST_PROBLEMS = 30
 
 
-def stream_table(path: Path, layout: Layout, whole: bool = False) -> Iterator[Block]:
-    kind = ParquetTable if path.suffix.lower() in (".parquet", ".pq") else DelimitedTable
-    table = kind(path, layout)
-    if whole:
-        table.check_size()
-    table.names = [n or (f"column_{i + 1}" if i else "") for i, n in enumerate(table.names)]
-    features, id_, label = _roles(Names(path, table.names), layout)
-    columns = [table.names[c] for c in features]
-    id_column = None if id_ is None else table.names[id_] or "id"
-    texts = [c for c in (id_, label) if c is not None]
-    for values, words, places in table.blocks(features, texts):
-        if len(bad := np.argwhere(np.abs(values) > LARGEST_VALUE)):
-            row, column = bad[0]
-            raise ValueError(
-                f"{path}, {places[row]}, column {columns[column]!r}: {values[row, column]:g} is "
-                f"infinite or beyond {LARGEST_VALUE:g}; leave the cell empty if it is unknown"
-            )
-        ids, labels = None if id_ is None else words[0], None if label is None else words[-1]
-        if ids is not None:  # A row with neither id nor values is only a rule or a spacer.
-            kept = ~np.isnan(values).all(1) | np.array(ids, object).astype(bool)
-            values, ids, labels = (
-                values[kept],
-                list(compress(ids, kept)),
-                labels and list(compress(labels, kept)),
-            )
-        yield Block(values, Schema.of_table(tuple(map(Column, columns)), id_column), labels, ids)
+def read_table(source: Source, layout: Layout) -> Block:
+    """A whole file. In training, rows without any value are dropped."""
+    block = _Reading(source, layout).whole()
+    if layout.schema:
+        return block
+    block = _without(block, _empty_rows(block.rows))
+    mistakes.refuse_totals(source.title, block)
+    mistakes.refuse_case_twins(source.title, block.labels or [])
+    return block
 
 
-def read_table(path: Path, layout: Layout) -> Block:
-    blocks, n_rows = [], 0
-    for block in stream_table(path, layout, whole=True):
-        n_rows += len(block.rows)
-        check_size(path, n_rows, block.rows.shape[1])
-        blocks.append(block)
-    if not blocks:
-        raise ValueError(f"{path} has a header but no rows")
-    first = blocks[0]
-    filled = np.any([~np.isnan(block.rows).all(0) for block in blocks], axis=0)
-    if not filled.any():
-        raise ValueError(f"{path}: every feature column is empty")
-    columns = tuple(compress(first.schema.columns or (), filled))
-    rows = np.concatenate(
-        [block.rows if filled.all() else block.rows[:, filled] for block in blocks]
+def read_frame(source: Source, layout: Layout) -> Block:
+    return _Reading(source, layout).whole()
+
+
+def stream_table(source: Source, layout: Layout) -> Iterator[Block]:
+    """Without a model's schema, the first block settles the kinds."""
+    for block in _Reading(source, layout).blocks():
+        if block.ids is not None:  # A row with neither id nor values is only a rule or a spacer.
+            empty = _empty_rows(block.rows)
+            block = _without(block, [row for row in empty if not block.ids[row]])
+        yield block
+
+
+class _Reading:
+    """One pass over a source."""
+
+    def __init__(self, source: Source, layout: Layout) -> None:
+        check_size(source.title, 0, len(source.names) - 2)
+        self.source, self.schema = source, layout.schema
+        self.roles = roles = Roles(source, layout, find_id=not source.in_memory)
+        self.numbers = NumberReader(layout.decimal, source.usual_decimal)
+        self.convert = Converter(self.numbers)
+        self.needs = roles.needs() if self.schema and self.schema.table else None
+        self.table = self.schema and self.schema.table
+        if self.needs is None:
+            self.features = [c for c in roles.others if c not in roles.excluded]
+            if self.schema and source.in_memory and len(roles.others) == self.schema.n_features:
+                self.features = roles.others
+        else:
+            self.features = list(dict.fromkeys(need.place for need in self.needs))
+        if not self.features:
+            raise ValueError(f"{source.title} has no feature columns besides its id and label")
+        texts = [c for c in (roles.id, roles.label) if c is not None]
+        self.wanted = list(dict.fromkeys([*self.features, *texts]))
+        self.done, self.problems = 0, dict[int, CellError]()
+
+    def whole(self) -> Block:
+        batches, n_rows = [], 0
+        for batch in self.source.batches(self.wanted):
+            n_rows += len(batch[0])
+            if not self.source.in_memory:
+                check_size(self.source.title, n_rows, len(self.features))
+            batches.append(batch)
+        if not n_rows and not (self.source.in_memory and self.schema):
+            raise ValueError(f"{self.source.title} has a header but no rows")
+        columns = dict(zip(self.wanted, map(_joined, zip(*batches, strict=True)), strict=True))
+        del batches, batch
+        return self._block(columns)
+
+    def blocks(self) -> Iterator[Block]:
+        for batch in self.source.batches(self.wanted):
+            if len(batch[0]):
+                yield self._block(dict(zip(self.wanted, batch, strict=True)))
+
+    def _block(self, columns: Columns) -> Block:
+        roles, n_rows = self.roles, len(columns[self.wanted[0]])
+        ids, labels = (
+            None if c is None else as_text(columns[c]).to_pylist() for c in (roles.id, roles.label)
+        )
+        self._parse_plain_numbers(columns)
+        if self.needs is None:
+            self.needs = self._guess(columns)
+        parts, unseen, width = [], {}, 0
+        for need in self.needs:
+            try:
+                values, texts = self.convert(need.column, _cells(columns[need.place], need))
+            except CellError as error:
+                self.problems.setdefault(need.place, error)
+                continue
+            parts.append(values)
+            unseen |= {(row, width): text for row, text in texts.items()}
+            width += len(need.column.features)
+        self._report()
+        check_size(self.source.title, 0 if self.source.in_memory else n_rows, width)
+        notes = () if self.done else self.source.notes
+        self.done += n_rows
+        schema = Schema.of_table(self.table or (), roles.id_column)
+        return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen)
+
+    def _parse_plain_numbers(self, columns: Columns) -> None:
+        """Most of the work for most files, so it is shared among Arrow's threads."""
+        if self.needs is None:
+            places = [c for c in self.features if self.roles.kinds.get(c, "number") == "number"]
+        else:
+            places = [need.place for need in self.needs if need.column.kind == "number"]
+        places = [c for c in places if is_text(columns[c].type)]
+        if not places:
+            return
+        if self.numbers.decimal is None:
+            self.numbers.settle([columns[c] for c in places if _starts_with_numbers(columns[c])])
+
+        def parse(place: int) -> None:
+            if (values := self.numbers.plain(columns[place].cast(pa.string()))) is not None:
+                columns[place] = values
+
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            list(pool.map(parse, places))
+
+    def _guess(self, columns: Columns) -> list[Need]:
+        roles, table = self.roles, {}
+        for c in roles.others:
+            name = roles.names.names[c]
+            try:
+                if c in roles.excluded and (c not in columns or c not in self.features):
+                    table[c] = left_out(name, roles.excluded[c])
+                    continue
+                # A model that was trained on an array takes numbers, whatever they look like.
+                kind = "number" if self.schema else roles.kinds.get(c)
+                table[c] = guess(name, columns[c], self.numbers, kind)
+            except CellError as error:
+                self.problems[c] = error
+        self.table = tuple(table.values())
+        needs = [Need(column, c) for c, column in table.items() if column.features]
+        for need in needs:
+            roles.names.get(need.column.name)  # New rows are matched by name: it must be unique.
+        if not needs and not self.problems:
+            raise ValueError(_nothing_left(self.source.title, self.table))
+        return needs
+
+    def _report(self) -> None:
+        lines = []
+        for c, error in sorted(self.problems.items())[:_MOST_PROBLEMS]:
+            place = self.source.place(self.done + error.row)
+            lines.append(f"{place}, column {self.roles.names.names[c]!r}: {error}")
+        if len(lines) == 1:
+            raise ValueError(f"{self.source.title}, {lines[0]}")
+        if rest := sorted(self.problems)[_MOST_PROBLEMS:]:
+            lines.append(f"and {', '.join(repr(self.roles.names.names[c]) for c in rest)}")
+        if lines:
+            title = f"{self.source.title} has problems in {len(self.problems)} columns:"
+            raise ValueError("\n  ".join([title, *lines]))
+
+
+def _cells(cells: Cells, need: Need) -> Cells:
+    if need.entry is None:
+        return cells
+    if not is_vector(cells.type):
+        raise CellError(0, "the model needs lists of numbers here")
+    if (
+        short := pc.index(pc.less_equal(pc.list_value_length(cells), need.entry), True).as_py()
+    ) >= 0:
+        raise CellError(short, f"the list is too short: the model needs {need.column.name}")
+    return pc.list_element(cells, need.entry)
+
+
+def _joined(parts: tuple[Cells, ...]) -> Cells:
+    """Batches of JSON may differ in type."""
+    if len({part.type for part in parts}) > 1:
+        try:
+            tables = [pa.table([part], [""]) for part in parts]
+            return pa.concat_tables(tables, promote_options="permissive").column(0)
+        except pa.ArrowException:
+            parts = tuple(map(as_text, parts))
+    return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
+
+
+def _starts_with_numbers(cells: Cells) -> bool:
+    top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
+    return 2 * sum(map(looks_numeric, top)) >= len(top)
+
+
+def _nothing_left(title: str, table: tuple[Column, ...]) -> str:
+    if all(column.reason == "empty" for column in table):
+        return f"{title}: every feature column is empty"
+    reasons = "; ".join(f"{column.name!r} is {column.reason}" for column in table[:20])
+    return f"{title} has no feature columns: {reasons}. To keep one, name it in --data.kinds"
+
+
+def _empty_rows(rows: np.ndarray) -> list[int]:
+    suspects = np.flatnonzero(np.isnan(rows[:, 0]))
+    return suspects[np.isnan(rows[suspects]).all(1)].tolist()
+
+
+def _without(block: Block, rows: list[int]) -> Block:
+    if not rows:
+        return block
+    kept = np.ones(len(block.rows), bool)
+    kept[rows] = False
+    moved = kept.cumsum() - 1
+    return replace(
+        block,
+        rows=block.rows[kept],
+        labels=block.labels and list(compress(block.labels, kept)),
+        ids=block.ids and list(compress(block.ids, kept)),
+        unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
     )
-    labels = None if first.labels is None else [cell for block in blocks for cell in block.labels]
-    ids = None if first.ids is None else [cell for block in blocks for cell in block.ids or ()]
-    if not (known := ~np.isnan(rows).all(1)).all():
-        rows, labels = rows[known], labels and list(compress(labels, known))
-        ids = ids and list(compress(ids, known))
-    _refuse_totals(path, rows)
-    _refuse_case_twins(path, labels or [])
-    return Block(
-        rows, Schema.of_table(tuple(map(Column, columns)), first.schema.id_column), labels, ids
-    )
-
-
-def _roles(names: Names, layout: Layout) -> tuple[list[int], int | None, int | None]:
-    label = None if layout.label is None else names.require(layout.label, "--data.label")
-    numbering = [c for c, name in enumerate(names.names) if _ROW_NUMBERS.fullmatch(name)]
-    if layout.id is not None:
-        id_: int | None = names.require(layout.id, "--data.id")
-    else:
-        found = [names.get(layout.known_id or "id"), names.get("id"), *numbering]
-        id_ = next((c for c in found if c is not None and c != label), None)
-    if layout.columns is not None:
-        return [names.require(name, "the model needs it") for name in layout.columns], id_, label
-    ignored = {id_, label, *numbering}
-    for name in layout.ignore:
-        spread = [c for c, other in enumerate(names.names) if other.startswith(f"{name}[")]
-        ignored.update(spread or [names.require(name, "--data.ignore")])
-    features = [c for c in range(len(names.names)) if c not in ignored]
-    if not features:
-        raise ValueError(f"{names.path} has no feature columns besides its id and label")
-    for c in features:
-        names.get(names.names[c])  # Predictions match columns by name, so a name must be unique.
-    return features, id_, label
-
-
-def _refuse_totals(path: Path, rows: np.ndarray) -> None:
-    last, sums = rows[-1], np.nansum(rows[:-1], axis=0)
-    filled = np.nan_to_num(last) != 0
-    # In sparse counts a row can equal the sums by chance, but then it does not exceed the others.
-    beyond = np.abs(last) > np.abs(np.nan_to_num(rows[:-1])).max(0, initial=0)
-    if len(rows) > 4 and beyond.any() and np.allclose(last[filled], sums[filled], rtol=1e-3):
-        raise ValueError(f"{path}: the last row is the total of the rows above it; remove it")
-
-
-def _refuse_case_twins(path: Path, labels: list[str]) -> None:
-    """Short labels such as a and A, or Aa and AA, are left alone: their case is often meant."""
-    seen: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        if len(label) > 2 and (twin := seen.setdefault(label.casefold(), label)) != label:
-            raise ValueError(
-                f"{path}: the labels {twin!r} and {label!r} differ only in letter case; "
-                "spell them alike if they are one class, or rename one"
-            )

@@ -1,0 +1,105 @@
+"""A column's cells as Arrow holds them: numbers, moments, lists of numbers, or text."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy import ndarray
+from pyarrow import types
+
+Cells = pa.ChunkedArray
+MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"]
+
+
+class CellError(ValueError):
+    """What is wrong with a column, and in which of its rows."""
+
+    def __init__(self, row: int, complaint: str) -> None:
+        super().__init__(complaint)
+        self.row = int(row)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
+    return any(test(kind) for test in (*tests, types.is_duration, types.is_null))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    return types.is_timestamp(kind) or types.is_date(kind)
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    listed = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return listed and (is_number(kind.value_type) or is_text(kind.value_type))
+
+
+def from_values(values: Sequence[Any]) -> Cells:
+    """Python objects. A mixture becomes text, as a CSV would hold it."""
+    kinds = set(map(type, values)) - {type(None)}
+    try:
+        if len(kinds) < 2 or kinds in ({int, float}, {list, ndarray}):
+            return pa.chunked_array([pa.array(values, from_pandas=True)])
+    except (pa.ArrowException, OverflowError, TypeError):
+        pass
+    if kinds <= {list, ndarray, float}:  # Lists, with NaN for those that are missing.
+        lists = [None if isinstance(value, float) else value for value in values]
+        if kinds != {list, ndarray} and float in kinds:
+            return from_values(lists)
+    return pa.chunked_array([[spelled(value) for value in values]], pa.string())
+
+
+def spelled(value: Any) -> str | None:
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        return None if math.isnan(value) else str(value).removesuffix(".0")
+    if isinstance(value, bytes):
+        if len(value) == 16 and not value.isascii():
+            return str(uuid.UUID(bytes=value))
+        return value.decode(errors="backslashreplace")
+    return str(value)
+
+
+def as_text(cells: Cells) -> Cells:
+    """Without surrounding spaces, and "" where there is nothing."""
+    if types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells.cast(pa.float64()))
+    if not (is_text(cells.type) or is_number(cells.type) or types.is_temporal(cells.type)):
+        cells = pa.chunked_array([[spelled(value) for value in cells.to_pylist()]], pa.string())
+    return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+
+
+def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:
+    """The different texts, and each row's position among them."""
+    if types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    text = as_text(cells)
+    values = pc.unique(text)
+    return values, pc.index_in(text, values).to_numpy()
+
+
+def is_missing(text: pa.Array) -> ndarray:
+    return flags(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)))
+
+
+def flags(mask: pa.Array | Cells) -> ndarray:
+    return np.asarray(mask.fill_null(False), bool)
+
+
+def holds(text: Cells, *marks: bytes) -> bool:
+    """False only if no cell has any of the marks. It scans bytes, far faster than a search."""
+    stores = (bytes(chunk.buffers()[2] or b"") for chunk in text.chunks)
+    return any(mark in store for store in stores for mark in marks)
