@@ -6,7 +6,7 @@ import math
 import numbers
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy import ndarray
 from pyarrow import types
 
-Cells = pa.ChunkedArray
+Cells: TypeAlias = pa.ChunkedArray
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"]
 
 

@@ -93,7 +93,11 @@ def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
 def _number(name: str, cells: Cells) -> Column:
     top = cells[:100].to_numpy()
     top = top[~np.isnan(top)]
-    if len(top) and top.max() < 7e8 and ((top % 1).any() or len(np.unique(top)) < 0.9 * len(top)):
+    if (
+        len(top)
+        and top.max() < 7e8
+        and ((top != top.round()).any() or len(np.unique(top)) < 0.9 * len(top))
+    ):
         return Column(name)  # Most columns show at once that they are measurements.
     values = cells.to_numpy()
     values = values[~np.isnan(values)]
@@ -116,7 +120,7 @@ def _number(name: str, cells: Cells) -> Column:
 def _in_order(values: ndarray) -> bool:
     steps = np.diff(values.astype(float))
     one_way = (steps >= 0).all() or (steps <= 0).all()
-    return len(values) >= _ENOUGH_ROWS and bool(one_way) and np.count_nonzero(steps) > 2
+    return len(values) >= _ENOUGH_ROWS and bool(one_way and np.count_nonzero(steps) > 2)
 
 
 def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Column:

@@ -85,7 +85,9 @@ class DelimitedTable(Source):
                 arrow_csv.ReadOptions(
                     autogenerate_column_names=True, block_size=max(2**20, len(text) // 4)
                 ),
-                arrow_csv.ParseOptions(self.separator, quote_char='"' if quotes else False),
+                arrow_csv.ParseOptions(
+                    delimiter=self.separator, quote_char='"' if quotes else False
+                ),
                 arrow_csv.ConvertOptions(
                     check_utf8=False,
                     column_types={f"f{c}": pa.string() for c in range(len(self.names))},
@@ -130,8 +132,8 @@ def _records(
             taken.append(line.strip(" \t\r\n") if separator == " " else line)
             yield taken[-1]
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, quoting=quoting)
+    quote = '"' if quoted else None
+    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, quotechar=quote)
     try:
         for cells in reader:
             if title and len(taken) > 1:

@@ -34,11 +34,11 @@ class Layout:
 
     @property
     def n_features(self) -> int | None:
-        return self.schema and self.schema.n_features
+        return self.schema.n_features if self.schema else None
 
     @property
     def columns(self) -> Sequence[str] | None:
-        return self.schema and self.schema.columns
+        return self.schema.columns if self.schema else None
 
     @property
     def needed(self) -> list[str]:
@@ -48,7 +48,7 @@ class Layout:
 
     @property
     def known_id(self) -> str | None:
-        return self.schema and self.schema.id_column
+        return self.schema.id_column if self.schema else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ def _read_hdf5(path: Path, layout: Layout) -> Block:
         return np.array([text(row) for row in array]) if _is_char(item) else array
 
     with h5py.File(path, "r") as file:
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for key, item in file.items():
             if "MATLAB_sparse" in item.attrs:
                 shapes[key] = (int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1)

@@ -70,14 +70,17 @@ class _Reading:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
         texts = [c for c in (roles.id, roles.label) if c is not None]
         self.wanted = list(dict.fromkeys([*self.features, *texts]))
-        self.done, self.problems = 0, dict[int, CellError]()
+        self.done, self.problems, self.limited = 0, dict[int, CellError](), False
 
     def whole(self) -> Block:
-        batches, n_rows = [], 0
+        batches, n_rows, self.limited = [], 0, not self.source.in_memory
         for batch in self.source.batches(self.wanted):
             n_rows += len(batch[0])
-            if not self.source.in_memory:
-                check_size(self.source.title, n_rows, len(self.features))
+            check_size(
+                self.source.title,
+                n_rows * self.limited,
+                sum(map(_width, batch[: len(self.features)])),
+            )
             batches.append(batch)
         if not n_rows and not (self.source.in_memory and self.schema):
             raise ValueError(f"{self.source.title} has a header but no rows")
@@ -98,7 +101,7 @@ class _Reading:
         self._parse_plain_numbers(columns)
         if self.needs is None:
             self.needs = self._guess(columns)
-        parts, unseen, width = [], {}, 0
+        parts, unseen, width = [], dict[tuple[int, int], str](), 0
         for need in self.needs:
             try:
                 values, texts = self.convert(need.column, _cells(columns[need.place], need))
@@ -109,7 +112,7 @@ class _Reading:
             unseen |= {(row, width): text for row, text in texts.items()}
             width += len(need.column.features)
         self._report()
-        check_size(self.source.title, 0 if self.source.in_memory else n_rows, width)
+        check_size(self.source.title, n_rows * self.limited, width)
         notes = () if self.done else self.source.notes
         self.done += n_rows
         schema = Schema.of_table(self.table or (), roles.id_column)
@@ -179,6 +182,10 @@ def _cells(cells: Cells, need: Need) -> Cells:
     ) >= 0:
         raise CellError(short, f"the list is too short: the model needs {need.column.name}")
     return pc.list_element(cells, need.entry)
+
+
+def _width(cells: Cells) -> int:
+    return len(pc.list_flatten(cells)) // max(1, len(cells)) if is_vector(cells.type) else 1
 
 
 def _joined(parts: tuple[Cells, ...]) -> Cells:
