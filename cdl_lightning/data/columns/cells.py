@@ -6,6 +6,7 @@ import math
 import numbers
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,14 @@ from pyarrow import types
 
 Cells: TypeAlias = pa.ChunkedArray
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"]
+_NUMBER_TESTS = (
+    types.is_floating,
+    types.is_integer,
+    types.is_boolean,
+    types.is_decimal,
+    types.is_duration,
+    types.is_null,
+)
 
 
 class CellError(ValueError):
@@ -27,8 +36,7 @@ class CellError(ValueError):
 
 
 def is_number(kind: pa.DataType) -> bool:
-    tests = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
-    return any(test(kind) for test in (*tests, types.is_duration, types.is_null))
+    return any(test(kind) for test in _NUMBER_TESTS)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -52,10 +60,8 @@ def from_values(values: Sequence[Any]) -> Cells:
             return pa.chunked_array([pa.array(values, from_pandas=True)])
     except (pa.ArrowException, OverflowError, TypeError):
         pass
-    if kinds <= {list, ndarray, float}:  # Lists, with NaN for those that are missing.
-        lists = [None if isinstance(value, float) else value for value in values]
-        if kinds != {list, ndarray} and float in kinds:
-            return from_values(lists)
+    if float in kinds and kinds & {list, ndarray}:  # pandas marks a missing list with NaN.
+        return from_values([None if isinstance(value, float) else value for value in values])
     return pa.chunked_array([[spelled(value) for value in values]], pa.string())
 
 
@@ -76,7 +82,9 @@ def spelled(value: Any) -> str | None:
 def as_text(cells: Cells) -> Cells:
     """Without surrounding spaces, and "" where there is nothing."""
     if types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells.cast(pa.float64()))
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+        with suppress(pa.ArrowInvalid):  # Whole numbers are spelled without an exponent.
+            cells = cells.cast(pa.int64())
     if not (is_text(cells.type) or is_number(cells.type) or types.is_temporal(cells.type)):
         cells = pa.chunked_array([[spelled(value) for value in cells.to_pylist()]], pa.string())
     return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
@@ -86,9 +94,13 @@ def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:
     """The different texts, and each row's position among them."""
     if types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
-    text = as_text(cells)
+    if not is_text(cells.type):
+        cells = as_text(cells)
+    spellings = pc.unique(cells.cast(pa.large_string()))  # Fewer to trim than there are cells.
+    text = as_text(spellings)
     values = pc.unique(text)
-    return values, pc.index_in(text, values).to_numpy()
+    places = pc.index_in(cells.cast(pa.large_string()), spellings).to_numpy()
+    return values, pc.index_in(text, values).to_numpy()[places]
 
 
 def is_missing(text: pa.Array) -> ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +15,7 @@ from cdl_lightning.data.columns.cells import CellError, Cells, is_vector
 from cdl_lightning.data.columns.numbers import NumberReader
 from cdl_lightning.data.schema import Column
 
-_TILE_CELLS = 2**17
+_TILE_CELLS = 2**19
 
 
 class Converter:
@@ -35,9 +37,8 @@ class Converter:
 
     def _number(self, cells: Cells) -> Cells:
         values = self.numbers(cells)
-        parts = (chunk.to_numpy(zero_copy_only=False) for chunk in values.chunks)
-        if any((np.abs(part) > LARGEST_VALUE).any() for part in parts):
-            row = int((np.abs(values.to_numpy()) > LARGEST_VALUE).argmax())
+        if (beyond := np.abs(values.to_numpy()) > LARGEST_VALUE).any():
+            row = int(beyond.argmax())
             raise CellError(
                 row,
                 f"{values[row].as_py():g} is infinite or beyond {LARGEST_VALUE:g}; leave the cell "
@@ -77,11 +78,17 @@ def side_by_side(parts: list[Cells | ndarray], n_rows: int) -> ndarray:
     starts = np.cumsum([0, *widths]).tolist()
     rows = np.empty((n_rows, starts[-1]))
     step = max(4096, _TILE_CELLS // starts[-1])
-    tile = np.empty((starts[-1], min(step, n_rows)))
-    for top in range(0, n_rows, step):
-        size = min(step, n_rows - top)
+
+    def fill(top: int) -> None:
+        tile = np.empty((starts[-1], min(step, n_rows - top)))
         for part, start, end in zip(parts, starts, starts[1:], strict=False):
-            piece = part[top : top + size]
-            tile[start:end, :size] = piece.T if isinstance(piece, ndarray) else piece.to_numpy()
-        rows[top : top + size] = tile[:, :size].T
+            piece = part[top : top + step]
+            tile[start:end] = piece.T if isinstance(piece, ndarray) else piece.to_numpy()
+        rows[top : top + step] = tile.T
+
+    if n_rows <= step:
+        fill(0)
+    else:
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            list(pool.map(fill, range(0, n_rows, step)))
     return rows

@@ -131,7 +131,7 @@ def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Colum
         if not keep and any(_in_order(times[~np.isnat(times)]) for times in readings):
             return left_out(name, _RISING)
         fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
-        raise CellError(error.row, f"{error}; {fix}") from None
+        raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
     times = times[~np.isnat(times)]
     if not len(times):
         return left_out(name, "empty")

@@ -25,7 +25,7 @@ _UNIT = "[ \u00a0\u202f]*[$€£¥₹%][ \u00a0\u202f]*"
 _LOOKS_NUMERIC = re.compile(
     rf"\(?[-+\u2212]?({_UNIT}-?)?(\d[\d{_SPACES}.,]*|[.,]\d+)(e[-+]?\d+)?({_UNIT})?\)?", re.I
 )
-_USUAL_GAPS = [gap for mark in MISSING for gap in (mark, mark.upper())] + ["NaN", "None"]
+USUAL_GAPS = [gap for mark in MISSING for gap in (mark, mark.upper())] + ["NaN", "None"]
 _SAMPLE_CELLS = 2**16
 
 
@@ -41,7 +41,8 @@ def are_numbers(text: pa.Array) -> ndarray:
 
 def _fits(text: Cells, decimal: str) -> Cells:
     group = _SPACES + ("," if decimal == "." else ".")
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})"
+    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" * (decimal == ".")
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+{lakhs})"
     number = rf"^[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[-+]?\d+)?$"
     return pc.match_substring_regex(text, number)
 
@@ -65,9 +66,9 @@ class NumberReader:
     def settle(self, columns: Sequence[Cells]) -> None:
         """Lets the tops of all columns of numbers vote on the mark, before any one is read."""
         if self.decimal is None and columns:
-            rows = max(4, _SAMPLE_CELLS // len(columns))
+            rows = max(1, _SAMPLE_CELLS // len(columns))
             tops = [chunk for cells in columns for chunk in cells[:rows].cast(pa.string()).chunks]
-            self._vote(_tidy(as_text(pa.chunked_array(tops, pa.string()))))
+            self._vote(_tidy(as_text(pa.chunked_array(tops, pa.string()).combine_chunks())))
 
     def plain(self, text: Cells) -> Cells | None:
         """The quick way, for a column of bare numbers; None for any other."""
@@ -75,10 +76,10 @@ class NumberReader:
             return None
         if self.decimal == ",":
             text = pc.replace_substring(text, ",", ".")
-        gaps, chunks = pa.array(_USUAL_GAPS), []
+        chunks = []
         for chunk in text.chunks:
             try:
-                chunks.append(_floats(chunk, gaps))
+                chunks.append(_floats(chunk))
             except pa.ArrowInvalid:
                 return None
         return pa.chunked_array(chunks, pa.float64())
@@ -88,7 +89,7 @@ class NumberReader:
         if pa.types.is_duration(cells.type):
             return pa.chunked_array([cells.to_numpy() / np.timedelta64(1, "s")])
         if is_number(cells.type):
-            return cells.cast(pa.float64(), safe=False)
+            return cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False)
         cells = as_text(cells)
         if (values := self.plain(cells)) is not None:
             return values
@@ -127,12 +128,13 @@ class NumberReader:
         return "."
 
 
-def _floats(text: pa.Array, gaps: pa.Array) -> pa.Array:
+def _floats(text: pa.Array) -> pa.Array:
     try:
-        text[:64].cast(pa.float64())  # A cast that fails is slow, so a few cells go first.
+        if len(text) > 1000:
+            text[:64].cast(pa.float64())  # A cast that fails is slow, so a few cells go first.
         return text.cast(pa.float64())
     except pa.ArrowInvalid:
-        text = pc.if_else(pc.is_in(text, gaps), pa.scalar(None, text.type), text)
+        text = pc.if_else(pc.is_in(text, pa.array(USUAL_GAPS)), pa.scalar(None, text.type), text)
         text[:64].cast(pa.float64())
         return text.cast(pa.float64())
 

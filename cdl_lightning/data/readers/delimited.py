@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from cdl_lightning.data.columns.cells import as_text, flags, holds
-from cdl_lightning.data.columns.numbers import looks_numeric
+from cdl_lightning.data.columns.cells import as_text, flags, holds, is_text
+from cdl_lightning.data.columns.numbers import USUAL_GAPS, looks_numeric
 from cdl_lightning.data.readers.headers import HEAD_ROWS, Record, find_header, usual_width
 from cdl_lightning.data.readers.layout import Layout
 from cdl_lightning.data.readers.source import Batch, Source, numbered
@@ -25,7 +25,9 @@ _BLOCK_CELLS = 2**20
 class DelimitedTable(Source):
     def __init__(self, file: TextFile, layout: Layout) -> None:
         self.file, self.title, self.notes = file, str(file.path), file.notes
-        vectors = None if layout.header else _word_vectors(file.head)
+        top = set(file.head[0].split()) if file.head else set()
+        headed = layout.header or top & {layout.label, layout.id, *layout.needed}
+        vectors = None if headed else _word_vectors(file.head)
         self.quoted = vectors is None
         if vectors:
             names, self.separator, self.index = None, " ", [0]
@@ -69,45 +71,46 @@ class DelimitedTable(Source):
             for _ in range(self.first_line - 1):
                 file.readline()
             while text := file.read(size):
-                if (table := self._parse(text + file.readline(MAX_LINE))) is None:
+                if (table := self._parse(text + file.readline(MAX_LINE), self.numeric)) is None:
                     return done
                 done += len(table)
                 yield [table.column(c) for c in columns]
         return None
 
-    def _parse(self, text: str) -> pa.Table | None:
-        quotes = self.quoted and '"' in text
+    def _parse(self, text: str, numeric: Collection[int] = ()) -> pa.Table | None:
+        quotes, width = self.quoted and '"' in text, len(self.names)
         if "\0" in text or (quotes and f'{self.separator} "' in text):
             return None
+        types = {f"f{c}": pa.float64() if c in numeric else pa.string() for c in range(width)}
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(text.encode()),
                 arrow_csv.ReadOptions(
-                    autogenerate_column_names=True, block_size=max(2**20, len(text) // 4)
+                    autogenerate_column_names=True, block_size=max(2**20, 2048 * width)
                 ),
-                arrow_csv.ParseOptions(
-                    delimiter=self.separator, quote_char='"' if quotes else False
-                ),
+                arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
                 arrow_csv.ConvertOptions(
                     check_utf8=False,
-                    column_types={f"f{c}": pa.string() for c in range(len(self.names))},
-                    null_values=[""],
-                    strings_can_be_null=True,
+                    column_types=types,
+                    null_values=USUAL_GAPS if numeric else [""],
+                    strings_can_be_null=not numeric,
                 ),
             )
         except pa.ArrowInvalid:
-            return None
-        width, columns = len(self.names), table.columns
+            return self._parse(text) if numeric else None
+        columns = table.columns
         if len(columns) < width or any(c.null_count < len(c) for c in columns[width:]):
             return None
-        if quotes and any(holds(cells, b"\n", b"\r") for cells in columns[:width]):
+        texts = (cells for cells in columns if is_text(cells.type))
+        if quotes and any(holds(cells, b"\n", b"\r") for cells in texts):
             return None
         blank = np.ones(len(table), bool)
         for cells in columns[:width]:
-            blank &= flags(pc.equal(as_text(cells), ""))
+            blank &= flags(pc.equal(as_text(cells), "") if is_text(cells.type) else cells.is_null())
             if not blank.any():
                 return table
-        return table.filter(~blank)
+        # Only their text tells a blank row from a row of NA.
+        return self._parse(text) if numeric else table.filter(~blank)
 
     def _rows(self) -> Iterator[Record]:
         records = _records(self.file.lines(), self.separator, self.quoted, self.title)

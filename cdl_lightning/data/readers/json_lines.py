@@ -40,6 +40,11 @@ class JsonTable(Source):
                 value = dict(zip(numbered(len(value)), value, strict=True))
             if not isinstance(value, dict):
                 raise ValueError(f"{self.title}, {place}: {value!r:.40} is no record of columns")
+            if len(self.file.head) == 1 and all(isinstance(v, dict) for v in value.values()):
+                raise ValueError(
+                    f"{self.title} holds columns, not records; in pandas, save it with "
+                    'orient="records"'
+                )
             yield place, dict(_flat(value))
 
     def _values(self) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -20,6 +20,8 @@ class Source:
     notes: tuple[str, ...] = ()
     index: Sequence[int] = ()
     """The columns that the format itself marks as the rows' names."""
+    numeric: Collection[int] = ()
+    """Set by the reader once it knows: columns of text that may as well come as numbers."""
     headerless = False
     in_memory = False
     usual_decimal: str | None = "."

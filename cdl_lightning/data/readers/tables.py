@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import compress
 
@@ -11,7 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cdl_lightning.data.columns.cells import CellError, Cells, as_text, is_text, is_vector
+from cdl_lightning.data.columns.cells import (
+    CellError,
+    Cells,
+    as_text,
+    is_number,
+    is_vector,
+)
 from cdl_lightning.data.columns.converting import Converter, side_by_side
 from cdl_lightning.data.columns.guessing import guess, left_out
 from cdl_lightning.data.columns.numbers import NumberReader, looks_numeric
@@ -74,7 +79,7 @@ class _Reading:
 
     def whole(self) -> Block:
         batches, n_rows, self.limited = [], 0, not self.source.in_memory
-        for batch in self.source.batches(self.wanted):
+        for batch in self._batches():
             n_rows += len(batch[0])
             check_size(
                 self.source.title,
@@ -84,21 +89,28 @@ class _Reading:
             batches.append(batch)
         if not n_rows and not (self.source.in_memory and self.schema):
             raise ValueError(f"{self.source.title} has a header but no rows")
-        columns = dict(zip(self.wanted, map(_joined, zip(*batches, strict=True)), strict=True))
-        del batches, batch
-        return self._block(columns)
+        joined = (_joined(parts, self.numbers.decimal) for parts in zip(*batches, strict=True))
+        return self._block(dict(zip(self.wanted, joined, strict=True)))
 
     def blocks(self) -> Iterator[Block]:
-        for batch in self.source.batches(self.wanted):
+        for batch in self._batches():
             if len(batch[0]):
                 yield self._block(dict(zip(self.wanted, batch, strict=True)))
+
+    def _batches(self) -> Iterator[list[Cells]]:
+        """Columns that start with bare numbers need not be kept as text after that."""
+        for count, batch in enumerate(self.source.batches(self.wanted)):
+            columns = dict(zip(self.wanted, batch, strict=True))
+            self._parse_plain_numbers(columns)
+            if not count and (self.numbers.decimal or self.numbers.usual) == ".":
+                self.source.numeric = {c for c in self._candidates() if is_number(columns[c].type)}
+            yield list(columns.values())
 
     def _block(self, columns: Columns) -> Block:
         roles, n_rows = self.roles, len(columns[self.wanted[0]])
         ids, labels = (
             None if c is None else as_text(columns[c]).to_pylist() for c in (roles.id, roles.label)
         )
-        self._parse_plain_numbers(columns)
         if self.needs is None:
             self.needs = self._guess(columns)
         parts, unseen, width = [], dict[tuple[int, int], str](), 0
@@ -118,24 +130,21 @@ class _Reading:
         schema = Schema.of_table(self.table or (), roles.id_column)
         return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen)
 
-    def _parse_plain_numbers(self, columns: Columns) -> None:
-        """Most of the work for most files, so it is shared among Arrow's threads."""
+    def _candidates(self) -> set[int]:
+        """The columns that may hold numbers, and whose spelling is of no use."""
         if self.needs is None:
-            places = [c for c in self.features if self.roles.kinds.get(c, "number") == "number"]
+            places = {c for c in self.features if self.roles.kinds.get(c, "number") == "number"}
         else:
-            places = [need.place for need in self.needs if need.column.kind == "number"]
-        places = [c for c in places if is_text(columns[c].type)]
-        if not places:
-            return
+            places = {need.place for need in self.needs if need.column.kind == "number"}
+        return {c for c in places if c not in (self.roles.id, self.roles.label)}
+
+    def _parse_plain_numbers(self, columns: Columns) -> None:
+        places = [c for c in sorted(self._candidates()) if pa.types.is_string(columns[c].type)]
         if self.numbers.decimal is None:
             self.numbers.settle([columns[c] for c in places if _starts_with_numbers(columns[c])])
-
-        def parse(place: int) -> None:
-            if (values := self.numbers.plain(columns[place].cast(pa.string()))) is not None:
-                columns[place] = values
-
-        with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            list(pool.map(parse, places))
+        for c in places:
+            if (values := self.numbers.plain(columns[c])) is not None:
+                columns[c] = values
 
     def _guess(self, columns: Columns) -> list[Need]:
         roles, table = self.roles, {}
@@ -188,14 +197,18 @@ def _width(cells: Cells) -> int:
     return len(pc.list_flatten(cells)) // max(1, len(cells)) if is_vector(cells.type) else 1
 
 
-def _joined(parts: tuple[Cells, ...]) -> Cells:
-    """Batches of JSON may differ in type."""
+def _joined(parts: tuple[Cells, ...], decimal: str | None) -> Cells:
+    """A column's batches, of which some may be numbers already and others text."""
     if len({part.type for part in parts}) > 1:
         try:
             tables = [pa.table([part], [""]) for part in parts]
             return pa.concat_tables(tables, promote_options="permissive").column(0)
         except pa.ArrowException:
-            parts = tuple(map(as_text, parts))
+            mark = decimal or "."
+            parts = tuple(
+                pc.replace_substring(as_text(part), ".", mark if is_number(part.type) else ".")
+                for part in parts
+            )
     return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
 
 

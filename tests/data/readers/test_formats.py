@@ -63,6 +63,8 @@ def test_json_records_whose_keys_and_types_vary(monkeypatch):
         data = read(written(text, "t.json"))
         np.testing.assert_array_equal(data.rows, rows)
         np.testing.assert_array_equal(streamed("t.json", data.schema), rows)
+    with pytest.raises(ValueError, match="columns, not records"):
+        read(written(pd.DataFrame(X).to_json(), "t.json"))
     with pytest.raises(ValueError, match="line 2: this is not JSON"):
         read(written('{"a": 1}\n{"a": \n', "t.jsonl"))
 
@@ -194,3 +196,16 @@ def test_an_assumed_encoding_is_named():
     assert "windows-1252" in read("t.csv").notes[0]
     data = read("t.csv", Layout(label="y", encoding="cp1250"))
     assert data.labels[0] == "żółć" and not data.notes
+
+
+@pytest.mark.parametrize(("separator", "mark"), [",.", ";,"])
+def test_columns_that_change_their_look_far_down(monkeypatch, separator, mark):
+    monkeypatch.setattr("cdl_lightning.data.readers.delimited._BLOCK_CELLS", 8)
+    rows = "1.125|1|2.5|NA\n" * 30
+    text = f"x|doors|z|y\n{rows}1 200.5|3+|NA|b\n{rows}|||\nNA|NA|NA|NA\n"
+    data = read(written(text.replace("|", separator).replace(".", mark)), Layout(label="y"))
+    usual = [[1.125, 0, 2.5]] * 30
+    expected = [*usual, [1200.5, 1, np.nan], *usual]
+    np.testing.assert_array_equal(data.rows, expected)
+    np.testing.assert_array_equal(streamed("t.txt", data.schema), [*expected, [np.nan] * 3])
+    assert data.labels[29:32] == ["NA", "b", "NA"] and data.schema.table[1].levels == ("1", "3+")
