@@ -96,11 +96,10 @@ def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:
         cells = cells.cast(cells.type.value_type)
     if not is_text(cells.type):
         cells = as_text(cells)
-    spellings = pc.unique(cells.cast(pa.large_string()))  # Fewer to trim than there are cells.
-    text = as_text(spellings)
+    coded = pc.dictionary_encode(cells.cast(pa.large_string()), "encode").combine_chunks()
+    text = as_text(coded.dictionary)  # Fewer to trim than there are cells.
     values = pc.unique(text)
-    places = pc.index_in(cells.cast(pa.large_string()), spellings).to_numpy()
-    return values, pc.index_in(text, values).to_numpy()[places]
+    return values, pc.index_in(text, values).to_numpy()[coded.indices.to_numpy()]
 
 
 def is_missing(text: pa.Array) -> ndarray:

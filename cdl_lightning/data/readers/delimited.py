@@ -62,7 +62,7 @@ class DelimitedTable(Source):
     def _regular(self, columns: Sequence[int]) -> Generator[Batch, None, int | None]:
         """As far as pyarrow can go. If that is not the end, returns the number of rows read.
 
-        It stops at rows of uneven length, spaces that align, and cells of several lines.
+        It stops at rows of uneven length, spaces that align or precede a quote, and cells of several lines.
         """
         if self.separator == " " and self.quoted:
             return 0
@@ -79,7 +79,7 @@ class DelimitedTable(Source):
 
     def _parse(self, text: str, numeric: Collection[int] = ()) -> pa.Table | None:
         quotes, width = self.quoted and '"' in text, len(self.names)
-        if "\0" in text or (quotes and f'{self.separator} "' in text):
+        if "\0" in text:
             return None
         types = {f"f{c}": pa.float64() if c in numeric else pa.string() for c in range(width)}
         try:
@@ -101,8 +101,10 @@ class DelimitedTable(Source):
         columns = table.columns
         if len(columns) < width or any(c.null_count < len(c) for c in columns[width:]):
             return None
-        texts = (cells for cells in columns if is_text(cells.type))
-        if quotes and any(holds(cells, b"\n", b"\r") for cells in texts):
+        texts = [cells for cells in columns if quotes and is_text(cells.type)]
+        if any(holds(cells, b"\n", b"\r") for cells in texts):
+            return None
+        if any(holds(cells, b'"') for cells in texts) and f'{self.separator} "' in text:
             return None
         blank = np.ones(len(table), bool)
         for cells in columns[:width]:

@@ -40,6 +40,7 @@ VARIANTS = {
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "dashes": CLEAN.replace("kind\n", "kind\n,-,-,\n"),
     "spaces": CLEAN.replace(",", " , "),
+    "spaces before quotes": re.sub(r",([^,\n]+)", r', "\1"', CLEAN),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "letter case": CLEAN.replace("kind", "KIND"),
     "missing marks": CLEAN.replace(",,", ",N/A,"),
