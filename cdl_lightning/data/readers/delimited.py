@@ -62,7 +62,7 @@ class DelimitedTable(Source):
     def _regular(self, columns: Sequence[int]) -> Generator[Batch, None, int | None]:
         """As far as pyarrow can go. If that is not the end, returns the number of rows read.
 
-        It stops at rows of uneven length, spaces that align or precede a quote, and cells of several lines.
+        It stops at uneven rows, spaces that align or precede a quote, and cells of several lines.
         """
         if self.separator == " " and self.quoted:
             return 0
