@@ -171,6 +171,8 @@ def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
         for block in readers.stream(data, layout):
+            for note in block.notes:
+                print(note, file=sys.stderr)
             if block.rows.shape[1] != schema.n_features:
                 raise ValueError(
                     f"{data} has {block.rows.shape[1]} features; the model has {schema.n_features}"

@@ -116,6 +116,8 @@ class FitCLI(LightningCLI):
         progress = chosen.enable_progress_bar is not False
         run = recipe.assemble(parts.data, show_progress=progress and _is_first_rank())
         self.model, self.datamodule = run.module, run.data
+        if self.config.task is None and parts.data.dataset.classes is None:
+            say("Labels       none; to classify, name their column with --data.label")
         say(describe_choices(run.module.goal.task, run.module.goal.chosen), flush=True)
         settings = {
             name: value

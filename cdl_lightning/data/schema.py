@@ -70,7 +70,7 @@ class Schema:
     @cached_property
     def columns(self) -> tuple[str, ...] | None:
         """The names of the raw rows' columns."""
-        return self.table and tuple(name for column in self.table for name in column.features)
+        return tuple(name for column in self.table or () for name in column.features) or None
 
     @cached_property
     def categories(self) -> dict[int, int]:

@@ -15,7 +15,9 @@ import cdl_lightning as cdl
 def main() -> None:
     options = harness.options(__doc__, seeds=1)
     peers = "SVM", "boosted trees", "random forest"
-    table = harness.Table("set", "ours", "spread", "seconds", "`contrast_steps=0`", *peers)
+    table = harness.Table(
+        "set", "ours", "spread", "seconds", "ours, one-hot", "`contrast_steps=0`", *peers
+    )
     for path in sorted((options.data / "tables").glob("*.csv.gz")):
         frame = pd.read_csv(path)
         y, cut = frame.pop("label").to_numpy(), int(0.7 * len(frame))
@@ -26,13 +28,15 @@ def main() -> None:
             return 100 * float(model.fit(x[:cut], y[:cut]).score(x[cut:], y[cut:]))
 
         runs = [
-            harness.timed(accuracy, cdl.DictionaryClassifier(s), hot) for s in range(options.seeds)
+            harness.timed(accuracy, cdl.DictionaryClassifier(s), frame)
+            for s in range(options.seeds)
         ]
         scores, seconds = np.array(runs).T
         table.add(
             path.name.split(".")[0],
             *map(float, (scores.mean(), np.ptp(scores), seconds.min())),
-            accuracy(cdl.DictionaryClassifier(0, contrast_steps=0), hot),
+            accuracy(cdl.DictionaryClassifier(0), hot),
+            accuracy(cdl.DictionaryClassifier(0, contrast_steps=0), frame),
             accuracy(SVC(C=3), hot.assign(**scaled)),
             accuracy(HistGradientBoostingClassifier(random_state=0), hot),
             accuracy(RandomForestClassifier(random_state=0), hot),

@@ -156,7 +156,6 @@ def test_coders_bases_penalties_and_negatives_come_from_a_config(command, digits
     [
         ("fit", "--data.path"),
         ("fit --data.path absent.csv", "absent.csv: no such file"),
-        ("fit --data.path {0}/train.csv", "line 2, column 'cultivar'.*--data.label"),
         (
             "fit --data.path {0}/train.csv --data.label cultivar --model.n_atoms 2",
             "n_atoms=2.*3 classes",
