@@ -17,17 +17,21 @@ def row_hashes(rows: ndarray) -> ndarray:
     return (bits ^ (bits >> np.uint64(31))) @ (2 * factors + 1)
 
 
-def repeat_by_chance(distinct: ndarray, n_distinct: int, n_rows: int) -> bool:
+def repeat_by_chance(distinct: ndarray, repeats: ndarray) -> bool:
     """Whether columns have so few values that new rows, too, would repeat earlier ones.
 
-    ``distinct`` is a sample of the ``n_distinct`` different rows.
+    Args:
+        distinct: A sample of the different rows.
+        repeats: How often each of the different rows stands.
     """
-    if n_distinct <= min(50, n_rows / 10):
+    if len(repeats) <= min(50, repeats.sum() / 10):
         return True
-    n, expected = len(distinct), float(n_distinct)
-    for column in distinct.T:
+    # Copying repeats rows about equally often; chance repeats a few very often and most never.
+    least = 1e-4 if repeats.max() > 20 * np.median(repeats) else 0.3
+    n, twins = len(distinct), float(len(repeats))
+    for column in distinct.T:  # A row's expected twins, were the columns independent.
         counts = np.unique(column, return_counts=True)[1]
-        if (expected := expected * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < 0.3:
+        if (twins := twins * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < least:
             return False
     return True
 

@@ -115,7 +115,7 @@ def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:
         return None
     _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     sample = rows[np.sort(first)].sample(numpy_stream(0, "copies"), 2000).raw().numpy()
-    if repeat_by_chance(sample, len(first), len(rows)):
+    if repeat_by_chance(sample, np.bincount(kinds)):
         if not isinstance(rows.source, Reordered):
             return None
         _, first, kinds = np.unique(rows.source.order, return_index=True, return_inverse=True)

@@ -19,7 +19,7 @@ from cdl_lightning.data import readers
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import UNSEEN, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import reasons
 from cdl_lightning.model.atoms import Dictionary
@@ -153,6 +153,8 @@ class Model:
             if mask is not None:
                 raw = raw.masked_fill(~mask[start : start + step].flatten(1), torch.nan)
             refuse_infinity(raw, start)
+            if (places := list(self.schema.categories)) and not isinstance(self.head, Detector):
+                raw[:, places] = raw[:, places].masked_fill(raw[:, places] == UNSEEN, torch.nan)
             yield raw, self._prepared(raw)
 
     def _block(self, x: Any) -> readers.Block:

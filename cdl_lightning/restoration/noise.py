@@ -28,7 +28,7 @@ def noisy_part(image: Any, signal: bool) -> Picture:
     """The picture, with its flat regions and wild values hidden: they hold no noise to remove."""
     picture = Picture(image, signal)
     flat = masks.flat(picture.values)
-    picture.hide(flat if picture.signal else flat.all(2, keepdims=True))
+    picture.hide(flat if picture.signal else flat.min(2, keepdims=True))
     picture.hide_wild()
     return picture
 

@@ -86,7 +86,7 @@ class Picture:
 
     def hide_wild(self) -> None:
         wild = masks.wild(self.values, self.seen)
-        self.hide(wild.any(2, keepdims=True) if self.colour and self._known_together else wild)
+        self.hide(wild.max(2, keepdims=True) if self.colour and self._known_together else wild)
 
     def _view(self, array: ndarray) -> ndarray:
         if self.signal:

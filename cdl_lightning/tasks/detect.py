@@ -29,7 +29,7 @@ from cdl_lightning.training.views import Noise
 
 
 def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
-    steps = Preprocessing(deviations=10.0 if settings.novelty else 2.0, constant=3.0)
+    steps = Preprocessing(deviations=10.0 if settings.novelty else 1.0, constant=3.0)
     if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
         steps = Preprocessing(
             centre=True, scale="common", compress=not settings.novelty, constant=3.0
@@ -50,7 +50,9 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
         data,
         sum(sizes),
         1,
-        partial(evaluate_detector, contamination=float(settings.contamination)),
+        partial(
+            evaluate_detector, contamination=float(settings.contamination), clean=settings.novelty
+        ),
         before=(EnsembleAssignment(sizes, max(32, 4 * max(sizes)), restart),),
         refinement=Refinement(3, trim=0.0 if settings.novelty else 0.25),
     )

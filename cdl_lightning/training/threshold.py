@@ -16,21 +16,27 @@ from cdl_lightning.model.model import Model
 from cdl_lightning.training.evaluation import Trial, Verdict, score
 
 
-def evaluate_detector(model: Model, trial: Trial, rng: Generator, contamination: float) -> Verdict:
+def evaluate_detector(
+    model: Model, trial: Trial, rng: Generator, contamination: float, clean: bool
+) -> Verdict:
     rows = trial.split.train.sample(rng)
     rows = rows[~rows.raw().isnan().all(1).numpy()]
-    scores = _unseen_scores(model, rows, trial.bags or [])
+    scores, as_fitted = _unseen_scores(model, rows, trial.bags or [])
     x = rows.load()[0]
     plain = (x - x.mean(0)).norm(dim=1).median()
     result = score(len(rows), "median residual", np.median(scores), "column means", plain)
     counts, edges = np.histogram(scores, bins=60)
     result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
-    head = replace(model.require(Detector), threshold=threshold_for(scores, contamination))
+    threshold, asked = threshold_for(scores, contamination), contamination * len(rows)
+    # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
+    if not clean and abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
+        threshold = threshold_for(as_fitted, contamination)
+    head = replace(model.require(Detector), threshold=threshold)
     return head, {"contamination": contamination, "held_out": result}
 
 
-def _unseen_scores(model: Model, rows: Rows, bags: list[Rows]) -> ndarray:
-    """Rows with the same values get the same score, as they will in prediction."""
+def _unseen_scores(model: Model, rows: Rows, bags: list[Rows]) -> tuple[ndarray, ndarray]:
+    """And the scores by all members. Equal rows get one score, as they will in prediction."""
     head, raw = model.require(Detector), rows.raw()
     scores = torch.cat([head.member_scores(model.dictionary, *b) for b in model.blocks(raw)])
     originals = rows.index if rows.originals is None else rows.originals[rows.index]
@@ -39,7 +45,7 @@ def _unseen_scores(model: Model, rows: Rows, bags: list[Rows]) -> ndarray:
     unseen |= ~unseen.any(1, keepdims=True)
     kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
     means = (scores.numpy() * unseen).sum(1) / unseen.sum(1)
-    return (np.bincount(kinds, means) / np.bincount(kinds))[kinds]
+    return (np.bincount(kinds, means) / np.bincount(kinds))[kinds], scores.mean(1).numpy()
 
 
 def threshold_for(scores: ndarray, contamination: float) -> float:

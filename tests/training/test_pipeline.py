@@ -57,7 +57,8 @@ def test_the_documented_run(trainer, digits):
     ids=str,
 )
 def test_pretraining_lowers_the_held_out_loss(trainer, digits, settings):
-    module, data = simcdl(**settings), cdl.VectorDataModule(*digits[:2], val_fraction=0.5)
+    module = simcdl(temperature=0.2, **settings)
+    data = cdl.VectorDataModule(*digits[:2], val_fraction=0.5)
     trainer(max_epochs=0).fit(module, data)
     before = trainer().validate(module, data, verbose=False)[0]["val_loss"]
     run = trainer(max_epochs=20, check_val_every_n_epoch=20)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,15 +78,19 @@ def unheard_of(n_columns: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Deviations(Step):
-    """How far each cell is from its column's median, in that side's own spread, softly clipped.
+    """How far each cell is from its column's median, in spreads, softly clipped.
 
-    A column of two values deviates by the rarity of the rarer. One that was constant deviates
-    beyond all others by any change, whatever its units.
+    Past the end of a skewed column's short side, distance counts for more. A column of two values
+    deviates by the rarity of the rarer. One that was constant deviates beyond all others by any
+    change, whatever its units.
     """
 
     centre: Tensor
-    below: Tensor
-    above: Tensor
+    spread: Tensor
+    ends: Tensor
+    """Two rows: where the bulk of each column begins and ends, in spreads from the centre."""
+    slopes: Tensor
+    """What a spread counts for, past each of those."""
     softness: Tensor
     """For each column, the size from which deviations grow only as their logarithm."""
 
@@ -94,30 +99,35 @@ class Deviations(Step):
         x, skip = x.double(), list(settings["skip"])
         tame, spread = without_wild_cells(x), column_moments(x)[1]
         centre = tame.nanmedian(0).values.nan_to_num()
-        sides = ((sign * (tame - centre)).clamp_min(0) for sign in (-1, 1))
-        below, above = ((2 * s.square().nanmean(0)).sqrt().maximum(0.3 * spread) for s in sides)
         others = torch.where((x - centre).abs() > 1e-12 * centre.abs(), x - centre, torch.nan)
         n_others, gap = (~others.isnan()).sum(0), others.nanmean(0)
         two_valued = ~((others - gap).abs() > 1e-9 * gap.abs()).any(0) & (n_others > 0)
         step = gap.abs() / _step_sizes(x, n_others / (~x.isnan()).sum(0), two_valued)
-        varies = n_others > min(3, len(x) // 100)
-        below, above = (
-            torch.where(two_valued, step, s).nan_to_num() * varies for s in (below, above)
-        )
+        # A few stray cells leave a column constant, unless it is a flag.
+        varies = (n_others > min(3, len(x) // 100)) | (two_valued & (gap.abs() == 1))
+        spread = torch.where(two_valued, step, spread).nan_to_num() * varies
+        scores = ((tame - centre) / spread).nan_to_num(0, 0, 0)
+        ends = torch.from_numpy(np.quantile(scores, [0.01, 0.99], axis=0))
+        # A Gaussian's bulk reaches 2.3 spreads either way.
+        slopes = (2.3 / ends.abs()).square().clamp(1, 4).masked_fill(two_valued, 1)
         softness = torch.where(two_valued, 10.0, settings["softness"]).double()
-        centre[skip], below[skip], above[skip], softness[skip] = 0, 1, 1, 1e12
-        return cls(centre, below, above, softness)
+        centre[skip], spread[skip], slopes[:, skip], softness[skip] = 0, 1, 1, 1e12
+        return cls(centre, spread, ends, slopes, softness)
 
     def __call__(self, x: Tensor) -> Tensor:
         away = x.double() - self.centre
-        spread = torch.where(away < 0, self.below, self.above)
         changed = away.sign() * (away.abs() > 1e-6 * self.centre.abs()) + 0 * away
-        scores = self.softness * (away / (spread * self.softness)).asinh()
-        return torch.where(spread > 0, scores, changed * unheard_of(x.shape[1])).to(x)
+        scores = self._bent(away / self.spread, self.slopes)
+        scores = self.softness * (scores / self.softness).asinh()
+        return torch.where(self.spread > 0, scores, changed * unheard_of(x.shape[1])).to(x)
 
     def invert(self, x: Tensor) -> Tensor:
-        scores = self.softness * (x / self.softness).sinh()
-        return self.centre + scores * torch.where(x < 0, self.below, self.above)
+        scores = self._bent(self.softness * (x / self.softness).sinh(), 1 / self.slopes)
+        return self.centre + scores * self.spread
+
+    def _bent(self, scores: Tensor, slopes: Tensor) -> Tensor:
+        within = scores.clamp(*self.ends)
+        return within + (scores - within) * torch.where(scores < within, *slopes)
 
 
 def _step_sizes(x: Tensor, rarer_shares: Tensor, two_valued: Tensor) -> Tensor:

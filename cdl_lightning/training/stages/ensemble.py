@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from cdl_lightning.dictionary.assignment import atoms_by_group
@@ -33,8 +34,10 @@ class EnsembleAssignment(Stage):
             raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
 
     def run(self, state: FitState, runtime: Runtime) -> None:
-        rows, rng, atoms = state.split.train.distinct(), state.stream("bags"), state.atoms()
-        bags = [rows[bag] for bag in draw_bags(len(rows), len(self.sizes), self.bag_size, rng)]
+        rows, rng, atoms = state.split.train, state.stream("bags"), state.atoms()
+        # Repeated rows are drawn as often as they stand, but must not make the bags larger.
+        size = min(self.bag_size, len(rows.distinct()) // 2)
+        bags = [rows[np.sort(bag)] for bag in draw_bags(len(rows), len(self.sizes), size, rng)]
         groups = torch.repeat_interleave(torch.tensor(self.sizes))
         state.bags, state.head = bags, Detector(groups)
         if self.restart:
