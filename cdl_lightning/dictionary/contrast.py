@@ -119,10 +119,14 @@ def contrast_columns(
     impurity = 1 - np.square(np.bincount(rows.targets) / len(rows)).sum()
     worth = max(1.0, len(rows) * min(1.0, 8 * impurity))
     start = Likeness.plain(rows.sample(rng).load()[0][:, :-1].float())
-    columns, logs = torch.zeros(len(start.column_weights)), torch.zeros(3)
+    # A category's indicators have one weight in common, beside their own.
+    sources = rows.preprocessor.sources
+    shared = sources.bincount()[sources] > 1
+    columns, logs = torch.zeros(2, len(sources)), torch.zeros(3)
 
     def likeness() -> Likeness:
-        weights = start.column_weights.float() * (columns + logs[0]).exp()
+        own = columns[0] + columns[1, sources] * shared
+        weights = start.column_weights.float() * (own + logs[0]).exp()
         return Likeness(weights, start.ridge.float() * (2 * logs[1]).exp() + 1e-3)
 
     def loss() -> Tensor:

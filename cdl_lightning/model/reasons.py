@@ -12,7 +12,7 @@ from torch import Tensor
 from cdl_lightning.data.schema import Schema
 
 # A column is at fault with this share of the score, or this part of the largest share.
-_LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 1 / 3, 3
+_LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 0.6, 3
 
 
 class Fault(NamedTuple):

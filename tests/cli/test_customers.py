@@ -47,6 +47,7 @@ def test_anomalies_come_with_their_reasons(command, customers):
     command("predict", "run", "new.csv", "--out=top.csv", "--top=40")
     top = pd.read_csv("top.csv")
     assert len(top) == 40 and top["score"].is_monotonic_decreasing
+    assert top["customer"][0] == customers["customer"][5]
     assert top["reason"][0] == "plan is =Platinum, expected Basic"
     assert top["reason"][:4].str.contains(r"amount is -5000, expected about (?:1|2)\d00").any()
     assert top["reason"].str.contains("Gold</b>, ").mean() < 0.4

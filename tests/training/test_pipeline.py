@@ -57,13 +57,15 @@ def test_the_documented_run(trainer, digits):
     ids=str,
 )
 def test_pretraining_lowers_the_held_out_loss(trainer, digits, settings):
-    module = simcdl(temperature=0.2, **settings)
-    data = cdl.VectorDataModule(*digits[:2], val_fraction=0.5)
+    module, data = simcdl(**settings), cdl.VectorDataModule(*digits[:2], val_fraction=0.25)
     trainer(max_epochs=0).fit(module, data)
-    before = trainer().validate(module, data, verbose=False)[0]["val_loss"]
-    run = trainer(max_epochs=20, check_val_every_n_epoch=20)
+    # Several draws of views for each new row, as one draw's loss varies by a percent.
+    new = cdl.VectorDataModule(np.tile(digits[2], (3, 1)), np.tile(digits[3], 3))
+    before = trainer().validate(module, new, verbose=False)[0]["val_loss"]
+    run = trainer(max_epochs=12, check_val_every_n_epoch=12)
     run.fit(module, data)
-    assert module.curves["val_loss"][-1][1] < 0.98 * before
+    assert trainer().validate(module, new, verbose=False)[0]["val_loss"] < 0.98 * before
+    assert module.curves["val_loss"]
     restored = cdl.SimCDL.load_from_checkpoint(Path(run.log_dir, "final.ckpt"))
     assert restored.layer.coder == cdl.load(run.log_dir).layer.coder == module.layer.coder
 

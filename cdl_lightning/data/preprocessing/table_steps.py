@@ -127,7 +127,7 @@ class Deviations(Step):
 
     def _bent(self, scores: Tensor, slopes: Tensor) -> Tensor:
         within = scores.clamp(*self.ends)
-        return within + (scores - within) * torch.where(scores < within, *slopes)
+        return within + (scores - within) * torch.where(scores < within, slopes[0], slopes[1])
 
 
 def _step_sizes(x: Tensor, rarer_shares: Tensor, two_valued: Tensor) -> Tensor:

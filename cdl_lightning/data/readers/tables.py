@@ -108,11 +108,11 @@ class _Reading:
 
     def _block(self, columns: Columns) -> Block:
         roles, n_rows = self.roles, len(columns[self.wanted[0]])
+        if self.needs is None:
+            self.needs = self._guess(columns)
         ids, labels = (
             None if c is None else as_text(columns[c]).to_pylist() for c in (roles.id, roles.label)
         )
-        if self.needs is None:
-            self.needs = self._guess(columns)
         parts, unseen, width = [], dict[tuple[int, int], str](), 0
         for need in self.needs:
             try:
@@ -159,6 +159,11 @@ class _Reading:
                 table[c] = guess(name, columns[c], self.numbers, kind)
             except CellError as error:
                 self.problems[c] = error
+        if roles.id is None and not self.source.in_memory:  # An id by any name still names rows.
+            ids = (c for c, column in table.items() if column.reason.startswith("an id"))
+            roles.id = next(
+                (c for c in ids if c in columns and pa.types.is_string(columns[c].type)), None
+            )
         self.table = tuple(table.values())
         needs = [Need(column, c) for c, column in table.items() if column.features]
         for need in needs:
