@@ -59,7 +59,7 @@ def one_writer(path: Path) -> Iterator[None]:
     """Refuses a second process that wants to write this file, or into this folder."""
     from filelock import FileLock, Timeout
 
-    lock = path / ".lock" if path.is_dir() else path.with_name(f".{path.name}.lock")
+    lock = path / ".cdl-lock" if path.is_dir() else path.with_name(f".{path.name}.cdl-lock")
     try:
         held = FileLock(lock, timeout=0).acquire()
     except Timeout:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import io
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from cdl_lightning import __version__
+from cdl_lightning.cli import signals
 
 _EXAMPLES = """examples:
   cdl fit --data.path wine.csv --data.label cultivar --data.id id --out runs/wine
@@ -23,7 +21,7 @@ _EXAMPLES = """examples:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        with _stopping_cleanly():
+        with signals.handled_by(signals.stop):
             _run(argv)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.stderr.close()
@@ -43,20 +41,6 @@ def _run(argv: list[str]) -> None:
     options = _parser().parse_args(argv or ["--help"])
     module = importlib.import_module(f"cdl_lightning.cli.{options.module}")
     getattr(module, options.command)(options)
-
-
-@contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """A signal unwinds the command, which removes its drafts, and gives the usual status."""
-    numbers = [signal.SIGINT, signal.SIGTERM] * (
-        threading.current_thread() is threading.main_thread()
-    )
-    earlier = {n: signal.signal(n, lambda number, _: sys.exit(128 + number)) for n in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 import shutil
+import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from cdl_lightning.base.files import atomic, is_url
+from cdl_lightning.cli import signals
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE
 from cdl_lightning.training.callbacks.checkpoints import FINAL, LAST
@@ -51,7 +53,7 @@ class RunFolder:
         if not taken or (resumed == out.resolve() and not has_model):
             return cls(out, out, not taken and not (out / LOGS).exists())
         if not overwrite:
-            going_on = not has_model and cls(out, out).resume_command
+            going_on = cls(out, beside if has_model else out).resume_command
             raise ValueError(
                 f"{out} already holds {'a model' if has_model else ' and '.join(taken)}; choose "
                 f"another --out, or add --overwrite{f'. To go on: {going_on}' * bool(going_on)}"
@@ -77,16 +79,17 @@ class RunFolder:
         """Replace the old run. If this is cut short, the new one can still be resumed."""
         if self.work == self.out:
             return
-        stale = []
-        with ExitStack() as drafts:
-            for name in reversed(_FILES):  # All are copied first, and renamed in the other order.
-                if (self.work / name).exists():
-                    shutil.copyfile(self.work / name, drafts.enter_context(atomic(self.out / name)))
-                else:
-                    stale.append(self.out / name)
-        shutil.rmtree(self.out / LOGS, ignore_errors=True)
-        if (self.work / LOGS).exists():
-            (self.work / LOGS).replace(self.out / LOGS)
-        for path in stale:
-            path.unlink(missing_ok=True)
-        shutil.rmtree(self.work)
+        old_logs = list((self.out / LOGS).glob("version_*")) * (self.out / MODEL_FILE).exists()
+        with signals.handled_by(signal.SIG_IGN):  # The work is done, and this takes a moment.
+            with ExitStack() as drafts:
+                for name in reversed(_FILES):  # All are copied first, then renamed in order.
+                    if (self.work / name).exists():
+                        draft = drafts.enter_context(atomic(self.out / name))
+                        shutil.copyfile(self.work / name, draft)
+            for name in (name for name in _FILES if not (self.work / name).exists()):
+                (self.out / name).unlink(missing_ok=True)
+            for folder in old_logs:
+                shutil.rmtree(folder)
+            if (self.work / LOGS).exists():
+                shutil.copytree(self.work / LOGS, self.out / LOGS, dirs_exist_ok=True)
+            shutil.rmtree(self.work)

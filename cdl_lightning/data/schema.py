@@ -28,6 +28,8 @@ class Column:
     """Why it is left out."""
     order: str = ""
     """Either "dmy" or "mdy", if a date was written with the year last."""
+    percent: bool = False
+    """Whether a number was written with a % sign."""
     first: int = 0
     """The number that an svmlight file gives to a vector's first entry."""
 
@@ -52,6 +54,8 @@ class Schema:
     image_shape: tuple[int, ...] | None = None
     column_major: bool = False
     """Whether images were flattened column by column, as MATLAB does."""
+    decimal_comma: bool = False
+    """If training had one, a new file's 1.100 is not taken to be 1.1 unless the file shows so."""
 
     @classmethod
     def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Schema:
@@ -77,6 +81,12 @@ class Schema:
         """For each column of the raw rows that is a category, its number of levels."""
         sources = enumerate(self.sources if self.table else ())
         return {place: len(c.levels) for place, c in sources if c.kind == "category"}
+
+    @cached_property
+    def calendar(self) -> dict[int, str]:
+        """For each column of the raw rows that comes from a date, which part of it."""
+        dates = [place for place, c in enumerate(self.sources if self.table else ()) if c.parts]
+        return dict(zip(dates, (part for c in self.table or () for part in c.parts), strict=True))
 
     def shape_of(self, width: int) -> tuple[int, ...]:
         """The shape in which users' code gets a preprocessed row of ``width`` values."""

@@ -24,6 +24,8 @@ class Fault(NamedTuple):
     """Of the row's score."""
 
     def __str__(self) -> str:
+        if self.value == self.expected:
+            return f"{self.column} is usual by itself, but the row as a whole is not"
         if isinstance(self.value, str):
             return f"{self.column} is {self.value}, expected {self.expected}"
         return f"{self.column} is {self.value:.10g}, expected about {self.expected:.10g}"
@@ -56,7 +58,7 @@ def explanation(
                 usual, min(abs(value - usual), max(abs(usual), abs(value - usual) / 100))
             )
         faults.append(Fault(name, held, in_words(schema, place, usual), float(shares[place])))
-    return Explanation(faults)
+    return Explanation([fault for fault in faults if fault.value != fault.expected] or faults[:1])
 
 
 def rounded(value: float, gap: float) -> float:
@@ -66,15 +68,17 @@ def rounded(value: float, gap: float) -> float:
 
 def in_words(schema: Schema, place: int, value: float) -> float | str:
     """A raw value as the table would hold it."""
-    column, name = schema.sources[place], schema.columns[place] if schema.columns else ""
+    column, part = schema.sources[place], schema.calendar.get(place)
     if column.kind == "category":
         return (
-            column.levels[round(value)] if 0 <= round(value) < len(column.levels) else "a new value"
+            column.levels[round(value)]
+            if 0 <= round(value) < len(column.levels)
+            else "a rare value"
         )
     if column.kind != "date":
         return value
-    if name.endswith("(weekday)"):
+    if part == "weekday":
         return calendar.day_name[min(max(round(value), 0), 6)]
-    if name.endswith("(month)"):
+    if part == "month":
         return calendar.month_name[min(max(round(value), 1), 12)]
     return float(round(value))

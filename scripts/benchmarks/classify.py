@@ -20,10 +20,11 @@ def calibration_error(probabilities: np.ndarray, right: np.ndarray) -> float:
 
 
 def main() -> None:
-    options = harness.options(__doc__, seed=0)
+    options = harness.options(__doc__, seeds=1)
     table = harness.Table(
         "set",
         "ours",
+        "spread",
         "seconds",
         "calibration error",
         "ours, columns shuffled",
@@ -33,17 +34,20 @@ def main() -> None:
     )
     for name in harness.CLASSIFICATION_SETS:
         train, y_train, test, y_test = harness.classification_set(options.data, name)
-        ours, seconds = harness.timed(cdl.DictionaryClassifier(options.seed).fit, train, y_train)
+        ours, seconds = harness.timed(cdl.DictionaryClassifier(0).fit, train, y_train)
+        others = (cdl.DictionaryClassifier(s).fit(train, y_train) for s in range(1, options.seeds))
+        scores = [100 * model.score(test, y_test) for model in (ours, *others)]
         right = ours.predict(test) == y_test
         # Shuffling the columns hides that rows are images, which the peers do not use either.
         order = np.random.default_rng(0).permutation(train.shape[1])
-        blind = cdl.DictionaryClassifier(options.seed).fit(train[:, order], y_train)
+        blind = cdl.DictionaryClassifier(0).fit(train[:, order], y_train)
         n_atoms = min(30, 3 * np.unique(y_train, return_counts=True)[1].min() // 4)
         peers = [SVC(C=100), DPLClassifier(n_components=n_atoms, random_state=0)]
         chosen = ours.summary_["chosen"]
         table.add(
             name,
-            100 * float(right.mean()),
+            float(np.mean(scores)),
+            float(np.ptp(scores)),
             seconds,
             calibration_error(ours.predict_proba(test), right),
             100 * blind.score(test[:, order], y_test),

@@ -73,3 +73,15 @@ def test_the_estimators_take_the_frame_as_it_is(customers):
     assert detector.feature_shares(x[77:78]).argmax() == list(x).index("amount")
     assert detector.explain(x[77:78])[0][0][:2] == ("amount", -5000)
     assert cdl.DictionaryLearner(8, steps=2).fit_transform(x).shape == (1200, 8)
+
+
+@pytest.mark.parametrize("novelty", [False, True])
+def test_later_dates_are_normal_and_no_reason_expects_what_it_finds(customers, novelty):
+    detector = cdl.DictionaryDetector(novelty=novelty, random_state=0).fit(customers[:800])
+    new = customers[800:]
+    later, typo = (new.assign(joined=new["joined"] + pd.DateOffset(years=n)) for n in (4, -100))
+    assert (
+        (detector.predict(later) == -1).mean() < 0.1 < 0.9 < (detector.predict(typo) == -1).mean()
+    )
+    reasons = map(str, detector.explain(new))
+    assert not any(re.search(r" is (.+), expected \1(;|$)", reason) for reason in reasons)

@@ -101,6 +101,9 @@ def test_no_file_of_the_user_s_is_replaced_unasked(quick, command):
     assert set(contents().values()) == {b"mine"}
     command("encode", "other", "sklearn:iris", "--out=run/mine.csv", "--overwrite")
     assert len(Path("run/mine.csv").read_text().splitlines()) == 151
+    Path("run/tensorboard/version_7").mkdir(parents=True)
+    command(*FIT, "--overwrite")
+    assert Path("run/tensorboard/version_7").exists() and contents()["mine.npz"] == b"mine"
 
 
 def test_a_second_writer_is_refused(command):

@@ -22,8 +22,8 @@ def level_key(text: str) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(key)) else key
 
 
-def find_levels(texts: list[str], counts: ndarray) -> tuple[str, ...]:
-    """The commonest first, each as it is most often spelled."""
+def find_levels(texts: list[str], counts: ndarray, least: int = 0) -> tuple[str, ...]:
+    """Of ``least`` rows or more: the commonest first, each as it is most often spelled."""
     totals, spellings = Counter[str](), dict[str, str]()
     for count, text in sorted(zip((-counts).tolist(), texts, strict=True)):
         key = level_key(text)
@@ -31,7 +31,12 @@ def find_levels(texts: list[str], counts: ndarray) -> tuple[str, ...]:
         spellings.setdefault(key, text)
     # Among words, "none" is an answer; and so is "-" beside "+".
     gaps = set(MISSING) - {"none"} - ({"-"} if "+" in totals else set())
-    keys = sorted(totals.keys() - gaps, key=lambda key: (-totals[key], key))
+    if all(spellings[key].isupper() for key in totals.keys() - gaps | {"na"} & totals.keys()):
+        gaps.discard("na")  # Among codes in capitals, it may be Namibia or North America.
+    keys = sorted(
+        (key for key in totals.keys() - gaps if totals[key] >= least),
+        key=lambda key: (-totals[key], key),
+    )
     return tuple(spellings[key] for key in keys)
 
 

@@ -62,7 +62,16 @@ def from_values(values: Sequence[Any]) -> Cells:
         pass
     if float in kinds and kinds & {list, ndarray}:  # pandas marks a missing list with NaN.
         return from_values([None if isinstance(value, float) else value for value in values])
-    return pa.chunked_array([[spelled(value) for value in values]], pa.string())
+    texts = {value for value in values if isinstance(value, str)}
+    if float in kinds and texts and {text.strip().lower() for text in texts} <= set(MISSING):
+        return from_values([None if isinstance(value, str) else value for value in values])
+    return pa.chunked_array([list(map(_unmistakable, values))], pa.string())
+
+
+def _unmistakable(value: Any) -> str | None:
+    """The number 1.201 must not be taken for 1201 where other cells have a decimal comma."""
+    text = spelled(value)
+    return f"{text}0" if isinstance(value, float) and str(text)[-4:-3] == "." else text
 
 
 def spelled(value: Any) -> str | None:

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.columns import categories, dates
-from cdl_lightning.data.columns.cells import CellError, Cells, is_vector
+from cdl_lightning.data.columns.cells import CellError, Cells, as_text, holds, is_vector
 from cdl_lightning.data.columns.numbers import NumberReader
 from cdl_lightning.data.schema import Column
 
@@ -33,7 +33,11 @@ class Converter:
             return self._date(column, cells), {}
         if column.kind == "vector":
             return self._vector(column, cells), {}
-        return self._number(cells), {}
+        values = self._number(cells)
+        is_bare = column.percent and not holds(as_text(cells), b"%")
+        if is_bare and (large := np.abs(values.to_numpy()) > 1).any():
+            raise CellError(large.argmax(), "the model learned percentages here: add the % sign")
+        return values, {}
 
     def _number(self, cells: Cells) -> Cells:
         values = self.numbers(cells)

@@ -19,7 +19,8 @@ from cdl_lightning.data.columns.numbers import NumberReader, are_numbers
 
 PARTS = ("year", "month", "day", "weekday", "hour")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_NAMED = rf"(?P<name>{'|'.join(_MONTHS)})[a-z]*\.?"
+_ENDINGS = "uary|ruary|ch|il|e|y|ust|t|tember|ober|ember"
+_NAMED = rf"(?P<name>{'|'.join(_MONTHS)})(?:{_ENDINGS})?\.?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (

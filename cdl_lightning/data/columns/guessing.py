@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -58,13 +59,16 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
         if weights[dates.are_dates(given)].sum() > weights.sum() / 2:
             return _date(name, cells)
         if _meant_as_numbers(given, weights, bool(_ID_NAME.search(name))):
-            return _number(name, numbers(cells))
+            percent = bool(flags(pc.match_substring(given, "%")).any())
+            return replace(_number(name, numbers(cells)), percent=percent)
     levels = find_levels(text.to_pylist(), counts)
     if not wanted and len(cells) >= _ENOUGH_ROWS / 2 and len(levels) > 2:
         different = len(levels) / counts[filled].sum()
         wordy = np.mean([level.count(" ") for level in levels[:1000]]) >= 2
         if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
             return left_out(name, "free text" if wordy else "an id: nearly all different")
+    if len(levels) > _MOST_NUMBERED_LEVELS:  # A rare one of many may name a person.
+        levels = find_levels(text.to_pylist(), counts, least=3) or levels[:1]
     return Column(name, "category", levels)
 
 
@@ -82,9 +86,11 @@ def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
     failed = flags(pc.match_substring_regex(words, _FAILED_NUMBER))
     if n_numbers > _MOST_NUMBERED_LEVELS:
         return bool(share <= 0.2 or len(words) <= min(10, n_numbers / 4))
-    if failed.all() or share > 0.5:
-        return bool(failed.all())
-    if flags(pc.match_substring_regex(words, _RANGE)).all() and n_numbers <= 12:
+    if failed.any() or share > 0.5:
+        return bool(failed.all() or share <= 0.5)
+    open_ended = flags(pc.match_substring_regex(words, r"(?i)[+a-z]$")).all()
+    is_level = n_words > 2 or share >= 0.05 or open_ended
+    if is_level and flags(pc.match_substring_regex(words, _RANGE)).all() and n_numbers <= 12:
         return bool(flags(pc.match_substring_regex(text.filter(numeric), r"[.,]\d*[1-9]")).any())
     repeated = 2 * len(text) <= counts.sum() and counts[~numeric].max() > 2
     return not (repeated and share >= 0.05)
@@ -109,7 +115,8 @@ def _number(name: str, cells: Cells) -> Column:
         return left_out(name, _RISING)
     if (values != np.floor(values)).any():
         return Column(name)
-    if np.ptp(values) == len(values) - 1 and len(np.unique(values)) == len(values):
+    # So many measurements in so narrow a range would have about nine pairs of equal values.
+    if len(values) ** 2 >= 18 * np.ptp(values) and len(np.unique(values)) == len(values):
         return left_out(name, "a row counter")
     named = _ID_NAME.search(name) or np.median(values) > LARGEST_VALUE
     if named and len(np.unique(values)) > 0.9 * len(values):
@@ -118,9 +125,13 @@ def _number(name: str, cells: Cells) -> Column:
 
 
 def _in_order(values: ndarray) -> bool:
-    steps = np.diff(values.astype(float))
-    one_way = (steps >= 0).all() or (steps <= 0).all()
-    return len(values) >= _ENOUGH_ROWS and bool(one_way and np.count_nonzero(steps) > 2)
+    """Rising or falling, but for a few rows or a little jitter."""
+    if len(values) < _ENOUGH_ROWS:
+        return False
+    values = values[:: max(1, len(values) // 2000)].astype(float)
+    places = np.arange(len(values))
+    away = min(np.abs((sign * values).argsort(kind="stable") - places).mean() for sign in (1, -1))
+    return bool(away <= 0.02 * len(values) and len(np.unique(values)) > 3)
 
 
 def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Column:

@@ -55,7 +55,8 @@ class Preprocessing:
         if self.edges:
             yield "edge directions", steps.Edges, {"image_shape": schema.image_shape}
         if self.deviations:
-            yield "deviations", table_steps.Deviations, skip | {"softness": self.deviations}
+            own = {"softness": self.deviations, "calendar": schema.calendar}
+            yield "deviations", table_steps.Deviations, skip | own
         if self.warp:
             yield "columns warped", table_steps.Warp, skip
         if self.centre or self.scale != "none":

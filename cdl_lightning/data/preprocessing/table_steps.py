@@ -103,8 +103,7 @@ class Deviations(Step):
         n_others, gap = (~others.isnan()).sum(0), others.nanmean(0)
         two_valued = ~((others - gap).abs() > 1e-9 * gap.abs()).any(0) & (n_others > 0)
         step = gap.abs() / _step_sizes(x, n_others / (~x.isnan()).sum(0), two_valued)
-        # A few stray cells leave a column constant, unless it is a flag.
-        varies = (n_others > min(3, len(x) // 100)) | (two_valued & (gap.abs() == 1))
+        varies = two_valued | (n_others > min(3, len(x) // 100))  # A few stray cells do not count.
         spread = torch.where(two_valued, step, spread).nan_to_num() * varies
         scores = ((tame - centre) / spread).nan_to_num(0, 0, 0)
         ends = torch.from_numpy(np.quantile(scores, [0.01, 0.99], axis=0))
@@ -112,6 +111,14 @@ class Deviations(Step):
         slopes = (2.3 / ends.abs()).square().clamp(1, 4).masked_fill(two_valued, 1)
         softness = torch.where(two_valued, 10.0, settings["softness"]).double()
         centre[skip], spread[skip], slopes[:, skip], softness[skip] = 0, 1, 1, 1e12
+        # New rows come from later days: only a year before the first is unusual, by its distance.
+        for place, part in settings["calendar"].items():
+            if part == "year":
+                centre[place], spread[place] = x[:, place].nanquantile(0.01), 1000
+                ends[:, place], slopes[:, place] = 0, torch.tensor([500, 1])
+            elif part in ("month", "day"):
+                centre[place], spread[place] = (6.5, 12) if part == "month" else (16, 31)
+                slopes[:, place] = 1
         return cls(centre, spread, ends, slopes, softness)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -170,13 +177,15 @@ class Categories(Step):
         rarities = []
         for place, n in zip(places, n_levels, strict=True):
             counts = x[:, place][x[:, place] >= 0].round().long().bincount(minlength=n).double()
-            # Where many levels stand only once, a new one is nothing special (Good and Turing).
-            novel = (counts == 1).sum() / counts.sum().clamp_min(1)
+            # Where many levels are very rare, a new one is nothing special (Good and Turing).
+            n_unseen = (x[:, place] < -0.5).sum()
+            novel = ((counts == 1).sum() + n_unseen) / (counts.sum() + n_unseen).clamp_min(1)
             shares = torch.where(counts > 1, counts / counts.sum(), novel.clamp_min(0.5 / len(x)))
             ordered = shares.sort().values
             as_rare = ordered.cumsum(0)[torch.searchsorted(ordered, shares, right=True) - 1]
             own = rarity(shares, shares.max()).minimum(rarity(as_rare, 1))
-            unseen = rarity(novel, 1) if novel > 0.005 else torch.tensor(unheard_of(x.shape[1]))
+            unseen = rarity(novel, 1) * (1 if novel > 0.005 else 2)
+            unseen = unseen if novel else torch.tensor(unheard_of(x.shape[1]))
             rarities += [own, unseen.double()[None]]
         return cls(places, n_levels, 0.7, None, torch.cat(rarities))
 

@@ -61,7 +61,8 @@ class _Reading:
         check_size(source.title, 0, len(source.names) - 2)
         self.source, self.schema = source, layout.schema
         self.roles = roles = Roles(source, layout, find_id=not source.in_memory)
-        self.numbers = NumberReader(layout.decimal, source.usual_decimal)
+        in_doubt = self.schema and self.schema.decimal_comma
+        self.numbers = NumberReader(layout.decimal, None if in_doubt else source.usual_decimal)
         self.convert = Converter(self.numbers)
         self.needs = roles.needs() if self.schema and self.schema.table else None
         self.table = self.schema and self.schema.table
@@ -128,6 +129,7 @@ class _Reading:
         notes = () if self.done else self.source.notes
         self.done += n_rows
         schema = Schema.of_table(self.table or (), roles.id_column)
+        schema = replace(schema, decimal_comma=self.numbers.decimal == ",")
         return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen)
 
     def _candidates(self) -> set[int]:

@@ -43,6 +43,8 @@ class Sheet(Loaded):
         self.lines = [line for line, _ in rows if line >= first_line]
         self.headerless, top = names is None, len(rows) - len(self.lines)
         names = (names + [""] * len(used))[: len(used)] if names else numbered(len(used))
+        if any(all(cell is None for cell in cells[top:]) for cells in used):
+            self.notes += ("A formula reads as empty until a spreadsheet has saved its result.",)
         super().__init__(str(path), names, [from_values(cells[top:]) for cells in used])
 
     def place(self, row: int) -> str:
