@@ -109,7 +109,7 @@ def _residuals(
     sparsity, steps = min(choice.sparsity, n_atoms, width), settings.contrast_steps
     if steps is None:
         affordable = _CONTRAST_WORK // (n_atoms * (width + 5 * sparsity**2))
-        steps = min(500, n_rows, affordable * (4 if settings.n_atoms else 1))
+        steps = min(1000, n_rows, 6 * affordable) if settings.n_atoms else min(120, affordable)
         # With fewer than three rows for each atom, the training rows are already told apart.
         steps *= steps >= 100 and n_rows >= 3 * n_atoms
     return Plan(

@@ -29,7 +29,7 @@ from cdl_lightning.training.views import Noise
 
 
 def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
-    steps = Preprocessing(deviations=10.0 if settings.novelty else 1.0, constant=3.0)
+    steps = Preprocessing(deviations=10.0 if settings.novelty else 1.5, constant=3.0)
     if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
         steps = Preprocessing(
             centre=True, scale="common", compress=not settings.novelty, constant=3.0
@@ -39,7 +39,7 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
     if settings.novelty:
         sizes = [min(512, half, max(2, MOST_NUMBERS // (16 * data.n_features(dataset))))] * 16
     else:
-        sizes = [min(size, half) for size in (2, 3, 3, 4, 4, 5, 6, 8) * 12]
+        sizes = [min(size, half) for size in (2, 3, 3, 4, 5, 6, 8, 8) * 12]
     if settings.n_atoms:
         if settings.n_atoms < 2:
             raise ValueError("a detector needs n_atoms of at least 2, one for each of two members")
@@ -53,7 +53,7 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
         partial(
             evaluate_detector, contamination=float(settings.contamination), clean=settings.novelty
         ),
-        before=(EnsembleAssignment(sizes, max(32, 4 * max(sizes)), restart),),
+        before=(EnsembleAssignment(sizes, max(48, 4 * max(sizes)), restart),),
         refinement=Refinement(3, trim=0.0 if settings.novelty else 0.25),
     )
 

@@ -89,6 +89,17 @@ def test_bad_files_are_named(damage, message):
         cdl.load(path)
 
 
+@pytest.mark.parametrize("name", ["table", "detector", "signals"])
+def test_files_of_format_2_still_give_their_answers(name):
+    """Never regenerate these either."""
+    saved = cdl.load(FIXTURES / f"v2-{name}.safetensors")
+    answers = np.load(FIXTURES / "v2-answers.npz")
+    rows = answers["rows"]
+    values = saved.anomaly_score(rows) if name == "detector" else saved.predict_proba(rows)
+    np.testing.assert_allclose(values, answers[name], atol=1e-6)
+    assert [column.kind for column in saved.schema.table] == ["number", "category", "date"]
+
+
 def test_a_checkpoint_of_format_1_holds_the_model_that_was_saved_beside_it():
     x, path = np.random.default_rng(0).standard_normal((9, 5)), FIXTURES / "v1-final.ckpt"
     expected = cdl.load(FIXTURES / "v1-final.safetensors").predict_proba(x)

@@ -58,9 +58,10 @@ class ResidualContrast(Stage):
     ) -> tuple[Tensor, Classifier]:
         start, best = judge([head], state, runtime, 0)[0], (state.atoms(), head)
         least, every = start.mean(), -(-self.steps // _CHECKS)
-        # The loss trains each class's own code, which may then do better without the joint one.
+        # The loss trains each class's own code, which changes what the joint one adds.
         heads = [
-            replace(head, joint_share=share) for share in dict.fromkeys([head.joint_share, 0.0])
+            replace(head, joint_share=share)
+            for share in dict.fromkeys([head.joint_share, 0.0, 0.5])
         ]
         for step, atoms in enumerate(self._train(state.split.train, state, runtime), 1):
             if step % every and step < self.steps:
