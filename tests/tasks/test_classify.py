@@ -115,9 +115,12 @@ def test_weights_set_what_is_learned_and_how_likely_a_class_is(settings):
 
 def test_unlabelled_rows_help(digits):
     x, y, new, truth = digits
-    few = np.isin(np.arange(900), [np.flatnonzero(y == c)[:5] for c in range(10)])
-    model = fit(x, np.where(few, y, -1))
-    assert model.score(new, truth) > fit(x[few], y[few]).score(new, truth) + 0.02
+    gains = []
+    for first in (0, 5, 10):  # One draw of labels is too noisy, and differs between processors.
+        few = np.isin(np.arange(900), [np.flatnonzero(y == c)[first:][:5] for c in range(10)])
+        model = fit(x, np.where(few, y, -1))
+        gains.append(model.score(new, truth) - fit(x[few], y[few]).score(new, truth))
+    assert np.mean(gains) > 0.02
     assert model.summary_["held_out"]["rows"] == 10
 
 
