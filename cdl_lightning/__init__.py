@@ -18,6 +18,7 @@ _EXPORTS = {
     "estimators.classifier": "DictionaryClassifier",
     "estimators.detector": "DictionaryDetector",
     "estimators.learner": "DictionaryLearner",
+    "estimators.series": "SeriesDetector",
     "restoration.compression": "compress",
     "restoration.denoising": "denoise",
     "restoration.inpainting": "inpaint",
@@ -72,6 +73,7 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.estimators.classifier import DictionaryClassifier
     from cdl_lightning.estimators.detector import DictionaryDetector
     from cdl_lightning.estimators.learner import DictionaryLearner
+    from cdl_lightning.estimators.series import SeriesDetector
     from cdl_lightning.model.model import Model
     from cdl_lightning.model.storage import load, save
     from cdl_lightning.restoration.compression import compress

@@ -16,7 +16,8 @@ from numpy import ndarray
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.cli.sheets import as_text, write_sheet
+from cdl_lightning.cli import series
+from cdl_lightning.cli.sheets import as_text, printed, write_sheet
 from cdl_lightning.cli.sparse_file import write_sparse
 from cdl_lightning.data import readers
 from cdl_lightning.data.readers import Block
@@ -47,8 +48,10 @@ def _predict(options: Namespace) -> None:
             "cdl encode, or train with --data.label or --task detect"
         )
     is_detector = isinstance(model.head, Detector)
-    if options.top is not None and (not is_detector or options.top < 1):
+    if options.top is not None and (model.classes is not None or options.top < 1):
         raise ValueError("--top takes a number of at least 1, and ranks a detector's rows only")
+    if model.schema.windowing:
+        return _predict_series(model, options)
     answer = _verdicts if is_detector else _labels
     width = model.schema.n_features if model.classes is None else len(model.classes)
     lines = _lines(model, options, lambda block: answer(model, block, options.details), width)
@@ -59,14 +62,26 @@ def _predict(options: Namespace) -> None:
     _write_table(lines, options)
 
 
+def _predict_series(model: Model, options: Namespace) -> None:
+    if options.top and options.details:
+        raise ValueError("--details gives every step of a recording, so it takes no --top")
+    recording = model.recording(options.data, _layout(options))
+    if options.details:
+        return _write_table(series.step_lines(model, recording), options)
+    lines = list(series.interval_lines(model, recording, options.top))
+    _write_table(iter(lines), options)
+    if len(lines) == 1:
+        print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
+
+
 def _labels(model: Model, block: Block, details: bool) -> Columns:
     assert model.classes is not None
     probabilities, names = model.predict_proba(block), [as_text(c) for c in model.classes.tolist()]
     columns = [("label", [names[best] for best in probabilities.argmax(1)])]
-    columns.append(("probability", _printed(probabilities.max(1))))
+    columns.append(("probability", printed(probabilities.max(1))))
     if details:
         columns += [
-            (f"probability_{c}", _printed(p))
+            (f"probability_{c}", printed(p))
             for c, p in zip(model.classes, probabilities.T, strict=True)
         ]
     return columns
@@ -80,12 +95,12 @@ def _verdicts(model: Model, block: Block, details: bool) -> Columns:
         reasons[flagged] = [as_text(explanation) for explanation in explained]
     columns = [
         ("label", np.where(flagged, "anomaly", "normal")),
-        ("score", _printed(scores)),
+        ("score", printed(scores)),
     ]
     if details:
         names = model.schema.columns or range(1, rows.shape[1] + 1)
         columns += [
-            (f"share_{n}", _printed(s))
+            (f"share_{n}", printed(s))
             for n, s in zip(names, model.feature_shares(rows).T, strict=True)
         ]
     return [*columns, ("reason", reasons)]
@@ -93,6 +108,10 @@ def _verdicts(model: Model, block: Block, details: bool) -> Columns:
 
 def _encode(options: Namespace) -> None:
     model = storage.load(options.model)
+    if model.schema.windowing:
+        raise ValueError(
+            f"{options.model} is a recording's detector and has no codes: use cdl predict"
+        )
     if options.out and options.out.suffix.lower() == ".npz":
         parts = (model.encode(block) for block in _blocks(model, options, _BLOCK_CELLS))
         n_rows = write_sparse(options.out, parts, len(model.dictionary.weight))
@@ -104,7 +123,7 @@ def _encode(options: Namespace) -> None:
     def answer(block: Block) -> Columns:
         codes = model.encode(block)
         if options.dense:
-            return [(f"atom_{j}", _printed(z)) for j, z in enumerate(codes.to_dense().numpy().T)]
+            return [(f"atom_{j}", printed(z)) for j, z in enumerate(codes.to_dense().numpy().T)]
         spare = ((0, 0), (0, slots - codes.values.shape[1]))
         indices, values = np.pad(codes.indices.numpy(), spare), np.pad(codes.values.numpy(), spare)
         columns: Columns = []
@@ -113,16 +132,12 @@ def _encode(options: Namespace) -> None:
                 (f"atom_{k + 1}", np.where(values[:, k] != 0, indices[:, k].astype(str), ""))
             )
             columns.append(
-                (f"value_{k + 1}", np.where(values[:, k] != 0, _printed(values[:, k]), ""))
+                (f"value_{k + 1}", np.where(values[:, k] != 0, printed(values[:, k]), ""))
             )
         return columns
 
     width = layer.n_atoms if options.dense else 2 * slots
     _write_table(_lines(model, options, answer, width), options)
-
-
-def _printed(values: ndarray) -> list[str]:
-    return [f"{value:.7g}" for value in values.tolist()]
 
 
 def _lines(
@@ -157,17 +172,15 @@ def _part(block: Block, index: ndarray) -> Block:
     return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
 
 
+def _layout(options: Namespace) -> readers.Layout:
+    given = {n: getattr(options, n) for n in ("id", "key", "samples", "decimal", "encoding")}
+    return readers.Layout(**given, header=options.header and options.header == "true")
+
+
 def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
-    layout = readers.Layout(
-        **{
-            name: getattr(options, name) for name in ("id", "key", "samples", "decimal", "encoding")
-        },
-        header=None if options.header is None else options.header == "true",
-        image_shape=schema.image_shape,
-        schema=schema,
-    )
+    layout = replace(_layout(options), image_shape=schema.image_shape, schema=schema)
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
         for block in readers.stream(data, layout):

@@ -23,10 +23,11 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.cli.quiet import quiet_lightning
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
+from cdl_lightning.data.columns.guessing import RISING
 from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE, write_report
-from cdl_lightning.report.summary import describe_choices, describe_data, describe_score
+from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
 from cdl_lightning.tasks.recipe import TASKS, Recipe
 from cdl_lightning.training.callbacks.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.callbacks.keeper import FitKeeper
@@ -116,8 +117,12 @@ class FitCLI(LightningCLI):
         progress = chosen.enable_progress_bar is not False
         run = recipe.assemble(parts.data, show_progress=progress and _is_first_rank())
         self.model, self.datamodule = run.module, run.data
-        if self.config.task is None and parts.data.dataset.classes is None:
+        if self.config.task is None and run.module.goal.task == "features":
             say("Labels       none; to classify, name their column with --data.label")
+        for column in parts.data.dataset.schema.table or ():
+            if self.config.task == "detect" and column.reason == RISING:
+                name = shlex.quote(shown(column.name, 100))
+                say(f"Note         rows are judged alone; for a recording, add --data.time {name}")
         say(describe_choices(run.module.goal.task, run.module.goal.chosen), flush=True)
         settings = {
             name: value

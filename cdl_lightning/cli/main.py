@@ -54,14 +54,17 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("fit", help="train on a file, and write a model and a report")
 
-    predict = _apply_command(commands, "predict", "write each row's label, or its anomaly score")
+    predict = _apply_command(
+        commands, "predict", "write labels, anomaly scores, or unusual stretches"
+    )
+    predict.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
     predict.add_argument(
         "--details",
         action="store_true",
-        help="add each class's probability, or each column's share",
+        help="add each class's probability, or each column's share; for a recording, every step",
     )
     predict.add_argument(
-        "--top", type=int, metavar="N", help="only the N most unusual rows, ranked"
+        "--top", type=int, metavar="N", help="only the N most unusual rows or stretches, ranked"
     )
     encode = _apply_command(
         commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from cdl_lightning.base.files import atomic
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
@@ -21,6 +23,10 @@ def as_text(cell: Any) -> str:
     text = str(cell)
     runs = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if runs and not _NUMBER.fullmatch(text) else text
+
+
+def printed(values: Any) -> list[str]:
+    return [f"{value:.7g}" for value in np.asarray(values).tolist()]
 
 
 def write_sheet(path: Path | None, lines: Iterable[Iterable[Any]]) -> int:

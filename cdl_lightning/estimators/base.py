@@ -1,4 +1,4 @@
-"""What the three estimators share."""
+"""What the estimators share."""
 
 from __future__ import annotations
 
@@ -24,16 +24,12 @@ def float_type(block: Block) -> np.dtype:
     return np.result_type(block.rows[np.arange(min(1, len(block.rows)))].dtype, np.float32)
 
 
-class DictionaryEstimator(BaseEstimator):
-    """After ``fit``: ``model_`` is the trained model, ``components_`` its atoms, and
-    ``summary_`` what was chosen and measured."""
+class ModelEstimator(BaseEstimator):
+    """After ``fit``: ``model_`` is the model, and ``summary_`` what was chosen and measured."""
 
-    n_atoms: int | None
-    sparsity: int | None
     random_state: Any
-    kinds: dict[str, str] | None
 
-    def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
+    def _fit_model(self, x: Any, y: Any, data: dict[str, Any], **settings: Any) -> None:
         from cdl_lightning.tasks.recipe import Recipe
         from cdl_lightning.training.datamodule import VectorDataModule
 
@@ -43,11 +39,27 @@ class DictionaryEstimator(BaseEstimator):
             if self.random_state is None
             else check_random_state(self.random_state)
         )
-        recipe = Recipe(n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
-        rows = VectorDataModule(block, y, seed=source.randint(2**31), **data)
+        recipe = Recipe(**settings)
+        rows = VectorDataModule(x, y, seed=source.randint(2**31), **data)
         self.model_ = recipe.assemble(rows).fit_quietly()
-        self.components_ = self.model_.atoms.numpy().astype(float_type(block))
         self.summary_ = self.model_.summary
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model file, for ``cdl.load`` and ``cdl predict``."""
+        check_is_fitted(self, "model_")
+        storage.save(self.model_, path)
+
+
+class DictionaryEstimator(ModelEstimator):
+    """One whose samples are rows. After ``fit``, ``components_`` are its atoms."""
+
+    n_atoms: int | None
+    sparsity: int | None
+    kinds: dict[str, str] | None
+
+    def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
+        self._fit_model(block, y, data, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
+        self.components_ = self.model_.atoms.numpy().astype(float_type(block))
 
     def _training_rows(self, x: Any) -> Block:
         return from_memory(self._checked(x, ensure_min_samples=2), Layout(kinds=self.kinds))
@@ -61,11 +73,6 @@ class DictionaryEstimator(BaseEstimator):
         if hasattr(x, "columns"):
             return validate_data(self, x, reset=reset, skip_check_array=True)
         return validate_data(self, x, reset=reset, **_ARRAYS, **rules)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model file, for ``cdl.load`` and ``cdl predict``."""
-        check_is_fitted(self, "model_")
-        storage.save(self.model_, path)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

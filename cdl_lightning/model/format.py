@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from cdl_lightning import coders
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing import STEPS, Preprocessor
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Schema, with_tuples
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
@@ -62,8 +62,7 @@ def assemble(
     if is_current and header.pop("checksum") != _checksum(header, tensors):
         raise ValueError("it is damaged, as its checksum does not match; train or copy it again")
     header, tensors = migrate(header, tensors)
-    table = tuple(Column(**_frozen(column)) for column in header["schema"]["table"] or ())
-    schema = replace(Schema(**_frozen(header["schema"])), table=table or None)
+    schema = Schema.from_plain(header["schema"])
     steps = tuple(
         _unpack(step, (*STEPS, Encoder), _under(f"steps.{i}.", tensors), encoder)
         for i, step in enumerate(header["steps"])
@@ -115,7 +114,7 @@ def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:
 def _unpack(
     plain: dict[str, Any], kinds: Sequence[type], tensors: Tensors, encoder: nn.Module | None = None
 ) -> Any:
-    values = _frozen(plain)
+    values = with_tuples(plain)
     kind = {kind.__name__: kind for kind in kinds}[values.pop("name")]
     if kind is not Encoder:
         return kind(**values | tensors)
@@ -135,10 +134,6 @@ def _unpack(
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:
     return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
-
-
-def _frozen(plain: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in plain.items()}
 
 
 def describe_coder(coder: Any) -> dict[str, Any]:

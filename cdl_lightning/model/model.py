@@ -19,14 +19,17 @@ from cdl_lightning.data import readers
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import UNSEEN, Schema
+from cdl_lightning.data.schema import UNSEEN, Schema, Windowing
+from cdl_lightning.data.series.reading import read_recording
+from cdl_lightning.data.series.recording import Recording
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model import reasons
+from cdl_lightning.model import intervals, reasons
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
-from cdl_lightning.model.heads import Classifier, Detector, Head
+from cdl_lightning.model.heads import Classifier, Detector, Head, SeriesHead
+from cdl_lightning.model.heads.series import Trace
 
-H = TypeVar("H", Classifier, Detector)
+H = TypeVar("H", Classifier, Detector, SeriesHead)
 _CHUNK_ELEMENTS = 2**21
 
 
@@ -88,7 +91,7 @@ class Model:
 
     def predict(self, x: Any, mask: Any = None) -> ndarray:
         """A classifier's labels; or a detector's verdicts, -1 for an anomaly and 1 otherwise."""
-        if isinstance(self.head, Detector):
+        if isinstance(self.head, Detector | SeriesHead):
             return np.where(self.anomaly_score(x, mask) > self.head.threshold, -1, 1)
         return np.array(self.require(Classifier).classes)[self.predict_proba(x, mask).argmax(1)]
 
@@ -100,9 +103,48 @@ class Model:
         )
 
     def anomaly_score(self, x: Any, mask: Any = None) -> ndarray:
-        """Higher is more anomalous."""
+        """Higher is more anomalous. A recording's detector gives one for each time step."""
+        if isinstance(self.head, SeriesHead):
+            if mask is not None:
+                raise ValueError("a recording takes no mask: set its missing samples to NaN")
+            recording = self.recording(x)
+            return recording.of_rows(self.trace(recording).scores).astype(float)
         head, blocks = self.require(Detector), self.blocks(x, mask)
         return torch.cat([head.scores(self.dictionary, *block) for block in blocks]).numpy()
+
+    def intervals(self, x: Any) -> list[intervals.Interval]:
+        """The unusual stretches of a recording, worst first."""
+        recording = self.recording(x)
+        found = intervals.find(
+            self.trace(recording), self.require(SeriesHead).threshold, self.windowing
+        )
+        return intervals.in_own_time(found, recording, self.windowing)
+
+    @property
+    def windowing(self) -> Windowing:
+        if self.schema.windowing is None:
+            raise ValueError("this model was trained on rows; a recording needs a SeriesDetector")
+        return self.schema.windowing
+
+    def recording(self, x: Any, layout: readers.Layout | None = None) -> Recording:
+        """An array, a frame or a file, checked against the one that was learned."""
+        return read_recording(x, layout or readers.Layout(), self.windowing)
+
+    def trace(self, recording: Recording) -> Trace:
+        views, head = self.windowing.views, self.require(SeriesHead)
+        if recording.n_rows < (least := max(view.span for view in views)):
+            raise ValueError(
+                f"{recording.name} is too short: it has {recording.n_rows:,} steps, and the "
+                f"model's longest window {least:,}"
+            )
+        whole, done = (
+            Trace(np.empty(recording.length, np.float32), np.empty(recording.length, np.int16)),
+            0,
+        )
+        for scores, causes in head.trace(self.dictionary, views, recording.pieces()):
+            own = slice(done, done := done + len(scores))
+            whole.scores[own], whole.causes[own] = scores, causes
+        return whole
 
     def feature_shares(self, x: Any, mask: Any = None) -> ndarray:
         """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""
@@ -132,6 +174,8 @@ class Model:
         """The head, if it is of this kind."""
         if isinstance(self.head, kind):
             return self.head
+        if isinstance(self.head, SeriesHead):
+            raise ValueError("this model is a recording's detector: use anomaly_score or intervals")
         what, need = "anomaly scores", "the task 'detect'"
         if issubclass(kind, Classifier):
             what, need = "labels", "labels and AtomAssignment"

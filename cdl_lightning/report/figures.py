@@ -34,6 +34,18 @@ def _figure(height: float, n_panels: int = 1, width: float = _WIDTH) -> tuple[Fi
     return figure, panels
 
 
+def figure_grid(count: int, across: int, height: float, **settings: Any) -> tuple[Figure, Any]:
+    """``count`` panels, in rows of this height."""
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(_WIDTH, 0.4 + down * height), layout="constrained")
+    panels = figure.subplots(down, across, squeeze=False, **settings).ravel()
+    for number, panel in enumerate(panels):
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+        panel.set_visible(number < count)
+    return figure, panels[:count]
+
+
 def _name_ticks(axis: Any, places: Any, names: Sequence[Any], turn: bool = False) -> None:
     """Users' names stay text: a dollar sign does not start mathematics."""
     step = math.ceil(len(names) / _MOST_TICKS)

@@ -21,6 +21,7 @@ from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.model.heads import Detector, PrototypeClassifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures, tables
+from cdl_lightning.report.series import SeriesReport
 from cdl_lightning.report.summary import data_facts, score_text
 
 REPORT_FILE = "report.html"
@@ -73,21 +74,30 @@ def write_report(
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
+    opening: tuple[str, str, str] | None
+    if model.schema.windowing:
+        series = SeriesReport(model, data.dataset.rows.source)
+        opening, sections = series.opening(), series.sections()
+    else:
+        opening, sections = (
+            _opening(model, data.dataset),
+            _sections(model, data.dataset, curves or {}),
+        )
     page = _PAGE.format(
         title=escape(f"Dictionary for {Path(data.dataset.name).name}"),
         score=escape(score_text(model.summary)),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
-        opening=_opening(model, data.dataset),
+        opening="<h2>{}</h2>\n<p>{}</p>\n{}".format(*opening) if opening else "",
         sections="\n".join(
             f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{_embedded(figure)}">'
-            for title, text, figure in _sections(model, data.dataset, curves or {})
+            for title, text, figure in sections
         ),
     )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _opening(model: Model, dataset: Dataset) -> str:
+def _opening(model: Model, dataset: Dataset) -> tuple[str, str, str] | None:
     if isinstance(model.head, Detector):
         among = f"Among a sample of {tables.SEARCHED_ROWS:,} rows. " * (
             len(dataset.rows) > tables.SEARCHED_ROWS
@@ -99,8 +109,8 @@ def _opening(model: Model, dataset: Dataset) -> str:
         title, table = "Typical atoms of each class", tables.typical_atoms(model, model.head, rows)
         text = "In the columns that count most; beside each name is its part in the distances."
     else:
-        return ""
-    return f"<h2>{title}</h2>\n<p>{text}</p>\n{table}"
+        return None
+    return title, text, table
 
 
 def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:

@@ -30,7 +30,9 @@ def describe_data(data: Dataset) -> str:
 
 def data_facts(data: Dataset, most: int = 6) -> dict[str, str]:
     """The rows; each kind of column, with ``most`` of its names; and what the reader assumed."""
-    facts, table = {"Data": _rows_text(data)}, data.schema.table or ()
+    windowing = data.schema.windowing
+    facts = {"Data": _recording_text(data) if windowing else _rows_text(data)}
+    table = (windowing.channels if windowing else data.schema).table or ()
     for kind, title in _KINDS.items():
         if names := [_column_text(column) for column in table if column.kind == kind]:
             listed = len(names) if kind == "left out" else most
@@ -49,6 +51,14 @@ def _column_text(column: Column) -> str:
         "left out": column.reason,
     }.get(column.kind)
     return shown(column.name) + f" ({detail})" * bool(detail)
+
+
+def _recording_text(data: Dataset) -> str:
+    windows = data.rows.source
+    recording, text = windows.recording, f"a recording of {windows.recording.n_rows:,} steps"
+    text += f", {recording.step:.3g} apart" if recording.step else ""
+    count = recording.channels.n_features
+    return f"{text}, {count:,} channel{'s' * (count > 1)}; windows of {windows.window:,} steps"
 
 
 def _rows_text(data: Dataset) -> str:
@@ -86,7 +96,8 @@ def score_text(summary: dict[str, Any]) -> str:
     if not score:
         return "no score, as no rows could be held out"
     style = ".1%" if score["measure"] == "accuracy" else ".3f"
-    text = f"{score['measure']} {score['value']:{style}} on {score['rows']:,} rows"
+    judged = f"{score['rows']:,} {score.get('unit', 'rows')}"
+    text = f"{score['measure']} {score['value']:{style}} on {judged}"
     text += f" (baseline, {score['baseline']}: {score['baseline_value']:{style}})"
     if "roc_auc" in score:
         text += f"; ROC-AUC {score['roc_auc']:.3f}"

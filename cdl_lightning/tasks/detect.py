@@ -19,7 +19,7 @@ from cdl_lightning.tasks.plan import (
     Task,
     Watch,
 )
-from cdl_lightning.tasks.settings import Settings
+from cdl_lightning.tasks.settings import USUAL_CONTAMINATION, Settings
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.stages.ensemble import EnsembleAssignment
 from cdl_lightning.training.threshold import (
@@ -46,13 +46,12 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
         n_members = min(len(sizes), max(2, settings.n_atoms // 4))
         sizes = [len(part) for part in np.array_split(range(settings.n_atoms), n_members)]
     restart = settings.starts_from("data") and not settings.steps
+    share = float(settings.contamination or USUAL_CONTAMINATION)
     return Plan(
         data,
         sum(sizes),
         1,
-        partial(
-            evaluate_detector, contamination=float(settings.contamination), clean=settings.novelty
-        ),
+        partial(evaluate_detector, contamination=share, clean=settings.novelty),
         before=(EnsembleAssignment(sizes, max(48, 4 * max(sizes)), restart),),
         refinement=Refinement(3, trim=0.0 if settings.novelty else 0.25),
     )

@@ -16,7 +16,7 @@ from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
 from cdl_lightning.model.format import coder_text
 from cdl_lightning.model.model import Model
-from cdl_lightning.tasks import classify, detect, features, reconstruct
+from cdl_lightning.tasks import classify, detect, features, reconstruct, series
 from cdl_lightning.tasks.plan import Plan, Task
 from cdl_lightning.tasks.settings import PRETRAINING, Settings
 from cdl_lightning.training.alone import fit_alone
@@ -67,7 +67,7 @@ class Recipe(Settings):
     def assemble(self, data: VectorDataModule, show_progress: bool = False) -> Run:
         """Choose what was left open, and build the parts of the run. ``data`` stays as it is."""
         dataset, options = data.dataset, data.options
-        task = TASKS[self.task or ("features" if dataset.classes is None else "classify")]
+        task = self._task_for(dataset)
         self._refuse_unused(task)
         uses_labels = task.uses_labels or self.positives == "class"
         dataset = dataset if uses_labels else dataset.without_labels()
@@ -95,6 +95,13 @@ class Recipe(Settings):
         start: Any = "random" if self.starts_from("random") else "data"
         module = SimCDL(layer, start=start, goal=goal, **settings)
         return Run(module, data, [*plan.before, refinement, *plan.after], steps)
+
+    def _task_for(self, dataset: Dataset) -> Task:
+        if dataset.schema.windowing is None:
+            return TASKS[self.task or ("features" if dataset.classes is None else "classify")]
+        if self.task not in (None, series.TASK.name):
+            raise ValueError(f"{dataset.name} is a recording, for which the only task is 'detect'")
+        return series.TASK
 
     def _refuse_unused(self, task: Task) -> None:
         for other in TASKS.values():

@@ -12,6 +12,7 @@ from cdl_lightning.training.module import OptimizerName
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.partners import Positives
 
+USUAL_CONTAMINATION = 0.05
 PRETRAINING = (
     "temperature",
     "positives",
@@ -48,7 +49,8 @@ class Settings:
         refine_iter: Passes of K-SVD.
         refine_method: AK-SVD or exact K-SVD.
         penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
-        contamination: The share of rows that a detector flags.
+        contamination: The share of rows that a detector flags: by default 0.05, and of a
+            recording the steps that stand clear of the rest.
         novelty: Whether a detector's training rows are all normal.
         contrast_steps: Steps of a classifier's last, contrastive stage; 0 turns it off.
     """
@@ -72,7 +74,7 @@ class Settings:
     refine_iter: int | None = None
     refine_method: Literal["approximate", "exact"] = "approximate"
     penalty: Penalty | None = None
-    contamination: float = 0.05
+    contamination: float | None = None
     novelty: bool = False
     contrast_steps: int | None = None
 
@@ -90,15 +92,19 @@ class Settings:
             raise ValueError("give either sparsity or a coder, which has its own settings")
         checks.one_of("assignment", self.assignment, "hungarian", "greedy")
         checks.one_of("refine_method", self.refine_method, "approximate", "exact")
-        if checks.positive("contamination", self.contamination) > 0.5:
+        if (
+            self.contamination is not None
+            and checks.positive("contamination", self.contamination) > 0.5
+        ):
             raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
 
     def changed(self, *names: str) -> dict[str, Any]:
         """Those of these settings that differ from their defaults."""
         defaults = {field.name: field.default for field in fields(self)}
-        return {
-            name: getattr(self, name) for name in names if getattr(self, name) != defaults[name]
-        }
+        usual = {name: [defaults[name]] for name in names}
+        usual.get("contamination", []).append(USUAL_CONTAMINATION)
+        values = {name: getattr(self, name) for name in names}
+        return {n: v for n, v in values.items() if getattr(v, "ndim", 0) or v not in usual[n]}
 
     @property
     def shapes_pretraining(self) -> bool:

@@ -18,6 +18,9 @@ from cdl_lightning.data import readers
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.series.reading import is_recording, read_recording
+from cdl_lightning.data.series.recording import Recording
+from cdl_lightning.data.series.windows import windowed
 from cdl_lightning.data.split import Split
 from cdl_lightning.training.loader import Fetch, OrderedBatches, ShuffledBatches
 from cdl_lightning.training.options import DataOptions, global_seed
@@ -38,6 +41,9 @@ class VectorDataModule(LightningDataModule):
             sklearn:digits.
         label: The column, the array or the .npy file that holds the labels.
         id: The column that names the rows. By default one called "id", if there is one.
+        time: The column of times, which makes the table a recording, whose rows are windows. A
+            WAV file and a 1-D .npy file are recordings anyway.
+        window: A recording's window, in steps. By default each channel's period.
         ignore: Columns that are no features.
         kinds: Columns whose kind is not to be guessed: "number", "category" or "date", by name.
         key: The array of features in an .npz or .mat file.
@@ -63,6 +69,8 @@ class VectorDataModule(LightningDataModule):
         path: str | os.PathLike | None = None,
         label: str | None = None,
         id: str | None = None,
+        time: str | None = None,
+        window: int | None = None,
         ignore: str | Sequence[str] = (),
         kinds: dict[str, str] | None = None,
         key: str | None = None,
@@ -90,6 +98,13 @@ class VectorDataModule(LightningDataModule):
         layout = readers.Layout(
             label, id, ignore, key, samples, header, decimal, encoding, shape, kinds
         )
+        if time or window is not None or isinstance(x, Recording) or (path and is_recording(path)):
+            if y is not None or label or id:
+                raise ValueError("a recording takes no labels or ids: ignore those columns")
+            if not isinstance(x, Recording):
+                x = read_recording(x if path is None else path, replace(layout, id=time))
+            self.dataset = windowed(x, window, seed)
+            return
         if path is not None:
             block = readers.read(path, layout)
         else:

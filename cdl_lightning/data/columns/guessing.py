@@ -33,7 +33,7 @@ _MOST_NUMBERED_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
-_RISING = "a timestamp in order"
+RISING = "a timestamp in order"
 
 
 def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
@@ -112,7 +112,7 @@ def _number(name: str, cells: Cells) -> Column:
     if len(values) < _ENOUGH_ROWS or not np.isfinite(values).all():
         return Column(name)
     if dates.from_epoch(values) is not None and _in_order(values):
-        return left_out(name, _RISING)
+        return left_out(name, RISING)
     if (values != np.floor(values)).any():
         return Column(name)
     # So many measurements in so narrow a range would have about nine pairs of equal values.
@@ -140,14 +140,14 @@ def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Colum
     except dates.EitherOrder as error:
         readings = (dates.moments(cells, order)[0] for order in ("dmy", "mdy"))
         if not keep and any(_in_order(times[~np.isnat(times)]) for times in readings):
-            return left_out(name, _RISING)
+            return left_out(name, RISING)
         fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
         raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
     times = times[~np.isnat(times)]
     if not len(times):
         return left_out(name, "empty")
     if not keep and _in_order(times):
-        return left_out(name, _RISING)
+        return left_out(name, RISING)
     values = dates.calendar(times, dates.PARTS)
     parts = tuple(part for part, v in zip(dates.PARTS, values, strict=True) if np.ptp(v))
     return Column(name, "date", parts=parts, order=order) if parts else left_out(name, "one date")

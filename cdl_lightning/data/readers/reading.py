@@ -26,7 +26,7 @@ _BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
 _REFUSED = re.compile(
     r"\.(xls|xlsb|ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
     r"|avro|db|sqlite3?|rds|rdata|sav|dta|sas7bdat|xml|html?|ya?ml|pdf|docx?|tar|tgz|7z|rar|zst"
-    r"|wav|flac|ogg|mp3|mp4)"
+    r"|flac|ogg|mp3|mp4)"
 )
 _PARQUET = (".parquet", ".pq", ".parq")
 _BLOCK_CELLS = 2**20
@@ -79,6 +79,8 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
         return ParquetTable(path, parts)
     if path.is_dir() or suffix in image_folder.SUFFIXES:
         return None
+    if suffix == ".wav":
+        raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
     if suffix in (".npz", ".mat"):
         return (arrays.read_npz if suffix == ".npz" else matlab.read_mat)(path, layout)
     if suffix in (".xlsx", ".xlsm"):

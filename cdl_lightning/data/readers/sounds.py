@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.files import atomic
@@ -23,6 +24,13 @@ class SoundFile:
     rate: int
     subtype: str
     format: str = "WAV"
+
+    def full_scale(self) -> ndarray:
+        """The values from -1 to 1, whatever their encoding."""
+        bits = _PCM_BITS.get(self.subtype)
+        return (
+            np.multiply(self.values, 2.0 ** (1 - bits), dtype=np.float32) if bits else self.values
+        )
 
     def suffixes(self) -> set[str]:
         """Of the formats that can hold this sound."""

@@ -2,9 +2,10 @@
 
 from cdl_lightning.model.heads.classifier import Classifier, PrototypeClassifier
 from cdl_lightning.model.heads.detector import Detector
+from cdl_lightning.model.heads.series import SeriesHead
 
-Head = Classifier | Detector
+Head = Classifier | Detector | SeriesHead
 # The heads that a model file can name.
-HEADS = (Classifier, PrototypeClassifier, Detector)
+HEADS = (Classifier, PrototypeClassifier, Detector, SeriesHead)
 
-__all__ = ["HEADS", "Classifier", "Detector", "Head", "PrototypeClassifier"]
+__all__ = ["HEADS", "Classifier", "Detector", "Head", "PrototypeClassifier", "SeriesHead"]

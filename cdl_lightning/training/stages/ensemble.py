@@ -22,12 +22,15 @@ class EnsembleAssignment(Stage):
 
     Args:
         sizes: The number of atoms in each member.
-        bag_size: The rows that a member is fitted on: at most half, so that each can be held out.
+        bags: The numbers of the rows that each member is fitted on; or how many to draw for it,
+            which is at most half, so that each row can be held out.
         restart: Start each member from rows of its bag, instead of from the layer's atoms.
     """
 
-    def __init__(self, sizes: Sequence[int], bag_size: int, restart: bool = True) -> None:
-        self.sizes, self.bag_size, self.restart = list(sizes), bag_size, restart
+    def __init__(
+        self, sizes: Sequence[int], bags: int | Sequence[np.ndarray], restart: bool = True
+    ) -> None:
+        self.sizes, self.bags, self.restart = list(sizes), bags, restart
 
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:
         if sum(self.sizes) != state.layer.n_atoms:
@@ -35,9 +38,12 @@ class EnsembleAssignment(Stage):
 
     def run(self, state: FitState, runtime: Runtime) -> None:
         rows, rng, atoms = state.split.train, state.stream("bags"), state.atoms()
-        # Repeated rows are drawn as often as they stand, but must not make the bags larger.
-        size = min(self.bag_size, len(rows.distinct()) // 2)
-        bags = [rows[np.sort(bag)] for bag in draw_bags(len(rows), len(self.sizes), size, rng)]
+        numbers = self.bags
+        if isinstance(numbers, int):
+            # Repeated rows are drawn as often as they stand, but must not make the bags larger.
+            size = min(numbers, len(rows.distinct()) // 2)
+            numbers = draw_bags(len(rows), len(self.sizes), size, rng)
+        bags = [rows[np.sort(bag)] for bag in numbers]
         groups = torch.repeat_interleave(torch.tensor(self.sizes))
         state.bags, state.head = bags, Detector(groups)
         if self.restart:

@@ -1,0 +1,57 @@
+"""Taking the times out of a data frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from cdl_lightning.data.columns.cells import Cells
+from cdl_lightning.data.readers.frames import Frame
+from cdl_lightning.data.readers.names import Names
+
+
+class Timed(NamedTuple):
+    rest: Any
+    """The frame without them."""
+    name: str | None = None
+    cells: Cells | None = None
+    values: Sequence[Any] | None = None
+    """The frame's own objects."""
+
+
+def split_times(x: Any, name: str | None) -> Timed:
+    """The column or index of this name; with no name, an index or the only column of times."""
+    frame = Frame(x, [str(column) for column in getattr(x, "column_names", x.columns)])
+    names, index = Names("x", frame.names), getattr(x, "index", None)
+    if name is not None and (place := names.get(name)) is not None:
+        places = [place]
+    elif index is not None and (index.dtype.kind in "mM" or (name and name == index.name)):
+        return Timed(x, index.name, pa.chunked_array([pa.array(index)]), index)
+    elif name is not None:
+        raise names.absence([name], "the times")
+    else:
+        columns = enumerate(next(frame.batches(range(len(frame.names)))))
+        places = [place for place, cells in columns if pa.types.is_temporal(cells.type)]
+    if len(places) != 1:
+        return Timed(x)
+    place, (cells,) = places[0], next(frame.batches(places))
+    if index is None:
+        return Timed(frame.x.remove_column(place), frame.names[place], cells, _Values(cells))
+    return Timed(
+        x.drop(columns=x.columns[place]), frame.names[place], cells, x.iloc[:, place].array
+    )
+
+
+class _Values(Sequence):
+    """Arrow's cells as Python's values, one at a time."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, at: Any) -> Any:
+        return _Values(self.cells[at]) if isinstance(at, slice) else self.cells[int(at)].as_py()

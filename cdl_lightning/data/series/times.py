@@ -1,0 +1,74 @@
+"""A column of times as numbers: seconds if they are dates, and else as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy import ndarray
+
+from cdl_lightning.data.columns import dates
+from cdl_lightning.data.columns.cells import CellError, Cells, as_text, is_text
+from cdl_lightning.data.columns.numbers import NumberReader
+
+_ISO = (
+    pa.timestamp("us"),
+    pa.timestamp("us", "UTC"),
+    pa.timestamp("ns"),
+    pa.timestamp("ns", "UTC"),
+)
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def read_times(parts: Iterable[Cells], decimal: str | None = None) -> ndarray:
+    """Other spellings than ISO's are read at the end, when all rows can show day from month."""
+    found = [cells if (times := _plain(cells)) is None else times for cells in parts]
+    spelled = [number for number, part in enumerate(found) if not isinstance(part, ndarray)]
+    firsts = np.cumsum([0, *map(len, found)])
+    if spelled:
+        text = pa.chunked_array([c for number in spelled for c in as_text(found[number]).chunks])
+        try:
+            times = _spelled(text, decimal)
+        except CellError as error:
+            raise CellError(firsts[spelled[0]] + error.row, str(error)) from None
+        for number in spelled:
+            found[number], times = np.split(times, [len(found[number])])
+    times = np.concatenate(found)
+    if not (known := np.isfinite(times)).all():
+        raise CellError(known.argmin(), "it has no time; give it one, or remove the row")
+    return times
+
+
+def _plain(cells: Cells) -> ndarray | None:
+    kinds = [pa.float64()]
+    if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
+        kinds = [cells.type]
+    elif pa.types.is_date(cells.type) or is_text(cells.type):
+        kinds = [*kinds * is_text(cells.type), *_ISO]
+    for kind in kinds:
+        with suppress(pa.ArrowException):
+            if len(cells) > 100:  # A cast that fails takes long to say so.
+                cells[:1].cast(kind)
+            if not hasattr(kind, "unit"):
+                return cells.cast(kind, safe=False).to_numpy()
+            return cells.cast(kind).cast(pa.int64()).to_numpy() / _PER_SECOND[kind.unit]
+    return None
+
+
+def _spelled(text: Cells, decimal: str | None) -> ndarray:
+    if not dates.are_dates(text[:100].combine_chunks()).any():
+        return NumberReader(decimal)(text).to_numpy()
+    try:
+        readings = [dates.moments(text)[0]]
+    except dates.EitherOrder:  # The wrong order would put a month between one day and the next.
+        readings = [dates.moments(text, order)[0] for order in ("dmy", "mdy")]
+    seconds = min(
+        ((t - np.datetime64(0, "s")) / np.timedelta64(1, "s") for t in readings), key=np.ptp
+    )
+    digits = pc.struct_field(pc.extract_regex(text, r":\d\d[.,](?P<digits>\d+)"), 0).fill_null("")
+    return (
+        seconds + pc.binary_join_element_wise("0.", digits, "0", "").cast(pa.float64()).to_numpy()
+    )
