@@ -65,12 +65,12 @@ def _predict(options: Namespace) -> None:
 def _predict_series(model: Model, options: Namespace) -> None:
     if options.top and options.details:
         raise ValueError("--details gives every step of a recording, so it takes no --top")
-    recording = model.recording(options.data, _layout(options))
-    if options.details:
-        return _write_table(series.step_lines(model, recording), options)
-    lines = list(series.interval_lines(model, recording, options.top))
-    _write_table(iter(lines), options)
-    if len(lines) == 1:
+    scan = model.scan(options.data, _layout(options))
+    lines = series.step_lines(scan) if options.details else series.interval_lines(scan, options.top)
+    _write_table(lines, options)
+    for note in scan.notes:
+        print(note, file=sys.stderr)
+    if not options.details and not scan.findings:
         print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
 
 

@@ -45,7 +45,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class View:
+class WindowView:
     """One aspect of one channel's windows of one length, and the units in which it is a row."""
 
     channel: int
@@ -66,7 +66,7 @@ class Windowing:
     """The time between its samples, if it had times."""
     window: int
     """In steps: the one that was given, or the median of the channels' own."""
-    views: tuple[View, ...]
+    views: tuple[WindowView, ...]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Schema:
         """The inverse of ``asdict``, by way of JSON."""
         table = tuple(Column(**with_tuples(column)) for column in plain["table"] or ())
         if cut := plain.get("windowing"):
-            views = tuple(View(**view) for view in cut["views"])
+            views = tuple(WindowView(**view) for view in cut["views"])
             cut = Windowing(cls.from_plain(cut["channels"]), cut["step"], cut["window"], views)
         return replace(cls(**with_tuples(plain)), table=table or None, windowing=cut)
 

@@ -12,7 +12,7 @@ from cdl_lightning.data.readers import Layout
 from cdl_lightning.data.series.reading import read_recording
 from cdl_lightning.estimators.base import ModelEstimator
 from cdl_lightning.model.heads import SeriesHead
-from cdl_lightning.model.intervals import Interval
+from cdl_lightning.model.scan import Interval
 
 
 class SeriesDetector(ModelEstimator):

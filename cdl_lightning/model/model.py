@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,15 +20,15 @@ from cdl_lightning.data import readers
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import UNSEEN, Schema, Windowing
+from cdl_lightning.data.schema import UNSEEN, Schema
 from cdl_lightning.data.series.reading import read_recording
 from cdl_lightning.data.series.recording import Recording
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model import intervals, reasons
+from cdl_lightning.model import reasons
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.heads import Classifier, Detector, Head, SeriesHead
-from cdl_lightning.model.heads.series import Trace
+from cdl_lightning.model.scan import Interval, Scan
 
 H = TypeVar("H", Classifier, Detector, SeriesHead)
 _CHUNK_ELEMENTS = 2**21
@@ -77,6 +78,8 @@ class Model:
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Sparse codes of the preprocessed rows."""
+        if isinstance(self.head, SeriesHead):
+            raise ValueError("a recording's detector gives no codes, only scores and intervals")
         block = self._block(x)
         parts = (self.dictionary.code(*rows) for _, rows in self.blocks(block, mask))
         return Codes.collect(parts, len(block.rows))
@@ -107,44 +110,28 @@ class Model:
         if isinstance(self.head, SeriesHead):
             if mask is not None:
                 raise ValueError("a recording takes no mask: set its missing samples to NaN")
-            recording = self.recording(x)
-            return recording.of_rows(self.trace(recording).scores).astype(float)
+            scan = self._scan_and_warn(x)
+            return scan.recording.of_rows(scan.scores).astype(float)
         head, blocks = self.require(Detector), self.blocks(x, mask)
         return torch.cat([head.scores(self.dictionary, *block) for block in blocks]).numpy()
 
-    def intervals(self, x: Any) -> list[intervals.Interval]:
+    def intervals(self, x: Any) -> list[Interval]:
         """The unusual stretches of a recording, worst first."""
-        recording = self.recording(x)
-        found = intervals.find(
-            self.trace(recording), self.require(SeriesHead).threshold, self.windowing
-        )
-        return intervals.in_own_time(found, recording, self.windowing)
+        return [Interval(*line[:4]) for line in self._scan_and_warn(x).lines()]
 
-    @property
-    def windowing(self) -> Windowing:
-        if self.schema.windowing is None:
+    def scan(self, x: Any, layout: readers.Layout | None = None) -> Scan:
+        """Of an array, a frame or a file, which must be like the recording that was learned."""
+        if (windowing := self.schema.windowing) is None:
             raise ValueError("this model was trained on rows; a recording needs a SeriesDetector")
-        return self.schema.windowing
+        if not isinstance(x, Recording):
+            x = read_recording(x, layout or readers.Layout(), windowing)
+        return Scan(x, windowing, self.dictionary, self.require(SeriesHead))
 
-    def recording(self, x: Any, layout: readers.Layout | None = None) -> Recording:
-        """An array, a frame or a file, checked against the one that was learned."""
-        return read_recording(x, layout or readers.Layout(), self.windowing)
-
-    def trace(self, recording: Recording) -> Trace:
-        views, head = self.windowing.views, self.require(SeriesHead)
-        if recording.n_rows < (least := max(view.span for view in views)):
-            raise ValueError(
-                f"{recording.name} is too short: it has {recording.n_rows:,} steps, and the "
-                f"model's longest window {least:,}"
-            )
-        whole, done = (
-            Trace(np.empty(recording.length, np.float32), np.empty(recording.length, np.int16)),
-            0,
-        )
-        for scores, causes in head.trace(self.dictionary, views, recording.pieces()):
-            own = slice(done, done := done + len(scores))
-            whole.scores[own], whole.causes[own] = scores, causes
-        return whole
+    def _scan_and_warn(self, x: Any) -> Scan:
+        scan = self.scan(x)
+        for note in scan.notes:
+            warnings.warn(note, stacklevel=3)
+        return scan
 
     def feature_shares(self, x: Any, mask: Any = None) -> ndarray:
         """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""

@@ -18,6 +18,7 @@ from cdl_lightning.base.files import atomic
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
+from cdl_lightning.data.series.windows import Windows
 from cdl_lightning.model.heads import Detector, PrototypeClassifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures, tables
@@ -76,7 +77,7 @@ def write_report(
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
     opening: tuple[str, str, str] | None
     if model.schema.windowing:
-        series = SeriesReport(model, data.dataset.rows.source)
+        series = SeriesReport(model, Windows.of(data.dataset.rows))
         opening, sections = series.opening(), series.sections()
     else:
         opening, sections = (

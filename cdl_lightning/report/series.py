@@ -10,12 +10,13 @@ import torch
 from matplotlib.figure import Figure
 from numpy import ndarray
 
-from cdl_lightning.data.schema import Aspect, View
-from cdl_lightning.data.series.aspects import Cut, is_usable, picture_of
+from cdl_lightning.data.schema import Aspect, WindowView
+from cdl_lightning.data.series.aspects import WindowBatch, is_usable, picture_of
 from cdl_lightning.data.series.windows import Windows
-from cdl_lightning.model import intervals
 from cdl_lightning.model.heads import SeriesHead
+from cdl_lightning.model.heads.series import nearest
 from cdl_lightning.model.model import Model
+from cdl_lightning.model.scan import Scan
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
 from cdl_lightning.report.summary import shown
 from cdl_lightning.report.tables import html_table
@@ -28,26 +29,19 @@ _SAME = 0.15
 class SeriesReport:
     def __init__(self, model: Model, windows: Windows) -> None:
         self.model, self.windows, self.head = model, windows, model.require(SeriesHead)
-        self.trace = model.trace(windows.recording)
-        self.found = intervals.find(self.trace, self.head.threshold, model.windowing)
-        faulty = [finding.cause.channel for finding in self.found]
-        self.channels = list(dict.fromkeys([*faulty, *(v.channel for v in windows.views)]))[
-            :_CHANNELS
-        ]
+        self.scan = model.scan(windows.recording)
+        self.found = self.scan.findings
+        channels = [*(f.cause.channel for f in self.found), *(v.channel for v in windows.views)]
+        self.channels = list(dict.fromkeys(channels))[:_CHANNELS]
 
     def opening(self) -> tuple[str, str, str]:
         """A title, a line of text, and a table."""
-        found = self.found[:_LISTED]
-        timed = intervals.in_own_time(found, self.windows.recording, self.model.windowing)
         lines = [
-            (rank, start, end, f"{score:.3g}", channel, finding.cause.aspect)
-            for rank, (finding, (start, end, score, channel)) in enumerate(
-                zip(found, timed, strict=True), 1
-            )
+            (rank, start, end, f"{score:.3g}", *rest)
+            for rank, (start, end, score, *rest) in enumerate(self.scan.lines(_LISTED), 1)
         ]
         text = f"Scores above {self.head.threshold:.3g} are flagged: {len(self.found):,} in all."
-        header = "", "start", "end", "score", "channel", "change"
-        return "Unusual stretches", text, html_table(header, lines) if lines else ""
+        return "Unusual stretches", text, html_table(("", *Scan.COLUMNS), lines) if lines else ""
 
     def sections(self) -> Iterator[tuple[str, str, Figure]]:
         text = (
@@ -75,7 +69,7 @@ class SeriesReport:
         )
         edges = np.unique(np.linspace(0, length, _POINTS, endpoint=False).astype(int))
         for panel, channel in zip(panels, [*channels, None], strict=True):
-            signal = self.trace.scores if channel is None else self.windows.grid[:, channel]
+            signal = self.scan.scores if channel is None else self.windows.grid[:, channel]
             ends = np.stack([f.reduceat(signal, edges) for f in (np.fmin, np.fmax)], 1)
             panel.plot(
                 edges.repeat(2), ends.ravel(), color="#566070" if channel is None else BLUE, lw=0.6
@@ -108,7 +102,7 @@ class SeriesReport:
             if shape is not None:
                 panel.plot(
                     steps,
-                    self._expected(shape, level, signal),
+                    self.expected(shape, level, signal),
                     color=ORANGE,
                     lw=1,
                     label="expected",
@@ -131,23 +125,24 @@ class SeriesReport:
 
     def _nearest(
         self, number: int, signal: ndarray, starts: ndarray
-    ) -> tuple[View, ndarray, ndarray]:
+    ) -> tuple[WindowView, ndarray, ndarray]:
         """The windows that can be scored, and their atoms in the member that fits them worst."""
         view = self.windows.views[number]
-        rows = Cut.at(signal, starts, view.span).rows(view)
-        residuals, atoms = self.head.nearest(
-            self.model.dictionary, number, rows[usable := is_usable(rows)]
+        rows = WindowBatch.at(signal, starts, view.span).rows(view)
+        usable = is_usable(rows)
+        residuals, atoms = nearest(
+            self.model.dictionary, self.head.members_of(number), rows[usable]
         )
         return view, starts[usable], atoms[torch.arange(len(atoms)), residuals.argmax(1)].numpy()
 
-    def _expected(self, shape: int, level: int | None, signal: ndarray) -> ndarray:
+    def expected(self, shape: int, level: int | None, signal: ndarray) -> ndarray:
         """The mean of the nearest atoms over each step. With no ``level``, at the signal's own."""
         total = np.zeros(len(signal))
         for number in (shape, level):
             span = self.windows.views[shape if number is None else number].span
             starts = np.arange(0, len(signal) - span + 1, max(1, span // 16))
             if number is None:
-                pictures = Cut.at(signal, starts, span).bridged.mean(1)
+                pictures = WindowBatch.at(signal, starts, span).bridged.mean(1)
             else:
                 view, starts, atoms = self._nearest(number, signal, starts)
                 pictures = picture_of(view, self.model.dictionary.atoms.numpy()[atoms])
@@ -175,7 +170,7 @@ class SeriesReport:
         return [shape for shape in shapes if shape[0] >= 0.005]
 
     def _name(self, channel: int) -> str:
-        name = self.model.windowing.channels.name_of(channel)
+        name = self.scan.windowing.channels.name_of(channel)
         return shown(name) if isinstance(name, str) else f"channel {name}"
 
     def _time_ticks(self, panel: Any, places: ndarray) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Column
+from cdl_lightning.data.series.windows import Windows
 
 _RECALLS_SHOWN = 6
 _KINDS = {
@@ -38,7 +39,7 @@ def data_facts(data: Dataset, most: int = 6) -> dict[str, str]:
             listed = len(names) if kind == "left out" else most
             facts[title] = ", ".join(names[:listed])
             facts[title] += f" and {len(names) - listed:,} more" * (len(names) > listed)
-    if "Left out" in facts:
+    if "Left out" in facts and not windowing:
         facts["Left out"] += ". To keep one: --data.kinds '{NAME: number}', or category or date"
     return facts | ({"Note": " ".join(data.notes)} if data.notes else {})
 
@@ -54,9 +55,13 @@ def _column_text(column: Column) -> str:
 
 
 def _recording_text(data: Dataset) -> str:
-    windows = data.rows.source
+    windows = Windows.of(data.rows)
     recording, text = windows.recording, f"a recording of {windows.recording.n_rows:,} steps"
-    text += f", {recording.step:.3g} apart" if recording.step else ""
+    text += (
+        f", {float(f'{recording.step:.3g}'):,.10g} apart (seconds, for dates)"
+        if recording.step
+        else ""
+    )
     count = recording.channels.n_features
     return f"{text}, {count:,} channel{'s' * (count > 1)}; windows of {windows.window:,} steps"
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.series.windows import N_FOLDS
+from cdl_lightning.data.series.windows import N_FOLDS, Windows
 from cdl_lightning.dictionary.refinement import Refinement
 from cdl_lightning.tasks.plan import Plan, Task, Watch
 from cdl_lightning.tasks.settings import PRETRAINING, Settings
@@ -26,7 +26,7 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
     ]
     if unused := [*settings.changed(*_UNUSED), *given]:
         raise ValueError(f"a recording's detector does not use {' or '.join(unused)}: leave it out")
-    windows, sizes, bags = dataset.rows.source, [], []
+    windows, sizes, bags = Windows.of(dataset.rows), [], []
     for view, starts, first in zip(windows.views, windows.starts, windows.firsts, strict=False):
         for fold in range(N_FOLDS):
             bags.append(first + windows.apart_from(fold, starts, view.span).nonzero()[0])

@@ -101,10 +101,10 @@ class Settings:
     def changed(self, *names: str) -> dict[str, Any]:
         """Those of these settings that differ from their defaults."""
         defaults = {field.name: field.default for field in fields(self)}
-        usual = {name: [defaults[name]] for name in names}
-        usual.get("contamination", []).append(USUAL_CONTAMINATION)
         values = {name: getattr(self, name) for name in names}
-        return {n: v for n, v in values.items() if getattr(v, "ndim", 0) or v not in usual[n]}
+        if values.get("contamination") == USUAL_CONTAMINATION:  # As configs write it for any task.
+            del values["contamination"]
+        return {n: v for n, v in values.items() if getattr(v, "ndim", 0) or v != defaults[n]}
 
     @property
     def shapes_pretraining(self) -> bool:

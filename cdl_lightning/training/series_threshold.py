@@ -8,18 +8,22 @@ import numpy as np
 import torch
 from numpy import ndarray
 from numpy.random import Generator
+from torch import Tensor
 
-from cdl_lightning.data.series.aspects import width_of
 from cdl_lightning.data.series.windows import N_FOLDS, Windows
+from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.model.heads import Detector, SeriesHead
+from cdl_lightning.model.heads.series import nearest
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.evaluation import Trial, Verdict, score
 from cdl_lightning.training.threshold import threshold_for
 
 # An atom's spread is pulled toward its member's, as if by this many windows.
 _PRIOR_WINDOWS = 5
-_LEAST_SPREAD, _LEAST_REACH = 1e-3, 0.5
-# With no share to flag, the threshold is this many reaches over the median score.
+_LEAST_TAIL = 0.5
+# What happens this many separate times, and in over a hundredth of the windows, is usual.
+_EPISODES = 30
+# With no share to flag, the threshold is this many tails over the median score.
 _MARGIN = 1.5
 _PIECES, _PIECE = 16, 2**15
 
@@ -27,60 +31,59 @@ _PIECES, _PIECE = 16, 2**15
 def evaluate_series(
     model: Model, trial: Trial, rng: Generator, contamination: float | None, clean: bool
 ) -> Verdict:
-    rows = trial.split.everything
-    windows, groups = rows.source, model.require(Detector).groups
-    spreads = torch.ones(len(groups), dtype=torch.float64)
-    usual, reach = torch.zeros(2, len(windows.views), dtype=torch.float64)
-    head, errors = SeriesHead(groups, spreads, usual, reach, clean), []
+    windows, groups = Windows.of(trial.split.everything), model.require(Detector).groups
+    members, spreads, medians, tails, errors = atoms_by_group(groups), [], [], [], []
     for number, (view, starts) in enumerate(zip(windows.views, windows.starts, strict=True)):
-        x, mask = rows[windows.firsts[number] : windows.firsts[number + 1]].load(spreads)
-        x = (x if mask is None else x.masked_fill(~mask, torch.nan))[:, : width_of(view)]
-        residuals, atoms = head.nearest(model.dictionary, number, x.contiguous().numpy())
-        for fold in range(N_FOLDS):
-            seen, own = (
-                windows.apart_from(fold, starts, view.span),
-                head.members[N_FOLDS * number + fold],
-            )
-            spreads[own] = _spreads(
-                residuals[seen, fold], atoms[seen, fold] - own[0], len(own), clean
-            )
-        unseen = np.arange(len(x)), windows.fold_of(starts, view.span)
-        relative = (residuals / spreads[atoms]).numpy()[unseen]
-        usual[number], reach[number] = (
-            np.median(relative),
-            max(_reach(relative, clean), _LEAST_REACH),
-        )
+        rows, own = windows.rows_of(view, starts), members[N_FOLDS * number :][:N_FOLDS]
+        residuals, atoms = nearest(model.dictionary, own, rows)
+        for fold, numbers in enumerate(own):
+            seen = windows.apart_from(fold, starts, view.span)
+            usual = _spreads(residuals[seen, fold], atoms[seen, fold] - numbers[0], numbers, clean)
+            spreads.append(usual + windows.least_spreads[number])
+        unseen = np.arange(len(rows)), windows.fold_of(starts, view.span)
+        relative = (residuals / torch.cat(spreads[-N_FOLDS:])[atoms - own[0][0]]).numpy()[unseen]
+        medians.append(np.median(relative))
+        tails.append(max(_tail(relative, clean, starts // view.span), _LEAST_TAIL))
         if view.aspect == "shape":
-            errors.append((residuals[unseen].median(), x[:, 1:].nan_to_num().norm(dim=1).median()))
+            flat = np.median(np.linalg.norm(np.nan_to_num(rows[:, 1:]), axis=1))
+            errors.append((float(residuals[unseen].median()), flat))
+    calibration = (torch.from_numpy(np.array(values)) for values in (medians, tails))
+    head = SeriesHead(groups, torch.cat(spreads), next(calibration), next(calibration), clean)
     scores = _held_out_scores(model, head, windows)
     if contamination is None:
-        # Each aspect already reaches to about 1; a much wider spread is the anomalies' own.
-        width = np.clip(_reach(scores, clean), 0.8, np.inf if clean else 1.3)
-        threshold = float(np.median(scores) + _MARGIN * width)
+        # Each aspect's tail is about 1 already; a much longer one is the anomalies' own.
+        tail = np.clip(_tail(scores, clean), 0.8, np.inf if clean else 1.3)
+        threshold = float(np.median(scores) + _MARGIN * tail)
     else:
         threshold = threshold_for(scores, contamination)
     ours, flat = np.mean(errors, 0) if errors else (0, 0)
     result = score(len(scores), "median residual of a shape", ours, "a flat line", flat)
-    flagged = float((scores > threshold).mean())
-    return replace(head, threshold=threshold), {
-        "contamination": flagged,
+    measured = {
+        "contamination": (scores > threshold).mean(),
         "held_out": result | {"unit": "steps"},
     }
+    return replace(head, threshold=threshold), measured
 
 
-def _spreads(
-    residuals: torch.Tensor, atoms: torch.Tensor, n_atoms: int, clean: bool
-) -> torch.Tensor:
+def _spreads(residuals: Tensor, atoms: Tensor, member: Tensor, clean: bool) -> Tensor:
     """An anomaly among the windows must not make its atom lenient."""
     residuals = residuals.clamp_max(3 * residuals.quantile(0.99 if clean else 0.75))
-    sums = atoms.bincount(residuals, n_atoms) + _PRIOR_WINDOWS * residuals.mean()
-    return sums / (atoms.bincount(minlength=n_atoms) + _PRIOR_WINDOWS) + _LEAST_SPREAD
+    sums = atoms.bincount(residuals, len(member)) + _PRIOR_WINDOWS * residuals.mean()
+    return sums / (atoms.bincount(minlength=len(member)) + _PRIOR_WINDOWS)
 
 
-def _reach(scores: ndarray, clean: bool) -> float:
-    """From the median to the 99th percentile; unless that lies so far out that it is an anomaly."""
+def _tail(scores: ndarray, clean: bool, stretches: ndarray | None = None) -> float:
+    """From the median to the 99th percentile; unless that lies so far out that it is an anomaly.
+
+    ``stretches`` numbers the short stretch that each score is from, in rising order.
+    """
     lower, median, upper, high = np.quantile(scores, [0.25, 0.5, 0.75, 0.99])
     most = np.inf if clean else min(8 * (upper - median), 14 * (median - lower))
+    if stretches is not None and most < high - median:
+        tops = np.maximum.reduceat(scores, np.unique(stretches // 2, return_index=True)[1])
+        around = np.pad(tops, 1)
+        peaks = np.sort(tops[(tops > around[:-2]) & (tops >= around[2:])])
+        most = max(most, peaks[-_EPISODES] - median if len(peaks) >= _EPISODES else 0)
     return float(min(high - median, most))
 
 
@@ -90,9 +93,9 @@ def _held_out_scores(model: Model, head: SeriesHead, windows: Windows) -> ndarra
     size = max(_PIECE, 16 * max(view.span for view in views))
     starts = np.arange(0, max(len(grid) - size // 2, 1), size)
     stops = np.append(starts[1:], len(grid))
-    judges, found = windows.fold_of if head.clean else None, []
+    fold_of, found = windows.fold_of if head.clean else None, []
     for piece in np.unique(np.linspace(0, len(starts) - 1, _PIECES).round().astype(int)):
         part = grid[starts[piece] : stops[piece]]
-        scores = head.score(model.dictionary, views, part, int(starts[piece]), judges).scores
-        found.append(scores[~np.isnan(part).all(1)])
+        trace = head.score(model.dictionary, views, part, int(starts[piece]), fold_of)
+        found.append(trace.scores[trace.causes >= 0])
     return np.concatenate(found).astype(float)

@@ -34,7 +34,7 @@ def run(tmp_path_factory):
 def test_intervals_and_steps_are_in_the_file_s_own_time(run, command):
     found = table(command("predict", run, run.parent / "log.csv"))
     steps = table(command("predict", run, run.parent / "log.csv", "--details"))
-    assert list(found) == ["start", "end", "score", "channel", "change"]
+    assert list(found) == ["start", "end", "score", "channel", "change", "peak"]
     assert found.channel.tolist() == ["'=<b>heat"]
     assert "2026-01-03 00:06:15" < found.start[0] < found.end[0] < "2026-01-03 00:07:35"
     assert steps.when.tolist() == pd.read_csv(run.parent / "log.csv").when.tolist()

@@ -6,6 +6,8 @@ import pytest
 import cdl_lightning as cdl
 from cdl_lightning.data.readers import Layout
 from cdl_lightning.data.series.reading import read_recording
+from cdl_lightning.data.series.windows import Windows
+from cdl_lightning.report.series import SeriesReport
 
 CHANGES = {
     "shape": lambda x: x[::-1],
@@ -87,8 +89,60 @@ def test_missing_samples_raise_no_alarm_and_hide_none(detector):
     x = changed(wave(5000, 1), 3000, "shape")
     x[np.random.default_rng(0).random(5000) < 0.05] = np.nan
     x[1000:1400] = np.nan
+    with pytest.warns(UserWarning, match="8% of the channel 0 was not judged"):
+        (found,) = detector.intervals(np.ma.masked_equal(np.nan_to_num(x, nan=-999), -999))
+    assert lies_at(found, 3000)
+    with pytest.raises(ValueError, match="no unbroken stretch"):
+        detector.intervals(np.where(np.arange(5000) % 20 < 6, x, np.nan))
+
+
+@pytest.mark.parametrize("length", [1002, 1003])
+def test_the_last_sample_is_judged_and_a_long_interval_keeps_its_ends(detector, length):
+    x = wave(length, 1)
+    x[-1] += 50
+    assert detector.intervals(x)[0].end == length - 1
+    x = changed(wave(2000, 1), 500, "level", 1500)
+    x[length] = 1e4
     (found,) = detector.intervals(x)
-    assert lies_at(found, 3000) and np.isfinite(detector.score_samples(x)).all()
+    assert 400 < found.start <= 505 and found.end >= 1995
+
+
+def discrete(kind):
+    rng = np.random.default_rng(0)
+    on = np.repeat(np.arange(100) % 2, rng.integers(30, 120, 100))[:4000]
+    return {
+        "steady and rounded": np.round(20 + rng.normal(0, 0.02, 4000), 1),
+        "slow and rounded": np.round(20 + np.sin(np.arange(4000) / 100), 1),
+        "on and off": on,
+        "hours run": on.cumsum(),
+        "rare counts": rng.poisson(0.05, 4000),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    "kind", ["steady and rounded", "slow and rounded", "on and off", "hours run", "rare counts"]
+)
+def test_a_channel_of_few_values_buries_nothing(kind):
+    x = np.stack([discrete(kind), changed(wave(4000), 2000, "shape")], 1)
+    detector = cdl.SeriesDetector(random_state=0).fit(x)
+    assert lies_at(detector.intervals(x)[0], 2000) and (detector.predict(x) < 0).mean() < 0.07
+
+
+def test_a_missed_beat():
+    rng, beats = np.random.default_rng(0), np.zeros(10000)
+    places = rng.integers(90, 111, 95).cumsum()
+    beats[np.delete(places, 50)] = 1
+    x = np.convolve(beats, np.hanning(7), "same")[:9000] + rng.normal(0, 0.02, 9000)
+    (found,) = cdl.SeriesDetector(random_state=0).fit(x).intervals(x)
+    assert found.start < places[50] < found.end
+
+
+def test_the_report_expects_the_clean_signal(detector):
+    x, windows = wave(600, 1), Windows(read_recording(wave(6000), Layout()), None, 0)
+    views = [(view.aspect, view.span) for view in detector.model_.schema.windowing.views]
+    numbers = views.index(("shape", 50)), views.index(("level", 50))
+    expected = SeriesReport(detector.model_, windows).expected(*numbers, changed(x, 200, "level"))
+    assert np.abs(expected - x)[240:260].max() < 0.3
 
 
 def test_scores_do_not_depend_on_where_the_blocks_fall(detector, monkeypatch):
@@ -150,12 +204,24 @@ def times(*passed):
         (times(1, 1, 0), {"time": "t"}, "different values for one time, 2"),
         (times(*np.random.default_rng(0).exponential(size=500)), {"time": "t"}, "very uneven"),
         (times(1, 1, np.nan), {"time": "t"}, "row 2: it has no time"),
+        (times(1).iloc[np.arange(500) % 60], {"time": "t"}, "60 steps.*too short"),
+        (wave(500), {"time": "t"}, "no named columns"),
         (times(1), {"time": "when"}, "no column 'when'"),
     ],
 )
 def test_what_cannot_be_learned_is_refused_by_its_cause(x, settings, message):
     with pytest.raises(ValueError, match=message):
         cdl.SeriesDetector(**settings).fit(x)
+
+
+@pytest.mark.parametrize("form", ["%Y%m%d", "%Y-%m-%d", "period"])
+def test_days_in_other_forms(form):
+    days = pd.date_range("2020-01-01", periods=500)
+    frame = pd.DataFrame({"x": wave(500, period=7)}, days.to_period())
+    if form != "period":
+        frame = frame.reset_index(drop=True).assign(day=days.strftime(form))
+    detector = cdl.SeriesDetector(time="day" if form == "%Y%m%d" else None).fit(frame)
+    assert detector.model_.schema.windowing.step == 86400
 
 
 def test_new_recordings_must_be_like_the_old(detector):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cdl_lightning.data.schema import View
+from cdl_lightning.data.schema import WindowView
 from cdl_lightning.data.series.timeline import LONGEST_HOLE
 
 # A row is a constant, with which one atom's residual is a distance; then up to this many values.
@@ -20,14 +20,14 @@ _SOFT_LIMIT = 16.0
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class WindowBatch:
     """Some windows of one channel."""
 
     samples: ndarray
     """(windows, span), NaN where missing."""
 
     @classmethod
-    def at(cls, signal: ndarray, starts: ndarray, span: int) -> Cut:
+    def at(cls, signal: ndarray, starts: ndarray, span: int) -> WindowBatch:
         return cls(sliding_window_view(signal, span)[starts].astype(float, copy=False))
 
     @cached_property
@@ -48,7 +48,7 @@ class Cut:
         whole[holed] = x
         return whole
 
-    def measure(self, view: View) -> ndarray:
+    def measure(self, view: WindowView) -> ndarray:
         """(windows, values), in the signal's units or their logarithm. NaN is masked."""
         x, level = self.bridged, self.bridged.mean(1, keepdims=True)
         if view.aspect == "level":
@@ -69,18 +69,18 @@ class Cut:
         return np.log(_thinned(np.nan_to_num(bends), parts) / known + view.floor)
 
     @cached_property
-    def trust(self) -> ndarray:
+    def missing_weight(self) -> ndarray:
         """From 1 down: bridges miss a signal's peaks, which only a shape's mask can make up for."""
         return 1 / (1 + 12 * np.isnan(self.samples).mean(1))
 
-    def rows(self, view: View) -> ndarray:
+    def rows(self, view: WindowView) -> ndarray:
         values = (self.measure(view) - view.centre) / (view.scale * _SOFT_LIMIT)
         rows = np.empty((len(values), values.shape[1] + 1))
         rows[:, 0], rows[:, 1:] = _CONSTANTS[view.aspect], _SOFT_LIMIT * np.arcsinh(values)
         return rows
 
 
-def width_of(view: View) -> int:
+def width_of(view: WindowView) -> int:
     """That of its rows."""
     return 1 + {"shape": min(view.span, MOST_VALUES), "roughness": min(view.span // 6, 4)}.get(
         view.aspect, 1
@@ -91,7 +91,7 @@ def is_usable(rows: ndarray) -> ndarray:
     return ~np.isnan(rows[:, 1:]).all(1)
 
 
-def picture_of(view: View, atoms: ndarray) -> ndarray:
+def picture_of(view: WindowView, atoms: ndarray) -> ndarray:
     """The shapes or levels that atoms stand for: (atoms, span), in the signal's units."""
     count = width_of(view) - 1
     values = atoms[:, 1 : count + 1] * (_CONSTANTS[view.aspect] / atoms[:, :1])

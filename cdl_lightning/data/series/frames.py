@@ -27,14 +27,19 @@ def split_times(x: Any, name: str | None) -> Timed:
     names, index = Names("x", frame.names), getattr(x, "index", None)
     if name is not None and (place := names.get(name)) is not None:
         places = [place]
-    elif index is not None and (index.dtype.kind in "mM" or (name and name == index.name)):
+    elif index is not None and hasattr(index, "to_timestamp"):
+        return Timed(x, None, pa.chunked_array([pa.array(index.to_timestamp())]), index)
+    elif index is not None and (index.dtype.kind in "mMf" or (name and name == index.name)):
         return Timed(x, index.name, pa.chunked_array([pa.array(index)]), index)
     elif name is not None:
         raise names.absence([name], "the times")
     else:
         columns = enumerate(next(frame.batches(range(len(frame.names)))))
         places = [place for place, cells in columns if pa.types.is_temporal(cells.type)]
-    if len(places) != 1:
+    if len(places) > 1:
+        listed = " and ".join(repr(frame.names[place]) for place in places)
+        raise ValueError(f"x has times in {listed}: say which count, with time=")
+    if not places:
         return Timed(x)
     place, (cells,) = places[0], next(frame.batches(places))
     if index is None:

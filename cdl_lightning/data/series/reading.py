@@ -32,17 +32,25 @@ def is_recording(path: str | os.PathLike[str]) -> bool:
 
 def read_recording(x: Any, layout: Layout, known: Windowing | None = None) -> Recording:
     """``layout.id`` names the column of times. ``known`` is a model's, if the recording is new."""
+    is_file = isinstance(x, str | os.PathLike)
+    is_table = (
+        Path(x).suffix.lower() not in (".wav", ".npy")
+        if is_file
+        else hasattr(x, "columns") or hasattr(x, "to_frame")
+    )
+    if not is_table and (layout.id or layout.ignore):
+        raise ValueError("an array or a sound has no named columns: leave out time and ignore")
     if known:
         layout = replace(layout, id=layout.id or known.channels.id_column, schema=known.channels)
-    recording = _file(x, layout) if isinstance(x, str | os.PathLike) else _in_memory(x, layout)
+    recording = _file(x, layout) if is_file else _in_memory(x, layout)
     name, ours = recording.name, recording.step
     if known and recording.channels.n_features != known.channels.n_features:
         counts = recording.channels.n_features, known.channels.n_features
         raise ValueError("{} has {} channel(s); the model has {}".format(name, *counts))
     if known and known.step and ours and not 0.85 < ours / known.step < 1.18:
         raise ValueError(
-            f"{name} has a sample every {ours:.3g}, but the model learned from one every "
-            f"{known.step:.3g}: resample it, or train on a recording of its rate"
+            f"{name} has a sample every {ours:,.6g}, but the model learned from one every "
+            f"{known.step:,.6g} (seconds, for dates): resample it, or train on one of its rate"
         )
     return recording
 
@@ -97,12 +105,18 @@ def _only_numbers(name: str, schema: Schema) -> Schema:
 
 def _in_memory(x: Any, layout: Layout) -> Recording:
     x = x.to_frame() if hasattr(x, "to_frame") and not hasattr(x, "columns") else x
+    if np.ma.isMaskedArray(x):
+        x = np.ma.filled(x.astype(float), np.nan)
     if not hasattr(x, "columns"):
         return _array("x", x.detach().cpu().numpy() if torch.is_tensor(x) else np.asarray(x))
+    from cdl_lightning.data.columns.guessing import RISING
     from cdl_lightning.data.series.frames import split_times
 
     x, name, cells, ids = split_times(x, layout.id)
     block = readers.from_memory(x, replace(layout, id=None))
+    rising = [column.name for column in block.schema.table or () if column.reason == RISING]
+    if cells is None and len(rising) == 1 and not layout.schema:
+        return _in_memory(x, replace(layout, id=rising[0]))
     schema = layout.schema or _only_numbers("x", block.schema)
     if schema.n_features != block.schema.n_features:
         block = readers.from_memory(x, replace(layout, id=None, schema=schema))

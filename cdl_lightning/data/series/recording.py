@@ -33,6 +33,15 @@ class Recording:
     def length(self) -> int:
         return self.n_rows if self.places is None else int(self.places.max()) + 1
 
+    @cached_property
+    def n_steps(self) -> int:
+        """The places that have a row."""
+        if self.places is None:
+            return self.n_rows
+        taken = np.zeros(self.length, bool)
+        taken[self.places] = True
+        return int(taken.sum())
+
     def pieces(self) -> Iterator[ndarray]:
         """Consecutive parts of the grid, (steps, channels), with NaN where nothing was sampled."""
         if self.places is None:
@@ -64,8 +73,9 @@ class Recording:
                 assert block.ids is not None
                 raise ValueError(
                     f"{self.name} has rows with different values for one time, "
-                    f"{block.ids[clash.any(1).argmax()]}: keep one row for each time. If the "
-                    "clock is coarser than the sampling, or was put back, number the rows instead"
+                    f"{block.ids[clash.any(1).argmax()]}: give each sensor a column, and each "
+                    "row its whole date and time, in UTC if clocks change. Or leave --data.time "
+                    "out, and give --data.window: the rows are then taken to be evenly spaced"
                 )
         return grid
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -43,6 +44,10 @@ def read_times(parts: Iterable[Cells], decimal: str | None = None) -> ndarray:
 
 
 def _plain(cells: Cells) -> ndarray | None:
+    if len(cells) and re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", first := str(cells[0].as_py())):
+        with suppress(pa.ArrowException):  # Digits alone, such as 20241231.
+            form = "%Y%m%d%H%M%S"[: len(first) - 2]
+            cells = pc.strptime(as_text(cells), form, "s")
     kinds = [pa.float64()]
     if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
         kinds = [cells.type]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -16,17 +16,19 @@ from torch import Tensor
 
 from cdl_lightning.coders import code_with
 from cdl_lightning.data.preprocessing.preprocessor import masked
-from cdl_lightning.data.schema import View
-from cdl_lightning.data.series.aspects import Cut, is_usable
-from cdl_lightning.data.series.windows import N_FOLDS
+from cdl_lightning.data.schema import WindowView
+from cdl_lightning.data.series.aspects import WindowBatch, is_usable
+from cdl_lightning.data.series.windows import FINE, N_FOLDS
 from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.model.atoms import Dictionary
 
 # About this many windows of each view lie over a step.
 _OVERLAP = 8
 _CHUNK = 2**15
+# Beyond this, an aspect's score grows only as its logarithm.
+SOFT_LIMIT = 10.0
 # Gives the one member that is to judge each window, from the windows' starts and span.
-Judges = Callable[[ndarray, int], ndarray]
+FoldOf = Callable[[ndarray, int], ndarray]
 
 
 class Trace(NamedTuple):
@@ -34,6 +36,8 @@ class Trace(NamedTuple):
     """For each step; 0 where no window could be scored."""
     causes: ndarray
     """For each step, a view of the channel and the aspect that add most to its score; else -1."""
+    judged: ndarray
+    """(steps, channels): whether any window there could be scored."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,33 +48,24 @@ class SeriesHead:
     """Each atom's member: its view times the number of folds, plus its fold."""
     spreads: Tensor
     """Each atom's usual residual."""
-    usual: Tensor
-    """Each view's median of residual over spread, on held-out windows."""
-    reach: Tensor
+    medians: Tensor
+    """Each view's, of residual over spread, on held-out windows."""
+    tails: Tensor
     """From there to about their 99th percentile."""
     clean: bool
     """If not, a member may have learned an anomaly, so the members' highest score counts."""
     threshold: float = math.inf
 
     @cached_property
-    def members(self) -> tuple[Tensor, ...]:
+    def _members(self) -> tuple[Tensor, ...]:
         return atoms_by_group(self.groups)
 
-    def nearest(self, dictionary: Dictionary, number: int, rows: ndarray) -> tuple[Tensor, Tensor]:
-        """(rows, folds): the residual of each of view ``number``'s members, and its atom."""
-        x, mask = masked(torch.from_numpy(rows))
-        residuals, chosen = [], []
-        for own in self.members[N_FOLDS * number :][:N_FOLDS]:
-            atoms = dictionary.atoms[own, : x.shape[1]]
-            codes = code_with(dictionary.coder, x, atoms, mask)
-            left = codes.decode(atoms).sub_(x)
-            residuals.append((left if mask is None else left.mul_(mask)).norm(dim=1))
-            chosen.append(own[codes.indices[:, 0]])
-        known = 1 if mask is None else mask[:, 1:].double().mean(1, keepdim=True)
-        return torch.stack(residuals, 1) / known**0.5, torch.stack(chosen, 1)
+    def members_of(self, number: int) -> tuple[Tensor, ...]:
+        """Those of the view of this number, as the numbers of their atoms."""
+        return self._members[N_FOLDS * number : N_FOLDS * (number + 1)]
 
     def trace(
-        self, dictionary: Dictionary, views: tuple[View, ...], pieces: Iterable[ndarray]
+        self, dictionary: Dictionary, views: tuple[WindowView, ...], pieces: Iterable[ndarray]
     ) -> Iterator[Trace]:
         """Of consecutive chunks of a recording, which are the same however it comes in pieces."""
         margin = max(view.span for view in views)
@@ -88,53 +83,77 @@ class SeriesHead:
     def score(
         self,
         dictionary: Dictionary,
-        views: tuple[View, ...],
+        views: tuple[WindowView, ...],
         grid: ndarray,
         first: int = 0,
-        judges: Judges | None = None,
+        fold_of: FoldOf | None = None,
     ) -> Trace:
         """Of a part of the grid that begins at place ``first``.
 
-        Each aspect of each channel gets the mean over its spans; the score is their length.
+        Each aspect of each channel gets the mean over its spans; the score is their norm.
         """
-        total, highest, causes = (
-            np.zeros(len(grid)),
-            np.zeros(len(grid)),
-            np.full(len(grid), -1, np.int16),
-        )
+        total, highest = np.zeros((2, len(grid)))
+        causes, judged = np.full(len(grid), -1, np.int16), np.zeros(grid.shape, bool)
         for channel, own in groupby(range(len(views)), lambda number: views[number].channel):
-            signal, cuts = np.ascontiguousarray(grid[:, channel], float), dict[int, Cut]()
+            signal = np.ascontiguousarray(grid[:, channel], float)
+            cut = cache(partial(_cut, signal, first))
             for _, alike in groupby(own, lambda number: views[number].aspect):
-                sums, counts = np.zeros(len(grid)), np.zeros(len(grid))
-                for number in alike:
-                    view = views[number]
-                    stride = max(2, view.span // _OVERLAP)
-                    starts = np.arange(-first % stride, len(grid) - view.span + 1, stride)
-                    if not len(starts):
-                        continue
-                    if view.span not in cuts:
-                        cuts[view.span] = Cut.at(signal, starts, view.span)
-                    judge = judges and judges(starts + first, view.span)
-                    scores = self._of_windows(dictionary, number, cuts[view.span].rows(view), judge)
-                    scores *= 1 if view.aspect == "shape" else cuts[view.span].trust
+                sums, counts = np.zeros((2, len(grid)))
+                for number in (number for number in alike if views[number].span <= len(grid)):
+                    view, (starts, batch) = views[number], cut(views[number].span)
+                    folds = fold_of and fold_of(starts + first, view.span)
+                    scores = self._of_windows(dictionary, number, batch.rows(view), folds)
+                    scores *= 1 if view.aspect == "shape" else batch.missing_weight
                     means, covered = _over_steps(scores, starts, view.span, len(grid))
                     sums, counts = sums + means, counts + covered
-                excess = (sums / counts.clip(1)).clip(0)
-                causes[(excess > highest) | ((causes < 0) & (counts > 0))] = number
+                    judged[:, channel] |= covered
+                    cause = number
+                excess = SOFT_LIMIT * np.arcsinh((sums / counts.clip(1)).clip(0) / SOFT_LIMIT)
+                if counts.any():
+                    causes[(excess > highest) | ((causes < 0) & (counts > 0))] = cause
                 total, highest = total + excess**2, np.maximum(highest, excess)
-        return Trace(np.sqrt(total).astype(np.float32), causes)
+        return Trace(np.sqrt(total).astype(np.float32), causes, judged)
 
     def _of_windows(
-        self, dictionary: Dictionary, number: int, rows: ndarray, judge: ndarray | None
+        self, dictionary: Dictionary, number: int, rows: ndarray, folds: ndarray | None
     ) -> ndarray:
         usable, scores = is_usable(rows), np.full(len(rows), np.nan)
-        residuals, atoms = self.nearest(dictionary, number, rows if usable.all() else rows[usable])
-        each = ((residuals / self.spreads[atoms] - self.usual[number]) / self.reach[number]).numpy()
-        if judge is not None:
-            scores[usable] = each[np.arange(len(each)), judge[usable]]
+        rows = rows if usable.all() else rows[usable]
+        residuals, atoms = nearest(dictionary, self.members_of(number), rows)
+        each = (
+            (residuals / self.spreads[atoms] - self.medians[number]) / self.tails[number]
+        ).numpy()
+        if folds is not None:
+            scores[usable] = each[np.arange(len(each)), folds[usable]]
         else:
             scores[usable] = each.mean(1) if self.clean else each.max(1)
         return scores
+
+
+def nearest(
+    dictionary: Dictionary, members: Iterable[Tensor], rows: ndarray
+) -> tuple[Tensor, Tensor]:
+    """(rows, members): each member's residual, and the atom that it chose."""
+    x, mask = masked(torch.from_numpy(rows))
+    residuals, chosen = [], []
+    for own in members:
+        atoms = dictionary.atoms[own, : x.shape[1]]
+        codes = code_with(dictionary.coder, x, atoms, mask)
+        left = codes.decode(atoms).sub_(x)
+        residuals.append((left if mask is None else left.mul_(mask)).norm(dim=1))
+        chosen.append(own[codes.indices[:, 0]])
+    known = 1 if mask is None else mask[:, 1:].double().mean(1, keepdim=True)
+    return torch.stack(residuals, 1) / known**0.5, torch.stack(chosen, 1)
+
+
+def _cut(signal: ndarray, first: int, span: int) -> tuple[ndarray, WindowBatch]:
+    """Windows at fixed places of the grid; and short ones also flush with each hole and end."""
+    stride, last = max(2, span // _OVERLAP), len(signal) - span
+    starts = np.arange(-first % stride, last + 1, stride)
+    if span <= FINE:
+        edges = np.flatnonzero(np.diff(np.isnan(signal), prepend=True, append=True))
+        starts = np.union1d(starts, np.append(edges[::2], edges[1::2] - span).clip(0, last))
+    return starts, WindowBatch.at(signal, starts, span)
 
 
 def _over_steps(
