@@ -27,7 +27,9 @@ _EXPORTS = {
     "training.losses": "nt_xent",
     "model.model": "Model",
     "data.preprocessing": "Preprocessing",
-    "model.storage": "load save",
+    "estimators.loading": "load",
+    "model.storage": "save",
+    "search.index": "SparseIndex",
     "training.stages.assignment": "AtomAssignment",
     "training.stages.monitor": "DictionaryMonitor",
     "training.stages.contrast": "ResidualContrast",
@@ -73,12 +75,14 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.estimators.classifier import DictionaryClassifier
     from cdl_lightning.estimators.detector import DictionaryDetector
     from cdl_lightning.estimators.learner import DictionaryLearner
+    from cdl_lightning.estimators.loading import load
     from cdl_lightning.estimators.series import SeriesDetector
     from cdl_lightning.model.model import Model
-    from cdl_lightning.model.storage import load, save
+    from cdl_lightning.model.storage import save
     from cdl_lightning.restoration.compression import compress
     from cdl_lightning.restoration.denoising import denoise
     from cdl_lightning.restoration.inpainting import inpaint
+    from cdl_lightning.search.index import SparseIndex
     from cdl_lightning.tasks.recipe import Recipe
     from cdl_lightning.training.datamodule import VectorDataModule
     from cdl_lightning.training.losses import nt_xent

@@ -25,7 +25,7 @@ def _isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
-@pytest.fixture(params=["gram", "residual", "torch", "triton", "torch on cuda"])
+@pytest.fixture(params=["direct", "gram", "residual", "torch", "triton", "torch on cuda"])
 def omp(request, monkeypatch):
     """Builds a layer on each of OMP's back ends in turn."""
     name = request.param
@@ -35,13 +35,14 @@ def omp(request, monkeypatch):
         pytest.skip("no GPU")
     if name in ("gram", "residual"):
         monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._gram_pays", lambda *_: name == "gram")
-    backend = "numba" if name in ("gram", "residual") else name.split()[0]
+        monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._direct_pays", lambda *_: False)
+    backend = "numba" if name in ("direct", "gram", "residual") else name.split()[0]
     device = "cuda" if CUDA and name in ("triton", "torch on cuda") else "cpu"
 
-    def build(atoms, sparsity=None, tolerance=None):
-        return cdl.DictionaryLayer.from_atoms(atoms, cdl.OMP(sparsity, tolerance, backend)).to(
-            device
-        )
+    def build(atoms, sparsity=None, tolerance=None, **settings):
+        return cdl.DictionaryLayer.from_atoms(
+            atoms, cdl.OMP(sparsity, tolerance, backend, **settings)
+        ).to(device)
 
     return build
 

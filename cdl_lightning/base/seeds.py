@@ -6,11 +6,22 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
+from cdl_lightning.base import checks
+
 _GLOBAL_STREAM = threading.RLock()
+
+
+def seed_from(random_state: Any) -> int:
+    """As scikit-learn takes it; but None is fresh entropy, and leaves NumPy's own stream alone."""
+    if not isinstance(random_state, np.random.RandomState):
+        seed = None if random_state is None else checks.whole("random_state", random_state, 0)
+        random_state = np.random.RandomState(seed)
+    return int(random_state.randint(2**31))
 
 
 def numpy_stream(seed: int, purpose: str, *position: int) -> np.random.Generator:

@@ -30,9 +30,17 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def is_traced() -> bool:
+    """Whether a compiler or an exporter is recording, so that no tensor's values can be read."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def unit_rows(rows: Tensor) -> Tensor:
     """Rows scaled to length 1. A zero row stays zero, and its gradient is zero too."""
-    return _UnitRows.apply(rows)
+    if not is_traced() and rows.requires_grad and torch.is_grad_enabled():
+        return _UnitRows.apply(rows)
+    norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return rows * (1 / torch.where(norms > 0, norms, torch.inf))
 
 
 class _UnitRows(torch.autograd.Function):

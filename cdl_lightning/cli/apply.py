@@ -17,7 +17,8 @@ from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
 from cdl_lightning.cli import series
-from cdl_lightning.cli.sheets import as_text, printed, write_sheet
+from cdl_lightning.cli.options import layout_of
+from cdl_lightning.cli.sheets import as_text, printed, write_answers
 from cdl_lightning.cli.sparse_file import write_sparse
 from cdl_lightning.data import readers
 from cdl_lightning.data.readers import Block
@@ -59,15 +60,15 @@ def _predict(options: Namespace) -> None:
         header = next(lines)
         ranked = heapq.nlargest(options.top, lines, key=lambda line: float(line[2] or "-inf"))
         lines = iter([header, *ranked])
-    _write_table(lines, options)
+    write_answers(options.out, lines)
 
 
 def _predict_series(model: Model, options: Namespace) -> None:
     if options.top and options.details:
         raise ValueError("--details gives every step of a recording, so it takes no --top")
-    scan = model.scan(options.data, _layout(options))
+    scan = model.scan(options.data, layout_of(options))
     lines = series.step_lines(scan) if options.details else series.interval_lines(scan, options.top)
-    _write_table(lines, options)
+    write_answers(options.out, lines)
     for note in scan.notes:
         print(note, file=sys.stderr)
     if not options.details and not scan.findings:
@@ -137,7 +138,7 @@ def _encode(options: Namespace) -> None:
         return columns
 
     width = layer.n_atoms if options.dense else 2 * slots
-    _write_table(_lines(model, options, answer, width), options)
+    write_answers(options.out, _lines(model, options, answer, width))
 
 
 def _lines(
@@ -159,12 +160,6 @@ def _lines(
         done += len(block.rows)
 
 
-def _write_table(lines: Iterator[tuple[Any, ...]], options: Namespace) -> None:
-    n_rows = write_sheet(options.out, lines) - 1
-    if options.out:
-        print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
-
-
 def _part(block: Block, index: ndarray) -> Block:
     places = {row: place for place, row in enumerate(index.tolist())} if block.unseen else {}
     unseen = {(places[r], c): text for (r, c), text in block.unseen.items() if r in places}
@@ -172,15 +167,10 @@ def _part(block: Block, index: ndarray) -> Block:
     return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
 
 
-def _layout(options: Namespace) -> readers.Layout:
-    given = {n: getattr(options, n) for n in ("id", "key", "samples", "decimal", "encoding")}
-    return readers.Layout(**given, header=options.header and options.header == "true")
-
-
 def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
-    layout = replace(_layout(options), image_shape=schema.image_shape, schema=schema)
+    layout = replace(layout_of(options), image_shape=schema.image_shape, schema=schema)
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
         for block in readers.stream(data, layout):

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(argv: list[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Answers are UTF-8; a summary need only be read.
-        is_table = argv[:1] in (["predict"], ["encode"])
+        is_table = argv[:1] in (["predict"], ["encode"], ["search"], ["atoms"])
         sys.stdout.reconfigure(encoding="utf-8" if is_table else None, errors="backslashreplace")
     if argv[:1] == ["fit"]:
         from cdl_lightning.cli.fit import fit
@@ -71,6 +71,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     encode.add_argument("--dense", action="store_true", help="write a column for each atom")
 
+    atoms = _apply_command(commands, "atoms", "show each atom's strongest rows (.html: pictures)")
+    atoms.set_defaults(module="atoms")
+    atoms.add_argument("--text", metavar="COLUMN", help="the column that shows a row")
+    atoms.add_argument("--top", type=int, default=5, metavar="N", help="rows an atom (default: 5)")
+    _search_commands(commands)
+
     denoise = _restore_command(
         commands, "denoise", "remove Gaussian noise from an image or a sound"
     )
@@ -97,11 +103,34 @@ def _apply_command(
     command = commands.add_parser(name, help=purpose, description=purpose)
     command.set_defaults(module="apply")
     command.add_argument("model", type=Path, help="a run folder or a model file")
-    command.add_argument("data", help="new rows, in any format that fit reads")
-    command.add_argument("--out", type=Path, help="a .csv or .tsv file; by default standard output")
+    _add_data(command, "new rows")
+    return command
+
+
+def _search_commands(commands: argparse._SubParsersAction) -> None:
+    index = commands.add_parser("index", help="store vectors in a few bytes each, for cdl search")
+    _add_data(index, "the vectors", out="the index, such as index.safetensors")
+    index.add_argument("--bytes", "--bytes-per-row", type=int, help="of each row (default: 32)")
+    index.add_argument("--add", action="store_true", help="add to the index in --out")
+    search = commands.add_parser("search", help="write each query's nearest rows in an index")
+    search.add_argument("index", type=Path, help="from cdl index")
+    _add_data(search, "the queries")
+    search.add_argument("--k", "-k", type=int, default=10, help="matches a query (default: 10)")
+    search.add_argument("--rerank", metavar="FILE", help="the original vectors, for true cosines")
+    for command in (index, search):
+        command.set_defaults(module="search")
+        command.add_argument(
+            "--data.ignore", "--ignore", dest="ignore", help="columns to leave out"
+        )
+
+
+def _add_data(command: argparse.ArgumentParser, what: str, out: str | None = None) -> None:
+    command.add_argument("data", help=f"{what}, in any format that fit reads")
+    table = "a .csv or .tsv file; by default standard output"
+    command.add_argument("--out", type=Path, required=bool(out), help=out or table)
     command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     for option, meaning, choices in (
-        ("id", "the column to copy as ids; by default the one used in training", None),
+        ("id", "the column to copy as ids; by default as in training, or one called id", None),
         ("key", "the array of features in an .npz or .mat file", None),
         ("samples", "whether an array's samples are its rows or its columns", ("rows", "columns")),
         ("decimal", "the decimal mark", (".", ",")),
@@ -111,7 +140,6 @@ def _apply_command(
         command.add_argument(
             f"--data.{option}", f"--{option}", dest=option, help=meaning, choices=choices
         )
-    return command
 
 
 def _restore_command(

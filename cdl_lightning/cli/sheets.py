@@ -29,8 +29,8 @@ def printed(values: Any) -> list[str]:
     return [f"{value:.7g}" for value in np.asarray(values).tolist()]
 
 
-def write_sheet(path: Path | None, lines: Iterable[Iterable[Any]]) -> int:
-    """To ``path``, all or nothing, or to standard output. It returns the number of lines."""
+def write_answers(path: Path | None, lines: Iterable[Iterable[Any]]) -> None:
+    """A header and its rows: to ``path``, all or nothing, or to standard output."""
     suffix, n_lines = path.suffix.lower() if path else ".csv", 0
     if suffix not in (".csv", ".tsv", ".txt"):
         raise ValueError(f"{path}: the output is a text table; name it .csv or .tsv")
@@ -45,4 +45,5 @@ def write_sheet(path: Path | None, lines: Iterable[Iterable[Any]]) -> int:
         for line in lines:
             writer.writerow(line)
             n_lines += 1
-    return n_lines
+    if path:
+        print(f"Wrote {n_lines - 1:,} rows to {path}", file=sys.stderr)

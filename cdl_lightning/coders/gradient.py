@@ -8,6 +8,7 @@ atom k is ``v_k r - z_k u``.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from cdl_lightning.base.codes import Codes
 
 # Numbers of gathered atoms held at once. On a CPU they should stay in cache.
 _CHUNK_ELEMENTS = {"cpu": 2**20}
+_GATHERING_COST = 40
 
 
 def with_gradient(codes: Codes, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
@@ -39,19 +41,22 @@ class _FixedSupport(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, atoms, mask, indices, z = ctx.saved_tensors
-        visible = None if mask is None else mask.to(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            v = _solve_on_supports(atoms, visible, indices, z != 0, grad)
-            u = Codes(indices, v, len(atoms)).decode(atoms)
-            r = x - Codes(indices, z, len(atoms)).decode(atoms)
-            if visible is not None:
-                u, r = u * visible, r * visible
-            grad_atoms = None
-            if ctx.needs_input_grad[1]:
-                weights, rows = torch.cat([v, -z]), torch.cat([r, u])
-                grad_atoms = _sum_by_atom(indices.repeat(2, 1), weights, rows, len(atoms))
-        return u, grad_atoms, None, None, None
+        return *support_gradients(grad, *ctx.saved_tensors), None, None, None
+
+
+def support_gradients(
+    grad: Tensor, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, z: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Those of ``x`` and of the atoms."""
+    visible = None if mask is None else mask.to(x.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        v = _solve_on_supports(atoms, visible, indices, z != 0, grad)
+        u = Codes(indices, v, len(atoms)).decode(atoms)
+        r = x - Codes(indices, z, len(atoms)).decode(atoms)
+        if visible is not None:
+            u, r = u * visible, r * visible
+        sum_by_atom = _summing(indices, len(atoms))
+        return u, sum_by_atom(v, r).sub_(sum_by_atom(z, u))
 
 
 def _solve_on_supports(
@@ -60,13 +65,19 @@ def _solve_on_supports(
     v = torch.empty_like(grad)
     budget = _CHUNK_ELEMENTS.get(atoms.device.type, 2**26)
     step = max(1, budget // (indices.shape[1] * atoms.shape[1]))
+    # Among few atoms, all products cost less than gathering each row's own.
+    few = visible is None and len(atoms) ** 2 < _GATHERING_COST * indices.numel()
+    table, step = (atoms @ atoms.T, max(1, budget // indices.shape[1] ** 2)) if few else (None, step)
     for start in range(0, len(v), step):
         rows = slice(start, start + step)
-        chosen = F.embedding(indices[rows], atoms)
-        if visible is not None:
-            chosen *= visible[rows, None]
-        live = used[rows]
-        gram = (chosen @ chosen.mT).mul_(live[:, :, None] & live[:, None])
+        own, live = indices[rows], used[rows]
+        if table is not None:
+            gram = table.take(own[:, :, None] * len(atoms) + own[:, None])
+        else:
+            chosen = F.embedding(own, atoms)
+            chosen = chosen if visible is None else chosen.mul_(visible[rows, None])
+            gram = chosen @ chosen.mT
+        gram.mul_(live[:, :, None] & live[:, None])
         gram.diagonal(dim1=1, dim2=2).add_(~live)  # A spare slot becomes a row of the identity.
         factor, failed = torch.linalg.cholesky_ex(gram)
         half = torch.linalg.solve_triangular(factor, (grad[rows] * live)[..., None], upper=False)
@@ -75,14 +86,15 @@ def _solve_on_supports(
     return v
 
 
-def _sum_by_atom(indices: Tensor, weights: Tensor, rows: Tensor, n_atoms: int) -> Tensor:
-    """``dense(indices, weights).T @ rows``, sparse and in a fixed order of summation."""
-    atoms, slots = indices.flatten().sort(stable=True)
-    starts = torch.searchsorted(atoms, torch.arange(n_atoms, device=atoms.device))
-    return F.embedding_bag(
-        slots // indices.shape[1],
-        rows,
-        starts,
-        per_sample_weights=weights.flatten()[slots],
-        mode="sum",
+def _summing(indices: Tensor, n_atoms: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Computes ``dense(indices, weights).T @ rows``, sparse and in a fixed order of summation."""
+    flat = indices.flatten()
+    if flat.is_cpu and n_atoms <= 2**15:  # NumPy sorts these by radix, many times as fast.
+        slots = torch.from_numpy(flat.numpy().astype("int16").argsort(kind="stable"))
+    else:
+        slots = flat.argsort(stable=True)
+    starts = torch.searchsorted(flat[slots], torch.arange(n_atoms, device=flat.device))
+    owners = slots // indices.shape[1]
+    return lambda weights, rows: F.embedding_bag(
+        owners, rows, starts, per_sample_weights=weights.take(slots), mode="sum"
     )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
+from cdl_lightning.base.tensors import is_traced
+from cdl_lightning.coders import operators
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
+from cdl_lightning.kernels import backends, omp_torch
 
 
 @dataclass
@@ -25,11 +28,13 @@ class OMP(Coder):
         sparsity: The most atoms that a row may use.
         tolerance: The residual's norm (not its square) over the visible entries.
         backend: "auto" is the compiled kernel on a CPU and "torch" on any other device.
+        non_negative: Keep every value above zero, so that an atom means just one thing.
     """
 
     sparsity: int | None = None
     tolerance: float | None = None
     backend: Literal["auto", "numba", "torch", "triton"] = "auto"
+    non_negative: bool = False
 
     def __post_init__(self) -> None:
         if self.sparsity is None and self.tolerance is None:
@@ -39,6 +44,7 @@ class OMP(Coder):
         if self.tolerance is not None:
             self.tolerance = checks.within("tolerance", self.tolerance)
         checks.one_of("backend", self.backend, "auto", "numba", "torch", "triton")
+        self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
 
     def check(self, n_features: int, n_atoms: int) -> None:
         for name, limit in (("n_atoms", n_atoms), ("n_features", n_features)):
@@ -46,24 +52,26 @@ class OMP(Coder):
                 raise ValueError(f"sparsity={self.sparsity} cannot exceed {name}={limit}")
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        solve = self._kernel(signals.device.type)
-        width = min(self.sparsity or len(atoms), *atoms.shape)
-        x, dictionary = signals.detach().contiguous(), atoms.detach().contiguous()
+        n_atoms, n_features = atoms.shape
+        limits = min(self.sparsity or n_atoms, n_atoms, n_features), self.tolerance
+        settings = *limits, not self.non_negative
+        if is_traced() and torch.onnx.is_in_onnx_export():
+            if self.non_negative:
+                raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
+            return Codes(*omp_torch.pursue(signals, atoms, mask, *settings), n_atoms)
+        if is_traced():
+            return Codes(*operators.omp(signals, atoms, mask, *settings, self.backend), n_atoms)
+        x, dictionary = signals.detach(), atoms.detach()
 
         def code(rows: Tensor, seen: Tensor | None) -> Codes:
-            return Codes(*solve(rows, dictionary, seen, width, self.tolerance), len(atoms))
+            return backends.omp(rows, dictionary, seen, *settings, self.backend)
 
         # With only a tolerance, rows are given every slot, and the unused ones are cut off.
-        codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, width)
+        codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, limits[0])
         return with_gradient(codes, signals, atoms, mask)
 
-    def _kernel(self, device: str) -> Callable[..., tuple[Tensor, Tensor]]:
-        if self.backend == "triton":
-            from cdl_lightning.kernels.omp_triton import omp
-        elif self.backend == "torch" or (self.backend == "auto" and device != "cpu"):
-            from cdl_lightning.kernels.omp_torch import omp
-        elif device == "cpu":
-            from cdl_lightning.kernels.omp_cpu import omp
-        else:
-            raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {device}")
-        return omp
+    def shortcut(self, x: Tensor, weight: Tensor) -> Codes | None:
+        """The codes on ``weight``'s unit rows, with no checks or copies ahead; or None."""
+        if not (self.sparsity and self.backend in ("auto", "numba") and not self.non_negative):
+            return None
+        return backends.module_of("numba").from_weight(x, weight, self.sparsity, self.tolerance)

@@ -20,7 +20,12 @@ def class_energies(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) 
 
     The codes are held fixed, as at a least-squares solution no gradient flows through them.
     """
-    if mask is None and type(coder) is OMP and coder.sparsity and coder.tolerance is None:
+    if (
+        mask is None
+        and type(coder) is OMP
+        and coder.sparsity
+        and coder == OMP(coder.sparsity, None, coder.backend)
+    ):
         products, gram = (atoms.flatten(0, 1) @ x.T).unflatten(0, atoms.shape[:2]), atoms @ atoms.mT
         z = _omp(products.detach().mT.contiguous(), gram.detach(), coder.sparsity)
         return x.square().sum(1, keepdim=True) + (z * (z @ gram - 2 * products.mT)).sum(2).T

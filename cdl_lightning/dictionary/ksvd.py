@@ -50,7 +50,6 @@ def ksvd_step(
     residual = (residual if mask is None else residual.mul_(mask)).cpu()
     before = float(torch.linalg.vector_norm(residual, dim=1).double().square().sum())
     new = atoms.cpu().contiguous().clone()
-    none = new[:0].numpy()
     values = codes.values.cpu().flatten().numpy().copy()
     starts, slots = np.zeros(len(new) + 2, np.int64), np.empty(len(values), np.int64)
     ksvd.slots_by_atom(codes.indices.cpu().flatten().numpy(), values, starts, slots)
@@ -58,12 +57,12 @@ def ksvd_step(
     ksvd.sweep(
         new.numpy(),
         residual.numpy(),
-        none if mask is None else mask.to(new).contiguous().numpy(),
+        None if mask is None else mask.to(new).contiguous().numpy(),
         values,
         starts,
         slots,
         np.zeros(len(new)) if inertia is None else inertia.cpu().double().numpy(),
-        none if push is None else push.to(new).contiguous().numpy(),
+        None if push is None else push.to(new).contiguous().numpy(),
         _EXACT_ROUNDS if exact else 1,
         (10 * torch.finfo(new.dtype).eps) ** 2,
         np.empty((4, new.shape[1]), values.dtype),

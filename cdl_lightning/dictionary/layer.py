@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import as_tensor, require_finite, unit_rows, working_dtype
+from cdl_lightning.base.tensors import (
+    as_tensor,
+    is_traced,
+    require_finite,
+    unit_rows,
+    working_dtype,
+)
 from cdl_lightning.coders import OMP, Coder, code_with
 
 MAX_NUMBERS = 2**31
@@ -106,14 +112,23 @@ class DictionaryLayer(nn.Module):
         """Dense codes, differentiable in the atoms and in ``x``. ``mask`` is True if observed."""
         return self.sparse(x, mask).to_dense()
 
-    @torch.no_grad()
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""
-        return self.sparse(x, mask)
+        x, weight = self.entry(x if isinstance(x, Tensor) else np.asarray(x)), self.weight
+        if mask is None and type(self.coder) is OMP and (rows := _ready(x, weight)) is not None:
+            codes = self.coder.shortcut(rows, weight.detach())
+            if codes is not None:
+                return (
+                    codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
+                )
+        with torch.no_grad():
+            return self._code(x, mask)
 
     def sparse(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes whose values carry gradients."""
-        x = self.entry(x if isinstance(x, Tensor) else np.asarray(x))
+        return self._code(self.entry(x if isinstance(x, Tensor) else np.asarray(x)), mask)
+
+    def _code(self, x: Any, mask: Any) -> Codes:
         if x.shape[-1:] != (self.n_features,):
             raise ValueError(
                 f"expected rows of {self.n_features} features, got shape {tuple(x.shape)}"
@@ -125,18 +140,21 @@ class DictionaryLayer(nn.Module):
             mask = mask.expand(x.shape).reshape(-1, self.n_features)
         rows = x.reshape(-1, self.n_features)
         with torch.autocast(self.weight.device.type, enabled=False):
-            codes = Codes.collect(self._code_chunks(rows, mask), len(rows))
+            atoms = unit_rows(self.weight.to(working_dtype(self.weight.dtype)))
+            if is_traced():  # The operator checks the values when it runs.
+                codes = code_with(self.coder, _visible(rows.to(atoms), mask), atoms, mask)
+            else:
+                codes = Codes.collect(self._code_chunks(rows, atoms, mask), len(rows))
         shape = (*x.shape[:-1], codes.values.shape[1])
         values = codes.values.reshape(shape).to(self.weight.dtype)
         return Codes(codes.indices.reshape(shape), values, self.n_atoms)
 
-    def _code_chunks(self, rows: Any, mask: Tensor | None) -> Iterator[Codes]:
-        atoms = unit_rows(self.weight.to(working_dtype(self.weight.dtype)))
+    def _code_chunks(self, rows: Any, atoms: Tensor, mask: Tensor | None) -> Iterator[Codes]:
         step = max(_CHUNK_ELEMENTS // self.n_features, 4 * self.n_atoms)
         for start in range(0, max(len(rows), 1), step):
             x = as_tensor(rows[start : start + step]).to(atoms).contiguous()
             seen = None if mask is None else mask[start : start + step].contiguous()
-            x = x if seen is None else torch.where(seen, x, 0)
+            x = _visible(x, seen)
             require_finite(x, first_row=start)
             yield code_with(self.coder, x, atoms, seen)
 
@@ -150,3 +168,22 @@ class DictionaryLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"n_features={self.n_features}, n_atoms={self.n_atoms}, coder={self.coder!r}"
+
+
+def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else torch.where(mask, x, 0)
+
+
+def _ready(x: Any, weight: Tensor) -> Tensor | None:
+    """One row or several as a matrix, if a compiled kernel can read them and the atoms in place."""
+    if is_traced() or not 1 <= x.ndim <= 2 or x.shape[-1] != weight.shape[1]:
+        return None
+    if isinstance(x, np.ndarray):
+        if not (x.flags.carray and x.dtype in (np.float32, np.float64)):
+            return None
+        x = torch.from_numpy(x)
+    if x.dtype != weight.dtype or x.dtype != working_dtype(x.dtype):
+        return None
+    if not (x.is_cpu and weight.is_cpu and x.is_contiguous() and weight.is_contiguous()):
+        return None
+    return x.detach() if x.ndim == 2 else x.detach()[None]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.data.readers import Block, Layout, from_memory
 from cdl_lightning.model import storage
 
@@ -33,14 +33,8 @@ class ModelEstimator(BaseEstimator):
         from cdl_lightning.tasks.recipe import Recipe
         from cdl_lightning.training.datamodule import VectorDataModule
 
-        # With no random_state, fresh entropy: NumPy's global stream is left alone.
-        source = (
-            np.random.RandomState()
-            if self.random_state is None
-            else check_random_state(self.random_state)
-        )
         recipe = Recipe(**settings)
-        rows = VectorDataModule(x, y, seed=source.randint(2**31), **data)
+        rows = VectorDataModule(x, y, seed=seed_from(self.random_state), **data)
         self.model_ = recipe.assemble(rows).fit_quietly()
         self.summary_ = self.model_.summary
 

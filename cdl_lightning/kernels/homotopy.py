@@ -56,7 +56,7 @@ def code_block(
     failed = 0
     for i in range(len(values)):
         support, size = indices[i], np.intp(0)  # With a literal, numba compiles each part twice.
-        top = strongest(products, i)[1]
+        top = strongest(products, i, np.bool_(True))[1]
         for j in range(wide.shape[1]):
             wide[_CORRELATION, j], wide[_SLOPE, j], wide[_FREE, j] = (
                 products[i, j],

@@ -11,6 +11,8 @@ from numba.core.caching import FunctionCache
 
 # Sums may be reordered, so that they vectorise; infinity and NaN keep their meaning.
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+# Kernels allocate nothing, so they need not count references, which is slow to run and to compile.
+_OPTIONS |= {"_nrt": False, "no_cfunc_wrapper": True}
 
 
 class _ForgivingCache(FunctionCache):
@@ -38,7 +40,5 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a kernel. Inlining it spares the reference counting of its arrays."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
-        function
-    )
+    """A part of a kernel."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)

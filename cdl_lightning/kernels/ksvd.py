@@ -29,12 +29,12 @@ def slots_by_atom(indices: ndarray, values: ndarray, starts: ndarray, slots: nda
 def sweep(
     atoms: ndarray,
     residual: ndarray,
-    visible: ndarray,
+    visible: ndarray | None,
     values: ndarray,
     starts: ndarray,
     slots: ndarray,
     inertia: ndarray,
-    push: ndarray,
+    push: ndarray | None,
     rounds: int,
     settled: float,
     work: ndarray,
@@ -46,7 +46,7 @@ def sweep(
     F is the residual of the rows that use atom d, with d's part added back. One round of
     ``d = normalise(x F), x = F d`` is AK-SVD. Rounds are power iterations, so repeating them
     until d has ``settled`` gives F's first singular pair: exact K-SVD. F is never formed.
-    ``visible`` has no rows without a mask, and ``push`` none without a penalty.
+    What serves ``visible`` or ``push`` is not compiled where that is None.
     """
     width = len(values) // max(len(residual), 1)
     for j in range(len(atoms)):
@@ -61,7 +61,7 @@ def sweep(
             energies[j] = _fit_atom(
                 residual, visible, values, users, width, fitted, inertia[j], work
             )
-            if len(push):
+            if push is not None:
                 for f in range(atoms.shape[1]):
                     work[_NEW, f] -= push[j, f]
             last = _normalise(work) <= settled or turn == rounds - 1
@@ -75,7 +75,7 @@ def sweep(
 @loop
 def _fit_atom(
     residual: ndarray,
-    visible: ndarray,
+    visible: ndarray | None,
     values: ndarray,
     users: ndarray,
     width: int,
@@ -93,7 +93,7 @@ def _fit_atom(
     for k in range(len(users)):
         i, x, old = users[k] // width, fitted[k], values[users[k]]
         energy, overlap = energy + x * x, overlap + x * old
-        if len(visible):
+        if visible is not None:
             for f in range(n_features):
                 work[_NEW, f] += x * (residual[i, f] + (old - x) * work[_OLD, f] * visible[i, f])
                 work[_WEIGHT, f] += x * x * visible[i, f]
@@ -101,7 +101,7 @@ def _fit_atom(
             for f in range(n_features):
                 work[_NEW, f] += x * residual[i, f]
     for f in range(n_features):
-        if len(visible):
+        if visible is not None:
             weight, change = work[_WEIGHT, f] + inertia, work[_NEW, f]
         else:
             weight, change = energy + inertia, work[_NEW, f] + (overlap - energy) * work[_OLD, f]
@@ -122,7 +122,7 @@ def _normalise(work: ndarray) -> float:
 @loop
 def _fit_values(
     residual: ndarray,
-    visible: ndarray,
+    visible: ndarray | None,
     values: ndarray,
     users: ndarray,
     width: int,
@@ -135,7 +135,7 @@ def _fit_values(
     overlap, square = dot(work, _OLD, work, _NEW), one
     for k in range(len(users)):
         i, old = users[k] // width, values[users[k]]
-        if len(visible):
+        if visible is not None:
             overlap = square = zero
             for f in range(work.shape[1]):
                 overlap += work[_NEW, f] * work[_OLD, f] * visible[i, f]
@@ -146,4 +146,6 @@ def _fit_values(
             values[users[k]] = new
             for f in range(work.shape[1]):
                 change = old * work[_OLD, f] - new * work[_NEW, f]
-                residual[i, f] += change * visible[i, f] if len(visible) else change
+                if visible is not None:
+                    change *= visible[i, f]
+                residual[i, f] += change

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,16 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.kernels import omp_gram, omp_residual, products, screening, threads
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.kernels import (
+    omp_direct,
+    omp_gram,
+    omp_residual,
+    products,
+    screening,
+    threads,
+)
 from cdl_lightning.kernels.omp_torch import rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
@@ -17,40 +27,90 @@ from cdl_lightning.kernels.simd import BYTES, aligned
 MAX_GRAM_BYTES = 2**30
 # The residual form keeps an orthonormal basis for each row of a block; this bounds their total.
 _BASIS_BYTES = 2**23
+# Fewer multiply-adds than this take less time than packing the atoms.
+_DIRECT_WORK = 5e6
+# A Gram matrix of fewer costs next to nothing, and small jobs then compile only this one form.
+_SMALL_GRAM = 4e6
 
 
 def omp(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Indices and values of the codes, by whichever form needs less work."""
+    """Indices and values of the codes, by whichever form needs less work.
+
+    A row that is not finite gets NaN for its first value.
+    """
     form = by_gram if mask is None and _gram_pays(x, atoms, sparsity, tolerance) else by_residual
-    return form(x, atoms, mask, sparsity, tolerance)
+    return form(x, atoms, mask, sparsity, tolerance, signed)
+
+
+def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | None) -> Codes | None:
+    """Signed codes on the unit rows of ``weight``; None if a row is not finite."""
+    (n_atoms, n_features), rows = weight.shape, x.numpy()
+    sparsity = min(sparsity, n_atoms, n_features)
+    cost = len(rows) * sparsity * n_atoms * (n_features + 32)
+    if _direct_pays(len(rows), cost):
+        indices, values = _blank_codes(rows, sparsity)
+        shapes = (
+            (sparsity + 1, n_features),
+            (sparsity, sparsity),
+            (2, products.padded(n_atoms, rows.dtype)),
+        )
+        given = weight.numpy(), _squared(tolerance), rounding_noise(weight)
+
+        def work(spans: threads.Spans) -> None:
+            room = [np.zeros(shape, rows.dtype) for shape in shapes]
+            for a, b in spans:
+                omp_direct.code_rows(rows[a:b], *given, *room, indices[a:b], values[a:b])
+
+        threads.share(work, len(rows), 1 if cost > _DIRECT_WORK else len(rows) + 1, cost)
+        codes = Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)
+    else:
+        codes = Codes(*omp(x, unit_rows(weight), None, sparsity, tolerance), n_atoms)
+        values = codes.values.numpy()
+    return None if math.isnan(values[:, 0].max(initial=0)) else codes
+
+
+def _direct_pays(n_rows: int, cost: int) -> bool:
+    return cost < _DIRECT_WORK or n_rows <= threads.count()
 
 
 def _gram_pays(x: Tensor, atoms: Tensor, sparsity: int, tolerance: float | None) -> bool:
-    n_atoms, n_features = atoms.shape
-    if n_atoms**2 * atoms.element_size() > MAX_GRAM_BYTES or not len(x):
+    (n_atoms, n_features), n_rows = atoms.shape, x.shape[0]
+    if n_atoms**2 * atoms.element_size() > MAX_GRAM_BYTES or not n_rows:
         return False
     if tolerance:
         # The Gram form finds the residual's energy by subtraction, which hides a tiny residual.
         largest = float(torch.linalg.vector_norm(x, dim=1).max())
         if tolerance**2 < 300 * torch.finfo(x.dtype).eps * largest**2:
             return False
+    if n_atoms**2 * n_features < _SMALL_GRAM:
+        return True
     # Multiply-adds per atom. Filling the matrix, and reading the basis, are bound by memory.
-    with_gram = n_atoms * (n_features / 2 + 24) + len(x) * (sparsity - 1) * sparsity
-    without = max(len(x), TILE_ROWS) * (sparsity - 1) * (n_features + 16)
-    return with_gram < without * (0.6 if screening.pays(atoms.numpy(), len(x) * sparsity, 1) else 1)
+    with_gram = n_atoms * (n_features / 2 + 24) + n_rows * (sparsity - 1) * sparsity
+    without = max(n_rows, TILE_ROWS) * (sparsity - 1) * (n_features + 16)
+    return with_gram < without * (0.6 if screening.pays(atoms.numpy(), n_rows * sparsity, 1) else 1)
 
 
 def by_gram(
-    signals: Tensor, dictionary: Tensor, _: Tensor | None, sparsity: int, tolerance: float | None
+    signals: Tensor,
+    dictionary: Tensor,
+    _: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool = True,
 ) -> tuple[Tensor, Tensor]:
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
     panels = products.pack(atoms)
     gram = products.gram(atoms, panels)
     scorer = _Scorer(atoms, screening.pays(atoms, len(x), sparsity), panels)
-    settings = (_squared(tolerance), rounding_noise(dictionary), scorer.slack)
+    settings = (signed, _squared(tolerance), rounding_noise(dictionary), scorer.slack)
     strip = STRIP_VECTORS * BYTES // x.itemsize
     # Small dictionaries take many blocks at once, or the calls from Python would dominate.
     grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // (gram[0].nbytes + atoms[0].nbytes)))
@@ -58,7 +118,7 @@ def by_gram(
     def work(spans: threads.Spans) -> None:
         score, rows = scorer.for_thread(grain), np.arange(grain)
         basis = aligned((gram.shape[1] // strip, sparsity * strip), x.dtype)
-        factor = np.empty((sparsity, sparsity), x.dtype)
+        factor = np.empty((sparsity + 1, sparsity), x.dtype)
         for start, stop in spans:
             part, codes = x[start:stop], (indices[start:stop], values[start:stop])
             block = score(part, rows[: len(part)])
@@ -70,12 +130,17 @@ def by_gram(
 
 
 def by_residual(
-    signals: Tensor, dictionary: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+    signals: Tensor,
+    dictionary: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool = True,
 ) -> tuple[Tensor, Tensor]:
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
     scorer = _Scorer(atoms, screening.pays(atoms, len(x) * sparsity, 1))
-    settings = (_squared(tolerance), rounding_noise(dictionary), scorer.slack)
+    settings = (signed, _squared(tolerance), rounding_noise(dictionary), scorer.slack)
     squares = None if mask is None else products.pack(dictionary.square().numpy())
     seen = np.empty((0, x.shape[1]), bool) if mask is None else mask.numpy()
     wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
@@ -108,7 +173,7 @@ class _Scorer:
     """Products of rows with every atom: exact, or screened with an error of up to ``slack``."""
 
     def __init__(self, atoms: ndarray, screened: bool, panels: ndarray | None = None) -> None:
-        self.atoms, self.slack = atoms, screening.slack(atoms.shape[1]) if screened else 0.0
+        self.atoms, self.slack = atoms, screening.slack(atoms.shape[1]) if screened else None
         if screened:
             panels = screening.pack(atoms)
         self.panels = products.pack(atoms) if panels is None else panels

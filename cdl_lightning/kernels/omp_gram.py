@@ -3,6 +3,9 @@
 ``basis`` row k holds every atom's inner product with the k-th orthonormalised chosen atom. Its
 column for the next atom is that atom's row of the Cholesky factor, so no step solves a system.
 It is stored strip by strip (four vectors of atoms), so that the loops read consecutive memory.
+
+A long pass waits for that memory, so it also forms the sums of the runner-up. If that atom is the
+next to be chosen, as it often is, its own pass reads only one row.
 """
 
 from __future__ import annotations
@@ -17,22 +20,28 @@ from cdl_lightning.kernels.pursuit import (
     dot,
     energy,
     keep_best,
+    size_of,
     strongest,
     winner_in_strip,
 )
 from cdl_lightning.kernels.screening import LENGTH, next_rival
 from cdl_lightning.kernels.simd import (
-    absolute,
+    BYTES,
+    Vector,
     fma,
     if_greater,
     lanes,
     load,
     multiply,
     prefetch,
+    sizes,
     splat,
     store,
     subtract,
 )
+
+# Strips times steps.
+_PREPARING_FROM = 128
 
 
 @kernel
@@ -41,9 +50,10 @@ def code_block(
     products: ndarray,
     atoms: ndarray,
     gram: ndarray,
+    signed: bool,
     tolerance: float,
     noise: float,
-    slack: float,
+    slack: float | None,
     basis: ndarray,
     factor: ndarray,
     indices: ndarray,
@@ -51,21 +61,24 @@ def code_block(
 ) -> None:
     """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten).
 
-    ``slack`` is 0 if the products are exact, or else their error after screening.
+    ``slack`` is None if the products are exact, or else their error after screening.
     """
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
         left = energy(x, i)
         length = np.sqrt(left)
-        if slack:
+        if slack is not None:
             unit = x.dtype.type(length / LENGTH**2)
             for j in range(products.shape[1] - lanes(x)):
                 products[i, j] *= unit
-        atom, size = strongest(products, i)[0], np.intp(0)
-        while left > tolerance:
-            if slack:
-                atom = _verify(x, products, i, atoms, atom, slack * length, basis, values, size)
-            if not abs(products[i, atom]) > noise * length:
+        atom, size = strongest(products, i, signed)[0], np.intp(0)
+        second = prepared = np.intp(-1)
+        while tolerance < left < np.inf:
+            if slack is not None:
+                atom = _verify(
+                    x, products, i, atoms, atom, slack * length, basis, values, size, signed
+                )
+            if not size_of(products[i, atom], signed) > noise * length:
                 break
             pivot = gram[atom, atom]
             for k in range(size):
@@ -80,8 +93,26 @@ def code_block(
             size += 1
             if size == sparsity or left <= tolerance:
                 break
-            atom = _advance(products, i, gram, atom, coordinate, basis, factor, size - 1)
-        back_substitute(factor, 0, size, values, i)
+            ready, step = atom == prepared, size - 1
+            prepared = -1 if ready else second
+            for k in range(step if prepared >= 0 else 0):
+                factor[sparsity, k] = basis[prepared // strip, k * strip + prepared % strip]
+            atom, second = _advance(
+                products,
+                i,
+                gram,
+                atom,
+                coordinate,
+                basis,
+                factor,
+                step,
+                signed,
+                ready,
+                prepared >= 0,
+            )
+        back_substitute(factor, np.intp(0), size, values, i)
+        if not length < np.inf:
+            values[i, 0] = np.nan
 
 
 @loop
@@ -94,38 +125,67 @@ def _advance(
     basis: ndarray,
     factor: ndarray,
     step: int,
-) -> int:
-    """Add a row to ``basis``, take it out of the products and find the next atom, in one pass."""
-    v = lanes(gram)
+    signed: bool,
+    ready: bool,
+    preparing: bool,
+) -> tuple[int, int]:
+    """Add a row to ``basis``, take it out of the products, and find the next atom and a runner-up.
+
+    The sums that are being prepared, or are ``ready``, lie where the basis's next row will.
+    """
+    v, width = lanes(gram), STRIP_VECTORS * lanes(gram)
     scale, minus = splat(factor[step, step], gram), splat(-coordinate, gram)
     best = at = zero = splat(0.0, gram)
     backwards = step % 2 == 1  # Each pass starts where the last one ended, which is still in cache.
     for turn in range(len(basis)):
         strip = len(basis) - 1 - turn if backwards else turn
-        ahead = (strip - 4 if backwards else strip + 4) * STRIP_VECTORS * v
-        j, o = strip * STRIP_VECTORS * v, 0
+        j, o = strip * width, step * width
         # The Gram matrix's row comes from far away: ask for it early, and use it last.
-        prefetch(gram, atom, ahead)
-        prefetch(gram, atom, ahead + 2 * v)
-        a = b = c = d = zero  # Four independent sums hide the latency of a multiply-add.
-        for k in range(step):
-            w = splat(factor[step, k], gram)
-            a, b = fma(w, load(basis, strip, o), a), fma(w, load(basis, strip, o + v), b)
-            c, d = (
-                fma(w, load(basis, strip, o + 2 * v), c),
-                fma(w, load(basis, strip, o + 3 * v), d),
-            )
-            o += STRIP_VECTORS * v
+        for line in range(0, width, 64 * v // BYTES):
+            prefetch(gram, atom, j + (-8 if backwards else 8) * width + line)
+        sums = others = (zero, zero, zero, zero)  # Four hide the latency of a multiply-add.
+        if preparing:
+            for k in range(step):
+                row = _strip(basis, strip, k * width)
+                sums = _plus(sums, splat(factor[step, k], gram), row)
+                others = _plus(others, splat(factor[len(factor) - 1, k], gram), row)
+            for place in range(STRIP_VECTORS):
+                store(basis, strip, o + width + place * v, others[place])
+        else:
+            sums = _strip(basis, strip, o) if ready else sums
+            for k in range(step - 1 if ready else 0, step):
+                sums = _plus(sums, splat(factor[step, k], gram), _strip(basis, strip, k * width))
         top = zero
-        for known in (a, b, c, d):
+        for known in sums:
             part = multiply(subtract(load(gram, atom, j), known), scale)
             store(basis, strip, o, part)
             remaining = fma(minus, part, load(products, i, j))
             store(products, i, j, remaining)
-            top = if_greater(absolute(remaining), top, absolute(remaining), top)
+            top = if_greater(sizes(remaining, signed), top, sizes(remaining, signed), top)
             o, j = o + v, j + v
-        best, at = keep_best(best, at, top, strip * STRIP_VECTORS * v)
-    return winner_in_strip(products, i, best, at)[0]
+        best, at = keep_best(best, at, top, strip * width)
+    atom, highest = winner_in_strip(products, i, best, at, signed)
+    if step * len(basis) < _PREPARING_FROM:
+        return atom, -1
+    lesser = if_greater(splat(highest, gram), best, best, zero)
+    return atom, winner_in_strip(products, i, lesser, at, signed)[0]
+
+
+@loop
+def _strip(rows: ndarray, i: int, j: int) -> tuple[Vector, ...]:
+    v = lanes(rows)
+    return (
+        load(rows, i, j),
+        load(rows, i, j + v),
+        load(rows, i, j + 2 * v),
+        load(rows, i, j + 3 * v),
+    )
+
+
+@loop
+def _plus(sums: tuple[Vector, ...], w: Vector, row: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    a, b, c, d = sums
+    return fma(w, row[0], a), fma(w, row[1], b), fma(w, row[2], c), fma(w, row[3], d)
 
 
 @loop
@@ -139,17 +199,18 @@ def _verify(
     basis: ndarray,
     coordinates: ndarray,
     size: int,
+    signed: bool,
 ) -> int:
     """The truly best atom, given the best by screened products. Those it checks become exact."""
-    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, np.intp(0), -1.0
+    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, np.intp(0), -np.inf
     while 0 <= rival < len(atoms):
-        if rival != atom or top < 0:
+        if rival != atom or start == 0:
             exact = dot(x, i, atoms, rival)
             for k in range(size):
                 exact -= coordinates[i, k] * basis[rival // strip, k * strip + rival % strip]
             products[i, rival] = exact
-            if abs(exact) > top:
-                atom, top = rival, abs(exact)
-        rival = next_rival(products, i, start, top, error, products[:0], i)
+            if size_of(exact, signed) > top:
+                atom, top = rival, size_of(exact, signed)
+        rival = next_rival(products, i, start, top, error, products[:0], i, signed)
         start = rival + 1
     return atom

@@ -10,7 +10,15 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import back_substitute, dot, energy, strongest
+from cdl_lightning.kernels.pursuit import (
+    back_substitute,
+    dot,
+    energy,
+    orthonormalise,
+    project_out,
+    size_of,
+    strongest,
+)
 from cdl_lightning.kernels.screening import LENGTH, next_rival
 from cdl_lightning.kernels.simd import lanes
 
@@ -33,9 +41,10 @@ def step_block(
     visible: ndarray,
     weights: ndarray,
     floors: ndarray,
+    signed: bool,
     tolerance: float,
     noise: float,
-    slack: float,
+    slack: float | None,
     residual: ndarray,
     basis: ndarray,
     factor: ndarray,
@@ -45,7 +54,7 @@ def step_block(
     """Give each ``active`` row one more atom; move the unfinished to the front and count them.
 
     ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
-    ``slack`` is 0 if the products are exact, or else their error after screening.
+    ``slack`` is None if the products are exact, or else their error after screening.
     """
     sparsity, n_left = values.shape[1], 0
     for position in range(len(active)):
@@ -57,17 +66,17 @@ def step_block(
         if len(weights):
             for j in range(products.shape[1] - lanes(products)):
                 products[position, j] *= weights[i, j]
-        atom, score = strongest(products, position)
-        if slack and left > floors[i] ** 2:
+        atom, score = strongest(products, position, signed) if left < np.inf else (0, 0.0)
+        if slack is not None and floors[i] ** 2 < left < np.inf:
             atom, score = _verify(
-                residual, i, products, position, atoms, atom, weights, slack, left
+                residual, i, products, position, atoms, atom, weights, slack, left, signed
             )
         if score > floors[i] and left > max(tolerance, floors[i] ** 2):
             _copy_visible(atoms, atom, visible, i, basis, first + step)
-            if _orthonormalise(basis, first, step, noise, factor):
+            if orthonormalise(basis, first, step, noise, factor):
                 indices[i, step], values[i, step] = (
                     atom,
-                    _project_out(residual, i, basis, first + step),
+                    project_out(residual, i, basis, first + step),
                 )
                 size += 1
         if step < size < sparsity:
@@ -75,6 +84,8 @@ def step_block(
             n_left += 1
         else:
             back_substitute(factor, first, size, values, i)
+            if not left < np.inf:
+                values[i, 0] = np.nan
     return n_left
 
 
@@ -89,15 +100,19 @@ def _verify(
     weights: ndarray,
     slack: float,
     left: float,
+    signed: bool,
 ) -> tuple[int, float]:
     """The truly best atom and its score, given the best by screened ``scores``."""
-    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, np.intp(0), -1.0
+    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, np.intp(0), -np.inf
     while 0 <= rival < len(atoms):
-        if rival != atom or top < 0:
-            exact = abs(dot(residual, i, atoms, rival)) * (weights[i, rival] if len(weights) else 1)
+        if rival != atom or start == 0:
+            exact = size_of(dot(residual, i, atoms, rival), signed)
+            exact *= weights[i, rival] if len(weights) else 1
             if exact > top:
                 atom, top = rival, exact
-        rival = next_rival(scores, position, start, top * per_unit, slack * LENGTH**2, weights, i)
+        rival = next_rival(
+            scores, position, start, top * per_unit, slack * LENGTH**2, weights, i, signed
+        )
         start = rival + 1
     return atom, top
 
@@ -110,28 +125,3 @@ def _copy_visible(atoms: ndarray, j: int, visible: ndarray, i: int, out: ndarray
     else:
         for f in range(atoms.shape[1]):
             out[k, f] = atoms[j, f]
-
-
-@loop
-def _orthonormalise(basis: ndarray, first: int, step: int, noise: float, factor: ndarray) -> bool:
-    """Modified Gram-Schmidt on the newest row; False if the earlier rows already span it."""
-    new = first + step
-    before = dot(basis, new, basis, new)
-    for k in range(step):
-        factor[new, k] = _project_out(basis, new, basis, first + k)
-    pivot = dot(basis, new, basis, new)
-    if pivot <= noise * before:
-        return False
-    factor[new, step] = 1 / np.sqrt(pivot)
-    scale = factor[new, step]
-    for f in range(basis.shape[1]):
-        basis[new, f] *= scale
-    return True
-
-
-@loop
-def _project_out(vectors: ndarray, i: int, basis: ndarray, k: int) -> float:
-    coordinate = dot(vectors, i, basis, k)
-    for f in range(vectors.shape[1]):
-        vectors[i, f] -= coordinate * basis[k, f]
-    return coordinate

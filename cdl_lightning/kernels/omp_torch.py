@@ -1,10 +1,11 @@
-"""OMP in plain batched torch: the twin of the compiled kernels, for any device."""
+"""OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX."""
 
 from __future__ import annotations
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Numbers held at once for a chunk of rows.
@@ -19,57 +20,85 @@ def rounding_noise(atoms: Tensor) -> float:
     return (8 + math.sqrt(atoms.shape[1])) * torch.finfo(atoms.dtype).eps
 
 
+def full_product(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b``, in float64 where TF32 is on: its rounding would pass for a residual to explain."""
+    matmul = torch.backends.cuda.matmul
+    setting = getattr(matmul, "fp32_precision", None) or ("tf32" if matmul.allow_tf32 else "")
+    return (a.double() @ b.double()).to(a.dtype) if setting == "tf32" else a @ b
+
+
 def inverse_visible_norms(atoms: Tensor, mask: Tensor) -> Tensor:
     """One over each atom's norm on each row's visible entries; 0 where it has next to none."""
-    squares = mask.to(atoms.dtype) @ atoms.square().T
+    squares = full_product(mask.to(atoms.dtype), atoms.square().T)
     return torch.where(squares > torch.finfo(atoms.dtype).eps, squares.rsqrt(), 0)
 
 
+def row_chunks(x: Tensor, atoms: Tensor, sparsity: int) -> list[slice]:
+    step = max(1, _CHUNK_ELEMENTS // (3 * len(atoms) + 3 * sparsity * x.shape[1]))
+    return [slice(start, start + step) for start in range(0, max(len(x), 1), step)]
+
+
 def omp(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Indices and values of the codes. Nothing here waits for the device."""
-    step = max(1, _CHUNK_ELEMENTS // (3 * len(atoms) + 2 * sparsity * x.shape[1]))
-    chunks = [slice(start, start + step) for start in range(0, max(len(x), 1), step)]
+    """Indices and values of the codes. Nothing here waits for the device.
+
+    Unless ``signed``, an atom is picked only for a positive match.
+    """
     parts = [
-        _omp(x[rows], atoms, None if mask is None else mask[rows], sparsity, tolerance)
-        for rows in chunks
+        pursue(x[rows], atoms, None if mask is None else mask[rows], sparsity, tolerance, signed)
+        for rows in row_chunks(x, atoms, sparsity)
     ]
     return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
 
-def _omp(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+def pursue(
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool,
 ) -> tuple[Tensor, Tensor]:
-    noise = rounding_noise(atoms)
+    """All rows at once, in operations that ONNX has.
+
+    Each orthonormal vector is followed by the weights that make it out of the chosen atoms, and
+    the residual by minus the values. So no system is solved.
+    """
+    noise, width = rounding_noise(atoms), int(atoms.shape[1])
     weights = None if mask is None else inverse_visible_norms(atoms, mask)
     # Rows are scaled to a largest entry of 1, so that their squares stay in range.
     scale = x.abs().amax(1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
-    residual = x / scale
-    floor = noise * residual.norm(dim=1)
-    active = torch.ones_like(floor, dtype=torch.bool)
-    indices = x.new_zeros(len(x), sparsity, dtype=torch.long)
-    coordinates = x.new_zeros(len(x), sparsity)
-    basis = x.new_zeros(len(x), sparsity, x.shape[1])
-    factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(x), 1, 1)
+    left = F.pad(x / scale, (0, sparsity))
+    floor = noise * _energy(left[:, :width]).sqrt()
+    active, basis, indices = floor > 0, None, []
     for k in range(sparsity):
-        scores = (residual @ atoms.T).abs_()
-        score, chosen = (scores if weights is None else scores.mul_(weights)).max(1)
-        atom = atoms[chosen] if mask is None else atoms[chosen] * mask
-        before = atom.square().sum(1)
-        overlap = x.new_zeros(len(x), k)
+        scores = full_product(left[:, :width], atoms.T)
+        scores = scores.abs() if signed else scores
+        score, chosen = (scores if weights is None else scores * weights).max(1, keepdim=True)
+        atom = F.embedding(chosen[:, 0], atoms)
+        atom = atom if mask is None else atom * mask
+        before = _energy(atom)
+        atom = torch.cat([atom, F.pad(torch.ones_like(floor), (k, sparsity - k - 1))], 1)
         for _ in range(2):  # Classical Gram-Schmidt needs a second pass to be accurate.
-            part = (basis[:, :k] @ atom[:, :, None])[:, :, 0]
-            atom = atom - (part[:, None] @ basis[:, :k])[:, 0]
-            overlap += part
-        pivot = atom.square().sum(1)
-        active &= (score > floor) & (pivot > noise * before)
+            if basis is not None:
+                part = full_product(atom[:, None, :width], basis[:, :, :width].transpose(1, 2))
+                atom = atom - full_product(part, basis)[:, 0]
+        pivot = _energy(atom[:, :width])
+        active = active & (score > floor) & (pivot > noise * before)
         if tolerance:
-            active &= residual.norm(dim=1) * scale[:, 0] > tolerance
-        length = torch.where(active, pivot.sqrt(), 1)
-        basis[:, k] = atom * (active / length)[:, None]
-        factor[:, :k, k], factor[:, k, k] = overlap * active[:, None], length
-        indices[:, k], coordinates[:, k] = chosen * active, (residual * basis[:, k]).sum(1)
-        residual -= coordinates[:, k, None] * basis[:, k]
-    values = torch.linalg.solve_triangular(factor, coordinates[:, :, None], upper=True)
-    return indices, values[:, :, 0] * scale
+            active = active & (_energy(left[:, :width]).sqrt() * scale > tolerance)
+        atom = atom * torch.where(active, pivot.rsqrt(), 0)
+        left = left - (left[:, :width] * atom[:, :width]).sum(1, keepdim=True) * atom
+        basis = atom[:, None] if basis is None else torch.cat([basis, atom[:, None]], 1)
+        indices.append(chosen * active)
+    return torch.cat(indices, 1), 0 - left[:, width:] * scale
+
+
+def _energy(rows: Tensor) -> Tensor:
+    return (rows * rows).sum(1, keepdim=True)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_noise
+from cdl_lightning.kernels.omp_torch import full_product, inverse_visible_norms, rounding_noise
 
 _MAX_GRAM_ATOMS, _BASIS_ELEMENTS = 16_384, 2**27
 
@@ -62,6 +62,7 @@ def pursue(
     sparsity: tl.tensor,
     noise: tl.tensor,
     HAS_GRAM: tl.constexpr,
+    SIGNED: tl.constexpr,
     ATOMS: tl.constexpr,
     FEATURES: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -77,7 +78,9 @@ def pursue(
         score, atom = floor, 0
         for first in range(0, n, ATOMS):
             columns = first + tl.arange(0, ATOMS)
-            scores = tl.abs(tl.load(products + columns, mask=columns < n, other=0.0))
+            scores = tl.load(products + columns, mask=columns < n, other=0.0)
+            if SIGNED:
+                scores = tl.abs(scores)
             if not HAS_GRAM:
                 scores *= tl.load(weights + row * n + columns, mask=columns < n, other=0.0)
             top = tl.max(scores, 0)
@@ -123,12 +126,17 @@ def pursue(
 
 
 def omp(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Indices and values of the codes. Nothing here waits for the device."""
     (n, m), noise = atoms.shape, rounding_noise(atoms)
     has_gram = mask is None and n <= _MAX_GRAM_ATOMS
-    table = atoms @ atoms.T if has_gram else atoms.T.contiguous()
+    table = full_product(atoms, atoms.T) if has_gram else atoms.T.contiguous()
     indices, values = x.new_zeros(len(x), sparsity, dtype=torch.long), x.new_zeros(len(x), sparsity)
     step = max(1, _BASIS_ELEMENTS // (sparsity * n))
     blocks = {"ATOMS": min(triton.next_power_of_2(n), 1024 if has_gram else 256), "FEATURES": 16}
@@ -140,7 +148,14 @@ def omp(
         energy = part.square().sum(1)
         surplus = energy - (tolerance / scale[:, 0]).square() if tolerance else 2 * energy
         factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(part), 1, 1)
-        given = (part @ atoms.T, table, visible, weights, noise * energy.sqrt(), surplus)
+        given = (
+            full_product(part, atoms.T),
+            table,
+            visible,
+            weights,
+            noise * energy.sqrt(),
+            surplus,
+        )
         state = (x.new_empty(len(part), sparsity, n), factor, indices[rows], values[rows])
         with torch.cuda.device_of(x):
             pursue[(len(part),)](
@@ -151,6 +166,7 @@ def omp(
                 sparsity,
                 noise,
                 has_gram,
+                signed,
                 SLOTS=triton.next_power_of_2(sparsity),
                 **blocks,
             )

@@ -35,20 +35,23 @@ STRIP_VECTORS = 4
 
 
 def padded(n_atoms: int, dtype: np.dtype) -> int:
+    """Of a row of products. One spare vector keeps the rows in different cache sets."""
     strip = STRIP_VECTORS * BYTES // dtype.itemsize
-    return -(-n_atoms // strip) * strip
+    return -(-n_atoms // strip) * strip + BYTES // dtype.itemsize
 
 
 def scratch(n_rows: int, n_atoms: int, dtype: np.dtype) -> ndarray:
-    """Room for products. One spare vector a row keeps the rows in different cache sets."""
+    """Room for products."""
     height = -(-n_rows // TILE_ROWS) * TILE_ROWS
-    return aligned((height, padded(n_atoms, dtype) + BYTES // dtype.itemsize), dtype)
+    room = aligned((height, padded(n_atoms, dtype)), dtype)
+    room[:, n_atoms:] = 0  # No panel may reach this far.
+    return room
 
 
 def pack(atoms: ndarray) -> ndarray:
     """Transpose the atoms in panels two vectors wide, the order in which products read them."""
     width = 2 * BYTES // atoms.itemsize
-    n_panels = padded(len(atoms), atoms.dtype) // width
+    n_panels = -(-len(atoms) // width)
     panels = aligned((n_panels, atoms.shape[1] * width), atoms.dtype)
 
     def work(spans: threads.Spans) -> None:

@@ -9,16 +9,25 @@ from cdl_lightning.kernels.jit import loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
 from cdl_lightning.kernels.simd import (
     Vector,
-    absolute,
     add,
+    fma,
     if_greater,
     lanes,
     largest,
     load,
+    load_rest,
     ramp,
+    sizes,
     smallest,
     splat,
+    summed,
 )
+
+
+@loop
+def size_of(product: float, signed: bool) -> float:
+    """How well an atom matches. Unless codes are ``signed``, its opposite is no match."""
+    return abs(product) if signed else product
 
 
 @loop
@@ -36,37 +45,48 @@ def winner(best: Vector, at: Vector) -> tuple[int, float]:
 
 
 @loop
-def winner_in_strip(products: ndarray, i: int, best: Vector, at: Vector) -> tuple[int, float]:
+def winner_in_strip(
+    products: ndarray, i: int, best: Vector, at: Vector, signed: bool
+) -> tuple[int, float]:
     """The same, if only each strip's first column was kept, which is a quarter of the work."""
     column, top = winner(best, at)
     v, found = lanes(products), column
     for later in range(STRIP_VECTORS - 1, -1, -1):
         found = (
-            column + later * v if abs(products[i, np.uintp(column + later * v)]) == top else found
+            column + later * v
+            if size_of(products[i, np.uintp(column + later * v)], signed) == top
+            else found
         )
     return found, top
 
 
 @loop
-def strongest(products: ndarray, i: int) -> tuple[int, float]:
-    """The column of the largest magnitude in row ``i``, and that magnitude."""
+def strongest(products: ndarray, i: int, signed: bool) -> tuple[int, float]:
+    """The column of the largest size in row ``i``, and that size."""
     v = lanes(products)
     best = at = splat(0.0, products)
     for column in range(0, products.shape[1] - v, STRIP_VECTORS * v):
-        top = absolute(load(products, i, column))
+        top = sizes(load(products, i, column), signed)
         for later in range(1, STRIP_VECTORS):
-            score = absolute(load(products, i, column + later * v))
+            score = sizes(load(products, i, column + later * v), signed)
             top = if_greater(score, top, score, top)
         best, at = keep_best(best, at, top, column)
-    return winner_in_strip(products, i, best, at)
+    return winner_in_strip(products, i, best, at, signed)
 
 
 @loop
 def dot(a: ndarray, i: int, b: ndarray, j: int) -> float:
-    total = a.dtype.type(0)
-    for f in range(a.shape[1]):
-        total += a[i, f] * b[j, f]
-    return total
+    v, width, f = lanes(a), a.shape[1], 0
+    even = odd = splat(0, a)
+    while f + 2 * v <= width:
+        even = fma(load(a, i, f), load(b, j, f), even)
+        odd = fma(load(a, i, f + v), load(b, j, f + v), odd)
+        f += 2 * v
+    if f + v <= width:
+        even, f = fma(load(a, i, f), load(b, j, f), even), f + v
+    if f < width:
+        odd = fma(load_rest(a, i, f), load_rest(b, j, f), odd)
+    return summed(add(even, odd))
 
 
 @loop
@@ -92,3 +112,28 @@ def back_substitute(factor: ndarray, first: int, size: int, values: ndarray, row
         values[row, k] = value
         for j in range(k):
             values[row, j] -= value * factor[first + k, j]
+
+
+@loop
+def orthonormalise(basis: ndarray, first: int, step: int, noise: float, factor: ndarray) -> bool:
+    """Modified Gram-Schmidt on the newest row; False if the earlier rows already span it."""
+    new = first + step
+    before = dot(basis, new, basis, new)
+    for k in range(step):
+        factor[new, k] = project_out(basis, new, basis, first + k)
+    pivot = dot(basis, new, basis, new)
+    if pivot <= noise * before:
+        return False
+    factor[new, step] = 1 / np.sqrt(pivot)
+    scale = factor[new, step]
+    for f in range(basis.shape[1]):
+        basis[new, f] *= scale
+    return True
+
+
+@loop
+def project_out(vectors: ndarray, i: int, basis: ndarray, k: int) -> float:
+    coordinate = dot(vectors, i, basis, k)
+    for f in range(vectors.shape[1]):
+        vectors[i, f] -= coordinate * basis[k, f]
+    return coordinate

@@ -13,14 +13,15 @@ from numpy import ndarray
 
 from cdl_lightning.kernels import products, threads
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import energy
+from cdl_lightning.kernels.pursuit import energy, size_of
 from cdl_lightning.kernels.simd import (
+    BYTES,
     HAS_INTEGER_PAIRS,
-    absolute,
     any_greater,
     fma,
     lanes,
     load,
+    sizes,
     splat,
 )
 
@@ -32,7 +33,7 @@ def pays(atoms: ndarray, n_products: int, choices_per_product: int) -> bool:
     """Whether halving the products outweighs rounding the atoms, and checking each choice."""
     n_atoms, n_features = atoms.shape
     checking = choices_per_product * (0.3 * n_features + n_atoms / 8 + 100) + n_features
-    worthwhile = n_products >= 128 and atoms.size / 32 > 1.5 * checking
+    worthwhile = n_products >= 128 and atoms.size / BYTES > 1.5 * checking
     return HAS_INTEGER_PAIRS and atoms.dtype == np.float32 and worthwhile
 
 
@@ -68,7 +69,14 @@ def round_rows(x: ndarray, rows: ndarray, out: ndarray) -> None:
 
 @loop
 def next_rival(
-    scores: ndarray, i: int, start: int, bar: float, error: float, weights: ndarray, w: int
+    scores: ndarray,
+    i: int,
+    start: int,
+    bar: float,
+    error: float,
+    weights: ndarray,
+    w: int,
+    signed: bool,
 ) -> int:
     """The first atom from ``start`` on whose score could truly be above ``bar``; -1 if none.
 
@@ -77,8 +85,11 @@ def next_rival(
     v, high, doubt = lanes(scores), splat(bar, scores), splat(error, scores)
     for column in range(start - start % v, scores.shape[1] - v, v):
         weight = load(weights, w, column) if len(weights) else splat(1, scores)
-        if any_greater(fma(doubt, weight, absolute(load(scores, i, column))), high):
+        if any_greater(fma(doubt, weight, sizes(load(scores, i, column), signed)), high):
             for j in range(max(column, start), column + v):
-                if abs(scores[i, j]) + error * (weights[w, j] if len(weights) else 1) > bar:
+                if (
+                    size_of(scores[i, j], signed) + error * (weights[w, j] if len(weights) else 1)
+                    > bar
+                ):
                     return j
     return -1

@@ -11,21 +11,23 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = binding.get_host_cpu_features() if config.CPU_NAME is None else {}
-BYTES = 64 if _FEATURES.get("avx512f") else 32
-HAS_INTEGER_PAIRS = bool(_FEATURES.get("avx2"))
+# Those that numba compiles for: this processor's, unless NUMBA_CPU_FEATURES names others.
+_FEATURES = config.CPU_FEATURES
+_FEATURES = (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES).split(",")
+BYTES = 64 if "+avx512f" in _FEATURES else 32
+HAS_INTEGER_PAIRS = "+avx2" in _FEATURES
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
+    offset = -raw.__array_interface__["data"][0] % 64
     return raw[offset : offset + size].view(dtype).reshape(shape)
 
 
@@ -49,11 +51,11 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(pointer, context.get_value_type(Vector(kind.dtype)).as_pointer())
 
 
-def _call(builder: Any, name: str, vector: Vector, result: Any, args: Any) -> Any:
-    name = f"llvm.{name}.v{vector.count}f{vector.dtype.bitwidth}"
+def _call(builder: Any, name: str, vector: Vector, result: Any, args: Any, *flags: str) -> Any:
+    name = "llvm." + name.format(f"v{vector.count}f{vector.dtype.bitwidth}")
     kind = ir.FunctionType(result, [arg.type for arg in args])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
-    return builder.call(function, args, fastmath=("nnan", "nsz"))
+    return builder.call(function, args, fastmath=flags)
 
 
 @intrinsic
@@ -69,6 +71,24 @@ def load(_: Any, array: Any, row: Any, column: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=1)
 
     return Vector(array.dtype)(array, types.intp, types.intp), build
+
+
+@intrinsic
+def load_rest(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """What is left of the row from ``column`` on, and zeros after it."""
+    vector = Vector(array.dtype)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        shape = context.make_array(array)(context, builder, args[0]).shape
+        count = builder.sub(builder.extract_value(shape, 1), args[2])
+        one, flags = count.type(1), ir.IntType(vector.count)
+        mask = builder.trunc(builder.sub(builder.shl(one, count), one), flags)
+        mask = builder.bitcast(mask, ir.VectorType(ir.IntType(1), vector.count))
+        zeros = ir.Constant(context.get_value_type(vector), None)
+        given = [_address(context, builder, signature, args), cgutils.int32_t(1), mask, zeros]
+        return _call(builder, "masked.load.{}.p0", vector, zeros.type, given)
+
+    return vector(array, types.intp, types.intp), build
 
 
 @intrinsic
@@ -131,7 +151,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if a.dtype != types.int32:
-            return _call(builder, "fmuladd", a, args[0].type, args)
+            return _call(builder, "fmuladd.{}", a, args[0].type, args)
         # The compiler turns this pattern into one instruction, pmaddwd.
         halves, wide = (ir.VectorType(ir.IntType(bits), 2 * a.count) for bits in (16, 32))
         both = builder.mul(*(builder.sext(builder.bitcast(v, halves), wide) for v in args[:2]))
@@ -161,7 +181,19 @@ def any_greater(_: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def absolute(_: Any, a: Any) -> Any:
-    return a(a), lambda _, builder, __, args: _call(builder, "fabs", a, args[0].type, args)
+    return a(a), lambda _, builder, __, args: _call(builder, "fabs.{}", a, args[0].type, args)
+
+
+@intrinsic
+def sizes(_: Any, a: Any, signed: Any) -> Any:
+    """``absolute(a)`` if ``signed``, and else ``a``; with no branch."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = ir.VectorType(ir.IntType(a.dtype.bitwidth), a.count)
+        kept = builder.select(args[1], bits(2 ** (a.dtype.bitwidth - 1) - 1), bits(-1))
+        return builder.bitcast(builder.and_(builder.bitcast(args[0], bits), kept), args[0].type)
+
+    return a(a, types.boolean), build
 
 
 @intrinsic
@@ -176,11 +208,13 @@ def _across_lanes(name: str) -> Any:
     @intrinsic
     def reduction(_: Any, a: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return _call(builder, f"vector.reduce.{name}", a, args[0].type.element, args)
+            kind = args[0].type.element
+            given, flag = ([kind(0), *args], "reassoc") if name == "fadd" else (args, "nnan")
+            return _call(builder, f"vector.reduce.{name}.{{}}", a, kind, given, flag, "nsz")
 
         return a.dtype(a), build
 
     return reduction
 
 
-largest, smallest = _across_lanes("fmax"), _across_lanes("fmin")
+largest, smallest, summed = map(_across_lanes, ("fmax", "fmin", "fadd"))

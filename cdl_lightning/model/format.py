@@ -42,10 +42,10 @@ def describe(model: Model) -> tuple[str, Tensors]:
         "summary": model.summary,
     }
     tensors = {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
-    return to_json(header | {"checksum": _checksum(header, tensors)}), tensors
+    return to_json(header | {"checksum": checksum(header, tensors)}), tensors
 
 
-def _checksum(header: dict[str, Any], tensors: Tensors) -> str:
+def checksum(header: dict[str, Any], tensors: Tensors) -> str:
     digest = hashlib.sha256(to_json(header).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
@@ -59,7 +59,7 @@ def assemble(
     """The inverse of ``describe``, for this format and every earlier one."""
     header, tensors = json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()}
     is_current = header["format_version"] == FORMAT_VERSION
-    if is_current and header.pop("checksum") != _checksum(header, tensors):
+    if is_current and header.pop("checksum") != checksum(header, tensors):
         raise ValueError("it is damaged, as its checksum does not match; train or copy it again")
     header, tensors = migrate(header, tensors)
     schema = Schema.from_plain(header["schema"])

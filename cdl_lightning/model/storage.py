@@ -20,7 +20,7 @@ from cdl_lightning.model.model import Model
 
 MODEL_FILE = "model.safetensors"
 CHECKPOINT_KEY = "cdl"
-_HEADER_KEY = "cdl_lightning"
+_HEADER_KEY, INDEX_KEY = "cdl_lightning", "cdl_lightning_index"
 
 
 def save(model: Model, path: files.Location) -> None:
@@ -34,14 +34,9 @@ def save(model: Model, path: files.Location) -> None:
 def load(
     path: files.Location, coder: Coder | None = None, encoder: nn.Module | None = None
 ) -> Model:
-    """Open a model file, the model in a run folder, or the one in a checkpoint.
-
-    Args:
-        path: A path, or a URL that fsspec reads.
-        coder: Replaces the saved coder. A model trained with a coder of your own needs it.
-        encoder: A network like the one that the model was trained with. The model keeps a copy
-            that has the saved weights, and ``model.encoder`` gives them back.
-    """
+    """The model in a model file, a run folder or a checkpoint; ``cdl.load`` has the arguments."""
+    if is_index(path):
+        raise ValueError(f"{path} is an index, not a model: use cdl search")
     path = path if files.is_file(path) else files.join(path, MODEL_FILE)
     if not files.is_file(path):
         raise FileNotFoundError(f"{path}: no such model; give a run folder or its {MODEL_FILE}")
@@ -55,6 +50,16 @@ def load(
         raise ValueError(f"{path} is damaged ({error!r}); train or copy it again") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def is_index(path: files.Location) -> bool:
+    if not files.is_file(path):
+        return False
+    try:
+        with safetensors.safe_open(files.local_copy(path), "pt") as file:
+            return INDEX_KEY in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
 
 
 def in_checkpoint(checkpoint: Any) -> tuple[str, Tensors]:

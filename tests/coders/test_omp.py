@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import nnls
 from sklearn.linear_model import orthogonal_mp
 from torch.func import functional_call
 
@@ -77,9 +78,56 @@ def test_codes_scale_with_the_rows(omp, scale):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_gradcheck(omp, masked):
+@pytest.mark.parametrize("alike", [0, 0.3])
+def test_non_negative_values_are_scipy_s_on_their_support(omp, masked, alike):
+    """Atoms that are alike make refits turn negative."""
+    atoms, x = (part + alike for part in problem(12, 40, rows=12))
+    layer = omp(atoms, 7, non_negative=True)
+    atoms, mask = layer.atoms.detach().cpu().numpy(), np.random.default_rng(1).random(x.shape) > 0.1
+    for row, seen, z in zip(
+        x, mask | (not masked), dense(layer, x, mask if masked else None), strict=True
+    ):
+        used, visible = z != 0, atoms[:, seen]
+        np.testing.assert_allclose(z[used], nnls(visible[used].T, row[seen])[0], atol=1e-8)
+        assert used.sum() == 7 or (visible @ (row[seen] - z @ visible)).max() < 1e-8
+
+
+def test_non_negative_codes_take_the_best_positive_match_and_end_at_the_optimum(omp):
+    atoms, x = problem(20, 9)
+    first = dense(omp(atoms, 1, non_negative=True), x)
+    assert (first.argmax(1) == (x @ atoms.T).argmax(1)).all()
+    assert not dense(omp(np.abs(atoms), 3, non_negative=True), -np.abs(x)).any()
+    layer = omp(np.abs(atoms), 9, non_negative=True)
+    expected = [nnls(np.abs(atoms).T, row)[0] for row in np.abs(x)]
+    np.testing.assert_allclose(dense(layer, np.abs(x)), expected, atol=1e-8)
+
+
+class RoundedLikeTF32(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("matmul", "__matmul__") and args[0].dtype == torch.float32:
+            args = [(a.contiguous().view(torch.int32) + 4096 & -8192).view(a.dtype) for a in args]
+        return function(*args, **kwargs or {})
+
+
+def test_tf32_does_not_pass_for_a_residual(omp):
+    atoms = problem(40, 60)[0].astype("f")
+    x, before = 3 * atoms[:5] + 2 * atoms[5:10] + atoms[10:15], torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        with RoundedLikeTF32():
+            assert (dense(omp(atoms, 8), x) != 0).sum(1).tolist() == [3] * 5
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize("non_negative", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_gradcheck(omp, masked, non_negative):
     atoms, x = (torch.tensor(a, requires_grad=True) for a in problem(6, 8, rows=2))
-    layer, mask = omp(atoms, 3), torch.rand(2, 6) > 0.2 if masked else None
+    layer, mask = (
+        omp(atoms, 3, non_negative=non_negative),
+        torch.rand(2, 6) > 0.2 if masked else None,
+    )
 
     def code(weight, rows):
         return functional_call(layer, {"weight": weight.to(layer.weight.device)}, (rows, mask))

@@ -87,3 +87,18 @@ def test_a_plain_function_is_a_coder():
     x = torch.randn(5, 4)
     torch.testing.assert_close(layer(x), (x @ layer.atoms.T).relu())
     torch.testing.assert_close(layer.decode(layer.encode(x)), layer.decode(layer(x)))
+
+
+@pytest.mark.parametrize("n_rows", [1, 3000])
+def test_encode_sees_every_change_of_the_atoms_and_every_bad_value(n_rows):
+    layer, x = cdl.DictionaryLayer(32, 200), torch.randn(n_rows, 32)
+    layer.encode(x)
+    layer.weight.data[17] = -5 * x[0]
+    codes = layer.encode(x)
+    assert codes.indices[0, 0] == 17 and codes.values[0, 0].isclose(-x[0].norm())
+    torch.testing.assert_close(codes.to_dense(), layer(x), atol=1e-4, rtol=1e-4)
+    assert layer.encode(x[0].numpy()).values.shape == (8,)
+    for bad in (torch.nan, -torch.inf):
+        x[-1, 3] = bad
+        with pytest.raises(ValueError, match=f"row {n_rows - 1}, column 3 is {bad}"):
+            layer.encode(x)

@@ -9,7 +9,13 @@ from cdl_lightning.kernels.omp_triton import pursue
 if __name__ == "__main__":
     for kind in ("fp32", "fp64"):
         for has_gram in (True, False):
-            constants = {"HAS_GRAM": has_gram, "ATOMS": 256, "FEATURES": 16, "SLOTS": 8}
+            constants = {
+                "HAS_GRAM": has_gram,
+                "SIGNED": kind == "fp32",
+                "ATOMS": 256,
+                "FEATURES": 16,
+                "SLOTS": 8,
+            }
             signature = dict.fromkeys(pursue.arg_names, f"*{kind}")
             signature |= {
                 "indices": "*i64",

@@ -1,0 +1,29 @@
+"""Opening whatever was saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from cdl_lightning.base.files import Location
+from cdl_lightning.coders import Coder
+from cdl_lightning.model import storage
+
+
+def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None = None) -> Any:
+    """The ``Model`` in a model file, a run folder or a checkpoint; or a ``SparseIndex``.
+
+    Args:
+        path: A path, or a URL that fsspec reads.
+        coder: Replaces the saved coder. A model trained with a coder of your own needs it.
+        encoder: A network like the one that the model was trained with. The model keeps a copy
+            that has the saved weights, and ``model.encoder`` gives them back.
+    """
+    if not storage.is_index(path):
+        return storage.load(path, coder, encoder)
+    if coder is not None or encoder is not None:
+        raise ValueError(f"{path} is an index, which takes no coder or encoder")
+    from cdl_lightning.search.index import SparseIndex
+
+    return SparseIndex.load(path)

@@ -1,0 +1,133 @@
+"""Packed codes: choosing them, and scanning them for the best rows.
+
+A row's first byte is the number of its weight. Each slot then takes a field of bits, which is an
+atom's number followed by a level's. Row k of ``fields`` holds slot k's first byte, the shift from
+there, the field's mask, and the level's bits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.pursuit import strongest
+from cdl_lightning.kernels.simd import any_greater, fma, lanes, load, multiply, splat, store
+
+# A batch of queries fills this many vectors.
+QUERY_VECTORS = 4
+TILE = 256
+
+
+@kernel
+def improve(
+    left: ndarray, gram: ndarray, levels: ndarray, sweeps: int, atoms: ndarray, picks: ndarray
+) -> None:
+    """Give each slot in turn its best atom and level, while the others stay as they are.
+
+    ``left`` holds the products of each row's residual with the atoms, as ``products.scratch``.
+    """
+    for i in range(len(atoms)):
+        for turn in range(sweeps * atoms.shape[1]):
+            k = turn % atoms.shape[1]
+            _add_row(left, i, gram, atoms[i, k], levels[k, picks[i, k]])
+            atom, pick = strongest(left, i, np.bool_(True))[0], 0
+            for level in range(levels.shape[1]):
+                if abs(levels[k, level] - left[i, atom]) < abs(levels[k, pick] - left[i, atom]):
+                    pick = level
+            atoms[i, k], picks[i, k] = atom, pick
+            _add_row(left, i, gram, atoms[i, k], -levels[k, picks[i, k]])
+
+
+@loop
+def _add_row(left: ndarray, i: int, gram: ndarray, atom: int, value: float) -> None:
+    for j in range(0, left.shape[1] - lanes(left), lanes(left)):
+        store(left, i, j, fma(splat(value, left), load(gram, atom, j), load(left, i, j)))
+
+
+@kernel
+def scan_one(
+    codes: ndarray,
+    fields: ndarray,
+    levels: ndarray,
+    weights: ndarray,
+    table: ndarray,
+    sums: ndarray,
+    first: int,
+    scores: ndarray,
+    rows: ndarray,
+) -> None:
+    """``table`` has one query's products with the atoms, then with the mean. ``sums`` is room."""
+    for start in range(0, len(codes), TILE):
+        tile = codes[start : start + TILE]
+        for i in range(len(tile)):
+            sums[i] = table[-1]
+        for k in range(len(fields)):
+            byte, shift, mask, bits = fields[k, 0], fields[k, 1], fields[k, 2], fields[k, 3]
+            low = (np.uint32(1) << bits) - np.uint32(1)
+            for i in range(len(tile)):
+                field = _word(tile, i, byte) >> shift & mask
+                sums[i] += table[np.uintp(field >> bits)] * levels[k, np.uintp(field & low)]
+        for i in range(len(tile)):
+            if (score := sums[i] * weights[tile[i, 0]]) > scores[0, 0]:
+                _keep(scores, rows, 0, score, first + start + i)
+
+
+@kernel
+def scan_many(
+    codes: ndarray,
+    fields: ndarray,
+    levels: ndarray,
+    weights: ndarray,
+    table: ndarray,
+    work: ndarray,
+    first: int,
+    scores: ndarray,
+    rows: ndarray,
+) -> None:
+    """The same with a column of ``table`` for each query. ``work[0]`` holds the scores to beat."""
+    v, mean = lanes(table), len(table) - 1
+    for i in range(len(codes)):
+        a, b = load(table, mean, 0), load(table, mean, v)
+        c, d = load(table, mean, 2 * v), load(table, mean, 3 * v)
+        for k in range(len(fields)):
+            field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
+            atom = field >> bits
+            value = splat(levels[k, np.uintp(field ^ atom << bits)], table)
+            a, b = fma(value, load(table, atom, 0), a), fma(value, load(table, atom, v), b)
+            c, d = fma(value, load(table, atom, 2 * v), c), fma(value, load(table, atom, 3 * v), d)
+        weight, column = splat(weights[codes[i, 0]], table), 0
+        for part in (a, b, c, d):
+            if any_greater(multiply(part, weight), load(work, 0, column)):
+                store(work, 1, column, multiply(part, weight))
+                for query in range(column, column + v):
+                    if work[1, query] > work[0, query]:
+                        _keep(scores, rows, query, work[1, query], first + i)
+                        work[0, query] = scores[query, 0]
+            column += v
+
+
+@loop
+def _word(codes: ndarray, i: int, byte: int) -> int:
+    """Four bytes from there on, which the compiler reads as one."""
+    word = np.uint32(0)
+    for place in range(4):
+        word |= np.uint32(codes[np.uintp(i), np.uintp(byte + place)]) << np.uint32(8 * place)
+    return word
+
+
+@loop
+def _keep(scores: ndarray, rows: ndarray, query: int, score: float, row: int) -> None:
+    """Replace the root of the query's heap, which is its lowest score and of those its last row."""
+    at, size = 0, scores.shape[1]
+    while (child := 2 * at + 1) < size:
+        other = min(child + 1, size - 1)
+        if (scores[query, other], -rows[query, other]) < (
+            scores[query, child],
+            -rows[query, child],
+        ):
+            child = other
+        if scores[query, child] >= score:
+            break
+        scores[query, at], rows[query, at], at = scores[query, child], rows[query, child], child
+    scores[query, at], rows[query, at] = score, row

@@ -1,0 +1,1 @@
+"""An index of rows in a few bytes each, and its exact scan."""
