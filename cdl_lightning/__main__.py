@@ -1,4 +1,4 @@
-from cdl_lightning.cli.main import main
+from cdl_lightning.cli.main import program
 
 if __name__ == "__main__":
-    main()
+    program()

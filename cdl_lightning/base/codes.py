@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -89,3 +90,17 @@ def in_chunks(
     spans = (slice(start, start + step) for start in range(0, max(len(x), 1), step))
     parts = (code(x[rows], None if mask is None else mask[rows]).trimmed() for rows in spans)
     return Codes.collect(parts, len(x))
+
+
+def summing_by_atom(indices: Tensor, n_atoms: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Computes ``dense(indices, weights).T @ rows``, sparse and in a fixed order of summation."""
+    flat = indices.flatten()
+    if flat.is_cpu and n_atoms <= 2**15:  # NumPy sorts these by radix, many times as fast.
+        slots = torch.from_numpy(flat.numpy().astype("int16").argsort(kind="stable"))
+    else:
+        slots = flat.argsort(stable=True)
+    starts = torch.searchsorted(flat[slots], torch.arange(n_atoms, device=flat.device))
+    owners = slots // indices.shape[1]
+    return lambda weights, rows: F.embedding_bag(
+        owners, rows, starts, per_sample_weights=weights.take(slots), mode="sum"
+    )

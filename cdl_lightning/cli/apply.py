@@ -20,6 +20,7 @@ from cdl_lightning.cli import series
 from cdl_lightning.cli.options import layout_of
 from cdl_lightning.cli.sheets import as_text, printed, write_answers
 from cdl_lightning.cli.sparse_file import write_sparse
+from cdl_lightning.coders import OMP
 from cdl_lightning.data import readers
 from cdl_lightning.data.readers import Block
 from cdl_lightning.model import storage
@@ -29,6 +30,7 @@ from cdl_lightning.model.model import Model
 Columns = list[tuple[str, Any]]
 # Answers are made for this many cells of output at a time.
 _BLOCK_CELLS = 2**19
+_SMALL_FILE = 2**17
 
 
 def predict(options: Namespace) -> None:
@@ -41,8 +43,19 @@ def encode(options: Namespace) -> None:
         _encode(options)
 
 
+def _load(options: Namespace) -> Model:
+    """Plain torch is done with a small file before the compiled kernels would be loaded."""
+    model, data = storage.load(options.model), Path(options.data)
+    coder = model.dictionary.coder
+    if type(coder) is not OMP or not data.is_file() or data.stat().st_size > _SMALL_FILE:
+        return model
+    return replace(
+        model, dictionary=replace(model.dictionary, coder=replace(coder, backend="torch"))
+    )
+
+
 def _predict(options: Namespace) -> None:
-    model = storage.load(options.model)
+    model = _load(options)
     if model.head is None:
         raise ValueError(
             f"{options.model} was trained for '{model.task}' and makes no predictions: use "
@@ -108,13 +121,9 @@ def _verdicts(model: Model, block: Block, details: bool) -> Columns:
 
 
 def _encode(options: Namespace) -> None:
-    model = storage.load(options.model)
-    if model.schema.windowing:
-        raise ValueError(
-            f"{options.model} is a recording's detector and has no codes: use cdl predict"
-        )
+    model = _load(options)
     if options.out and options.out.suffix.lower() == ".npz":
-        parts = (model.encode(block) for block in _blocks(model, options, _BLOCK_CELLS))
+        parts = (model.encode(block) for block in checked_blocks(model, options, _BLOCK_CELLS))
         n_rows = write_sparse(options.out, parts, len(model.dictionary.weight))
         return print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
     layer = model.layer
@@ -146,7 +155,7 @@ def _lines(
 ) -> Iterator[tuple[Any, ...]]:
     """The header, and then a line for each row."""
     done = 0
-    for block in _blocks(model, options, max(1, _BLOCK_CELLS // width)):
+    for block in checked_blocks(model, options, max(1, _BLOCK_CELLS // width)):
         names, columns = zip(*answer(block), strict=True)
         if not done:
             id_name = block.schema.id_column or "row"
@@ -167,9 +176,11 @@ def _part(block: Block, index: ndarray) -> Block:
     return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
 
 
-def _blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
+def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
+    if schema.windowing:
+        raise ValueError(f"{options.model} is a recording's detector, for cdl predict alone")
     layout = replace(layout_of(options), image_shape=schema.image_shape, schema=schema)
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:

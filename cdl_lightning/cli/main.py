@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import io
 import sys
@@ -15,7 +16,17 @@ from cdl_lightning.cli import signals
 _EXAMPLES = """examples:
   cdl fit --data.path wine.csv --data.label cultivar --data.id id --out runs/wine
   cdl predict runs/wine new.csv --out predictions.csv
+  cdl index vectors.parquet --out index.safetensors
   cdl denoise noisy.png --out clean.png"""
+
+
+def program() -> None:
+    """``main`` in a process of its own, which may tune the interpreter for a quick start."""
+    gc.set_threshold(100_000)  # Importing makes many objects, and no garbage.
+    if sys.argv[1:2] != ["fit"]:  # pyarrow would import it, only to learn that no frame is given.
+        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    main()
+    gc.freeze()  # Nor is there any need to look for garbage on the way out.
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,14 +8,13 @@ atom k is ``v_k r - z_k u``.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.codes import Codes, summing_by_atom
 
 # Numbers of gathered atoms held at once. On a CPU they should stay in cache.
 _CHUNK_ELEMENTS = {"cpu": 2**20}
@@ -55,7 +54,7 @@ def support_gradients(
         r = x - Codes(indices, z, len(atoms)).decode(atoms)
         if visible is not None:
             u, r = u * visible, r * visible
-        sum_by_atom = _summing(indices, len(atoms))
+        sum_by_atom = summing_by_atom(indices, len(atoms))
         return u, sum_by_atom(v, r).sub_(sum_by_atom(z, u))
 
 
@@ -67,7 +66,9 @@ def _solve_on_supports(
     step = max(1, budget // (indices.shape[1] * atoms.shape[1]))
     # Among few atoms, all products cost less than gathering each row's own.
     few = visible is None and len(atoms) ** 2 < _GATHERING_COST * indices.numel()
-    table, step = (atoms @ atoms.T, max(1, budget // indices.shape[1] ** 2)) if few else (None, step)
+    table, step = (
+        (atoms @ atoms.T, max(1, budget // indices.shape[1] ** 2)) if few else (None, step)
+    )
     for start in range(0, len(v), step):
         rows = slice(start, start + step)
         own, live = indices[rows], used[rows]
@@ -84,17 +85,3 @@ def _solve_on_supports(
         solved = torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
         v[rows] = torch.where(failed[:, None] == 0, solved, 0)
     return v
-
-
-def _summing(indices: Tensor, n_atoms: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """Computes ``dense(indices, weights).T @ rows``, sparse and in a fixed order of summation."""
-    flat = indices.flatten()
-    if flat.is_cpu and n_atoms <= 2**15:  # NumPy sorts these by radix, many times as fast.
-        slots = torch.from_numpy(flat.numpy().astype("int16").argsort(kind="stable"))
-    else:
-        slots = flat.argsort(stable=True)
-    starts = torch.searchsorted(flat[slots], torch.arange(n_atoms, device=flat.device))
-    owners = slots // indices.shape[1]
-    return lambda weights, rows: F.embedding_bag(
-        owners, rows, starts, per_sample_weights=weights.take(slots), mode="sum"
-    )

@@ -60,7 +60,8 @@ class OMP(Coder):
                 raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
             return Codes(*omp_torch.pursue(signals, atoms, mask, *settings), n_atoms)
         if is_traced():
-            return Codes(*operators.omp(signals, atoms, mask, *settings, self.backend), n_atoms)
+            indices, values = operators.omp(signals, atoms, mask, *settings, self.backend)
+            return Codes(indices, values, n_atoms)
         x, dictionary = signals.detach(), atoms.detach()
 
         def code(rows: Tensor, seen: Tensor | None) -> Codes:

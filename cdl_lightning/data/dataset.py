@@ -33,6 +33,7 @@ class Dataset:
     ids: Sequence[str] | None = None
     name: str = "x"
     notes: tuple[str, ...] = ()
+    texts: Sequence[str] | None = None
 
     @classmethod
     def checked(cls, block: Block, name: str = "x", unlabelled: Any = "auto") -> Dataset:
@@ -64,6 +65,7 @@ class Dataset:
             block.ids,
             name,
             block.notes,
+            block.texts,
         )
 
     def without_labels(self) -> Dataset:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+import numpy as np
 from numpy import ndarray
+from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from cdl_lightning.base import checks
+from cdl_lightning.coders import Coder
 from cdl_lightning.estimators.base import DictionaryEstimator, float_type
 
 
@@ -19,10 +22,13 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     Args:
         n_atoms: By default up to 128 for "features" and 256 for "reconstruct".
         sparsity: Non-zeros in a code; by default up to 8.
-        task: "features" makes similar rows share atoms, for a classifier or a search to follow.
-            "reconstruct" makes ``transform(X) @ components_`` as close to X as it can.
+        task: "features" makes similar rows share atoms, for a classifier to follow.
+            "reconstruct" makes ``transform(X) @ components_`` as close to X as it can. To search
+            for rows, use ``SparseIndex``: the cosine of two codes misses half the true neighbours.
         random_state: Makes the fit repeat exactly.
         steps: Steps of contrastive pretraining; by default the task's.
+        coder: In place of ``sparsity``. ``OMP(8, non_negative=True)`` gives atoms that can be read.
+        sparse_output: Whether ``transform`` gives a SciPy CSR matrix.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
@@ -34,29 +40,36 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         random_state: Any = None,
         *,
         steps: int | None = None,
+        coder: Coder | None = None,
+        sparse_output: bool = False,
         kinds: dict[str, str] | None = None,
     ) -> None:
-        self.kinds = kinds
+        self.coder, self.sparse_output, self.kinds = coder, sparse_output, kinds
         self.n_atoms, self.sparsity, self.task = n_atoms, sparsity, task
         self.random_state, self.steps = random_state, steps
 
     def fit(self, X: Any, y: Any = None) -> Self:
         checks.one_of("task", self.task, "features", "reconstruct")
-        self._train(
-            self._training_rows(X), None, {"val_fraction": 0.0}, task=self.task, steps=self.steps
-        )
+        settings = {"task": self.task, "steps": self.steps, "coder": self.coder}
+        self._train(self._training_rows(X), None, {"val_fraction": 0.0}, **settings)
         self._n_features_out = len(self.components_)
         return self
 
-    def transform(self, X: Any) -> ndarray:
+    def transform(self, X: Any) -> Any:
         x = self._new_rows(X)
         codes = self.model_.encode(x)
         values = codes.values if float_type(x).itemsize == 8 else codes.values.float()
-        return replace(codes, values=values).to_dense().numpy()
+        if not self.sparse_output:
+            return replace(codes, values=values).to_dense().numpy()
+        used = values != 0
+        places = used.nonzero()[:, 0].numpy(), codes.indices[used].numpy()
+        return sparse.csr_matrix((values[used].numpy(), places), (len(codes), codes.n_atoms))
 
     def inverse_transform(self, X: Any) -> ndarray:
+        """The rows, in the input's units, that dense or sparse codes stand for."""
         check_is_fitted(self, "model_")
-        return self.model_.decode(check_array(X))
+        codes = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32])
+        return self.model_.decode(codes).astype(codes.dtype, copy=False)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

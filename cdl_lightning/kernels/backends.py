@@ -26,7 +26,8 @@ def omp(
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
     x, atoms, mask = x.contiguous(), atoms.contiguous(), None if mask is None else mask.contiguous()
-    codes = Codes(*module_of(backend).omp(x, atoms, mask, sparsity, tolerance, signed), len(atoms))
+    indices, values = module_of(backend).omp(x, atoms, mask, sparsity, tolerance, signed)
+    codes = Codes(indices, values, len(atoms))
     if not signed:
         recode_negative(x, atoms, mask, tolerance, codes)
     return codes

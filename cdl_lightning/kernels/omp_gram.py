@@ -94,7 +94,7 @@ def code_block(
             if size == sparsity or left <= tolerance:
                 break
             ready, step = atom == prepared, size - 1
-            prepared = -1 if ready else second
+            prepared = np.intp(-1) if ready else second
             for k in range(step if prepared >= 0 else 0):
                 factor[sparsity, k] = basis[prepared // strip, k * strip + prepared % strip]
             atom, second = _advance(

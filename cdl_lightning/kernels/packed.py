@@ -69,7 +69,8 @@ def scan_one(
                 field = _word(tile, i, byte) >> shift & mask
                 sums[i] += table[np.uintp(field >> bits)] * levels[k, np.uintp(field & low)]
         for i in range(len(tile)):
-            if (score := sums[i] * weights[tile[i, 0]]) > scores[0, 0]:
+            score = sums[i] * weights[tile[i, 0]]
+            if score > scores[0, 0]:
                 _keep(scores, rows, 0, score, first + start + i)
 
 
@@ -108,7 +109,7 @@ def scan_many(
 
 
 @loop
-def _word(codes: ndarray, i: int, byte: int) -> int:
+def _word(codes: ndarray, i: int, byte: int) -> np.uint32:
     """Four bytes from there on, which the compiler reads as one."""
     word = np.uint32(0)
     for place in range(4):
@@ -120,8 +121,8 @@ def _word(codes: ndarray, i: int, byte: int) -> int:
 def _keep(scores: ndarray, rows: ndarray, query: int, score: float, row: int) -> None:
     """Replace the root of the query's heap, which is its lowest score and of those its last row."""
     at, size = 0, scores.shape[1]
-    while (child := 2 * at + 1) < size:
-        other = min(child + 1, size - 1)
+    while 2 * at + 1 < size:
+        child, other = 2 * at + 1, min(2 * at + 2, size - 1)
         if (scores[query, other], -rows[query, other]) < (
             scores[query, child],
             -rows[query, child],

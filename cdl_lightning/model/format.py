@@ -147,7 +147,7 @@ def describe_coder(coder: Any) -> dict[str, Any]:
 def coder_text(coder: Coder) -> str:
     settings = describe_coder(coder)
     name = settings.pop("name")
-    return f"{name}({', '.join(f'{k}={v}' for k, v in settings.items() if v is not None)})"
+    return f"{name}({', '.join(f'{k}={v}' for k, v in settings.items() if v)})"
 
 
 def build_coder(description: dict[str, Any]) -> Coder:

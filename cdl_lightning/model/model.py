@@ -19,6 +19,7 @@ from cdl_lightning.base.tensors import as_tensor, refuse_infinity, unit_rows
 from cdl_lightning.data import readers
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
+from cdl_lightning.data.readers.lazy import is_sparse
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import UNSEEN, Schema
 from cdl_lightning.data.series.reading import read_recording
@@ -87,9 +88,17 @@ class Model:
     def decode(self, codes: Codes | Any) -> ndarray:
         """The rows, in the input's units, that dense or compact codes stand for."""
         atoms = self.dictionary.atoms
-        rows = (
-            codes.decode(atoms) if isinstance(codes, Codes) else as_tensor(codes).to(atoms) @ atoms
-        )
+        width = codes.n_atoms if isinstance(codes, Codes) else np.shape(codes)[-1]
+        if width != len(atoms):
+            raise ValueError(f"the codes are for {width} atoms, but the model has {len(atoms)}")
+        if isinstance(codes, Codes):
+            rows = codes.decode(atoms)
+        else:
+            rows = (
+                as_tensor(codes @ atoms.numpy())
+                if is_sparse(codes)
+                else as_tensor(codes).to(atoms) @ atoms
+            )
         return self.preprocessor.invert(rows).numpy()
 
     def predict(self, x: Any, mask: Any = None) -> ndarray:

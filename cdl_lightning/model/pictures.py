@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.preprocessing.steps import AppendConstant, Whiten
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.assignment import atoms_by_group
 from cdl_lightning.model.model import Model
 
@@ -53,8 +54,14 @@ def atom_mosaic(
     profiles, shape = atom_profiles(model, chosen, raw), model.schema.image_shape
     if shape is None or (not model.preprocessor.keeps_columns and raw is None):
         return None
-    tiles = profiles.reshape(len(chosen), *shape[:2], -1)
-    tiles = tiles.swapaxes(1, 2) if model.schema.column_major else tiles
+    return mosaic(profiles, model.schema, across)
+
+
+def mosaic(rows: ndarray, schema: Schema, across: int | None = None) -> ndarray:
+    """Flat images side by side, each stretched to [0, 1]."""
+    assert schema.image_shape is not None
+    tiles = rows.reshape(len(rows), *schema.image_shape[:2], -1)
+    tiles = tiles.swapaxes(1, 2) if schema.column_major else tiles
     tiles = tiles[..., :3] if tiles.shape[3] >= 3 else tiles[..., :1].repeat(3, axis=3)
     low, high = tiles.min((1, 2, 3), keepdims=True), tiles.max((1, 2, 3), keepdims=True)
     tiles = (tiles - low) / np.maximum(high - low, 1e-12)

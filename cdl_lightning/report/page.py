@@ -1,4 +1,4 @@
-"""The report: one HTML file, with no scripts and nothing to fetch."""
+"""The report of a run."""
 
 from __future__ import annotations
 
@@ -14,47 +14,30 @@ from typing import Protocol
 import matplotlib
 from matplotlib.figure import Figure
 
-from cdl_lightning.base.files import atomic
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.data.series.windows import Windows
 from cdl_lightning.model.heads import Detector, PrototypeClassifier
+from cdl_lightning.model.meanings import Strongest
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures, tables
+from cdl_lightning.report.meanings import meanings_table
 from cdl_lightning.report.series import SeriesReport
+from cdl_lightning.report.shell import write_page
 from cdl_lightning.report.summary import data_facts, score_text
 
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]
 
 _TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{title}</title>
-<style>
-body {{ font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: white;
-        max-width: 56rem; margin: 2rem auto; padding: 0 1rem }}
-h1 {{ margin-bottom: .4rem }} h2 {{ margin: 2.2rem 0 .2rem }}
-.score {{ background: #eaf2fa; border-left: 4px solid #2166ac; padding: .7rem 1rem }}
-th {{ text-align: left; vertical-align: top; padding-right: 1.5rem }}
-h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
-.list {{ overflow-x: auto }}
-.list table {{ border-collapse: collapse; font-size: 14px; width: 100% }}
-.list th, .list td {{ padding: .3rem .7rem .3rem 0; border-bottom: 1px solid #dde3ea }}
-</style>
-<h1>{title}</h1>
-<p class="score"><b>Held out:</b> {score}</p>
+_BODY = """<p class="score"><b>Held out:</b> {score}</p>
 {opening}
 <h2>The run</h2>
 <table>{facts}</table>
 {sections}
-</html>
 """
+_ATOMS_LISTED = 20
 
 
 class HasDataset(Protocol):
@@ -84,8 +67,7 @@ def write_report(
             _opening(model, data.dataset),
             _sections(model, data.dataset, curves or {}),
         )
-    page = _PAGE.format(
-        title=escape(f"Dictionary for {Path(data.dataset.name).name}"),
+    body = _BODY.format(
         score=escape(score_text(model.summary)),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
         opening="<h2>{}</h2>\n<p>{}</p>\n{}".format(*opening) if opening else "",
@@ -94,8 +76,7 @@ def write_report(
             for title, text, figure in sections
         ),
     )
-    with atomic(path) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
+    write_page(path, f"Dictionary for {Path(data.dataset.name).name}", body)
 
 
 def _opening(model: Model, dataset: Dataset) -> tuple[str, str, str] | None:
@@ -109,6 +90,16 @@ def _opening(model: Model, dataset: Dataset) -> tuple[str, str, str] | None:
         rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 3000)
         title, table = "Typical atoms of each class", tables.typical_atoms(model, model.head, rows)
         text = "In the columns that count most; beside each name is its part in the distances."
+    elif model.head is None:
+        rows = dataset.rows.sample(numpy_stream(0, "report"))
+        raw, names = rows.raw().numpy(), dataset.texts or dataset.ids
+        items = rows.index + 1 if names is None else [names[i] for i in rows.index.tolist()]
+        strongest = Strongest(len(model.dictionary.weight), 8 if model.schema.image_shape else 3)
+        strongest.add(model.encode(raw), raw if model.schema.image_shape else items)
+        ranked = strongest.ranked()
+        ranked = ranked[:: -(-len(ranked) // _ATOMS_LISTED)]
+        title, table = "What the atoms stand for", meanings_table(ranked, model.schema)
+        text = f"{len(ranked)} of them, from the most used to the least; cdl atoms lists all."
     else:
         return None
     return title, text, table

@@ -14,8 +14,8 @@ from cdl_lightning.base.codes import Codes
 from cdl_lightning.coders import OMP
 from cdl_lightning.kernels import packed, products, threads
 
-# What a row's first byte stands for.
-WEIGHTS = np.geomspace(0.25, 2.5, 256).astype(np.float32)
+# What a row's first byte stands for: 0.26 to 3.8, and finest near 1, where exact codes are.
+WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 256))).astype(np.float32)
 WEIGHT_BITS, MOST_LEVEL_BITS = 8, 8
 # Where a code misses much of its row, what it has counts for less: by its cosine to this power.
 _CAUTION = 0.7

@@ -1,4 +1,7 @@
-"""Features: contrast neighbours. No K-SVD follows, as it would trade them for a low error."""
+"""Features: contrast neighbours. No K-SVD follows, as it would trade them for a low error.
+
+Non-negative codes are for reading, so their atoms stay like the rows instead.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +22,31 @@ from cdl_lightning.training.evaluation import (
     evaluate_contrast,
 )
 from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.stages.readable import ReadableAtoms
 from cdl_lightning.training.views import Noise
 
 
 def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
     scale = Preprocessing(centre=True, scale="columns" if data.has_mixed_units(dataset) else "none")
-    data = data.filled(preprocessing=scale, augment=[Noise(0.6)])
+    data = data.filled(
+        preprocessing=scale, augment=[Noise(0.6)] * (settings.positives == "views"), batch_size=256
+    )
     width = data.n_features(dataset)
     n_atoms = settings.n_atoms or max(
         settings.sparsity or 2, min(128, len(dataset.rows) // 2, 8 * width)
     )
+    sparsity = default_sparsity(2 * width, n_atoms)
+    asked = settings.steps is not None or settings.shapes_pretraining or settings.fixed
+    if getattr(settings.coder, "non_negative", False) and not asked:
+        return Plan(data, n_atoms, sparsity, evaluate_contrast, after=(ReadableAtoms(),))
     pretraining = Pretraining(
-        steps_for(len(data.split(dataset).train), data, 1500, laps=150),
+        steps_for(len(data.split(dataset).train), data, 300, laps=150),
         temperature=0.2,
         positives="neighbours",
-        learning_rate=0.2 / math.sqrt(width),  # Centred rows bear a high rate.
+        pair_noise=1.0,
+        learning_rate=0.15 / math.sqrt(width),  # Centred rows bear a high rate.
     )
-    return Plan(data, n_atoms, default_sparsity(2 * width, n_atoms), evaluate_contrast, pretraining)
+    return Plan(data, n_atoms, sparsity, evaluate_contrast, pretraining)
 
 
 TASK = Task("features", plan)

@@ -29,6 +29,7 @@ class Pretraining:
     steps: int = 0
     temperature: float = 0.5
     positives: Positives = "views"
+    pair_noise: float = 0.0
     reconstruction: float = 0.0
     learning_rate: float | None = None
 
@@ -62,4 +63,4 @@ class Task:
 
 def steps_for(n_rows: int, options: DataOptions, most: int, laps: int) -> int:
     """``most`` steps, or on few rows just ``laps`` passes over them."""
-    return min(most, math.ceil(laps * n_rows / options.batch_size))
+    return min(most, math.ceil(laps * n_rows / options.rows_per_step))

@@ -23,6 +23,7 @@ from cdl_lightning.training.alone import fit_alone
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
 from cdl_lightning.training.stages.refinement import KSVDRefinement
+from cdl_lightning.training.stages.revival import AtomRevival
 from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import Goal
 
@@ -88,13 +89,20 @@ class Recipe(Settings):
             "training_rows": len(dataset.rows),
             **plan.chosen,
         }
-        defaults = {k: getattr(plan.data, k) for k in ("val_fraction", "preprocessing", "augment")}
+        defaults = {name: value for name, value in vars(plan.data).items() if name != "seed"}
         goal = Goal(task.name, plan.evaluate, defaults, uses_labels, plan.guesses, chosen)
         settings = asdict(plan.pretraining) | self.changed("steps", *PRETRAINING)
         steps = settings.pop("steps") * (not self.fixed)
         start: Any = "random" if self.starts_from("random") else "data"
         module = SimCDL(layer, start=start, goal=goal, **settings)
-        return Run(module, data, [*plan.before, refinement, *plan.after], steps)
+        stages = [*plan.before, refinement, *plan.after]
+        if (
+            not plan.before
+            and not self.fixed
+            and (steps or refinement.settings.n_iter or plan.after)
+        ):
+            stages.append(AtomRevival())  # Atoms in groups are refilled by their own K-SVD.
+        return Run(module, data, stages, steps)
 
     def _task_for(self, dataset: Dataset) -> Task:
         if dataset.schema.windowing is None:

@@ -21,7 +21,7 @@ def fit_alone(
     """On the CPU, to the very model that ``Trainer(max_steps=n_steps)`` gives."""
     state, runtime = module.begin(data.dataset, data.options), Runtime()
     pipeline.check(state, stages, runtime)
-    batches = ShuffledBatches(state.split.train, state.options.batch_size, state.options.seed)
+    batches = ShuffledBatches(state.split.train, state.options.rows_per_step, state.options.seed)
     descend, rate = _descent(module), module.hparams["learning_rate"]
     for step in range(n_steps):
         with torch.enable_grad():

@@ -25,6 +25,7 @@ from cdl_lightning.data.split import Split
 from cdl_lightning.training.loader import Fetch, OrderedBatches, ShuffledBatches
 from cdl_lightning.training.options import DataOptions, global_seed
 from cdl_lightning.training.runtime import ranks_of
+from cdl_lightning.training.state import Goal
 from cdl_lightning.training.views import Augment
 
 _VALIDATION_ROWS = 1024
@@ -36,7 +37,8 @@ class VectorDataModule(LightningDataModule):
     Args:
         x: Rows, or a stack of images. A path is taken as ``path``.
         y: A label for each row. None, NaN and "" mean that a row has none.
-        batch_size: Samples in a step on each device; each gives two views.
+        batch_size: Samples in a step on each device; each gives two views. By default 128, and
+            256 for the task "features".
         path: CSV, TSV, Parquet, .npy, .npz, .mat, a folder of images or of .npy shards, or
             sklearn:digits.
         label: The column, the array or the .npy file that holds the labels.
@@ -64,7 +66,7 @@ class VectorDataModule(LightningDataModule):
         self,
         x: Any = None,
         y: Any = None,
-        batch_size: int = 128,
+        batch_size: int | None = None,
         *,
         path: str | os.PathLike | None = None,
         label: str | None = None,
@@ -123,7 +125,9 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int:
-        return self.options.batch_size
+        goal = getattr(self.trainer and self.trainer.lightning_module, "goal", None)
+        usual = goal.data_defaults.get("batch_size") if isinstance(goal, Goal) else None
+        return self.options.filled(batch_size=usual).rows_per_step
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:  # For Tuner.scale_batch_size.

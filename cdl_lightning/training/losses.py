@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.codes import Codes, summing_by_atom
 from cdl_lightning.base.tensors import unit_rows, working_dtype
-
-# Sparse products beat a dense one when codes use less than this share of the atoms.
-_SPARSE_BELOW = 1 / 64
 
 
 def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
@@ -49,12 +48,35 @@ def unit_codes(codes: Codes) -> Codes:
     return Codes(codes.indices, values, codes.n_atoms)
 
 
-def inner_products(a: Codes, b: Codes) -> Tensor:
-    """Every code of ``a`` with every code of ``b``."""
-    if a.values.shape[1] < _SPARSE_BELOW * a.n_atoms:
-        columns = b.values.new_zeros(b.n_atoms, len(b)).scatter_add_(0, b.indices.T, b.values.T)
-        return a.decode(columns)
-    return a.to_dense() @ b.to_dense().T
+def sparse_contrast(codes: Codes, temperature: float) -> Tensor:
+    """``contrast`` of unit codes with each other, in time that does not grow with the atoms."""
+    return _SparseContrast.apply(codes.values, codes.indices, codes.n_atoms, temperature)
+
+
+class _SparseContrast(torch.autograd.Function):
+    """With P the softmax less the positives, the dense codes' gradient is ``(P + P') Z / nT``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, indices: Tensor, n_atoms: int, temperature: float
+    ) -> Tensor:
+        columns = values.new_zeros(n_atoms, len(values)).scatter_add_(0, indices.T, values.T)
+        logits = Codes(indices, values / temperature, n_atoms).decode(columns)
+        logits.diagonal().fill_(-torch.inf)
+        own = torch.arange(len(values), device=values.device)
+        logs, positives = logits.log_softmax(1), (own, own.roll(len(own) // 2))
+        ctx.save_for_backward(values, indices, logs, *positives)
+        ctx.n_atoms, ctx.scale = n_atoms, 1 / (temperature * len(values))
+        return -logs[positives].mean()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, indices, logs, *positives = ctx.saved_tensors
+        shares = logs.exp()
+        shares[tuple(positives)] -= 1
+        by_atom = summing_by_atom(indices, ctx.n_atoms)(values, shares + shares.T.contiguous())
+        return by_atom.T.gather(1, indices) * (grad * ctx.scale), None, None, None
 
 
 def reconstruction_loss(x: Tensor, mask: Tensor | None, codes: Codes, atoms: Tensor) -> Tensor:

@@ -62,6 +62,8 @@ class SimCDL(LightningModule):
         encoder: A network in front of the layer, trained with it. NT-Xent of its output is added.
         augment: For data that bring none, such as a DataLoader; see ``VectorDataModule``.
         positives: The second view is of the same row, of a row of its class, or of a neighbour.
+        pair_noise: In training, adds to each view up to this much of the difference within another
+            pair: noise like that between rows of one kind.
         contrastive: The weight of NT-Xent.
         reconstruction: The weight of the reconstruction term.
         optimizer: A name, or a function of the parameters and ``lr``.
@@ -82,6 +84,7 @@ class SimCDL(LightningModule):
         encoder: nn.Module | None = None,
         augment: Augment | None = None,
         positives: Positives = "views",
+        pair_noise: float = 0.0,
         contrastive: float = 1.0,
         reconstruction: float = 0.0,
         optimizer: OptimizerName | Callable[..., torch.optim.Optimizer] = "adam",
@@ -108,6 +111,7 @@ class SimCDL(LightningModule):
             "layer": hyperparameters.describe_layer(self.layer),
             "temperature": checks.positive("temperature", temperature),
             "positives": checks.one_of("positives", positives, "views", "class", "neighbours"),
+            "pair_noise": checks.within("pair_noise", pair_noise),
             "contrastive": checks.within("contrastive", contrastive),
             "reconstruction": checks.within("reconstruction", reconstruction),
             "learning_rate": checks.positive("learning_rate", learning_rate),
@@ -180,7 +184,10 @@ class SimCDL(LightningModule):
             kind, rng = self.hparams["positives"], state.stream("neighbours")
             state.partners = partners_among(state.split.train, kind, schema.image_shape, rng)
         shape, position = schema.shape_of(rows.n_features), (ranks.index, number)
-        pairs = draw_pairs(rows, state.partners, options, shape, weight, *position)
+        noise = self.hparams["pair_noise"]
+        pairs = draw_pairs(
+            rows, state.partners, options, shape, weight, *position, pair_noise=noise
+        )
         if self.negatives is not None and rows is not batch:  # A loader does not number its rows.
             hashes = row_hashes(rows.raw().numpy()).view("int64")
             pairs = pairs._replace(ids=torch.from_numpy(hashes).to(weight.device))

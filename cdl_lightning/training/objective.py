@@ -12,7 +12,7 @@ from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import as_vectors
-from cdl_lightning.training.losses import contrast, inner_products, reconstruction_loss, unit_codes
+from cdl_lightning.training.losses import contrast, reconstruction_loss, sparse_contrast, unit_codes
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.pairs import Pairs
 
@@ -61,7 +61,7 @@ class Objective:
     ) -> Tensor:
         codes = unit_codes(codes)
         if ranks.size == 1 and memory is None:
-            return contrast(inner_products(codes, codes), self.temperature)
+            return sparse_contrast(codes, self.temperature)
         own = codes.to_dense()
         loss = self._across_ranks(own, ranks)
         if memory is None:

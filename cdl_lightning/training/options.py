@@ -24,17 +24,22 @@ def global_seed() -> int:
 class DataOptions:
     """``VectorDataModule`` documents the fields. None leaves the choice to the task."""
 
-    batch_size: int = 128
+    batch_size: int | None = None
     val_fraction: float | None = None
     preprocessing: Preprocessing | None = None
     augment: Augment | None = None
     seed: int = field(default_factory=global_seed)
 
     def __post_init__(self) -> None:
-        checks.whole("batch_size", self.batch_size, least=2)
+        if self.batch_size is not None:
+            checks.whole("batch_size", self.batch_size, least=2)
         checks.whole("seed", self.seed, least=0)
         if self.val_fraction is not None:
             checks.within("val_fraction", self.val_fraction, below=1)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size or 128
 
     def filled(self, **defaults: Any) -> DataOptions:
         """With these values for the options that are still None."""

@@ -9,17 +9,28 @@ from typing import Any
 import harness
 
 import numpy as np
+from scipy.io import loadmat
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 
 SETS = ("digits", "usps", "isolet", "mnist5k")
+MORE_SETS = ("faces", *harness.EMBEDDING_SETS)
 
 
-def centred_sets(data: Path) -> Iterator[tuple[Any, ...]]:
-    for name in SETS:
-        train, y_train, test, y_test = harness.classification_set(data, name)
+def faces(data: Path) -> tuple[Any, ...]:
+    file = loadmat(data / "files" / "yaleb_32x32.mat")
+    order = np.random.default_rng(0).permutation(len(file["fea"]))
+    x, y = file["fea"][order], file["gnd"].ravel()[order]
+    return x[:1600], y[:1600], x[1600:], y[1600:]
+
+
+def centred_sets(data: Path, names: tuple[str, ...] = SETS) -> Iterator[tuple[Any, ...]]:
+    for name in names:
+        rows = faces(data) if name == "faces" else harness.classification_set(data, name)
+        train, y_train, test, y_test = rows
+        train, test = train.astype(np.float32), test.astype(np.float32)
         yield name, train - train.mean(0), y_train, test - train.mean(0), y_test
 
 
@@ -46,7 +57,7 @@ def probe_model(model: cdl.Model, train: Any, y_train: Any, test: Any, y_test: A
 def main() -> None:
     options = harness.options(__doc__, seed=0)
     table = harness.Table("set", "our codes", "seconds", "K-SVD codes", "dense input")
-    for name, *rows in centred_sets(options.data):
+    for name, *rows in centred_sets(options.data, SETS + MORE_SETS):
         ours, seconds = harness.timed(
             cdl.DictionaryLearner(128, 8, random_state=options.seed).fit, rows[0]
         )

@@ -49,7 +49,7 @@ def test_the_training_losses_have_the_gradients_of_their_plain_forms(n_atoms):
     unit = losses.unit_codes(codes)
     errors = ((x - layer.decode(z)) * mask).square().sum(1) / (x * mask).square().sum(1)
     for pair in (
-        (losses.contrast(losses.inner_products(unit, unit), 0.5), cdl.nt_xent(z[:6], z[6:])),
+        (losses.sparse_contrast(unit, 0.5), cdl.nt_xent(z[:6], z[6:])),
         (losses.reconstruction_loss(x, mask, codes, layer.atoms), errors.mean()),
     ):
         torch.testing.assert_close(*pair)

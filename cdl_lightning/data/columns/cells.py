@@ -35,6 +35,19 @@ class CellError(ValueError):
         self.row = int(row)
 
 
+class Values(Sequence):
+    """Arrow's cells as Python's values, one at a time."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Values(self.cells[at]) if isinstance(at, slice) else self.cells[int(at)].as_py()
+
+
 def is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _NUMBER_TESTS)
 

@@ -33,7 +33,7 @@ _MOST_NUMBERED_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
-RISING = "a timestamp in order"
+RISING, FREE_TEXT = "a timestamp in order", "free text"
 
 
 def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
@@ -66,7 +66,7 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
         different = len(levels) / counts[filled].sum()
         wordy = np.mean([level.count(" ") for level in levels[:1000]]) >= 2
         if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
-            return left_out(name, "free text" if wordy else "an id: nearly all different")
+            return left_out(name, FREE_TEXT if wordy else "an id: nearly all different")
     if len(levels) > _MOST_NUMBERED_LEVELS:  # A rare one of many may name a person.
         levels = find_levels(text.to_pylist(), counts, least=3) or levels[:1]
     return Column(name, "category", levels)

@@ -63,6 +63,8 @@ class Block:
     """What the reader assumed, for the run to say."""
     unseen: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """The text of each raw cell (row, column) that holds an unseen level."""
+    texts: Sequence[str] | None = None
+    """In training, the first column of free text, by which the report shows rows."""
 
 
 def check_size(path: Path | str, n_rows: int, n_features: int) -> None:

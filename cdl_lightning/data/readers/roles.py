@@ -42,7 +42,7 @@ class Roles:
         reasons = {c: "an id" for c, name in enumerate(given) if fold(name) == "id"} | reasons
         self.excluded = {c: why for c, why in reasons.items() if c not in self.kinds}
         """Columns that are no features whatever they hold, and why."""
-        self.id = None if layout.id is None else names.require(layout.id, "ids or times")
+        self.id = None if layout.id is None else names.require(layout.id, "to name the rows by")
         if self.id is None and find_id:
             known = None if self._by_position() else layout.known_id
             found = [names.get(known) if known else None, *self.excluded]

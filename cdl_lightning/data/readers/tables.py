@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 from cdl_lightning.data.columns.cells import (
     CellError,
     Cells,
+    Values,
     as_text,
     is_number,
     is_vector,
 )
 from cdl_lightning.data.columns.converting import Converter, side_by_side
-from cdl_lightning.data.columns.guessing import guess, left_out
+from cdl_lightning.data.columns.guessing import FREE_TEXT, guess, left_out
 from cdl_lightning.data.columns.numbers import NumberReader, looks_numeric
 from cdl_lightning.data.readers import mistakes
 from cdl_lightning.data.readers.layout import Block, Layout, check_size
@@ -76,6 +77,7 @@ class _Reading:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
         texts = [c for c in (roles.id, roles.label) if c is not None]
         self.wanted = list(dict.fromkeys([*self.features, *texts]))
+        self.text: int | None = None
         self.done, self.problems, self.limited = 0, dict[int, CellError](), False
 
     def whole(self) -> Block:
@@ -130,7 +132,8 @@ class _Reading:
         self.done += n_rows
         schema = Schema.of_table(self.table or (), roles.id_column)
         schema = replace(schema, decimal_comma=self.numbers.decimal == ",")
-        return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen)
+        captions = None if self.text is None else Values(as_text(columns[self.text]))
+        return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions)
 
     def _candidates(self) -> set[int]:
         """The columns that may hold numbers, and whose spelling is of no use."""
@@ -167,6 +170,7 @@ class _Reading:
                 (c for c in ids if c in columns and pa.types.is_string(columns[c].type)), None
             )
         self.table = tuple(table.values())
+        self.text = next((c for c, column in table.items() if column.reason == FREE_TEXT), None)
         needs = [Need(column, c) for c, column in table.items() if column.features]
         for need in needs:
             roles.names.get(need.column.name)  # New rows are matched by name: it must be unique.
@@ -247,5 +251,6 @@ def _without(block: Block, rows: list[int]) -> Block:
         rows=block.rows[kept],
         labels=block.labels and list(compress(block.labels, kept)),
         ids=block.ids and list(compress(block.ids, kept)),
+        texts=block.texts and list(compress(block.texts, kept)),
         unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cdl_lightning.data.columns.cells import Cells
+from cdl_lightning.data.columns.cells import Cells, Values
 from cdl_lightning.data.readers.frames import Frame
 from cdl_lightning.data.readers.names import Names
 
@@ -43,20 +43,7 @@ def split_times(x: Any, name: str | None) -> Timed:
         return Timed(x)
     place, (cells,) = places[0], next(frame.batches(places))
     if index is None:
-        return Timed(frame.x.remove_column(place), frame.names[place], cells, _Values(cells))
+        return Timed(frame.x.remove_column(place), frame.names[place], cells, Values(cells))
     return Timed(
         x.drop(columns=x.columns[place]), frame.names[place], cells, x.iloc[:, place].array
     )
-
-
-class _Values(Sequence):
-    """Arrow's cells as Python's values, one at a time."""
-
-    def __init__(self, cells: Cells) -> None:
-        self.cells = cells
-
-    def __len__(self) -> int:
-        return len(self.cells)
-
-    def __getitem__(self, at: Any) -> Any:
-        return _Values(self.cells[at]) if isinstance(at, slice) else self.cells[int(at)].as_py()

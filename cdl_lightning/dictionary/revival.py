@@ -1,0 +1,40 @@
+"""Bringing back the atoms that no row uses."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.data.rows import Rows
+
+_ROWS, _ROUNDS = 3, 40
+# The tangent of the angle by which an atom is turned, which grows while it stays unused.
+_FIRST_TURN, _GROWTH, _MOST_TURN = 0.1, 1.6, 10
+
+
+def revive(atoms: Tensor, coder: Coder, rows: Rows, generator: torch.Generator) -> Tensor:
+    """Turn each unused atom toward what a few rows lack, and no further than until one takes it.
+
+    A new atom that matched whole rows would draw them away from the atoms that were learned.
+    """
+    (x, mask), turns = rows.distinct().load(atoms), atoms.new_full((len(atoms), 1), _FIRST_TURN)
+    for _ in range(_ROUNDS):
+        codes = code_with(coder, x, atoms, mask)
+        if not len(unused := (codes.usage() == 0).nonzero()[:, 0]):
+            break
+        left = (x - codes.decode(atoms)) * (1 if mask is None else mask)
+        left = left[left.norm(dim=1) > 1e-4 * x.norm(dim=1)]
+        if len(left) < _ROWS or (codes.values != 0).sum() < len(atoms):
+            break
+        # Always the same rows would have two atoms take each other's place, round after round.
+        some = torch.randperm(len(left), generator=generator)[: max(_ROWS, len(left) // 4)]
+        left = unit_rows(left[some])
+        nearest = torch.cat(
+            [(own @ left.T).topk(_ROWS).indices for own in atoms[unused].split(256)]
+        )
+        turned = atoms[unused] + turns[unused] * unit_rows(left[nearest].sum(1))
+        atoms = atoms.index_put((unused,), unit_rows(turned))
+        turns[unused] = (_GROWTH * turns[unused]).clamp_max(_MOST_TURN)
+    return atoms

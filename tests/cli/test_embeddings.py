@@ -1,0 +1,97 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_digits
+
+import cdl_lightning as cdl
+
+TOPICS = ["=card", "<b>loan</b>", "rate", "login", "refund", "fraud"]
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    topics = np.arange(600) // 100
+    vectors = 2 * np.eye(6, 20)[topics] + 0.3 * rng.standard_normal((600, 20))
+    texts = [f"{TOPICS[topic]} question number {n}" for n, topic in enumerate(topics)]
+    ids = [f"doc-{n}" for n in range(600)]
+    frame = pd.DataFrame({"id": ids, "text": texts, "embedding": list(vectors)})
+    frame.to_parquet("rows.parquet")
+    return frame
+
+
+def table(text):
+    return pd.read_csv(io.StringIO(text), keep_default_na=False)
+
+
+def test_index_add_and_search(frame, command):
+    vectors = np.stack(frame.embedding)
+    frame[:500].assign(likes=np.arange(500) % 7 * 100).to_parquet("first.parquet")
+    frame[500:].to_parquet("rest.parquet", index=False)
+    np.save("queries.npy", vectors[[3, 550]])
+    command("index", "first.parquet", "--out", "index.safetensors")
+    with pytest.raises(SystemExit, match="exists"):
+        command("index", "rest.parquet", "--out", "index.safetensors")
+    command("index", "rest.parquet", "--out", "index.safetensors", "--add")
+    found = table(command("search", "index.safetensors", "queries.npy", "--k", 4))
+    assert found[found["rank"] == 1].match.tolist() == ["doc-3", "doc-550"] and len(found) == 8
+    exact = table(
+        command("search", "index.safetensors", "rest.parquet", "--rerank", "rows.parquet")
+    )
+    first = exact[exact["rank"] == 1]
+    assert (first["query"] == first.match).all() and np.allclose(first.score, 1)
+    with pytest.raises(SystemExit, match="is an index"):
+        command("predict", "index.safetensors", "rest.parquet")
+
+
+def test_the_columns_of_queries_are_matched_by_name(frame, command):
+    wide = pd.DataFrame(np.stack(frame.embedding)).add_prefix("d")
+    wide.to_csv("rows.csv", index=False)
+    wide.iloc[[9, 400], ::-1].to_csv("queries.csv", index=False)
+    command("index", "rows.csv", "--out", "index.safetensors", "--bytes", 16)
+    assert table(
+        command("search", "index.safetensors", "queries.csv", "--k", 1)
+    ).match.tolist() == [9, 400]
+
+
+def test_atoms_are_shown_by_their_strongest_texts(frame, command):
+    coder = '{"class_path": "OMP", "init_args": {"sparsity": 3, "non_negative": true}}'
+    command(
+        "fit",
+        "--data.path",
+        "rows.parquet",
+        "--model.n_atoms",
+        12,
+        "--model.coder",
+        coder,
+        "--out",
+        "run",
+    )
+    atoms = table(command("atoms", "run", "rows.parquet", "--text", "text", "--top", 3))
+    z = cdl.load("run").encode(np.stack(frame.embedding)).to_dense().numpy()[:, atoms.atom]
+    assert atoms.strongest_1.str.lstrip("'").tolist() == frame.text[z.argmax(0)].tolist()
+    np.testing.assert_allclose(atoms.share_of_rows, (z > 0).mean(0), rtol=1e-3)
+    topics = atoms.filter(like="strongest").map(lambda text: text.split()[0])
+    assert (topics.nunique(axis=1) == 1).all() and "'=card" in topics.values
+    page = Path("run/report.html").read_text()
+    assert "&lt;b&gt;loan&lt;/b&gt; question" in page and "<b>loan" not in page
+
+
+def test_atoms_of_images_are_shown_by_pictures(command):
+    np.save("digits.npy", load_digits().images[:300])
+    command(
+        "fit",
+        "--data.path",
+        "digits.npy",
+        "--task",
+        "reconstruct",
+        "--model.n_atoms",
+        9,
+        "--out",
+        "run",
+    )
+    command("atoms", "run", "digits.npy", "--out", "atoms.html")
+    assert Path("atoms.html").read_text().count("data:image/png") == 9
