@@ -30,10 +30,8 @@ _EXPORTS = {
     "estimators.loading": "load",
     "model.storage": "save",
     "search.index": "SparseIndex",
-    "training.stages.assignment": "AtomAssignment",
-    "training.stages.monitor": "DictionaryMonitor",
-    "training.stages.contrast": "ResidualContrast",
-    "training.stages.refinement": "KSVDRefinement",
+    "training.callbacks.monitor": "DictionaryMonitor",
+    "training.callbacks.stages": "AtomAssignment KSVDRefinement ResidualContrast",
     "training.datamodule": "VectorDataModule",
     "training.module": "SimCDL",
     "training.negatives": "MemoryBank MomentumQueue",
@@ -84,12 +82,14 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.restoration.inpainting import inpaint
     from cdl_lightning.search.index import SparseIndex
     from cdl_lightning.tasks.recipe import Recipe
+    from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
+    from cdl_lightning.training.callbacks.stages import (
+        AtomAssignment,
+        KSVDRefinement,
+        ResidualContrast,
+    )
     from cdl_lightning.training.datamodule import VectorDataModule
     from cdl_lightning.training.losses import nt_xent
     from cdl_lightning.training.module import SimCDL
     from cdl_lightning.training.negatives import MemoryBank, MomentumQueue
-    from cdl_lightning.training.stages.assignment import AtomAssignment
-    from cdl_lightning.training.stages.contrast import ResidualContrast
-    from cdl_lightning.training.stages.monitor import DictionaryMonitor
-    from cdl_lightning.training.stages.refinement import KSVDRefinement
     from cdl_lightning.training.views import Blur, Compose, Cutout, Noise, Rotation

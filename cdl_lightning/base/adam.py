@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 
 def cosine_decay(step: int, n_steps: float) -> float:
@@ -16,7 +15,7 @@ def cosine_decay(step: int, n_steps: float) -> float:
 
 
 class Adam:
-    """torch's fused update. ``torch.optim.Adam.step`` would start CUDA, even for CPU tensors."""
+    """torch's fused update. ``torch.optim`` would start CUDA, and import the compiler."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = list(parameters)
@@ -26,19 +25,9 @@ class Adam:
 
     @torch.no_grad()
     def step(self, gradients: Iterable[Tensor], rate: float) -> None:
-        adam(
-            self.parameters,
-            [gradient.contiguous() for gradient in gradients],
-            self.means,
-            self.squares,
-            [],
-            self.counts,
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=0.0,
-            eps=1e-8,
-            maximize=False,
+        torch._foreach_add_(self.counts, 1)
+        state = self.parameters, [gradient.contiguous() for gradient in gradients], self.means
+        fixed = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+        torch.ops.aten._fused_adam_.default(
+            *state, self.squares, [], self.counts, lr=rate, amsgrad=False, maximize=False, **fixed
         )

@@ -31,10 +31,10 @@ from cdl_lightning.report.summary import describe_choices, describe_data, descri
 from cdl_lightning.tasks.recipe import TASKS, Recipe
 from cdl_lightning.training.callbacks.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.callbacks.keeper import FitKeeper
+from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
 from cdl_lightning.training.callbacks.progress import PretrainingBar
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import SimCDL
-from cdl_lightning.training.stages.monitor import DictionaryMonitor
 
 _LENGTH_SETTINGS = (
     "max_epochs",

@@ -23,8 +23,6 @@ _EXAMPLES = """examples:
 def program() -> None:
     """``main`` in a process of its own, which may tune the interpreter for a quick start."""
     gc.set_threshold(100_000)  # Importing makes many objects, and no garbage.
-    if sys.argv[1:2] != ["fit"]:  # pyarrow would import it, only to learn that no frame is given.
-        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     main()
     gc.freeze()  # Nor is there any need to look for garbage on the way out.
 

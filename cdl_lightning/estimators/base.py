@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.seeds import seed_from
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.readers import Block, Layout, from_memory
 from cdl_lightning.model import storage
+from cdl_lightning.tasks.recipe import Recipe
+from cdl_lightning.training.options import DataOptions
 
 _ARRAYS: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -29,13 +33,8 @@ class ModelEstimator(BaseEstimator):
 
     random_state: Any
 
-    def _fit_model(self, x: Any, y: Any, data: dict[str, Any], **settings: Any) -> None:
-        from cdl_lightning.tasks.recipe import Recipe
-        from cdl_lightning.training.datamodule import VectorDataModule
-
-        recipe = Recipe(**settings)
-        rows = VectorDataModule(x, y, seed=seed_from(self.random_state), **data)
-        self.model_ = recipe.assemble(rows).fit_quietly()
+    def _fit_model(self, dataset: Dataset, options: DataOptions, **settings: Any) -> None:
+        self.model_ = Recipe(**settings).fit_quietly(dataset, options)
         self.summary_ = self.model_.summary
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -52,7 +51,10 @@ class DictionaryEstimator(ModelEstimator):
     kinds: dict[str, str] | None
 
     def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
-        self._fit_model(block, y, data, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
+        """``data`` has ``unlabelled`` and the fields of ``DataOptions``."""
+        dataset = Dataset.checked(replace(block, labels=y), "x", data.pop("unlabelled", "auto"))
+        options = DataOptions(seed=seed_from(self.random_state), **data)
+        self._fit_model(dataset, options, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
         self.components_ = self.model_.atoms.numpy().astype(float_type(block))
 
     def _training_rows(self, x: Any) -> Block:

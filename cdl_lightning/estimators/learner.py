@@ -27,7 +27,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             for rows, use ``SparseIndex``: the cosine of two codes misses half the true neighbours.
         random_state: Makes the fit repeat exactly.
         steps: Steps of contrastive pretraining; by default the task's.
-        coder: In place of ``sparsity``. ``OMP(8, non_negative=True)`` gives atoms that can be read.
+        coder: In place of ``sparsity``. ``OMP(8, non_negative=True)`` gives atoms that can be read,
+            and codes that rebuild the rows but serve a classifier less well.
         sparse_output: Whether ``transform`` gives a SciPy CSR matrix.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """

@@ -8,11 +8,14 @@ import numpy as np
 from numpy import ndarray
 from sklearn.utils.validation import check_is_fitted
 
+from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.data.readers import Layout
 from cdl_lightning.data.series.reading import read_recording
+from cdl_lightning.data.series.windows import windowed
 from cdl_lightning.estimators.base import ModelEstimator
 from cdl_lightning.model.heads import SeriesHead
 from cdl_lightning.model.scan import Interval
+from cdl_lightning.training.options import DataOptions
 
 
 class SeriesDetector(ModelEstimator):
@@ -44,7 +47,10 @@ class SeriesDetector(ModelEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         recording = read_recording(X, Layout(id=self.time))
         settings = {"contamination": self.contamination, "novelty": self.novelty}
-        self._fit_model(recording, None, {"window": self.window}, task="detect", **settings)
+        options = DataOptions(seed=seed_from(self.random_state))
+        self._fit_model(
+            windowed(recording, self.window, options.seed), options, task="detect", **settings
+        )
         assert self.model_.schema.windowing is not None
         self.window_ = self.model_.schema.windowing.window
         self.n_features_in_ = recording.channels.n_features

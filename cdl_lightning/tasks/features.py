@@ -20,10 +20,13 @@ from cdl_lightning.tasks.plan import (
 from cdl_lightning.tasks.settings import Settings
 from cdl_lightning.training.evaluation import (
     evaluate_contrast,
+    evaluate_reconstruction,
 )
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.stages.readable import ReadableAtoms
 from cdl_lightning.training.views import Noise
+
+_ROWS_SEEN = 300 * 256
 
 
 def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) -> Plan:
@@ -38,9 +41,10 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
     sparsity = default_sparsity(2 * width, n_atoms)
     asked = settings.steps is not None or settings.shapes_pretraining or settings.fixed
     if getattr(settings.coder, "non_negative", False) and not asked:
-        return Plan(data, n_atoms, sparsity, evaluate_contrast, after=(ReadableAtoms(),))
+        return Plan(data, n_atoms, sparsity, evaluate_reconstruction, after=(ReadableAtoms(),))
+    most_steps = min(1500, math.ceil(_ROWS_SEEN / data.rows_per_step))
     pretraining = Pretraining(
-        steps_for(len(data.split(dataset).train), data, 300, laps=150),
+        steps_for(len(data.split(dataset).train), data, most_steps, laps=150),
         temperature=0.2,
         positives="neighbours",
         pair_noise=1.0,

@@ -14,7 +14,7 @@ from cdl_lightning.tasks.settings import Settings
 from cdl_lightning.training.evaluation import Evaluate
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.partners import Positives
-from cdl_lightning.training.stages.stage import Stage
+from cdl_lightning.training.pipeline import Work
 
 # Wraps a list of trials, to show progress.
 Watch = Callable[[list], Iterable]
@@ -41,11 +41,11 @@ class Plan:
     sparsity: int
     evaluate: Evaluate
     pretraining: Pretraining = Pretraining()
-    before: tuple[Stage, ...] = ()
+    before: tuple[Work, ...] = ()
     """The stages before the refinement."""
     refinement: Refinement = field(default_factory=lambda: Refinement(n_iter=0))
     refit: bool = False
-    after: tuple[Stage, ...] = ()
+    after: tuple[Work, ...] = ()
     guesses: Guesses | None = None
     chosen: Mapping[str, Any] = field(default_factory=dict)
     """Further choices, for the summary."""

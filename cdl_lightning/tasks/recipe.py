@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.progress import bar
@@ -20,12 +20,17 @@ from cdl_lightning.tasks import classify, detect, features, reconstruct, series
 from cdl_lightning.tasks.plan import Plan, Task
 from cdl_lightning.tasks.settings import PRETRAINING, Settings
 from cdl_lightning.training.alone import fit_alone
-from cdl_lightning.training.datamodule import VectorDataModule
-from cdl_lightning.training.module import SimCDL
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.pipeline import Work
+from cdl_lightning.training.pretrainer import Pretrainer
 from cdl_lightning.training.stages.refinement import KSVDRefinement
 from cdl_lightning.training.stages.revival import AtomRevival
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import Goal
+
+if TYPE_CHECKING:
+    from cdl_lightning.training.callbacks.stages import Stage
+    from cdl_lightning.training.datamodule import VectorDataModule
+    from cdl_lightning.training.module import SimCDL
 
 TASKS = {file.TASK.name: file.TASK for file in (features, reconstruct, classify, detect)}
 
@@ -53,7 +58,8 @@ class Run:
 
     def fit_quietly(self) -> Model:
         """Train on the CPU, printing nothing and writing no files."""
-        return fit_alone(self.module, self.data, self.stages, self.steps)
+        work = [stage.work for stage in self.stages]
+        return fit_alone(self.module, self.data.dataset, self.data.options, work, self.steps)
 
 
 @dataclass
@@ -67,7 +73,21 @@ class Recipe(Settings):
 
     def assemble(self, data: VectorDataModule, show_progress: bool = False) -> Run:
         """Choose what was left open, and build the parts of the run. ``data`` stays as it is."""
-        dataset, options = data.dataset, data.options
+        from cdl_lightning.training.callbacks.stages import as_callback
+        from cdl_lightning.training.module import SimCDL
+
+        arguments, work, steps = self._parts(data.dataset, data.options, show_progress)
+        return Run(SimCDL(**arguments), data, [*map(as_callback, work)], steps)
+
+    def fit_quietly(self, dataset: Dataset, options: DataOptions) -> Model:
+        """The model that the assembled run would give, without importing Lightning."""
+        arguments, work, steps = self._parts(dataset, options, show_progress=False)
+        return fit_alone(Pretrainer(**arguments), dataset, options, work, steps)
+
+    def _parts(
+        self, dataset: Dataset, options: DataOptions, show_progress: bool
+    ) -> tuple[dict[str, Any], list[Work], int]:
+        """SimCDL's arguments, the stages, and the steps of pretraining."""
         task = self._task_for(dataset)
         self._refuse_unused(task)
         uses_labels = task.uses_labels or self.positives == "class"
@@ -93,8 +113,7 @@ class Recipe(Settings):
         goal = Goal(task.name, plan.evaluate, defaults, uses_labels, plan.guesses, chosen)
         settings = asdict(plan.pretraining) | self.changed("steps", *PRETRAINING)
         steps = settings.pop("steps") * (not self.fixed)
-        start: Any = "random" if self.starts_from("random") else "data"
-        module = SimCDL(layer, start=start, goal=goal, **settings)
+        start = "random" if self.starts_from("random") else "data"
         stages = [*plan.before, refinement, *plan.after]
         if (
             not plan.before
@@ -102,7 +121,7 @@ class Recipe(Settings):
             and (steps or refinement.settings.n_iter or plan.after)
         ):
             stages.append(AtomRevival())  # Atoms in groups are refilled by their own K-SVD.
-        return Run(module, data, stages, steps)
+        return settings | {"layer": layer, "start": start, "goal": goal}, stages, steps
 
     def _task_for(self, dataset: Dataset) -> Task:
         if dataset.schema.windowing is None:

@@ -7,19 +7,24 @@ from collections.abc import Callable, Sequence
 import torch
 
 from cdl_lightning.base.adam import Adam
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import pipeline
-from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.loader import ShuffledBatches
-from cdl_lightning.training.module import SimCDL
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.pretrainer import Pretrainer
 from cdl_lightning.training.runtime import Runtime
 
 
 def fit_alone(
-    module: SimCDL, data: VectorDataModule, stages: Sequence[pipeline.Work], n_steps: int
+    module: Pretrainer,
+    dataset: Dataset,
+    options: DataOptions,
+    stages: Sequence[pipeline.Work],
+    n_steps: int,
 ) -> Model:
     """On the CPU, to the very model that ``Trainer(max_steps=n_steps)`` gives."""
-    state, runtime = module.begin(data.dataset, data.options), Runtime()
+    state, runtime = module.begin(dataset, options), Runtime()
     pipeline.check(state, stages, runtime)
     batches = ShuffledBatches(state.split.train, state.options.rows_per_step, state.options.seed)
     descend, rate = _descent(module), module.hparams["learning_rate"]
@@ -34,7 +39,7 @@ def fit_alone(
     return pipeline.finish(state, stages, runtime)
 
 
-def _descent(module: SimCDL) -> Callable[[float], None]:
+def _descent(module: Pretrainer) -> Callable[[float], None]:
     if module.optimizer == "adam":
         adam = Adam(module.parameters())
         return lambda rate: adam.step([p.grad for p in adam.parameters], rate)  # type: ignore[misc]

@@ -19,7 +19,6 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.series.reading import is_recording, read_recording
-from cdl_lightning.data.series.recording import Recording
 from cdl_lightning.data.series.windows import windowed
 from cdl_lightning.data.split import Split
 from cdl_lightning.training.loader import Fetch, OrderedBatches, ShuffledBatches
@@ -100,17 +99,13 @@ class VectorDataModule(LightningDataModule):
         layout = readers.Layout(
             label, id, ignore, key, samples, header, decimal, encoding, shape, kinds
         )
-        if time or window is not None or isinstance(x, Recording) or (path and is_recording(path)):
+        if time or window is not None or (path and is_recording(path)):
             if y is not None or label or id:
                 raise ValueError("a recording takes no labels or ids: ignore those columns")
-            if not isinstance(x, Recording):
-                x = read_recording(x if path is None else path, replace(layout, id=time))
+            x = read_recording(x if path is None else path, replace(layout, id=time))
             self.dataset = windowed(x, window, seed)
             return
-        if path is not None:
-            block = readers.read(path, layout)
-        else:
-            block = x if isinstance(x, readers.Block) else readers.from_memory(x, layout)
+        block = readers.from_memory(x, layout) if path is None else readers.read(path, layout)
         schema = replace(block.schema, image_shape=shape or block.schema.image_shape)
         block = replace(block, schema=schema, labels=block.labels if y is None else y)
         try:

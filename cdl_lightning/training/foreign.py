@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import (
@@ -28,6 +27,9 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
 from cdl_lightning.training.runtime import ranks_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # The stages see at most this many numbers of a loader, and this many rows of an endless one.
 _MOST_NUMBERS, _MOST_STREAMED = 2**28, 200_000

@@ -22,6 +22,11 @@ class Work(ABC):
     refit = False
     """Once held-out rows have judged the model, this stage and all later ones learn from them."""
 
+    @property
+    def work(self) -> Work:
+        """Itself; for a callback that only carries work, that."""
+        return self
+
     def check(self, state: FitState, earlier: Sequence[Work]) -> None:  # noqa: B027
         """Refuse, before any training, what ``run`` could not do."""
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
 from tqdm import tqdm
 
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.ranks import ALONE, Ranks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 def ranks_of(trainer: Trainer) -> Ranks:

@@ -14,11 +14,12 @@ import harness
 
 START = "import torch, cdl_lightning as cdl; x = torch.randn(2000, 64); "
 DIGITS = "from sklearn.datasets import load_digits; x, y = load_digits(return_X_y=True); "
+FIT = "cdl.DictionaryClassifier().fit"
 PROGRAMS = {
     "first `layer.encode`": "cdl.DictionaryLayer(64, 256).encode(x)",
     "first `Lasso` code": "cdl.DictionaryLayer(64, 256, cdl.Lasso(1)).encode(x)",
-    "first fit and prediction": "cdl.DictionaryClassifier().fit(x[:200], x[:200, 0] > 0).predict(x)",
-    "the same on digits": DIGITS + "cdl.DictionaryClassifier().fit(x[:900], y[:900]).predict(x)",
+    "first fit and prediction": FIT + "(x[:200], x[:200, 0] > 0).predict(x)",
+    "the same on digits": DIGITS + FIT + "(x[:900], y[:900]).predict(x)",
 }
 
 

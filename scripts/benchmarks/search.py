@@ -17,7 +17,7 @@ TIMED = ("ours", "PQ32np", "PQ64x4fs")
 
 
 def build(name: str, sample: Any) -> tuple[Any, float]:
-    """An empty index, and the megabytes of what it has learned. Nearest by distance is by cosine."""
+    """An empty index, and the megabytes of what it has learned."""
     if name == "ours":
         index = cdl.SparseIndex(32, random_state=0).fit(sample)
         return index, index.dictionary_bytes / 1e6

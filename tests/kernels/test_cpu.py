@@ -54,7 +54,8 @@ def test_the_paths_for_narrow_vectors_give_the_same_codes():
         "torch.manual_seed(0); x, d = torch.randn(200, 301), torch.randn(900, 301); "
         "d /= d.norm(dim=1, keepdim=True); screening.pays = lambda *_: True;"
         "want = omp_torch.omp(x, d, None, 12, None)[0];"
-        "got = omp_cpu.by_gram(x, d, None, 12, None)[0], omp_cpu.from_weight(x[:1], d, 12, None).indices;"
+        "got = omp_cpu.by_gram(x, d, None, 12, None)[0],"
+        "omp_cpu.from_weight(x[:1], d, 12, None).indices;"
         "print(simd.BYTES, *((g == want[: len(g)]).float().mean().item() > 0.99 for g in got))"
     )
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}

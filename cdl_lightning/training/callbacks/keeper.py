@@ -25,7 +25,7 @@ def _callbacks(trainer: Any, kind: type) -> list[Any]:
 
 
 def stages_of(trainer: Trainer) -> list[pipeline.Work]:
-    return _callbacks(trainer, pipeline.Work)
+    return [stage.work for stage in _callbacks(trainer, pipeline.Work)]
 
 
 def missing_callbacks(trainer: Trainer) -> list[Callback]:

@@ -16,13 +16,12 @@ from cdl_lightning.model.heads import Classifier
 from cdl_lightning.training.classifier_score import evaluate_classifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 
 
-class AtomAssignment(Stage):
+class AtomAssignment(Work):
     """Gives each class an equal share of the atoms: those that its rows use most.
 
     Usage is counted relative to a class's size, so a large class does not take every good atom.

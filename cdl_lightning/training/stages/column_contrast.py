@@ -6,14 +6,14 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.contrast import contrast_columns, contrast_places
 from cdl_lightning.dictionary.prototypes import atoms_at, places_of
 from cdl_lightning.model.calibration import is_clearly_lower
+from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.judging import judge, logged, note
 from cdl_lightning.training.stages.prototypes import head_of, with_votes
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class ColumnContrast(Stage):
+class ColumnContrast(Work):
     """Learns a weight for each column, and then moves the atoms, for ``steps`` each.
 
     The weights are kept unless they clearly hurt the held-out rows, and the moves if they help.

@@ -17,13 +17,12 @@ from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.assignment import AtomAssignment
 from cdl_lightning.training.stages.judging import judge, logged, note
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 _CHECKS = 4
 
 
-class ResidualContrast(Stage):
+class ResidualContrast(Work):
     """Trains the atoms so that a row's own class leaves a smaller residual than the others.
 
     Put it last, since K-SVD would undo it. The atoms are kept from the point at which the

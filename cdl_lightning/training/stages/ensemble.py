@@ -13,11 +13,10 @@ from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model.heads import Detector
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class EnsembleAssignment(Stage):
+class EnsembleAssignment(Work):
     """Each member of an ensemble gets some atoms and its own bag of rows.
 
     Args:

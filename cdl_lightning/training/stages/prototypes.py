@@ -15,11 +15,10 @@ from cdl_lightning.dictionary.prototypes import Likeness, labels_of, places_of, 
 from cdl_lightning.model.heads import PrototypeClassifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class PrototypeAssignment(Stage):
+class PrototypeAssignment(Work):
     """The rows must be whole, and end in a constant: the task "classify" sees to that."""
 
     refit = True

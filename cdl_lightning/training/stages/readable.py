@@ -9,12 +9,12 @@ from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.balancing import balanced_passes
 from cdl_lightning.dictionary.blending import blend_copies
 from cdl_lightning.training.neighbours import Graph, best_measure
+from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class ReadableAtoms(Stage):
+class ReadableAtoms(Work):
     """Balanced K-SVD on rows that are half themselves and half their neighbours' mean."""
 
     def __init__(self, n_iter: int = 8) -> None:

@@ -16,11 +16,10 @@ from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.assignment import AtomAssignment
 from cdl_lightning.training.stages.ensemble import EnsembleAssignment
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class KSVDRefinement(Stage):
+class KSVDRefinement(Work):
     """K-SVD after pretraining: for each group once atoms are assigned, or else over all of them.
 
     Afterwards ``errors`` holds the relative error with which each pass coded its rows.

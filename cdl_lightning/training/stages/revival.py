@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.dictionary.revival import revive
+from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 
 
-class AtomRevival(Stage):
+class AtomRevival(Work):
     """Goes last: afterwards some training row uses each atom, if the rows can fill them all."""
 
     def run(self, state: FitState, runtime: Runtime) -> None:

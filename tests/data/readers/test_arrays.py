@@ -51,7 +51,7 @@ def test_bad_files_are_named_and_nothing_is_unpickled():
     np.savez("short.npz", X=X, y=Y[:4])
     np.save("cut.npy", X)
     Path("cut.npy").write_bytes(Path("cut.npy").read_bytes()[:-8])
-    for name in ("text.mat", "text.npz", "t.xlsx", "t.wav"):
+    for name in ("text.mat", "text.npz", "t.xlsx", "t.flac"):
         Path(name).write_text("hello")
     for name, message in {
         "objects.npy": "Python objects",
@@ -62,7 +62,7 @@ def test_bad_files_are_named_and_nothing_is_unpickled():
         "text.mat": "cannot be read",
         "text.npz": "cannot be read",
         "t.xlsx": "cannot be read",
-        "t.wav": "not read; save it as CSV",
+        "t.flac": "not read; save it as CSV",
         "absent.csv": "no such file",
     }.items():
         with pytest.raises((ValueError, OSError), match=f"{name}.*{message}"):

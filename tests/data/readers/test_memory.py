@@ -71,6 +71,15 @@ def test_complex_numbers_are_refused():
             from_memory(x)
 
 
+def test_an_estimator_fits_without_importing_lightning_or_the_compiler():
+    code = (
+        "import sys, torch, cdl_lightning as cdl;"
+        "cdl.DictionaryLearner(steps=2).fit(torch.rand(50, 8));"
+        "assert not {'lightning', 'torch._dynamo'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_importing_is_light():
     heavy = "{'pandas', 'sklearn', 'pyarrow', 'h5py', 'bs4'}"
     code = f"import sys, cdl_lightning.data.readers; assert not {heavy} & set(sys.modules)"

@@ -17,8 +17,8 @@ from cdl_lightning.dictionary import metrics
 from cdl_lightning.dictionary.assignment import count_usage
 from cdl_lightning.model import pictures
 from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.training.callbacks.stages import Stage
 from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.stages.stage import Stage
 from cdl_lightning.training.state import FitState
 from cdl_lightning.training.views import draw_view
 
