@@ -18,7 +18,7 @@ _GLOBAL_STREAM = threading.RLock()
 
 def seed_from(random_state: Any) -> int:
     """As scikit-learn takes it; but None is fresh entropy, and leaves NumPy's own stream alone."""
-    if not isinstance(random_state, np.random.RandomState):
+    if not hasattr(random_state, "randint"):
         seed = None if random_state is None else checks.whole("random_state", random_state, 0)
         random_state = np.random.RandomState(seed)
     return int(random_state.randint(2**31))

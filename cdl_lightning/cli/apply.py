@@ -30,7 +30,7 @@ from cdl_lightning.model.model import Model
 Columns = list[tuple[str, Any]]
 # Answers are made for this many cells of output at a time.
 _BLOCK_CELLS = 2**19
-_SMALL_FILE = 2**17
+_SMALL_FILE, _SMALL_WORK = 2**17, 1e9
 
 
 def predict(options: Namespace) -> None:
@@ -44,14 +44,16 @@ def encode(options: Namespace) -> None:
 
 
 def _load(options: Namespace) -> Model:
-    """Plain torch is done with a small file before the compiled kernels would be loaded."""
+    """Plain torch is done with a small job before the compiled kernels would be loaded."""
     model, data = storage.load(options.model), Path(options.data)
-    coder = model.dictionary.coder
-    if type(coder) is not OMP or not data.is_file() or data.stat().st_size > _SMALL_FILE:
+    coder, size = model.dictionary.coder, data.stat().st_size if data.is_file() else _SMALL_FILE
+    if type(coder) is not OMP or not coder.sparsity or size >= _SMALL_FILE:
         return model
-    return replace(
-        model, dictionary=replace(model.dictionary, coder=replace(coder, backend="torch"))
-    )
+    # At most: a number takes two bytes, and meets each atom in each step.
+    if size / 2 * len(model.dictionary.weight) * coder.sparsity > _SMALL_WORK:
+        return model
+    dictionary = replace(model.dictionary, coder=replace(coder, backend="torch"))
+    return replace(model, dictionary=dictionary)
 
 
 def _predict(options: Namespace) -> None:

@@ -26,6 +26,8 @@ def atoms(options: Namespace) -> None:
         options.id = options.text or options.id or next(texts, None)
         strongest = Strongest(len(model.dictionary.weight), top)
         for block in checked_blocks(model, options, 2**16):
+            if options.text and not block.ids:
+                raise ValueError(f"{options.data} is an array, and has no column for --text")
             numbers = range(strongest.n_rows + 1, strongest.n_rows + len(block.rows) + 1)
             strongest.add(model.encode(block), block.rows if pictured else block.ids or numbers)
         if is_page:

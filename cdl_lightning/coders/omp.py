@@ -71,7 +71,7 @@ class OMP(Coder):
         codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, limits[0])
         return with_gradient(codes, signals, atoms, mask)
 
-    def shortcut(self, x: Tensor, weight: Tensor) -> Codes | None:
+    def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
         """The codes on ``weight``'s unit rows, with no checks or copies ahead; or None."""
         if not (self.sparsity and self.backend in ("auto", "numba") and not self.non_negative):
             return None

@@ -115,8 +115,12 @@ class DictionaryLayer(nn.Module):
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""
         x, weight = self.entry(x if isinstance(x, Tensor) else np.asarray(x)), self.weight
-        if mask is None and type(self.coder) is OMP and (rows := _ready(x, weight)) is not None:
-            codes = self.coder.shortcut(rows, weight.detach())
+        if (
+            mask is None
+            and type(self.coder) is OMP
+            and (rows := _as_kernel_rows(x, weight)) is not None
+        ):
+            codes = self.coder.encode_unchecked(rows, weight.detach())
             if codes is not None:
                 return (
                     codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
@@ -141,7 +145,7 @@ class DictionaryLayer(nn.Module):
         rows = x.reshape(-1, self.n_features)
         with torch.autocast(self.weight.device.type, enabled=False):
             atoms = unit_rows(self.weight.to(working_dtype(self.weight.dtype)))
-            if is_traced():  # The operator checks the values when it runs.
+            if is_traced() and isinstance(self.coder, OMP):  # Its operator checks the values.
                 codes = code_with(self.coder, _visible(rows.to(atoms), mask), atoms, mask)
             else:
                 codes = Codes.collect(self._code_chunks(rows, atoms, mask), len(rows))
@@ -174,7 +178,7 @@ def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else torch.where(mask, x, 0)
 
 
-def _ready(x: Any, weight: Tensor) -> Tensor | None:
+def _as_kernel_rows(x: Any, weight: Tensor) -> Tensor | None:
     """One row or several as a matrix, if a compiled kernel can read them and the atoms in place."""
     if is_traced() or not 1 <= x.ndim <= 2 or x.shape[-1] != weight.shape[1]:
         return None

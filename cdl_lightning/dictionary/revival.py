@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,22 +15,27 @@ _ROWS, _ROUNDS = 3, 40
 _FIRST_TURN, _GROWTH, _MOST_TURN = 0.1, 1.6, 10
 
 
-def revive(atoms: Tensor, coder: Coder, rows: Rows, generator: torch.Generator) -> Tensor:
+def revive(atoms: Tensor, coder: Coder, rows: Rows, rng: np.random.Generator) -> Tensor:
     """Turn each unused atom toward what a few rows lack, and no further than until one takes it.
 
     A new atom that matched whole rows would draw them away from the atoms that were learned.
     """
-    (x, mask), turns = rows.distinct().load(atoms), atoms.new_full((len(atoms), 1), _FIRST_TURN)
+    sample = (rows := rows.distinct()).sample(rng)
+    (x, mask), turns = sample.load(atoms), atoms.new_full((len(atoms), 1), _FIRST_TURN)
+    elsewhere: Tensor | int = 0
+    if len(sample) < len(rows) and not code_with(coder, x, atoms, mask).usage().all():
+        loaded = (chunk.load(atoms) for chunk in rows[~np.isin(rows.index, sample.index)].chunks())
+        elsewhere = sum(code_with(coder, part, atoms, seen).usage() for part, seen in loaded)
     for _ in range(_ROUNDS):
         codes = code_with(coder, x, atoms, mask)
-        if not len(unused := (codes.usage() == 0).nonzero()[:, 0]):
+        if not len(unused := (codes.usage() + elsewhere == 0).nonzero()[:, 0]):
             break
         left = (x - codes.decode(atoms)) * (1 if mask is None else mask)
         left = left[left.norm(dim=1) > 1e-4 * x.norm(dim=1)]
         if len(left) < _ROWS or (codes.values != 0).sum() < len(atoms):
             break
         # Always the same rows would have two atoms take each other's place, round after round.
-        some = torch.randperm(len(left), generator=generator)[: max(_ROWS, len(left) // 4)]
+        some = rng.permutation(len(left))[: max(_ROWS, len(left) // 4)]
         left = unit_rows(left[some])
         nearest = torch.cat(
             [(own @ left.T).topk(_ROWS).indices for own in atoms[unused].split(256)]

@@ -27,7 +27,10 @@ def recode_negative(
     for part in row_chunks(x[wrong], atoms, 2 * sparsity) if len(wrong) else ():
         rows = wrong[part]
         seen = None if mask is None else mask[rows]
-        codes.indices[rows], codes.values[rows] = _solve(x[rows], atoms, seen, sparsity, tolerance)
+        device = "cpu" if x.is_mps else x.device  # Which has no float64.
+        given = x[rows].to(device), atoms.to(device), None if seen is None else seen.to(device)
+        indices, values = _solve(*given, sparsity, tolerance)
+        codes.indices[rows], codes.values[rows] = indices.to(x.device), values.to(x.device)
 
 
 def _solve(

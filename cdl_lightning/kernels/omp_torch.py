@@ -20,11 +20,14 @@ def rounding_noise(atoms: Tensor) -> float:
     return (8 + math.sqrt(atoms.shape[1])) * torch.finfo(atoms.dtype).eps
 
 
-def full_product(a: Tensor, b: Tensor) -> Tensor:
+def full_product(a: Tensor, b: Tensor, for_gpu: bool = False) -> Tensor:
     """``a @ b``, in float64 where TF32 is on: its rounding would pass for a residual to explain."""
-    matmul = torch.backends.cuda.matmul
-    setting = getattr(matmul, "fp32_precision", None) or ("tf32" if matmul.allow_tf32 else "")
-    return (a.double() @ b.double()).to(a.dtype) if setting == "tf32" else a @ b
+    if (for_gpu or a.is_cuda) and not torch.compiler.is_compiling():
+        matmul = torch.backends.cuda.matmul
+        setting = getattr(matmul, "fp32_precision", None)  # From torch 2.9 on.
+        if matmul.allow_tf32 if setting is None else setting == "tf32":
+            return (a.double() @ b.double()).to(a.dtype)
+    return a @ b
 
 
 def inverse_visible_norms(atoms: Tensor, mask: Tensor) -> Tensor:
@@ -73,7 +76,8 @@ def pursue(
     noise, width = rounding_noise(atoms), int(atoms.shape[1])
     weights = None if mask is None else inverse_visible_norms(atoms, mask)
     # Rows are scaled to a largest entry of 1, so that their squares stay in range.
-    scale = x.abs().amax(1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
+    scale = x.abs().amax(1, keepdim=True)
+    scale = torch.where(scale > 0, scale, 1)
     left = F.pad(x / scale, (0, sparsity))
     floor = noise * _energy(left[:, :width]).sqrt()
     active, basis, indices = floor > 0, None, []

@@ -136,7 +136,7 @@ def omp(
     """Indices and values of the codes. Nothing here waits for the device."""
     (n, m), noise = atoms.shape, rounding_noise(atoms)
     has_gram = mask is None and n <= _MAX_GRAM_ATOMS
-    table = full_product(atoms, atoms.T) if has_gram else atoms.T.contiguous()
+    table = full_product(atoms, atoms.T, for_gpu=True) if has_gram else atoms.T.contiguous()
     indices, values = x.new_zeros(len(x), sparsity, dtype=torch.long), x.new_zeros(len(x), sparsity)
     step = max(1, _BASIS_ELEMENTS // (sparsity * n))
     blocks = {"ATOMS": min(triton.next_power_of_2(n), 1024 if has_gram else 256), "FEATURES": 16}
@@ -149,7 +149,7 @@ def omp(
         surplus = energy - (tolerance / scale[:, 0]).square() if tolerance else 2 * energy
         factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(part), 1, 1)
         given = (
-            full_product(part, atoms.T),
+            full_product(part, atoms.T, for_gpu=True),
             table,
             visible,
             weights,

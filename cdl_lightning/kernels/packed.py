@@ -71,7 +71,7 @@ def scan_one(
         for i in range(len(tile)):
             score = sums[i] * weights[tile[i, 0]]
             if score > scores[0, 0]:
-                _keep(scores, rows, 0, score, first + start + i)
+                _replace_worst(scores, rows, 0, score, first + start + i)
 
 
 @kernel
@@ -103,7 +103,7 @@ def scan_many(
                 store(work, 1, column, multiply(part, weight))
                 for query in range(column, column + v):
                     if work[1, query] > work[0, query]:
-                        _keep(scores, rows, query, work[1, query], first + i)
+                        _replace_worst(scores, rows, query, work[1, query], first + i)
                         work[0, query] = scores[query, 0]
             column += v
 
@@ -118,7 +118,7 @@ def _word(codes: ndarray, i: int, byte: int) -> np.uint32:
 
 
 @loop
-def _keep(scores: ndarray, rows: ndarray, query: int, score: float, row: int) -> None:
+def _replace_worst(scores: ndarray, rows: ndarray, query: int, score: float, row: int) -> None:
     """Replace the root of the query's heap, which is its lowest score and of those its last row."""
     at, size = 0, scores.shape[1]
     while 2 * at + 1 < size:

@@ -21,8 +21,8 @@ from cdl_lightning.search.learning import learn_codec
 from cdl_lightning.search.scanning import best_rows, ranked
 from cdl_lightning.search.storage import Contents, Ids
 
-MOST_BYTES, SAMPLE_NUMBERS, SAMPLE_ROWS = 512, 2**25, 60_000
-_FEWEST_ROWS, _CHUNK_ELEMENTS = 10, 2**23
+USUAL_BYTES, MOST_BYTES = 32, 512
+_FEWEST_ROWS, _CHECKED_ROWS, _CHUNK_ELEMENTS = 10, 24, 2**23
 
 
 class SparseIndex:
@@ -41,13 +41,13 @@ class SparseIndex:
         random_state: Makes the fit repeat exactly.
     """
 
-    def __init__(self, bytes_per_row: int = 32, random_state: Any = None) -> None:
+    def __init__(self, bytes_per_row: int = USUAL_BYTES, random_state: Any = None) -> None:
         self.bytes_per_row = checks.whole("bytes_per_row", bytes_per_row, least=4)
         if bytes_per_row > MOST_BYTES:
             raise ValueError(f"bytes_per_row must be at most {MOST_BYTES}, got {bytes_per_row}")
         self.random_state = random_state
         self.columns: tuple[str, ...] | None = None
-        """The names of the features, if it was made from a file that had them."""
+        """The names of the features, if it was fitted on a table."""
         self._codec: Codec | None = None
         self._parts, self._ids = list[ndarray](), Ids()
 
@@ -74,7 +74,7 @@ class SparseIndex:
         rows, seed = _source(sample), seed_from(self.random_state)
         if len(rows) < _FEWEST_ROWS:
             raise ValueError(f"fit needs at least {_FEWEST_ROWS} rows, got {len(rows)}")
-        count = min(len(rows), SAMPLE_ROWS, SAMPLE_NUMBERS // rows.shape[1])
+        count, self.columns = min(len(rows), sample_size(rows.shape[1])), _names(sample)
         chosen = np.sort(numpy_stream(seed, "sample").choice(len(rows), count, replace=False))
         self._codec = learn_codec(
             torch.cat([*_unit(rows, chosen, "row")]), self.bytes_per_row, seed
@@ -84,10 +84,13 @@ class SparseIndex:
     def add(self, x: Any, ids: Sequence[Any] | None = None) -> Self:
         """Store these rows after the others. If one is refused, none is stored."""
         rows = self._checked(x, "rows")
+        if isinstance(ids, str) or (ids is not None and any(name is None for name in ids)):
+            raise ValueError("ids must be a list with an id for each row")
         if ids is not None and len(ids) != len(rows):
             raise ValueError(f"there are {len(rows):,} rows but {len(ids):,} ids")
         if len(self) and (ids is None) != (not self._ids):
-            raise ValueError("give ids with every part of an index, or with none")
+            ours, theirs = ("ids", "none") if self._ids else ("no ids", "some")
+            raise ValueError(f"the index's rows have {ours}, but the new ones have {theirs}")
         if not len(rows):
             return self
         parts = [*self._parts, np.empty((len(rows), self.bytes_per_row), np.uint8)]
@@ -107,8 +110,8 @@ class SparseIndex:
         Args:
             queries: Rows, or just one.
             k: At most the number of stored rows.
-            rerank: The original rows, such as a memory map. Of the best ``4 * k + 20`` by their
-                codes, the best by their true cosine are then returned, with that cosine.
+            rerank: The original rows in their order, such as a memory map. Of the best
+                ``4 * k + 20`` by their codes, the best by true cosine are returned, with it.
         """
         source, n_rows = self._checked(queries, "queries"), len(self)
         if checks.whole("k", k) > n_rows:
@@ -117,9 +120,9 @@ class SparseIndex:
             )
         x = torch.cat([*_unit(source, np.arange(len(source)), "query")])
         if rerank is None:
-            return best_rows(self.codec, self._parts, x, k)
-        if len(originals := self._checked(rerank, "original rows")) != n_rows:
-            raise ValueError(f"rerank has {len(originals):,} rows, but the index holds {n_rows:,}")
+            scores, rows = best_rows(self.codec, self._parts, x, k)
+            return scores.clip(-1, 1), rows
+        originals = self._originals(rerank)
         scores, rows = best_rows(self.codec, self._parts, x, min(4 * k + 20, n_rows))
         for query, own, exact in zip(x, rows, scores, strict=True):
             exact[:] = torch.cat([part @ query for part in _unit(originals, own, "row")]).numpy()
@@ -145,7 +148,27 @@ class SparseIndex:
         index._codec, index._parts, index._ids, index.columns = codec, [codes], ids, columns
         return index
 
+    def _originals(self, x: Any) -> Any:
+        """Each of a few rows must match its own code about as well as any of the others'."""
+        originals, n_rows = self._checked(x, "original rows"), len(self)
+        if len(originals) != n_rows:
+            raise ValueError(f"rerank has {len(originals):,} rows, but the index holds {n_rows:,}")
+        some = np.unique(np.linspace(0, n_rows - 1, _CHECKED_ROWS).astype(int))
+        firsts = np.cumsum([0, *map(len, self._parts)])
+        parts = zip(self._parts, firsts, firsts[1:], strict=False)
+        codes = [part[some[(start <= some) & (some < stop)] - start] for part, start, stop in parts]
+        rows = torch.cat([*_unit(originals, some, "row")])
+        scores, places = best_rows(self.codec, codes, rows, len(some))
+        own = scores[places == np.arange(len(some))[:, None]]
+        if np.median(scores[:, 0] - own) > 0.1 * np.median(scores[:, 0] - scores[:, -1]) + 1e-4:
+            raise ValueError("rerank must have the rows that were added, in the same order")
+        return originals
+
     def _checked(self, x: Any, what: str) -> Any:
+        if self.columns and (names := _names(x)) and names != self.columns:
+            if absent := set(self.columns) - set(names):
+                raise ValueError(f"the {what} have no column {min(absent)!r}, which the index has")
+            x = x[list(self.columns)]
         rows, width = _source(x), len(self.codec.mean)
         if rows.shape[1] != width:
             raise ValueError(f"the {what} have {rows.shape[1]} features, but the index has {width}")
@@ -153,6 +176,16 @@ class SparseIndex:
 
     def __repr__(self) -> str:
         return f"SparseIndex(bytes_per_row={self.bytes_per_row}) of {len(self):,} rows"
+
+
+def sample_size(width: int) -> int:
+    """The most rows that a dictionary is learned from."""
+    return min(60_000, 2**25 // width)
+
+
+def _names(x: Any) -> tuple[str, ...] | None:
+    names = tuple(getattr(x, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
 
 
 def _source(x: Any) -> Any:

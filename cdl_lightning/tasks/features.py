@@ -1,12 +1,13 @@
 """Features: contrast neighbours. No K-SVD follows, as it would trade them for a low error.
 
-Non-negative codes are for reading, so their atoms stay like the rows instead.
+Non-negative OMP's codes are for reading, so their atoms stay like the rows instead.
 """
 
 from __future__ import annotations
 
 import math
 
+from cdl_lightning.coders import OMP
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary.layer import default_sparsity
@@ -40,14 +41,14 @@ def plan(dataset: Dataset, data: DataOptions, settings: Settings, watch: Watch) 
     )
     sparsity = default_sparsity(2 * width, n_atoms)
     asked = settings.steps is not None or settings.shapes_pretraining or settings.fixed
-    if getattr(settings.coder, "non_negative", False) and not asked:
+    if isinstance(settings.coder, OMP) and settings.coder.non_negative and not asked:
         return Plan(data, n_atoms, sparsity, evaluate_reconstruction, after=(ReadableAtoms(),))
     most_steps = min(1500, math.ceil(_ROWS_SEEN / data.rows_per_step))
     pretraining = Pretraining(
         steps_for(len(data.split(dataset).train), data, most_steps, laps=150),
         temperature=0.2,
         positives="neighbours",
-        pair_noise=1.0,
+        pair_noise=float(settings.positives != "views"),
         learning_rate=0.15 / math.sqrt(width),  # Centred rows bear a high rate.
     )
     return Plan(data, n_atoms, sparsity, evaluate_contrast, pretraining)

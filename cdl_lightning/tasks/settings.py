@@ -16,6 +16,7 @@ USUAL_CONTAMINATION = 0.05
 PRETRAINING = (
     "temperature",
     "positives",
+    "pair_noise",
     "contrastive",
     "reconstruction",
     "optimizer",
@@ -53,6 +54,7 @@ class Settings:
             recording the steps that stand clear of the rest.
         novelty: Whether a detector's training rows are all normal.
         contrast_steps: Steps of a classifier's last, contrastive stage; 0 turns it off.
+        pair_noise: How much of the difference within another pair is added to a view, at most.
     """
 
     task: str | None = None
@@ -77,6 +79,7 @@ class Settings:
     contamination: float | None = None
     novelty: bool = False
     contrast_steps: int | None = None
+    pair_noise: float | None = None
 
     def __post_init__(self) -> None:
         for name, least in (

@@ -49,7 +49,9 @@ def unit_codes(codes: Codes) -> Codes:
 
 
 def sparse_contrast(codes: Codes, temperature: float) -> Tensor:
-    """``contrast`` of unit codes with each other, in time that does not grow with the atoms."""
+    """``contrast`` of unit codes with each other, by sparse products unless they are wide."""
+    if codes.values.shape[1] > max(32, codes.n_atoms / 8):
+        return contrast((dense := codes.to_dense()) @ dense.T, temperature)
     return _SparseContrast.apply(codes.values, codes.indices, codes.n_atoms, temperature)
 
 

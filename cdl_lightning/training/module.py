@@ -111,7 +111,13 @@ class SimCDL(Pretrainer, LightningModule):
         options = data_options(trainer).filled(augment=self.augment)
         options = state.options if isinstance(state, FitState) else options
         rng, shape = numpy_stream(options.seed, "evaluation"), schema.shape_of(rows.n_features)
-        partners = partners_among(rows, self.hparams["positives"], schema.image_shape, rng)
+        partners = partners_among(
+            rows,
+            self.hparams["positives"],
+            schema.image_shape,
+            rng,
+            getattr(state, "partners", None),
+        )
         pairs = draw_pairs(rows, partners, options, shape, self.layer.weight, number)
         loss = self._objective(pairs, shape)
         self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.training.neighbours import Graph, best_measure
+from cdl_lightning.training.neighbours import Graph, Measure, best_measure
 
 # Neighbours are sought within a sample of this size, so the search is linear in the rows.
 POOL = 12_000
@@ -19,11 +19,18 @@ Partners = Callable[[Rows, np.random.Generator], Rows]
 
 
 def partners_among(
-    rows: Rows, positives: Positives, shape: tuple[int, ...] | None, rng: np.random.Generator
+    rows: Rows,
+    positives: Positives,
+    shape: tuple[int, ...] | None,
+    rng: np.random.Generator,
+    like: Partners | None = None,
 ) -> Partners:
-    """A function from any rows to a positive for each. ``rows`` must be in their source's order."""
+    """A function from any rows to a positive for each. ``rows`` must be in their source's order.
+
+    Neighbours are found by the measure that ``like`` has chosen, if it has one.
+    """
     if positives == "neighbours" and len(rows) > 2:
-        return NearPartners(rows, shape, rng)
+        return NearPartners(rows, shape, rng, getattr(like, "measure", None))
     return ClassPartners(rows) if positives == "class" else _themselves
 
 
@@ -50,12 +57,16 @@ class NearPartners:
     """The end of a short random walk over the graph of each row's nearest neighbours."""
 
     def __init__(
-        self, rows: Rows, image_shape: tuple[int, ...] | None, rng: np.random.Generator
+        self,
+        rows: Rows,
+        image_shape: tuple[int, ...] | None,
+        rng: np.random.Generator,
+        measure: Measure | None,
     ) -> None:
         distinct = rows.distinct() if len(rows.distinct()) > 2 else rows
         size = min(len(distinct), POOL)
         self.pool = distinct[np.sort(rng.choice(len(distinct), size, replace=False))]
-        self.measure = best_measure(self.pool, image_shape, rng)
+        self.measure = measure or best_measure(self.pool, image_shape, rng)
         self.graph = Graph(self.measure(self.pool))
         self.hops = 4 if len(self.pool) >= 2000 else 2  # On few rows, long walks would stray.
 

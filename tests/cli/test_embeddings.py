@@ -7,6 +7,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import cdl_lightning as cdl
+from cdl_lightning.cli import search
+from cdl_lightning.data.readers import Block
 
 TOPICS = ["=card", "<b>loan</b>", "rate", "login", "refund", "fraud"]
 
@@ -55,6 +57,23 @@ def test_the_columns_of_queries_are_matched_by_name(frame, command):
     assert table(
         command("search", "index.safetensors", "queries.csv", "--k", 1)
     ).match.tolist() == [9, 400]
+
+
+def test_lists_in_a_csv_one_query_and_a_column_that_is_no_part_of_the_vector(frame, command):
+    frame.assign(embedding=frame.embedding.map(np.ndarray.tolist)).to_csv("lists.csv", index=False)
+    np.save("query.npy", frame.embedding[77])
+    command("index", "lists.csv", "--out", "index.safetensors")
+    assert table(command("search", "index.safetensors", "query.npy")).match[0] == "doc-77"
+    wide = pd.DataFrame(np.stack(frame.embedding)).add_prefix("d")
+    wide.assign(year=1990 + np.arange(600) % 30).to_csv("years.csv", index=False)
+    with pytest.raises(SystemExit, match="'year' is nearly all"):
+        command("index", "years.csv", "--out", "other.safetensors")
+
+
+def test_the_sample_is_from_all_over_a_sorted_file(monkeypatch):
+    monkeypatch.setattr(search, "sample_size", lambda width: 500)
+    blocks = (Block(rows, None) for rows in np.arange(9900.0).reshape(99, 100, 1))
+    assert np.histogram(search._sample(blocks), 5, (0, 9900))[0] == pytest.approx([100] * 5, abs=25)
 
 
 def test_atoms_are_shown_by_their_strongest_texts(frame, command):

@@ -109,7 +109,8 @@ class RoundedLikeTF32(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_tf32_does_not_pass_for_a_residual(omp):
+def test_tf32_does_not_pass_for_a_residual(omp, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     atoms = problem(40, 60)[0].astype("f")
     x, before = 3 * atoms[:5] + 2 * atoms[5:10] + atoms[10:15], torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")

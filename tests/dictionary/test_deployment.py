@@ -40,11 +40,15 @@ def test_an_exported_layer_takes_any_batch_and_still_refuses_bad_rows(layer):
 @pytest.mark.parametrize("masked", [False, True])
 def test_onnxruntime_gives_the_same_codes(layer, masked):
     onnxruntime = pytest.importorskip("onnxruntime")
-    x = torch.randn(50, 16)
+    layer, x = (
+        part.to(torch.float64 if masked else torch.float32) for part in (layer, torch.randn(50, 16))
+    )
     x[0], x[1] = 0, 3 * layer.atoms[7].detach()
     given = (x, torch.rand(50, 16) > 0.2)[: 1 + masked]
     sample, shapes = tuple(t[:5] for t in given), ({0: BATCH},) * len(given)
-    torch.onnx.export(layer.eval(), sample, "layer.onnx", dynamo=True, dynamic_shapes=shapes)
+    torch.onnx.export(
+        layer.eval(), sample, "layer.onnx", dynamo=True, dynamic_shapes=shapes, external_data=False
+    )
     session = onnxruntime.InferenceSession("layer.onnx")
     feed = {spec.name: t.numpy() for spec, t in zip(session.get_inputs(), given, strict=True)}
     np.testing.assert_allclose(session.run(None, feed)[0], layer(*given).detach(), atol=1e-4)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -109,6 +110,14 @@ def test_format_1_gives_its_pinned_answers():
     np.testing.assert_allclose(scores, pinned["scores"], atol=1e-5)
 
 
+def test_a_frame_s_columns_are_matched_by_name_also_after_saving_twice():
+    frame = pd.DataFrame(SAMPLE).add_prefix("e")
+    cdl.SparseIndex(random_state=0).fit(frame).add(frame).save("index.safetensors")
+    cdl.load("index.safetensors").save("index.safetensors")
+    rows = cdl.load("index.safetensors").search(frame.iloc[:2, ::-1], 1)[1]
+    assert rows.tolist() == [[0], [1]]
+
+
 def test_a_damaged_file_is_refused(index):
     index.save(path := Path("index.safetensors"))
     whole = path.read_bytes()
@@ -127,8 +136,10 @@ def test_bad_input_is_named_and_stores_nothing(index):
         (lambda: index.search(QUERIES, 2001), "k=2001, but the index holds 2,000"),
         (lambda: index.search(QUERIES, 0), "k must be"),
         (lambda: index.search(QUERIES, rerank=SAMPLE), "rerank has 1,500 rows"),
+        (lambda: index.search(QUERIES, rerank=ROWS[::-1]), "in the same order"),
+        (lambda: index.add(ROWS[:3], "abc"), "an id for each row"),
         (lambda: index.add(zero, ids), "row 2 is all zeros"),
-        (lambda: index.add(ROWS[:3]), "ids with every part"),
+        (lambda: index.add(ROWS[:3]), "index's rows have ids, but the new ones have none"),
         (lambda: index.add(ROWS[:2], ids), "2 rows but 3 ids"),
         (lambda: index.fit(SAMPLE), "would lose"),
         (lambda: cdl.SparseIndex().add(ROWS), "call fit"),

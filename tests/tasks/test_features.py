@@ -8,6 +8,8 @@ import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.model.meanings import Strongest
 from cdl_lightning.training.neighbours import Graph, best_measure
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.pairs import draw_pairs
 
 
 def test_the_graph_equals_a_plain_search_with_the_same_penalty():
@@ -51,6 +53,22 @@ def test_non_negative_atoms_are_pure_and_explain_the_rows(digits):
     assert ours > max(8, theirs + 0.5)
     left = learner.inverse_transform(learner.transform(new)) - new
     assert (left**2).sum() < 0.2 * ((new - x.mean(0)) ** 2).sum()
+
+
+def test_readable_atoms_keep_a_column_that_is_often_missing():
+    rng = np.random.default_rng(0)
+    x = np.outer(rng.choice([-1, 1], 600), np.ones(8)) + 0.01 * rng.standard_normal((600, 8))
+    x[rng.random(600) < 0.6, 0] = np.nan
+    learner = cdl.DictionaryLearner(2, coder=cdl.OMP(1, non_negative=True), random_state=0).fit(x)
+    np.testing.assert_allclose(np.abs(learner.components_), 8**-0.5, atol=0.02)
+
+
+def test_pair_noise_lies_along_the_differences_within_pairs():
+    x = np.random.default_rng(0).standard_normal((40, 3))
+    rows = Rows(np.vstack([x, x + np.array([0, 0, 2])]))
+    given = rows[:40], lambda *_: rows[40:], DataOptions(augment=[]), (3,), torch.zeros(0).double()
+    added = draw_pairs(*given, pair_noise=0.5).views - draw_pairs(*given).views
+    assert not added[:, :2].any() and 0.9 < added[:, 2].abs().max() <= 1
 
 
 def test_the_strongest_rows_do_not_depend_on_the_blocks_and_are_of_the_stronger_sign():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -110,6 +111,17 @@ def as_text(cells: Cells) -> Cells:
     if not (is_text(cells.type) or is_number(cells.type) or types.is_temporal(cells.type)):
         cells = pa.chunked_array([[spelled(value) for value in cells.to_pylist()]], pa.string())
     return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+
+
+def as_lists(cells: Cells) -> Cells:
+    """Text such as ``[0.1, -2, 3, 4]``, which is how a CSV holds vectors, as lists."""
+    first = (
+        next((cell for cell in cells[:100].to_pylist() if cell), "") if is_text(cells.type) else ""
+    )
+    if not re.fullmatch(r"\s*\[\s*([-+.\de]+[,\s]+){3,}[-+.\de]+\s*\]\s*", first):
+        return cells
+    inner = pc.utf8_trim(cells, "[] \t\n")
+    return pc.split_pattern_regex(pc.if_else(pc.equal(inner, ""), None, inner), r"[,\s]+")
 
 
 def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:

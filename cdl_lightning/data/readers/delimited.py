@@ -161,7 +161,7 @@ def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
     cells = [cell for row in rows if len(row) == width for cell in row[:200]]
     # A number beside another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
     other = r"[,;\t|]" if separator == " " else r"^\d.*[;\t]|[;\t]-?\d+$"
-    merit = sum(looks_numeric(cell) or -bool(re.search(other, cell)) for cell in cells)
+    merit = sum((looks_numeric(c) and c[-1] != ",") or -bool(re.search(other, c)) for c in cells)
     share = merit / max(len(cells), 1) + 0.5 * (width > 1 and separator != " ")
     return share * sum(len(row) == width for row in rows), width if share > 0 else 0
 

@@ -14,6 +14,7 @@ from cdl_lightning.data.columns.cells import (
     CellError,
     Cells,
     Values,
+    as_lists,
     as_text,
     is_number,
     is_vector,
@@ -104,6 +105,7 @@ class _Reading:
         """Columns that start with bare numbers need not be kept as text after that."""
         for count, batch in enumerate(self.source.batches(self.wanted)):
             columns = dict(zip(self.wanted, batch, strict=True))
+            columns |= {c: as_lists(columns[c]) for c in self.features}
             self._parse_plain_numbers(columns)
             if not count and (self.numbers.decimal or self.numbers.usual) == ".":
                 self.source.numeric = {c for c in self._candidates() if is_number(columns[c].type)}

@@ -26,7 +26,9 @@ class ReadableAtoms(Work):
         x, mask = rows.load(atoms)
         if len(rows) > 2:
             graph = Graph(best_measure(rows, state.dataset.schema.image_shape, rng)(rows))
-            x = (x + F.embedding_bag(torch.from_numpy(graph.neighbours).to(x.device), x)) / 2
+            near = torch.from_numpy(graph.neighbours).to(x.device)
+            known = 1 if mask is None else F.embedding_bag(near, mask.to(x))
+            x = (x + F.embedding_bag(near, x)) / (1 + known)
         x = shortened(x if mask is None else x * mask)
         passes = balanced_passes(x, mask, atoms, state.layer.coder, self.n_iter, rng)
         for atoms, error in runtime.bar(passes, "refining", total=self.n_iter):  # noqa: B007

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.dictionary.revival import revive
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
@@ -13,10 +12,8 @@ class AtomRevival(Work):
     """Goes last: afterwards some training row uses each atom, if the rows can fill them all."""
 
     def run(self, state: FitState, runtime: Runtime) -> None:
-        rows, ranks = state.split.train.sample(state.stream("revival")), runtime.ranks
-        generator = torch_stream(state.options.seed, "revival")
-        state.layer.set_atoms(
-            ranks.first(revive(state.atoms(ranks.device), state.layer.coder, rows, generator))
-        )
+        atoms, rng = state.atoms(runtime.ranks.device), state.stream("revival")
+        atoms = revive(atoms, state.layer.coder, state.split.train, rng)
+        state.layer.set_atoms(runtime.ranks.first(atoms))
 
     learn_from_all = run
