@@ -43,9 +43,7 @@ def padded(n_atoms: int, dtype: np.dtype) -> int:
 def scratch(n_rows: int, n_atoms: int, dtype: np.dtype) -> ndarray:
     """Room for products."""
     height = -(-n_rows // TILE_ROWS) * TILE_ROWS
-    room = aligned((height, padded(n_atoms, dtype)), dtype)
-    room[:, n_atoms:] = 0  # No panel may reach this far.
-    return room
+    return aligned((height, padded(n_atoms, dtype)), dtype)
 
 
 def pack(atoms: ndarray) -> ndarray:
@@ -85,6 +83,9 @@ def correlate(x: ndarray, rows: ndarray, panels: ndarray, first_panel: int, out:
         for panel in range(first_panel, len(panels)):
             for i in range(0, len(rows), TILE_ROWS):
                 _tile(x, rows, i, panels, panel, begin, end, out)
+    for i in range(len(rows)):  # The rest of the last strip.
+        for column in range(2 * lanes(out) * len(panels), out.shape[1], lanes(out)):
+            store(out, i, column, splat(0, out))
 
 
 @loop
