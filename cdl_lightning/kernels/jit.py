@@ -31,12 +31,17 @@ class _ForgivingCache(FunctionCache):
             super().save_overload(*entry)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """An entry point: compiled on first use, and cached on disk."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS | options)(function)
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache can be written.
         compiled._cache = _ForgivingCache(function)
     return compiled
+
+
+def scalar_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its sums keep their order, so they do not vectorise: gathers are slower than plain loads."""
+    return kernel(function, fastmath={"contract"})
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:

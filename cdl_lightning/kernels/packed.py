@@ -10,13 +10,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import kernel, loop, scalar_kernel
 from cdl_lightning.kernels.pursuit import strongest
 from cdl_lightning.kernels.simd import any_greater, fma, lanes, load, multiply, splat, store
 
 # A batch of queries fills this many vectors.
 QUERY_VECTORS = 4
-TILE = 256
 
 
 @kernel
@@ -45,33 +44,39 @@ def _add_row(left: ndarray, i: int, gram: ndarray, atom: int, value: float) -> N
         store(left, i, j, fma(splat(value, left), load(gram, atom, j), load(left, i, j)))
 
 
-@kernel
+@scalar_kernel
 def scan_one(
     codes: ndarray,
     fields: ndarray,
     levels: ndarray,
     weights: ndarray,
     table: ndarray,
-    sums: ndarray,
     first: int,
     scores: ndarray,
     rows: ndarray,
 ) -> None:
-    """``table`` has one query's products with the atoms, then with the mean. ``sums`` is room."""
-    for start in range(0, len(codes), TILE):
-        tile = codes[start : start + TILE]
-        for i in range(len(tile)):
-            sums[i] = table[-1]
+    """``table`` has one query's products with the atoms, then with the mean."""
+    last = len(codes) - 1
+    for i in range(0, len(codes), 4):  # Four rows' sums stay in registers.
+        four = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a = b = c = d = table[-1]
         for k in range(len(fields)):
-            byte, shift, mask, bits = fields[k, 0], fields[k, 1], fields[k, 2], fields[k, 3]
-            low = (np.uint32(1) << bits) - np.uint32(1)
-            for i in range(len(tile)):
-                field = _word(tile, i, byte) >> shift & mask
-                sums[i] += table[np.uintp(field >> bits)] * levels[k, np.uintp(field & low)]
-        for i in range(len(tile)):
-            score = sums[i] * weights[tile[i, 0]]
+            a += _term(codes, four[0], fields, k, levels, table)
+            b += _term(codes, four[1], fields, k, levels, table)
+            c += _term(codes, four[2], fields, k, levels, table)
+            d += _term(codes, four[3], fields, k, levels, table)
+        for row in range(i, four[3] + 1):
+            score = (a, b, c, d)[row - i] * weights[codes[np.uintp(row), 0]]
             if score > scores[0, 0]:
-                _replace_worst(scores, rows, 0, score, first + start + i)
+                _replace_worst(scores, rows, 0, score, first + row)
+
+
+@loop
+def _term(
+    codes: ndarray, i: int, fields: ndarray, k: int, levels: ndarray, table: ndarray
+) -> float:
+    field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
+    return table[np.uintp(field >> bits)] * levels[k, np.uintp(field & (1 << bits) - 1)]
 
 
 @kernel

@@ -50,15 +50,13 @@ def _scan(
 
     def work(spans: threads.Spans) -> None:
         best = np.full((n_queries, k), -np.inf, np.float32), np.full((n_queries, k), -1)
-        room = np.full((2, max(size, packed.TILE)), np.inf, np.float32)
+        room = np.full((2, size), np.inf, np.float32)
         room[0, :n_queries] = -np.inf
         for start, stop in spans:
             for first, part in zip(firsts, parts, strict=False):
                 if len(codes := part[max(start - first, 0) : max(stop - first, 0)]):
                     if size == 1:
-                        packed.scan_one(
-                            codes, *given, table.ravel(), room[1], max(start, first), *best
-                        )
+                        packed.scan_one(codes, *given, table.ravel(), max(start, first), *best)
                     else:
                         packed.scan_many(codes, *given, table, room, max(start, first), *best)
         found.append(best)
