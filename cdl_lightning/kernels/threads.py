@@ -19,8 +19,8 @@ Spans = Iterator[tuple[int, int]]
 
 _IMPORTING_PROCESS = os.getpid()
 _TeamFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# About 50 microseconds of multiply-adds: less than this does not pay for waking a thread.
-_WORK_PER_THREAD = 1_000_000
+# About 100 microseconds of multiply-adds: less than this does not pay for waking a thread.
+_WORK_PER_THREAD = 3_000_000
 
 
 def share(work: Callable[[Spans], None], n_items: int, grain: int, cost: float) -> None:
