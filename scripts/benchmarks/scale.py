@@ -42,14 +42,8 @@ def prepare(job: str, folder: Path) -> Callable[[], object]:
         return lambda: layer.encode(x[: n_rows // 100] if wide else x)
     if "cdl encode" in job:
         cdl.save(fit(steps=0), folder / "model.safetensors")
-        arguments = [
-            "encode",
-            folder / "model.safetensors",
-            folder / "shards",
-            "--out",
-            folder / "z.npz",
-        ]
-        return lambda: command(list(map(str, arguments)))
+        paths = [folder / "model.safetensors", folder / "shards", "--out", folder / "z.npz"]
+        return lambda: command(["encode", *map(str, paths), "--overwrite"])
     if "features" in job:
         return lambda: fit(steps=n_rows // 1280)
     if "classify" in job:
