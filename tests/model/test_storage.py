@@ -100,6 +100,15 @@ def test_files_of_format_2_still_give_their_answers(name):
     assert [column.kind for column in saved.schema.table] == ["number", "category", "date"]
 
 
+def test_a_recording_s_detector_and_non_negative_atoms_of_format_2_still_give_their_answers():
+    """Nor these."""
+    answers = np.load(FIXTURES / "v2-more-answers.npz")
+    scores = cdl.load(FIXTURES / "v2-series.safetensors").anomaly_score(answers["recording"])
+    np.testing.assert_allclose(scores, answers["scores"], rtol=1e-3, atol=1e-3)
+    codes = cdl.load(FIXTURES / "v2-non-negative.safetensors").encode(answers["rows"])
+    np.testing.assert_allclose(codes.to_dense(), answers["codes"], atol=1e-5)
+
+
 def test_a_checkpoint_of_format_1_holds_the_model_that_was_saved_beside_it():
     x, path = np.random.default_rng(0).standard_normal((9, 5)), FIXTURES / "v1-final.ckpt"
     expected = cdl.load(FIXTURES / "v1-final.safetensors").predict_proba(x)
