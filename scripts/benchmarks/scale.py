@@ -40,6 +40,10 @@ def prepare(job: str, folder: Path) -> Callable[[], object]:
         x = np.concatenate([np.load(p) for p in (folder / "shards").glob("*.npy")])
         layer = cdl.DictionaryLayer(64, 50_000 if wide else 1024, cdl.OMP(8))
         return lambda: layer.encode(x[: n_rows // 100] if wide else x)
+    if "SeriesDetector" in job:
+        steps = np.arange(5 * n_rows)
+        wave = np.sin(steps * np.pi / 50) + np.random.default_rng(0).normal(0, 0.1, len(steps))
+        return lambda: cdl.SeriesDetector().fit(wave).score_samples(wave)
     if "cdl encode" in job:
         cdl.save(fit(steps=0), folder / "model.safetensors")
         paths = [folder / "model.safetensors", folder / "shards", "--out", folder / "z.npz"]
@@ -88,6 +92,7 @@ def main() -> None:
         "shards: reconstruct, one pass and its refit",
         "shards: classify, one pass and its refit",
         "shards: `cdl encode` to .npz",
+        "`SeriesDetector`: fit and score, five times as many steps",
     ]
     table = harness.Table("job", "200,000 rows: seconds", "MB", "2 million: seconds", "MB")
     with tempfile.TemporaryDirectory() as root:
