@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import harness
 
+import numpy as np
+
 import cdl_lightning as cdl
 
 
 def main() -> None:
-    options = harness.options(__doc__, seed=0)
-    table = harness.Table("set", "ours", "seconds", "`contrast_steps=0`", "gain", digits=2)
+    options = harness.options(__doc__, seeds=3)
+    table = harness.Table("set", "ours", "`contrast_steps=0`", "gain", digits=2)
     for name in (*harness.CLASSIFICATION_SETS, *harness.EMBEDDING_SETS):
         train, y_train, test, y_test = harness.classification_set(options.data, name)
-        model = cdl.DictionaryClassifier(options.seed, n_atoms=4 * len(set(y_train)), sparsity=2)
-        seconds = harness.timed(model.fit, train, y_train)[1]
-        ours = 100 * model.score(test, y_test)
-        plain = 100 * model.set_params(contrast_steps=0).fit(train, y_train).score(test, y_test)
-        table.add(name, ours, seconds, plain, ours - plain)
+        size, scores = {"n_atoms": 4 * len(set(y_train)), "sparsity": 2}, []
+        for seed in range(options.seeds):
+            fits = (cdl.DictionaryClassifier(seed, contrast_steps=n, **size) for n in (None, 0))
+            scores.append([model.fit(train, y_train).score(test, y_test) for model in fits])
+        ours, plain = 100 * np.mean(scores, 0)
+        table.add(name, ours, plain, ours - plain)
     table.add_mean()
 
 
