@@ -85,6 +85,12 @@ def test_the_share_that_is_asked_for_holds_on_new_stretches():
     assert 0.025 < (detector.predict(wave(40000, 1)) == -1).mean() < 0.075
 
 
+def test_a_short_recording_s_threshold_comes_from_stretches_that_were_not_learned():
+    detector = cdl.SeriesDetector(contamination=0.1, novelty=True, random_state=0)
+    shares = [(detector.fit(wave(1500, s)).predict(wave(8000, 9)) == -1).mean() for s in range(4)]
+    assert 0.04 < np.mean(shares) < 0.16
+
+
 def test_missing_samples_raise_no_alarm_and_hide_none(detector):
     x = changed(wave(5000, 1), 3000, "shape")
     x[np.random.default_rng(0).random(5000) < 0.05] = np.nan
