@@ -24,7 +24,6 @@ def program() -> None:
     """``main`` in a process of its own, which may tune the interpreter for a quick start."""
     gc.set_threshold(100_000)  # Importing makes many objects, and no garbage.
     main()
-    gc.freeze()  # Nor is there any need to look for garbage on the way out.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
