@@ -24,6 +24,10 @@ def program() -> None:
     """``main`` in a process of its own, which may tune the interpreter for a quick start."""
     gc.set_threshold(100_000)  # Importing makes many objects, and no garbage.
     main()
+    # A prediction is short, and skips the search for garbage on the way out. Training must not:
+    # it makes torch import Triton, which reports whatever is left as leaked.
+    if sys.argv[1:2] == ["predict"]:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -193,6 +193,17 @@ def test_a_late_failure_keeps_the_model(command, wine, monkeypatch):
     assert cdl.load("run").task == "reconstruct"
 
 
+def test_the_commands_end_quietly_beside_triton():
+    pytest.importorskip("triton")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((100, 8)))
+    np.save("y.npy", np.arange(100) % 2)
+    fit = "fit --data.path x.npy --data.label y.npy --model.steps 2 --out run"
+    for command in (fit, "predict run x.npy"):
+        program = [sys.executable, "-m", "cdl_lightning", *command.split()]
+        result = subprocess.run(program, capture_output=True, text=True, check=True)
+        assert "leaked" not in result.stderr
+
+
 def test_help_and_predict_import_little(folder):
     def imported(*arguments):
         result = subprocess.run(
