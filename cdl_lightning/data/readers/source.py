@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from cdl_lightning.data.columns.cells import Cells
 Batch = list[Cells]
 
 
-class Source:
+class Source(ABC):
     """Named columns, a batch of rows at a time."""
 
     title: str
@@ -26,8 +27,9 @@ class Source:
     in_memory = False
     usual_decimal: str | None = "."
 
+    @abstractmethod
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
-        raise NotImplementedError
+        """The cells of the columns at these places, in that order."""
 
     def place(self, row: int) -> str:
         """Where a person finds the row of this number."""
