@@ -75,8 +75,8 @@ def scan_one(
 def _term(
     codes: ndarray, i: int, fields: ndarray, k: int, levels: ndarray, table: ndarray
 ) -> float:
-    field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
-    return table[np.uintp(field >> bits)] * levels[k, np.uintp(field & (1 << bits) - 1)]
+    atom, level = _slot(codes, i, fields, k, levels)
+    return table[atom] * level
 
 
 @kernel
@@ -97,9 +97,8 @@ def scan_many(
         a, b = load(table, mean, 0), load(table, mean, v)
         c, d = load(table, mean, 2 * v), load(table, mean, 3 * v)
         for k in range(len(fields)):
-            field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
-            atom = field >> bits
-            value = splat(levels[k, np.uintp(field ^ atom << bits)], table)
+            atom, level = _slot(codes, i, fields, k, levels)
+            value = splat(level, table)
             a, b = fma(value, load(table, atom, 0), a), fma(value, load(table, atom, v), b)
             c, d = fma(value, load(table, atom, 2 * v), c), fma(value, load(table, atom, 3 * v), d)
         weight, column = splat(weights[codes[i, 0]], table), 0
@@ -111,6 +110,15 @@ def scan_many(
                         _replace_worst(scores, rows, query, work[1, query], first + i)
                         work[0, query] = scores[query, 0]
             column += v
+
+
+@loop
+def _slot(
+    codes: ndarray, i: int, fields: ndarray, k: int, levels: ndarray
+) -> tuple[np.uintp, float]:
+    """The atom and the value in slot k of row i."""
+    field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
+    return np.uintp(field >> bits), levels[k, np.uintp(field & (1 << bits) - 1)]
 
 
 @loop
