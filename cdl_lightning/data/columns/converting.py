@@ -41,8 +41,8 @@ class Converter:
 
     def _number(self, cells: Cells) -> Cells:
         values = self.numbers(cells)
-        if any(abs(end or 0) > LARGEST_VALUE for end in pc.min_max(values).as_py().values()):
-            row = int((np.abs(values.to_numpy()) > LARGEST_VALUE).argmax())
+        if (beyond := np.abs(values.to_numpy()) > LARGEST_VALUE).any():
+            row = int(beyond.argmax())
             raise CellError(
                 row,
                 f"{values[row].as_py():g} is infinite or beyond {LARGEST_VALUE:g}; leave the cell "
