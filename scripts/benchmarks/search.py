@@ -12,7 +12,14 @@ from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 
-PEERS = ("PQ32np", "PCA128,RR128,PQ32np", "PQ64x4fs", "RQ31x8_Nqint8", "PQ64np")
+PEERS = (
+    "PQ32np",
+    "PCA128,RR128,PQ32np",
+    "PQ64x4fs",
+    "RQ31x8_Nqint8",
+    "PQ64np",
+    "PCA128,RR128,PQ64np",
+)
 TIMED = ("ours", "PQ32np", "PQ64x4fs")
 
 
