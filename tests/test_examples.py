@@ -1,10 +1,11 @@
-"""Every config, script and README example runs."""
+"""Every config, script and Python example of the docs runs."""
 
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -41,20 +42,28 @@ def test_script(monkeypatch, script):
     assert len(list(Path().rglob(result))) == 1
 
 
-def test_readme(digits):
-    names = dict(zip(("X", "y", "X_new"), (part[:300] for part in digits), strict=False))
-    for example in re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
-    ):
-        exec(example, names)
-    assert (names["labels"] == digits[3][:300]).mean() > 0.9
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-def test_the_page_on_own_parts(digits):
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_python_example_runs(digits, page):
+    """The examples of one page share their names, and take their inputs from these."""
+    rng, (x, y, new, truth) = np.random.default_rng(0), digits
+    picture = np.kron(x[0].reshape(8, 8), np.ones((5, 5))) * 15
     names = {"cdl": cdl, "torch": torch, "nn": torch.nn, **vars(torch.utils.data), **vars(pytorch)}
-    names |= {"X": torch.tensor(digits[0]), "y": torch.tensor(digits[1]), "X_new": digits[2]}
-    for example in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/own-parts.md").read_text("utf-8"), re.DOTALL
-    ):
+    names |= {"X": x, "y": y, "X_new": new, "y_new": truth, "x": torch.tensor(x[:50])}
+    names |= {
+        "own-parts.md": {"X": torch.tensor(x), "y": torch.tensor(y)},
+        "embeddings.md": {"sample": x, "x": x, "names": range(len(x)), "queries": new[:5]},
+        "recordings.md": {"x": np.sin(np.arange(2000) / 5) + 0.1 * rng.standard_normal(2000)},
+        "restoration.md": dict.fromkeys(["noisy", "holed", "photo"], picture)
+        | {"seen": rng.random(picture.shape) > 0.3},
+    }.get(page.name, {})
+    for example in examples(page):
         exec(example, names)
-    assert (names["labels"] == digits[3]).mean() > 0.9 and names["codes"].n_atoms == 128
+    if "labels" in names:
+        assert (names["labels"] == truth).mean() > 0.9

@@ -30,10 +30,12 @@ def test_a_data_module_serves_each_run_as_a_new_one_would(wine, first, second):
     assert torch.equal(fit(second, used).atoms, fit(second, cdl.VectorDataModule(*wine[:2])).atoms)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 @pytest.mark.parametrize("task", ["features", "reconstruct", "classify", "detect"])
-def test_a_quiet_fit_equals_a_trainer_s(trainer, wine, task):
+def test_a_quiet_fit_equals_a_trainer_s(trainer, wine, task, optimizer):
     def assemble():
-        return cdl.Recipe(task, n_atoms=12, steps=7).assemble(cdl.VectorDataModule(*wine[:2], 32))
+        recipe = cdl.Recipe(task, n_atoms=12, steps=7, optimizer=optimizer, refine_iter=2)
+        return recipe.assemble(cdl.VectorDataModule(*wine[:2], 32))
 
     run = assemble()
     trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, run.data)
