@@ -88,3 +88,7 @@ def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | No
             f"row {first_row + row}, column {name} is {float(raw[row, column]):g}: values must be "
             f"finite and within {LARGEST_VALUE:g}; leave it empty (NaN) if it is unknown"
         )
+
+
+def is_sparse(x: Any) -> bool:
+    return hasattr(x, "tocsr")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
@@ -21,11 +22,10 @@ from cdl_lightning.cli.options import layout_of
 from cdl_lightning.cli.sheets import as_text, printed, write_answers
 from cdl_lightning.cli.sparse_file import write_sparse
 from cdl_lightning.coders import OMP
-from cdl_lightning.data import readers
-from cdl_lightning.data.readers import Block
 from cdl_lightning.model import storage
 from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
+from cdl_lightning.reading import Block
 
 Columns = list[tuple[str, Any]]
 # Answers are made for this many cells of output at a time.
@@ -186,7 +186,7 @@ def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Bloc
     layout = replace(layout_of(options), image_shape=schema.image_shape, schema=schema)
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
-        for block in readers.stream(data, layout):
+        for block in reading.stream(data, layout):
             for note in block.notes:
                 print(note, file=sys.stderr)
             if block.rows.shape[1] != schema.n_features:

@@ -23,9 +23,9 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.cli.quiet import quiet_lightning
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
-from cdl_lightning.data.columns.guessing import RISING
 from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
+from cdl_lightning.reading.columns.guessing import RISING
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
 from cdl_lightning.tasks.recipe import TASKS, Recipe

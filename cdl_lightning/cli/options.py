@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from cdl_lightning.data.readers import Layout
+from cdl_lightning.reading import Layout
 
 
 def layout_of(options: Namespace) -> Layout:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cdl_lightning.base.files import output_file
-from cdl_lightning.data.readers.media import Media, check_target, read_media, write_media
-from cdl_lightning.data.readers.sounds import SoundFile
+from cdl_lightning.reading.media import Media, check_target, read_media, write_media
+from cdl_lightning.reading.sounds import SoundFile
 from cdl_lightning.restoration import compression, denoising, inpainting, masks, noise
 
 

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.options import layout_of
 from cdl_lightning.cli.sheets import as_text, printed, write_answers
-from cdl_lightning.data import readers
-from cdl_lightning.data.readers import Block, Layout
-from cdl_lightning.data.readers.arrays import as_rows, map_npy
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.data.series.reading import is_recording
+from cdl_lightning.reading import Block, Layout
+from cdl_lightning.reading.arrays import map_npy
+from cdl_lightning.reading.layout import as_rows
 from cdl_lightning.report.summary import shown
 from cdl_lightning.search.index import USUAL_BYTES, SparseIndex, directions, sample_size
 
@@ -64,7 +65,7 @@ def _matches(index: SparseIndex, options: Namespace) -> Iterator[tuple[Any, ...]
     originals, done = None, 0
     if options.rerank:
         layout = _vector_layout(options.rerank, Layout(), index.columns)
-        originals = readers.read(options.rerank, layout).rows
+        originals = reading.read(options.rerank, layout).rows
     layout = _vector_layout(options.data, layout_of(options), index.columns)
     for block in _blocks(options.data, layout, "query"):
         scores, rows = index.search(block.rows, min(options.k, len(index) or 1), originals)
@@ -102,7 +103,7 @@ def _vector_layout(path: str, layout: Layout, columns: tuple[str, ...] | None) -
 def _stream(path: str, layout: Layout) -> Iterator[Block]:
     if path.lower().endswith(".npy") and is_recording(path):  # Here, one axis is one vector.
         return iter([as_rows(map_npy(Path(path))[None], path)])
-    return readers.stream(path, layout)
+    return reading.stream(path, layout)
 
 
 def _blocks(path: str, layout: Layout, what: str) -> Iterator[Block]:

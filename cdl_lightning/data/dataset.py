@@ -14,10 +14,10 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.copies import Reordered, repeat_by_chance, row_hashes
 from cdl_lightning.data.edges import guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
-from cdl_lightning.data.readers.layout import Block
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 

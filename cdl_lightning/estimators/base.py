@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.readers import Block, Layout, from_memory
 from cdl_lightning.model import storage
+from cdl_lightning.reading import Block, Layout, from_memory
 from cdl_lightning.tasks.recipe import Recipe
 from cdl_lightning.training.options import DataOptions
 

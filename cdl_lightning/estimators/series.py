@@ -9,12 +9,12 @@ from numpy import ndarray
 from sklearn.utils.validation import check_is_fitted
 
 from cdl_lightning.base.seeds import seed_from
-from cdl_lightning.data.readers import Layout
 from cdl_lightning.data.series.reading import read_recording
 from cdl_lightning.data.series.windows import windowed
 from cdl_lightning.estimators.base import ModelEstimator
 from cdl_lightning.model.heads import SeriesHead
 from cdl_lightning.model.scan import Interval
+from cdl_lightning.reading import Layout
 from cdl_lightning.training.options import DataOptions
 
 

@@ -14,12 +14,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from cdl_lightning import reading
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import as_tensor, refuse_infinity, unit_rows
-from cdl_lightning.data import readers
+from cdl_lightning.base.tensors import as_tensor, is_sparse, refuse_infinity, unit_rows
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
-from cdl_lightning.data.readers.lazy import is_sparse
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import UNSEEN, Schema
 from cdl_lightning.data.series.reading import read_recording
@@ -128,12 +127,12 @@ class Model:
         """The unusual stretches of a recording, worst first."""
         return [Interval(*line[:4]) for line in self._scan_and_warn(x).lines()]
 
-    def scan(self, x: Any, layout: readers.Layout | None = None) -> Scan:
+    def scan(self, x: Any, layout: reading.Layout | None = None) -> Scan:
         """Of an array, a frame or a file, which must be like the recording that was learned."""
         if (windowing := self.schema.windowing) is None:
             raise ValueError("this model was trained on rows; a recording needs a SeriesDetector")
         if not isinstance(x, Recording):
-            x = read_recording(x, layout or readers.Layout(), windowing)
+            x = read_recording(x, layout or reading.Layout(), windowing)
         return Scan(x, windowing, self.dictionary, self.require(SeriesHead))
 
     def _scan_and_warn(self, x: Any) -> Scan:
@@ -197,9 +196,9 @@ class Model:
                 raw[:, places] = raw[:, places].masked_fill(raw[:, places] == UNSEEN, torch.nan)
             yield raw, self._prepared(raw)
 
-    def _block(self, x: Any) -> readers.Block:
-        is_block = isinstance(x, readers.Block)
-        return x if is_block else readers.from_memory(x, readers.Layout(schema=self.schema))
+    def _block(self, x: Any) -> reading.Block:
+        is_block = isinstance(x, reading.Block)
+        return x if is_block else reading.from_memory(x, reading.Layout(schema=self.schema))
 
     def _prepared(self, raw: Tensor) -> Masked:
         return self.preprocessor(raw, None if self.preprocessor.find(Encoder) else self._complete)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cdl_lightning.base import checks, files
 from cdl_lightning.base.seeds import numpy_stream, seed_from
-from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.data.readers.arrays import Shards
-from cdl_lightning.data.readers.lazy import SparseRows, is_sparse
+from cdl_lightning.base.tensors import as_tensor, is_sparse
+from cdl_lightning.reading.arrays import Shards
+from cdl_lightning.reading.lazy import SparseRows
 from cdl_lightning.search import storage
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.learning import learn_codec

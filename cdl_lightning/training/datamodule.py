@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningDataModule
 
+from cdl_lightning import reading
 from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data import readers
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
@@ -96,7 +96,7 @@ class VectorDataModule(LightningDataModule):
         if image_shape is not None:
             shape = tuple(checks.whole("image_shape", side) for side in image_shape)
         ignore = [ignore] if isinstance(ignore, str) else ignore
-        layout = readers.Layout(
+        layout = reading.Layout(
             label, id, ignore, key, samples, header, decimal, encoding, shape, kinds
         )
         if time or window is not None or (path and is_recording(path)):
@@ -105,7 +105,7 @@ class VectorDataModule(LightningDataModule):
             x = read_recording(x if path is None else path, replace(layout, id=time))
             self.dataset = windowed(x, window, seed)
             return
-        block = readers.from_memory(x, layout) if path is None else readers.read(path, layout)
+        block = reading.from_memory(x, layout) if path is None else reading.read(path, layout)
         schema = replace(block.schema, image_shape=shape or block.schema.image_shape)
         block = replace(block, schema=schema, labels=block.labels if y is None else y)
         try:

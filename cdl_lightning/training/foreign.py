@@ -22,10 +22,10 @@ from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import encode_labels
-from cdl_lightning.data.readers import from_memory
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
+from cdl_lightning.reading import from_memory
 from cdl_lightning.training.runtime import ranks_of
 
 if TYPE_CHECKING:

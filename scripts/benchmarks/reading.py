@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from cdl_lightning.data import readers
+from cdl_lightning import reading
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
             del columns
             ours, theirs = (
                 harness.best_of(options.repeats, lambda r=read, p=path: r(p) and None)[1]
-                for read in (readers.read, csv.read_csv)
+                for read in (reading.read, csv.read_csv)
             )
         table.add(name, ours, theirs, ours / theirs)
 

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 
 import cdl_lightning as cdl
 from cdl_lightning.cli import search
-from cdl_lightning.data.readers import Block
+from cdl_lightning.reading import Block
 
 TOPICS = ["=card", "<b>loan</b>", "rate", "login", "refund", "fraud"]
 

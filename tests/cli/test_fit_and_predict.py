@@ -94,7 +94,7 @@ def test_the_saved_config_repeats_the_run_and_nothing_is_overwritten(command, fo
 
 
 def test_codes_in_every_form_and_in_small_blocks(command, folder, wine, monkeypatch):
-    monkeypatch.setattr("cdl_lightning.data.readers.delimited._BLOCK_CELLS", 100)
+    monkeypatch.setattr("cdl_lightning.reading.delimited._BLOCK_CELLS", 100)
     expected = cdl.load(folder / "run").encode(wine[2]).to_dense().numpy()
     for extra in (["--out=z.csv"], ["--out=z.npz"], ["--out=dense.csv", "--dense"]):
         command("encode", folder / "run", folder / "new.csv", *extra)
@@ -173,7 +173,7 @@ def test_coders_bases_penalties_and_negatives_come_from_a_config(command, digits
 def test_bad_input_gives_one_message_and_leaves_nothing(
     command, folder, monkeypatch, arguments, message
 ):
-    monkeypatch.setattr("cdl_lightning.data.readers.delimited._BLOCK_CELLS", 100)
+    monkeypatch.setattr("cdl_lightning.reading.delimited._BLOCK_CELLS", 100)
     Path("one.csv").write_text("x,y\n1,a\n2,a\n")
     Path("late.csv").write_bytes((folder / "new.csv").read_bytes() + b"1,2\n")
     with pytest.raises(SystemExit, match=f"(?s)^cdl: error: .*{message}"):

@@ -4,9 +4,9 @@ import polars as pl
 import pytest
 
 import cdl_lightning as cdl
-from cdl_lightning.data.readers import Layout
 from cdl_lightning.data.series.reading import read_recording
 from cdl_lightning.data.series.windows import Windows
+from cdl_lightning.reading import Layout
 from cdl_lightning.report.series import SeriesReport
 
 CHANGES = {

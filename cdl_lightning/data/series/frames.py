@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cdl_lightning.data.columns.cells import Cells, Values
-from cdl_lightning.data.readers.frames import Frame
-from cdl_lightning.data.readers.names import Names
+from cdl_lightning.reading.columns.cells import Cells, Values
+from cdl_lightning.reading.frames import Frame
+from cdl_lightning.reading.names import Names
 
 
 class Timed(NamedTuple):

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from cdl_lightning import reading
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.data import readers
-from cdl_lightning.data.readers import Block, Layout
-from cdl_lightning.data.readers.arrays import map_npy
-from cdl_lightning.data.readers.sounds import read_sound
 from cdl_lightning.data.schema import Column, Schema, Windowing
 from cdl_lightning.data.series.recording import Recording
 from cdl_lightning.data.series.timeline import places_of
+from cdl_lightning.reading import Block, Layout
+from cdl_lightning.reading.arrays import map_npy
+from cdl_lightning.reading.sounds import read_sound
 
 _BLOCK_CELLS = 2**19
 
@@ -82,7 +82,7 @@ def _file(path: str | os.PathLike[str], layout: Layout) -> Recording:
 
 def _table(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
     done = 0
-    for block in readers.stream(path, layout):
+    for block in reading.stream(path, layout):
         numbers = range(done, done := done + len(block.rows))
         if len(numbers):
             yield block if layout.id and block.ids else replace(block, ids=numbers)  # type: ignore[arg-type]
@@ -109,17 +109,17 @@ def _in_memory(x: Any, layout: Layout) -> Recording:
         x = np.ma.filled(x.astype(float), np.nan)
     if not hasattr(x, "columns"):
         return _array("x", x.detach().cpu().numpy() if torch.is_tensor(x) else np.asarray(x))
-    from cdl_lightning.data.columns.guessing import RISING
     from cdl_lightning.data.series.frames import split_times
+    from cdl_lightning.reading.columns.guessing import RISING
 
     x, name, cells, ids = split_times(x, layout.id)
-    block = readers.from_memory(x, replace(layout, id=None))
+    block = reading.from_memory(x, replace(layout, id=None))
     rising = [column.name for column in block.schema.table or () if column.reason == RISING]
     if cells is None and len(rising) == 1 and not layout.schema:
         return _in_memory(x, replace(layout, id=rising[0]))
     schema = layout.schema or _only_numbers("x", block.schema)
     if schema.n_features != block.schema.n_features:
-        block = readers.from_memory(x, replace(layout, id=None, schema=schema))
+        block = reading.from_memory(x, replace(layout, id=None, schema=schema))
     recording = replace(_array("x", block.rows, ids), channels=replace(schema, id_column=name))
     return recording if cells is None else _timed(recording, _times("x", [cells], layout))
 
@@ -147,8 +147,8 @@ def _array(name: str, x: ndarray, ids: Any = None, rate: int | None = None) -> R
 def _times(name: str, parts: Iterable[Any], layout: Layout, first_row: int = 0) -> ndarray:
     import pyarrow as pa
 
-    from cdl_lightning.data.columns.cells import CellError
     from cdl_lightning.data.series.times import read_times
+    from cdl_lightning.reading.columns.cells import CellError
 
     cells = (pa.chunked_array([part]) if isinstance(part, list) else part for part in parts)
     try:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.data.readers.layout import Block, check_size
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Schema
+from cdl_lightning.reading.layout import check_size
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from cdl_lightning.data.columns import dates
-from cdl_lightning.data.columns.cells import CellError, Cells, as_text, is_text
-from cdl_lightning.data.columns.numbers import NumberReader
+from cdl_lightning.reading.columns import dates
+from cdl_lightning.reading.columns.cells import CellError, Cells, as_text, is_text
+from cdl_lightning.reading.columns.numbers import NumberReader
 
 _ISO = (
     pa.timestamp("us"),

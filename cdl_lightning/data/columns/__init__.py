@@ -1,1 +1,0 @@
-"""What kind each of a table's columns is, and its cells as numbers."""

@@ -1,0 +1,8 @@
+"""Reading files, frames and arrays as rows of numbers."""
+
+from cdl_lightning.data.block import Block
+from cdl_lightning.reading.files import read, stream
+from cdl_lightning.reading.layout import Layout
+from cdl_lightning.reading.memory import from_memory
+
+__all__ = ["Block", "Layout", "from_memory", "read", "stream"]

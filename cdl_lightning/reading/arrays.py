@@ -1,0 +1,194 @@
+"""NumPy files, and the choice among a file's named arrays. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.base.tensors import is_sparse
+from cdl_lightning.data.block import Block
+from cdl_lightning.reading.layout import Layout, as_rows, check_size, natural_order
+from cdl_lightning.reading.lazy import SparseRows
+from cdl_lightning.reading.names import Names
+
+_FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
+_LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
+
+
+class Shards:
+    """Memory-mapped .npy files, read as one array by an array of row numbers."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        first = as_rows(map_npy(paths[0]), paths[0])
+        self.schema, lengths, kinds = first.schema, [], []
+        for path in paths:
+            rows = as_rows(map_npy(path), path).rows
+            if rows.shape[1] != first.rows.shape[1]:
+                widths = f"{rows.shape[1]} features, but {paths[0].name} has {first.rows.shape[1]}"
+                raise ValueError(f"{path} has {widths}; shards must be equally wide")
+            lengths.append(len(rows))
+            kinds.append(rows.dtype)
+        self.starts, self.dtype = np.cumsum([0, *lengths]), np.result_type(*set(kinds))
+        self.shape = (int(self.starts[-1]), first.rows.shape[1])
+        self._open: dict[int, ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        out = np.empty((len(index), self.shape[1]), self.dtype)
+        shard_of = np.searchsorted(self.starts, index, side="right") - 1
+        for shard in np.unique(shard_of):
+            if shard not in self._open:
+                if len(self._open) >= 200:  # Each map holds a file descriptor.
+                    self._open.popitem()
+                self._open[shard] = as_rows(map_npy(self.paths[shard])).rows
+            wanted = shard_of == shard
+            out[wanted] = self._open[shard][index[wanted] - self.starts[shard]]
+        return out
+
+
+def map_npy(path: Path) -> ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers or text ({error}); save it again with "
+            "numpy.save, without Python objects"
+        ) from error
+
+
+def _label_file(path: Path, layout: Layout) -> tuple[Path | None, ndarray | None]:
+    if layout.label is None:
+        return None, None
+    beside = (path if path.is_dir() else path.parent) / layout.label
+    file = beside if beside.is_file() else Path(layout.label)
+    if not file.is_file():
+        raise ValueError(
+            f"with the rows in {path}, --data.label is an .npy file; {file} is not there"
+        )
+    return file, np.array(map_npy(file))
+
+
+def read_npy(path: Path, layout: Layout) -> Block:
+    """One .npy file, or a folder of them. ``layout.label`` names an .npy file of labels."""
+    label_file, labels = _label_file(path, layout)
+    if not path.is_dir():
+        return _pair(path, map_npy(path), labels, layout, in_columns=False)
+    others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
+    shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
+    labels = None if labels is None else _label_vector(path, labels, len(shards))
+    return Block(shards, shards.schema, labels)
+
+
+def read_npz(path: Path, layout: Layout) -> Block:
+    with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+        if {"format", "shape", "data"} <= set(file.files):
+            from scipy import sparse
+
+            return _pair(path, sparse.load_npz(path), _label_file(path, layout)[1], layout, False)
+        shapes = {}
+        for key in file.files:  # Headers first, so that an oversized array is never unpacked.
+            with archive.open(f"{key}.npy") as member:
+                old = np.lib.format.read_magic(member) == (1, 0)
+                read = (
+                    np.lib.format.read_array_header_1_0
+                    if old
+                    else np.lib.format.read_array_header_2_0
+                )
+                shapes[key] = read(member)[0]
+
+        def fetch(key: str) -> ndarray:
+            try:
+                return file[key]
+            except ValueError as error:
+                raise ValueError(
+                    f"{path}: {key!r} must be numbers or text, not Python objects"
+                ) from error
+
+        return choose(path, shapes, fetch, layout)
+
+
+def choose(
+    path: Path,
+    shapes: dict[str, tuple[int, ...]],
+    fetch: Callable[[str], ndarray],
+    layout: Layout,
+    sparse: Collection[str] = (),
+) -> Block:
+    """The features and labels among a file's named arrays."""
+    names = Names(path, list(shapes), "array")
+
+    def usual(keys: Sequence[str]) -> str | None:
+        return next((names.names[i] for key in keys if (i := names.get(key)) is not None), None)
+
+    def load(key: str) -> ndarray:
+        check_size(path, math.prod(shapes[key]) * (key not in sparse), 1)
+        return fetch(key)
+
+    matrices = [key for key, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
+    if layout.n_features is not None:
+        width = layout.n_features
+        matrices = [
+            k
+            for k, shape in shapes.items()
+            if width in (*shape, math.prod(shape[1:])) and shape[1:]
+        ]
+    key = matrices[0] if len(matrices) == 1 else None
+    if layout.key is not None:
+        key = names.names[names.require(layout.key, "--data.key")]
+    elif layout.n_features is None or not matrices:
+        key = usual(_FEATURE_KEYS) or key
+    elif key is None:
+        key = usual([k for k in _FEATURE_KEYS if k.lower() in map(str.lower, matrices)])
+    if key is None:
+        raise ValueError(f"{path} holds {list(shapes)}: name the features with --data.key")
+    label = usual([key.lower().replace("x", "y", 1)] * (key[0] in "xX") + list(_LABEL_KEYS))
+    if layout.label is not None:
+        label = names.names[names.require(layout.label, "--data.label")]
+    labels = None if label in (None, key) or layout.n_features else load(str(label))
+    block = _pair(path, load(key), labels, layout, in_columns=key.lower() == "featuremat")
+    if layout.key is None and layout.n_features and len(matrices) > 1:
+        return replace(block, notes=(f"Read {key!r} from {path}; --key names another array.",))
+    return block
+
+
+def _pair(
+    path: Path, x: ndarray, labels: ndarray | None, layout: Layout, in_columns: bool
+) -> Block:
+    """Samples lie along the axis that matches the labels, or a model's width; else by custom."""
+    if layout.samples is not None:
+        in_columns = layout.samples == "columns"
+    elif x.ndim > 1 and x.shape[0] != x.shape[-1]:
+        if labels is not None and (x.shape[0] in labels.shape) != (x.shape[-1] in labels.shape):
+            in_columns = x.shape[-1] in labels.shape
+        elif layout.n_features is not None:
+            in_columns = math.prod(x.shape[:-1]) == layout.n_features
+    if in_columns:
+        x = x.T if is_sparse(x) else np.moveaxis(x, -1, 0)
+    data = as_rows(x, path)
+    labels = None if labels is None else _label_vector(path, labels, len(data.rows))
+    return replace(data, labels=labels)
+
+
+def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:
+    labels = SparseRows(labels)[:] if is_sparse(labels) else labels
+    if labels.size == n_rows:
+        vector = labels.ravel()
+        whole = vector.dtype.kind == "f" and bool((vector % 1 == 0).all())
+        return vector.astype(np.int64) if whole else vector
+    if labels.ndim == 2 and n_rows in labels.shape and labels.dtype.kind in "biuf":
+        hot = (labels if len(labels) == n_rows else labels.T) > 0
+        if hot.sum(1).max() == 1:
+            return np.array([int(row.argmax()) if row.any() else None for row in hot], object)
+    raise ValueError(
+        f"{path}: labels of shape {labels.shape} are neither one for each of the {n_rows} samples "
+        "nor one-hot; name the right array with --data.label"
+    )

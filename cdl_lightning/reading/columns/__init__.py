@@ -1,0 +1,1 @@
+"""The kinds of a table's columns, and their cells as numbers."""

@@ -1,0 +1,163 @@
+"""The kind of a column, judged by its training cells."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy import ndarray
+
+from cdl_lightning.base.tensors import LARGEST_VALUE
+from cdl_lightning.data.schema import Column
+from cdl_lightning.reading.columns import dates
+from cdl_lightning.reading.columns.categories import find_levels
+from cdl_lightning.reading.columns.cells import (
+    CellError,
+    Cells,
+    distinct,
+    flags,
+    is_missing,
+    is_moment,
+    is_number,
+    is_vector,
+)
+from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
+
+KINDS = ("number", "category", "date", "date:dmy", "date:mdy")
+# In fewer rows a measurement may count up, or never repeat, by chance.
+_ENOUGH_ROWS = 20
+_MOST_NUMBERED_LEVELS = 20
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
+_RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
+_FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
+RISING, FREE_TEXT = "a timestamp in order", "free text"
+
+
+def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
+    """``wanted`` is the user's word, one of ``KINDS``."""
+    if is_vector(cells.type):
+        return _vector(name, cells)
+    if pa.types.is_nested(cells.type):
+        return left_out(name, "nested values")
+    if wanted == "number":
+        return Column(name)
+    if wanted and wanted.startswith("date"):
+        return _date(name, cells, wanted[5:], keep=True)
+    if not wanted and is_moment(cells.type):
+        return _date(name, cells)
+    if not wanted and is_number(cells.type):
+        return _number(name, numbers(cells))
+    text, index = distinct(cells)
+    counts, filled = np.bincount(index, minlength=len(text)), ~is_missing(text)
+    if not filled.any():
+        return left_out(name, "empty")
+    if not wanted and not pa.types.is_dictionary(cells.type):
+        given, weights = text.filter(filled), counts[filled]
+        if weights[dates.are_dates(given)].sum() > weights.sum() / 2:
+            return _date(name, cells)
+        if _meant_as_numbers(given, weights, bool(_ID_NAME.search(name))):
+            percent = bool(flags(pc.match_substring(given, "%")).any())
+            return replace(_number(name, numbers(cells)), percent=percent)
+    levels = find_levels(text.to_pylist(), counts)
+    if not wanted and len(cells) >= _ENOUGH_ROWS / 2 and len(levels) > 2:
+        different = len(levels) / counts[filled].sum()
+        wordy = np.mean([level.count(" ") for level in levels[:1000]]) >= 2
+        if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
+            return left_out(name, FREE_TEXT if wordy else "an id: nearly all different")
+    if len(levels) > _MOST_NUMBERED_LEVELS:  # A rare one of many may name a person.
+        levels = find_levels(text.to_pylist(), counts, least=3) or levels[:1]
+    return Column(name, "category", levels)
+
+
+def left_out(name: str, reason: str) -> Column:
+    return Column(name, "left out", reason=reason)
+
+
+def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
+    """Numbers with a few bad cells are; levels such as 1, 2, 3+ and codes of all sorts are not."""
+    numeric = are_numbers(text)
+    if numeric.all() or not numeric.any() or named_id:
+        return bool(numeric.all())
+    words, n_words = text.filter(~numeric), counts[~numeric].sum()
+    share, n_numbers = n_words / counts.sum(), numeric.sum()
+    failed = flags(pc.match_substring_regex(words, _FAILED_NUMBER))
+    if n_numbers > _MOST_NUMBERED_LEVELS:
+        return bool(share <= 0.2 or len(words) <= min(10, n_numbers / 4))
+    if failed.any() or share > 0.5:
+        return bool(failed.all() or share <= 0.5)
+    open_ended = flags(pc.match_substring_regex(words, r"(?i)[+a-z]$")).all()
+    is_level = n_words > 2 or share >= 0.05 or open_ended
+    if is_level and flags(pc.match_substring_regex(words, _RANGE)).all() and n_numbers <= 12:
+        return bool(flags(pc.match_substring_regex(text.filter(numeric), r"[.,]\d*[1-9]")).any())
+    repeated = 2 * len(text) <= counts.sum() and counts[~numeric].max() > 2
+    return not (repeated and share >= 0.05)
+
+
+def _number(name: str, cells: Cells) -> Column:
+    top = cells[:100].to_numpy()
+    top = top[~np.isnan(top)]
+    if (
+        len(top)
+        and top.max() < 7e8
+        and ((top != top.round()).any() or len(np.unique(top)) < 0.9 * len(top))
+    ):
+        return Column(name)  # Most columns show at once that they are measurements.
+    values = cells.to_numpy()
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return left_out(name, "empty")
+    if len(values) < _ENOUGH_ROWS or not np.isfinite(values).all():
+        return Column(name)
+    if dates.from_epoch(values) is not None and _in_order(values):
+        return left_out(name, RISING)
+    if (values != np.floor(values)).any():
+        return Column(name)
+    # So many measurements in so narrow a range would have about nine pairs of equal values.
+    if len(values) ** 2 >= 18 * np.ptp(values) and len(np.unique(values)) == len(values):
+        return left_out(name, "a row counter")
+    named = _ID_NAME.search(name) or np.median(values) > LARGEST_VALUE
+    if named and len(np.unique(values)) > 0.9 * len(values):
+        return left_out(name, "an id: nearly all different")
+    return Column(name)
+
+
+def _in_order(values: ndarray) -> bool:
+    """Rising or falling, but for a few rows or a little jitter."""
+    if len(values) < _ENOUGH_ROWS:
+        return False
+    values = values[:: max(1, len(values) // 2000)].astype(float)
+    places = np.arange(len(values))
+    away = min(np.abs((sign * values).argsort(kind="stable") - places).mean() for sign in (1, -1))
+    return bool(away <= 0.02 * len(values) and len(np.unique(values)) > 3)
+
+
+def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Column:
+    try:
+        times, order = dates.moments(cells, order)
+    except dates.EitherOrder as error:
+        readings = (dates.moments(cells, order)[0] for order in ("dmy", "mdy"))
+        if not keep and any(_in_order(times[~np.isnat(times)]) for times in readings):
+            return left_out(name, RISING)
+        fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
+        raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
+    times = times[~np.isnat(times)]
+    if not len(times):
+        return left_out(name, "empty")
+    if not keep and _in_order(times):
+        return left_out(name, RISING)
+    values = dates.calendar(times, dates.PARTS)
+    parts = tuple(part for part, v in zip(dates.PARTS, values, strict=True) if np.ptp(v))
+    return Column(name, "date", parts=parts, order=order) if parts else left_out(name, "one date")
+
+
+def _vector(name: str, cells: Cells) -> Column:
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    if not lengths.any():
+        return left_out(name, "empty")
+    top = pc.list_flatten(cells)[:1000]
+    if not is_number(top.type) and not are_numbers(distinct(top)[0]).any():
+        return left_out(name, "lists of text")
+    return Column(name, "vector", size=int(np.bincount(lengths[lengths > 0]).argmax()))

@@ -1,0 +1,95 @@
+"""What a reader is told, what it returns, and how much it accepts."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from cdl_lightning.base.tensors import is_sparse
+from cdl_lightning.data.block import Block
+from cdl_lightning.data.schema import Schema
+from cdl_lightning.reading.lazy import SparseRows, StackRows
+
+MAX_FEATURES = 100_000
+# For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.
+MAX_CELLS = 500_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a file. ``VectorDataModule`` documents the fields that users set."""
+
+    label: str | None = None
+    id: str | None = None
+    ignore: Sequence[str] = ()
+    key: str | None = None
+    samples: Literal["rows", "columns"] | None = None
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    image_shape: tuple[int, ...] | None = None
+    kinds: Mapping[str, str] | None = None
+    schema: Schema | None = None
+    """What a trained model expects of new rows."""
+
+    @property
+    def n_features(self) -> int | None:
+        return self.schema.n_features if self.schema else None
+
+    @property
+    def columns(self) -> Sequence[str] | None:
+        return self.schema.columns if self.schema else None
+
+    @property
+    def needed(self) -> list[str]:
+        """The names of the table's columns that the model uses."""
+        table = (self.schema and self.schema.table) or ()
+        return [column.name for column in table if column.kind != "left out"]
+
+    @property
+    def known_id(self) -> str | None:
+        return self.schema.id_column if self.schema else None
+
+
+def check_size(path: Path | str, n_rows: int, n_features: int) -> None:
+    if n_features > MAX_FEATURES:
+        raise ValueError(
+            f"{path} has {n_features:,} features a row, and the limit is {MAX_FEATURES:,}: "
+            "are samples in columns?"
+        )
+    if n_rows * n_features > MAX_CELLS:
+        raise ValueError(
+            f"{path} holds more than {MAX_CELLS:,} numbers, the limit for a file that is read "
+            "whole: save it as .npy, or as a folder of .npy shards"
+        )
+
+
+def natural_order(path: Path) -> list[Any]:
+    """Sorts part2 before part10."""
+    parts = re.split(r"(\d+)", path.as_posix())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def as_rows(array: Any, source: object = "x") -> Block:
+    """An array of samples as rows. Samples with two or three axes are images."""
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{source} must hold real numbers, not {array.dtype}")
+    if array.ndim < 2 or 0 in array.shape:
+        raise ValueError(
+            f"{source} must have shape (rows, features) and some rows, got {array.shape}"
+        )
+    check_size(str(source), 0, math.prod(array.shape[1:]))
+    image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4))
+    shape = tuple(array.shape[1:])
+    schema = Schema(shape, image_shape=shape if image else None)
+    if is_sparse(array):
+        return Block(SparseRows(array), schema)
+    if isinstance(array, np.memmap) and array.ndim > 2 and not array.flags.c_contiguous:
+        return Block(StackRows(array), schema)
+    return Block(array.reshape(len(array), -1), schema)

@@ -1,0 +1,34 @@
+"""Rows that become a flat, dense array only a block at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numpy import ndarray
+
+
+class SparseRows:
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix.tocsr()
+        self.shape, self.dtype = matrix.shape, matrix.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray | slice) -> ndarray:
+        return self.matrix[index].toarray()
+
+
+class StackRows:
+    """A mapped stack whose order on disk would make flattening it a copy of the whole."""
+
+    def __init__(self, stack: ndarray) -> None:
+        self.stack, self.dtype = stack, stack.dtype
+        self.shape = (len(stack), math.prod(stack.shape[1:]))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray | slice) -> ndarray:
+        return self.stack[index].reshape(-1, self.shape[1])

@@ -1,0 +1,259 @@
+"""A table's columns as raw rows: by their own kinds in training, and by a model's afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cdl_lightning.data.block import Block
+from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.reading import mistakes
+from cdl_lightning.reading.columns.cells import (
+    CellError,
+    Cells,
+    Values,
+    as_lists,
+    as_text,
+    is_number,
+    is_vector,
+)
+from cdl_lightning.reading.columns.converting import Converter, side_by_side
+from cdl_lightning.reading.columns.guessing import FREE_TEXT, guess, left_out
+from cdl_lightning.reading.columns.numbers import NumberReader, looks_numeric
+from cdl_lightning.reading.layout import Layout, check_size
+from cdl_lightning.reading.roles import Need, Roles
+from cdl_lightning.reading.source import Source
+
+Columns = dict[int, Cells]
+_MOST_PROBLEMS = 30
+
+
+def read_table(source: Source, layout: Layout) -> Block:
+    """A whole file. In training, rows without any value are dropped."""
+    block = _Reading(source, layout).whole()
+    if layout.schema:
+        return block
+    block = _without(block, _empty_rows(block.rows))
+    mistakes.refuse_totals(source.title, block)
+    mistakes.refuse_case_twins(source.title, block.labels or [])
+    return block
+
+
+def read_frame(source: Source, layout: Layout) -> Block:
+    return _Reading(source, layout).whole()
+
+
+def stream_table(source: Source, layout: Layout) -> Iterator[Block]:
+    """Without a model's schema, the first block settles the kinds."""
+    for block in _Reading(source, layout).blocks():
+        if block.ids is not None:  # A row with neither id nor values is only a rule or a spacer.
+            empty = _empty_rows(block.rows)
+            block = _without(block, [row for row in empty if not block.ids[row]])
+        yield block
+
+
+class _Reading:
+    """One pass over a source."""
+
+    def __init__(self, source: Source, layout: Layout) -> None:
+        check_size(source.title, 0, len(source.names) - 2)
+        self.source, self.schema = source, layout.schema
+        self.roles = roles = Roles(source, layout, find_id=not source.in_memory)
+        in_doubt = self.schema and self.schema.decimal_comma
+        self.numbers = NumberReader(layout.decimal, None if in_doubt else source.usual_decimal)
+        self.convert = Converter(self.numbers)
+        self.needs = roles.needs() if self.schema and self.schema.table else None
+        self.table = self.schema and self.schema.table
+        if self.needs is None:
+            self.features = [c for c in roles.others if c not in roles.excluded]
+            if self.schema and source.in_memory and len(roles.others) == self.schema.n_features:
+                self.features = roles.others
+        else:
+            self.features = list(dict.fromkeys(need.place for need in self.needs))
+        if not self.features:
+            raise ValueError(f"{source.title} has no feature columns besides its id and label")
+        texts = [c for c in (roles.id, roles.label) if c is not None]
+        self.wanted = list(dict.fromkeys([*self.features, *texts]))
+        self.text: int | None = None
+        self.done, self.problems, self.limited = 0, dict[int, CellError](), False
+
+    def whole(self) -> Block:
+        batches, n_rows, self.limited = [], 0, not self.source.in_memory
+        for batch in self._batches():
+            n_rows += len(batch[0])
+            check_size(
+                self.source.title,
+                n_rows * self.limited,
+                sum(map(_width, batch[: len(self.features)])),
+            )
+            batches.append(batch)
+        if not n_rows and not (self.source.in_memory and self.schema):
+            raise ValueError(f"{self.source.title} has a header but no rows")
+        joined = (_joined(parts, self.numbers.decimal) for parts in zip(*batches, strict=True))
+        return self._block(dict(zip(self.wanted, joined, strict=True)))
+
+    def blocks(self) -> Iterator[Block]:
+        for batch in self._batches():
+            if len(batch[0]):
+                yield self._block(dict(zip(self.wanted, batch, strict=True)))
+
+    def _batches(self) -> Iterator[list[Cells]]:
+        """Columns that start with bare numbers need not be kept as text after that."""
+        for count, batch in enumerate(self.source.batches(self.wanted)):
+            columns = dict(zip(self.wanted, batch, strict=True))
+            columns |= {c: as_lists(columns[c]) for c in self.features}
+            self._parse_plain_numbers(columns)
+            if not count and (self.numbers.decimal or self.numbers.usual) == ".":
+                self.source.numeric = {c for c in self._candidates() if is_number(columns[c].type)}
+            yield list(columns.values())
+
+    def _block(self, columns: Columns) -> Block:
+        roles, n_rows = self.roles, len(columns[self.wanted[0]])
+        if self.needs is None:
+            self.needs = self._guess(columns)
+        ids, labels = (
+            None if c is None else as_text(columns[c]).to_pylist() for c in (roles.id, roles.label)
+        )
+        parts, unseen, width = [], dict[tuple[int, int], str](), 0
+        for need in self.needs:
+            try:
+                values, texts = self.convert(need.column, _cells(columns[need.place], need))
+            except CellError as error:
+                self.problems.setdefault(need.place, error)
+                continue
+            parts.append(values)
+            unseen |= {(row, width): text for row, text in texts.items()}
+            width += len(need.column.features)
+        self._report()
+        check_size(self.source.title, n_rows * self.limited, width)
+        notes = () if self.done else self.source.notes
+        self.done += n_rows
+        schema = Schema.of_table(self.table or (), roles.id_column)
+        schema = replace(schema, decimal_comma=self.numbers.decimal == ",")
+        captions = None if self.text is None else Values(as_text(columns[self.text]))
+        return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions)
+
+    def _candidates(self) -> set[int]:
+        """The columns that may hold numbers, and whose spelling is of no use."""
+        if self.needs is None:
+            places = {c for c in self.features if self.roles.kinds.get(c, "number") == "number"}
+        else:
+            places = {need.place for need in self.needs if need.column.kind == "number"}
+        return {c for c in places if c not in (self.roles.id, self.roles.label)}
+
+    def _parse_plain_numbers(self, columns: Columns) -> None:
+        places = [c for c in sorted(self._candidates()) if pa.types.is_string(columns[c].type)]
+        if self.numbers.decimal is None:
+            self.numbers.settle([columns[c] for c in places if _starts_with_numbers(columns[c])])
+        for c in places:
+            if (values := self.numbers.plain(columns[c])) is not None:
+                columns[c] = values
+
+    def _guess(self, columns: Columns) -> list[Need]:
+        roles, table = self.roles, {}
+        for c in roles.others:
+            name = roles.names.names[c]
+            try:
+                if c in roles.excluded and (c not in columns or c not in self.features):
+                    table[c] = left_out(name, roles.excluded[c])
+                    continue
+                # A model that was trained on an array takes numbers, whatever they look like.
+                kind = "number" if self.schema else roles.kinds.get(c)
+                table[c] = guess(name, columns[c], self.numbers, kind)
+            except CellError as error:
+                self.problems[c] = error
+        if roles.id is None and not self.source.in_memory:  # An id by any name still names rows.
+            ids = (c for c, column in table.items() if column.reason.startswith("an id"))
+            roles.id = next(
+                (c for c in ids if c in columns and pa.types.is_string(columns[c].type)), None
+            )
+        self.table = tuple(table.values())
+        self.text = next((c for c, column in table.items() if column.reason == FREE_TEXT), None)
+        needs = [Need(column, c) for c, column in table.items() if column.features]
+        for need in needs:
+            roles.names.get(need.column.name)  # New rows are matched by name: it must be unique.
+        if not needs and not self.problems:
+            raise ValueError(_nothing_left(self.source.title, self.table))
+        return needs
+
+    def _report(self) -> None:
+        lines = []
+        for c, error in sorted(self.problems.items())[:_MOST_PROBLEMS]:
+            place = self.source.place(self.done + error.row)
+            lines.append(f"{place}, column {self.roles.names.names[c]!r}: {error}")
+        if len(lines) == 1:
+            raise ValueError(f"{self.source.title}, {lines[0]}")
+        if rest := sorted(self.problems)[_MOST_PROBLEMS:]:
+            lines.append(f"and {', '.join(repr(self.roles.names.names[c]) for c in rest)}")
+        if lines:
+            title = f"{self.source.title} has problems in {len(self.problems)} columns:"
+            raise ValueError("\n  ".join([title, *lines]))
+
+
+def _cells(cells: Cells, need: Need) -> Cells:
+    if need.entry is None:
+        return cells
+    if not is_vector(cells.type):
+        raise CellError(0, "the model needs lists of numbers here")
+    if (
+        short := pc.index(pc.less_equal(pc.list_value_length(cells), need.entry), True).as_py()
+    ) >= 0:
+        raise CellError(short, f"the list is too short: the model needs {need.column.name}")
+    return pc.list_element(cells, need.entry)
+
+
+def _width(cells: Cells) -> int:
+    return len(pc.list_flatten(cells)) // max(1, len(cells)) if is_vector(cells.type) else 1
+
+
+def _joined(parts: tuple[Cells, ...], decimal: str | None) -> Cells:
+    """A column's batches, of which some may be numbers already and others text."""
+    if len({part.type for part in parts}) > 1:
+        try:
+            tables = [pa.table([part], [""]) for part in parts]
+            return pa.concat_tables(tables, promote_options="permissive").column(0)
+        except pa.ArrowException:
+            mark = decimal or "."
+            parts = tuple(
+                pc.replace_substring(as_text(part), ".", mark if is_number(part.type) else ".")
+                for part in parts
+            )
+    return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
+
+
+def _starts_with_numbers(cells: Cells) -> bool:
+    top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
+    return 2 * sum(map(looks_numeric, top)) >= len(top)
+
+
+def _nothing_left(title: str, table: tuple[Column, ...]) -> str:
+    if all(column.reason == "empty" for column in table):
+        return f"{title}: every feature column is empty"
+    reasons = "; ".join(f"{column.name!r} is {column.reason}" for column in table[:20])
+    return f"{title} has no feature columns: {reasons}. To keep one, name it in --data.kinds"
+
+
+def _empty_rows(rows: np.ndarray) -> list[int]:
+    suspects = np.flatnonzero(np.isnan(rows[:, 0]))
+    return suspects[np.isnan(rows[suspects]).all(1)].tolist()
+
+
+def _without(block: Block, rows: list[int]) -> Block:
+    if not rows:
+        return block
+    kept = np.ones(len(block.rows), bool)
+    kept[rows] = False
+    moved = kept.cumsum() - 1
+    return replace(
+        block,
+        rows=block.rows[kept],
+        labels=block.labels and list(compress(block.labels, kept)),
+        ids=block.ids and list(compress(block.ids, kept)),
+        texts=block.texts and list(compress(block.texts, kept)),
+        unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
+    )

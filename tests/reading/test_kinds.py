@@ -1,0 +1,118 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from cdl_lightning import reading
+from cdl_lightning.data.schema import UNSEEN
+
+N = 60
+RNG = np.random.default_rng(0)
+NOISE = RNG.normal(size=N).round(3)
+DAYS = pd.Timestamp("2023-12-20 09:30") + pd.to_timedelta(RNG.permutation(N) * 31, "h")
+
+
+def cycle(*values):
+    return [values[i % len(values)] for i in range(N)]
+
+
+@pytest.fixture(params=["csv", "frame"])
+def read(request):
+    def read(columns, **layout):
+        frame = pd.DataFrame(columns)
+        if request.param == "frame":
+            return reading.from_memory(frame, reading.Layout(**layout))
+        frame.to_csv("t.csv", index=False)
+        return reading.read("t.csv", reading.Layout(**layout))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "reason"),
+    [
+        (range(1, N + 1), "left out", "counter"),
+        (RNG.permutation(N), "left out", "counter"),
+        (1.7e9 + np.cumsum(RNG.integers(1, 99, N)), "left out", "timestamp"),
+        (DAYS.sort_values(), "left out", "timestamp"),
+        ([f"C{i * 7919 % 1000}" for i in range(N)], "left out", "id"),
+        ([f"called about bill {i}" for i in range(N)], "left out", "free text"),
+        ([None] * N, "left out", "empty"),
+        (np.sort(NOISE), "number", ""),
+        (np.cumsum(RNG.integers(1, 9, N)), "number", ""),
+        (cycle(True, False), "number", ""),
+        (cycle("1", "2", "?"), "number", ""),
+        (cycle("40-49", "10-12", "0-2"), "category", ""),
+        ([*cycle("1", "2")[1:], "3+"], "category", ""),
+        (cycle("2", "3", "4", "5more"), "category", ""),
+        (cycle("2", "3", "9", "10", "J", "Q"), "category", ""),
+        (cycle(*(f"A{i}" for i in range(N // 2))), "category", ""),
+        (DAYS, "date", ""),
+    ],
+)
+def test_kinds(read, cells, kind, reason):
+    data = read({"c": cells, "x": NOISE})
+    assert data.schema.table[0].kind == kind and reason in data.schema.table[0].reason
+    assert data.rows.shape == (N, data.schema.n_features) and (data.rows[:, -1] == NOISE).all()
+
+
+def test_options_override_the_guess(read):
+    columns = {"n": range(N), "zip": cycle(10, 20, 20), "a": NOISE, "b": NOISE, "id": NOISE}
+    data = read(columns, kinds={"N": "number", "zip": "category"}, ignore=["a, b"])
+    assert data.schema.columns == ("n", "zip") and data.rows[:2].tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(ValueError, match=r"'n' is a row counter.*--data\.kinds"):
+        read({"n": range(N)})
+    with pytest.raises(ValueError, match="must be one of"):
+        read(columns, kinds={"n": "text"})
+
+
+def test_levels_match_however_they_are_typed(read):
+    schema = read({"x": NOISE, "c": cycle("Red", " red", "Red ", "blue", "N/A")}).schema
+    assert schema.table[1].levels == ("Red", "blue")
+    new = read({"C ": ["BLUE", "green", None, "RED"], "extra": "a", "X": 1}, schema=schema)
+    np.testing.assert_array_equal(new.rows, [[1, 1], [1, UNSEEN], [1, np.nan], [1, 0]])
+    assert new.unseen == {(1, 1): "green"}
+    with pytest.raises(ValueError, match="no column 'x', 'c'"):
+        read({"y": [1], "z": [2]}, schema=schema)
+
+
+def test_bad_cells_are_all_named_and_make_no_category(read):
+    columns = {
+        "a": ["about 13", *NOISE[1:]],
+        "b": [*cycle(1, 2, 3)[1:], "#DIV/0!"],
+        "c": [*cycle(1, 2, 3)[1:], "about 3"],
+        "d": [*DAYS[1:].strftime("%Y-%m-%d"), "2023-02-30"],
+    }
+    cells = "'a': 'about 13'.*'b': '#DIV/0!'.*'c': 'about 3'.*'d': '2023-02-30'"
+    with pytest.raises(ValueError, match=f"(?s)4 columns.*{cells}"):
+        read(columns)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%dT%H:%M:%S.%f+02:00",
+        "%Y/%m/%d %H:%M",
+        "%d.%m.%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%d-%b-%y %H:%M",
+        "%A, %B %d, %Y %H:%M",
+    ],
+)
+def test_dates_give_their_calendar_parts(read, form):
+    expected = np.c_[DAYS.year, DAYS.month, DAYS.day, DAYS.day_of_week, DAYS.hour]
+    np.testing.assert_array_equal(read({"d": DAYS.strftime(form), "x": 1}).rows[:, :-1], expected)
+
+
+def test_the_order_of_day_and_month_is_asked_for_and_kept(read):
+    columns = {"d": cycle("01/02/2024", "03/04/2024"), "x": NOISE}
+    with pytest.raises(ValueError, match=r"'01/02/2024'.*date:dmy"):
+        read(columns)
+    for order, row in {"dmy": [6, 5, 2, 0], "mdy": [5, 6, 0, 0]}.items():
+        schema = read(columns, kinds={"d": f"date:{order}"}).schema
+        assert schema.table[0].parts == ("month", "day", "weekday")
+        assert read({"d": ["05/06/2024"], "x": 0}, schema=schema).rows.tolist() == [row]
+
+
+def test_money_and_percentages(read):
+    data = read({"a": ["$1,200.50", "($3.00)", "-$2"], "b": ["12.5%", "50 %", ""]})
+    np.testing.assert_array_equal(data.rows, [[1200.5, 0.125], [-3, 0.5], [-2, np.nan]])
