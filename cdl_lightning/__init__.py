@@ -12,13 +12,13 @@ __version__ = "0.1.0"
 
 _SUBMODULES = {"bases": "dictionary.bases", "metrics": "dictionary.metrics", "report": "report"}
 _EXPORTS = {
-    "training.views": "Blur Compose Cutout Noise Rotation",
+    "training.augmentations": "Blur Compose Cutout Noise Rotation",
     "coders": "OMP BasisPursuit Coder ConvergenceWarning Lasso MatchingPursuit",
     "base.codes": "Codes",
-    "estimators.classifier": "DictionaryClassifier",
-    "estimators.detector": "DictionaryDetector",
-    "estimators.learner": "DictionaryLearner",
-    "estimators.series": "SeriesDetector",
+    "jobs.classification.estimator": "DictionaryClassifier",
+    "jobs.detection.estimator": "DictionaryDetector",
+    "jobs.features.estimator": "DictionaryLearner",
+    "jobs.recordings.estimator": "SeriesDetector",
     "restoration.compression": "compress",
     "restoration.denoising": "denoise",
     "restoration.inpainting": "inpaint",
@@ -27,15 +27,15 @@ _EXPORTS = {
     "training.losses": "nt_xent",
     "model.model": "Model",
     "data.preprocessing": "Preprocessing",
-    "estimators.loading": "load",
+    "loading": "load",
     "model.storage": "save",
     "search.index": "SparseIndex",
-    "training.callbacks.monitor": "DictionaryMonitor",
+    "training.callbacks.dictionary_monitor": "DictionaryMonitor",
     "training.callbacks.stages": "AtomAssignment KSVDRefinement ResidualContrast",
     "training.datamodule": "VectorDataModule",
-    "training.module": "SimCDL",
+    "training.simcdl": "SimCDL",
     "training.negatives": "MemoryBank MomentumQueue",
-    "tasks.recipe": "Recipe",
+    "jobs.recipe": "Recipe",
     "dictionary.penalties": "IDB IDL ITDB",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
@@ -70,19 +70,20 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.dictionary.incoherence import coherence, guaranteed_sparsity, welch_bound
     from cdl_lightning.dictionary.layer import DictionaryLayer
     from cdl_lightning.dictionary.penalties import IDB, IDL, ITDB
-    from cdl_lightning.estimators.classifier import DictionaryClassifier
-    from cdl_lightning.estimators.detector import DictionaryDetector
-    from cdl_lightning.estimators.learner import DictionaryLearner
-    from cdl_lightning.estimators.loading import load
-    from cdl_lightning.estimators.series import SeriesDetector
+    from cdl_lightning.jobs.classification.estimator import DictionaryClassifier
+    from cdl_lightning.jobs.detection.estimator import DictionaryDetector
+    from cdl_lightning.jobs.features.estimator import DictionaryLearner
+    from cdl_lightning.jobs.recipe import Recipe
+    from cdl_lightning.jobs.recordings.estimator import SeriesDetector
+    from cdl_lightning.loading import load
     from cdl_lightning.model.model import Model
     from cdl_lightning.model.storage import save
     from cdl_lightning.restoration.compression import compress
     from cdl_lightning.restoration.denoising import denoise
     from cdl_lightning.restoration.inpainting import inpaint
     from cdl_lightning.search.index import SparseIndex
-    from cdl_lightning.tasks.recipe import Recipe
-    from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
+    from cdl_lightning.training.augmentations import Blur, Compose, Cutout, Noise, Rotation
+    from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
     from cdl_lightning.training.callbacks.stages import (
         AtomAssignment,
         KSVDRefinement,
@@ -90,6 +91,5 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     )
     from cdl_lightning.training.datamodule import VectorDataModule
     from cdl_lightning.training.losses import nt_xent
-    from cdl_lightning.training.module import SimCDL
     from cdl_lightning.training.negatives import MemoryBank, MomentumQueue
-    from cdl_lightning.training.views import Blur, Compose, Cutout, Noise, Rotation
+    from cdl_lightning.training.simcdl import SimCDL

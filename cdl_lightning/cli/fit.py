@@ -23,18 +23,18 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.cli.quiet import quiet_lightning
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
+from cdl_lightning.jobs.recipe import TASKS, Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.reading.columns.guessing import RISING
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
-from cdl_lightning.tasks.recipe import TASKS, Recipe
 from cdl_lightning.training.callbacks.checkpoints import LAST, RunCheckpoints, writes_files
-from cdl_lightning.training.callbacks.keeper import FitKeeper
-from cdl_lightning.training.callbacks.monitor import DictionaryMonitor
+from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
 from cdl_lightning.training.callbacks.progress import PretrainingBar
+from cdl_lightning.training.callbacks.runner import PipelineRunner
 from cdl_lightning.training.datamodule import VectorDataModule
-from cdl_lightning.training.module import SimCDL
+from cdl_lightning.training.simcdl import SimCDL
 
 _LENGTH_SETTINGS = (
     "max_epochs",
@@ -143,7 +143,9 @@ class FitCLI(LightningCLI):
             _ConfigWriter(work / CONFIG_FILE, self._config_text()),
         ]
         callbacks += (
-            [c for c in own if c] + [PretrainingBar()] * progress + [FitKeeper(writes_model=False)]
+            [c for c in own if c]
+            + [PretrainingBar()] * progress
+            + [PipelineRunner(writes_model=False)]
         )
         callbacks += [RunCheckpoints(work)] * (chosen.enable_checkpointing is not False)
         self.trainer = self.instantiate_trainer(

@@ -17,7 +17,7 @@ from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.options import layout_of
 from cdl_lightning.cli.sheets import as_text, printed, write_answers
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.data.series.reading import is_recording
+from cdl_lightning.jobs.recordings.reading import is_recording
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.layout import as_rows

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cdl_lightning.cli.sheets import as_text, printed
-from cdl_lightning.model.scan import Scan
+from cdl_lightning.jobs.recordings.scan import Scan
 
 
 def interval_lines(scan: Scan, top: int | None) -> Iterator[tuple[Any, ...]]:

@@ -12,8 +12,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.base.tensors import is_traced
 from cdl_lightning.coders import operators
-from cdl_lightning.coders.base import Coder
-from cdl_lightning.coders.gradient import with_gradient
+from cdl_lightning.coders.base import Coder, with_gradient
 from cdl_lightning.kernels import backends, omp_torch
 
 

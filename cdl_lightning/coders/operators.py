@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.tensors import require_finite
-from cdl_lightning.coders.gradient import support_gradients
+from cdl_lightning.coders.base import support_gradients
 from cdl_lightning.kernels import backends
 
 

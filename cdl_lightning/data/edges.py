@@ -10,34 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.statistics import MIN_SIDE
 
 DIRECTIONS = 8
-MIN_SIDE = 6
 _CHUNK_PIXELS = 2**19
-
-
-def guess_image_shape(rows: Tensor) -> tuple[int, int] | None:
-    """(height, width) if the rows are flattened grey images, or else None.
-
-    In an image a pixel resembles the next one and, at a distance of one width, the one below:
-    the correlation between columns has a peak there.
-    """
-    n_features = rows.shape[1]
-    x = (rows[:512] - rows[:512].nanmean(0)).nan_to_num().double()
-    spectrum = torch.fft.rfft(x, n=2 * n_features).abs().square().sum(0)
-    lag = torch.fft.irfft(spectrum)[:n_features]
-    if len(x) < 8 or n_features < MIN_SIDE**2 or not lag[1] > 0.1 * lag[0]:
-        return None
-    lag = lag / lag[0]
-    peaks = {
-        width: float(lag[width])
-        for width in range(MIN_SIDE, n_features // MIN_SIDE + 1)
-        if n_features % width == 0
-        and 1 / 3 <= width**2 / n_features <= 3
-        and lag[width] > max(lag[width - 1], lag[width + 1], lag[2:width].min() + 0.1, 0.25)
-    }
-    width = max(peaks, key=peaks.__getitem__, default=None)
-    return None if width is None else (n_features // width, width)
 
 
 def has_edges(shape: tuple[int, ...] | None) -> TypeGuard[tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import calendar
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -137,3 +138,26 @@ class Schema:
 
 def with_tuples(plain: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in plain.items()}
+
+
+def rounded(value: float, gap: float) -> float:
+    """To two digits of ``gap``, the size of difference that matters."""
+    return round(value, 1 - math.floor(math.log10(gap))) + 0.0 if 0 < gap < math.inf else value
+
+
+def in_words(schema: Schema, place: int, value: float) -> float | str:
+    """A raw value as the table would hold it."""
+    column, part = schema.sources[place], schema.calendar.get(place)
+    if column.kind == "category":
+        return (
+            column.levels[round(value)]
+            if 0 <= round(value) < len(column.levels)
+            else "a rare value"
+        )
+    if column.kind != "date":
+        return value
+    if part == "weekday":
+        return calendar.day_name[min(max(round(value), 0), 6)]
+    if part == "month":
+        return calendar.month_name[min(max(round(value), 1), 12)]
+    return float(round(value))

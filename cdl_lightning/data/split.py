@@ -18,11 +18,11 @@ MOST_HELD_OUT = 5000
 
 
 @dataclass(frozen=True, eq=False)
-class Guesses:
+class PseudoLabels:
     """Every row's class number, with guesses for some that had no label."""
 
     dataset: Dataset
-    rehearsal: ndarray
+    for_validation: ndarray
     """Guessed without the held-out rows' labels, so that those rows can still judge."""
     final: ndarray
 

@@ -12,24 +12,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cdl_lightning.base.adam import Adam, cosine_decay
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import Coder
+from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
-from cdl_lightning.dictionary.assignment import atoms_by_group
-from cdl_lightning.dictionary.class_codes import class_energies, stacked
-from cdl_lightning.dictionary.prototypes import Likeness, labels_of
+from cdl_lightning.dictionary.groups import atoms_by_group
 
 BATCH = 256
 # The temperature is this share of the mean gap between a row's mean and least residual energy.
 _SOFTNESS = 0.1
 # The weight of the own class's energy, which keeps the atoms near their rows.
 _PULL = 0.03
-# The rows that judge the column weights in one step; and the pulls toward equal weights.
-_WEIGHING_ROWS, _COLUMN_PULL, _SCALE_PULL = 400, 20.0, 0.3
 
 
 def residual_contrast(energies: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -56,7 +53,7 @@ def descend(
         yield float(ranks.sum(value.detach()))
 
 
-class _Views:
+class NoisyBatches:
     """Rows with plain noise, and with noise made of the ways in which rows of a class differ."""
 
     def __init__(self, rows: Rows, like: Tensor, rng: np.random.Generator, ranks: Ranks) -> None:
@@ -96,7 +93,7 @@ def contrast_atoms(
 ) -> Iterator[tuple[Tensor, float]]:
     """After each step on labelled ``rows``, yield the atoms and the loss."""
     owners, weight = atoms_by_group(groups), atoms.clone()
-    draw, (x, mask) = _Views(rows, atoms, rng, ranks), rows.sample(rng, 2 * BATCH).load(atoms)
+    draw, (x, mask) = NoisyBatches(rows, atoms, rng, ranks), rows.sample(rng, 2 * BATCH).load(atoms)
     energies = class_energies(x, mask, stacked(atoms, owners), coder)
     gaps = energies.mean(1) - energies.amin(1)
     temperature = max(_SOFTNESS * float(gaps.clamp_max(10 * gaps.median()).mean()), 1e-12)
@@ -110,62 +107,52 @@ def contrast_atoms(
         yield weight.detach().copy_(unit_rows(weight.detach())), value
 
 
-def contrast_columns(
-    rows: Rows, n_classes: int, steps: int, rng: np.random.Generator
-) -> Iterator[tuple[Likeness, float]]:
-    """After each step, yield the likeness and the loss. Each row is judged by a sample's others."""
-    rows = rows.distinct()
-    # Rows that are nearly all of one class say less than their number suggests.
-    impurity = 1 - np.square(np.bincount(rows.targets) / len(rows)).sum()
-    worth = max(1.0, len(rows) * min(1.0, 8 * impurity))
-    start = Likeness.plain(rows.sample(rng).load()[0][:, :-1].float())
-    # A category's indicators have one weight in common, beside their own.
-    sources = rows.preprocessor.sources
-    shared = sources.bincount()[sources] > 1
-    columns, logs = torch.zeros(2, len(sources)), torch.zeros(3)
+def stacked(atoms: Tensor, owners: tuple[Tensor, ...]) -> Tensor:
+    """(classes, atoms, features), with zero atoms after those of a class that has fewer."""
+    numbers = pad_sequence(list(owners), batch_first=True, padding_value=len(atoms))
+    return torch.cat([atoms, atoms.new_zeros(1, atoms.shape[1])])[numbers.to(atoms.device)]
 
-    def likeness() -> Likeness:
-        own = columns[0] + columns[1, sources] * shared
-        weights = start.column_weights.float() * (own + logs[0]).exp()
-        return Likeness(weights, start.ridge.float() * (2 * logs[1]).exp() + 1e-3)
 
-    def loss() -> Tensor:
-        sample = rows.sample(rng, _WEIGHING_ROWS)
-        sample = sample[rng.permutation(len(sample))[: 2 * _WEIGHING_ROWS]]
-        labels, shares = labels_of(sample.targets, n_classes)
-        estimates = likeness().left_out(sample.load(columns)[0][:, :-1], labels)
-        logits = (estimates + shares) * _sharpness(n_classes) * logs[2].exp()
-        pull = _COLUMN_PULL * columns.square().sum() + _SCALE_PULL * logs[:2].square().sum()
-        return F.cross_entropy(logits, torch.from_numpy(sample.targets)) + pull / worth
+def class_energies(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
+    """Squared residuals (rows, classes) on ``stacked`` atoms, differentiable in those.
 
-    for value in descend([columns, logs], loss, steps, 0.2):
+    The codes are held fixed, as at a least-squares solution no gradient flows through them.
+    """
+    if (
+        mask is None
+        and type(coder) is OMP
+        and coder.sparsity
+        and coder == OMP(coder.sparsity, None, coder.backend)
+    ):
+        products, gram = (atoms.flatten(0, 1) @ x.T).unflatten(0, atoms.shape[:2]), atoms @ atoms.mT
+        z = _omp(products.detach().mT.contiguous(), gram.detach(), coder.sparsity)
+        return x.square().sum(1, keepdim=True) + (z * (z @ gram - 2 * products.mT)).sum(2).T
+    energies = []
+    for own in (own[own.detach().any(1)] for own in atoms):
         with torch.no_grad():
-            reached = likeness()
-        yield reached, value
+            codes = code_with(coder, x, own.detach(), mask)
+        left = x - codes.decode(own)
+        energies.append((left if mask is None else left * mask).square().sum(1))
+    return torch.stack(energies, 1)
 
 
-def contrast_places(
-    places: Tensor,
-    likeness: Likeness,
-    votes: Tensor,
-    shares: Tensor,
-    rows: Rows,
-    steps: int,
-    rng: np.random.Generator,
-) -> Iterator[tuple[Tensor, float]]:
-    """After each step with the votes held fixed, yield the atoms' places and the loss."""
-    moved, votes = places.float().clone(), votes.float()
-    draw = _Views(rows, moved, rng, ALONE)
-
-    def loss() -> Tensor:
-        views, _, targets = draw(0.2)
-        estimates = likeness(views[:, :-1], moved) @ votes + shares
-        return F.cross_entropy(estimates * _sharpness(len(shares)), targets)
-
-    for value in descend([moved], loss, steps, 0.01):
-        yield moved.detach(), value
-
-
-def _sharpness(n_classes: int) -> float:
-    """Turns estimates of one-hot labels into logits of about the right size."""
-    return 2 + 1.5 * math.log(n_classes)
+def _omp(products: Tensor, gram: Tensor, sparsity: int) -> Tensor:
+    """Dense codes (classes, rows, atoms). A call of the kernel for each class would cost more."""
+    classes = torch.arange(len(gram), device=gram.device)[:, None]
+    # For each new orthonormal direction: its products with the atoms, and its sum of atoms.
+    directions: list[tuple[Tensor, Tensor]] = []
+    z, left = torch.zeros_like(products), products
+    for _ in range(min(sparsity, gram.shape[1])):
+        best = left.abs().max(2, keepdim=True).indices
+        overlaps, mixture = gram[classes, best[..., 0]], torch.zeros_like(z).scatter_(2, best, 1)
+        for earlier, earlier_mixture in directions:
+            along = earlier.gather(2, best)
+            overlaps.addcmul_(along, earlier, value=-1)
+            mixture.addcmul_(along, earlier_mixture, value=-1)
+        square = overlaps.gather(2, best)
+        scale = torch.where(square > 1e-5, square.rsqrt(), 0)
+        directions.append((overlaps.mul_(scale), mixture.mul_(scale)))
+        step = left.gather(2, best) * scale
+        z.addcmul_(step, mixture)
+        left = left.addcmul(step, overlaps, value=-1)
+    return z

@@ -1,4 +1,4 @@
-"""Starting a dictionary from rows of the data."""
+"""Starting a dictionary from rows of the data, without copying any one of them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from torch import Tensor
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.assignment import share_atoms
-from cdl_lightning.dictionary.blending import blend_copies
+from cdl_lightning.dictionary.groups import share_atoms
 
 
 def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
@@ -31,3 +30,26 @@ def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
     start = blend_copies(start, rows.at(np.union1d(rows.index[chosen], others)))
     start = torch.cat([start, atoms[len(start) :]])
     return torch.where(start.any(1, keepdim=True), start, atoms)
+
+
+# An atom is a copy of its nearest row if it is this much closer to it than to its third nearest.
+_CLOSER = 0.25
+
+
+def blend_copies(atoms: Tensor, rows: Rows) -> Tensor:
+    """Each atom that is one of ``rows`` becomes half that row, and half the next two."""
+    rows = rows.distinct()
+    if len(rows) < 3:
+        return atoms
+    best, index = atoms.new_empty(len(atoms), 0), torch.empty(len(atoms), 0, dtype=torch.long)
+    for start in range(0, len(rows), step := max(256, 2**22 // max(atoms.shape))):
+        cosines = (atoms @ unit_rows(rows[start : start + step].load(atoms)[0]).T).abs_()
+        nearest = cosines.topk(min(3, cosines.shape[1]))
+        best, which = torch.cat([best, nearest.values], 1).topk(3)
+        index = torch.cat([index, start + nearest.indices.cpu()], 1).gather(1, which.cpu())
+    three = unit_rows(rows[index.flatten().numpy()].load(atoms)[0]).unflatten(0, (-1, 3))
+    three *= (three @ atoms[:, :, None]).sign()
+    distances = (three - atoms[:, None]).norm(dim=2).sort()
+    nearest_row = three[torch.arange(len(atoms)), distances.indices[:, 0]]
+    is_copy = distances.values[:, :1] < _CLOSER * distances.values[:, 2:]
+    return torch.where(is_copy, unit_rows(nearest_row + three.sum(1)), atoms)

@@ -12,8 +12,8 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.dictionary.groups import ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.dictionary.residuals import ridge_projector
 
 
 @dataclass(frozen=True, eq=False)

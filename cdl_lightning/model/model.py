@@ -21,14 +21,14 @@ from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import UNSEEN, Schema
-from cdl_lightning.data.series.reading import read_recording
-from cdl_lightning.data.series.recording import Recording
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model import reasons
+from cdl_lightning.jobs.detection import reasons
+from cdl_lightning.jobs.recordings.reading import read_recording
+from cdl_lightning.jobs.recordings.recording import Recording
+from cdl_lightning.jobs.recordings.scan import Interval, Scan
 from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.heads import Classifier, Detector, Head, SeriesHead
-from cdl_lightning.model.scan import Interval, Scan
 
 H = TypeVar("H", Classifier, Detector, SeriesHead)
 _CHUNK_ELEMENTS = 2**21

@@ -12,7 +12,7 @@ from numpy import ndarray
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.preprocessing.steps import AppendConstant, Whiten
 from cdl_lightning.data.schema import Schema
-from cdl_lightning.dictionary.assignment import atoms_by_group
+from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.model.model import Model
 
 

@@ -17,13 +17,14 @@ from matplotlib.figure import Figure
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
-from cdl_lightning.data.series.windows import Windows
+from cdl_lightning.jobs.detection import report as detection
+from cdl_lightning.jobs.features.report import Strongest, meanings_table
+from cdl_lightning.jobs.recordings.report import SeriesReport
+from cdl_lightning.jobs.recordings.windows import Windows
+from cdl_lightning.jobs.tables import report as tables
 from cdl_lightning.model.heads import Detector, PrototypeClassifier
-from cdl_lightning.model.meanings import Strongest
 from cdl_lightning.model.model import Model
-from cdl_lightning.report import figures, tables
-from cdl_lightning.report.meanings import meanings_table
-from cdl_lightning.report.series import SeriesReport
+from cdl_lightning.report import figures
 from cdl_lightning.report.shell import write_page
 from cdl_lightning.report.summary import data_facts, score_text
 
@@ -81,10 +82,10 @@ def write_report(
 
 def _opening(model: Model, dataset: Dataset) -> tuple[str, str, str] | None:
     if isinstance(model.head, Detector):
-        among = f"Among a sample of {tables.SEARCHED_ROWS:,} rows. " * (
-            len(dataset.rows) > tables.SEARCHED_ROWS
+        among = f"Among a sample of {detection.SEARCHED_ROWS:,} rows. " * (
+            len(dataset.rows) > detection.SEARCHED_ROWS
         )
-        title, table = "The most unusual rows", tables.unusual_rows(model, dataset)
+        title, table = "The most unusual rows", detection.unusual_rows(model, dataset)
         text = f"{among}Scores above {model.head.threshold:.3g} are flagged."
     elif isinstance(model.head, PrototypeClassifier):
         rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 3000)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from cdl_lightning.base.files import Location, atomic
@@ -34,3 +35,11 @@ def write_page(path: Location, title: str, body: str) -> None:
     with atomic(path) as draft:
         page = _PAGE.format(title=escape(title), body=body)
         draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def html_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}" for cell in cells)
+
+    lines = "\n".join([line("th", header), *(line("td", cells) for cells in rows)])
+    return f'<div class="list"><table>{lines}</table></div>'

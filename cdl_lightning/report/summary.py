@@ -7,7 +7,7 @@ from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Column
-from cdl_lightning.data.series.windows import Windows
+from cdl_lightning.jobs.recordings.windows import Windows
 
 _RECALLS_SHOWN = 6
 _KINDS = {

@@ -14,8 +14,8 @@ from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary import bases
+from cdl_lightning.dictionary.ksvd import Refinement, mini_batch_size, refine
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.dictionary.refinement import Refinement, mini_batch_size, refine
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.restoration.patches import Shape

@@ -11,8 +11,8 @@ from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.blending import blend_copies
-from cdl_lightning.dictionary.refinement import Refinement, mini_batch_size, refine
+from cdl_lightning.dictionary.ksvd import Refinement, mini_batch_size, refine
+from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.search.codec import MOST_LEVEL_BITS, WEIGHT_BITS, Codec, by_size
 
 _MOST_ATOM_BITS, _MOST_NUMBERS = 12, 2**23

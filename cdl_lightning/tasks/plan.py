@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.split import Guesses
-from cdl_lightning.dictionary.refinement import Refinement
+from cdl_lightning.data.split import PseudoLabels
+from cdl_lightning.dictionary.ksvd import Refinement
 from cdl_lightning.tasks.settings import Settings
+from cdl_lightning.training.batches import Positives
 from cdl_lightning.training.evaluation import Evaluate
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.partners import Positives
 from cdl_lightning.training.pipeline import Work
 
 # Wraps a list of trials, to show progress.
@@ -46,7 +46,7 @@ class Plan:
     refinement: Refinement = field(default_factory=lambda: Refinement(n_iter=0))
     refit: bool = False
     after: tuple[Work, ...] = ()
-    guesses: Guesses | None = None
+    guesses: PseudoLabels | None = None
     chosen: Mapping[str, Any] = field(default_factory=dict)
     """Further choices, for the summary."""
 

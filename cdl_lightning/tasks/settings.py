@@ -8,8 +8,8 @@ from typing import Any, Literal
 from cdl_lightning.base import checks
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.penalties import Penalty
+from cdl_lightning.training.batches import Positives
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.partners import Positives
 from cdl_lightning.training.pretrainer import OptimizerName
 
 USUAL_CONTAMINATION = 0.05

@@ -18,14 +18,14 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.series.reading import is_recording, read_recording
-from cdl_lightning.data.series.windows import windowed
 from cdl_lightning.data.split import Split
-from cdl_lightning.training.loader import Fetch, OrderedBatches, ShuffledBatches
+from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
+from cdl_lightning.jobs.recordings.windows import windowed
+from cdl_lightning.training.augmentations import Augment
+from cdl_lightning.training.batches import Fetch, OrderedBatches, ShuffledBatches
 from cdl_lightning.training.options import DataOptions, global_seed
 from cdl_lightning.training.runtime import ranks_of
 from cdl_lightning.training.state import Goal
-from cdl_lightning.training.views import Augment
 
 _VALIDATION_ROWS = 1024
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdl_lightning.base import checks
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.training.pairs import Pairs
+from cdl_lightning.training.batches import Pairs
 
 Gather = Callable[[Tensor], Tensor]
 

@@ -12,7 +12,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import has_mixed_units
-from cdl_lightning.training.views import Augment
+from cdl_lightning.training.augmentations import Augment
 
 
 def global_seed() -> int:

@@ -14,21 +14,19 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.adam import cosine_decay
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream, seeded
-from cdl_lightning.data.copies import row_hashes
-from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.training import hyperparameters
-from cdl_lightning.training.foreign import batch_rows
+from cdl_lightning.training.augmentations import Augment
+from cdl_lightning.training.batches import Positives, draw_pairs, partners_among
+from cdl_lightning.training.losses import Objective
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.objective import Objective
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.pairs import draw_pairs
-from cdl_lightning.training.partners import Positives, partners_among
 from cdl_lightning.training.state import FitState, Goal
-from cdl_lightning.training.views import Augment
+from cdl_lightning.training.user_loaders import batch_rows
 
 OptimizerName = Literal["adam", "adamw", "sgd"]
 _OPTIMIZERS: dict[str, Any] = {
@@ -133,7 +131,7 @@ class Pretrainer(nn.Module):
         if self.goal.guesses:
             if not self.goal.guesses.are_for(dataset):
                 raise ValueError("this run was assembled for other rows: fit it on its run.data")
-            split = split.relabelled(self.goal.guesses.rehearsal)
+            split = split.relabelled(self.goal.guesses.for_validation)
         split = options.prepare(dataset, split)
         state = FitState(self.layer, self.encoder, dataset, options, split, self.goal)
         if self.layer.is_random and self.hparams["start"] == "data":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,9 +16,9 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows, working_dtype
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import Guesses, Split
+from cdl_lightning.data.split import PseudoLabels, Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import format as model_format
 from cdl_lightning.model.atoms import Dictionary
@@ -25,10 +26,47 @@ from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.heads import Head
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import CHECKPOINT_KEY, in_checkpoint
+from cdl_lightning.training.batches import Partners
 from cdl_lightning.training.evaluation import Evaluate, evaluate_contrast
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.origin import Origin
-from cdl_lightning.training.partners import Partners
+
+
+@dataclass(frozen=True)
+class DataFingerprint:
+    """Plain values, which a checkpoint can hold. None is unknown, and matches anything."""
+
+    size: str | None = None
+    checksum: int | None = None
+    labels: int | None = None
+    preprocessing: str | None = None
+    held_out: list[int] | None = None
+
+    @classmethod
+    def of(cls, dataset: Dataset, split: Split, steps: Preprocessing | None) -> DataFingerprint:
+        names = repr(None if dataset.classes is None else dataset.classes.tolist()).encode()
+        repeats, steps = dataset.checksum is not None, steps or Preprocessing()
+        return cls(
+            f"{len(dataset.rows):,} rows of {dataset.schema.n_features:,} features",
+            dataset.checksum,
+            zlib.crc32(dataset.rows.all_targets.data, zlib.crc32(names)) if repeats else None,
+            f"the preprocessing '{steps}' {steps.constant or ''}".strip(),
+            split.held_out.index.tolist() if repeats else None,
+        )
+
+    def difference(self, other: DataFingerprint) -> str | None:
+        """The first way in which this run differs from ``other``, in words."""
+        for name, text in {
+            "size": f"other data: {other.size}, not {self.size}",
+            "checksum": "other data: as many rows, but with other values or in another order",
+            "labels": "other labels",
+            "preprocessing": f"{other.preprocessing}, not {self.preprocessing}",
+            "held_out": "other held-out rows: val_fraction or the seed differs",
+        }.items():
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours is not None and theirs is not None and ours != theirs:
+                return text
+        return None
+
 
 Curves = dict[str, list[tuple[int, float]]]
 PRETRAINING_CURVES = ("train_loss", "val_loss")
@@ -43,7 +81,7 @@ class Goal:
     data_defaults: Mapping[str, Any] = field(default_factory=dict)
     """For the DataOptions that the user left open."""
     uses_labels: bool = True
-    guesses: Guesses | None = None
+    guesses: PseudoLabels | None = None
     chosen: Mapping[str, Any] = field(default_factory=dict)
     """For the summary."""
 
@@ -54,7 +92,7 @@ class Snapshot:
 
     model: Model
     curves: Curves
-    origin: Origin
+    origin: DataFingerprint
     pretrained: Tensor | None
 
     @property
@@ -78,7 +116,9 @@ class Snapshot:
     def read(cls, checkpoint: dict[str, Any], coder: Coder, encoder: nn.Module | None) -> Snapshot:
         model = model_format.assemble(*in_checkpoint(checkpoint), coder, encoder)
         saved = checkpoint[CHECKPOINT_KEY]
-        return cls(model, saved["curves"], Origin(**saved.get("origin", {})), saved["pretrained"])
+        return cls(
+            model, saved["curves"], DataFingerprint(**saved.get("origin", {})), saved["pretrained"]
+        )
 
 
 class FitState:
@@ -106,7 +146,7 @@ class FitState:
         self.layer, self.encoder, self.goal = layer, encoder, goal
         self.dataset, self.options, self.split = dataset, options, split
         self.preprocessor = split.preprocessor
-        self.origin = Origin.of(dataset, split, options.preprocessing)
+        self.origin = DataFingerprint.of(dataset, split, options.preprocessing)
         self.partners: Partners | None = None
         self.held_out_is_unseen = True
         self.head: Head | None = None
@@ -175,7 +215,7 @@ class FitState:
     def resume(self, checkpoint: dict[str, Any]) -> None:
         """Call after the weights are loaded. The stages will run again."""
         saved = checkpoint[CHECKPOINT_KEY]
-        if difference := self.origin.difference(Origin(**saved.get("origin", {}))):
+        if difference := self.origin.difference(DataFingerprint(**saved.get("origin", {}))):
             raise ValueError(
                 f"the checkpoint was trained with {difference}. Resume with the run's own data and "
                 "settings, or begin a new run from its atoms"

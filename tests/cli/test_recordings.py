@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from cdl_lightning.cli.main import main
-from cdl_lightning.report.series import without_shifts
+from cdl_lightning.jobs.recordings.report import without_shifts
 
 
 def log():

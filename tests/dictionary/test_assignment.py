@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cdl_lightning.data.labels import encode_labels
-from cdl_lightning.dictionary.assignment import assign_atoms, share_atoms
+from cdl_lightning.dictionary.groups import assign_atoms, share_atoms
 
 
 @pytest.mark.parametrize("seed", range(5))

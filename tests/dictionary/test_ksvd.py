@@ -5,8 +5,7 @@ import torch
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.ksvd import ksvd_step, refill
-from cdl_lightning.dictionary.refinement import Refinement, refine
+from cdl_lightning.dictionary.ksvd import Refinement, ksvd_step, refill, refine
 
 
 def textbook(x, atoms, z, seen, exact):

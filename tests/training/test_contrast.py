@@ -8,10 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.dictionary.assignment import atoms_by_group
-from cdl_lightning.dictionary.class_codes import class_energies, stacked
-from cdl_lightning.dictionary.contrast import residual_contrast
-from cdl_lightning.dictionary.prototypes import Likeness
+from cdl_lightning.dictionary.contrast import class_energies, residual_contrast, stacked
+from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.jobs.tables.kernel import MaternKernel
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -43,13 +42,13 @@ def test_votes_and_left_out_estimates_are_those_of_kernel_ridge_regression():
         torch.randn(30, 2).double(),
         torch.rand(4) + 0.3,
     )
-    likeness = Likeness(weights.double(), torch.tensor(0.3).double())
+    kernel = MaternKernel(weights.double(), torch.tensor(0.3).double())
     gram = Matern(3**0.5 / weights.double().numpy(), nu=1.5)(x.numpy())
     peer = KernelRidge(alpha=0.3, kernel="precomputed")
-    fitted = likeness(x, x) @ likeness.votes(x, labels, x)
+    fitted = kernel(x, x) @ kernel.votes(x, labels, x)
     np.testing.assert_allclose(fitted, peer.fit(gram, labels).predict(gram), atol=1e-5)
     without_first = peer.fit(gram[1:, 1:], labels[1:]).predict(gram[:1, 1:])
-    np.testing.assert_allclose(likeness.left_out(x, labels)[:1], without_first, atol=1e-6)
+    np.testing.assert_allclose(kernel.leave_one_out(x, labels)[:1], without_first, atol=1e-6)
 
 
 def fit(trainer, x, y, *last, **options):

@@ -6,10 +6,9 @@ import cdl_lightning as cdl
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.tasks.recipe import Recipe
-from cdl_lightning.training import partners
-from cdl_lightning.training.loader import ShuffledBatches
-from cdl_lightning.training.pairs import Pairs
+from cdl_lightning.jobs.recipe import Recipe
+from cdl_lightning.training import batches as partners
+from cdl_lightning.training.batches import Pairs, ShuffledBatches
 
 
 def test_the_split_is_stratified_and_statistics_come_from_training_rows(digits):
@@ -53,8 +52,8 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
     np.save("y.npy", y)
     for number, part in enumerate(np.array_split(x, 11)):
         np.save(f"shards/part{number}.npy", part)
-    monkeypatch.setattr("cdl_lightning.dictionary.refinement._FULL_PASS_ELEMENTS", 100)
-    monkeypatch.setattr("cdl_lightning.dictionary.refinement.mini_batch_size", lambda _: 30)
+    monkeypatch.setattr("cdl_lightning.dictionary.ksvd._FULL_PASS_ELEMENTS", 100)
+    monkeypatch.setattr("cdl_lightning.dictionary.ksvd.mini_batch_size", lambda _: 30)
     recipe, steps = (
         Recipe(n_atoms=50, sparsity=3, steps=10, contrast_steps=20),
         cdl.Preprocessing(unit=True),

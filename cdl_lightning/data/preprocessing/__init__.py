@@ -1,8 +1,7 @@
 """From raw rows to the rows that the dictionary codes."""
 
 from cdl_lightning.data.preprocessing import steps, table_steps
-from cdl_lightning.data.preprocessing.preprocessor import Preprocessor
-from cdl_lightning.data.preprocessing.settings import Preprocessing
+from cdl_lightning.data.preprocessing.preprocessor import Preprocessing, Preprocessor
 
 # The steps that a model file can name.
 STEPS: tuple[type[steps.Step], ...] = (

@@ -1,16 +1,19 @@
-"""A list of fitted steps."""
+"""Which steps to take, and those steps once they are fitted."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from cdl_lightning.base import checks
+from cdl_lightning.data.preprocessing import steps, table_steps
 from cdl_lightning.data.preprocessing.steps import Step, Whiten
 from cdl_lightning.data.preprocessing.table_steps import Categories
+from cdl_lightning.data.schema import Schema
 
 S = TypeVar("S", bound=Step)
 
@@ -67,3 +70,92 @@ class Preprocessor:
 
 def masked(x: Tensor) -> tuple[Tensor, Tensor | None]:
     return (x.nan_to_num(), ~x.isnan()) if x.sum().isnan() else (x, None)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The steps to take, in the order listed. By default only categories are spread out.
+
+    Args:
+        edges: Replace images by the directions of their edges.
+        deviations: For a detector: each cell's deviation in its column, softly clipped at this.
+        warp: Map each column to a blend of its z-score and its rank, which suits a table.
+        centre: Subtract each column's mean.
+        scale: Divide each column by its own spread, or all by their common one.
+        compress: Take asinh, which tames heavy tails.
+        impute: Fill in missing entries from the known ones, instead of masking them.
+        whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
+        constant: Append this times the root of the width, so that residuals see sign and length.
+        unit: Scale each row to length 1.
+    """
+
+    edges: bool = False
+    centre: bool = False
+    scale: Literal["none", "common", "columns"] = "none"
+    compress: bool = False
+    whiten: float | None = None
+    constant: float = 0.0
+    unit: bool = False
+    warp: bool = False
+    impute: bool = False
+    deviations: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.one_of("scale", self.scale, "none", "common", "columns")
+        checks.within("constant", self.constant)
+        for name in ("whiten", "deviations"):
+            if getattr(self, name) is not None:
+                checks.positive(name, getattr(self, name))
+
+    def _steps(self, schema: Schema) -> Iterator[tuple[str, type[steps.Step], dict[str, Any]]]:
+        """The name, type and settings of each step."""
+        skip = {"skip": schema.categories}
+        if self.edges:
+            yield "edge directions", steps.Edges, {"image_shape": schema.image_shape}
+        if self.deviations:
+            own = {"softness": self.deviations, "calendar": schema.calendar}
+            yield "deviations", table_steps.Deviations, skip | own
+        if self.warp:
+            yield "columns warped", table_steps.Warp, skip
+        if self.centre or self.scale != "none":
+            scaled = {"none": [], "common": ["scaled"], "columns": ["columns scaled"]}[self.scale]
+            name = ", ".join(["centred"] * self.centre + scaled)
+            yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale} | skip
+        if schema.categories:
+            by_rarity = {"levels": schema.categories, "by_rarity": bool(self.deviations)}
+            yield "categories spread out", table_steps.Categories, by_rarity
+        if self.compress:
+            yield "tails compressed", steps.Compress, {}
+        if self.impute:
+            yield "gaps filled", steps.Impute, {}
+        if self.whiten is not None:
+            settings: dict[str, Any] = {
+                "ridge": self.whiten,
+                "of_unit_rows": self.unit and not self.constant,
+            }
+            yield f"whitened ({self.whiten})", steps.Whiten, settings
+        if self.constant:
+            yield "constant appended", steps.AppendConstant, {"size": self.constant}
+        if self.unit:
+            yield "unit rows", steps.UnitLength, {}
+
+    def fit(
+        self, raw: Tensor, targets: Tensor | None = None, schema: Schema | None = None
+    ) -> Preprocessor:
+        fitted, x = Preprocessor((), raw.shape[1]), raw
+        for _, kind, settings in self._steps(schema or Schema(raw.shape[1:])):
+            x = fitted.steps[-1](x) if fitted.steps else x
+            fitted = fitted.then(kind.fit(x, targets, **settings))
+        return fitted
+
+    def n_outputs(self, schema: Schema) -> int:
+        """The width of the preprocessed rows."""
+        width = schema.n_features
+        if self.edges:
+            width = steps.Edges(schema.image_shape or (0, 0)).n_outputs(width)
+        for n_levels in schema.categories.values():
+            width += table_steps.block_width(n_levels, bool(self.deviations)) - 1
+        return width + bool(self.constant)
+
+    def __str__(self) -> str:
+        return ", ".join(name for name, _, _ in self._steps(Schema(()))) or "none"

@@ -1,8 +1,9 @@
 """Heads turn residuals into answers. Each is a frozen dataclass of plain values and tensors."""
 
-from cdl_lightning.model.heads.classifier import Classifier, PrototypeClassifier
-from cdl_lightning.model.heads.detector import Detector
-from cdl_lightning.model.heads.series import SeriesHead
+from cdl_lightning.jobs.detection.head import Detector
+from cdl_lightning.jobs.recordings.head import SeriesHead
+from cdl_lightning.jobs.tables.head import PrototypeClassifier
+from cdl_lightning.model.classifier import Classifier
 
 Head = Classifier | Detector | SeriesHead
 # The heads that a model file can name.

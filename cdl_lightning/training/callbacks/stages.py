@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cdl_lightning.training import pipeline
-from cdl_lightning.training.callbacks.keeper import missing_callbacks
+from cdl_lightning.training.callbacks.runner import missing_callbacks
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages import assignment, contrast, refinement
 from cdl_lightning.training.state import FitState

@@ -11,9 +11,9 @@ import torch
 
 from cdl_lightning.base import checks
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.assignment import assign_atoms, count_usage, share_atoms
+from cdl_lightning.dictionary.groups import assign_atoms, count_usage, share_atoms
 from cdl_lightning.model.heads import Classifier
-from cdl_lightning.training.classifier_score import evaluate_classifier
+from cdl_lightning.training.evaluation import evaluate_classifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState

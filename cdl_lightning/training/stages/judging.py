@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cdl_lightning.model.atoms import Dictionary
-from cdl_lightning.model.calibration import brier_scores
+from cdl_lightning.model.classifier import brier_scores
 from cdl_lightning.model.heads import Classifier
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState

@@ -8,14 +8,14 @@ from typing import Literal
 import torch
 
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.assignment import atoms_by_group
-from cdl_lightning.dictionary.blending import blend_copies
+from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.dictionary.ksvd import Refinement, refine
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
-from cdl_lightning.dictionary.refinement import Refinement, refine
+from cdl_lightning.dictionary.starts import blend_copies
+from cdl_lightning.jobs.detection.ensemble import EnsembleAssignment
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.assignment import AtomAssignment
-from cdl_lightning.training.stages.ensemble import EnsembleAssignment
 from cdl_lightning.training.state import FitState
 
 

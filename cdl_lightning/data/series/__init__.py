@@ -1,1 +1,0 @@
-"""Recordings: their samples on an even grid of time, and their windows as rows."""

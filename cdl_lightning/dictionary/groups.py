@@ -1,0 +1,118 @@
+"""Giving each class the atoms that it uses most."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.data.rows import Rows
+
+
+def count_usage(chunks: Iterable[Rows], atoms: Tensor, coder: Coder, n_classes: int) -> Tensor:
+    """How many labelled rows of each class use each atom: (classes, atoms)."""
+    usage = torch.zeros(n_classes * len(atoms), dtype=torch.long)
+    for rows in chunks:
+        x, mask = rows.load(atoms)
+        codes = code_with(coder, x, atoms, mask)
+        cells = torch.from_numpy(rows.targets)[:, None] * len(atoms) + codes.indices.cpu()
+        usage += cells[codes.values.cpu() != 0].bincount(minlength=len(usage))
+    return usage.view(n_classes, -1)
+
+
+def share_atoms(n_atoms: int, class_sizes: ndarray) -> ndarray:
+    """Equal quotas, the remainder going to the largest classes.
+
+    No class gets more atoms than it has rows while another could still use them.
+
+    >>> share_atoms(10, np.array([50, 70, 60])).tolist()
+    [3, 4, 3]
+    """
+    if n_atoms < len(class_sizes):
+        raise ValueError(f"n_atoms={n_atoms} is less than the {len(class_sizes)} classes")
+    room = np.maximum(class_sizes, 1) if class_sizes.sum() >= n_atoms else np.inf + class_sizes
+    quotas, left = np.zeros(len(class_sizes), int), n_atoms
+    for done, group in enumerate(np.argsort(class_sizes, kind="stable")):
+        quotas[group] = min(room[group], left // (len(quotas) - done))
+        left -= quotas[group]
+    return quotas
+
+
+def assign_atoms(
+    usage: ndarray,
+    quotas: Sequence[int] | ndarray,
+    method: Literal["hungarian", "greedy"] = "hungarian",
+) -> ndarray:
+    """Each atom's class, given each class's ``usage`` of each atom.
+
+    "hungarian" maximises the total usage; "greedy" lets the classes choose one after another.
+    """
+    if method == "hungarian":
+        from scipy.optimize import linear_sum_assignment
+
+        seats = np.repeat(np.arange(len(usage)), quotas)
+        return seats[linear_sum_assignment(usage[seats].T, maximize=True)[1]]
+    groups = np.full(usage.shape[1], -1)
+    for group, quota in enumerate(quotas):
+        free = np.flatnonzero(groups < 0)
+        groups[free[np.argsort(-usage[group, free], kind="stable")[:quota]]] = group
+    return groups
+
+
+def atoms_by_group(groups: Tensor) -> tuple[Tensor, ...]:
+    """For each group, the numbers of its atoms."""
+    return torch.argsort(groups, stable=True).split(groups.bincount().tolist())
+
+
+RIDGE = 0.1
+
+
+def residual(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
+    left = x - code_with(coder, x, atoms, mask).decode(atoms)
+    return left if mask is None else left * mask
+
+
+def group_residuals(
+    x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
+) -> Iterator[Tensor]:
+    """What is left of the rows when each group codes them on its own."""
+    return (residual(x, mask, atoms[own], coder) for own in atoms_by_group(groups))
+
+
+def separate_errors(
+    x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
+) -> Tensor:
+    """Squared residuals, (rows, groups), with a sparse code for each group."""
+    return torch.stack(
+        [r.square().sum(1) for r in group_residuals(x, mask, atoms, groups, coder)], 1
+    )
+
+
+def ridge_projector(atoms: Tensor) -> Tensor:
+    """The matrix P for which ``x @ P`` minimises ``||x - z D||^2 + RIDGE ||z||^2``."""
+    tall = len(atoms) > atoms.shape[1]
+    gram = atoms.T @ atoms if tall else atoms @ atoms.T
+    gram.diagonal().add_(RIDGE)
+    return torch.linalg.solve(gram, atoms.T) if tall else torch.linalg.solve(gram, atoms).T
+
+
+def joint_errors(x: Tensor, atoms: Tensor, groups: Tensor, projector: Tensor) -> Tensor:
+    """Squared residuals of each group's part of one ridge code, in which all atoms compete."""
+    z = x @ projector
+    parts = (z[:, own] @ atoms[own] for own in atoms_by_group(groups))
+    return torch.stack([(x - part).square().sum(1) for part in parts], 1)
+
+
+def error_logits(errors: Tensor) -> Tensor:
+    """Logits before calibration: minus the log of each class's error over the row's mean."""
+    mean = errors.mean(1, keepdim=True)
+    return -torch.log(errors / mean.clamp_min(torch.finfo(errors.dtype).tiny) + 1e-3)
+
+
+def blend(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
+    return (1 - joint_share) * error_logits(separate) + joint_share * error_logits(joint)

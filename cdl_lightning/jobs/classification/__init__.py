@@ -1,0 +1,1 @@
+"""Classifying rows: model selection, sparse representation classifiers and pseudo-labels."""

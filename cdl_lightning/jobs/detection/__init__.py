@@ -1,0 +1,1 @@
+"""Detecting anomalous rows."""

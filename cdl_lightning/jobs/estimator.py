@@ -1,0 +1,76 @@
+"""What the estimators share."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from cdl_lightning.base.seeds import seed_from
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.jobs.recipe import Recipe
+from cdl_lightning.model import storage
+from cdl_lightning.reading import Block, Layout, from_memory
+from cdl_lightning.training.options import DataOptions
+
+_ARRAYS: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": "allow-nan",
+}
+
+
+def float_type(block: Block) -> np.dtype:
+    return np.result_type(block.rows[np.arange(min(1, len(block.rows)))].dtype, np.float32)
+
+
+class ModelEstimator(BaseEstimator):
+    """After ``fit``: ``model_`` is the model, and ``summary_`` what was chosen and measured."""
+
+    random_state: Any
+
+    def _fit_model(self, dataset: Dataset, options: DataOptions, **settings: Any) -> None:
+        self.model_ = Recipe(**settings).fit_quietly(dataset, options)
+        self.summary_ = self.model_.summary
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model file, for ``cdl.load`` and ``cdl predict``."""
+        check_is_fitted(self, "model_")
+        storage.save(self.model_, path)
+
+
+class DictionaryEstimator(ModelEstimator):
+    """One whose samples are rows. After ``fit``, ``components_`` are its atoms."""
+
+    n_atoms: int | None
+    sparsity: int | None
+    kinds: dict[str, str] | None
+
+    def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
+        """``data`` has ``unlabelled`` and the fields of ``DataOptions``."""
+        dataset = Dataset.checked(replace(block, labels=y), "x", data.pop("unlabelled", "auto"))
+        options = DataOptions(seed=seed_from(self.random_state), **data)
+        self._fit_model(dataset, options, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
+        self.components_ = self.model_.atoms.numpy().astype(float_type(block))
+
+    def _training_rows(self, x: Any) -> Block:
+        return from_memory(self._checked(x, ensure_min_samples=2), Layout(kinds=self.kinds))
+
+    def _new_rows(self, x: Any) -> Block:
+        check_is_fitted(self, "model_")
+        return from_memory(self._checked(x, reset=False), Layout(schema=self.model_.schema))
+
+    def _checked(self, x: Any, reset: bool = True, **rules: Any) -> Any:
+        """A frame stays as it is, since its columns may hold text and dates."""
+        if hasattr(x, "columns"):
+            return validate_data(self, x, reset=reset, skip_check_array=True)
+        return validate_data(self, x, reset=reset, **_ARRAYS, **rules)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,1 @@
+"""Dictionaries without labels: sparse features, and reconstruction."""

@@ -1,0 +1,1 @@
+"""Detecting anomalous intervals in a time series."""

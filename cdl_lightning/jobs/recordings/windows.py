@@ -1,0 +1,183 @@
+"""A recording as a Dataset, whose rows are windows that are cut when they are asked for."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Aspect, Schema, Windowing, WindowView
+from cdl_lightning.jobs.recordings.aspects import MOST_VALUES, WindowBatch
+from cdl_lightning.jobs.recordings.period import find_period
+from cdl_lightning.jobs.recordings.recording import Recording
+
+# Stretches of the recording are dealt out among this many folds.
+N_FOLDS = 3
+MOST_CHANNELS, LONGEST_WINDOW = 500, 100_000
+# Spans: one that every channel has, the shortest, and the window where there is no period.
+FINE, _SHORTEST, _USUAL = 12, 8, 100
+_FEWEST_WINDOWS = 8
+# The smallest of this many changes from one sample to the next is the sensor's resolution.
+_QUANTUM_MOVES = 20
+# For each aspect: its spans beside the fine one, in windows; and how many windows are learned from.
+_ASPECTS: dict[Aspect, tuple[tuple[float, ...], int]] = {
+    "shape": ((0.5, 1, 2), 4000),
+    "roughness": ((0.5, 1), 1500),
+    "amplitude": ((0.5, 1.5), 2500),
+    "level": ((0.5, 1), 1500),
+}
+_CUT_ELEMENTS = 2**21
+
+
+class Windows:
+    """A source of rows: those of the first view, then those of the next, and so on."""
+
+    def __init__(self, recording: Recording, window: int | None, seed: int) -> None:
+        self.recording, self.grid = recording, recording.whole()
+        self.window_of = windows = _window_of_each(recording, self.grid, window)
+        self.window = int(np.median(windows))
+        # Many short stretches give each fold some of every phase of a long recording.
+        n_stretches = N_FOLDS * int(np.clip(len(self.grid) // (100 * max(windows)), 1, 4))
+        self.stretch = -(-len(self.grid) // n_stretches)
+        self.views, self.starts = list[WindowView](), list[ndarray]()
+        self.least_spreads = list[float]()
+        """For each view, the residual that rounding alone may leave."""
+        for channel, own in enumerate(windows):
+            self._add_channel(channel, own, numpy_stream(seed, "windows"))
+        self.firsts = np.cumsum([0, *map(len, self.starts)])
+        self.shape = (int(self.firsts[-1]), MOST_VALUES + 1)
+
+    @staticmethod
+    def of(rows: Rows) -> Windows:
+        assert isinstance(rows.source, Windows)
+        return rows.source
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        out = np.zeros((len(index), self.shape[1]), np.float32)
+        numbers = np.searchsorted(self.firsts, index, side="right") - 1
+        for number in np.unique(numbers):
+            view, own = self.views[number], numbers == number
+            starts = self.starts[number][index[own] - self.firsts[number]]
+            rows = self.rows_of(view, starts)
+            out[own, : rows.shape[1]] = rows
+        return out
+
+    def rows_of(self, view: WindowView, starts: ndarray) -> ndarray:
+        return np.concatenate([batch.rows(view) for batch in self._batches(view, starts)])
+
+    def fold_of(self, starts: ndarray, span: int) -> ndarray:
+        """That of each window's middle."""
+        return (starts + span // 2) // self.stretch % N_FOLDS
+
+    def apart_from(self, fold: int, starts: ndarray, span: int) -> ndarray:
+        """Which windows share no sample with any window of the fold."""
+        ends = (starts - span).clip(0), starts, (starts + span).clip(0, len(self.grid) - span)
+        return np.all([self.fold_of(end, span) != fold for end in ends], 0)
+
+    def _batches(self, view: WindowView, starts: ndarray) -> Iterator[WindowBatch]:
+        for part in np.array_split(starts, -(-len(starts) * view.span // _CUT_ELEMENTS)):
+            yield WindowBatch.at(self.grid[:, view.channel], part, view.span)
+
+    def _add_channel(self, channel: int, window: int, rng: np.random.Generator) -> None:
+        samples = self.grid[:: -(-len(self.grid) // 100_003), channel].astype(float)
+        if not len(samples := samples[~np.isnan(samples)]):
+            return
+        middle, moves = np.median(samples), np.abs(np.diff(samples))
+        # What is finer than this is taken for rounding: that of floats, or the sensor's own.
+        grain = 0.002 * _typical(np.abs(samples - middle)) + 1e-6 * abs(middle) + 1e-30
+        quantum = moves[moves > 0].min() if (moves > 0).sum() >= _QUANTUM_MOVES else 0
+        for aspect, (lengths, most) in _ASPECTS.items():
+            if aspect == "level" and _has_trend(samples):
+                continue
+            for span in sorted({FINE, *(max(_SHORTEST, int(window * k)) for k in lengths)}):
+                room = len(self.grid) - span + 1
+                starts = np.sort(rng.choice(room, min(most, room), replace=False))
+                self._add_view(WindowView(channel, aspect, span, grain), starts, grain, quantum)
+
+    def _add_view(self, view: WindowView, starts: ndarray, grain: float, quantum: float) -> None:
+        """Unless missing samples leave some fold with too few windows to learn from."""
+
+        def measured() -> ndarray:
+            return np.concatenate([batch.measure(view) for batch in self._batches(view, starts)])
+
+        values = measured()
+        usable = ~np.isnan(values).all(1)
+        values, starts = values[usable], starts[usable]
+        if any(
+            self.apart_from(k, starts, view.span).sum() < _FEWEST_WINDOWS for k in range(N_FOLDS)
+        ):
+            return
+        rounding = 0.2 * quantum * values.shape[1] ** 0.5
+        if view.aspect in ("roughness", "amplitude"):
+            floor = max(0.07 * _typical(np.exp(np.nanmean(values, 1))), quantum / 2)
+            view = replace(view, floor=float(floor))
+            values, grain = measured(), 0.01
+            rounding /= float(np.exp(np.nanmedian(values)))
+        centre = 0.0 if view.aspect == "shape" else float(np.nanmedian(values))
+        scale = max(_typical(np.sqrt(np.nansum((values - centre) ** 2, 1))), grain, rounding)
+        self.views.append(replace(view, centre=centre, scale=float(scale)))
+        self.starts.append(starts)
+        self.least_spreads.append(1e-3 + rounding / scale)
+
+
+def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
+    source, channels = Windows(recording, window, seed), recording.channels
+    if not source.views:
+        raise ValueError(
+            f"{recording.name} has too few unbroken stretches to learn from: most of its samples "
+            "are missing, or its gaps in time come too often"
+        )
+    checksum = zlib.crc32(repr(source.views).encode())
+    for start in range(0, len(source.grid), 2**16):
+        checksum = zlib.crc32(source.grid[start : start + 2**16].tobytes(), checksum)
+    used = {view.channel for view in source.views}
+    notes = tuple(
+        f"The channel {channels.name_of(c)!r} is not watched: too much of it is missing."
+        for c in range(channels.n_features)
+        if c not in used
+    )
+    windowing = Windowing(channels, recording.step, source.window, tuple(source.views))
+    schema = Schema(source.shape[1:], windowing=windowing)
+    return Dataset(Rows(source), None, schema, checksum, None, recording.name, notes)
+
+
+def _window_of_each(recording: Recording, grid: ndarray, window: int | None) -> list[int]:
+    """A channel's period; if it has none, that of the others."""
+    n_rows, n_channels = recording.n_steps, grid.shape[1]
+    if window is not None and checks.whole("window", window, _SHORTEST) > LONGEST_WINDOW:
+        raise ValueError(f"window must be at most {LONGEST_WINDOW:,}; average the samples first")
+    least = _FEWEST_WINDOWS * max(window or 0, 2 * _SHORTEST)
+    if n_rows < least or n_channels > MOST_CHANNELS:
+        problem = f"too short: it needs {_FEWEST_WINDOWS} windows, which is {least:,} steps"
+        raise ValueError(
+            f"{recording.name} has {n_rows:,} steps of {n_channels:,} channel(s), and is "
+            + (problem if n_rows < least else f"over the limit of {MOST_CHANNELS} channels")
+            + "; time must run down the rows" * (n_channels > n_rows)
+        )
+    if window is not None:
+        return [int(window)] * n_channels
+    periods = [find_period(signal) for signal in grid.T]
+    usual = np.median([period for period in periods if period] or [_USUAL])
+    return [int(np.clip(period or usual, _SHORTEST, n_rows // 16)) for period in periods]
+
+
+def _has_trend(samples: ndarray) -> bool:
+    """Whether the level rises or falls throughout, so that none is usual."""
+    moves = np.diff([part.mean() for part in np.array_split(samples, min(10, len(samples)))])
+    return bool((moves > 0).all() or (moves < 0).all())
+
+
+def _typical(sizes: ndarray) -> float:
+    """The root of the mean square, which a few wild values do not raise."""
+    most = 3 * np.quantile(sizes, 0.9) or np.inf
+    return float(np.sqrt(np.mean(np.minimum(sizes, most) ** 2)))

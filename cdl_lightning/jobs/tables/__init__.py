@@ -1,0 +1,1 @@
+"""Classifying a table's rows by kernel ridge regression on prototypes."""

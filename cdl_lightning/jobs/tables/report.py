@@ -1,0 +1,56 @@
+"""The parts of the report that are tables, in the columns' own units and words."""
+
+from __future__ import annotations
+
+import torch
+
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import in_words, rounded
+from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.jobs.tables.kernel import prototypes_of
+from cdl_lightning.model.heads import PrototypeClassifier
+from cdl_lightning.model.model import Model
+from cdl_lightning.report.shell import html_table
+
+_MOST_ATOMS, _MOST_COLUMNS = 36, 8
+
+
+def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
+    """For each class, the atoms that stand for most of its ``rows``, in the weightiest columns."""
+    x = torch.cat([x for _, (x, _) in model.blocks(rows.raw())])
+    prototypes, raw = prototypes_of(model.atoms, x[0, -1]), rows.raw().double()
+    values = model.preprocessor.invert(
+        torch.cat([prototypes, x[:1, -1:].expand(len(prototypes), 1)], 1)
+    )
+    assert head.importance is not None
+    shown = head.importance.argsort(descending=True)[:_MOST_COLUMNS].tolist()
+    spread = (raw - raw.nanmean(0)).abs().nanmean(0)
+
+    def cell(atom: int, place: int) -> str:
+        value = float(values[atom, place])
+        if place not in model.schema.categories:
+            value = rounded(value, float(spread[place]))
+        words = in_words(model.schema, place, value)
+        return words if isinstance(words, str) else f"{words:.10g}"
+
+    lines = []
+    for group, own in enumerate(atoms_by_group(head.groups)[:_MOST_ATOMS]):
+        similarities = head.kernel(x[torch.from_numpy(rows.targets == group), :-1], prototypes[own])
+        chosen = _covering(similarities, min(3, max(1, _MOST_ATOMS // len(head.classes))))
+        shares = similarities[:, chosen].argmax(1).bincount(minlength=len(chosen)) / max(
+            len(similarities), 1
+        )
+        for atom, share in zip(own[chosen].tolist(), shares.tolist(), strict=True):
+            lines.append([head.classes[group], f"{share:.0%}", *(cell(atom, p) for p in shown)])
+    names = model.schema.columns or [column.name for column in model.schema.sources]
+    header = (f"{names[place]} ({head.importance[place]:.0%})" for place in shown)
+    return html_table(["class", "of its rows", *header], lines)
+
+
+def _covering(similarities: torch.Tensor, count: int) -> list[int]:
+    """Greedily, the atoms (columns) that bring each row closest to one of them."""
+    chosen, reached = list[int](), torch.zeros_like(similarities[:, :1])
+    for _ in range(count):
+        chosen.append(int(similarities.maximum(reached).sum(0).argmax()))
+        reached = reached.maximum(similarities[:, chosen[-1:]])
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,129 @@
+"""Labels, from how well each class's atoms explain a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import log_softmax, softmax
+from torch import Tensor
+
+from cdl_lightning.data.rows import Masked
+from cdl_lightning.dictionary import groups as residuals
+from cdl_lightning.model.atoms import Dictionary
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """By the residual that each class's atoms leave."""
+
+    groups: Tensor
+    """Each atom's class."""
+    classes: tuple[Any, ...]
+    joint_share: float = 0.0
+    """The weight of one ridge code over all atoms, against a sparse code for each class."""
+    temperature: float = 0.2
+    offsets: Tensor | None = None
+    """Added to the logits after the temperature."""
+    log_prior: Tensor | None = None
+    trust: Tensor | None = None
+    """Two rows: shares of a row that are known, and the answer's weight against the prior there."""
+    importance: Tensor | None = None
+    """Each input column's part in that share, if they are not all alike."""
+
+    def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
+        """Before calibration."""
+        atoms = dictionary.atoms
+        separate = residuals.separate_errors(x, mask, atoms, self.groups, dictionary.coder)
+        if not self.joint_share:
+            return residuals.error_logits(separate)
+        whole = dictionary.complete(x, mask)
+        joint = residuals.joint_errors(whole, atoms, self.groups, dictionary.projector)
+        return residuals.blend(separate, joint, self.joint_share)
+
+    def known_share(self, raw: Tensor) -> Tensor:
+        known = (~raw.isnan()).double()
+        return known.mean(1) if self.importance is None else known @ self.importance
+
+    def log_probabilities(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
+        logits = self.class_logits(dictionary, *rows) / self.temperature
+        logs = (logits if self.offsets is None else logits + self.offsets).log_softmax(1)
+        if self.trust is None or self.log_prior is None:
+            return logs
+        trust = torch.from_numpy(np.interp(self.known_share(raw), *self.trust.numpy()))
+        return self.log_prior.lerp(logs, trust[:, None]).log_softmax(1)
+
+
+# A gain in log likelihood that one more parameter reaches by chance about one time in six.
+_CHANCE = 1.0
+
+
+def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
+    """The temperature and class offsets of least log loss, on classes as common as in training.
+
+    The offsets are a multiple of the log prior: a class with more rows may already have more
+    atoms, so how much of the prior is still missing depends on the data. As in Platt's scaling
+    the targets are softened by one row's worth, so that a few rows, all classified correctly, do
+    not claim certainty; that doubt goes to the likeliest wrong class.
+    """
+    rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2)
+    logits = (logits - logits.max(1, keepdims=True)).astype(float)
+    wrong, aims = logits.copy(), np.zeros_like(logits)
+    wrong[rows, targets] = -np.inf
+    aims[rows, wrong.argmax(1)], aims[rows, targets] = doubt, 1 - doubt
+    shares, counts = (
+        class_sizes / class_sizes.sum(),
+        np.bincount(targets, minlength=logits.shape[1]),
+    )
+    weights, prior = (shares[targets] / counts[targets])[:, None], np.log(shares / shares.max())
+    # For a class with no held-out row, this makes the mean of its probability its share.
+    absent = float((shares * prior)[counts == 0].sum())
+
+    def loss(parameters: ndarray) -> tuple[float, ndarray]:
+        scaled, multiple = logits * np.exp(-parameters[0]), parameters[1]
+        logs = log_softmax(scaled + multiple * prior, axis=1)
+        excess, pull = weights * (np.exp(logs) - aims), 0.1 * doubt * multiple
+        value = -(weights * aims * logs).sum() + (pull - absent) * multiple
+        slopes = -(excess * scaled).sum(), (excess * prior).sum() + 2 * pull - absent
+        return value, np.array(slopes)
+
+    start = np.log(np.clip(logits.std(), 1e-3, 10)), 0.5
+
+    def fit(*multiples: float) -> Any:
+        return minimize(loss, start, jac=True, bounds=((-9, 5), multiples), tol=1e-6)
+
+    best = fit(-1 if counts.min() > 2 else 0, 2)
+    if prior.any():  # Offsets move decisions, so they shrink as far as chance could explain them.
+        gain = len(targets) * (fit(0, 0).fun - best.fun)
+        multiple = best.x[1] * max(0, 1 - _CHANCE / max(gain, 1e-9))
+        best = fit(multiple, multiple)
+    return float(np.exp(best.x[0])), best.x[1] * prior
+
+
+def brier_scores(logits: ndarray, targets: ndarray) -> ndarray:
+    """Each row's squared error of calibrated probabilities: like being wrong, but less noisy."""
+    sizes = np.bincount(targets, minlength=logits.shape[1]).clip(1)
+    temperature, offsets = calibrate(logits, targets, sizes)
+    probabilities = softmax(logits / temperature + offsets, axis=1)
+    probabilities[np.arange(len(targets)), targets] -= 1
+    return np.square(probabilities).sum(1)
+
+
+def is_clearly_lower(losses: ndarray, others: ndarray) -> bool:
+    """By more than two standard errors, over the same rows."""
+    gains = others - losses
+    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)) + 1e-3)
+
+
+def trust_in(logs: ndarray, log_prior: ndarray, targets: ndarray) -> float:
+    """The weight of log probabilities against the prior that gives the least log loss."""
+
+    def loss(trust: float) -> float:
+        mixed = log_softmax(trust * logs + (1 - trust) * log_prior, axis=1)
+        return -mixed[np.arange(len(targets)), targets].mean()
+
+    return float(minimize_scalar(loss, bounds=(0, 1), options={"xatol": 0.01}).x)
