@@ -1,4 +1,4 @@
-"""Users' arrays as tensors, and rows of unit length."""
+"""Users' arrays as tensors, and the operations on rows that every part needs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from torch import Tensor
 
 # Squares of larger values would overflow float32, in which training runs.
 LARGEST_VALUE = 1e16
+_CHUNK_NUMBERS = 2**21
 
 
 def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Share memory where torch can; copy reversed, read-only and byte-swapped arrays."""
     if not isinstance(data, Tensor):
-        array = np.asarray(data)
+        array = data.toarray() if is_sparse(data) else np.asarray(data)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"expected real numbers, got an array of {array.dtype}")
         data = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
@@ -61,6 +62,45 @@ class _UnitRows(torch.autograd.Function):
         product = grad * unit
         along = product.sum(-1, keepdim=True)
         return torch.addcmul(grad, unit, along, value=-1, out=product).mul_(scale)
+
+
+def chunk_rows(row_size: int, least: int = 1) -> int:
+    """How many rows to work on at once, if each takes ``row_size`` numbers."""
+    return max(least, _CHUNK_NUMBERS // max(row_size, 1))
+
+
+def class_means(x: Tensor, targets: Tensor) -> Tensor:
+    """The mean row of each class number; zero for a class with no rows."""
+    sizes = targets.bincount()
+    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, targets, x)
+    return sums / sizes.clamp_min(1)[:, None]
+
+
+def nearest(
+    queries: Tensor, points: Tensor, k: int, *, signed: bool = True, skip_self: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Each query's ``k`` largest inner products with the ``points``, and those points' numbers.
+
+    With ``signed=False`` absolute values count. With ``skip_self``, query i is point i.
+    """
+    # topk of a whole row is slow, so the k best groups of columns are found first.
+    n_groups = max(-(-len(points) // 32), min(len(points), 4 * k))
+    columns = torch.nn.functional.pad(points, (0, 0, 0, -len(points) % n_groups))
+    offsets = torch.arange(0, len(columns), n_groups, device=points.device)
+    step, found = chunk_rows(len(columns)), []
+    # One buffer: fresh ones, between the small results, would fragment the heap.
+    buffer = queries.new_empty(min(len(queries), step), len(columns))
+    for number, block in enumerate(queries.split(step)):
+        products = torch.mm(block, columns.T, out=buffer[: len(block)])
+        products = products if signed else products.abs_()
+        products[:, len(points) :] = -torch.inf
+        if skip_self:
+            products.diagonal(number * step).fill_(-torch.inf)
+        groups = products.view(len(block), len(offsets), n_groups).amax(1).topk(k).indices
+        candidates = (groups[:, :, None] + offsets).flatten(1)
+        values, which = products.gather(1, candidates).topk(k)
+        found.append((values, candidates.gather(1, which)))
+    return torch.cat([values for values, _ in found]), torch.cat([index for _, index in found])
 
 
 def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:

@@ -17,13 +17,12 @@ from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.cli import series
 from cdl_lightning.cli.options import layout_of
 from cdl_lightning.cli.sheets import as_text, printed, write_answers
 from cdl_lightning.cli.sparse_file import write_sparse
 from cdl_lightning.coders import OMP
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model import storage
-from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block
 
@@ -66,8 +65,10 @@ def _predict(options: Namespace) -> None:
     is_detector = isinstance(model.head, Detector)
     if options.top is not None and (model.classes is not None or options.top < 1):
         raise ValueError("--top takes a number of at least 1, and ranks a detector's rows only")
-    if model.schema.windowing:
-        return _predict_series(model, options)
+    if model.head.input_kind == "recording":
+        from cdl_lightning.cli import series
+
+        return series.predict(model, options)
     answer = _verdicts if is_detector else _labels
     width = model.schema.n_features if model.classes is None else len(model.classes)
     lines = _lines(model, options, lambda block: answer(model, block, options.details), width)
@@ -76,18 +77,6 @@ def _predict(options: Namespace) -> None:
         ranked = heapq.nlargest(options.top, lines, key=lambda line: float(line[2] or "-inf"))
         lines = iter([header, *ranked])
     write_answers(options.out, lines)
-
-
-def _predict_series(model: Model, options: Namespace) -> None:
-    if options.top and options.details:
-        raise ValueError("--details gives every step of a recording, so it takes no --top")
-    scan = model.scan(options.data, layout_of(options))
-    lines = series.step_lines(scan) if options.details else series.interval_lines(scan, options.top)
-    write_answers(options.out, lines)
-    for note in scan.notes:
-        print(note, file=sys.stderr)
-    if not options.details and not scan.findings:
-        print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
 
 
 def _labels(model: Model, block: Block, details: bool) -> Columns:
@@ -181,7 +170,7 @@ def _part(block: Block, index: ndarray) -> Block:
 def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, schema = options.data, options.out, model.schema
-    if schema.windowing:
+    if model.head and model.head.input_kind == "recording":
         raise ValueError(f"{options.model} is a recording's detector, for cdl predict alone")
     layout = replace(layout_of(options), image_shape=schema.image_shape, schema=schema)
     done = 0

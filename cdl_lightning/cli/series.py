@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from cdl_lightning.cli.sheets import as_text, printed
+from cdl_lightning.cli.options import layout_of
+from cdl_lightning.cli.sheets import as_text, printed, write_answers
+from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan
+from cdl_lightning.model.model import Model
+
+
+def predict(model: Model, options: Namespace) -> None:
+    if options.top and options.details:
+        raise ValueError("--details gives every step of a recording, so it takes no --top")
+    scan = model.require(SeriesHead).scan(model, options.data, layout_of(options))
+    lines = step_lines(scan) if options.details else interval_lines(scan, options.top)
+    write_answers(options.out, lines)
+    for note in scan.notes:
+        print(note, file=sys.stderr)
+    if not options.details and not scan.findings:
+        print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
 
 
 def interval_lines(scan: Scan, top: int | None) -> Iterator[tuple[Any, ...]]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
@@ -33,16 +32,17 @@ class Dataset:
     name: str = "x"
     notes: tuple[str, ...] = ()
     texts: Sequence[str] | None = None
+    kind: str = "rows"
+    """Decides which tasks apply; see ``catalog.TASKS``."""
+    cut_from: tuple[str, Schema] | None = None
+    """If the rows are parts of something else, such as windows: that in words, and its columns."""
 
     @classmethod
     def checked(cls, block: Block, name: str = "x", unlabelled: Any = "auto") -> Dataset:
         """Numbers the classes, and reads every row once to refuse what cannot be learned."""
         classes, targets, n_rows = None, None, len(block.rows)
         if block.labels is not None:
-            labels = block.labels.cpu() if torch.is_tensor(block.labels) else block.labels
-            classes, targets = encode_labels(labels, unlabelled)
-            if len(targets) != n_rows:
-                raise ValueError(f"there are {n_rows} rows but {len(targets)} labels")
+            classes, targets = encode_labels(block.labels, unlabelled, n_rows)
         if n_rows < 2:
             raise ValueError(f"training needs at least 2 rows, got n_samples={n_rows}")
         rows, schema = Rows(block.rows, targets), block.schema

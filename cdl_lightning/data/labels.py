@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ UNLABELLED = -1
 MAX_CLASSES = 5000
 
 
-def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
+def encode_labels(
+    y: Any, unlabelled: Any = "auto", n_rows: int | None = None
+) -> tuple[ndarray, ndarray]:
     """The sorted classes, and each row's position among them (``UNLABELLED`` if it has none).
 
     None, NaN and "" mean no label, and so does the value ``unlabelled``. Its default follows
@@ -20,12 +24,15 @@ def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
     >>> encode_labels(["b", None, "a"])[1].tolist()
     [1, -1, 0]
     """
+    y = y.cpu() if hasattr(y, "cpu") else y
     # NumPy would turn a NaN in a list of strings into the class "nan".
     labels = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(f"labels must be one value a row, got shape {labels.shape}")
+    if n_rows not in (None, len(labels)):
+        raise ValueError(f"there are {n_rows} rows but {len(labels)} labels")
     known = ~_blank(labels)
     if unlabelled == "auto":
         unlabelled = _minus_one(labels[known])
@@ -45,6 +52,19 @@ def encode_labels(y: Any, unlabelled: Any = "auto") -> tuple[ndarray, ndarray]:
     targets = np.full(len(labels), UNLABELLED, np.int16)
     targets[known] = np.searchsorted(classes, present)
     return classes, targets
+
+
+def label_key(label: Any) -> str:
+    """The same text for 1, 1.0, "1" and "1.0"."""
+    return re.sub(r"^([-+]?\d+)\.0*$", r"\1", str(label).strip())
+
+
+def match_labels(y: Any, classes: Sequence[Any], n_rows: int | None = None) -> ndarray:
+    """Each label's position in a model's ``classes``; ``len(classes)`` if it is not among them."""
+    numbers = {label_key(name): number for number, name in enumerate(classes)}
+    names, targets = encode_labels(y, None if "-1" in numbers else -1, n_rows)
+    found = [numbers.get(label_key(name), len(classes)) for name in names.tolist()]
+    return np.array([*found, UNLABELLED])[targets]
 
 
 def _blank(labels: ndarray) -> ndarray:

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 Kind = Literal["number", "category", "date", "vector", "left out"]
-Aspect = Literal["shape", "roughness", "amplitude", "level"]
 # In raw rows, a category's value is the position of its level; this, if training had no such level.
 UNSEEN = -1
 
@@ -46,31 +45,6 @@ class Column:
 
 
 @dataclass(frozen=True)
-class WindowView:
-    """One aspect of one channel's windows of one length, and the units in which it is a row."""
-
-    channel: int
-    aspect: Aspect
-    span: int
-    floor: float = 0.0
-    """Added to an amplitude or a roughness before its logarithm is taken."""
-    centre: float = 0.0
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Windowing:
-    """How a recording is cut into rows."""
-
-    channels: Schema
-    step: float | None
-    """The time between its samples, if it had times."""
-    window: int
-    """In steps: the one that was given, or the median of the channels' own."""
-    views: tuple[WindowView, ...]
-
-
-@dataclass(frozen=True)
 class Schema:
     """Raw rows are flat arrays of numbers; ``shape`` is that of one sample as it was given."""
 
@@ -83,9 +57,7 @@ class Schema:
     """Whether images were flattened column by column, as MATLAB does."""
     decimal_comma: bool = False
     """If training had one, a new file's 1.100 is not taken to be 1.1 unless the file shows so."""
-
-    windowing: Windowing | None = None
-    """If the rows are windows of a recording."""
+    label_column: str | None = None
 
     @classmethod
     def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Schema:
@@ -126,10 +98,7 @@ class Schema:
     def from_plain(cls, plain: dict[str, Any]) -> Schema:
         """The inverse of ``asdict``, by way of JSON."""
         table = tuple(Column(**with_tuples(column)) for column in plain["table"] or ())
-        if cut := plain.get("windowing"):
-            views = tuple(WindowView(**view) for view in cut["views"])
-            cut = Windowing(cls.from_plain(cut["channels"]), cut["step"], cut["window"], views)
-        return replace(cls(**with_tuples(plain)), table=table or None, windowing=cut)
+        return replace(cls(**with_tuples(plain)), table=table or None)
 
     def shape_of(self, width: int) -> tuple[int, ...]:
         """The shape in which users' code gets a preprocessed row of ``width`` values."""

@@ -1,4 +1,4 @@
-"""Giving each class the atoms that it uses most."""
+"""Groups of atoms: assigning them to classes, and the residual that each group leaves."""
 
 from __future__ import annotations
 

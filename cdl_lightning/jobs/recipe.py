@@ -19,8 +19,8 @@ from cdl_lightning.jobs.detection import plan as detect
 from cdl_lightning.jobs.features import plan as features
 from cdl_lightning.jobs.features import reconstruct
 from cdl_lightning.jobs.recordings import plan as series
-from cdl_lightning.model.format import coder_text
 from cdl_lightning.model.model import Model
+from cdl_lightning.model.storage import coder_text
 from cdl_lightning.tasks.plan import Plan, Task
 from cdl_lightning.tasks.settings import PRETRAINING, Settings
 from cdl_lightning.training.options import DataOptions
@@ -128,7 +128,7 @@ class Recipe(Settings):
         return settings | {"layer": layer, "start": start, "goal": goal}, stages, steps
 
     def _task_for(self, dataset: Dataset) -> Task:
-        if dataset.schema.windowing is None:
+        if dataset.kind == "rows":
             return TASKS[self.task or ("features" if dataset.classes is None else "classify")]
         if self.task not in (None, series.TASK.name):
             raise ValueError(f"{dataset.name} is a recording, for which the only task is 'detect'")

@@ -1,4 +1,4 @@
-"""Labels, from how well each class's atoms explain a row."""
+"""The sparse representation classifier, and the calibration of its probabilities."""
 
 from __future__ import annotations
 
@@ -8,21 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from scipy.optimize import minimize, minimize_scalar
-from scipy.special import log_softmax, softmax
 from torch import Tensor
 
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.dictionary import groups as residuals
-from cdl_lightning.model.atoms import Dictionary
+from cdl_lightning.dictionary.groups import blend, error_logits, joint_errors, separate_errors
+from cdl_lightning.model.model import Dictionary, Head, Model
+from cdl_lightning.model.scores import class_scores
 
 
 @dataclass(frozen=True, eq=False)
-class Classifier:
-    """By the residual that each class's atoms leave."""
+class Classifier(Head):
+    """Predicts the class whose atoms leave the smallest residual."""
 
-    groups: Tensor
-    """Each atom's class."""
     classes: tuple[Any, ...]
     joint_share: float = 0.0
     """The weight of one ridge code over all atoms, against a sparse code for each class."""
@@ -35,15 +32,25 @@ class Classifier:
     importance: Tensor | None = None
     """Each input column's part in that share, if they are not all alike."""
 
+    def predict(self, model: Model, x: Any, mask: Any = None) -> ndarray:
+        return np.array(self.classes)[self.predict_proba(model, x, mask).argmax(1)]
+
+    def predict_proba(self, model: Model, x: Any, mask: Any = None) -> ndarray:
+        logs = [self.log_probabilities(model.dictionary, *block) for block in model.blocks(x, mask)]
+        return torch.cat(logs).exp().numpy()
+
+    def evaluate(self, model: Model, x: Any, y: Any) -> dict[str, Any]:
+        return class_scores(self.predict_proba(model, x), self.classes, y)
+
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         """Before calibration."""
         atoms = dictionary.atoms
-        separate = residuals.separate_errors(x, mask, atoms, self.groups, dictionary.coder)
+        separate = separate_errors(x, mask, atoms, self.groups, dictionary.coder)
         if not self.joint_share:
-            return residuals.error_logits(separate)
+            return error_logits(separate)
         whole = dictionary.complete(x, mask)
-        joint = residuals.joint_errors(whole, atoms, self.groups, dictionary.projector)
-        return residuals.blend(separate, joint, self.joint_share)
+        joint = joint_errors(whole, atoms, self.groups, dictionary.projector)
+        return blend(separate, joint, self.joint_share)
 
     def known_share(self, raw: Tensor) -> Tensor:
         known = (~raw.isnan()).double()
@@ -70,6 +77,9 @@ def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[
     the targets are softened by one row's worth, so that a few rows, all classified correctly, do
     not claim certainty; that doubt goes to the likeliest wrong class.
     """
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
+
     rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2)
     logits = (logits - logits.max(1, keepdims=True)).astype(float)
     wrong, aims = logits.copy(), np.zeros_like(logits)
@@ -106,6 +116,8 @@ def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[
 
 def brier_scores(logits: ndarray, targets: ndarray) -> ndarray:
     """Each row's squared error of calibrated probabilities: like being wrong, but less noisy."""
+    from scipy.special import softmax
+
     sizes = np.bincount(targets, minlength=logits.shape[1]).clip(1)
     temperature, offsets = calibrate(logits, targets, sizes)
     probabilities = softmax(logits / temperature + offsets, axis=1)
@@ -121,6 +133,8 @@ def is_clearly_lower(losses: ndarray, others: ndarray) -> bool:
 
 def trust_in(logs: ndarray, log_prior: ndarray, targets: ndarray) -> float:
     """The weight of log probabilities against the prior that gives the least log loss."""
+    from scipy.optimize import minimize_scalar
+    from scipy.special import log_softmax
 
     def loss(trust: float) -> float:
         mixed = log_softmax(trust * logs + (1 - trust) * log_prior, axis=1)

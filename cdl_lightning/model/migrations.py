@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Contents = tuple[dict[str, Any], dict[str, Tensor]]
 
 
@@ -16,7 +16,19 @@ def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
             f"it has format version {header['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade cdl_lightning"
         )
-    return _from_format_1(header, tensors) if header["format_version"] == 1 else (header, tensors)
+    for step in (_from_format_1, _from_format_2)[header["format_version"] - 1 :]:
+        header, tensors = step(header, tensors)
+    return header, tensors
+
+
+def _from_format_2(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
+    """It had a recording's windowing in the schema, and other names for a table's coefficients."""
+    windowing = header["schema"].pop("windowing", None)
+    if windowing and header["head"]:
+        del windowing["channels"]["windowing"]
+        header["head"]["windowing"] = windowing
+    names = {"head.votes": "head.coefficients", "head.shares": "head.intercept"}
+    return header, {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:

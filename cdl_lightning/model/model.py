@@ -4,34 +4,81 @@ from __future__ import annotations
 
 import copy
 import json
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from cdl_lightning import reading
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import as_tensor, is_sparse, refuse_infinity, unit_rows
+from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse, refuse_infinity, unit_rows
+from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import UNSEEN, Schema
+from cdl_lightning.dictionary.groups import residual, ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.jobs.detection import reasons
-from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.recording import Recording
-from cdl_lightning.jobs.recordings.scan import Interval, Scan
-from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.encoder import Encoder
-from cdl_lightning.model.heads import Classifier, Detector, Head, SeriesHead
+from cdl_lightning.model.scores import code_scores
+from cdl_lightning.reading import Layout, from_memory
 
-H = TypeVar("H", Classifier, Detector, SeriesHead)
-_CHUNK_ELEMENTS = 2**21
+
+@dataclass(frozen=True, eq=False)
+class Dictionary:
+    """A layer's atoms and coder, frozen on the CPU."""
+
+    weight: Tensor
+    """As the layer held it, to the last bit."""
+    coder: Coder
+
+    @classmethod
+    def copy_of(cls, layer: DictionaryLayer) -> Dictionary:
+        coder = copy.deepcopy(layer.coder)
+        if type(coder) is OMP and coder.backend == "triton":
+            coder = replace(coder, backend="auto")
+        return cls(layer.weight.detach().to("cpu", copy=True), coder)
+
+    @cached_property
+    def atoms(self) -> Tensor:
+        return unit_rows(self.weight.double())
+
+    @cached_property
+    def projector(self) -> Tensor:
+        return ridge_projector(self.atoms)
+
+    def code(self, x: Tensor, mask: Tensor | None) -> Codes:
+        return code_with(self.coder, x, self.atoms, mask)
+
+    def complete(self, x: Tensor, mask: Tensor | None, atoms: Tensor | None = None) -> Tensor:
+        """Rows whose hidden entries are filled in from the code of the others."""
+        if mask is None:
+            return x
+        atoms = self.atoms if atoms is None else atoms
+        return torch.where(mask, x, code_with(self.coder, x, atoms, mask).decode(atoms))
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """Turns a dictionary's residuals into one job's answers.
+
+    A subclass defines those of ``Model``'s answers that it can give, as methods that take the
+    model first. Its fields are plain values and tensors, which a model file holds.
+    """
+
+    groups: Tensor
+    """Each atom's class, or its member of an ensemble."""
+    input_kind: ClassVar[str] = "rows"
+    keeps_unseen_levels: ClassVar[bool] = False
+    """If not, a category's level that training did not have counts as missing."""
+
+
+H = TypeVar("H", bound=Head)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +116,8 @@ class Model:
 
     @property
     def classes(self) -> ndarray | None:
-        return np.array(self.head.classes) if isinstance(self.head, Classifier) else None
+        classes = getattr(self.head, "classes", None)
+        return None if classes is None else np.array(classes)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -78,9 +126,7 @@ class Model:
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Sparse codes of the preprocessed rows."""
-        if isinstance(self.head, SeriesHead):
-            raise ValueError("a recording's detector gives no codes, only scores and intervals")
-        block = self._block(x)
+        block = self.read(x)
         parts = (self.dictionary.code(*rows) for _, rows in self.blocks(block, mask))
         return Codes.collect(parts, len(block.rows))
 
@@ -92,115 +138,92 @@ class Model:
             raise ValueError(f"the codes are for {width} atoms, but the model has {len(atoms)}")
         if isinstance(codes, Codes):
             rows = codes.decode(atoms)
+        elif is_sparse(codes):
+            rows = as_tensor(codes @ atoms.numpy())
         else:
-            rows = (
-                as_tensor(codes @ atoms.numpy())
-                if is_sparse(codes)
-                else as_tensor(codes).to(atoms) @ atoms
-            )
+            rows = as_tensor(codes).to(atoms) @ atoms
         return self.preprocessor.invert(rows).numpy()
 
     def predict(self, x: Any, mask: Any = None) -> ndarray:
         """A classifier's labels; or a detector's verdicts, -1 for an anomaly and 1 otherwise."""
-        if isinstance(self.head, Detector | SeriesHead):
-            return np.where(self.anomaly_score(x, mask) > self.head.threshold, -1, 1)
-        return np.array(self.require(Classifier).classes)[self.predict_proba(x, mask).argmax(1)]
+        return self._answer("predict", x, mask)
 
     def predict_proba(self, x: Any, mask: Any = None) -> ndarray:
         """Calibrated probabilities, in the order of ``classes``."""
-        head, blocks = self.require(Classifier), self.blocks(x, mask)
-        return (
-            torch.cat([head.log_probabilities(self.dictionary, *b) for b in blocks]).exp().numpy()
-        )
+        return self._answer("predict_proba", x, mask)
 
     def anomaly_score(self, x: Any, mask: Any = None) -> ndarray:
-        """Higher is more anomalous. A recording's detector gives one for each time step."""
-        if isinstance(self.head, SeriesHead):
-            if mask is not None:
-                raise ValueError("a recording takes no mask: set its missing samples to NaN")
-            scan = self._scan_and_warn(x)
-            return scan.recording.of_rows(scan.scores).astype(float)
-        head, blocks = self.require(Detector), self.blocks(x, mask)
-        return torch.cat([head.scores(self.dictionary, *block) for block in blocks]).numpy()
+        """Higher is more anomalous: a detector's score, or else the norm of each row's residual."""
+        if hasattr(self.head, "anomaly_score"):
+            return self._answer("anomaly_score", x, mask)
+        atoms, coder = self.dictionary.atoms, self.dictionary.coder
+        norms = [residual(*rows, atoms, coder).norm(dim=1) for _, rows in self.blocks(x, mask)]
+        return torch.cat(norms).numpy()
 
-    def intervals(self, x: Any) -> list[Interval]:
-        """The unusual stretches of a recording, worst first."""
-        return [Interval(*line[:4]) for line in self._scan_and_warn(x).lines()]
-
-    def scan(self, x: Any, layout: reading.Layout | None = None) -> Scan:
-        """Of an array, a frame or a file, which must be like the recording that was learned."""
-        if (windowing := self.schema.windowing) is None:
-            raise ValueError("this model was trained on rows; a recording needs a SeriesDetector")
-        if not isinstance(x, Recording):
-            x = read_recording(x, layout or reading.Layout(), windowing)
-        return Scan(x, windowing, self.dictionary, self.require(SeriesHead))
-
-    def _scan_and_warn(self, x: Any) -> Scan:
-        scan = self.scan(x)
-        for note in scan.notes:
-            warnings.warn(note, stacklevel=3)
-        return scan
+    def explain(self, x: Any, mask: Any = None) -> list[Any]:
+        """For each row, the columns that decided its answer."""
+        return self._answer("explain", x, mask)
 
     def feature_shares(self, x: Any, mask: Any = None) -> ndarray:
         """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""
-        return torch.cat([self._shares(rows) for _, rows in self.blocks(x, mask)]).numpy()
+        return self._answer("feature_shares", x, mask)
 
-    def explain(self, x: Any, mask: Any = None) -> list[reasons.Explanation]:
-        """For each row: the columns at fault, what they hold, and what the detector expected."""
-        head, block, found = self.require(Detector), self._block(x), list[reasons.Explanation]()
-        unseen: dict[int, dict[int, str]] = {}
-        for (row, place), text in block.unseen.items():
-            unseen.setdefault(row, {})[place] = text
-        for raw, rows in self.blocks(block, mask):
-            shares = self._shares(rows) * ~raw.isnan()
-            shares *= reasons.at_fault(shares)
-            others = self._prepared(raw.masked_fill(shares > 0, torch.nan))
-            expected = self.preprocessor.invert(head.expected(self.dictionary, others))
-            for parts in zip(raw, expected, shares, strict=True):
-                found.append(reasons.explanation(self.schema, *parts, unseen.get(len(found), {})))
-        return found
+    def intervals(self, x: Any) -> list[Any]:
+        """The anomalous intervals of a time series, worst first."""
+        return self._answer("intervals", x)
 
-    def _shares(self, rows: Masked) -> Tensor:
-        if not self.preprocessor.keeps_columns:
-            raise ValueError("this model scores features of its own, not the input's columns")
-        return self.require(Detector).shares(self.dictionary, rows, self.preprocessor.sources)
+    def evaluate(self, x: Any, y: Any = None) -> dict[str, Any]:
+        """Scores on new rows with the labels ``y``, as ``cdl test`` prints them."""
+        if self.head is not None:
+            return self._answer("evaluate", x, y)
+        blocks = (rows for _, rows in self.blocks(x))
+        return code_scores(self.dictionary.atoms, self.dictionary.coder, blocks, y)
+
+    def _answer(self, name: str, *arguments: Any) -> Any:
+        if not hasattr(self.head, name):
+            advice = "use encode for its codes, or train with labels and AtomAssignment"
+            if self.head is not None:
+                names = ("predict", "predict_proba", "anomaly_score", "explain", "intervals")
+                advice = "use " + " or ".join(n for n in names if hasattr(self.head, n))
+            raise ValueError(
+                f"this model was trained for '{self.task}' and has no {name}: {advice}"
+            )
+        return getattr(self.head, name)(self, *arguments)
 
     def require(self, kind: type[H]) -> H:
-        """The head, if it is of this kind."""
-        if isinstance(self.head, kind):
-            return self.head
-        if isinstance(self.head, SeriesHead):
-            raise ValueError("this model is a recording's detector: use anomaly_score or intervals")
-        what, need = "anomaly scores", "the task 'detect'"
-        if issubclass(kind, Classifier):
-            what, need = "labels", "labels and AtomAssignment"
-        raise ValueError(
-            f"this model was trained for '{self.task}' and gives no {what}: "
-            f"use encode for its codes, or train with {need}"
-        )
+        """The head, which must be of this kind."""
+        if not isinstance(self.head, kind):
+            raise ValueError(f"this model was trained for '{self.task}', and is no {kind.__name__}")
+        return self.head
+
+    def read(self, x: Any) -> Block:
+        """An array or a frame as raw rows, whose columns are matched to those of training."""
+        if self.head is not None and self.head.input_kind != "rows":
+            raise ValueError(
+                f"this model takes a {self.head.input_kind}, and gives no codes of rows"
+            )
+        return x if isinstance(x, Block) else from_memory(x, Layout(schema=self.schema))
 
     def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
         """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""
-        rows, width = self._block(x).rows, self.schema.n_features
+        rows, width = self.read(x).rows, self.schema.n_features
         if mask is not None:
             mask = as_tensor(mask, torch.bool).cpu()
             if mask.shape[:1] != rows.shape[:1] or mask.numel() != len(rows) * width:
                 raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {rows.shape}")
-        step = max(256, _CHUNK_ELEMENTS // max(width, len(self.dictionary.weight) // 4))
+        step = chunk_rows(max(width, len(self.dictionary.weight) // 4), least=256)
+        categories = list(self.schema.categories)
         for start in range(0, max(len(rows), 1), step):
             raw = as_tensor(rows[np.arange(start, min(start + step, len(rows)))], torch.float64)
             if mask is not None:
                 raw = raw.masked_fill(~mask[start : start + step].flatten(1), torch.nan)
             refuse_infinity(raw, start)
-            if (places := list(self.schema.categories)) and not isinstance(self.head, Detector):
-                raw[:, places] = raw[:, places].masked_fill(raw[:, places] == UNSEEN, torch.nan)
-            yield raw, self._prepared(raw)
+            if categories and not (self.head and self.head.keeps_unseen_levels):
+                levels = raw[:, categories]
+                raw[:, categories] = levels.masked_fill(levels == UNSEEN, torch.nan)
+            yield raw, self.preprocess(raw)
 
-    def _block(self, x: Any) -> reading.Block:
-        is_block = isinstance(x, reading.Block)
-        return x if is_block else reading.from_memory(x, reading.Layout(schema=self.schema))
-
-    def _prepared(self, raw: Tensor) -> Masked:
+    def preprocess(self, raw: Tensor) -> Masked:
         return self.preprocessor(raw, None if self.preprocessor.find(Encoder) else self._complete)
 
     def _complete(self, x: Tensor, whitening: Whiten) -> Tensor:

@@ -1,23 +1,35 @@
-"""The model file: tensors and one JSON header in safetensors. Reading it runs no code."""
+"""A model as one JSON header and named tensors, in a model file or in a checkpoint.
+
+Reading either runs no code.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import pickle
 import zipfile
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from cdl_lightning import catalog, coders
 from cdl_lightning.base import files
 from cdl_lightning.coders import Coder
-from cdl_lightning.model.format import Tensors, assemble, describe, require_answers
-from cdl_lightning.model.model import Model
+from cdl_lightning.data.preprocessing import STEPS, Preprocessor
+from cdl_lightning.data.schema import Schema, with_tuples
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.migrations import FORMAT_VERSION, migrate
+from cdl_lightning.model.model import Dictionary, Model
 
+Tensors = dict[str, Tensor]
 MODEL_FILE = "model.safetensors"
 CHECKPOINT_KEY = "cdl"
 _HEADER_KEY, INDEX_KEY = "cdl_lightning", "cdl_lightning_index"
@@ -81,3 +93,142 @@ def _read(path: Path) -> tuple[str, Tensors]:
         if header is None:
             raise ValueError("it holds tensors, but not a cdl_lightning model")
         return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=lambda v: v.decode() if isinstance(v, bytes) else v.item())
+
+
+def describe(model: Model) -> tuple[str, Tensors]:
+    tensors = {"atoms": model.dictionary.weight}
+    steps = model.preprocessor.steps
+    header = {
+        "format_version": FORMAT_VERSION,
+        "task": model.task,
+        "schema": asdict(model.schema),
+        "steps": [_pack(step, f"steps.{i}.", tensors) for i, step in enumerate(steps)],
+        "coder": describe_coder(model.dictionary.coder),
+        "head": model.head and _pack(model.head, "head.", tensors),
+        "summary": model.summary,
+    }
+    tensors = {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
+    return to_json(header | {"checksum": checksum(header, tensors)}), tensors
+
+
+def checksum(header: dict[str, Any], tensors: Tensors) -> str:
+    digest = hashlib.sha256(to_json(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def assemble(
+    text: str, tensors: Tensors, coder: Coder | None = None, encoder: nn.Module | None = None
+) -> Model:
+    """The inverse of ``describe``, for this format and every earlier one."""
+    header, tensors = json.loads(text), {n: t.cpu().clone() for n, t in tensors.items()}
+    has_checksum = 2 <= header["format_version"] <= FORMAT_VERSION
+    if has_checksum and header.pop("checksum") != checksum(header, tensors):
+        raise ValueError("it is damaged, as its checksum does not match; train or copy it again")
+    header, tensors = migrate(header, tensors)
+    schema = Schema.from_plain(header["schema"])
+    steps = tuple(
+        _unpack(step, (*STEPS, Encoder), _under(f"steps.{i}.", tensors), encoder)
+        for i, step in enumerate(header["steps"])
+    )
+    preprocessor = Preprocessor(steps, schema.n_features)
+    if encoder is not None and not preprocessor.find(Encoder):
+        raise ValueError("it was trained without an encoder, so it takes none")
+    if head := header["head"]:
+        head = _unpack(head, [catalog.find(catalog.HEADS[head["name"]])], _under("head.", tensors))
+    layer = DictionaryLayer.from_atoms(tensors["atoms"], coder or build_coder(header["coder"]))
+    width = preprocessor(torch.zeros(1, schema.n_features))[0].shape[1]
+    if width != layer.n_features or (head and head.groups.shape != (layer.n_atoms,)):
+        raise ValueError("its atoms do not match its preprocessing or groups; train it again")
+    dictionary = replace(Dictionary.copy_of(layer), weight=tensors["atoms"])
+    model = Model(
+        schema, preprocessor, dictionary, head, header["task"], to_json(header["summary"])
+    )
+    require_answers(model)
+    return model
+
+
+def require_answers(model: Model) -> None:
+    """Refuse a model that would answer NaN."""
+    parts = (model.dictionary, *model.preprocessor.steps, *[model.head] * bool(model.head))
+    numbers = [v for part in parts for v in vars(part).values() if isinstance(v, Tensor | float)]
+    raw = torch.zeros(2, model.schema.n_features, dtype=torch.float64)
+    for step in model.preprocessor.steps:  # A later step would take a NaN for a missing entry.
+        numbers.append(raw := step(raw))
+    broken = any(torch.as_tensor(number).isnan().any() for number in numbers)
+    broken = broken or not (raw.isfinite().all() and model.dictionary.weight.isfinite().all())
+    if broken or (model.classes is not None and not getattr(model.head, "temperature", 1) > 0):
+        raise ValueError("it is damaged, and would answer NaN; train or copy it again")
+
+
+def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:
+    """The plain fields of a step or a head. Its tensors go into ``tensors``."""
+    plain = {"name": type(part).__name__}
+    for name, value in ((field.name, getattr(part, field.name)) for field in fields(part)):
+        if isinstance(value, nn.Module):
+            weights = value.state_dict().items()
+            tensors |= {f"{prefix}{name}.{k}": t for k, t in weights if torch.is_tensor(t)}
+            plain[name] = type(value).__name__
+        elif isinstance(value, Tensor):
+            tensors[prefix + name] = value
+        else:
+            plain[name] = asdict(value) if hasattr(value, "__dataclass_fields__") else value
+    return plain
+
+
+def _unpack(
+    plain: dict[str, Any], kinds: Sequence[type], tensors: Tensors, encoder: nn.Module | None = None
+) -> Any:
+    values = with_tuples(plain)
+    kind = {kind.__name__: kind for kind in kinds}[values.pop("name")]
+    if kind is not Encoder:
+        return kind(**values | tensors)
+    if encoder is None:
+        raise ValueError(
+            f"it was trained with an encoder ({values['network']}), and files hold no code: pass "
+            "a network like it, as cdl.load(path, encoder=...), to receive the saved weights"
+        )
+    step = Encoder.copy_of(encoder, values["shape"], values["width"], "cpu")
+    own = {k: v for k, v in step.network.state_dict().items() if not torch.is_tensor(v)}
+    try:
+        step.network.load_state_dict(own | _under("network.", tensors), assign=True)
+    except RuntimeError as error:
+        raise ValueError(f"the encoder is unlike the one that was trained: {error}") from error
+    return step
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def describe_coder(coder: Any) -> dict[str, Any]:
+    """A built-in coder's name and settings. The back end belongs to a machine, not to a model."""
+    if type(coder) not in coders.BUILT_IN:
+        return {"name": "custom", "class": getattr(coder, "__name__", type(coder).__name__)}
+    settings = {name: value for name, value in asdict(coder).items() if name != "backend"}
+    return {"name": type(coder).__name__, **settings}
+
+
+def coder_text(coder: Coder) -> str:
+    settings = describe_coder(coder)
+    name = settings.pop("name")
+    return f"{name}({', '.join(f'{k}={v}' for k, v in settings.items() if v)})"
+
+
+def build_coder(description: dict[str, Any]) -> Coder:
+    settings = dict(description)
+    name = settings.pop("name")
+    for kind in coders.BUILT_IN:
+        if kind.__name__ == name:
+            return kind(**settings)
+    raise ValueError(
+        f"it was trained with the coder {settings.get('class', name)}, and files hold no code: "
+        "pass it in, as cdl.load(path, coder=...) or load_from_checkpoint(path, layer=...)"
+    )

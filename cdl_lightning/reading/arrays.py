@@ -153,7 +153,8 @@ def choose(
     label = usual([key.lower().replace("x", "y", 1)] * (key[0] in "xX") + list(_LABEL_KEYS))
     if layout.label is not None:
         label = names.names[names.require(layout.label, "--data.label")]
-    labels = None if label in (None, key) or layout.n_features else load(str(label))
+    wants_labels = layout.with_labels or not layout.n_features
+    labels = load(str(label)) if wants_labels and label not in (None, key) else None
     block = _pair(path, load(key), labels, layout, in_columns=key.lower() == "featuremat")
     if layout.key is None and layout.n_features and len(matrices) > 1:
         return replace(block, notes=(f"Read {key!r} from {path}; --key names another array.",))

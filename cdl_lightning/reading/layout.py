@@ -35,8 +35,12 @@ class Layout:
     encoding: str | None = None
     image_shape: tuple[int, ...] | None = None
     kinds: Mapping[str, str] | None = None
+    time: str | None = None
+    window: int | None = None
     schema: Schema | None = None
     """What a trained model expects of new rows."""
+    with_labels: bool = False
+    """Whether to look for the labels of new rows too, where training had them or by their name."""
 
     @property
     def n_features(self) -> int | None:

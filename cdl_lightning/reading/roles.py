@@ -32,6 +32,8 @@ class Roles:
         given = [name or (f"column_{c + 1}" if c else "") for c, name in enumerate(source.names)]
         self.names = names = Names(source.title, given)
         self.label = None if layout.label is None else names.require(layout.label, "--data.label")
+        if self.label is None and layout.with_labels and layout.schema:
+            self.label = names.get(layout.schema.label_column or "label")
         self.kinds = {}
         for name, kind in (layout.kinds or {}).items():
             if kind not in KINDS:
@@ -54,6 +56,10 @@ class Roles:
     @property
     def id_column(self) -> str | None:
         return None if self.id is None else self.names.names[self.id] or "id"
+
+    @property
+    def label_column(self) -> str | None:
+        return None if self.label is None else self.names.names[self.label]
 
     def needs(self) -> list[Need]:
         """Where the model's columns are. An error lists all that are absent."""

@@ -134,7 +134,9 @@ class _Reading:
         notes = () if self.done else self.source.notes
         self.done += n_rows
         schema = Schema.of_table(self.table or (), roles.id_column)
-        schema = replace(schema, decimal_comma=self.numbers.decimal == ",")
+        schema = replace(
+            schema, decimal_comma=self.numbers.decimal == ",", label_column=roles.label_column
+        )
         captions = None if self.text is None else Values(as_text(columns[self.text]))
         return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions)
 

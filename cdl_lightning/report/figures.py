@@ -13,7 +13,6 @@ from matplotlib.ticker import MaxNLocator
 
 from cdl_lightning.dictionary.incoherence import coherence, welch_bound
 from cdl_lightning.model import pictures
-from cdl_lightning.model.heads import Detector
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import shown
 
@@ -192,7 +191,7 @@ def scores_figure(model: Model) -> Figure:
     panel.stairs(
         _held_out(model, "score_counts"), _held_out(model, "score_edges"), fill=True, color=BLUE
     )
-    threshold = model.require(Detector).threshold
+    threshold = vars(model.head)["threshold"]
     panel.axvline(threshold, color=ORANGE, label=f"threshold {threshold:.3g}")
     panel.set(xlabel="anomaly score", ylabel="rows", yscale="symlog")
     panel.legend(frameon=False)

@@ -14,15 +14,10 @@ from typing import Protocol
 import matplotlib
 from matplotlib.figure import Figure
 
+from cdl_lightning import catalog
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
-from cdl_lightning.jobs.detection import report as detection
-from cdl_lightning.jobs.features.report import Strongest, meanings_table
-from cdl_lightning.jobs.recordings.report import SeriesReport
-from cdl_lightning.jobs.recordings.windows import Windows
-from cdl_lightning.jobs.tables import report as tables
-from cdl_lightning.model.heads import Detector, PrototypeClassifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
 from cdl_lightning.report.shell import write_page
@@ -38,7 +33,6 @@ _BODY = """<p class="score"><b>Held out:</b> {score}</p>
 <table>{facts}</table>
 {sections}
 """
-_ATOMS_LISTED = 20
 
 
 class HasDataset(Protocol):
@@ -59,51 +53,22 @@ def write_report(
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
-    opening: tuple[str, str, str] | None
-    if model.schema.windowing:
-        series = SeriesReport(model, Windows.of(data.dataset.rows))
-        opening, sections = series.opening(), series.sections()
-    else:
-        opening, sections = (
-            _opening(model, data.dataset),
-            _sections(model, data.dataset, curves or {}),
-        )
+    entry = catalog.REPORTS.get(model.head and type(model.head).__name__)
+    opening = catalog.find(entry)(model, data.dataset) if entry else ()
+    rest = _sections(model, data.dataset, curves or {}) if data.dataset.kind == "rows" else ()
     body = _BODY.format(
         score=escape(score_text(model.summary)),
+        opening="\n".join(_html(*section) for section in opening),
         facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
-        opening="<h2>{}</h2>\n<p>{}</p>\n{}".format(*opening) if opening else "",
-        sections="\n".join(
-            f'<h2>{title}</h2>\n<p>{text}</p>\n<img alt="{title}" src="{_embedded(figure)}">'
-            for title, text, figure in sections
-        ),
+        sections="\n".join(_html(*section) for section in rest),
     )
     write_page(path, f"Dictionary for {Path(data.dataset.name).name}", body)
 
 
-def _opening(model: Model, dataset: Dataset) -> tuple[str, str, str] | None:
-    if isinstance(model.head, Detector):
-        among = f"Among a sample of {detection.SEARCHED_ROWS:,} rows. " * (
-            len(dataset.rows) > detection.SEARCHED_ROWS
-        )
-        title, table = "The most unusual rows", detection.unusual_rows(model, dataset)
-        text = f"{among}Scores above {model.head.threshold:.3g} are flagged."
-    elif isinstance(model.head, PrototypeClassifier):
-        rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 3000)
-        title, table = "Typical atoms of each class", tables.typical_atoms(model, model.head, rows)
-        text = "In the columns that count most; beside each name is its part in the distances."
-    elif model.head is None:
-        rows = dataset.rows.sample(numpy_stream(0, "report"))
-        raw, names = rows.raw().numpy(), dataset.texts or dataset.ids
-        items = rows.index + 1 if names is None else [names[i] for i in rows.index.tolist()]
-        strongest = Strongest(len(model.dictionary.weight), 8 if model.schema.image_shape else 3)
-        strongest.add(model.encode(raw), raw if model.schema.image_shape else items)
-        ranked = strongest.ranked()
-        ranked = ranked[:: -(-len(ranked) // _ATOMS_LISTED)]
-        title, table = "What the atoms stand for", meanings_table(ranked, model.schema)
-        text = f"{len(ranked)} of them, from the most used to the least; cdl atoms lists all."
-    else:
-        return None
-    return title, text, table
+def _html(title: str, text: str, content: str | Figure) -> str:
+    if isinstance(content, Figure):
+        content = f'<img alt="{title}" src="{_embedded(content)}">'
+    return f"<h2>{title}</h2>\n<p>{text}</p>\n{content}"
 
 
 def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:
@@ -124,10 +89,7 @@ def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[
             figures.scores_figure(model),
         )
     if any(curves.values()):
-        text = "Lower is better."
-        if model.summary.get("refitted"):
-            text += " The held-out rows join where a curve begins again."
-        yield "Training", text, figures.curves_figure(curves)
+        yield "Training", "Lower is better.", figures.curves_figure(curves)
     labels = (
         model.classes[rows.targets]
         if model.classes is not None and model.task == "classify"

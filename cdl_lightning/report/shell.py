@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import Any
 
 from cdl_lightning.base.files import Location, atomic
+
+# A title, a line of text, and HTML or a matplotlib figure.
+Section = tuple[str, str, Any]
 
 _PAGE = """<!doctype html>
 <html lang="en">

@@ -7,7 +7,6 @@ from typing import Any
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Column
-from cdl_lightning.jobs.recordings.windows import Windows
 
 _RECALLS_SHOWN = 6
 _KINDS = {
@@ -31,15 +30,14 @@ def describe_data(data: Dataset) -> str:
 
 def data_facts(data: Dataset, most: int = 6) -> dict[str, str]:
     """The rows; each kind of column, with ``most`` of its names; and what the reader assumed."""
-    windowing = data.schema.windowing
-    facts = {"Data": _recording_text(data) if windowing else _rows_text(data)}
-    table = (windowing.channels if windowing else data.schema).table or ()
+    text, schema = data.cut_from or (_rows_text(data), data.schema)
+    facts, table = {"Data": text}, schema.table or ()
     for kind, title in _KINDS.items():
         if names := [_column_text(column) for column in table if column.kind == kind]:
             listed = len(names) if kind == "left out" else most
             facts[title] = ", ".join(names[:listed])
             facts[title] += f" and {len(names) - listed:,} more" * (len(names) > listed)
-    if "Left out" in facts and not windowing:
+    if "Left out" in facts and not data.cut_from:
         facts["Left out"] += ". To keep one: --data.kinds '{NAME: number}', or category or date"
     return facts | ({"Note": " ".join(data.notes)} if data.notes else {})
 
@@ -52,18 +50,6 @@ def _column_text(column: Column) -> str:
         "left out": column.reason,
     }.get(column.kind)
     return shown(column.name) + f" ({detail})" * bool(detail)
-
-
-def _recording_text(data: Dataset) -> str:
-    windows = Windows.of(data.rows)
-    recording, text = windows.recording, f"a recording of {windows.recording.n_rows:,} steps"
-    text += (
-        f", {float(f'{recording.step:.3g}'):,.10g} apart (seconds, for dates)"
-        if recording.step
-        else ""
-    )
-    count = recording.channels.n_features
-    return f"{text}, {count:,} channel{'s' * (count > 1)}; windows of {windows.window:,} steps"
 
 
 def _rows_text(data: Dataset) -> str:
@@ -92,7 +78,7 @@ def _rows_text(data: Dataset) -> str:
 def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
     return (
         f"Task         {task}: {chosen['n_atoms']:,} atoms, {chosen['coder']}\n"
-        f"Preparation  {chosen['preprocessing']}"
+        f"Preprocess   {chosen['preprocessing']}"
     )
 
 

@@ -15,8 +15,7 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning.base import files
-from cdl_lightning.model.format import checksum
-from cdl_lightning.model.storage import INDEX_KEY, is_index
+from cdl_lightning.model.storage import INDEX_KEY, checksum, is_index
 from cdl_lightning.search.codec import Codec
 
 FORMAT_VERSION = 1

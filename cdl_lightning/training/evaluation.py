@@ -16,9 +16,8 @@ from torch import Tensor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
-from cdl_lightning.model.classifier import calibrate, trust_in
-from cdl_lightning.model.heads import Classifier, Head
-from cdl_lightning.model.model import Model
+from cdl_lightning.model.classifier import Classifier, calibrate, trust_in
+from cdl_lightning.model.model import Head, Model
 from cdl_lightning.training.batches import partners_among
 from cdl_lightning.training.losses import nt_xent
 

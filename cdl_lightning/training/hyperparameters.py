@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model.format import build_coder, describe_coder
+from cdl_lightning.model.storage import build_coder, describe_coder
 from cdl_lightning.training.negatives import MemoryBank, MomentumQueue, Negatives
 
 _NEGATIVES = {kind.__name__: kind for kind in (MomentumQueue, MemoryBank)}

@@ -9,8 +9,8 @@ from itertools import dropwhile
 
 import torch
 
-from cdl_lightning.model.format import coder_text, to_json
 from cdl_lightning.model.model import Model
+from cdl_lightning.model.storage import coder_text, to_json
 from cdl_lightning.training.evaluation import Trial
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState

@@ -11,8 +11,7 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model import storage
-from cdl_lightning.model.atoms import Dictionary
-from cdl_lightning.model.model import Model
+from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.training import hyperparameters, pipeline
 from cdl_lightning.training.batches import draw_pairs, partners_among
 from cdl_lightning.training.callbacks.runner import (

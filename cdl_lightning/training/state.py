@@ -20,11 +20,9 @@ from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import PseudoLabels, Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model import format as model_format
-from cdl_lightning.model.atoms import Dictionary
+from cdl_lightning.model import storage
 from cdl_lightning.model.encoder import Encoder
-from cdl_lightning.model.heads import Head
-from cdl_lightning.model.model import Model
+from cdl_lightning.model.model import Dictionary, Head, Model
 from cdl_lightning.model.storage import CHECKPOINT_KEY, in_checkpoint
 from cdl_lightning.training.batches import Partners
 from cdl_lightning.training.evaluation import Evaluate, evaluate_contrast
@@ -103,7 +101,7 @@ class Snapshot:
         return self
 
     def write_into(self, checkpoint: dict[str, Any]) -> None:
-        header, tensors = model_format.describe(self.model)
+        header, tensors = storage.describe(self.model)
         checkpoint[CHECKPOINT_KEY] = {
             "header": header,
             "tensors": tensors,
@@ -114,7 +112,7 @@ class Snapshot:
 
     @classmethod
     def read(cls, checkpoint: dict[str, Any], coder: Coder, encoder: nn.Module | None) -> Snapshot:
-        model = model_format.assemble(*in_checkpoint(checkpoint), coder, encoder)
+        model = storage.assemble(*in_checkpoint(checkpoint), coder, encoder)
         saved = checkpoint[CHECKPOINT_KEY]
         return cls(
             model, saved["curves"], DataFingerprint(**saved.get("origin", {})), saved["pretrained"]
@@ -202,9 +200,7 @@ class FitState:
         """The finished model; until then, a copy of the present one."""
         if self.finished is not None:
             return self.finished
-        summary = model_format.to_json(
-            {"chosen": dict(self.goal.chosen)} if self.goal.chosen else {}
-        )
+        summary = storage.to_json({"chosen": dict(self.goal.chosen)} if self.goal.chosen else {})
         parts = self.dataset.schema, self.to_layer(), Dictionary.copy_of(self.layer)
         return Model(*parts, self.head, self.goal.task, summary)
 

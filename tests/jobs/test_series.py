@@ -145,7 +145,7 @@ def test_a_missed_beat():
 
 def test_the_report_expects_the_clean_signal(detector):
     x, windows = wave(600, 1), Windows(read_recording(wave(6000), Layout()), None, 0)
-    views = [(view.aspect, view.span) for view in detector.model_.schema.windowing.views]
+    views = [(view.aspect, view.span) for view in detector.model_.head.windowing.views]
     numbers = views.index(("shape", 50)), views.index(("level", 50))
     expected = SeriesReport(detector.model_, windows).expected(*numbers, changed(x, 200, "level"))
     assert np.abs(expected - x)[240:260].max() < 0.3
@@ -157,7 +157,7 @@ def test_scores_do_not_depend_on_where_the_blocks_fall(detector, monkeypatch):
     whole = detector.score_samples(x)
     monkeypatch.setattr("cdl_lightning.jobs.recordings.reading._BLOCK_CELLS", 333)
     assert (detector.score_samples(x) == whole).all()
-    monkeypatch.setattr("cdl_lightning.jobs.recordings.head._CHUNK", 701)
+    monkeypatch.setattr("cdl_lightning.jobs.recordings.scoring._CHUNK", 701)
     np.testing.assert_allclose(detector.score_samples(x), whole, atol=1e-6)
 
 
@@ -227,7 +227,7 @@ def test_days_in_other_forms(form):
     if form != "period":
         frame = frame.reset_index(drop=True).assign(day=days.strftime(form))
     detector = cdl.SeriesDetector(time="day" if form == "%Y%m%d" else None).fit(frame)
-    assert detector.model_.schema.windowing.step == 86400
+    assert detector.model_.head.windowing.step == 86400
 
 
 def test_new_recordings_must_be_like_the_old(detector):

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.model.format import describe
+from cdl_lightning.model.storage import describe
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -65,7 +65,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
         ("cut", "cut off"),
         ("pickle", "not a model file"),
         ("foreign", "not a cdl_lightning model"),
-        ("newer", "version 3.*upgrade"),
+        ("newer", "version 4.*upgrade"),
         ("no atoms", "damaged"),
         ("wrong atoms", "checksum"),
     ],

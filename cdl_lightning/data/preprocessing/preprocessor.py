@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.data.preprocessing import steps, table_steps
-from cdl_lightning.data.preprocessing.steps import Step, Whiten
+from cdl_lightning.data.preprocessing.steps import Step, UnitLength, Whiten
 from cdl_lightning.data.preprocessing.table_steps import Categories
 from cdl_lightning.data.schema import Schema
 
@@ -61,8 +61,14 @@ class Preprocessor:
             x = step(complete(x, step) if complete and isinstance(step, Whiten) else x)
         return masked(x)
 
-    def invert(self, x: Tensor) -> Tensor:
-        """Preprocessed rows back in the input's units."""
+    def invert(self, x: Tensor, raw: Tensor | None = None) -> Tensor:
+        """Preprocessed rows back in the input's units.
+
+        Scaling to unit length can be undone only for estimates of some ``raw`` rows.
+        """
+        if raw is not None and self.find(UnitLength):
+            scaled = self.without(UnitLength)
+            return scaled.invert(x * scaled(raw)[0].norm(dim=1, keepdim=True))
         for step in reversed(self.steps):
             x = step.invert(x)
         return x

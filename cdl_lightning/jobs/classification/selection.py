@@ -21,7 +21,7 @@ from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.statistics import has_mixed_units
-from cdl_lightning.dictionary import groups as residuals
+from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.jobs.tables.kernel import MaternKernel, centred_one_hot
 from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
@@ -189,12 +189,12 @@ class _Trial:
         """With every column similarities, and all training rows as atoms."""
         x = TABLE.fit(self.raw, None, self.schema)(self.raw)[0][:, :-1].double()
         kernel, parts = MaternKernel.plain(x), []
-        labels, shares = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
+        labels, intercept = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
         for test in self.tests:
             gram = kernel(x[~test], x[~test])
             gram.diagonal().add_(kernel.ridge)
-            votes = torch.cholesky_solve(labels[~test].double(), torch.linalg.cholesky(gram))
-            parts.append(kernel(x[test], x[~test]) @ votes + shares)
+            coefficients = torch.cholesky_solve(labels[~test].double(), torch.linalg.cholesky(gram))
+            parts.append(kernel(x[test], x[~test]) @ coefficients + intercept)
         return self._result(parts)
 
     def _result(self, parts: list[Tensor]) -> _Result:
@@ -217,12 +217,12 @@ class _Trial:
         classes = [part(~test & (self.targets == c)) for c in self.targets.unique()]
         own = [_class_atoms(*rows, size, learner) for rows in classes]
         atoms, groups = torch.cat(own), torch.repeat_interleave(torch.tensor([len(a) for a in own]))
-        joint = residuals.joint_errors(x[test], atoms, groups, residuals.ridge_projector(atoms))
+        joint = joint_errors(x[test], atoms, groups, ridge_projector(atoms))
         for sparsity in sparsities:
-            separate = residuals.separate_errors(*part(test), atoms, groups, OMP(sparsity))
+            separate = separate_errors(*part(test), atoms, groups, OMP(sparsity))
             for share in _JOINT_SHARES if mask is None else _JOINT_SHARES[:1]:
                 if share < 1 or sparsity == learner.sparsity:
-                    yield sparsity, share, residuals.blend(separate, joint, share)
+                    yield sparsity, share, blend(separate, joint, share)
 
 
 def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:

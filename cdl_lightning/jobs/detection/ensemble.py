@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.dictionary.starts import data_start
-from cdl_lightning.model.heads import Detector
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState

@@ -8,9 +8,9 @@ import numpy as np
 from numpy import ndarray
 from sklearn.base import OutlierMixin
 
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.detection.reasons import Explanation
 from cdl_lightning.jobs.estimator import DictionaryEstimator
-from cdl_lightning.model.heads import Detector
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.model.heads import Detector
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model.model import Model
-from cdl_lightning.report.shell import html_table
+from cdl_lightning.report.shell import Section, html_table
 
 SEARCHED_ROWS, _UNUSUAL_ROWS = 200_000, 20
+
+
+def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    text = f"Scores above {model.require(Detector).threshold:.3g} are flagged."
+    if len(dataset.rows) > SEARCHED_ROWS:
+        text = f"Among a sample of {SEARCHED_ROWS:,} rows. {text}"
+    yield "The most unusual rows", text, unusual_rows(model, dataset)
 
 
 def unusual_rows(model: Model, dataset: Dataset) -> str:

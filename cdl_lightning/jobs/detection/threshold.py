@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.model.heads import Detector
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.evaluation import Trial, Verdict, score
 

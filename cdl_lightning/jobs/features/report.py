@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -12,9 +12,15 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Schema
+from cdl_lightning.model.model import Model
 from cdl_lightning.model.pictures import mosaic
+from cdl_lightning.report.shell import Section
 from cdl_lightning.report.summary import shown
+
+_ATOMS_LISTED = 20
 
 
 class Strongest:
@@ -77,3 +83,15 @@ def _picture(rows: np.ndarray, schema: Schema) -> str:
     Image.fromarray((255 * mosaic(rows, schema, len(rows))).astype(np.uint8)).save(png, "PNG")
     source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
     return f'<img alt="rows" height="48" style="image-rendering: pixelated" src="{source}">'
+
+
+def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    rows = dataset.rows.sample(numpy_stream(0, "report"))
+    raw, names = rows.raw().numpy(), dataset.texts or dataset.ids
+    items = rows.index + 1 if names is None else [names[i] for i in rows.index.tolist()]
+    strongest = Strongest(len(model.dictionary.weight), 8 if model.schema.image_shape else 3)
+    strongest.add(model.encode(raw), raw if model.schema.image_shape else items)
+    ranked = strongest.ranked()
+    ranked = ranked[:: -(-len(ranked) // _ATOMS_LISTED)]
+    text = f"{len(ranked)} of them, from the most used to the least; cdl atoms lists all."
+    yield "What the atoms stand for", text, meanings_table(ranked, model.schema)

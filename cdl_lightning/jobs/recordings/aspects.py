@@ -4,13 +4,48 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cdl_lightning.data.schema import WindowView
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.jobs.recordings.timeline import LONGEST_HOLE
+
+Aspect = Literal["shape", "roughness", "amplitude", "level"]
+
+
+@dataclass(frozen=True)
+class WindowView:
+    """One aspect of one channel's windows of one length, and the units in which it is a row."""
+
+    channel: int
+    aspect: Aspect
+    span: int
+    floor: float = 0.0
+    """Added to an amplitude or a roughness before its logarithm is taken."""
+    centre: float = 0.0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """How a recording is cut into rows."""
+
+    channels: Schema
+    step: float | None
+    """The time between its samples, if it had times."""
+    window: int
+    """In steps: the one that was given, or the median of the channels' own."""
+    views: tuple[WindowView, ...]
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Windowing:
+        """The inverse of ``asdict``, by way of JSON."""
+        views = tuple(WindowView(**view) for view in plain["views"])
+        return cls(Schema.from_plain(plain["channels"]), plain["step"], plain["window"], views)
+
 
 # A row is a constant, with which one atom's residual is a distance; then up to this many values.
 MOST_VALUES = 48

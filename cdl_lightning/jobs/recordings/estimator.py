@@ -10,10 +10,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator
+from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.scan import Interval
 from cdl_lightning.jobs.recordings.windows import windowed
-from cdl_lightning.model.heads import SeriesHead
 from cdl_lightning.reading import Layout
 from cdl_lightning.training.options import DataOptions
 
@@ -51,8 +51,7 @@ class SeriesDetector(ModelEstimator):
         self._fit_model(
             windowed(recording, self.window, options.seed), options, task="detect", **settings
         )
-        assert self.model_.schema.windowing is not None
-        self.window_ = self.model_.schema.windowing.window
+        self.window_ = self.model_.require(SeriesHead).windowing.window
         self.n_features_in_ = recording.channels.n_features
         self.offset_ = -self.model_.require(SeriesHead).threshold
         return self

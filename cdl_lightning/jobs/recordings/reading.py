@@ -14,7 +14,8 @@ from numpy import ndarray
 
 from cdl_lightning import reading
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.data.schema import Column, Schema, Windowing
+from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.jobs.recordings.aspects import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.jobs.recordings.timeline import places_of
 from cdl_lightning.reading import Block, Layout

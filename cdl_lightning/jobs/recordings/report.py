@@ -10,15 +10,21 @@ import torch
 from matplotlib.figure import Figure
 from numpy import ndarray
 
-from cdl_lightning.data.schema import Aspect, WindowView
-from cdl_lightning.jobs.recordings.aspects import WindowBatch, is_usable, picture_of
-from cdl_lightning.jobs.recordings.head import nearest
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.jobs.recordings.aspects import (
+    Aspect,
+    WindowBatch,
+    WindowView,
+    is_usable,
+    picture_of,
+)
+from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan
+from cdl_lightning.jobs.recordings.scoring import member_residuals
 from cdl_lightning.jobs.recordings.windows import Windows
-from cdl_lightning.model.heads import SeriesHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
-from cdl_lightning.report.shell import html_table
+from cdl_lightning.report.shell import Section, html_table
 from cdl_lightning.report.summary import shown
 
 _LISTED, _DRAWN, _CHANNELS, _SHAPES, _POINTS = 20, 6, 8, 12, 1500
@@ -26,10 +32,16 @@ _LISTED, _DRAWN, _CHANNELS, _SHAPES, _POINTS = 20, 6, 8, 12, 1500
 _SAME = 0.15
 
 
+def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    report = SeriesReport(model, Windows.of(dataset.rows))
+    yield report.opening()
+    yield from report.figures()
+
+
 class SeriesReport:
     def __init__(self, model: Model, windows: Windows) -> None:
         self.model, self.windows, self.head = model, windows, model.require(SeriesHead)
-        self.scan = model.scan(windows.recording)
+        self.scan = self.head.scan(model, windows.recording)
         self.found = self.scan.findings
         channels = [*(f.cause.channel for f in self.found), *(v.channel for v in windows.views)]
         self.channels = list(dict.fromkeys(channels))[:_CHANNELS]
@@ -43,7 +55,7 @@ class SeriesReport:
         text = f"Scores above {self.head.threshold:.3g} are flagged: {len(self.found):,} in all."
         return "Unusual stretches", text, html_table(("", *Scan.COLUMNS), lines) if lines else ""
 
-    def sections(self) -> Iterator[tuple[str, str, Figure]]:
+    def figures(self) -> Iterator[tuple[str, str, Figure]]:
         text = (
             "The unusual stretches are marked on the channel at fault. Gaps in time are closed up."
         )
@@ -130,7 +142,7 @@ class SeriesReport:
         view = self.windows.views[number]
         rows = WindowBatch.at(signal, starts, view.span).rows(view)
         usable = is_usable(rows)
-        residuals, atoms = nearest(
+        residuals, atoms = member_residuals(
             self.model.dictionary, self.head.members_of(number), rows[usable]
         )
         return view, starts[usable], atoms[torch.arange(len(atoms)), residuals.argmax(1)].numpy()

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.data.schema import Windowing, WindowView
-from cdl_lightning.jobs.recordings.head import SOFT_LIMIT
+from cdl_lightning.jobs.recordings.aspects import Windowing, WindowView
 from cdl_lightning.jobs.recordings.recording import Recording
-from cdl_lightning.model.atoms import Dictionary
-from cdl_lightning.model.heads import SeriesHead
+from cdl_lightning.jobs.recordings.scoring import SOFT_LIMIT, WindowEnsemble
+from cdl_lightning.model.model import Dictionary
 
 # An interval's ends are cut back to where the score is this share of the highest near them.
 _EDGE = 0.3
@@ -45,7 +44,11 @@ class Scan:
     """``scores`` and ``causes`` are a ``Trace`` of the whole grid."""
 
     def __init__(
-        self, recording: Recording, windowing: Windowing, dictionary: Dictionary, head: SeriesHead
+        self,
+        recording: Recording,
+        windowing: Windowing,
+        dictionary: Dictionary,
+        head: WindowEnsemble,
     ) -> None:
         self.recording, self.windowing, self.threshold = recording, windowing, head.threshold
         self.longest = max(view.span for view in windowing.views)

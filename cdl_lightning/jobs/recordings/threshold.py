@@ -11,10 +11,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.detection.threshold import threshold_for
-from cdl_lightning.jobs.recordings.head import nearest
+from cdl_lightning.jobs.recordings.head import SeriesHead
+from cdl_lightning.jobs.recordings.scoring import member_residuals
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows
-from cdl_lightning.model.heads import Detector, SeriesHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.evaluation import Trial, Verdict, score
 
@@ -35,7 +36,7 @@ def evaluate_series(
     members, spreads, medians, tails, errors = atoms_by_group(groups), [], [], [], []
     for number, (view, starts) in enumerate(zip(windows.views, windows.starts, strict=True)):
         rows, own = windows.rows_of(view, starts), members[N_FOLDS * number :][:N_FOLDS]
-        residuals, atoms = nearest(model.dictionary, own, rows)
+        residuals, atoms = member_residuals(model.dictionary, own, rows)
         for fold, numbers in enumerate(own):
             seen = windows.apart_from(fold, starts, view.span)
             usual = _spreads(residuals[seen, fold], atoms[seen, fold] - numbers[0], numbers, clean)
@@ -48,7 +49,14 @@ def evaluate_series(
             flat = np.median(np.linalg.norm(np.nan_to_num(rows[:, 1:]), axis=1))
             errors.append((float(residuals[unseen].median()), flat))
     calibration = (torch.from_numpy(np.array(values)) for values in (medians, tails))
-    head = SeriesHead(groups, torch.cat(spreads), next(calibration), next(calibration), clean)
+    head = SeriesHead(
+        groups,
+        torch.cat(spreads),
+        next(calibration),
+        next(calibration),
+        clean,
+        windowing=windows.windowing,
+    )
     scores = _held_out_scores(model, head, windows)
     if contamination is None:
         # Each aspect's tail is about 1 already; a much longer one is the anomalies' own.

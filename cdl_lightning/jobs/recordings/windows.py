@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -13,10 +15,18 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Aspect, Schema, Windowing, WindowView
-from cdl_lightning.jobs.recordings.aspects import MOST_VALUES, WindowBatch
+from cdl_lightning.data.schema import Schema
+from cdl_lightning.jobs.recordings.aspects import (
+    MOST_VALUES,
+    Aspect,
+    WindowBatch,
+    Windowing,
+    WindowView,
+)
 from cdl_lightning.jobs.recordings.period import find_period
+from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
+from cdl_lightning.reading import Layout
 
 # Stretches of the recording are dealt out among this many folds.
 N_FOLDS = 3
@@ -58,6 +68,11 @@ class Windows:
     def of(rows: Rows) -> Windows:
         assert isinstance(rows.source, Windows)
         return rows.source
+
+    @property
+    def windowing(self) -> Windowing:
+        recording = self.recording
+        return Windowing(recording.channels, recording.step, self.window, tuple(self.views))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -146,9 +161,28 @@ def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
         for c in range(channels.n_features)
         if c not in used
     )
-    windowing = Windowing(channels, recording.step, source.window, tuple(source.views))
-    schema = Schema(source.shape[1:], windowing=windowing)
-    return Dataset(Rows(source), None, schema, checksum, None, recording.name, notes)
+    schema, whole = Schema(source.shape[1:]), (_in_words(recording, source.window), channels)
+    return Dataset(
+        Rows(source), None, schema, checksum, None, recording.name, notes, None, "recording", whole
+    )
+
+
+def read_dataset(source: Any, y: Any, layout: Layout, seed: int) -> Dataset | None:
+    """The windows of a file or a frame, if it is a recording."""
+    is_file = isinstance(source, str | os.PathLike)
+    if not (layout.time or layout.window is not None or (is_file and is_recording(source))):
+        return None
+    if y is not None or layout.label or layout.id:
+        raise ValueError("a recording takes no labels or ids: ignore those columns")
+    return windowed(read_recording(source, replace(layout, id=layout.time)), layout.window, seed)
+
+
+def _in_words(recording: Recording, window: int) -> str:
+    count, facts = recording.channels.n_features, [f"a recording of {recording.n_rows:,} steps"]
+    if recording.step:
+        facts.append(f"sampling interval {float(f'{recording.step:.3g}'):,.10g} (dates in seconds)")
+    facts.append(f"{count:,} channel" if count == 1 else f"{count:,} channels")
+    return f"{', '.join(facts)}; windows of {window:,} steps"
 
 
 def _window_of_each(recording: Recording, grid: ndarray, window: int | None) -> list[int]:

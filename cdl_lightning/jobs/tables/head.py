@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from cdl_lightning.jobs.tables.kernel import MaternKernel, prototypes_of
-from cdl_lightning.model.atoms import Dictionary
 from cdl_lightning.model.classifier import Classifier
+from cdl_lightning.model.model import Dictionary
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PrototypeClassifier(Classifier):
-    """By the votes of the atoms that a row is like; see ``dictionary/prototypes.py``."""
+    """The logits are ``kernel(x, prototypes) @ coefficients + intercept``."""
 
     column_weights: Tensor
     ridge: Tensor
-    votes: Tensor
-    shares: Tensor
-    """Of the classes, among the rows that the votes were fitted on."""
+    coefficients: Tensor
+    intercept: Tensor
+    """The classes' shares among the rows that the coefficients were fitted on."""
 
     @property
     def kernel(self) -> MaternKernel:
@@ -27,4 +27,4 @@ class PrototypeClassifier(Classifier):
 
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         prototypes = prototypes_of(dictionary.atoms, x[0, -1] if len(x) else 1)
-        return self.kernel(x[:, :-1], prototypes) @ self.votes + self.shares
+        return self.kernel(x[:, :-1], prototypes) @ self.coefficients + self.intercept

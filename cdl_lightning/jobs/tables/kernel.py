@@ -1,8 +1,8 @@
-"""Atoms as typical rows of a table: a row's kernel to each, and their votes for the classes.
+"""Kernel ridge regression on prototypes (the Nyström approximation), with a Matérn 3/2 kernel.
 
-MaternKernel is ``(1 + d) exp(-d)`` at the distance d under a weight for each column (Matérn 3/2).
-The votes are the ridge regression of the labels on it, which is the same as giving each class its
-share of the row's ridge code over the atoms, in the space where kernel is an inner product.
+The kernel is ``k(x, p) = (1 + d) exp(-d)``, where ``d = ||w * (x - p)||`` and w has a weight for
+each column. With K the rows' kernel with the prototypes and Kp that among the prototypes, the
+coefficients A minimise ``||Y - K A||^2 + ridge * trace(A' Kp A)`` for centred one-hot labels Y.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class MaternKernel:
 
     @classmethod
     def plain(cls, x: Tensor) -> MaternKernel:
-        """Every column similarities, and a typical distance of about 1.4."""
+        """Equal column weights, for a typical distance of about 1.4."""
         weight = math.sqrt(1 / max(float(x.var(0, correction=0).sum()), 1e-12))
         return cls(x.new_full(x.shape[1:], weight), x.new_tensor(0.1))
 
@@ -40,7 +40,9 @@ class MaternKernel:
         distances = squares.clamp_min(8 * torch.finfo(x.dtype).eps).sqrt()
         return (1 + distances) * (-distances).exp()
 
-    def votes(self, x: Tensor, labels: Tensor, prototypes: Tensor, repeats: float = 1) -> Tensor:
+    def coefficients(
+        self, x: Tensor, labels: Tensor, prototypes: Tensor, repeats: float = 1
+    ) -> Tensor:
         """(atoms, classes), for ``labels`` of mean zero. Each row stands ``repeats`` times."""
         prototypes = prototypes.double()
         gram, sums = (

@@ -41,9 +41,9 @@ def contrast_columns(
     def loss() -> Tensor:
         sample = rows.sample(rng, _WEIGHING_ROWS)
         sample = sample[rng.permutation(len(sample))[: 2 * _WEIGHING_ROWS]]
-        labels, shares = centred_one_hot(sample.targets, n_classes)
+        labels, intercept = centred_one_hot(sample.targets, n_classes)
         estimates = kernel().leave_one_out(sample.load(columns)[0][:, :-1], labels)
-        logits = (estimates + shares) * _sharpness(n_classes) * logs[2].exp()
+        logits = (estimates + intercept) * _sharpness(n_classes) * logs[2].exp()
         pull = _COLUMN_PULL * columns.square().sum() + _SCALE_PULL * logs[:2].square().sum()
         return F.cross_entropy(logits, torch.from_numpy(sample.targets)) + pull / worth
 
@@ -56,20 +56,20 @@ def contrast_columns(
 def contrast_prototypes(
     prototypes: Tensor,
     kernel: MaternKernel,
-    votes: Tensor,
-    shares: Tensor,
+    coefficients: Tensor,
+    intercept: Tensor,
     rows: Rows,
     steps: int,
     rng: np.random.Generator,
 ) -> Iterator[tuple[Tensor, float]]:
-    """After each step with the votes held fixed, yield the atoms' prototypes and the loss."""
-    moved, votes = prototypes.float().clone(), votes.float()
+    """After each step with the coefficients held fixed, yield the prototypes and the loss."""
+    moved, coefficients = prototypes.float().clone(), coefficients.float()
     draw = NoisyBatches(rows, moved, rng, ALONE)
 
     def loss() -> Tensor:
         views, _, targets = draw(0.2)
-        estimates = kernel(views[:, :-1], moved) @ votes + shares
-        return F.cross_entropy(estimates * _sharpness(len(shares)), targets)
+        estimates = kernel(views[:, :-1], moved) @ coefficients + intercept
+        return F.cross_entropy(estimates * _sharpness(len(intercept)), targets)
 
     for value in descend([moved], loss, steps, 0.01):
         yield moved.detach(), value

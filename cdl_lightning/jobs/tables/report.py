@@ -1,22 +1,33 @@
-"""The parts of the report that are tables, in the columns' own units and words."""
+"""The report's section on a table: its prototypes, in the columns' own units and words."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
+from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.jobs.tables.head import PrototypeClassifier
 from cdl_lightning.jobs.tables.kernel import prototypes_of
-from cdl_lightning.model.heads import PrototypeClassifier
 from cdl_lightning.model.model import Model
-from cdl_lightning.report.shell import html_table
+from cdl_lightning.report.shell import Section, html_table
 
 _MOST_ATOMS, _MOST_COLUMNS = 36, 8
 
 
+def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 3000)
+    text = "In the most important columns; beside each name is its share of the kernel's distances."
+    table = typical_atoms(model, model.require(PrototypeClassifier), rows)
+    yield "Typical atoms of each class", text, table
+
+
 def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
-    """For each class, the atoms that stand for most of its ``rows``, in the weightiest columns."""
+    """For each class, the prototypes that stand for most of its ``rows``."""
     x = torch.cat([x for _, (x, _) in model.blocks(rows.raw())])
     prototypes, raw = prototypes_of(model.atoms, x[0, -1]), rows.raw().double()
     values = model.preprocessor.invert(

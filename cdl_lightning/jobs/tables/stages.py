@@ -1,4 +1,4 @@
-"""The stage that makes a table's classifier: typical rows as atoms, and their votes."""
+"""The stage that makes a table's classifier: typical rows as atoms, and their coefficients."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import share_atoms
+from cdl_lightning.jobs.tables.head import PrototypeClassifier
 from cdl_lightning.jobs.tables.kernel import (
     MaternKernel,
     atoms_at,
@@ -20,7 +21,6 @@ from cdl_lightning.jobs.tables.kernel import (
 )
 from cdl_lightning.jobs.tables.metric import contrast_columns, contrast_prototypes
 from cdl_lightning.model.classifier import is_clearly_lower
-from cdl_lightning.model.heads import PrototypeClassifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.judging import judge, logged, note
@@ -61,13 +61,17 @@ def fit_head(
 ) -> PrototypeClassifier:
     """The head for the layer's atoms. It keeps the present head's calibration."""
     rows, classes = rows.sample(state.stream("votes")), np.asarray(state.dataset.classes)
-    x, (labels, shares) = rows.load()[0], centred_one_hot(rows.targets, len(classes))
+    x, (labels, intercept) = rows.load()[0], centred_one_hot(rows.targets, len(classes))
     prototypes = prototypes_of(state.atoms().double(), x[0, -1])
-    votes = kernel.votes(x[:, :-1], labels, prototypes, rows.usual_repeats())
+    coefficients = kernel.coefficients(x[:, :-1], labels, prototypes, rows.usual_repeats())
     # A column matters by how much it adds to the distances.
     parts = (x[:, :-1].var(0, correction=0) * kernel.column_weights**2).double() + 1e-12
     importance = state.preprocessor.sources.bincount(parts / parts.sum())
-    fitted = vars(kernel) | {"votes": votes, "shares": shares, "importance": importance}
+    fitted = vars(kernel) | {
+        "coefficients": coefficients,
+        "intercept": intercept,
+        "importance": importance,
+    }
     kept = (
         vars(state.head) if state.head else {"groups": groups, "classes": tuple(classes.tolist())}
     )
@@ -117,7 +121,12 @@ class ColumnContrast(Work):
 
     def _move(self, rows: Rows, state: FitState, runtime: Runtime) -> None:
         head, constant = head_of(state), float(rows[:1].load()[0][0, -1])
-        start = prototypes_of(state.atoms(), constant), head.kernel, head.votes, head.shares
+        start = (
+            prototypes_of(state.atoms(), constant),
+            head.kernel,
+            head.coefficients,
+            head.intercept,
+        )
         steps = contrast_prototypes(*start, rows, self.steps, state.stream("places"))
         *_, prototypes = logged(steps, self.steps, state, runtime)
         state.layer.set_atoms(runtime.ranks.first(atoms_at(prototypes, constant)))

@@ -12,7 +12,7 @@ import torch
 from cdl_lightning.base import checks
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import assign_atoms, count_usage, share_atoms
-from cdl_lightning.model.heads import Classifier
+from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.training.evaluation import evaluate_classifier
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime

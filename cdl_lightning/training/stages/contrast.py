@@ -11,8 +11,7 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.contrast import contrast_atoms
-from cdl_lightning.model.classifier import is_clearly_lower
-from cdl_lightning.model.heads import Classifier
+from cdl_lightning.model.classifier import Classifier, is_clearly_lower
 from cdl_lightning.training.pipeline import Work
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.stages.assignment import AtomAssignment

@@ -9,9 +9,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from cdl_lightning.model.atoms import Dictionary
-from cdl_lightning.model.classifier import brier_scores
-from cdl_lightning.model.heads import Classifier
+from cdl_lightning.model.classifier import Classifier, brier_scores
+from cdl_lightning.model.model import Dictionary
 from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState
 
