@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 _SUBMODULES = {"bases": "dictionary.bases", "metrics": "dictionary.metrics", "report": "report"}
 _EXPORTS = {
@@ -22,7 +22,7 @@ _EXPORTS = {
     "restoration.compression": "compress",
     "restoration.denoising": "denoise",
     "restoration.inpainting": "inpaint",
-    "dictionary.incoherence": "coherence guaranteed_sparsity welch_bound",
+    "dictionary.metrics": "coherence guaranteed_sparsity welch_bound",
     "dictionary.layer": "DictionaryLayer",
     "training.losses": "nt_xent",
     "model.model": "Model",
@@ -31,7 +31,10 @@ _EXPORTS = {
     "model.storage": "save",
     "search.index": "SparseIndex",
     "training.callbacks.dictionary_monitor": "DictionaryMonitor",
-    "training.callbacks.stages": "AtomAssignment KSVDRefinement ResidualContrast",
+    "training.callbacks.atom_assignment": "AtomAssignment",
+    "training.callbacks.ksvd_refinement": "KSVDRefinement",
+    "training.callbacks.runner": "Stage",
+    "jobs.classification.residual_contrast": "ResidualContrast",
     "training.datamodule": "VectorDataModule",
     "training.simcdl": "SimCDL",
     "training.negatives": "MemoryBank MomentumQueue",
@@ -67,10 +70,11 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     )
     from cdl_lightning.data.preprocessing import Preprocessing
     from cdl_lightning.dictionary import bases, metrics
-    from cdl_lightning.dictionary.incoherence import coherence, guaranteed_sparsity, welch_bound
     from cdl_lightning.dictionary.layer import DictionaryLayer
+    from cdl_lightning.dictionary.metrics import coherence, guaranteed_sparsity, welch_bound
     from cdl_lightning.dictionary.penalties import IDB, IDL, ITDB
     from cdl_lightning.jobs.classification.estimator import DictionaryClassifier
+    from cdl_lightning.jobs.classification.residual_contrast import ResidualContrast
     from cdl_lightning.jobs.detection.estimator import DictionaryDetector
     from cdl_lightning.jobs.features.estimator import DictionaryLearner
     from cdl_lightning.jobs.recipe import Recipe
@@ -83,12 +87,10 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from cdl_lightning.restoration.inpainting import inpaint
     from cdl_lightning.search.index import SparseIndex
     from cdl_lightning.training.augmentations import Blur, Compose, Cutout, Noise, Rotation
+    from cdl_lightning.training.callbacks.atom_assignment import AtomAssignment
     from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
-    from cdl_lightning.training.callbacks.stages import (
-        AtomAssignment,
-        KSVDRefinement,
-        ResidualContrast,
-    )
+    from cdl_lightning.training.callbacks.ksvd_refinement import KSVDRefinement
+    from cdl_lightning.training.callbacks.runner import Stage
     from cdl_lightning.training.datamodule import VectorDataModule
     from cdl_lightning.training.losses import nt_xent
     from cdl_lightning.training.negatives import MemoryBank, MomentumQueue

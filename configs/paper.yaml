@@ -17,6 +17,7 @@ data:
 model:
   n_atoms: 400 # 40 a class
   sparsity: 5
+  pretrain_sparsity: 40 # The paper's rule: the number of atoms for each class.
   start: random
   steps: 10
   temperature: 0.5

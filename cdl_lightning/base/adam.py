@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+
+_SETTINGS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+_SETTINGS |= {"amsgrad": False, "maximize": False}
 
 
 def cosine_decay(step: int, n_steps: float) -> float:
@@ -15,7 +20,7 @@ def cosine_decay(step: int, n_steps: float) -> float:
 
 
 class Adam:
-    """torch's fused update. ``torch.optim`` would start CUDA, and import the compiler."""
+    """torch's fused update. ``torch.optim.Adam`` would start CUDA, and import the compiler."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = list(parameters)
@@ -25,9 +30,5 @@ class Adam:
 
     @torch.no_grad()
     def step(self, gradients: Iterable[Tensor], rate: float) -> None:
-        torch._foreach_add_(self.counts, 1)
-        state = self.parameters, [gradient.contiguous() for gradient in gradients], self.means
-        fixed = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
-        torch.ops.aten._fused_adam_.default(
-            *state, self.squares, [], self.counts, lr=rate, amsgrad=False, maximize=False, **fixed
-        )
+        state = [gradient.contiguous() for gradient in gradients], self.means, self.squares
+        adam(self.parameters, *state, [], self.counts, fused=True, lr=rate, **_SETTINGS)

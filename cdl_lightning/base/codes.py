@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.tensors import chunk_rows
+
 
 @dataclass(frozen=True, eq=False)
 class Codes:
@@ -86,7 +88,7 @@ def in_chunks(
     code: Callable[[Tensor, Tensor | None], Codes], x: Tensor, mask: Tensor | None, row_size: int
 ) -> Codes:
     """Code a few rows at a time, for coders that hold ``row_size`` numbers for each row."""
-    step = max(1, 2**22 // row_size)
+    step = chunk_rows(row_size)
     spans = (slice(start, start + step) for start in range(0, max(len(x), 1), step))
     parts = (code(x[rows], None if mask is None else mask[rows]).trimmed() for rows in spans)
     return Codes.collect(parts, len(x))

@@ -14,7 +14,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import (
+    LightningArgumentParser,
+    LightningCLI,
+    LRSchedulerCallable,
+    OptimizerCallable,
+)
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -29,10 +34,10 @@ from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.reading.columns.guessing import RISING
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
-from cdl_lightning.training.callbacks.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
 from cdl_lightning.training.callbacks.progress import PretrainingBar
 from cdl_lightning.training.callbacks.runner import PipelineRunner
+from cdl_lightning.training.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.simcdl import SimCDL
 
@@ -99,6 +104,14 @@ class FitCLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y"})
         parser.add_class_arguments(Recipe, "model", skip={"task"})
+        parser.add_argument(
+            "--optimizer", type=OptimizerCallable | None, help="Any of torch.optim."
+        )
+        parser.add_argument(
+            "--lr_scheduler",
+            type=LRSchedulerCallable | None,
+            help="It is stepped after each batch.",
+        )
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({"trainer.devices": 1})  # More would change the global batch.
 
@@ -110,6 +123,10 @@ class FitCLI(LightningCLI):
         work = self.folder.work
         self.config_init = parts = self.parser.instantiate(self.config)
         recipe, chosen = replace(parts.model, task=self.config.task), parts.trainer
+        for name, given in (("optimizer", parts.optimizer), ("schedule", parts.lr_scheduler)):
+            if given and getattr(recipe, name):
+                raise ValueError(f"the {name} is given twice: leave out --model.{name}")
+            setattr(recipe, name, given or getattr(recipe, name))
         say(describe_data(parts.data.dataset), flush=True)
         own_length = chosen.max_epochs is not None or chosen.max_steps != -1
         if own_length:
@@ -117,13 +134,13 @@ class FitCLI(LightningCLI):
         progress = chosen.enable_progress_bar is not False
         run = recipe.assemble(parts.data, show_progress=progress and _is_first_rank())
         self.model, self.datamodule = run.module, run.data
-        if self.config.task is None and run.module.goal.task == "features":
+        if self.config.task is None and run.module.plan.task == "features":
             say("Labels       none; to classify, name their column with --data.label")
         for column in parts.data.dataset.schema.table or ():
             if self.config.task == "detect" and column.reason == RISING:
                 name = shlex.quote(shown(column.name, 100))
                 say(f"Note         rows are judged alone; for a recording, add --data.time {name}")
-        say(describe_choices(run.module.goal.task, run.module.goal.chosen), flush=True)
+        say(describe_choices(str(run.module.plan.task), run.module.plan.chosen), flush=True)
         settings = {
             name: value
             for name, value in run.trainer_settings().items()
@@ -135,7 +152,7 @@ class FitCLI(LightningCLI):
         if chosen.accelerator == "auto":  # The compiled CPU kernels are the path for all but CUDA.
             settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
         if chosen.logger in (None, True):
-            settings["logger"] = TensorBoardLogger(work, LOGS, default_hp_metric=False)
+            settings["logger"] = TensorBoardLogger(work, LOGS)
         own = chosen.callbacks if isinstance(chosen.callbacks, list) else [chosen.callbacks]
         callbacks = [
             *run.stages,
@@ -180,7 +197,9 @@ class FitCLI(LightningCLI):
             ):
                 config.data.label = os.path.abspath(config.data.label)
             config.data.path = os.path.abspath(config.data.path)
-        return self.parser.dump(config, skip_unset=False)
+        chosen = "".join(f"#   {name}: {value}\n" for name, value in self.model.plan.chosen.items())
+        heading = "# A null leaves a setting to the task, which chose as follows, and will again:\n"
+        return heading + chosen + self.parser.dump(config, skip_unset=False)
 
     def fit_and_report(self) -> None:
         folder, trainer = self.folder, self.trainer

@@ -13,9 +13,11 @@ from pathlib import Path
 from cdl_lightning import __version__
 from cdl_lightning.cli import signals
 
+_TABLE = "a .csv or .tsv file; by default standard output"
 _EXAMPLES = """examples:
   cdl fit --data.path wine.csv --data.label cultivar --data.id id --out runs/wine
   cdl predict runs/wine new.csv --out predictions.csv
+  cdl test runs/wine labelled.csv
   cdl index vectors.parquet --out index.safetensors
   cdl denoise noisy.png --out clean.png"""
 
@@ -78,6 +80,10 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--top", type=int, metavar="N", help="only the N most unusual rows or stretches, ranked"
     )
+    test = _apply_command(commands, "test", "score a model on new, labelled rows", "a .json file")
+    test.set_defaults(module="score")
+    test.add_argument("--data.label", "--label", dest="label", help="by default as in training")
+    test.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
     encode = _apply_command(
         commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"
     )
@@ -110,18 +116,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _apply_command(
-    commands: argparse._SubParsersAction, name: str, purpose: str
+    commands: argparse._SubParsersAction, name: str, purpose: str, out: str = _TABLE
 ) -> argparse.ArgumentParser:
     command = commands.add_parser(name, help=purpose, description=purpose)
     command.set_defaults(module="apply")
     command.add_argument("model", type=Path, help="a run folder or a model file")
-    _add_data(command, "new rows")
+    _add_data(command, "new rows", out)
     return command
 
 
 def _search_commands(commands: argparse._SubParsersAction) -> None:
     index = commands.add_parser("index", help="store vectors in a few bytes each, for cdl search")
-    _add_data(index, "the vectors", out="the index, such as index.safetensors")
+    _add_data(index, "the vectors", "the index, such as index.safetensors", required=True)
     index.add_argument("--bytes", "--bytes-per-row", type=int, help="of each row (default: 32)")
     index.add_argument("--add", action="store_true", help="add to the index in --out")
     search = commands.add_parser("search", help="write each query's nearest rows in an index")
@@ -136,10 +142,11 @@ def _search_commands(commands: argparse._SubParsersAction) -> None:
         )
 
 
-def _add_data(command: argparse.ArgumentParser, what: str, out: str | None = None) -> None:
+def _add_data(
+    command: argparse.ArgumentParser, what: str, out: str = _TABLE, required: bool = False
+) -> None:
     command.add_argument("data", help=f"{what}, in any format that fit reads")
-    table = "a .csv or .tsv file; by default standard output"
-    command.add_argument("--out", type=Path, required=bool(out), help=out or table)
+    command.add_argument("--out", type=Path, required=required, help=out)
     command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     for option, meaning, choices in (
         ("id", "the column to copy as ids; by default as in training, or one called id", None),

@@ -32,6 +32,8 @@ class Dataset:
     name: str = "x"
     notes: tuple[str, ...] = ()
     texts: Sequence[str] | None = None
+    is_stream: bool = False
+    """Whether these are only the first rows of a stream."""
     kind: str = "rows"
     """Decides which tasks apply; see ``catalog.TASKS``."""
     cut_from: tuple[str, Schema] | None = None

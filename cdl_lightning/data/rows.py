@@ -11,13 +11,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.base.tensors import as_tensor, chunk_rows
 from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
 
 # Rows are preprocessed once and kept while they hold no more numbers than this.
 _CACHE_ELEMENTS = 2**25
-_CHUNK_ELEMENTS = 2**21
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 20_000, 2**24
 
 Masked = tuple[Tensor, Tensor | None]
@@ -97,7 +96,7 @@ class Rows:
         return self[stratified(targets, most / len(self), rng, least)]
 
     def chunks(self) -> Iterator[Rows]:
-        step = max(256, _CHUNK_ELEMENTS // self.source.shape[1])
+        step = chunk_rows(self.source.shape[1], least=256)
         return (self[start : start + step] for start in range(0, len(self), step))
 
     def preprocessed(self, preprocessor: Preprocessor) -> Rows:

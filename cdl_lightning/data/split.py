@@ -1,4 +1,4 @@
-"""The rows to train on, and the rows that are held out to judge the result."""
+"""The rows to train on, and the rows that are held out for validation."""
 
 from __future__ import annotations
 
@@ -19,16 +19,19 @@ MOST_HELD_OUT = 5000
 
 @dataclass(frozen=True, eq=False)
 class PseudoLabels:
-    """Every row's class number, with guesses for some that had no label."""
+    """Every row's class number, with pseudo-labels for some that had no label."""
 
     dataset: Dataset
     for_validation: ndarray
-    """Guessed without the held-out rows' labels, so that those rows can still judge."""
+    """Made without the held-out rows' labels, so that those rows still give a fair score."""
     final: ndarray
 
-    def are_for(self, other: Dataset) -> bool:
-        same_labels = np.array_equal(self.dataset.rows.all_targets, other.rows.all_targets)
-        return same_labels and self.dataset.checksum == other.checksum
+    def of(self, dataset: Dataset) -> PseudoLabels:
+        """Itself, once it is checked that these are that data set's pseudo-labels."""
+        same_labels = np.array_equal(self.dataset.rows.all_targets, dataset.rows.all_targets)
+        if not same_labels or self.dataset.checksum != dataset.checksum:
+            raise ValueError("this run was assembled for other rows: fit it on its run.data")
+        return self
 
 
 @dataclass(frozen=True, eq=False)

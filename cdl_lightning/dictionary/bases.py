@@ -128,7 +128,7 @@ def union(*bases: Any) -> Tensor:
     return torch.cat(parts)
 
 
-_FIXED = {"fourier": fourier, "gabor": gabor, "haar": haar, "identity": identity}
+_FIXED: dict[str, Any] = {"fourier": fourier, "gabor": gabor, "haar": haar, "identity": identity}
 NAMES = sorted(["dct", "pca", *_FIXED])
 
 

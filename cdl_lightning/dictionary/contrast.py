@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cdl_lightning.base.adam import Adam, cosine_decay
 from cdl_lightning.base.ranks import ALONE, Ranks
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
@@ -66,8 +66,7 @@ class NoisyBatches:
         centred = x - x.median(0).values
         varies = centred.any(0)
         self.noise = 0.6 * varies * centred.norm(dim=1).median() / varies.sum().clamp_min(1).sqrt()
-        sums = x.new_zeros(int(targets.max()) + 1, x.shape[1]).index_add_(0, targets, x)
-        within = x - sums[targets] / targets.bincount()[targets, None]
+        within = x - class_means(x, targets)[targets]
         self.within = 0.8 * (within if mask is None else within * mask)
 
     def __call__(self, strength: float = 1) -> tuple[Tensor, Tensor | None, Tensor]:

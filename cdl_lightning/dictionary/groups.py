@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
@@ -46,7 +45,7 @@ def share_atoms(n_atoms: int, class_sizes: ndarray) -> ndarray:
 def assign_atoms(
     usage: ndarray,
     quotas: Sequence[int] | ndarray,
-    method: Literal["hungarian", "greedy"] = "hungarian",
+    method: str = "hungarian",
 ) -> ndarray:
     """Each atom's class, given each class's ``usage`` of each atom.
 

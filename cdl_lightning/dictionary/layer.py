@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,8 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import (
     as_tensor,
+    chunk_rows,
+    is_sparse,
     is_traced,
     require_finite,
     unit_rows,
@@ -22,8 +23,6 @@ from cdl_lightning.base.tensors import (
 from cdl_lightning.coders import OMP, Coder, code_with
 
 MAX_NUMBERS = 2**31
-# Input is converted and coded this many numbers at a time.
-_CHUNK_ELEMENTS = 2**23
 
 
 def default_sparsity(n_features: int, n_atoms: int) -> int:
@@ -60,7 +59,7 @@ class DictionaryLayer(nn.Module):
                 f"n_atoms={n_atoms} of {n_features} features is over {MAX_NUMBERS:,} numbers"
             )
         self._adopt(unit_rows(torch.randn(shape, generator=generator)), coder)
-        self._random_start = self.weight.detach()[-1].clone()
+        self._random_start = _row_checksums(self.weight)
 
     @classmethod
     def from_atoms(cls, atoms: Any, coder: Coder | None = None) -> DictionaryLayer:
@@ -87,7 +86,7 @@ class DictionaryLayer(nn.Module):
         self.weight = nn.Parameter(atoms)
         self.entry = nn.Identity()
         """Every method's rows pass through this, so a forward hook on it sees them all."""
-        self._random_start = torch.full((self.n_features,), math.nan)
+        self._random_start = torch.empty(0, dtype=torch.long)
 
     @property
     def atoms(self) -> Tensor:
@@ -97,7 +96,7 @@ class DictionaryLayer(nn.Module):
     @property
     def is_random(self) -> bool:
         """Whether the atoms are still the random ones that the layer was made with."""
-        return torch.equal(self.weight.detach()[-1].cpu().float(), self._random_start.float())
+        return torch.equal(_row_checksums(self.weight).cpu(), self._random_start.cpu())
 
     @torch.no_grad()
     def set_atoms(self, atoms: Tensor) -> None:
@@ -114,7 +113,7 @@ class DictionaryLayer(nn.Module):
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""
-        x, weight = self.entry(x if isinstance(x, Tensor) else np.asarray(x)), self.weight
+        x, weight = self.entry(_as_array(x)), self.weight
         if (
             mask is None
             and type(self.coder) is OMP
@@ -126,13 +125,13 @@ class DictionaryLayer(nn.Module):
                     codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
                 )
         with torch.no_grad():
-            return self._code(x, mask)
+            return self._code(x, mask, self.coder)
 
-    def sparse(self, x: Any, mask: Any = None) -> Codes:
-        """Compact codes whose values carry gradients."""
-        return self._code(self.entry(x if isinstance(x, Tensor) else np.asarray(x)), mask)
+    def sparse(self, x: Any, mask: Any = None, coder: Coder | None = None) -> Codes:
+        """Compact codes whose values carry gradients. ``coder`` stands in for the layer's own."""
+        return self._code(self.entry(_as_array(x)), mask, coder or self.coder)
 
-    def _code(self, x: Any, mask: Any) -> Codes:
+    def _code(self, x: Any, mask: Any, coder: Coder) -> Codes:
         if x.shape[-1:] != (self.n_features,):
             raise ValueError(
                 f"expected rows of {self.n_features} features, got shape {tuple(x.shape)}"
@@ -145,22 +144,24 @@ class DictionaryLayer(nn.Module):
         rows = x.reshape(-1, self.n_features)
         with torch.autocast(self.weight.device.type, enabled=False):
             atoms = unit_rows(self.weight.to(working_dtype(self.weight.dtype)))
-            if is_traced() and isinstance(self.coder, OMP):  # Its operator checks the values.
-                codes = code_with(self.coder, _visible(rows.to(atoms), mask), atoms, mask)
+            if is_traced() and isinstance(coder, OMP):  # Its operator checks the values.
+                codes = code_with(coder, _visible(rows.to(atoms), mask), atoms, mask)
             else:
-                codes = Codes.collect(self._code_chunks(rows, atoms, mask), len(rows))
+                codes = Codes.collect(self._code_chunks(rows, atoms, mask, coder), rows.shape[0])
         shape = (*x.shape[:-1], codes.values.shape[1])
         values = codes.values.reshape(shape).to(self.weight.dtype)
         return Codes(codes.indices.reshape(shape), values, self.n_atoms)
 
-    def _code_chunks(self, rows: Any, atoms: Tensor, mask: Tensor | None) -> Iterator[Codes]:
-        step = max(_CHUNK_ELEMENTS // self.n_features, 4 * self.n_atoms)
-        for start in range(0, max(len(rows), 1), step):
+    def _code_chunks(
+        self, rows: Any, atoms: Tensor, mask: Tensor | None, coder: Coder
+    ) -> Iterator[Codes]:
+        step = 4 * chunk_rows(self.n_features, least=self.n_atoms)  # Each call prepares the atoms.
+        for start in range(0, max(rows.shape[0], 1), step):
             x = as_tensor(rows[start : start + step]).to(atoms).contiguous()
             seen = None if mask is None else mask[start : start + step].contiguous()
             x = _visible(x, seen)
             require_finite(x, first_row=start)
-            yield code_with(self.coder, x, atoms, seen)
+            yield code_with(coder, x, atoms, seen)
 
     def decode(self, codes: Codes | Any) -> Tensor:
         """The rows that dense or compact codes stand for."""
@@ -174,13 +175,25 @@ class DictionaryLayer(nn.Module):
         return f"n_features={self.n_features}, n_atoms={self.n_atoms}, coder={self.coder!r}"
 
 
+def _row_checksums(weight: Tensor) -> Tensor:
+    """The same on any device, and after a cast to float64."""
+    return weight.detach().float().view(torch.int32).sum(1)
+
+
+def _as_array(x: Any) -> Any:
+    """A dense tensor, a NumPy array, or a SciPy matrix whose rows can be sliced."""
+    if isinstance(x, Tensor):
+        return x if x.layout == torch.strided else x.to_dense()
+    return x.tocsr() if is_sparse(x) else np.asarray(x)
+
+
 def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else torch.where(mask, x, 0)
 
 
 def _as_kernel_rows(x: Any, weight: Tensor) -> Tensor | None:
     """One row or several as a matrix, if a compiled kernel can read them and the atoms in place."""
-    if is_traced() or not 1 <= x.ndim <= 2 or x.shape[-1] != weight.shape[1]:
+    if is_traced() or is_sparse(x) or not 1 <= x.ndim <= 2 or x.shape[-1] != weight.shape[1]:
         return None
     if isinstance(x, np.ndarray):
         if not (x.flags.carray and x.dtype in (np.float32, np.float64)):

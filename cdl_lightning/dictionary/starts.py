@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
 from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import share_atoms
@@ -42,11 +42,11 @@ def blend_copies(atoms: Tensor, rows: Rows) -> Tensor:
     if len(rows) < 3:
         return atoms
     best, index = atoms.new_empty(len(atoms), 0), torch.empty(len(atoms), 0, dtype=torch.long)
-    for start in range(0, len(rows), step := max(256, 2**22 // max(atoms.shape))):
-        cosines = (atoms @ unit_rows(rows[start : start + step].load(atoms)[0]).T).abs_()
-        nearest = cosines.topk(min(3, cosines.shape[1]))
-        best, which = torch.cat([best, nearest.values], 1).topk(3)
-        index = torch.cat([index, start + nearest.indices.cpu()], 1).gather(1, which.cpu())
+    for start in range(0, len(rows), step := chunk_rows(atoms.shape[1], least=256)):
+        chunk = unit_rows(rows[start : start + step].load(atoms)[0])
+        cosines, numbers = nearest(atoms, chunk, min(3, len(chunk)), signed=False)
+        best, which = torch.cat([best, cosines], 1).topk(3)
+        index = torch.cat([index, start + numbers.cpu()], 1).gather(1, which.cpu())
     three = unit_rows(rows[index.flatten().numpy()].load(atoms)[0]).unflatten(0, (-1, 3))
     three *= (three @ atoms[:, :, None]).sign()
     distances = (three - atoms[:, None]).norm(dim=2).sort()

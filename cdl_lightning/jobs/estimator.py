@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.reading import Block, Layout, from_memory
-from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.batches import DataOptions
 
 _ARRAYS: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -68,6 +69,10 @@ class DictionaryEstimator(ModelEstimator):
         """A frame stays as it is, since its columns may hold text and dates."""
         if hasattr(x, "columns"):
             return validate_data(self, x, reset=reset, skip_check_array=True)
+        if len(shape := getattr(x, "shape", ())) > 2:  # A stack of images.
+            return self._checked(x.reshape(len(x), math.prod(shape[1:])), reset, **rules).reshape(
+                shape
+            )
         return validate_data(self, x, reset=reset, **_ARRAYS, **rules)
 
     def __sklearn_tags__(self) -> Any:

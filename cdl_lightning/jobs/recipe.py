@@ -2,152 +2,229 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Literal
 
+from cdl_lightning import catalog
 from cdl_lightning.base import checks
-from cdl_lightning.base.progress import bar
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
-from cdl_lightning.coders import OMP
+from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary import bases
+from cdl_lightning.dictionary.ksvd import Refinement
 from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
-from cdl_lightning.jobs.classification import plan as classify
-from cdl_lightning.jobs.detection import plan as detect
-from cdl_lightning.jobs.features import plan as features
-from cdl_lightning.jobs.features import reconstruct
-from cdl_lightning.jobs.recordings import plan as series
+from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import coder_text
-from cdl_lightning.tasks.plan import Plan, Task
-from cdl_lightning.tasks.settings import PRETRAINING, Settings
-from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.pipeline import Work
-from cdl_lightning.training.pretrainer import Pretrainer
-from cdl_lightning.training.stages.refinement import KSVDRefinement
-from cdl_lightning.training.stages.revival import AtomRevival
-from cdl_lightning.training.state import Goal
-from cdl_lightning.training.without_trainer import fit_alone
+from cdl_lightning.training.batches import DataOptions, Positives
+from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.pretraining import (
+    OptimizerChoice,
+    Pretraining,
+    ScheduleChoice,
+    has_own_rate,
+)
+from cdl_lightning.training.stages import refine_atoms
+from cdl_lightning.training.without_trainer import fit_without_trainer
 
-if TYPE_CHECKING:
-    from cdl_lightning.training.callbacks.stages import Stage
-    from cdl_lightning.training.datamodule import VectorDataModule
-    from cdl_lightning.training.simcdl import SimCDL
-
-TASKS = {file.TASK.name: file.TASK for file in (features, reconstruct, classify, detect)}
-
-
-@dataclass(frozen=True)
-class Run:
-    """The parts to hand to a Trainer."""
-
-    module: SimCDL
-    data: VectorDataModule
-    stages: list[Stage]
-    steps: int
-
-    def trainer_settings(self) -> dict[str, Any]:
-        """Pretraining is counted in steps, with ten validations along the way."""
-        settings = {
-            "num_sanity_val_steps": 0,
-            "log_every_n_steps": 10,
-            "enable_model_summary": False,
-        }
-        if not self.steps:
-            return settings | {"max_epochs": 0, "limit_val_batches": 0}
-        every = {"check_val_every_n_epoch": None, "val_check_interval": math.ceil(self.steps / 10)}
-        return settings | every | {"max_steps": self.steps}
-
-    def fit_quietly(self) -> Model:
-        """Train on the CPU, printing nothing and writing no files."""
-        work = [stage.work for stage in self.stages]
-        return fit_alone(self.module, self.data.dataset, self.data.options, work, self.steps)
+TASKS = tuple(catalog.TASKS["rows"])
+USUAL_CONTAMINATION = 0.05
+# Bounds on a default dictionary: in atoms, and in numbers.
+MOST_ATOMS, MOST_NUMBERS = 4096, 2**24
+PRETRAINING = (*(field.name for field in fields(Pretraining) if field.name != "start"), "negatives")
+# Every other task refuses these.
+_OWN_SETTINGS = {
+    "classify": ("assignment", "contrast_steps"),
+    "detect": ("contamination", "novelty"),
+}
 
 
 @dataclass
-class Recipe(Settings):
-    __doc__ = Settings.__doc__
+class Recipe:
+    """How to train for a task. Whatever is left as None is chosen from the training rows.
+
+    Args:
+        task: By default "classify" if there are labels, or else "features".
+        n_atoms: The total, over all classes or members.
+        sparsity: The atoms that OMP may use for a row.
+        coder: Another coder than OMP.
+        start: "data", "random", a basis such as "dct" or "dct+haar", or (in Python) atoms.
+        fixed: Keep the start as it is: no pretraining, refinement or contrast.
+        steps: Steps of pretraining.
+        temperature: The temperature of NT-Xent.
+        positives: The second view is of the same row, of a row of its class, or of a neighbour.
+        contrastive: The weight of NT-Xent.
+        reconstruction: The weight of the reconstruction term.
+        optimizer: That of pretraining: adam, adamw, sgd, or any class of torch.optim.
+        learning_rate: The optimiser's rate.
+        schedule: cosine, constant, or any scheduler, which is stepped after each batch.
+        negatives: MomentumQueue or MemoryBank, for small batches.
+        assignment: How atoms are given to classes.
+        refine_iter: Passes of K-SVD.
+        refine_method: AK-SVD or exact K-SVD.
+        penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
+        contamination: The share of rows that a detector flags: by default 0.05, and of a
+            recording the steps that stand clear of the rest.
+        novelty: Whether a detector's training rows are all normal.
+        contrast_steps: Steps of a classifier's last, contrastive stage; 0 turns it off.
+        pair_noise: How much of the difference within another pair is added to a view, at most.
+        pretrain_sparsity: OMP's sparsity during pretraining only.
+    """
+
+    task: str | None = None
+    n_atoms: int | None = None
+    sparsity: int | None = None
+    coder: Coder | None = None
+    start: Any = "data"
+    fixed: bool = False
+    steps: int | None = None
+    temperature: float | None = None
+    positives: Positives | None = None
+    contrastive: float | None = None
+    reconstruction: float | None = None
+    optimizer: OptimizerChoice | None = None
+    learning_rate: float | None = None
+    schedule: ScheduleChoice | None = None
+    negatives: Negatives | None = None
+    assignment: Literal["hungarian", "greedy"] = "hungarian"
+    refine_iter: int | None = None
+    refine_method: Literal["approximate", "exact"] = "approximate"
+    penalty: Penalty | None = None
+    contamination: float | None = None
+    novelty: bool = False
+    contrast_steps: int | None = None
+    pair_noise: float | None = None
+    pretrain_sparsity: int | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        for name, least in (
+            ("n_atoms", 1),
+            ("sparsity", 1),
+            ("steps", 0),
+            ("refine_iter", 0),
+            ("contrast_steps", 0),
+        ):
+            if getattr(self, name) is not None:
+                setattr(self, name, checks.whole(name, getattr(self, name), least))
+        if self.coder is not None and self.sparsity is not None:
+            raise ValueError("give either sparsity or a coder, which has its own settings")
+        checks.one_of("assignment", self.assignment, "hungarian", "greedy")
+        checks.one_of("refine_method", self.refine_method, "approximate", "exact")
+        if (
+            self.contamination is not None
+            and checks.positive("contamination", self.contamination) > 0.5
+        ):
+            raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
         if checks.one_of("task", self.task, None, *TASKS):
-            self._refuse_unused(TASKS[str(self.task)])
+            self._refuse_other_tasks_settings(str(self.task))
 
-    def assemble(self, data: VectorDataModule, show_progress: bool = False) -> Run:
-        """Choose what was left open, and build the parts of the run. ``data`` stays as it is."""
-        from cdl_lightning.training.callbacks.stages import as_callback
+    def assemble(self, data: Any, show_progress: bool = False) -> Run:
+        """Chooses what was left open, and builds the run. The VectorDataModule stays as it is."""
+        from cdl_lightning.training.callbacks.runner import FunctionStage
         from cdl_lightning.training.simcdl import SimCDL
 
-        arguments, work, steps = self._parts(data.dataset, data.options, show_progress)
-        return Run(SimCDL(**arguments), data, [*map(as_callback, work)], steps)
+        layer, plan = self._layer_and_plan(data.dataset, data.options, show_progress)
+        module = SimCDL(layer, negatives=copy.deepcopy(self.negatives), **vars(plan.pretraining))
+        module.plan = plan
+        return Run(module, data, [FunctionStage(stage) for stage in plan.stages], plan.steps)
 
     def fit_quietly(self, dataset: Dataset, options: DataOptions) -> Model:
         """The model that the assembled run would give, without importing Lightning."""
-        arguments, work, steps = self._parts(dataset, options, show_progress=False)
-        return fit_alone(Pretrainer(**arguments), dataset, options, work, steps)
+        layer, plan = self._layer_and_plan(dataset, options, show_progress=False)
+        return fit_without_trainer(layer, dataset, options, plan, copy.deepcopy(self.negatives))
 
-    def _parts(
+    def changed(self, *names: str) -> dict[str, Any]:
+        """Those of these settings that differ from their defaults."""
+        defaults = {field.name: field.default for field in fields(self)}
+        values = {name: getattr(self, name) for name in names}
+        if values.get("contamination") == USUAL_CONTAMINATION:  # As configs write it for any task.
+            del values["contamination"]
+        return {n: v for n, v in values.items() if getattr(v, "ndim", 0) or v != defaults[n]}
+
+    def asked_of_pretraining(self, data: DataOptions) -> list[str]:
+        """The names of the user's settings that only pretraining would use."""
+        return [*self.changed(*PRETRAINING), *(["augment"] if data.augment else [])]
+
+    def starts_from(self, *names: str) -> bool:
+        return isinstance(self.start, str) and self.start in names
+
+    def refinement(self, n_iter: int, refit: bool = False, **usual: Any) -> Callable[..., None]:
+        """The K-SVD stage: the user's settings, over those that the task finds usual."""
+        n_iter = 0 if self.fixed else n_iter if self.refine_iter is None else self.refine_iter
+        unused = self.changed("penalty", "refine_method")
+        if unused and not n_iter and self.refine_iter != 0:
+            raise ValueError(
+                f"this run has no K-SVD, so it does not use {' or '.join(unused)}: leave it out, "
+                "or set refine_iter"
+            )
+        settings = Refinement(n_iter, self.refine_method, penalty=self.penalty, **usual)
+        return partial(refine_atoms, settings=settings, refit=refit)
+
+    def _layer_and_plan(
         self, dataset: Dataset, options: DataOptions, show_progress: bool
-    ) -> tuple[dict[str, Any], list[Work], int]:
-        """SimCDL's arguments, the stages, and the steps of pretraining."""
+    ) -> tuple[DictionaryLayer, Plan]:
         task = self._task_for(dataset)
-        self._refuse_unused(task)
-        uses_labels = task.uses_labels or self.positives == "class"
+        uses_labels = task == "classify" or self.positives == "class"
         dataset = dataset if uses_labels else dataset.without_labels()
         if not self.starts_from("data", "random"):  # A basis belongs to the input's own columns.
-            options = options.filled(preprocessing=Preprocessing(unit=task.uses_labels))
-        plan = task.plan(dataset, options, self, lambda it: bar(it, "choosing", show_progress))
-        if self.shapes_pretraining and self.steps is None and not plan.pretraining.steps:
+            options = options.filled(preprocessing=Preprocessing(unit=task == "classify"))
+        plan = catalog.find(catalog.TASKS[dataset.kind][task])(
+            dataset, options, self, show_progress
+        )
+        steps = 0 if self.fixed else plan.steps if self.steps is None else self.steps
+        if not steps and self.steps is None and (unused := self.asked_of_pretraining(options)):
             raise ValueError(
-                f"the task '{task.name}' pretrains only if you set steps, so it does not use "
-                + " or ".join(self.changed(*PRETRAINING))
+                f"the task '{task}' pretrains only if you set steps, so it does not use "
+                + " or ".join(unused)
             )
-        layer, refinement = self._layer(dataset, plan), self._refinement(plan)
+        layer, given = self._layer(dataset, plan), self.changed(*PRETRAINING)
+        given.pop("negatives", None)
+        if has_own_rate(self.optimizer):
+            given["learning_rate"] = self.learning_rate
+        start = "random" if self.starts_from("random") else "data"
         chosen = {
             "n_atoms": layer.n_atoms,
+            "sparsity": getattr(layer.coder, "sparsity", None),
             "coder": coder_text(layer.coder),
             "preprocessing": str(plan.data.preprocessing),
-            "refinement_passes": refinement.settings.n_iter,
+            "pretraining_steps": steps,
             "training_rows": len(dataset.rows),
-            **plan.chosen,
         }
-        defaults = {name: value for name, value in vars(plan.data).items() if name != "seed"}
-        goal = Goal(task.name, plan.evaluate, defaults, uses_labels, plan.guesses, chosen)
-        settings = asdict(plan.pretraining) | self.changed("steps", *PRETRAINING)
-        steps = settings.pop("steps") * (not self.fixed)
-        start = "random" if self.starts_from("random") else "data"
-        stages = [*plan.before, refinement, *plan.after]
-        if (
-            not plan.before
-            and not self.fixed
-            and (steps or refinement.settings.n_iter or plan.after)
-        ):
-            stages.append(AtomRevival())  # Atoms in groups are refilled by their own K-SVD.
-        return settings | {"layer": layer, "start": start, "goal": goal}, stages, steps
-
-    def _task_for(self, dataset: Dataset) -> Task:
-        if dataset.kind == "rows":
-            return TASKS[self.task or ("features" if dataset.classes is None else "classify")]
-        if self.task not in (None, series.TASK.name):
-            raise ValueError(f"{dataset.name} is a recording, for which the only task is 'detect'")
-        return series.TASK
-
-    def _refuse_unused(self, task: Task) -> None:
-        for other in TASKS.values():
-            if unused := sorted(self.changed(*other.own_settings).keys() - set(task.own_settings)):
-                raise ValueError(
-                    f"the task '{task.name}' does not use {' or '.join(unused)}: leave it out, or "
-                    f"choose the task '{other.name}'"
-                )
-
-    def _refinement(self, plan: Plan) -> KSVDRefinement:
-        usual = plan.refinement
-        n_iter = 0 if self.fixed else usual.n_iter if self.refine_iter is None else self.refine_iter
-        return KSVDRefinement(
-            n_iter, self.refine_method, usual.batch_size, self.penalty, usual.trim, plan.refit
+        return layer, replace(
+            plan,
+            task=task,
+            steps=steps,
+            pretraining=replace(plan.pretraining, start=start, **given),
+            uses_labels=uses_labels,
+            chosen=chosen | plan.chosen,
         )
+
+    def _task_for(self, dataset: Dataset) -> str:
+        allowed = list(catalog.TASKS[dataset.kind])
+        usual = "classify" if dataset.classes is not None and "classify" in allowed else allowed[0]
+        if (task := self.task or usual) not in allowed:
+            raise ValueError(
+                f"{dataset.name} is a {dataset.kind}, for which the only task is "
+                + " or ".join(map(repr, allowed))
+            )
+        self._refuse_other_tasks_settings(task)
+        if isinstance(self.penalty, ITDB) and task not in ("classify", "detect"):
+            raise ValueError(f"ITDB compares classes, and the task '{task}' has none")
+        return task
+
+    def _refuse_other_tasks_settings(self, task: str) -> None:
+        for other, names in _OWN_SETTINGS.items():
+            if other != task and (unused := self.changed(*names)):
+                raise ValueError(
+                    f"the task '{task}' does not use {' or '.join(unused)}: leave it out, or "
+                    f"choose the task '{other}'"
+                )
 
     def _layer(self, dataset: Dataset, plan: Plan) -> DictionaryLayer:
         width, seed = plan.data.n_features(dataset), plan.data.seed
@@ -161,3 +238,37 @@ class Recipe(Settings):
             atoms = bases.by_name(atoms, size, rows.load()[0], self.n_atoms)
         sparsity = self.sparsity or default_sparsity(width, len(atoms))
         return DictionaryLayer.from_atoms(atoms, self.coder or OMP(sparsity))
+
+
+@dataclass(frozen=True)
+class Run:
+    """The parts to hand to a Trainer: a SimCDL, a VectorDataModule and callbacks."""
+
+    module: Any
+    data: Any
+    stages: list[Any]
+    steps: int
+
+    def trainer_settings(self) -> dict[str, Any]:
+        """Pretraining is counted in steps, with ten validations along the way."""
+        settings = {
+            "num_sanity_val_steps": 0,
+            "log_every_n_steps": min(max(self.steps // 30, 1), 10),
+            "enable_model_summary": False,
+        }
+        if not self.steps:
+            return settings | {"max_epochs": 0, "limit_val_batches": 0}
+        every = {"check_val_every_n_epoch": None, "val_check_interval": math.ceil(self.steps / 10)}
+        return settings | every | {"max_steps": self.steps}
+
+    def fit_quietly(self) -> Model:
+        """Trains on the CPU, printing nothing and writing no files."""
+        module, data = self.module, self.data
+        return fit_without_trainer(
+            module.layer, data.dataset, data.options, module.plan, module.negatives
+        )
+
+
+def steps_for(n_rows: int, options: DataOptions, most: int, epochs: int) -> int:
+    """``most`` steps, or on few rows just so many ``epochs``."""
+    return min(most, math.ceil(epochs * n_rows / options.rows_per_step))

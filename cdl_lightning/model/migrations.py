@@ -65,3 +65,20 @@ def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:
         "steps": steps,
         "head": head,
     }, tensors
+
+
+def described_part(part: dict[str, Any] | str) -> dict[str, Any]:
+    """Before format 3, a checkpoint had a notation of its own for SimCDL's parts."""
+    if isinstance(part, str):
+        return {"class_path": part}
+    if "class_path" in part:
+        return part
+    if "shape" in part:
+        n_atoms, n_features = part["shape"]
+        sizes = {"n_features": n_features, "n_atoms": n_atoms}
+        part = {"name": "DictionaryLayer", "coder": part["coder"], **sizes}
+    arguments = {name: value for name, value in part.items() if name != "name"}
+    return {
+        "class_path": f"cdl_lightning.{part.get('class', part['name'])}",
+        "init_args": arguments,
+    }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.base.tensors import as_tensor, nearest
 from cdl_lightning.data.preprocessing.steps import AppendConstant, Whiten
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.groups import atoms_by_group
@@ -33,7 +33,7 @@ def atom_profiles(model: Model, chosen: ndarray, raw: Any = None) -> ndarray:
     prep, atoms = model.preprocessor, model.atoms[chosen]
     if not prep.keeps_columns and raw is not None:
         images = as_tensor(raw, torch.float64).flatten(1)
-        closest = (atoms @ prep(images)[0].T).abs().topk(min(3, len(images))).indices
+        closest = nearest(atoms, prep(images)[0], min(3, len(images)), signed=False)[1]
         return images[closest].nanmean(1).nan_to_num().numpy()
     if not prep.keeps_columns:
         return atoms.numpy()

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cdl_lightning.dictionary.incoherence import coherence, welch_bound
+from cdl_lightning.dictionary.metrics import coherence, welch_bound
 from cdl_lightning.model import pictures
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import shown

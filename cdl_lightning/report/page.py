@@ -53,7 +53,7 @@ def write_report(
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
-    entry = catalog.REPORTS.get(model.head and type(model.head).__name__)
+    entry = catalog.REPORTS.get(type(model.head).__name__ if model.head else None)
     opening = catalog.find(entry)(model, data.dataset) if entry else ()
     rest = _sections(model, data.dataset, curves or {}) if data.dataset.kind == "rows" else ()
     body = _BODY.format(

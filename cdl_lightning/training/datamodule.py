@@ -1,31 +1,43 @@
-"""A Dataset and the options for using it, as a LightningDataModule."""
+"""VectorDataModule: reads rows, splits and preprocesses them, and draws their views."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 
-from cdl_lightning import reading
+from cdl_lightning import catalog, reading
 from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.labels import match_labels
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
-from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
-from cdl_lightning.jobs.recordings.windows import windowed
+from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.training.augmentations import Augment
-from cdl_lightning.training.batches import Fetch, OrderedBatches, ShuffledBatches
-from cdl_lightning.training.options import DataOptions, global_seed
-from cdl_lightning.training.runtime import ranks_of
-from cdl_lightning.training.state import Goal
+from cdl_lightning.training.batches import (
+    DataOptions,
+    OrderedBatches,
+    ShuffledBatches,
+    ViewSampler,
+    global_seed,
+)
+from cdl_lightning.training.checkpoints import (
+    fingerprint_of,
+    known_classes,
+    ranks_of,
+    trained_model,
+)
 
 _VALIDATION_ROWS = 1024
 
@@ -58,6 +70,8 @@ class VectorDataModule(LightningDataModule):
         preprocessing: By default the task's; with no recipe, labelled rows get unit length.
         augment: Augmentations, or plain functions of a batch. By default the task's; with no
             recipe, rotation, cutout and noise.
+        n_views: For a LightningModule of your own: batches are ``((view, ...), y)``. By default
+            they are ``(x, y)``, or ``x`` with no labels. SimCDL always gets two views.
         seed: For the split, the order and the views. By default that of seed_everything, or 0.
     """
 
@@ -84,6 +98,7 @@ class VectorDataModule(LightningDataModule):
         val_fraction: float | None = None,
         preprocessing: Preprocessing | None = None,
         augment: Augment | None = None,
+        n_views: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -91,27 +106,25 @@ class VectorDataModule(LightningDataModule):
         self.options = DataOptions(batch_size, val_fraction, preprocessing, augment, seed)
         if (x is None) == (path is None):
             raise ValueError("give the rows either as x or as a path (--data.path)")
-        path = x if isinstance(x, str | os.PathLike) else path
-        shape = None
-        if image_shape is not None:
-            shape = tuple(checks.whole("image_shape", side) for side in image_shape)
-        ignore = [ignore] if isinstance(ignore, str) else ignore
-        layout = reading.Layout(
-            label, id, ignore, key, samples, header, decimal, encoding, shape, kinds
+        self.n_views = None if n_views is None else checks.whole("n_views", n_views)
+        self._source, self._y, self._batches_drawn = x if path is None else path, y, 0
+        sides = () if image_shape is None else image_shape
+        shape = tuple(checks.whole("image_shape", side) for side in sides)
+        self._layout = reading.Layout(
+            label=label,
+            id=id,
+            ignore=[ignore] if isinstance(ignore, str) else ignore,
+            key=key,
+            samples=samples,
+            header=header,
+            decimal=decimal,
+            encoding=encoding,
+            image_shape=shape or None,
+            kinds=kinds,
+            time=time,
+            window=window,
         )
-        if time or window is not None or (path and is_recording(path)):
-            if y is not None or label or id:
-                raise ValueError("a recording takes no labels or ids: ignore those columns")
-            x = read_recording(x if path is None else path, replace(layout, id=time))
-            self.dataset = windowed(x, window, seed)
-            return
-        block = reading.from_memory(x, layout) if path is None else reading.read(path, layout)
-        schema = replace(block.schema, image_shape=shape or block.schema.image_shape)
-        block = replace(block, schema=schema, labels=block.labels if y is None else y)
-        try:
-            self.dataset = Dataset.checked(block, str(path or "x"), unlabelled)
-        except ValueError as error:
-            raise (error if path is None else ValueError(f"{path}: {error}")) from None
+        self.dataset = self._read_dataset(unlabelled)
 
     @property
     def n_features(self) -> int:
@@ -120,66 +133,131 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int:
-        goal = getattr(self.trainer and self.trainer.lightning_module, "goal", None)
-        usual = goal.data_defaults.get("batch_size") if isinstance(goal, Goal) else None
+        usual = self._simcdl.plan.data.batch_size if self._simcdl else None
         return self.options.filled(batch_size=usual).rows_per_step
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:  # For Tuner.scale_batch_size.
         self.options = replace(self.options, batch_size=size)
 
+    def setup(self, stage: str) -> None:
+        if self._simcdl and self.n_views not in (None, 2):
+            raise ValueError(f"SimCDL contrasts two views, but n_views={self.n_views}")
+
     def train_dataloader(self) -> ShuffledBatches:
-        trainer, size, seed = self.trainer, self.batch_size, self.options.seed
-        ranks = ALONE if trainer is None else ranks_of(trainer)
-        position = None if trainer is None else lambda: trainer.fit_loop.total_batch_idx + 1
-        fetch = None if self._serves_simcdl else self._fetch
-        return ShuffledBatches(self._split.train, size, seed, ranks, position, fetch)
+        ranks, simcdl = ALONE if self.trainer is None else ranks_of(self.trainer), self._simcdl
+
+        def draw_views(rows: Rows, number: int) -> Any:
+            if simcdl is None:
+                return self._plain_batch(rows, ranks.index, number, augmented=True)
+            return simcdl.view_sampler().for_training(
+                rows, simcdl.layer.weight, ranks.index, number
+            )
+
+        size, seed = self.batch_size, self.options.seed
+        return ShuffledBatches(self._split.train, size, seed, draw_views, self._next_number, ranks)
 
     def val_dataloader(self) -> OrderedBatches:
         """During a fit, the same few held-out rows each time, so that losses are comparable."""
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return self.test_dataloader()
         rng = numpy_stream(self.options.seed, "validation")
-        return OrderedBatches(self._split.held_out.sample(rng, _VALIDATION_ROWS), self._fetch)
+        return OrderedBatches(self._split.held_out.sample(rng, _VALIDATION_ROWS), self._collate)
 
     def test_dataloader(self) -> OrderedBatches:
         """Every row; but if the module was trained on these rows, the held-out ones."""
-        rows, state = self.dataset.rows, self._state
-        if state and state.origin.checksum == self.dataset.checksum and state.origin.held_out:
-            rows = rows[state.origin.held_out]
-        return OrderedBatches(rows, self._fetch)
+        rows, trained_on = self._new_rows(), fingerprint_of(self._module)
+        if trained_on.checksum == self.dataset.checksum and trained_on.held_out:
+            rows = rows[np.array(trained_on.held_out)]
+        return OrderedBatches(rows, self._collate)
 
     def predict_dataloader(self) -> OrderedBatches:
-        return OrderedBatches(self.dataset.rows, self._fetch)
+        collate = (lambda rows, _: rows) if self._simcdl else self._collate
+        return OrderedBatches(self._new_rows(), collate)
+
+    def _collate(self, rows: Rows, number: int) -> Any:
+        """A batch for validation, testing or prediction."""
+        if simcdl := self._simcdl:
+            return simcdl.view_sampler().for_evaluation(rows, simcdl.layer.weight, number)
+        return self._plain_batch(rows, number)
+
+    def _plain_batch(self, rows: Rows, *position: int, augmented: bool = False) -> Any:
+        """For a module of the user's own. In a view, hidden entries are 0; else they are NaN."""
+        sampler = ViewSampler(self.options, self.dataset.schema, "views", 0, None)
+        y, like = torch.from_numpy(rows.targets), torch.empty(0)
+
+        def shaped(x: Tensor, mask: Tensor | None, hidden: float = 0) -> Tensor:
+            x = x if mask is None else x.masked_fill(~mask, hidden)
+            return x.reshape(len(x), *sampler.schema.shape_of(x.shape[1]))
+
+        if self.n_views is not None:
+            views = (sampler.view(rows, like, *position, n) for n in range(self.n_views))
+            return tuple(shaped(*view) for view in views), y
+        if augmented and self.options.augment is not None:
+            x = shaped(*sampler.view(rows, like, *position))
+        else:
+            x = shaped(*rows.load(like), torch.nan)
+        return x if self.dataset.classes is None else (x, y)
+
+    def _next_number(self) -> int:
+        if self.trainer is not None and self.trainer.training:
+            return self.trainer.fit_loop.total_batch_idx + 1
+        self._batches_drawn += 1
+        return self._batches_drawn - 1
 
     @property
-    def _state(self) -> Any:
-        return getattr(self.trainer and self.trainer.lightning_module, "fit_state", None)
+    def _module(self) -> Any:
+        return self.trainer and self.trainer.lightning_module
 
     @property
-    def _serves_simcdl(self) -> bool:
-        return getattr(self.trainer and self.trainer.lightning_module, "takes_raw_rows", False)
+    def _simcdl(self) -> Any:
+        """The Trainer's module, if it is one that decides how its views are paired."""
+        return self._module if hasattr(self._module, "view_sampler") else None
 
     @property
     def _split(self) -> Split:
-        return self._state.split if self._serves_simcdl else self._own_split
+        return self._simcdl.fit_state.split if self._simcdl else self._own_split
 
     @cached_property
     def _own_split(self) -> Split:
         return self.options.prepare(self.dataset)
 
-    @property
-    def _fetch(self) -> Fetch:
-        """SimCDL preprocesses for itself. Any other module gets ``x`` or ``(x, class numbers)``."""
-        if self._serves_simcdl:
-            labelled = self.dataset.classes is not None
-            return lambda rows: (rows.raw(), self.dataset.labels(rows)) if labelled else rows.raw()
-        state = self._state if self.trainer and self.trainer.state.fn != "fit" else None
-        return partial(self._plain_batch, state.preprocessor if state else None)
+    def _new_rows(self) -> Rows:
+        """All rows, with the columns, levels, classes and preprocessing of the trained model."""
+        model = self._simcdl.model if self._simcdl else trained_model(self._module)
+        if model is None:
+            return self._own_split.everything
+        rows = self.dataset.rows
+        if (
+            self.dataset.schema.table != model.schema.table
+            or rows.n_features != model.schema.n_features
+        ):
+            layout = replace(self._layout, schema=model.schema, with_labels=True)
+            block = self._read_block(layout)
+            rows, labels = Rows(block.rows), block.labels
+        else:
+            labels = None if self.dataset.classes is None else self.dataset.labels(rows)
+        if labels is not None and (classes := known_classes(self._module)) is not None:
+            rows = rows.relabelled(match_labels(labels, classes.tolist(), len(rows)))
+        return rows.preprocessed(model.preprocessor.without(Encoder))
 
-    def _plain_batch(self, trained: Any, rows: Rows) -> Any:
-        preprocessor = trained or self._own_split.preprocessor
-        x, mask = rows.preprocessed(preprocessor).load()
-        x = (x if mask is None else x.masked_fill(~mask, torch.nan)).float()
-        x = x.reshape(len(x), *self.dataset.schema.shape_of(x.shape[1]))
-        return x if self.dataset.classes is None else (x, torch.from_numpy(rows.targets))
+    def _read_dataset(self, unlabelled: int | str | None) -> Dataset:
+        source, layout = self._source, self._layout
+        is_file = isinstance(source, str | os.PathLike)
+        for reader in (
+            catalog.READERS if is_file or layout.time or layout.window is not None else ()
+        ):
+            if dataset := catalog.find(reader)(source, self._y, layout, self.options.seed):
+                return dataset
+        block = self._read_block(layout)
+        if layout.image_shape:
+            block = replace(block, schema=replace(block.schema, image_shape=layout.image_shape))
+        try:
+            return Dataset.checked(block, str(source) if is_file else "x", unlabelled)
+        except ValueError as error:
+            raise (ValueError(f"{source}: {error}") if is_file else error) from None
+
+    def _read_block(self, layout: reading.Layout) -> Block:
+        is_file = isinstance(self._source, str | os.PathLike)
+        block = (reading.read if is_file else reading.from_memory)(self._source, layout)
+        return block if self._y is None else replace(block, labels=self._y)

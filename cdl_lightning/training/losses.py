@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, summing_by_atom
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows, working_dtype
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model.encoder import as_vectors
 from cdl_lightning.training.batches import Pairs
 from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.pretraining import Pretraining
+
+
+def simcdl_loss(
+    codes: Codes,
+    pairs: Pairs,
+    layer: DictionaryLayer,
+    settings: Pretraining,
+    negatives: Negatives | None = None,
+    ranks: Ranks = ALONE,
+) -> Tensor:
+    """``contrastive * NT-Xent + reconstruction * relative squared error`` of the views' codes."""
+    terms, temperature = [], settings.temperature
+    with torch.autocast(pairs.views.device.type, enabled=False):
+        if settings.contrastive:
+            unit = unit_codes(codes)
+            if ranks.size == 1 and negatives is None:
+                loss = sparse_contrast(unit, temperature)
+            else:
+                loss = contrast_across(ranks, dense := unit.to_dense(), temperature)
+            if negatives is not None:
+                coder = settings.coder(layer)
+                memory = negatives(layer, pairs, dense, ranks.gather, temperature, coder)
+                loss = (loss + memory) / 2
+            if pairs.is_embedded:  # Codes that share no atom give an encoder no gradient.
+                loss = loss + contrast_across(ranks, unit_rows(pairs.views.to(loss)), temperature)
+            terms.append(settings.contrastive * loss)
+        if settings.reconstruction:
+            error = reconstruction_loss(pairs.views, pairs.mask, codes, layer.atoms)
+            terms.append(settings.reconstruction * error)
+        return torch.stack(terms).sum()
 
 
 def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
@@ -47,6 +76,11 @@ def contrast(cosines: Tensor, temperature: float, first: int = 0) -> Tensor:
     logits = cosines / temperature
     logits.diagonal(first).fill_(-torch.inf)
     return torch.nn.functional.cross_entropy(logits, own.roll(len(own) // 2))
+
+
+def contrast_across(ranks: Ranks, unit: Tensor, temperature: float) -> Tensor:
+    """NT-Xent of this rank's unit views, with the views of all ranks as negatives."""
+    return contrast(unit @ ranks.gather(unit).T, temperature, first=ranks.index * len(unit))
 
 
 def unit_codes(codes: Codes) -> Codes:
@@ -98,58 +132,3 @@ def reconstruction_loss(x: Tensor, mask: Tensor | None, codes: Codes, atoms: Ten
         x, left = x * mask, left * mask
     energy = x.square().sum(1)
     return (left.square().sum(1) * torch.where(energy > 0, 1 / energy, 0)).mean()
-
-
-@dataclass(frozen=True)
-class Objective:
-    """``SimCDL`` documents the fields."""
-
-    layer: DictionaryLayer
-    encoder: nn.Module | None
-    temperature: float
-    contrastive: float
-    reconstruction: float
-
-    def __call__(
-        self,
-        pairs: Pairs,
-        shape: tuple[int, ...],
-        ranks: Ranks = ALONE,
-        memory: Negatives | None = None,
-    ) -> Tensor:
-        pairs, terms = self._encoded(pairs, shape), []
-        with torch.autocast(pairs.views.device.type, enabled=False):
-            codes = self.layer.sparse(pairs.views, pairs.mask)
-            if self.contrastive:
-                loss = self._nt_xent(codes, pairs, ranks, memory)
-                if self.encoder is not None:
-                    # Codes that share no atom have no gradient, so the output is contrasted too.
-                    output = unit_rows(pairs.views.to(loss))
-                    loss = loss + self._across_ranks(output, ranks)
-                terms.append(self.contrastive * loss)
-            if self.reconstruction:
-                error = reconstruction_loss(pairs.views, pairs.mask, codes, self.layer.atoms)
-                terms.append(self.reconstruction * error)
-            return torch.stack(terms).sum()
-
-    def _encoded(self, pairs: Pairs, shape: tuple[int, ...]) -> Pairs:
-        if self.encoder is None:
-            return pairs
-        views = pairs.views if pairs.mask is None else pairs.views * pairs.mask
-        output = self.encoder(views.reshape(-1, *shape).to(self.layer.weight.dtype))
-        return Pairs(as_vectors(output, len(views), self.layer.n_features), None, pairs.ids)
-
-    def _nt_xent(
-        self, codes: Codes, pairs: Pairs, ranks: Ranks, memory: Negatives | None
-    ) -> Tensor:
-        codes = unit_codes(codes)
-        if ranks.size == 1 and memory is None:
-            return sparse_contrast(codes, self.temperature)
-        own = codes.to_dense()
-        loss = self._across_ranks(own, ranks)
-        if memory is None:
-            return loss
-        return (loss + memory(self.layer, pairs, own, ranks.gather, self.temperature)) / 2
-
-    def _across_ranks(self, own: Tensor, ranks: Ranks) -> Tensor:
-        return contrast(own @ ranks.gather(own).T, self.temperature, first=ranks.index * len(own))

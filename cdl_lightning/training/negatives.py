@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.training.batches import Pairs
 
@@ -41,6 +41,7 @@ class Negatives(nn.Module, ABC):
         codes: Tensor,
         gather: Gather,
         temperature: float,
+        coder: Coder | None = None,
     ) -> Tensor:
         """The loss of telling each view's key from the remembered codes, which then grow.
 
@@ -55,7 +56,7 @@ class Negatives(nn.Module, ABC):
         ids = gather(batch.ids)
         kept_ids, kept = state.get("ids", ids[:0]), state.get("codes", codes.detach()[:0])
         with torch.no_grad():
-            keys, fresh = self.keys(layer, batch, codes)
+            keys, fresh = self.keys(layer, coder or layer.coder, batch, codes)
         stays = ~torch.isin(kept_ids, ids)  # A sample's own earlier code is no negative.
         negatives = kept[stays]
         state["ids"] = torch.cat([kept_ids[stays], ids])[-self.size :]
@@ -64,7 +65,9 @@ class Negatives(nn.Module, ABC):
         return -(cosines / temperature).log_softmax(1)[:, 0].mean()
 
     @abstractmethod
-    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(
+        self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Unit codes: a positive for each of the 2K views, and what to keep for the K samples."""
 
     def get_extra_state(self) -> Any:
@@ -80,11 +83,12 @@ class MomentumQueue(Negatives):
     def __init__(self, size: int = 256, momentum: float = 0.99) -> None:
         super().__init__(size, momentum)
 
-    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(
+        self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor
+    ) -> tuple[Tensor, Tensor]:
         atoms = layer.atoms
         self.state["atoms"] = atoms.lerp(self.state.get("atoms", atoms), self.momentum)
-        average = copy.deepcopy(layer)
-        average.set_atoms(self.state["atoms"])
+        average = DictionaryLayer.from_atoms(self.state["atoms"], coder)
         slow = unit_rows(average(batch.views, batch.mask).to(codes))
         return slow.roll(len(batch.ids), 0), slow[: len(batch.ids)]
 
@@ -95,7 +99,9 @@ class MemoryBank(Negatives):
     def __init__(self, size: int = 4096, momentum: float = 0.5) -> None:
         super().__init__(size, momentum)
 
-    def keys(self, layer: DictionaryLayer, batch: Pairs, codes: Tensor) -> tuple[Tensor, Tensor]:
+    def keys(
+        self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor
+    ) -> tuple[Tensor, Tensor]:
         own, other = codes.detach().chunk(2)
         if "ids" not in self.state:
             return torch.cat([other, own]), own

@@ -1,46 +1,181 @@
-"""SimCDL: contrastive training of a dictionary."""
+"""SimCDL: contrastive pretraining of a dictionary, as a LightningModule."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
-from cdl_lightning.model import storage
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.encoder import as_vectors
 from cdl_lightning.model.model import Dictionary, Model
-from cdl_lightning.training import hyperparameters, pipeline
-from cdl_lightning.training.batches import draw_pairs, partners_among
-from cdl_lightning.training.callbacks.runner import (
-    data_of,
-    data_options,
-    holds_out,
-    missing_callbacks,
-    stages_of,
+from cdl_lightning.training import checkpoints
+from cdl_lightning.training.augmentations import Augment
+from cdl_lightning.training.batches import DataOptions, Pairs, Positives, ViewSampler
+from cdl_lightning.training.callbacks.runner import data_options, missing_callbacks, runner_of
+from cdl_lightning.training.checkpoints import ranks_of
+from cdl_lightning.training.losses import simcdl_loss
+from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.pretraining import (
+    OptimizerChoice,
+    Pretraining,
+    Schedule,
+    ScheduleChoice,
 )
-from cdl_lightning.training.pretrainer import Pretrainer
-from cdl_lightning.training.runtime import Runtime, ranks_of
-from cdl_lightning.training.schedule import Schedule
-from cdl_lightning.training.state import Curves, FitState, Snapshot
-from cdl_lightning.training.user_loaders import batch_rows, unpack, unpadded
+from cdl_lightning.training.stages import provisional_classifier
+from cdl_lightning.training.state import Curves, FitState
+from cdl_lightning.training.user_loaders import draw_pairs, unpack, unpadded
 
 
-class SimCDL(Pretrainer, LightningModule):
-    __doc__ = Pretrainer.__doc__
+class SimCDL(LightningModule):
+    """Minimises ``contrastive * NT-Xent + reconstruction * relative squared error`` of the codes.
 
-    takes_raw_rows = True
+    Args:
+        layer: The dictionary. If its atoms are still random, they start from training rows.
+        temperature: The temperature of NT-Xent.
+        pretrain_sparsity: OMP's sparsity during pretraining only; by default the layer's.
+        encoder: A network in front of the layer, trained with it. NT-Xent of its output is added.
+        augment: The augmentations for a loader of your own; see ``VectorDataModule``.
+        positives: The second view is of the same row, of a row of its class, or of a neighbour.
+        pair_noise: In training, adds to each view up to this much of the difference within another
+            pair, which is noise like that between rows of one kind.
+        contrastive: The weight of NT-Xent.
+        reconstruction: The weight of the reconstruction term.
+        optimizer: "adam", "adamw", "sgd", or a function from the parameters to any optimiser.
+        learning_rate: By default the optimiser's own, or else ``0.05 / sqrt(n_features)``.
+        schedule: "cosine", "constant", or a function from the optimiser to any scheduler, which
+            is stepped after each batch.
+        start: "random" keeps a layer's random atoms.
+        negatives: A source of negatives beyond the batch.
+    """
 
-    def _keep(self, settings: dict[str, Any]) -> None:
-        self.save_hyperparameters(settings)
+    def __init__(
+        self,
+        layer: DictionaryLayer,
+        temperature: float = Pretraining.temperature,
+        *,
+        pretrain_sparsity: int | None = None,
+        encoder: nn.Module | None = None,
+        augment: Augment | None = None,
+        positives: Positives = Pretraining.positives,
+        pair_noise: float = Pretraining.pair_noise,
+        contrastive: float = Pretraining.contrastive,
+        reconstruction: float = Pretraining.reconstruction,
+        optimizer: OptimizerChoice = Pretraining.optimizer,
+        learning_rate: float | None = None,
+        schedule: ScheduleChoice = Pretraining.schedule,
+        start: Literal["data", "random"] = Pretraining.start,
+        negatives: Negatives | None = None,
+    ) -> None:
+        super().__init__()
+        # load_from_checkpoint passes plain descriptions of these three.
+        self.encoder = checkpoints.rebuilt("encoder", encoder)
+        self.layer = checkpoints.rebuilt("layer", layer)
+        self.negatives = checkpoints.rebuilt("negatives", negatives)
+        self.augment = augment
+        settings = Pretraining(
+            temperature=temperature,
+            pretrain_sparsity=pretrain_sparsity,
+            positives=positives,
+            pair_noise=pair_noise,
+            contrastive=contrastive,
+            reconstruction=reconstruction,
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            schedule=schedule,
+            start=start,
+        ).for_layer(self.layer)
+        self._functions = {name: v for name, v in vars(settings).items() if callable(v)}
+        plain = {name: v for name, v in vars(settings).items() if not callable(v)}
+        self.save_hyperparameters(plain, logger=False)  # The runner logs them, with the scores.
+        self.plan = Plan()
+        """A Recipe replaces it."""
+        self.fit_state: Any = None
+        self.restored: dict[str, Any] | None = None
+        """Outside a fit, what the last checkpoint that was loaded says of its run."""
+
+    def forward(self, x: Any, mask: Any = None) -> Tensor:
+        """The dense codes of preprocessed rows."""
+        if self.encoder is None:
+            return self.layer(x, mask)
+        return self.layer(self.encoder(x if mask is None else torch.where(mask, x, 0)))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        settings, pairs = self.settings, self.views_of(batch)
+        codes = self.layer.sparse(pairs.views, pairs.mask, settings.coder(self.layer))
+        loss = simcdl_loss(
+            codes, pairs, self.layer, settings, self.negatives, ranks_of(self.trainer)
+        )
+        self._log_training_loss(loss)
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self._evaluate("val", batch, batch_idx, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self._evaluate("test", batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
+        model, raw = self.model, batch.raw() if isinstance(batch, Rows) else unpack(batch)[0]
+        return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
+
+    def configure_optimizers(self) -> Any:
+        trainer, settings = self.trainer, self.settings
+        # One pass over the atoms instead of ten. Lightning cannot clip a fused step under AMP.
+        optimizer = settings.build_optimizer(self.parameters(), not trainer.gradient_clip_val)
+        first_rate = optimizer.param_groups[0]["lr"]
+
+        def factor() -> float:
+            decay = settings.rate_factor(trainer.global_step, trainer.estimated_stepping_batches)
+            rate = self.hparams["learning_rate"] or first_rate  # A rate finder may change it.
+            return decay * (rate / first_rate if first_rate else 1)
+
+        own = settings.schedule
+        scheduler = own(optimizer) if callable(own) else Schedule(optimizer, factor)
+        config: dict[str, Any] = {"scheduler": scheduler, "interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            config["monitor"] = "train_loss"
+        return [optimizer], [config]
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.layer.renormalise()
+
+    def views_of(self, batch: Any) -> Pairs:
+        """Two views of each row, as they reach the layer.
+
+        A VectorDataModule has drawn them already. An encoder's dropout is seeded by rank and step.
+        """
+        pairs = batch if isinstance(batch, Pairs) else draw_pairs(batch, self)
+        if self.encoder is None:
+            return pairs
+        views = pairs.views if pairs.mask is None else pairs.views * pairs.mask
+        sampler, position = self.view_sampler(), self.trainer.fit_loop.total_batch_idx
+        rng = numpy_stream(sampler.options.seed, "encoder", self.global_rank, max(position, 0))
+        samples = views.reshape(-1, *sampler.schema.shape_of(views.shape[1]))
+        with seeded(int(rng.integers(2**62)), views.device):
+            output = self.encoder(samples.to(self.layer.weight.dtype))
+        output = as_vectors(output, len(views), self.layer.n_features)
+        return pairs._replace(views=output, mask=None, is_embedded=True)
+
+    @property
+    def settings(self) -> Pretraining:
+        return Pretraining(**self.hparams, **self._functions)
 
     @property
     def model(self) -> Model:
-        """The model of the last fit. Later training does not change it."""
-        if self.fit_state is not None:
-            return self.fit_state.model
+        """The model of the last fit, which is finished from ``on_fit_end`` on and never changes."""
+        if model := checkpoints.trained_model(self):
+            return model
         if self.encoder is not None or (self._trainer and self._trainer.global_step):
             raise ValueError(
                 "this module was not fitted in this process: open the model with cdl.load"
@@ -50,106 +185,91 @@ class SimCDL(Pretrainer, LightningModule):
 
     @property
     def curves(self) -> Curves:
-        return {} if self.fit_state is None else self.fit_state.curves
+        return self.fit_state.curves if self.fit_state else (self.restored or {}).get("curves", {})
+
+    def view_sampler(self) -> ViewSampler:
+        """That of the fit, or one like it for a module that was loaded."""
+        if self.fit_state is not None:
+            return self.fit_state.views
+        options = self._data_options().filled(**vars(self.plan.data))
+        return ViewSampler(options, self.model.schema, self.settings.positives, 0, None)
 
     def configure_callbacks(self) -> list[Callback]:
         return missing_callbacks(self.trainer)
 
     def setup(self, stage: str) -> None:
+        """Begins the fit before a checkpoint is loaded, whose atoms must replace the start."""
         if stage == "fit":
-            dataset, options, split = data_of(self.trainer)
-            state = self.begin(dataset, options, split)
-            if self.encoder is not None and self.hparams["positives"] == "class":
-                state.held_out_is_unseen = holds_out(self.trainer, split)
-            pipeline.check(state, stages_of(self.trainer), Runtime.of(self.trainer))
+            runner, options = runner_of(self.trainer), self._data_options()
+            near = self.settings.positives == "neighbours"
+            dataset, split = runner.read_data(self.trainer, self.layer.n_atoms, near)
+            state = FitState(self.layer, dataset, options, self.plan, self.encoder, split)
+            state.begin_pretraining(self.settings)
+            if self.encoder is not None and self.settings.positives == "class":
+                state.held_out_is_unseen = runner.holds_out
+            self.fit_state = state
 
-    def configure_optimizers(self) -> Any:
-        trainer, first = self.trainer, self.hparams["learning_rate"]
-        # One pass over the atoms instead of ten. Lightning cannot clip a fused step under AMP.
-        optimizer = self.build_optimizer(fused=not trainer.gradient_clip_val)
+    def on_validation_start(self) -> None:
+        is_fitting = self.trainer.state.fn == "fit"
+        self._scored = provisional_classifier(self.fit_state) if is_fitting else self.model
 
-        def factor() -> float:
-            decay = self.rate_factor(trainer.global_step, trainer.estimated_stepping_batches)
-            return decay * (self.hparams["learning_rate"] / first)  # A rate finder may change it.
-
-        return [optimizer], [{"scheduler": Schedule(optimizer, factor), "interval": "step"}]
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        self.layer.renormalise()
-
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        """Rows go to the device once they are preprocessed."""
-        return batch
-
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        number = self.trainer.fit_loop.total_batch_idx
-        loss = self.training_loss(batch, number, ranks_of(self.trainer))
-        log_every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        # Logging costs as much as a small step, so it happens when the loggers would write.
-        if number == 0 or (number + 1) % max(log_every, 1) == 0:
-            self.log("train_loss", loss, prog_bar=True, batch_size=1)
-            self.fit_state.record("train_loss", loss.item(), self.global_step)
-        return loss
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("val", batch, batch_idx, dataloader_idx)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("test", batch, batch_idx, dataloader_idx)
-
-    def _evaluate(self, prefix: str, batch: Any, number: int, loader: int) -> None:
-        """Logs the loss, with partners from within the batch; after a fit, the accuracy too."""
-        trainer, state = self.trainer, self.fit_state
-        fitting = trainer.state.fn == "fit"
-        model = None if fitting else self.model
-        known = model or state.dataset
-        schema, (rows, names) = known.schema, batch_rows(batch, known.classes, known.schema)
-        rows = rows.preprocessed(state.preprocessor) if state else rows
-        options = data_options(trainer).filled(augment=self.augment)
-        options = state.options if isinstance(state, FitState) else options
-        rng, shape = numpy_stream(options.seed, "evaluation"), schema.shape_of(rows.n_features)
-        partners = partners_among(
-            rows,
-            self.hparams["positives"],
-            schema.image_shape,
-            rng,
-            getattr(state, "partners", None),
-        )
-        pairs = draw_pairs(rows, partners, options, shape, self.layer.weight, number)
-        loss = self._objective(pairs, shape)
-        self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
-        if model and model.classes is not None and unpack(batch)[1] is not None:
-            rows = unpadded(rows, trainer, number, loader).labelled()
-            answers = zip(
-                model.predict(rows.raw()).tolist(), names[rows.targets].tolist(), strict=True
-            )
-            accuracy = sum(a == b or str(a) == str(b) for a, b in answers) / max(len(rows), 1)
-            weight = len(rows) * trainer.world_size  # Lightning rounds the ranks' mean weight down.
-            self.log(f"{prefix}_accuracy", accuracy, batch_size=weight, sync_dist=True)
+    def on_test_start(self) -> None:
+        self._scored = self.model
 
     def on_validation_end(self) -> None:
         loss = self.trainer.callback_metrics.get("val_loss")
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and loss is not None:
-            self.fit_state.record("val_loss", loss.item(), self.global_step)
-
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
-        model, raw = self.model, unpack(batch)[0]
-        return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
+            self.curves.setdefault("val_loss", []).append((self.global_step, loss.item()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # The layer may have been cast since the hyperparameters were saved.
-        checkpoint["hyper_parameters"]["layer"] = hyperparameters.describe_layer(self.layer)
-        if storage.CHECKPOINT_KEY not in checkpoint and self.fit_state is not None:
-            self.fit_state.snapshot().write_into(checkpoint)
+        parts = {"layer": self.layer, "encoder": self.encoder, "negatives": self.negatives}
+        described = {name: checkpoints.described(p) for name, p in parts.items() if p is not None}
+        checkpoint["hyper_parameters"] = dict(self.hparams) | described
+        checkpoints.write_run(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        shape = checkpoint["state_dict"]["layer.weight"].shape
-        if shape != self.layer.weight.shape:
+        weight = checkpoint["state_dict"]["layer.weight"]
+        if weight.shape != self.layer.weight.shape:
             raise ValueError(
-                f"the checkpoint has {shape[0]} atoms of {shape[1]} features, but this run has "
-                f"{self.layer.n_atoms} of {self.layer.n_features}: resume with the run's settings"
+                f"the checkpoint has {len(weight)} atoms of {weight.shape[1]} features, but this "
+                f"run has {self.layer.n_atoms} of {self.layer.n_features}: use the run's settings"
             )
+        if self._trainer is None and weight.dtype == torch.float64:
+            self.layer.double()
         if self._trainer is None or self.trainer.state.fn != "fit":
-            self.fit_state = Snapshot.read(checkpoint, self.layer.coder, self.encoder)
+            self.restored = checkpoints.read_run(checkpoint, self.layer, self.encoder)
+            self.fit_state = None
+
+    def _data_options(self) -> DataOptions:
+        options = data_options(self.trainer)
+        if options.augment is not None and self.augment is not None:
+            raise ValueError(
+                "give augment either to SimCDL or to the VectorDataModule, not to both"
+            )
+        return options.filled(augment=self.augment)
+
+    def _log_training_loss(self, loss: Tensor) -> None:
+        """Logging costs as much as a small step, so it happens when the loggers would write."""
+        number = self.trainer.fit_loop.total_batch_idx
+        every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
+        is_monitored = any(config.monitor for config in self.trainer.lr_scheduler_configs)
+        if number == 0 or (number + 1) % every == 0 or is_monitored:
+            self.log("train_loss", loss, prog_bar=True, batch_size=1)
+            self.curves.setdefault("train_loss", []).append((self.global_step, loss.item()))
+
+    def _evaluate(self, prefix: str, batch: Any, number: int, loader: int) -> dict[str, Rows]:
+        """Logs the loss and a classifier's accuracy. Callbacks get the batch's rows."""
+        settings, pairs = self.settings, self.views_of(batch)
+        codes = self.layer.sparse(pairs.views, pairs.mask, settings.coder(self.layer))
+        loss = simcdl_loss(codes, pairs, self.layer, settings)
+        rows, n_ranks = pairs.rows, self.trainer.world_size
+        self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
+        if self._scored.classes is not None and len(rows.labelled()):
+            known = (
+                rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
+            ).labelled()
+            right = self._scored.predict_proba(known.raw()).argmax(1) == known.targets
+            accuracy = right.sum() / max(len(known), 1)
+            size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
+            self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)
+        return {"rows": rows}

@@ -1,37 +1,181 @@
-"""The one thing that changes during a fit, and what a checkpoint holds of it."""
+"""The one thing that changes during a fit. Nothing here needs a Trainer."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cdl_lightning.base.progress import bar
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows, working_dtype
-from cdl_lightning.coders import Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import PseudoLabels, Split
+from cdl_lightning.data.split import Split
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model import storage
+from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Dictionary, Head, Model
-from cdl_lightning.model.storage import CHECKPOINT_KEY, in_checkpoint
-from cdl_lightning.training.batches import Partners
-from cdl_lightning.training.evaluation import Evaluate, evaluate_contrast
-from cdl_lightning.training.options import DataOptions
+from cdl_lightning.model.storage import to_json
+from cdl_lightning.training.batches import DataOptions, ViewSampler
+from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.pretraining import Pretraining
+
+T = TypeVar("T")
+Curves = dict[str, list[tuple[int, float]]]
+
+
+class FitState:
+    """The layer, the rows, and what the stages have made of them so far.
+
+    Attributes:
+        split: The rows. During pretraining they stop short of the encoder; after it, they are
+            what the layer codes.
+        head: What turns the atoms' residuals into answers, once a stage has set one.
+        group_rows: The rows that each group of atoms is refined on, if not those of its class.
+        evaluate: Calibrates and scores the model after the last stage.
+        chosen: The settings and choices of the run, for the model's summary.
+        held_out_is_unseen: False if a network learned their labels, so that they give no score.
+        pretrained: The layer's weight when pretraining ended, from which a resumed run goes on.
+        refit_stages: None, until a stage asks for a refit; then that stage and all later ones.
+        finished: The model, once the last stage is done.
+    """
+
+    def __init__(
+        self,
+        layer: DictionaryLayer,
+        dataset: Dataset,
+        options: DataOptions,
+        plan: Plan,
+        encoder: nn.Module | None = None,
+        split: Split | None = None,
+    ) -> None:
+        """Splits the rows, unless a ``split`` is given, and fits the preprocessing."""
+        _require_plain(layer)
+        if not plan.uses_labels:
+            dataset = dataset.without_labels()
+            split = split and Split(dataset.rows, split.is_held_out)
+        options = options.filled(**vars(plan.data))
+        if options.preprocessing is None and encoder is None:
+            options = options.filled(preprocessing=options.usual_preprocessing(dataset))
+        split = split or options.split(dataset)
+        if plan.pseudo_labels:
+            split = split.relabelled(plan.pseudo_labels.of(dataset).for_validation)
+        self.layer, self.encoder, self.plan = layer, encoder, plan
+        self.dataset, self.options, self.split = dataset, options, options.prepare(dataset, split)
+        self.preprocessor = self.split.preprocessor
+        self.fingerprint = DataFingerprint.of(dataset, self.split, options.preprocessing)
+        self.task, self.evaluate = plan.task or "features", plan.evaluate
+        self.chosen = dict(plan.chosen)
+        self.head: Head | None = None
+        self.group_rows: list[Rows] | None = None
+        self.held_out_is_unseen, self.is_refitting = True, False
+        self.pretrained: Tensor | None = None
+        self.refit_stages: list[Callable[[FitState], Any]] | None = None
+        self.finished: Model | None = None
+        self.curves: Curves = {}
+        self.final_metrics: dict[str, float] = {}
+        # A Trainer replaces these.
+        self.ranks: Ranks = ALONE
+        self.loggers: Sequence[Any] = ()
+        self.shows_progress = False
+
+    def begin_pretraining(self, settings: Pretraining) -> None:
+        """Starts random atoms from training rows, and sets up ``views``."""
+        layer, width = self.layer, self.preprocessor.n_outputs
+        if self.encoder is None and width != layer.n_features:
+            raise ValueError(
+                f"the layer has n_features={layer.n_features}, but the preprocessed rows have "
+                f"{width}: match them, or put an encoder between"
+            )
+        if settings.positives == "class" and self.dataset.classes is None:
+            raise ValueError("positives='class' needs labels")
+        if layer.is_random and settings.start == "data":
+            rows = self.split.train.preprocessed(self.to_layer())
+            layer.set_atoms(data_start(layer.atoms.detach(), rows, self.stream("start")))
+        if not settings.contrastive and self.task == "features":
+            self.task, self.evaluate = "reconstruct", None
+        pairing = settings.positives, settings.pair_noise, self.split.train
+        self.views = ViewSampler(self.options, self.dataset.schema, *pairing)
+
+    def end_pretraining(self) -> None:
+        """Freezes any encoder as the last step of preprocessing, so stages need not know of it."""
+        self.pretrained = self.layer.weight.detach().clone()
+        if self.encoder is not None:
+            for buffer in self.encoder.buffers():  # Each rank has its own running statistics.
+                buffer.copy_(self.ranks.first(buffer))
+            self.split = self.split.preprocessed(self.to_layer(self.ranks.device))
+
+    @property
+    def rows(self) -> Rows:
+        """What a stage learns from: the training rows, and in a refit the held-out ones too."""
+        return self.split.everything if self.is_refitting else self.split.train
+
+    @property
+    def model(self) -> Model:
+        """The finished model; until then, a copy of the present one."""
+        if self.finished is not None:
+            return self.finished
+        parts = self.dataset.schema, self.to_layer(), Dictionary.copy_of(self.layer)
+        return Model(*parts, self.head, self.task, to_json({"chosen": self.chosen}))
+
+    def atoms(self, device: torch.device | str | None = None) -> Tensor:
+        """A copy of the unit atoms, by default on the device that the fit uses."""
+        weight = self.layer.weight.detach()
+        return unit_rows(weight.to(device or self.ranks.device, working_dtype(weight.dtype)))
+
+    def to_layer(self, device: torch.device | str = "cpu") -> Preprocessor:
+        """From raw rows to the layer's input, through a copy of the encoder as it now is."""
+        if self.encoder is None:
+            return self.preprocessor
+        shape = self.dataset.schema.shape_of(self.preprocessor.n_outputs)
+        step = Encoder.copy_of(self.encoder, shape, self.layer.n_features, device)
+        return self.preprocessor.then(step)
+
+    def class_sizes(self) -> np.ndarray:
+        """With any pseudo-labels; an error if the classes cannot be learned."""
+        n_classes, classes = len(self.dataset.class_sizes()), np.asarray(self.dataset.classes)
+        if absent := classes[np.setdiff1d(range(n_classes), self.split.train.targets)].tolist():
+            raise ValueError(f"the class {absent[0]!r} has validation rows, but no training rows")
+        return np.bincount(self.split.everything.labelled().targets)
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """Random numbers that depend only on the run's seed and on ``purpose``."""
+        return numpy_stream(self.options.seed, purpose)
+
+    def request_refit(self) -> None:
+        """The running stage and all later ones will run again, with the held-out rows too."""
+        if self.refit_stages is None:
+            self.refit_stages = []
+
+    def log(self, name: str, value: float, step: int | None = None) -> None:
+        """Adds a point to a curve, by default as its next step, and sends it to the loggers."""
+        name = f"refit/{name}" if self.is_refitting else name
+        points = self.curves.setdefault(name, [])
+        points.append((len(points) + 1 if step is None else step, value))
+        for logger in self.loggers:
+            logger.log_metrics({name: value}, points[-1][0])
+
+    def track(self, steps: Iterable[tuple[T, float]], total: int, name: str) -> Iterator[T]:
+        """Yields each step's result, while its error or loss is logged as ``name`` and shown."""
+        title = "refit" if self.is_refitting else name.partition("_")[0]
+        with bar(steps, title, self.shows_progress, total=total) as progress:
+            for result, value in progress:
+                self.log(name, value)
+                progress.set_postfix_str(f"{name.rpartition('_')[2]} {value:.4f}", refresh=False)
+                yield result
 
 
 @dataclass(frozen=True)
 class DataFingerprint:
-    """Plain values, which a checkpoint can hold. None is unknown, and matches anything."""
+    """What a run was trained on, so that it resumes only on the same. None matches anything."""
 
     size: str | None = None
     checksum: int | None = None
@@ -43,8 +187,9 @@ class DataFingerprint:
     def of(cls, dataset: Dataset, split: Split, steps: Preprocessing | None) -> DataFingerprint:
         names = repr(None if dataset.classes is None else dataset.classes.tolist()).encode()
         repeats, steps = dataset.checksum is not None, steps or Preprocessing()
+        width = dataset.schema.n_features
         return cls(
-            f"{len(dataset.rows):,} rows of {dataset.schema.n_features:,} features",
+            None if dataset.is_stream else f"{len(dataset.rows):,} rows of {width:,} features",
             dataset.checksum,
             zlib.crc32(dataset.rows.all_targets.data, zlib.crc32(names)) if repeats else None,
             f"the preprocessing '{steps}' {steps.constant or ''}".strip(),
@@ -64,161 +209,6 @@ class DataFingerprint:
             if ours is not None and theirs is not None and ours != theirs:
                 return text
         return None
-
-
-Curves = dict[str, list[tuple[int, float]]]
-PRETRAINING_CURVES = ("train_loss", "val_loss")
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What a run is for. A recipe sets it; without one, the stages decide."""
-
-    task: str = "features"
-    evaluate: Evaluate = evaluate_contrast
-    data_defaults: Mapping[str, Any] = field(default_factory=dict)
-    """For the DataOptions that the user left open."""
-    uses_labels: bool = True
-    guesses: PseudoLabels | None = None
-    chosen: Mapping[str, Any] = field(default_factory=dict)
-    """For the summary."""
-
-
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """A fit at one moment, without its rows."""
-
-    model: Model
-    curves: Curves
-    origin: DataFingerprint
-    pretrained: Tensor | None
-
-    @property
-    def preprocessor(self) -> Preprocessor:
-        return self.model.preprocessor.without(Encoder)
-
-    def snapshot(self) -> Snapshot:
-        return self
-
-    def write_into(self, checkpoint: dict[str, Any]) -> None:
-        header, tensors = storage.describe(self.model)
-        checkpoint[CHECKPOINT_KEY] = {
-            "header": header,
-            "tensors": tensors,
-            "curves": self.curves,
-            "origin": asdict(self.origin),
-            "pretrained": self.pretrained,
-        }
-
-    @classmethod
-    def read(cls, checkpoint: dict[str, Any], coder: Coder, encoder: nn.Module | None) -> Snapshot:
-        model = storage.assemble(*in_checkpoint(checkpoint), coder, encoder)
-        saved = checkpoint[CHECKPOINT_KEY]
-        return cls(
-            model, saved["curves"], DataFingerprint(**saved.get("origin", {})), saved["pretrained"]
-        )
-
-
-class FitState:
-    """Stages change ``layer``, ``head``, ``bags``, ``goal`` and ``curves``.
-
-    Attributes:
-        split: The rows. During pretraining they stop short of the encoder; after it, they are
-            what the layer codes.
-        held_out_is_unseen: False if a network learned their labels, so that they give no score.
-        bags: A detector's rows for each group of atoms.
-        pretrained: The layer's weight when pretraining ended, from which a resumed run goes on.
-        finished: The model, once the last stage is done.
-    """
-
-    def __init__(
-        self,
-        layer: DictionaryLayer,
-        encoder: nn.Module | None,
-        dataset: Dataset,
-        options: DataOptions,
-        split: Split,
-        goal: Goal,
-    ) -> None:
-        _require_plain(layer)
-        self.layer, self.encoder, self.goal = layer, encoder, goal
-        self.dataset, self.options, self.split = dataset, options, split
-        self.preprocessor = split.preprocessor
-        self.origin = DataFingerprint.of(dataset, split, options.preprocessing)
-        self.partners: Partners | None = None
-        self.held_out_is_unseen = True
-        self.head: Head | None = None
-        self.bags: list[Rows] | None = None
-        self.curves: Curves = {}
-        self.pretrained: Tensor | None = None
-        self.finished: Model | None = None
-        if encoder is None and self.preprocessor.n_outputs != layer.n_features:
-            raise ValueError(
-                f"the layer has n_features={layer.n_features}, but the preprocessed rows have "
-                f"{self.preprocessor.n_outputs}: match them, or put an encoder between"
-            )
-
-    def stream(self, purpose: str) -> np.random.Generator:
-        return numpy_stream(self.options.seed, purpose)
-
-    def class_sizes(self) -> np.ndarray:
-        """With any guessed labels; an error if the classes cannot be learned."""
-        n_classes, classes = len(self.dataset.class_sizes()), np.asarray(self.dataset.classes)
-        if absent := classes[np.setdiff1d(range(n_classes), self.split.train.targets)].tolist():
-            raise ValueError(f"the class {absent[0]!r} has validation rows, but no training rows")
-        return np.bincount(self.split.everything.labelled().targets)
-
-    def atoms(self, device: torch.device | str = "cpu") -> Tensor:
-        weight = self.layer.weight.detach()
-        return unit_rows(weight.to(device, working_dtype(weight.dtype)))
-
-    def record(self, curve: str, value: float, step: int | None = None) -> int:
-        """Add a point, by default as the curve's next step, and return its step."""
-        points = self.curves.setdefault(curve, [])
-        points.append((len(points) + 1 if step is None else step, value))
-        return points[-1][0]
-
-    def to_layer(self, device: torch.device | str = "cpu") -> Preprocessor:
-        """From raw rows to the layer's input, through a copy of the encoder as it now is."""
-        if self.encoder is None:
-            return self.preprocessor
-        shape = self.dataset.schema.shape_of(self.preprocessor.n_outputs)
-        step = Encoder.copy_of(self.encoder, shape, self.layer.n_features, device)
-        return self.preprocessor.then(step)
-
-    def end_pretraining(self, ranks: Ranks = ALONE) -> None:
-        if self.pretrained is not None:
-            return
-        self.pretrained = self.layer.weight.detach().clone()
-        if self.encoder is not None:
-            for buffer in self.encoder.buffers():  # Each rank has its own running statistics.
-                buffer.copy_(ranks.first(buffer))
-            self.split = self.split.preprocessed(self.to_layer(ranks.device))
-
-    @property
-    def model(self) -> Model:
-        """The finished model; until then, a copy of the present one."""
-        if self.finished is not None:
-            return self.finished
-        summary = storage.to_json({"chosen": dict(self.goal.chosen)} if self.goal.chosen else {})
-        parts = self.dataset.schema, self.to_layer(), Dictionary.copy_of(self.layer)
-        return Model(*parts, self.head, self.goal.task, summary)
-
-    def snapshot(self) -> Snapshot:
-        curves = {name: list(points) for name, points in self.curves.items()}
-        return Snapshot(self.model, curves, self.origin, self.pretrained)
-
-    def resume(self, checkpoint: dict[str, Any]) -> None:
-        """Call after the weights are loaded. The stages will run again."""
-        saved = checkpoint[CHECKPOINT_KEY]
-        if difference := self.origin.difference(DataFingerprint(**saved.get("origin", {}))):
-            raise ValueError(
-                f"the checkpoint was trained with {difference}. Resume with the run's own data and "
-                "settings, or begin a new run from its atoms"
-            )
-        self.curves = {k: list(v) for k, v in saved["curves"].items() if k in PRETRAINING_CURVES}
-        if saved["pretrained"] is not None:
-            self.layer.load_state_dict({"weight": saved["pretrained"]}, strict=False)
 
 
 def _require_plain(layer: DictionaryLayer) -> None:

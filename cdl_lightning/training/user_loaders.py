@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections import deque
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -20,13 +22,14 @@ from torch.utils.data import (
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.labels import encode_labels
+from cdl_lightning.data.dataset import Dataset, row_hashes
+from cdl_lightning.data.labels import encode_labels, match_labels
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
+from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.reading import from_memory
-from cdl_lightning.training.runtime import ranks_of
+from cdl_lightning.training.batches import Pairs
+from cdl_lightning.training.checkpoints import known_classes, ranks_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -54,58 +57,137 @@ def unpack(batch: Any) -> Batch:
     return x, None if y.dtype.kind == "f" and np.nan_to_num(y % 1).any() else y
 
 
-def read_loaders(trainer: Trainer, seed: int) -> tuple[Dataset, Split | None]:
-    """The training rows; and if there is a validation loader, a split that holds out its rows."""
-    # Lightning's public loaders are already shuffled, sharded and padded for this rank.
-    loop, ranks = trainer.fit_loop, ranks_of(trainer)
-    loader, source = loop._data_source.dataloader(), loop.epoch_loop.val_loop._data_source
-    batches = list(_read(loader, seed))
-    if not batches:
-        raise ValueError("the training loader yields no batch")
-    repeats = torch.equal(next(_read(loader, seed))[0].nan_to_num(), batches[0][0].nan_to_num())
-    if not all(ranks.collect(repeats)):  # Random transforms: each rank drew the same samples anew.
-        batches, repeats = ranks.collect(batches)[0], False
-    elif len(set(ranks.collect(sum(float(x.double().nansum()) for x, _ in batches)))) > 1:
-        batches = [batch for share in ranks.collect(batches) for batch in share]
-    held = source.dataloader() if source.is_defined() else []
-    held = held[0] if isinstance(held, list) and held and isinstance(held[0], DataLoader) else held
-    held = ranks.collect(list(_read(held, seed, MOST_HELD_OUT)))[0]
-    labelled = all(y is not None for _, y in batches)
-    labels = [np.full(len(x), None) if y is None else y for x, y in batches + held]
-    block = from_memory(torch.cat([x for x, _ in batches + held]))
-    try:
-        if labelled:
-            encode_labels(y := np.concatenate(labels))
-            block = replace(block, labels=y)
-    except ValueError as error:  # Only a stage that needs classes will mind.
-        block = replace(
-            block, notes=(f"The loader's y is not used: {error}, in a VectorDataModule.",)
+class UserLoaders:
+    """The rows of the Trainer's loaders, for the start and the stages.
+
+    A loader that can be indexed is read once more, in order. A stream is not: its rows are kept as
+    training draws them, and only ``n_ahead`` of them are read before that.
+    """
+
+    def __init__(self, trainer: Trainer, seed: int, n_ahead: int) -> None:
+        # Lightning's public loaders are already shuffled, sharded and padded for this rank.
+        loop, self.ranks, self.seed = trainer.fit_loop, ranks_of(trainer), seed
+        self.train, source = (
+            _loader_of(loop._data_source, n_ahead),
+            loop.epoch_loop.val_loop._data_source,
         )
-    dataset = Dataset.checked(block, "the loader")
-    dataset = dataset if repeats else replace(dataset, checksum=None)
-    n_held = sum(len(x) for x, _ in held)
-    return dataset, hold_out_last(dataset.rows, n_held) if n_held > 1 else None
+        held = _loader_of(source, MOST_HELD_OUT) if source.is_defined() else []
+        held = (
+            held[0] if isinstance(held, list) and held and isinstance(held[0], DataLoader) else held
+        )
+        self.held = self.ranks.collect(list(_read(held, seed, MOST_HELD_OUT)))[0]
+        self.has_validation = sum(len(x) for x, _ in self.held) > 1
+
+    @property
+    def is_used_up(self) -> bool:
+        return isinstance(self.train, Stream) and self.train.is_used_up
+
+    def dataset(self, read_on: bool = False) -> tuple[Dataset, Split | None]:
+        """With a split that holds out the validation rows. ``read_on`` draws more of a stream."""
+        loader, ranks, is_stream = self.train, self.ranks, isinstance(self.train, Stream)
+        if is_stream and read_on:
+            loader.read_ahead(_MOST_STREAMED)
+        batches = list(_read(loader, self.seed))
+        if not batches:
+            raise ValueError("the training loader yields no batch")
+        first = next(_read(loader, self.seed))[0]
+        repeats = all(ranks.collect(torch.equal(first.nan_to_num(), batches[0][0].nan_to_num())))
+        if not repeats:  # Random transforms: each rank drew the same samples anew.
+            batches = ranks.collect(batches)[0]
+        elif len(set(ranks.collect(sum(float(x.double().nansum()) for x, _ in batches)))) > 1:
+            batches = [batch for share in ranks.collect(batches) for batch in share]
+        dataset = _as_dataset(batches, self.held)
+        if is_stream or not repeats:
+            dataset = replace(dataset, checksum=None, is_stream=is_stream)
+        n_held = sum(len(x) for x, _ in self.held)
+        return dataset, hold_out_last(dataset.rows, n_held) if self.has_validation else None
+
+
+class Stream:
+    """Stands in for a loader that may be endless, or readable only once."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.is_used_up = loader, False
+        self.kept: list[Batch] = []
+        """The first batches, up to the limit of the stages."""
+        self._n_kept, self._ahead = 0, deque[Any]()
+        self._first_pass: Iterator[Any] | None = iter(loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._first_pass is None:
+            self.is_used_up = True
+            for batch in self.loader:
+                self.is_used_up = False
+                yield batch
+            return
+        while self._ahead:
+            yield self._ahead.popleft()
+        for batch in self._first_pass:
+            self._keep(batch)
+            yield batch
+        self._first_pass, self.is_used_up = None, isinstance(self.loader, Iterator)
+
+    def read_ahead(self, n_rows: int) -> None:
+        for batch in () if self._first_pass is None else self._first_pass:
+            self._ahead.append(batch)
+            if not self._keep(batch) or self._n_kept >= n_rows:
+                return
+
+    def _keep(self, batch: Any) -> bool:
+        if self.kept and self._n_kept >= min(_MOST_STREAMED, _most_rows(self.kept[0][0])):
+            return False
+        x, y = unpack(batch)
+        self.kept.append((x.clone(), y))
+        self._n_kept += len(x)
+        return True
+
+
+def _loader_of(source: Any, n_ahead: int) -> Any:
+    """A stream is wrapped, for the Trainer too, so that no row that is read ahead is lost."""
+    loader = source.dataloader()
+    data = getattr(loader, "dataset", loader)
+    if isinstance(data, IterableDataset | Iterator) or not isinstance(data, Sized):
+        source.instance = loader = Stream(loader)
+        loader.read_ahead(n_ahead)
+    return loader
+
+
+def _as_dataset(train: list[Batch], held: list[Batch]) -> Dataset:
+    block = from_memory(torch.cat([x for x, _ in train + held]))
+    if all(y is not None for _, y in train):
+        labels = np.concatenate(
+            [np.full(len(x), None) if y is None else y for x, y in train + held]
+        )
+        try:
+            encode_labels(labels)
+            block = replace(block, labels=labels)
+        except ValueError as error:  # Only a stage that needs classes will mind.
+            note = f"The loader's y is not used: {error}, in a VectorDataModule."
+            block = replace(block, notes=(note,))
+    return Dataset.checked(block, "the loader")
+
+
+def _most_rows(x: Tensor) -> int:
+    return max(256, _MOST_NUMBERS // x[0].numel())
 
 
 def _read(loader: Any, seed: int, most: int | None = None) -> Iterator[Batch]:
-    if isinstance(loader, Iterator):
-        raise ValueError("the rows are read more than once: give a DataLoader, not an iterator")
+    if isinstance(loader, Stream):
+        yield from loader.kept
+        return
     with seeded(seed):
         for first in islice(loader, 1):
-            fitting = max(256, _MOST_NUMBERS // unpack(first)[0][0].numel())
-            yield from _take(loader, min(most or fitting, fitting), seed)
-
-
-def _take(loader: Any, most: int, seed: int) -> Iterator[Batch]:
-    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        loader = _in_order(loader, most, seed)
-    else:
-        most = min(most, _MOST_STREAMED)
-    for batch in loader:
-        x, y = unpack(batch)
-        yield x.clone(), y  # A worker's tensor holds a file descriptor.
-        if (most := most - len(x)) <= 0:
-            return
+            left = min(most or sys.maxsize, _most_rows(unpack(first)[0]))
+            for batch in (
+                _in_order(loader, left, seed) if isinstance(loader, DataLoader) else loader
+            ):
+                x, y = unpack(batch)
+                yield x.clone(), y  # A worker's tensor holds a file descriptor.
+                if (left := left - len(x)) <= 0:
+                    return
 
 
 def _in_order(loader: DataLoader, most: int, seed: int) -> DataLoader:
@@ -131,16 +213,27 @@ def _in_order(loader: DataLoader, most: int, seed: int) -> DataLoader:
     )
 
 
-def batch_rows(batch: Any, known: ndarray | None, schema: Schema) -> tuple[Rows, ndarray]:
-    """A batch's rows, and the labels that their class numbers stand for."""
-    x, y = unpack(batch)
-    x = x.flatten(1)
-    if x.shape[1] != schema.n_features:
-        raise ValueError(f"expected rows of {schema.n_features} features, got {x.shape[1]}")
+def draw_pairs(batch: Any, simcdl: Any) -> Pairs:
+    """The views of a loader's batch, drawn as a VectorDataModule draws its own."""
+    (x, y), trainer, state = unpack(batch), simcdl.trainer, simcdl.fit_state
+    sampler, classes, x = simcdl.view_sampler(), known_classes(simcdl), x.flatten(1)
+    if x.shape[1] != sampler.schema.n_features:
+        raise ValueError(f"expected rows of {sampler.schema.n_features} features, got {x.shape[1]}")
     if y is None:
-        return Rows(x.numpy()), np.empty(0)
-    names, targets = encode_labels(y, None if known is None or -1 in known.tolist() else -1)
-    return Rows(x.numpy(), targets), names
+        targets = None
+    elif trainer.training or classes is None:  # Then they only say which rows are of one class.
+        targets = encode_labels(y, None if classes is None or -1 in classes.tolist() else -1)[1]
+    else:
+        targets = match_labels(y, classes.tolist())
+    steps = state.preprocessor if state else simcdl.model.preprocessor.without(Encoder)
+    rows, like = Rows(x.numpy(), targets).preprocessed(steps), simcdl.layer.weight
+    if not trainer.training:
+        return sampler.for_evaluation(rows, like, int(row_hashes(rows.source[:1])[0]))
+    pairs = sampler.for_training(rows, like, trainer.global_rank, trainer.fit_loop.total_batch_idx)
+    # A loader does not number its rows, so their values tell them apart.
+    return pairs._replace(
+        ids=torch.from_numpy(row_hashes(rows.source).view("int64")).to(like.device)
+    )
 
 
 def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:

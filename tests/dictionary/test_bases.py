@@ -69,7 +69,7 @@ def test_coherence_and_its_bounds(monkeypatch):
     mercedes = [[np.cos(a), np.sin(a)] for a in np.arange(3) * 2 * np.pi / 3]
     assert cdl.coherence(mercedes) == pytest.approx(cdl.welch_bound(3, 2)) == pytest.approx(0.5)
     assert cdl.guaranteed_sparsity(mercedes) == 1 and cdl.guaranteed_sparsity(np.eye(5)) == 5
-    monkeypatch.setattr("cdl_lightning.dictionary.incoherence._BLOCK_ELEMENTS", 100)
-    atoms = torch.nn.functional.normalize(torch.randn(40, 9))
-    expected = float((atoms @ atoms.T - torch.eye(40)).abs().max())
-    assert cdl.welch_bound(40, 9) < cdl.coherence(5 * atoms) == pytest.approx(expected)
+    monkeypatch.setattr("cdl_lightning.base.tensors._CHUNK_NUMBERS", 100)
+    atoms = torch.nn.functional.normalize(torch.randn(140, 9))
+    expected = float((atoms @ atoms.T - torch.eye(140)).abs().max())
+    assert cdl.welch_bound(140, 9) < cdl.coherence(5 * atoms) == pytest.approx(expected)

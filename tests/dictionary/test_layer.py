@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.dictionary import layer as layer_module
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_chunks_change_nothing(monkeypatch, coder):
     layer = cdl.DictionaryLayer(8, 8, coder).double()
     x = torch.randn(100, 8) * torch.linspace(0.1, 3, 100)[:, None]
     whole = layer(x)
-    monkeypatch.setattr(layer_module, "_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("cdl_lightning.base.tensors._CHUNK_NUMBERS", 1)
     torch.testing.assert_close(layer(x), whole)
     x[70, 2] = torch.inf
     with pytest.raises(ValueError, match="row 70, column 2 is inf"):

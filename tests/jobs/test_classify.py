@@ -127,7 +127,7 @@ def test_unlabelled_rows_help(digits):
 def test_guesses_that_are_worse_than_the_classifier_are_not_used():
     x = np.random.default_rng(0).standard_normal((1500, 6))
     y = np.where(np.arange(1500) < 500, (x[:, 0] > 0) ^ (x[:, 1] > 0), None)
-    assert "guessed_labels" not in fit(x, y).summary_["chosen"]
+    assert "pseudo_labels" not in fit(x, y).summary_["chosen"]
 
 
 def test_labels_that_may_not_be_classes_are_refused():
@@ -148,7 +148,7 @@ def test_a_weighted_row_stays_on_one_side_of_the_split():
     assert model.summary_["held_out"]["value"] < 0.65
 
 
-def test_guessed_labels_serve_only_the_rows_that_they_were_made_for(trainer, digits):
+def test_pseudo_labels_serve_only_the_rows_that_they_were_made_for(trainer, digits):
     x, y = digits[0][:300], np.where(np.arange(300) < 100, digits[1][:300], -1)
     run = cdl.Recipe().assemble(cdl.VectorDataModule(x, y))
     with pytest.raises(ValueError, match="assembled for other rows"):

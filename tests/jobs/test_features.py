@@ -6,10 +6,9 @@ from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.neighbours import Graph, best_measure
+from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.jobs.features.report import Strongest
-from cdl_lightning.training.batches import draw_pairs
-from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.batches import DataOptions, draw_pairs
 
 
 def test_the_graph_equals_a_plain_search_with_the_same_penalty():
@@ -24,7 +23,7 @@ def test_neighbours_are_found_under_large_differences_that_mean_nothing():
     rng, kinds = np.random.default_rng(0), np.arange(900) % 90
     identity = rng.standard_normal((90, 60))[kinds] + 0.2 * rng.standard_normal((900, 60))
     rows = Rows(np.hstack([12 * rng.standard_normal((900, 45)), identity]))
-    graph = Graph(best_measure(rows, None, rng)(rows))
+    graph = Graph(best_metric(rows, None, rng)(rows))
     assert (kinds[graph.neighbours] == kinds[:, None]).mean() > 0.8
 
 

@@ -65,7 +65,7 @@ def test_contrast_improves_a_small_dictionary(trainer, digits, missing):
     plain, (model, run) = fit(trainer, x, y)[0], fit(trainer, x, y, cdl.ResidualContrast(100))
     assert (model.predict(new) == truth).mean() > (plain.predict(new) == truth).mean() + 0.02
     tags = EventAccumulator(run.log_dir).Reload().Tags()["scalars"]
-    assert {"contrast_loss", "contrast_brier"} <= set(tags)
+    assert {"contrast_loss", "contrast_val_brier"} <= set(tags)
 
 
 def test_steps_that_held_out_rows_reject_are_undone(trainer, digits, monkeypatch):

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.recipe import Recipe
-from cdl_lightning.training import batches as partners
+from cdl_lightning.training import positives
 from cdl_lightning.training.batches import Pairs, ShuffledBatches
 
 
@@ -25,19 +28,20 @@ def test_the_split_is_stratified_and_statistics_come_from_training_rows(digits):
 
 def test_ranks_share_each_global_batch_and_epochs_differ(digits):
     rows = Rows(digits[0])
-    whole = ShuffledBatches(rows, 100, 0)
-    halves = [ShuffledBatches(rows, 50, 0, Ranks(i, 2)).batch(13).index for i in (0, 1)]
-    assert np.array_equal(whole.batch(13).index, np.concatenate(halves))
+    whole = ShuffledBatches(rows, 100, 0, lambda rows, _: rows, count().__next__)
+    halves = [replace(whole, batch_size=50, ranks=Ranks(i, 2))[13].index for i in (0, 1)]
+    assert np.array_equal(whole[13].index, np.concatenate(halves))
     assert sorted(np.concatenate([batch.index for batch in whole])) == list(range(900))
-    assert not np.array_equal(whole.batch(0).index, whole.batch(9).index)
+    assert not np.array_equal(whole[0].index, whole[9].index)
 
 
 @pytest.mark.parametrize("pool", [10_000, 300])
 def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
-    monkeypatch.setattr(partners, "POOL", pool)
+    monkeypatch.setattr(positives, "POOL", pool)
     rows, rng, y = Rows(*digits[:2])[100:], np.random.default_rng(0), digits[1]
-    for kind, least in (("class", 1), ("neighbours", 0.7)):
-        drawn = partners.partners_among(rows, kind, (8, 8), rng)(rows, rng).index
+    kinds = positives.ClassPartners(rows), positives.NearPartners(rows, (8, 8), rng)
+    for partners, least in zip(kinds, (1, 0.7), strict=True):
+        drawn = partners(rows, rng).index
         assert (y[drawn] == y[100:]).mean() >= least and (drawn != rows.index).mean() > 0.85
         assert drawn.min() >= 100
 
@@ -72,7 +76,7 @@ def step(memory, layer, ids):
     views = torch.randn(2 * len(ids), 8)
     codes = torch.nn.functional.normalize(layer(views).detach())
     return (
-        memory(layer, Pairs(views, None, torch.tensor(ids)), codes, lambda t: t, 1.0),
+        memory(layer, Pairs(views, None, torch.tensor(ids), None), codes, lambda t: t, 1.0),
         views,
         codes,
     )

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.cli import LightningCLI
 
 import cdl_lightning as cdl
@@ -39,3 +40,33 @@ def lightning_cli(monkeypatch):
 def test_fit(lightning_cli):
     model = cdl.load(lightning_cli("fit").trainer.log_dir)
     assert model.layer.coder == cdl.OMP(3) and model.summary["held_out"]["value"] > 0.9
+
+
+def test_a_checkpoint_serves_testing_and_resuming(lightning_cli):
+    negatives = "--model.negatives=cdl_lightning.MemoryBank"
+    first = lightning_cli("fit", negatives).trainer
+    final, last = (f"--ckpt_path={first.log_dir}/{name}.ckpt" for name in ("final", "last"))
+    tested = lightning_cli("test", final).trainer.callback_metrics["test_accuracy"]
+    assert tested == pytest.approx(cdl.load(first.log_dir).summary["held_out"]["value"])
+    resumed = lightning_cli("fit", last, "--trainer.max_epochs=2")
+    assert resumed.trainer.global_step == 2 * first.global_step
+    assert isinstance(resumed.model.negatives, cdl.MemoryBank)
+    assert "_instantiator" not in torch.load(f"{first.log_dir}/final.ckpt")["hyper_parameters"]
+
+
+def test_lightning_s_own_optimiser_options(lightning_cli):
+    trainer = lightning_cli("fit", "--optimizer=RMSprop", "--optimizer.lr=0.002").trainer
+    assert isinstance(trainer.optimizers[0], torch.optim.RMSprop)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [("optimizer", "lr_scheduler"), ("model.optimizer", "model.schedule")],
+)
+def test_cdl_fit_takes_any_optimiser_and_scheduler(command, optimizer, scheduler):
+    options = [f"--{optimizer}=RMSprop", f"--{optimizer}.lr=0.04", f"--{scheduler}=StepLR"]
+    options += [f"--{scheduler}.step_size=2", f"--{scheduler}.gamma=0.5", "--model.steps=5"]
+    command("fit", "--data.path=sklearn:wine", "--task=features", "--out=run", *options)
+    command("fit", "--config=run/config.yaml", "--out=again")
+    (group,) = torch.load("again/final.ckpt")["optimizer_states"][0]["param_groups"]
+    assert group["lr"] == pytest.approx(0.01) and "centered" in group

@@ -91,7 +91,7 @@ def test_the_stages_see_only_the_rows_that_the_sampler_draws(trainer, digits):
 def test_loaders_that_cannot_serve_are_named(trainer, digits):
     x = torch.as_tensor(digits[0])
     for loader, message in (
-        (iter(td.DataLoader(x, 64)), "not an iterator"),
+        (iter(td.DataLoader(x, 64)), "needs labels"),
         (td.DataLoader([{"x": row} for row in x], 64), r"x or \(x, y\).*dict"),
         (td.DataLoader(x, 64), "needs labels"),
     ):

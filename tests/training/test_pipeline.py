@@ -28,14 +28,16 @@ def test_the_documented_run(trainer, digits):
     run = trainer(monitor, cdl.AtomAssignment(), cdl.KSVDRefinement(n_iter=10), max_epochs=10)
     run.fit(module, data)
     model, final = cdl.load(run.log_dir), Path(run.log_dir, "final.ckpt")
-    assert (model.predict(new) == truth).mean() > 0.96 and monitor.final["accuracy"] > 0.94
+    assert (model.predict(new) == truth).mean() > 0.96 and monitor.final["val_accuracy"] > 0.94
     assert not torch.allclose(model.layer.atoms, module.fit_state.pretrained)
     restored = cdl.SimCDL.load_from_checkpoint(final)
     np.testing.assert_array_equal(restored.model.predict_proba(new), model.predict_proba(new))
     assert run.checkpoint_callback.best_model_path == str(final)
     tags = EventAccumulator(run.log_dir).Reload().Tags()
     assert set(tags["images"]) == {"atoms", "gram_matrix", "usage_by_class"}
-    assert {"val_loss", "refinement_error", "uniformity", "final/accuracy"} <= set(tags["scalars"])
+    assert {"val_loss", "refinement_error", "val_uniformity", "final/val_accuracy"} <= set(
+        tags["scalars"]
+    )
     run.test(datamodule=data, ckpt_path="best", verbose=False)
     assert torch.equal(module.layer.weight, model.layer.weight)
     assert run.checkpoint_callback.best_model_path == str(final)

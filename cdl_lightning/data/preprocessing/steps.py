@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
 from cdl_lightning.data.edges import edge_features, has_edges, n_edge_features
 from cdl_lightning.data.statistics import MIN_SIDE, column_moments, principal_axes, shortened
 
@@ -120,7 +120,7 @@ class Impute(Step):
     def __call__(self, x: Tensor) -> Tensor:
         holed = x.isnan().any(1).nonzero()[:, 0]
         x, axes = x.clone() if len(holed) else x, self.loadings
-        for index in holed.split(max(1, 2**22 // (axes.numel() + 1))) if len(holed) else ():
+        for index in holed.split(chunk_rows(axes.numel())) if len(holed) else ():
             rows = x[index].double() - self.mean
             gram = (axes * ~rows.isnan()[:, None]) @ axes.T + torch.eye(len(axes))
             expected = torch.linalg.solve(gram, rows.nan_to_num() @ axes.T) @ axes + self.mean
@@ -150,8 +150,7 @@ class Whiten(Step):
         if targets is None:
             targets = torch.zeros(len(x), dtype=torch.long)
         x, targets = x[targets >= 0], targets[targets >= 0]
-        sums = x.new_zeros(int(targets.max()) + 1, x.shape[1]).index_add_(0, targets, x)
-        x = x - sums[targets] / targets.bincount()[targets, None]
+        x = x - class_means(x, targets)[targets]
         step = -(-len(x) // 2048) if x.shape[1] > 2048 else 1  # Keeps the eigenproblem small.
         directions, variances = principal_axes(x[::step], _MOST_DIRECTIONS)
         return cls(settings["ridge"], directions, variances / x.square().mean())

@@ -26,8 +26,8 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
     """Predicts the class whose atoms explain a row best.
 
     Preprocessing, size and decision rule are chosen by cross-validation on the training rows,
-    and probabilities are calibrated on held-out ones. Where most rows have no label, the surer
-    guesses of theirs are learned from too.
+    and probabilities are calibrated on held-out ones. Where most rows have no label, they are
+    learned from too, with pseudo-labels.
 
     Args:
         random_state: Makes the fit repeat exactly.

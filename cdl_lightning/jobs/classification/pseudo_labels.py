@@ -1,4 +1,4 @@
-"""Whether, and with which guessed labels, unlabelled rows join a classifier's training."""
+"""Pseudo-labels by label propagation, so that unlabelled rows join a classifier's training."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import UNLABELLED
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.split import PseudoLabels, Split
 from cdl_lightning.data.statistics import principal_axes, shortened
+from cdl_lightning.dictionary.neighbours import Graph
 
 # The graph holds the labelled rows and others up to this many in all.
 _POOL = 5000
@@ -27,7 +27,7 @@ _FEW = 20
 def pseudo_label(
     dataset: Dataset, split: Split, steps: Preprocessing, accuracy: float, seed: int
 ) -> PseudoLabels | None:
-    """None unless most rows are unlabelled, and guessing matches the ``accuracy`` without it."""
+    """None unless most rows are unlabelled, and propagation reaches ``accuracy``."""
     rows, rng = split.everything, numpy_stream(seed, "guesses")
     known = rows.targets >= 0
     if known.mean() > 0.5 or known.sum() > _POOL // 2:
@@ -45,9 +45,9 @@ def pseudo_label(
         if right / n_judges + doubt < accuracy:
             return None
 
-    def filled(guessed: np.ndarray) -> np.ndarray:
+    def filled(labels: np.ndarray) -> np.ndarray:
         whole = rows.all_targets.copy()
-        whole[pool] = guessed
+        whole[pool] = labels
         return whole
 
     return PseudoLabels(
@@ -57,8 +57,8 @@ def pseudo_label(
     )
 
 
-_AXES, _NEAREST, _ROUNDS = 128, 10, 3
-# The weight of the neighbours against a row's own guess; the share of guesses that is kept.
+_AXES, _ROUNDS = 128, 3
+# The weight of the neighbours against a row's own estimate; the share of labels that is kept.
 _SPREAD, _KEPT = 0.9, 0.7
 
 
@@ -73,13 +73,13 @@ def embed(x: Tensor) -> Tensor:
 def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every row's likeliest class; and ``targets`` with the surer ones filled in.
 
-    Each round whitens within the classes as they stand, guesses by the class means, and spreads
-    those guesses over the graph of nearest neighbours.
+    Each round whitens within the present classes, classifies by their means, and propagates
+    those probabilities over the kNN graph.
     """
     known, sure = targets >= 0, targets
     given = np.eye(int(targets.max()) + 1)[targets[known]]
     for _ in range(_ROUNDS):
-        whitened, own = _guess_by_means(points, torch.from_numpy(sure), given.shape[1])
+        whitened, own = _by_class_means(points, torch.from_numpy(sure))
         own[known], graph = given, _graph(whitened)
         chances = own
         for _ in range(20):
@@ -96,24 +96,23 @@ def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.n
     return best, sure
 
 
-def _guess_by_means(points: Tensor, targets: Tensor, n_classes: int) -> tuple[Tensor, np.ndarray]:
+def _by_class_means(points: Tensor, targets: Tensor) -> tuple[Tensor, np.ndarray]:
     known = targets >= 0
-    members = F.one_hot(targets[known], n_classes).T.to(points)
-    members /= members.sum(1, keepdim=True)
-    within = points[known] - (members @ points[known])[targets[known]]
+    within = points[known] - class_means(points[known], targets[known])[targets[known]]
     variances, axes = torch.linalg.eigh(within.T @ within / len(within))
     ridge = 0.5 * variances.mean() * (1 + 4 * len(variances) / len(within)) + 1e-9
     whitened = unit_rows(points @ axes * (variances + ridge).rsqrt())
-    cosines = whitened @ unit_rows(members @ whitened[known]).T
+    cosines = whitened @ unit_rows(class_means(whitened[known], targets[known])).T
     gap = (cosines.amax(1) - cosines.mean(1)).mean().clamp_min(1e-9)
     return whitened, (10 * cosines / gap).double().softmax(1).numpy()
 
 
 def _graph(points: Tensor) -> sparse.csr_array:
-    """Each row's weights of its neighbours, with a penalty for hubs, which are near to all."""
-    cosines, k = (points @ points.T).fill_diagonal_(-2), min(_NEAREST, max(1, len(points) // 20))
-    nearest = cosines.sub_(cosines.topk(k).values.mean(1) / 2).topk(k).indices.numpy().ravel()
-    starts = k * np.arange(len(points) + 1)
-    edges = sparse.csr_array((np.ones(len(nearest)), nearest, starts), cosines.shape)
+    """The symmetrised kNN graph as a stochastic matrix."""
+    neighbours = Graph(points).neighbours
+    starts = neighbours.shape[1] * np.arange(len(points) + 1)
+    edges = sparse.csr_array(
+        (np.ones(neighbours.size), neighbours.ravel(), starts), (len(points),) * 2
+    )
     edges = edges + edges.T
     return sparse.csr_array(edges / edges.sum(1)[:, None])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.progress import bar
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
@@ -24,6 +25,7 @@ from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.jobs.tables.kernel import MaternKernel, centred_one_hot
+from cdl_lightning.jobs.tables.plan import PREPROCESSING
 from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
 
 MOST_ATOMS_PER_CLASS = 128
@@ -38,7 +40,6 @@ _TIE, _TIE_SHARE = 0.002, 0.05
 
 _DIRECTION = Preprocessing(unit=True)
 _SCALED = Preprocessing(centre=True, scale="columns", constant=2.0, unit=True)
-TABLE = Preprocessing(warp=True, impute=True, constant=2.0)
 # Up to this many columns of more than two values, rows are taken for a table's.
 _TABLE_COLUMNS = 100
 
@@ -64,30 +65,30 @@ def choose_classifier(
     preprocessing: Preprocessing | None = None,
     sparsity: int | None = None,
     may_be_table: bool = False,
-    watch: Callable[[list], Iterable] = iter,
+    progress: bool = False,
 ) -> tuple[Choice, float]:
     """The choice and its cross-validated accuracy. Given preprocessing or sparsity is kept.
 
     The look of the columns decides between prototypes and residuals, unless the other kind is
-    clearly better. ``watch`` wraps the list of trials, to show progress.
+    clearly better.
     """
     trial = _Trial.on_sample(rows.labelled().distinct(), schema, seed, sparsity)
-    table = Choice(TABLE, is_table=True)
+    table = Choice(PREPROCESSING, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
         return Choice(plain, sparsity=sparsity or 1), 0.0
     if not may_be_table:
-        choice, result = _best_by_residuals(trial, preprocessing, watch)
+        choice, result = _best_by_residuals(trial, preprocessing, progress)
     elif trial.looks_like_table():
         choice, result = table, trial.score_prototypes()
         # Prototypes cannot see what only a row's direction shows.
         rivals = trial.score([_DIRECTION], [MOST_ATOMS_PER_CLASS]).values()
         if any(is_clearly_lower(rival.losses, result.losses) for rival in rivals):
-            rival, outcome = _best_by_residuals(trial, None, watch)
+            rival, outcome = _best_by_residuals(trial, None, progress)
             if 1.5 * outcome.losses.mean() < result.losses.mean():
                 choice, result = rival, outcome
     else:
-        choice, result = _best_by_residuals(trial, None, watch)
+        choice, result = _best_by_residuals(trial, None, progress)
         if is_clearly_lower((outcome := trial.score_prototypes()).losses, result.losses):
             choice, result = table, outcome
     if not preprocessing and trial.has_gaps and not choice.preprocessing.edges:
@@ -96,11 +97,13 @@ def choose_classifier(
 
 
 def _best_by_residuals(
-    trial: _Trial, preprocessing: Preprocessing | None, watch: Callable[[list], Iterable]
+    trial: _Trial, preprocessing: Preprocessing | None, progress: bool
 ) -> tuple[Choice, _Result]:
     """By Brier score: first with the classes' own rows as atoms, then with fewer, learned ones."""
     results: dict[Choice, _Result] = {}
-    for family in watch([[preprocessing]] if preprocessing else trial.families()):
+    for family in bar(
+        [[preprocessing]] if preprocessing else trial.families(), "choosing", progress
+    ):
         results |= trial.score(family, [MOST_ATOMS_PER_CLASS])
 
     def loss(choice: Choice) -> float:
@@ -110,7 +113,7 @@ def _best_by_residuals(
     # On narrow rows trials are cheap, and few atoms often beat many in another preprocessing.
     finalists = list(ranked)[: _FINALISTS * (3 if trial.raw.shape[1] < 40 else 1)]
     sizes = [n for n in _SMALLER_SIZES if (trial.sparsity or 1) <= n < trial.largest_class / 2]
-    for steps in watch(finalists if sizes else []):
+    for steps in bar(finalists if sizes else [], "choosing", progress):
         results |= trial.score([steps], sizes)
     limit = min(map(loss, results)) * (1 + _TIE_SHARE) + _TIE
     close = [choice for choice in results if loss(choice) <= limit]
@@ -172,7 +175,7 @@ class _Trial:
             fitted = plain.fit(raw[~test], self.targets[~test], self.schema)
             for steps, size in product(family, sizes):
                 x, mask = _with_whitening(fitted, steps.whiten)(raw)
-                for sparsity, share, logits in self._judge(x.float(), mask, test, size):
+                for sparsity, share, logits in self._logits(x.float(), mask, test, size):
                     logits_of.setdefault(Choice(steps, size, sparsity, share), []).append(logits)
         return {choice: self._result(parts) for choice, parts in logits_of.items()}
 
@@ -187,7 +190,7 @@ class _Trial:
 
     def score_prototypes(self) -> _Result:
         """With every column similarities, and all training rows as atoms."""
-        x = TABLE.fit(self.raw, None, self.schema)(self.raw)[0][:, :-1].double()
+        x = PREPROCESSING.fit(self.raw, None, self.schema)(self.raw)[0][:, :-1].double()
         kernel, parts = MaternKernel.plain(x), []
         labels, intercept = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
         for test in self.tests:
@@ -202,7 +205,7 @@ class _Trial:
         targets = torch.cat([self.targets[test] for test in self.tests]).numpy()
         return _Result(brier_scores(logits, targets), float((logits.argmax(1) == targets).mean()))
 
-    def _judge(
+    def _logits(
         self, x: Tensor, mask: Tensor | None, test: Tensor, size: int
     ) -> Iterator[tuple[int, float, Tensor]]:
         """The logits of the ``test`` rows under each decision rule."""

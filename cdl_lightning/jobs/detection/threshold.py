@@ -7,21 +7,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy import ndarray
-from numpy.random import Generator
 
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.evaluation import Trial, Verdict, score
+from cdl_lightning.training.evaluation import Measured, score
+from cdl_lightning.training.state import FitState
 
 
-def evaluate_detector(
-    model: Model, trial: Trial, rng: Generator, contamination: float, clean: bool
-) -> Verdict:
-    rows = trial.split.train.sample(rng)
+def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Measured:
+    model, rows = state.model, state.split.train.sample(state.stream("evaluation"))
     rows = rows[~rows.raw().isnan().all(1).numpy()]
-    scores, as_fitted = _unseen_scores(model, rows, trial.bags or [])
+    scores, as_fitted = _unseen_scores(model, rows, state.group_rows or [])
     x = rows.load()[0]
     plain = (x - x.mean(0)).norm(dim=1).median()
     result = score(len(rows), "median residual", np.median(scores), "column means", plain)
@@ -31,8 +29,8 @@ def evaluate_detector(
     # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
     if not clean and abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
         threshold = threshold_for(as_fitted, contamination)
-    head = replace(model.require(Detector), threshold=threshold)
-    return head, {"contamination": contamination, "held_out": result}
+    state.head = replace(model.require(Detector), threshold=threshold)
+    return {"contamination": contamination, "held_out": result}
 
 
 def _unseen_scores(model: Model, rows: Rows, bags: list[Rows]) -> tuple[ndarray, ndarray]:

@@ -9,41 +9,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.ksvd import ksvd_step
-from cdl_lightning.dictionary.neighbours import Graph, best_measure
+from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.dictionary.starts import blend_copies
-from cdl_lightning.training.pipeline import Work
-from cdl_lightning.training.runtime import Runtime
 from cdl_lightning.training.state import FitState
 
-
-class ReadableAtoms(Work):
-    """Balanced K-SVD on rows that are half themselves and half their neighbours' mean."""
-
-    def __init__(self, n_iter: int = 8) -> None:
-        self.n_iter = n_iter
-
-    def run(self, state: FitState, runtime: Runtime) -> None:
-        rng, atoms = state.stream("readable"), state.atoms(runtime.ranks.device)
-        rows = state.split.train.distinct().sample(rng)
-        x, mask = rows.load(atoms)
-        if len(rows) > 2:
-            graph = Graph(best_measure(rows, state.dataset.schema.image_shape, rng)(rows))
-            near = torch.from_numpy(graph.neighbours).to(x.device)
-            known = 1 if mask is None else F.embedding_bag(near, mask.to(x))
-            x = (x + F.embedding_bag(near, x)) / (1 + known)
-        x = shortened(x if mask is None else x * mask)
-        passes = balanced_passes(x, mask, atoms, state.layer.coder, self.n_iter, rng)
-        for atoms, error in runtime.bar(passes, "refining", total=self.n_iter):  # noqa: B007
-            runtime.log({"refinement_error": error}, state.record("refinement_error", error))
-        state.layer.set_atoms(runtime.ranks.first(blend_copies(atoms, rows)))
-
-
 # The last passes move no atom away, so that all settle.
-_SETTLING = 2
+_PASSES, _SETTLING = 8, 2
+
+
+def learn_readable_atoms(state: FitState) -> None:
+    """Balanced K-SVD on rows that are half themselves and half their neighbours' mean."""
+    rng, atoms = state.stream("readable"), state.atoms()
+    rows = state.rows.distinct().sample(rng)
+    x, mask = rows.load(atoms)
+    if len(rows) > 2:
+        graph = Graph(best_metric(rows, state.dataset.schema.image_shape, rng)(rows))
+        near = torch.from_numpy(graph.neighbours).to(x.device)
+        known = 1 if mask is None else F.embedding_bag(near, mask.to(x))
+        x = (x + F.embedding_bag(near, x)) / (1 + known)
+    x = shortened(x if mask is None else x * mask)
+    passes = balanced_passes(x, mask, atoms, state.layer.coder, _PASSES, rng)
+    *_, atoms = state.track(passes, _PASSES, "refinement_error")
+    state.layer.set_atoms(state.ranks.first(blend_copies(atoms, rows)))
 
 
 def balanced_passes(
@@ -62,9 +53,7 @@ def balanced_passes(
     share = len(x) / len(atoms)
     for done in range(n_iter):
         if done < n_iter - _SETTLING:
-            leaders = (
-                torch.cat([(part @ atoms.T).argmax(1) for part in x.split(2048)]).cpu().numpy()
-            )
+            leaders = nearest(x, atoms, 1)[1][:, 0].cpu().numpy()
             counts = np.bincount(leaders, minlength=len(atoms))
             crowding = (counts[leaders] - share).clip(0) * x.any(1).cpu().numpy()
             weak = np.flatnonzero(counts < share / 2)[: np.count_nonzero(crowding)]

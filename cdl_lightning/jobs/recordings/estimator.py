@@ -15,7 +15,7 @@ from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.scan import Interval
 from cdl_lightning.jobs.recordings.windows import windowed
 from cdl_lightning.reading import Layout
-from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.batches import DataOptions
 
 
 class SeriesDetector(ModelEstimator):

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy import ndarray
-from numpy.random import Generator
 from torch import Tensor
 
 from cdl_lightning.dictionary.groups import atoms_by_group
@@ -17,7 +16,8 @@ from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scoring import member_residuals
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.evaluation import Trial, Verdict, score
+from cdl_lightning.training.evaluation import Measured, score
+from cdl_lightning.training.state import FitState
 
 # An atom's spread is pulled toward its member's, as if by this many windows.
 _PRIOR_WINDOWS = 5
@@ -29,10 +29,9 @@ _MARGIN = 1.5
 _PIECES, _PIECE = 16, 2**15
 
 
-def evaluate_series(
-    model: Model, trial: Trial, rng: Generator, contamination: float | None, clean: bool
-) -> Verdict:
-    windows, groups = Windows.of(trial.split.everything), model.require(Detector).groups
+def evaluate_series(state: FitState, contamination: float | None, clean: bool) -> Measured:
+    model = state.model
+    windows, groups = Windows.of(state.split.everything), model.require(Detector).groups
     members, spreads, medians, tails, errors = atoms_by_group(groups), [], [], [], []
     for number, (view, starts) in enumerate(zip(windows.views, windows.starts, strict=True)):
         rows, own = windows.rows_of(view, starts), members[N_FOLDS * number :][:N_FOLDS]
@@ -70,7 +69,8 @@ def evaluate_series(
         "contamination": (scores > threshold).mean(),
         "held_out": result | {"unit": "steps"},
     }
-    return replace(head, threshold=threshold), measured
+    state.head = replace(head, threshold=threshold)
+    return measured
 
 
 def _spreads(residuals: Tensor, atoms: Tensor, member: Tensor, clean: bool) -> Tensor:

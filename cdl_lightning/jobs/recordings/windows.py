@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
@@ -43,7 +44,6 @@ _ASPECTS: dict[Aspect, tuple[tuple[float, ...], int]] = {
     "amplitude": ((0.5, 1.5), 2500),
     "level": ((0.5, 1), 1500),
 }
-_CUT_ELEMENTS = 2**21
 
 
 class Windows:
@@ -100,7 +100,7 @@ class Windows:
         return np.all([self.fold_of(end, span) != fold for end in ends], 0)
 
     def _batches(self, view: WindowView, starts: ndarray) -> Iterator[WindowBatch]:
-        for part in np.array_split(starts, -(-len(starts) * view.span // _CUT_ELEMENTS)):
+        for part in np.array_split(starts, -(-len(starts) // chunk_rows(view.span))):
             yield WindowBatch.at(self.grid[:, view.channel], part, view.span)
 
     def _add_channel(self, channel: int, window: int, rng: np.random.Generator) -> None:
@@ -162,8 +162,10 @@ def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
         if c not in used
     )
     schema, whole = Schema(source.shape[1:]), (_in_words(recording, source.window), channels)
-    return Dataset(
-        Rows(source), None, schema, checksum, None, recording.name, notes, None, "recording", whole
+    return replace(
+        Dataset(Rows(source), None, schema, checksum, None, recording.name, notes),
+        kind="recording",
+        cut_from=whole,
     )
 
 

@@ -1,1 +1,1 @@
-"""Callbacks that keep a fit's state and files, and that measure and show it."""
+"""The pipeline's Lightning callbacks, each in a file of its name."""

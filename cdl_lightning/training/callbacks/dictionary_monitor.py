@@ -6,138 +6,147 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary import metrics
-from cdl_lightning.dictionary.groups import count_usage
 from cdl_lightning.model import pictures
 from cdl_lightning.model.encoder import Encoder
-from cdl_lightning.training.augmentations import draw_view
-from cdl_lightning.training.callbacks.stages import Stage
-from cdl_lightning.training.runtime import Runtime
+from cdl_lightning.model.model import Model
+from cdl_lightning.training.batches import ViewSampler
+from cdl_lightning.training.callbacks.runner import missing_callbacks
+from cdl_lightning.training.stages import usage_shares
 from cdl_lightning.training.state import FitState
 
 _ROWS, _ATOMS_SHOWN = 1024, 256
 
 
-class DictionaryMonitor(Stage):
-    """Logs metrics at each validation and for the finished model, and draws TensorBoard pictures.
+class DictionaryMonitor(Callback):
+    """Logs the metrics of ``cdl.metrics``, and draws the atoms in TensorBoard.
 
-    The metrics are of up to 1,024 held-out rows, or training rows if none are held out. Every
-    rank measures the same rows, so there is no padding. ``final`` holds the last figures.
+    It measures up to 1,024 rows at each validation and test, and again for the finished model,
+    whose metrics it keeps in ``final``. A name begins with ``val_`` or ``test_`` after those rows,
+    or with ``train_`` if no rows are held out. Coherence depends on no rows, and has no prefix.
     """
 
     def __init__(self) -> None:
         self.final: dict[str, float] = {}
+        self._seen: list[Tensor] = []
 
-    def run(self, state: FitState, runtime: Runtime) -> None:
-        """It measures in ``teardown``, after every other stage."""
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        trainer.callbacks.extend(missing_callbacks(trainer))
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            pl_module.log_dict(self.measure(pl_module.fit_state), sync_dist=True)
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        _draw(trainer, pl_module.fit_state, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # A run may have no validation, and its epochs may be single steps.
         every = max(1, trainer.log_every_n_steps // trainer.num_training_batches)
         if not sum(trainer.num_val_batches) and trainer.current_epoch % every == 0:
-            self.on_validation_epoch_end(trainer, pl_module)
+            pl_module.log_dict(_measure_fit(pl_module.fit_state), sync_dist=True)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._draw(trainer, pl_module.fit_state, trainer.global_step)
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._log_seen_rows(pl_module, "val")
+        elif not trainer.sanity_checking:
+            pl_module.log_dict(_measure_fit(pl_module.fit_state), sync_dist=True)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self.final = self.measure(pl_module.fit_state)
-            final = {f"final/{name}": value for name, value in self.final.items()}
-            Runtime.of(trainer).log(final, trainer.global_step)
-            self._draw(trainer, pl_module.fit_state, trainer.global_step + 1)
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        state = pl_module.fit_state
+        state.final_metrics |= _measure_fit(state)
+        self.final = dict(state.final_metrics)
+        _draw(trainer, state, trainer.global_step + 1)
 
-    @torch.no_grad()
-    def measure(self, state: FitState) -> dict[str, float]:
-        split, options, atoms = state.split, state.options, state.atoms(state.layer.weight.device)
-        rows = split.held_out if len(split.held_out) else split.train
-        rows = rows.sample(state.stream("monitor"), _ROWS).preprocessed(state.preprocessor)
-        encoder, given = state.to_layer(atoms.device).find(Encoder), rows.load(atoms)
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if trainer.state.fn != "fit":
+            self.on_test_batch_end(trainer, pl_module, outputs)
 
-        def code(x: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
-            x = x if seen is None else x * seen
-            x, seen = (encoder(x), None) if encoder else (x, seen)
-            return x, seen, code_with(state.layer.coder, x, atoms, seen).to_dense()
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if hasattr(pl_module, "view_sampler") and sum(map(len, self._seen)) < _ROWS:
+            self._seen.append(outputs["rows"].raw())
 
-        x, mask, z = code(*given)
-        shape = state.dataset.schema.shape_of(rows.n_features)
-        z1, z2 = (
-            code(*draw_view(options.augment, shape, given, options.seed, v))[2] for v in (0, 1)
-        )
-        local: dict[str, Any] = {"sync_on_compute": False}
-        measures: dict[str, Any] = {
-            "reconstruction_error": (metrics.ReconstructionError(**local), z @ atoms, x, mask),
-            "mutual_coherence": (metrics.MutualCoherence(**local), atoms),
-            "mean_coherence": (metrics.MeanCoherence(**local), atoms),
-            "unused_atoms": (metrics.UnusedAtoms(len(atoms), **local), z),
-            "alignment": (metrics.Alignment(**local), z1, z2),
-            "uniformity": (metrics.Uniformity(**local), z),
-        }
-        values = {}
-        for name, (metric, *arguments) in measures.items():
-            metric.update(*(None if a is None else a.cpu() for a in arguments))
-            values[name] = float(metric.compute())
-        held_out = state.finished.summary["held_out"] if state.finished else None
-        if held_out and held_out["measure"] == "accuracy":
-            values["accuracy"] = held_out["value"]
-        elif (usage := _usage(state)) is not None and (known := rows.targets >= 0).any():
-            # Before assignment, a row's atoms vote for the classes that use them.
-            votes = unit_rows(z).square().cpu().double() @ (usage / usage.sum(0).clamp_min(1e-9)).T
-            values["accuracy"] = float((votes.argmax(1).numpy() == rows.targets)[known].mean())
-        return values
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._log_seen_rows(pl_module, "test")
 
-    @torch.no_grad()
-    def _draw(self, trainer: Trainer, state: FitState, step: int) -> None:
-        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-        if not boards or not trainer.is_global_zero:
-            return
-        model = state.model
-        shown = pictures.some_atoms(model, _ATOMS_SHOWN)
-        atoms, raw = model.atoms[shown], _training_sample(state).raw()
-        cosines = (atoms @ atoms.T).abs()
-        mosaic = pictures.atom_mosaic(model, shown, raw)
-        images = {
-            "atoms": _heat(atoms.numpy()) if mosaic is None else mosaic,
-            "gram_matrix": _heat((cosines - cosines.min()).numpy()),
-        }
-        if (usage := _usage(state)) is not None:
-            images["usage_by_class"] = _heat(usage[:_ATOMS_SHOWN, shown].numpy())
-        for name, image in images.items():
-            # Browsers blur small pictures when they enlarge them.
-            down, across = (max(1, 512 // side) for side in image.shape[:2])
-            if image is mosaic:
-                down = across = min(down, across)
-            for board in boards:
-                board.experiment.add_image(
-                    name, image.repeat(down, 0).repeat(across, 1), step, dataformats="HWC"
-                )
+    def _log_seen_rows(self, module: Any, prefix: str) -> None:
+        if self._seen:
+            rows, self._seen = Rows(torch.cat(self._seen)[:_ROWS].numpy()), []
+            values = measure(module.model, rows, module.view_sampler(), prefix)
+            module.log_dict(values, sync_dist=True)
 
 
-def _training_sample(state: FitState) -> Rows:
-    return state.split.train.sample(state.stream("monitor"), 2 * _ROWS)
+def _measure_fit(state: FitState) -> dict[str, float]:
+    held_out = state.split.held_out
+    rows, prefix = (held_out, "val") if len(held_out) else (state.split.train, "train")
+    sampler = ViewSampler(state.options, state.dataset.schema, "views", 0, None)
+    return measure(state.model, rows.sample(state.stream("monitor"), _ROWS), sampler, prefix)
 
 
-def _usage(state: FitState) -> Tensor | None:
-    """The share of each class's rows that use each atom; None without labels."""
-    rows, classes = _training_sample(state).labelled(), state.dataset.classes
-    if classes is None or not len(rows):
-        return None
-    device = state.layer.weight.device
-    rows = rows.preprocessed(state.to_layer(device))
-    counts = count_usage([rows], state.atoms(device), state.layer.coder, len(classes))
-    sizes = np.bincount(rows.targets, minlength=len(classes)).clip(1)
-    return counts.double() / torch.from_numpy(sizes)[:, None]
+@torch.no_grad()
+def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict[str, float]:
+    atoms, encoder = model.dictionary.atoms, model.preprocessor.find(Encoder)
+    rows = rows.preprocessed(model.preprocessor.without(Encoder))
+
+    def code(x: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        x = x if seen is None else x * seen
+        x, seen = (encoder(x), None) if encoder else (x, seen)
+        return x, seen, model.dictionary.code(x, seen).to_dense()
+
+    x, mask, z = code(*rows.load(atoms))
+    z1, z2 = (code(*sampler.view(rows, atoms, number))[2] for number in (0, 1))
+    local: dict[str, Any] = {"sync_on_compute": False}
+    measures: dict[str, Any] = {
+        f"{prefix}_reconstruction_error": (
+            metrics.ReconstructionError(**local),
+            z @ atoms,
+            x,
+            mask,
+        ),
+        "mutual_coherence": (metrics.MutualCoherence(**local), atoms),
+        "mean_coherence": (metrics.MeanCoherence(**local), atoms),
+        f"{prefix}_unused_atoms": (metrics.UnusedAtoms(len(atoms), **local), z),
+        f"{prefix}_alignment": (metrics.Alignment(**local), z1, z2),
+        f"{prefix}_uniformity": (metrics.Uniformity(**local), z),
+    }
+    for metric, *arguments in measures.values():
+        metric.update(*arguments)
+    return {name: float(metric.compute()) for name, (metric, *_) in measures.items()}
+
+
+@torch.no_grad()
+def _draw(trainer: Trainer, state: FitState, step: int) -> None:
+    boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    if not boards or not trainer.is_global_zero:
+        return
+    model = state.model
+    shown = pictures.some_atoms(model, _ATOMS_SHOWN)
+    atoms, raw = (
+        model.atoms[shown],
+        state.split.train.sample(state.stream("monitor"), 2 * _ROWS).raw(),
+    )
+    cosines = (atoms @ atoms.T).abs()
+    mosaic = pictures.atom_mosaic(model, shown, raw)
+    images = {
+        "atoms": _heat(atoms.numpy()) if mosaic is None else mosaic,
+        "gram_matrix": _heat((cosines - cosines.min()).numpy()),
+    }
+    if (usage := usage_shares(state)) is not None:
+        images["usage_by_class"] = _heat(usage[:_ATOMS_SHOWN, shown].numpy())
+    for name, image in images.items():
+        # Browsers blur small pictures when they enlarge them.
+        down, across = (max(1, 512 // side) for side in image.shape[:2])
+        if image is mosaic:
+            down = across = min(down, across)
+        for board in boards:
+            board.experiment.add_image(
+                name, image.repeat(down, 0).repeat(across, 1), step, dataformats="HWC"
+            )
 
 
 def _heat(values: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ class PretrainingBar(ProgressBar):
         )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        if curve := pl_module.fit_state.curves.get("train_loss"):
+        if curve := pl_module.curves.get("train_loss"):
             self._bar.set_postfix_str(f"loss {curve[-1][1]:.3f}", refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
 

@@ -1,104 +1,157 @@
-"""The callback that opens, checkpoints and ends a fit. SimCDL and the stages add it themselves."""
+"""``Stage``, and the callback that runs a Trainer's stages once pretraining ends."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_info
 
 from cdl_lightning.base import files
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.split import Split
 from cdl_lightning.model import storage
-from cdl_lightning.training import pipeline
-from cdl_lightning.training import user_modules as own_module
-from cdl_lightning.training.callbacks.checkpoints import RunCheckpoints, run_folder, writes_files
+from cdl_lightning.training import checkpoints, user_modules
+from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.checkpoints import RunCheckpoints, run_folder, writes_files
 from cdl_lightning.training.datamodule import VectorDataModule
-from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.runtime import Runtime
-from cdl_lightning.training.user_loaders import read_loaders
+from cdl_lightning.training.positives import POOL
+from cdl_lightning.training.stages import run_stages
+from cdl_lightning.training.state import FitState
+from cdl_lightning.training.user_loaders import UserLoaders
+
+# TensorBoard takes its columns from one run, so every run logs all of these.
+_STAGE_SETTINGS = {
+    "assignment": "none",
+    "refinement_passes": 0,
+    "refine_method": "none",
+    "penalty": "none",
+    "contrast_steps": 0,
+}
 
 
-def _callbacks(trainer: Any, kind: type) -> list[Any]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+class Stage(Callback, ABC):
+    """A callback that changes the dictionary after pretraining.
+
+    The stages of a Trainer run in the order listed, when ``on_fit_end`` begins: that is the one
+    hook which is reached after early stopping, with zero epochs, and on resuming a finished run.
+    """
+
+    @abstractmethod
+    def run(self, state: FitState) -> None:
+        """Learn from ``state.rows``, and change ``state.layer`` or ``state.head``."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # A module of the user's own does not bring these. Lightning goes on to set them up.
+        trainer.callbacks.extend(missing_callbacks(trainer))
+
+    def earlier_stages(self, trainer: Trainer) -> list[Stage]:
+        stages = callbacks_of(trainer, Stage)
+        return stages[: stages.index(self)]
 
 
-def stages_of(trainer: Trainer) -> list[pipeline.Work]:
-    return [stage.work for stage in _callbacks(trainer, pipeline.Work)]
+class FunctionStage(Stage):
+    """One of a Recipe's stages."""
 
+    def __init__(self, function: Callable[[FitState], Any]) -> None:
+        self.function = function
 
-def missing_callbacks(trainer: Trainer) -> list[Callback]:
-    """Those that every run needs, and this Trainer does not have yet."""
-    needed = [PipelineRunner, RunCheckpoints] if trainer.checkpoint_callbacks else [PipelineRunner]
-    return [kind() for kind in needed if not _callbacks(trainer, kind)]
-
-
-def data_options(trainer: Trainer) -> DataOptions:
-    data = getattr(trainer, "datamodule", None)
-    return data.options if isinstance(data, VectorDataModule) else DataOptions()
-
-
-def data_of(trainer: Trainer) -> tuple[Dataset, DataOptions, Split | None]:
-    """What the Trainer is about to fit on; with a split, if the user's loaders make one."""
-    data, options = getattr(trainer, "datamodule", None), data_options(trainer)
-    if isinstance(data, VectorDataModule):
-        return data.dataset, options, None
-    dataset, split = read_loaders(trainer, options.seed)
-    return dataset, options, split
-
-
-def holds_out(trainer: Trainer, split: Split | None) -> bool:
-    """Whether the held-out rows are kept from the training batches, as well as from the stages."""
-    return split is not None or isinstance(getattr(trainer, "datamodule", None), VectorDataModule)
+    def run(self, state: FitState) -> None:
+        self.function(state)
 
 
 class PipelineRunner(Callback):
-    """Keeps ``module.fit_state``, and writes the model unless checkpoints and loggers are off.
+    """Opens and ends a fit. SimCDL and the stages add it to the Trainer themselves.
+
+    It goes first among the callbacks, so all others find ``module.fit_state`` in ``on_fit_start``
+    and the finished model in ``on_fit_end``.
 
     Args:
-        writes_model: False leaves that to the caller. It goes beside the checkpoints or the logs.
+        writes_model: Whether to save the model beside any checkpoints or logs.
     """
 
     def __init__(self, writes_model: bool = True) -> None:
         self.writes_model = writes_model
+        self._loaders: UserLoaders | None = None
         self._resumed: dict[str, Any] | None = None
         self._left_device: torch.device | None = None
         self._guard: Any = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._resumed = None
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is not self)
         if stage == "fit":
-            pl_module.fit_state = None
+            pl_module.fit_state, self._has_trained = None, False
         if trainer.strategy.root_device.type == "mps":
             rank_zero_info("cdl_lightning runs on the CPU: MPS lacks operators that it needs.")
             self._left_device = trainer.strategy.root_device
             trainer.strategy._root_device = torch.device("cpu")  # It has no public setter.
 
+    def read_data(
+        self, trainer: Any, n_atoms: int, needs_neighbours: bool = False
+    ) -> tuple[Dataset, Split | None]:
+        """What the Trainer is about to fit on; with a split, if the user's loaders make one."""
+        if isinstance(trainer.datamodule, VectorDataModule):
+            return trainer.datamodule.dataset, None
+        n_ahead = max(n_atoms, POOL if needs_neighbours else 256)
+        self._loaders = UserLoaders(trainer, data_options(trainer).seed, n_ahead)
+        return self._loaders.dataset()
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the held-out rows are kept from the training batches too."""
+        return self._loaders is None or self._loaders.has_validation
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
-        if storage.CHECKPOINT_KEY in checkpoint:
-            self._resumed = {storage.CHECKPOINT_KEY: checkpoint[storage.CHECKPOINT_KEY]}
+        if storage.CHECKPOINT_KEY in checkpoint and trainer.state.fn == "fit":
+            self._resumed = checkpoint
+        elif storage.CHECKPOINT_KEY in checkpoint and not hasattr(pl_module, "view_sampler"):
+            user_modules.restore(pl_module, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if pl_module.fit_state is None:  # SimCDL has begun its own by now.
-            dataset, options, split = data_of(trainer)
-            state = own_module.begin(pl_module, dataset, options, split)
-            state.held_out_is_unseen = state.encoder is None or holds_out(trainer, split)
-            pipeline.check(state, stages_of(trainer), Runtime.of(trainer))
-            pl_module.fit_state, self._guard = state, own_module.guard(state)
+            dataset, split = self.read_data(trainer, 2)
+            pl_module.fit_state = user_modules.begin(
+                pl_module, dataset, data_options(trainer), split
+            )
+            pl_module.fit_state.held_out_is_unseen = (
+                not pl_module.fit_state.encoder or self.holds_out
+            )
+            self._guard = user_modules.guard(pl_module.fit_state)
+        state = pl_module.fit_state
+        state.ranks, state.loggers = checkpoints.ranks_of(trainer), trainer.loggers
+        state.shows_progress = trainer.progress_bar_callback is not None and trainer.is_global_zero
+        _require_equal_ranks(state)
         if self._resumed is not None:
-            pl_module.fit_state.resume(self._resumed)
+            checkpoints.resume(state, self._resumed)
+        self._resumed = None
+        if hasattr(pl_module, "view_sampler"):
+            _log_hyperparameters(trainer, pl_module, None)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._has_trained = True
+        if self._loaders is not None and self._loaders.is_used_up:
+            trainer.should_stop = True
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
-        if state := getattr(pl_module, "fit_state", None):
-            state.snapshot().write_into(checkpoint)
-            if state.pretrained is not None:  # Weight averaging would save the unrefined atoms.
-                checkpoint["state_dict"] = pl_module.state_dict()
+        checkpoints.write_run(checkpoint, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        model = pipeline.finish(pl_module.fit_state, stages_of(trainer), Runtime.of(trainer))
-        folders = [callback.folder for callback in _callbacks(trainer, RunCheckpoints)]
+        state = pl_module.fit_state
+        checkpoints.restore_best_epoch(trainer, pl_module)
+        if self._loaders is not None and state.dataset.is_stream:
+            state.dataset, split = self._loaders.dataset(read_on=not self._has_trained)
+            split = split or state.options.split(state.dataset)
+            state.split = split.preprocessed(state.preprocessor)
+        model = run_stages(state, [stage.run for stage in callbacks_of(trainer, Stage)])
+        if score := model.summary["held_out"]:
+            state.final_metrics["score"] = score["value"]
+            if score["measure"] == "accuracy":
+                state.final_metrics["val_accuracy"] = score["value"]
+        folders = [callback.folder for callback in callbacks_of(trainer, RunCheckpoints)]
         if self.writes_model and (folders or trainer.loggers) and writes_files(trainer):
             folder = folders[0] if folders else run_folder(trainer)
             if trainer.is_global_zero:
@@ -106,13 +159,92 @@ class PipelineRunner(Callback):
             trainer.strategy.barrier()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._guard is not None:
-            self._guard.remove()
-        if self._left_device is not None:
-            trainer.strategy._root_device = self._left_device
-        self._guard = self._left_device = self._resumed = None
+        if stage == "fit":  # Every callback has added its final metrics by now.
+            final = {f"final/{name}": v for name, v in pl_module.fit_state.final_metrics.items()}
+            _log_hyperparameters(trainer, pl_module, final)
+        self._release(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         if isinstance(exception, SystemExit) and exception.code is None:
             exception.code = 143  # Lightning answers SIGTERM with an exit that means success.
-        self.teardown(trainer, pl_module, "fit")
+        self._release(trainer)
+
+    def _release(self, trainer: Any) -> None:
+        if self._guard is not None:
+            self._guard.remove()
+        if self._left_device is not None:
+            trainer.strategy._root_device = self._left_device
+        self._guard = self._left_device = self._resumed = self._loaders = None
+
+
+def callbacks_of(trainer: Any, kind: type) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
+
+def runner_of(trainer: Trainer) -> PipelineRunner:
+    return callbacks_of(trainer, PipelineRunner)[0]
+
+
+def missing_callbacks(trainer: Trainer) -> list[Callback]:
+    """Those that every run needs, and this Trainer does not have yet."""
+    needed = [PipelineRunner, RunCheckpoints] if trainer.checkpoint_callbacks else [PipelineRunner]
+    return [kind() for kind in needed if not callbacks_of(trainer, kind)]
+
+
+def data_options(trainer: Any) -> DataOptions:
+    data = trainer.datamodule
+    return data.options if isinstance(data, VectorDataModule) else DataOptions()
+
+
+def _require_equal_ranks(state: FitState) -> None:
+    ours = f"{state.layer.n_atoms} atoms, {storage.coder_text(state.layer.coder)}, {state.chosen}"
+    fingerprint, choices = state.ranks.collect((state.fingerprint, ours))[0]
+    if difference := state.fingerprint.difference(fingerprint) or (choices != ours and choices):
+        raise ValueError(
+            f"rank {state.ranks.index} is unlike rank 0, which has {difference}: give every rank "
+            "the same data, or fix preprocessing, n_atoms and sparsity"
+        )
+
+
+def _log_hyperparameters(trainer: Trainer, module: Any, final: dict[str, float] | None) -> None:
+    """At the start of a fit, and with the ``final`` metrics at its end.
+
+    TensorBoard reads only a run's first record of them, so it gets just the last.
+    """
+    state, options = module.fit_state, module.fit_state.options
+    settings = {
+        "task": state.task,
+        "n_atoms": state.layer.n_atoms,
+        "sparsity": getattr(state.layer.coder, "sparsity", None) or 0,
+        "coder": storage.coder_text(state.layer.coder),
+        "steps": trainer.global_step,
+        "batch_size": options.rows_per_step,
+        "preprocessing": str(options.preprocessing),
+        "augment": "default" if options.augment is None else _in_words(options.augment),
+        "seed": options.seed,
+    } | {name: state.chosen.get(name, usual) for name, usual in _STAGE_SETTINGS.items()}
+    if hasattr(module, "view_sampler"):
+        settings |= vars(module.settings) | {"negatives": module.negatives}
+        settings["pretrain_sparsity"] = settings["pretrain_sparsity"] or settings["sparsity"]
+        settings["learning_rate"] = (
+            settings["learning_rate"] or trainer.optimizers[0].defaults["lr"]
+        )
+    settings = {
+        name: v if isinstance(v, int | float) else _in_words(v) for name, v in settings.items()
+    }
+    for logger in trainer.loggers:
+        if not isinstance(logger, TensorBoardLogger):
+            logger.log_hyperparams(settings) if final is None else logger.log_metrics(
+                final, trainer.global_step
+            )
+        elif final is None:
+            logger.hparams.update(settings)
+        else:
+            logger.log_hyperparams(settings, final, trainer.global_step)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_in_words, value)) or "none"
+    value = getattr(value, "func", value)
+    return "none" if value is None else getattr(value, "__name__", str(value))

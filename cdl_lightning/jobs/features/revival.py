@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.training.state import FitState
 
 _ROWS, _ROUNDS = 3, 40
 # The tangent of the angle by which an atom is turned, which grows while it stays unused.
 _FIRST_TURN, _GROWTH, _MOST_TURN = 0.1, 1.6, 10
+
+
+def revive_unused_atoms(state: FitState) -> None:
+    """Goes last: afterwards some training row uses each atom, if the rows can fill them all."""
+    atoms = revive(state.atoms(), state.layer.coder, state.split.train, state.stream("revival"))
+    state.layer.set_atoms(state.ranks.first(atoms))
 
 
 def revive(atoms: Tensor, coder: Coder, rows: Rows, rng: np.random.Generator) -> Tensor:
@@ -37,10 +43,8 @@ def revive(atoms: Tensor, coder: Coder, rows: Rows, rng: np.random.Generator) ->
         # Always the same rows would have two atoms take each other's place, round after round.
         some = rng.permutation(len(left))[: max(_ROWS, len(left) // 4)]
         left = unit_rows(left[some])
-        nearest = torch.cat(
-            [(own @ left.T).topk(_ROWS).indices for own in atoms[unused].split(256)]
-        )
-        turned = atoms[unused] + turns[unused] * unit_rows(left[nearest].sum(1))
+        closest = nearest(atoms[unused], left, _ROWS)[1]
+        turned = atoms[unused] + turns[unused] * unit_rows(left[closest].sum(1))
         atoms = atoms.index_put((unused,), unit_rows(turned))
         turns[unused] = (_GROWTH * turns[unused]).clamp_max(_MOST_TURN)
     return atoms

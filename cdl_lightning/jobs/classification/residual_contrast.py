@@ -1,0 +1,33 @@
+"""The callback that trains the classes' atoms against each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cdl_lightning.base import checks
+from cdl_lightning.jobs.classification.contrast import contrast_residuals
+from cdl_lightning.training.callbacks.atom_assignment import AtomAssignment
+from cdl_lightning.training.callbacks.runner import Stage
+from cdl_lightning.training.state import FitState
+
+
+class ResidualContrast(Stage):
+    """Trains the atoms so that a row's own class leaves a smaller residual than the others.
+
+    Put it last, since K-SVD would undo it. The atoms are kept from the step at which the held-out
+    rows had their best Brier score; afterwards ``kept_steps`` says which that was.
+
+    Args:
+        steps: Steps of Adam, on 256 noisy rows each.
+    """
+
+    def __init__(self, steps: int = 300) -> None:
+        self.steps, self.kept_steps = checks.whole("contrast_steps", steps, least=0), 0
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not any(isinstance(stage, AtomAssignment) for stage in self.earlier_stages(trainer)):
+            raise ValueError("ResidualContrast compares classes: put AtomAssignment before it")
+
+    def run(self, state: FitState) -> None:
+        contrast_residuals(state, self.steps)
+        self.kept_steps = state.chosen["contrast_steps"]

@@ -1,1 +1,0 @@
-"""What each task does by default, and the recipe that turns a task into a run."""

@@ -1,0 +1,42 @@
+"""The callback that gives each class its atoms."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from cdl_lightning.base import checks
+from cdl_lightning.training.callbacks.runner import Stage
+from cdl_lightning.training.stages import assign_to_classes, class_quotas
+from cdl_lightning.training.state import FitState
+
+
+class AtomAssignment(Stage):
+    """Gives each class an equal share of the atoms: those that its rows use most.
+
+    With ``usage[c, j]`` the share of the rows of class c whose code uses atom j, it maximises the
+    sum of ``usage[class of j, j]``. The model then predicts the class with the smallest residual.
+    Afterwards ``usage`` holds the counts, (classes, atoms), and ``quotas`` each class's atoms.
+
+    Args:
+        method: "hungarian" finds the maximum; "greedy" lets the classes choose in turn.
+        joint_share: In the classifier, the weight of one ridge code over all atoms.
+    """
+
+    def __init__(
+        self, method: Literal["hungarian", "greedy"] = "hungarian", joint_share: float = 0.0
+    ) -> None:
+        self.method = checks.one_of("method", method, "hungarian", "greedy")
+        self.joint_share = checks.within("joint_share", joint_share, below=1 + 1e-9)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Refuses unusable labels before any training. A stream's classes are not all known yet."""
+        state = pl_module.fit_state
+        if not state.dataset.is_stream or state.dataset.classes is None:
+            class_quotas(state.layer.n_atoms, state.class_sizes(), self.method)
+
+    def run(self, state: FitState) -> None:
+        self.usage = assign_to_classes(state, self.method, self.joint_share)
+        assert state.head is not None
+        self.quotas = state.head.groups.bincount().numpy()

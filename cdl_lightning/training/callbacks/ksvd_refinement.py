@@ -1,0 +1,59 @@
+"""The callback that refines the atoms with K-SVD."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from cdl_lightning.dictionary.ksvd import Refinement
+from cdl_lightning.dictionary.penalties import ITDB, Penalty
+from cdl_lightning.training.callbacks.atom_assignment import AtomAssignment
+from cdl_lightning.training.callbacks.runner import Stage
+from cdl_lightning.training.stages import refine_atoms
+from cdl_lightning.training.state import FitState
+
+
+class KSVDRefinement(Stage):
+    """Lowers ``||X - Z D||`` by K-SVD: code the rows, then update one atom after another.
+
+    After an ``AtomAssignment`` each class's atoms are refined on its own rows, and otherwise all
+    atoms on all rows. Afterwards ``errors`` holds the relative error at the start of each pass.
+
+    Args:
+        n_iter: Passes over the rows.
+        method: "approximate" (AK-SVD) or "exact" K-SVD.
+        batch_size: Update after every so many rows, which converges much faster on large sets.
+            By default a pass is one batch, as long as that fits in about 64 MB.
+        penalty: IDL, IDB, ITDB or your own, to keep atoms apart.
+        trim: The share of worst-fitted rows that each update leaves out, as likely outliers.
+        refit: Once the held-out rows have scored and calibrated the model, run this stage and all
+            later ones again, on the training and the held-out rows.
+    """
+
+    def __init__(
+        self,
+        n_iter: int = Refinement.n_iter,
+        method: Literal["approximate", "exact"] = Refinement.method,
+        batch_size: int | None = None,
+        penalty: Penalty | None = None,
+        trim: float = Refinement.trim,
+        refit: bool = False,
+    ) -> None:
+        self.settings, self.refit = Refinement(n_iter, method, batch_size, penalty, trim), refit
+        self.errors: list[float] = []
+        self._by_group = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        compares_classes = isinstance(self.settings.penalty, ITDB)
+        if compares_classes and not any(
+            isinstance(s, AtomAssignment) for s in self.earlier_stages(trainer)
+        ):
+            raise ValueError("ITDB compares classes: put AtomAssignment before the refinement")
+
+    def run(self, state: FitState) -> None:
+        if state.is_refitting:
+            return refine_atoms(state, self.settings, by_group=self._by_group)
+        self._by_group, done = state.head is not None, len(state.curves.get("refinement_error", ()))
+        refine_atoms(state, self.settings, self.refit)
+        self.errors = [error for _, error in state.curves.get("refinement_error", [])[done:]]

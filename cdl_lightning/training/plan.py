@@ -1,0 +1,32 @@
+"""What a task decides about a run. ``Recipe`` lays the user's settings over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cdl_lightning.data.split import PseudoLabels
+from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.pretraining import Pretraining
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The defaults are those of a run with no task, where the callbacks decide."""
+
+    data: DataOptions = field(default_factory=DataOptions)
+    """Fills in the options that the DataModule left open."""
+    n_atoms: int = 0
+    sparsity: int = 0
+    stages: tuple[Callable[..., Any], ...] = ()
+    """Functions of the FitState, which run in this order after pretraining."""
+    evaluate: Callable[..., Any] | None = None
+    """A function like those of evaluation.py; by default the task's own there."""
+    pretraining: Pretraining = field(default_factory=Pretraining)
+    steps: int = 0
+    task: str | None = None
+    uses_labels: bool = True
+    pseudo_labels: PseudoLabels | None = None
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    """For the model's summary."""

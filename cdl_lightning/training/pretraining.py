@@ -1,0 +1,123 @@
+"""SimCDL's hyperparameters, and the coder and optimiser that follow from them."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.adam import cosine_decay
+from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.training.batches import Positives
+
+# With these types, a config or a command line can name any optimiser or scheduler.
+OptimizerChoice = Literal["adam", "adamw", "sgd"] | Callable[[Iterable], Optimizer]
+ScheduleChoice = Literal["cosine", "constant"] | Callable[[Optimizer], LRScheduler]
+_OPTIMIZERS: dict[str, Any] = {"adam": Adam, "adamw": AdamW, "sgd": SGD}
+
+
+@dataclass
+class Pretraining:
+    """``SimCDL`` documents the fields."""
+
+    temperature: float = 0.5
+    pretrain_sparsity: int | None = None
+    positives: Positives = "views"
+    pair_noise: float = 0.0
+    contrastive: float = 1.0
+    reconstruction: float = 0.0
+    optimizer: OptimizerChoice = "adam"
+    learning_rate: float | None = None
+    schedule: ScheduleChoice = "cosine"
+    start: Literal["data", "random"] = "data"
+
+    def __post_init__(self) -> None:
+        self.temperature = checks.positive("temperature", self.temperature)
+        self.pair_noise = checks.within("pair_noise", self.pair_noise)
+        self.contrastive = checks.within("contrastive", self.contrastive)
+        self.reconstruction = checks.within("reconstruction", self.reconstruction)
+        if not self.contrastive and not self.reconstruction:
+            raise ValueError("contrastive and reconstruction are both 0, so there is no loss")
+        checks.one_of("positives", self.positives, "views", "class", "neighbours")
+        checks.one_of("start", self.start, "data", "random")
+        if self.pretrain_sparsity is not None:
+            self.pretrain_sparsity = checks.whole("pretrain_sparsity", self.pretrain_sparsity)
+        if self.learning_rate is not None:
+            self.learning_rate = checks.positive("learning_rate", self.learning_rate)
+        if not callable(self.optimizer):
+            checks.one_of("optimizer", self.optimizer, *_OPTIMIZERS)
+        if not callable(self.schedule):
+            checks.one_of("schedule", self.schedule, "cosine", "constant")
+
+    def for_layer(self, layer: DictionaryLayer) -> Pretraining:
+        """Checked against the layer, and with the default learning rate for its width."""
+        self.coder(layer)
+        if self.learning_rate is not None or has_own_rate(self.optimizer):
+            return self
+        return replace(self, learning_rate=0.05 / math.sqrt(layer.n_features))
+
+    def coder(self, layer: DictionaryLayer) -> Coder:
+        """The layer's coder, at the sparsity of pretraining."""
+        if self.pretrain_sparsity is None:
+            return layer.coder
+        if not isinstance(layer.coder, OMP):
+            raise ValueError(f"pretrain_sparsity needs OMP, but the coder is {layer.coder!r}")
+        if self.pretrain_sparsity > min(layer.n_atoms, layer.n_features):
+            raise ValueError(
+                f"pretrain_sparsity={self.pretrain_sparsity} cannot exceed n_atoms={layer.n_atoms} "
+                f"or n_features={layer.n_features}"
+            )
+        return replace(layer.coder, sparsity=self.pretrain_sparsity)
+
+    def build_optimizer(self, parameters: Iterable[Tensor], fused: bool = True) -> Optimizer:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if not callable(self.optimizer):
+            return _OPTIMIZERS[self.optimizer](trained, self.learning_rate, fused=fused)
+        rate = {} if has_own_rate(self.optimizer) else {"lr": self.learning_rate}
+        optimizer = self.optimizer(trained, **rate)
+        if not rate and self.learning_rate is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = self.learning_rate
+        return optimizer
+
+    def rate_factor(self, step: int, n_steps: float) -> float:
+        return cosine_decay(step, n_steps) if self.schedule == "cosine" else 1
+
+
+def has_own_rate(optimizer: Any) -> bool:
+    """Whether it is a function that takes no ``lr``, or has one bound to it."""
+    if not callable(optimizer):
+        return False
+    is_bound = "lr" in getattr(optimizer, "keywords", ())
+    return is_bound or "lr" not in inspect.signature(optimizer).parameters
+
+
+class Schedule(LRScheduler):
+    """The starting rates times ``factor()``, which follows from the run's step.
+
+    It keeps no state, so a resumed run takes the rate and the length that it is given.
+    """
+
+    def __init__(self, optimizer: Optimizer, factor: Callable[[], float]) -> None:
+        self.factor = factor
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        # The first call comes before the Trainer may be asked for its length.
+        factor = self.factor() if self.last_epoch else 1
+        return [rate * factor for rate in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            group["lr"] = rate * self.factor()
