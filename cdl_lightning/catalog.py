@@ -3,8 +3,6 @@
 A job's modules are therefore loaded only when it is used.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

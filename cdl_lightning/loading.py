@@ -1,7 +1,5 @@
 """Opening whatever was saved."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

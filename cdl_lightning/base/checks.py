@@ -1,7 +1,5 @@
 """Checks of what users pass in. Each error names the value and what is allowed."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from typing import Any

@@ -1,7 +1,5 @@
 """The progress bar of every long stage."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

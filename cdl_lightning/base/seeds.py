@@ -1,7 +1,5 @@
 """Random streams named by what they are for, so that a resumed run draws the same numbers."""
 
-from __future__ import annotations
-
 import threading
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Users' arrays as tensors, and the operations on rows that every part needs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """``cdl predict`` and ``cdl encode``: a block of rows in, a block of answers out."""
 
-from __future__ import annotations
-
 import heapq
 import sys
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """``cdl atoms``: what each atom stands for."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """``cdl fit``: LightningCLI over a recipe and a data module."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import shlex
@@ -26,7 +24,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
-from cdl_lightning.cli.quiet import quiet_lightning
+from cdl_lightning.cli.quiet import PretrainingBar, quiet_lightning
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
 from cdl_lightning.jobs.recipe import TASKS, Recipe
 from cdl_lightning.model import storage
@@ -35,7 +33,6 @@ from cdl_lightning.reading.columns.guessing import RISING
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
 from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
-from cdl_lightning.training.callbacks.progress import PretrainingBar
 from cdl_lightning.training.callbacks.runner import PipelineRunner
 from cdl_lightning.training.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.datamodule import VectorDataModule

@@ -1,7 +1,5 @@
 """The arguments of every command but ``fit``. A command's code is imported only when it runs."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import importlib

@@ -1,7 +1,5 @@
 """How the commands that take a model are told to read a file."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from cdl_lightning.reading import Layout

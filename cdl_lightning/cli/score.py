@@ -1,7 +1,5 @@
 """``cdl test``: the scores of a saved model on new rows."""
 
-from __future__ import annotations
-
 import json
 import sys
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """The answers of a recording's detector, as the lines of a table."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from collections.abc import Iterator

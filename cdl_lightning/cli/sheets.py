@@ -1,7 +1,5 @@
 """Writing tables that are safe to open in a spreadsheet."""
 
-from __future__ import annotations
-
 import csv
 import re
 import sys

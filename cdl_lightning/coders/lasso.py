@@ -1,7 +1,5 @@
 """The two l1 coders. Both follow the lasso's exact path, in a compiled kernel on the CPU."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Matching pursuit."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

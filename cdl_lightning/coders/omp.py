@@ -1,7 +1,5 @@
 """Orthogonal matching pursuit."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

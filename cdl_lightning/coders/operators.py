@@ -1,7 +1,5 @@
 """OMP and its gradient as torch operators, for ``torch.compile`` and ``torch.export``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Rows that are images: finding their shape, and describing them by the directions of edges."""
 
-from __future__ import annotations
-
 import math
 from typing import TypeGuard
 

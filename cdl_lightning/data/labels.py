@@ -1,7 +1,5 @@
 """Users' labels as class numbers, and splits that keep the classes in proportion."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

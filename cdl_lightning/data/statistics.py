@@ -1,7 +1,5 @@
 """Statistics of columns, in which NaN is a missing entry."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The classical bases. Each comes as float32 unless another ``dtype`` is asked for."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 The loss is NT-Xent's softmax, over a row's classes: its own is the positive.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 

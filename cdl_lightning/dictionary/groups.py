@@ -1,7 +1,5 @@
 """Groups of atoms: assigning them to classes, and the residual that each group leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np

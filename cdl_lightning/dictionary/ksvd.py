@@ -1,7 +1,5 @@
 """K-SVD: one iteration, and passes of it over groups of atoms, mini-batches and processes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -3,8 +3,6 @@
 No metric depends on how the rows are batched.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A graph of each row's nearest neighbours, under a metric that is chosen without labels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial

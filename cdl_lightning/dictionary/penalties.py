@@ -3,8 +3,6 @@
 The three formulas are those of Ilie-Ablachim and Dumitrescu's incoherent dictionary learning.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Starting a dictionary from rows of the data, without copying any one of them."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

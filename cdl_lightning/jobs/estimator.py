@@ -1,7 +1,5 @@
 """What the estimators share."""
 
-from __future__ import annotations
-
 import math
 import os
 from dataclasses import replace

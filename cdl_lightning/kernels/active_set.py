@@ -4,8 +4,6 @@ It is Lawson and Hanson's method, ended at ``sparsity`` atoms: an atom whose val
 leaves its slot to another.
 """
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,7 +1,5 @@
 """OMP on the back end that is asked for. Each is imported when it is first needed."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from typing import Any

@@ -4,8 +4,6 @@ On the support every correlation with the residual is +-level. Each turn finds t
 that keeps them so, and walks until an atom joins, a coefficient reaches zero, or alpha is met.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

@@ -1,7 +1,5 @@
 """The compiler settings that every CPU kernel shares."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

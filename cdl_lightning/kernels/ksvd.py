@@ -1,7 +1,5 @@
 """One K-SVD sweep over the atoms, on compact codes."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

@@ -1,7 +1,5 @@
 """The driver of the lasso's path: it shares blocks of rows among the threads."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The driver of OMP on the CPU: it picks a form, and shares blocks of rows among the threads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

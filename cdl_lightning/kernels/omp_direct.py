@@ -1,7 +1,5 @@
 """OMP for a few signals, straight from the rows of a weight matrix: nothing is packed or kept."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

@@ -8,8 +8,6 @@ A long pass waits for that memory, so it also forms the sums of the runner-up. I
 next to be chosen, as it often is, its own pass reads only one row.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

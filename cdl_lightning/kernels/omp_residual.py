@@ -4,8 +4,6 @@ A block of rows advances together, so that each step is one matrix product. This
 batches too small to pay for a Gram matrix, and dictionaries too large to hold one.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

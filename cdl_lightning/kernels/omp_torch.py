@@ -1,7 +1,5 @@
 """OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -5,8 +5,6 @@ atom's number followed by a level's. Row k of ``fields`` holds slot k's first by
 there, the field's mask, and the level's bits.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

@@ -4,8 +4,6 @@ A BLAS call would pack the atoms again for every block of signals and send each 
 main memory. Here the atoms are packed once, and a block's products are used while in cache.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

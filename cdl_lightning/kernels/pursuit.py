@@ -1,7 +1,5 @@
 """The small loops that the pursuit kernels have in common."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

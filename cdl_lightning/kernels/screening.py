@@ -4,8 +4,6 @@ Rounding moves a product by at most a known amount. Every atom that could still 
 then scored in full precision, so the choice and the coefficients are those of plain OMP.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

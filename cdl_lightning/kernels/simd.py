@@ -5,8 +5,6 @@ plain loops. With these few operations the kernels say so themselves, for any CP
 float type. Arrays are two-dimensional and C-contiguous, and nothing checks their bounds.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

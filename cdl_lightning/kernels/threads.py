@@ -5,8 +5,6 @@ compete with them for the cores, so the work goes to the same team. Numba's thre
 which abort after a fork or under two calling threads, are never started.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

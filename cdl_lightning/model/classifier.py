@@ -1,7 +1,5 @@
 """The sparse representation classifier, and the calibration of its probabilities."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Older formats, rewritten as the present one when they are read."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Atoms as arrays to look at, for TensorBoard and for the report."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Scores of a model's answers against known labels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

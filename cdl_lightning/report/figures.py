@@ -1,7 +1,5 @@
 """Each function returns a matplotlib figure, and leaves pyplot's state alone."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

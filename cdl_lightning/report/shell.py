@@ -1,7 +1,5 @@
 """What every page has: one HTML file, with no scripts and nothing to fetch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any

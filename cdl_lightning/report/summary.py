@@ -1,7 +1,5 @@
 """A run in a few lines, for the terminal and the report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

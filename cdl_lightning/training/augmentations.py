@@ -1,7 +1,5 @@
 """Augmentations of vectors: batched, and drawn independently for every row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 They hold only plain values and tensors, so loading one runs no code.
 """
 
-from __future__ import annotations
-
 import time
 from dataclasses import asdict
 from itertools import count

@@ -1,7 +1,5 @@
 """VectorDataModule: reads rows, splits and preprocesses them, and draws their views."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ Each function takes the FitState after the last stage, may calibrate its head, a
 add to the model's summary.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Negatives from beyond the batch, for when batches must be small."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What a task decides about a run. ``Recipe`` lays the user's settings over it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

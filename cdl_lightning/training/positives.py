@@ -1,7 +1,5 @@
 """Positives for contrastive training: another row from the same class, or from close by."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cdl_lightning.data.rows import Rows

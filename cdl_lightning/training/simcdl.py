@@ -1,7 +1,5 @@
 """SimCDL: contrastive pretraining of a dictionary, as a LightningModule."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 import torch

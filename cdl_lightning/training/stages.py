@@ -3,8 +3,6 @@
 Every rank runs each stage. The callbacks call these functions, and so does a fit with no Trainer.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The state of a fit on a LightningModule of the user's own, which holds one DictionaryLayer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 The estimators use it. It gives the very model that ``Trainer(max_steps=plan.steps)`` gives.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import count

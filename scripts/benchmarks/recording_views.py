@@ -19,7 +19,7 @@ from recordings import share_found
 from scipy.ndimage import uniform_filter1d
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.period import find_period
+from cdl_lightning.jobs.recordings.windows import find_period
 
 WAYS = {
     "K-SVD": {"refine_iter": 3},

@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.period import find_period
+from cdl_lightning.jobs.recordings.windows import find_period
 
 # From a training and a test recording, to a score for each step of the latter.
 Scorer = Callable[[Any, Any], Any]

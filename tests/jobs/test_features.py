@@ -6,9 +6,10 @@ from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.jobs.features.report import Strongest
-from cdl_lightning.training.batches import DataOptions, draw_pairs
+from cdl_lightning.training.batches import DataOptions, ViewSampler
 
 
 def test_the_graph_equals_a_plain_search_with_the_same_penalty():
@@ -65,8 +66,12 @@ def test_readable_atoms_keep_a_column_that_is_often_missing():
 def test_pair_noise_lies_along_the_differences_within_pairs():
     x = np.random.default_rng(0).standard_normal((40, 3))
     rows = Rows(np.vstack([x, x + np.array([0, 0, 2])]))
-    given = rows[:40], lambda *_: rows[40:], DataOptions(augment=[]), (3,), torch.zeros(0).double()
-    added = draw_pairs(*given, pair_noise=0.5).views - draw_pairs(*given).views
+    rows, like = rows.relabelled(np.arange(80) % 40), torch.zeros(0).double()
+    plain, noisy = (
+        ViewSampler(DataOptions(augment=[]), Schema((3,)), "class", noise, rows)
+        for noise in (0, 0.5)
+    )
+    added = noisy.for_training(rows, like, 0, 0).views - plain.for_training(rows, like, 0, 0).views
     assert not added[:, :2].any() and 0.9 < added[:, 2].abs().max() <= 1
 
 

@@ -10,7 +10,7 @@ import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.dictionary.contrast import class_energies, residual_contrast, stacked
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.tables.kernel import MaternKernel
+from cdl_lightning.jobs.tables.head import MaternKernel
 
 
 @pytest.mark.parametrize("masked", [False, True])

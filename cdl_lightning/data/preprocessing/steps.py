@@ -1,7 +1,5 @@
 """The steps of preprocessing. Each maps rows to rows, with NaN for a missing entry."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

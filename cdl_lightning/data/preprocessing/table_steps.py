@@ -1,7 +1,5 @@
 """The steps that are particular to tables. Those for numbers leave the columns ``skip`` alone."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any, Self

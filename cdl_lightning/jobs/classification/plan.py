@@ -1,7 +1,5 @@
 """Classification: the choice of classifier, and the plan of the one that compares residuals."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from functools import partial

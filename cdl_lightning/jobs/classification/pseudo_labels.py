@@ -1,7 +1,5 @@
 """Pseudo-labels by label propagation, so that unlabelled rows join a classifier's training."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

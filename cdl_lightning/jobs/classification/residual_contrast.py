@@ -1,7 +1,5 @@
 """The callback that trains the classes' atoms against each other."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from cdl_lightning.base import checks

@@ -24,7 +24,7 @@ from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
-from cdl_lightning.jobs.tables.kernel import MaternKernel, centred_one_hot
+from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.plan import PREPROCESSING
 from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
 

@@ -1,15 +1,12 @@
 """Anomaly detection by residual, as a scikit-learn outlier detector."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
 from sklearn.base import OutlierMixin
 
-from cdl_lightning.jobs.detection.head import Detector
-from cdl_lightning.jobs.detection.reasons import Explanation
+from cdl_lightning.jobs.detection.head import Detector, Explanation
 from cdl_lightning.jobs.estimator import DictionaryEstimator
 
 

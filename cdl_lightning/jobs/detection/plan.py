@@ -4,16 +4,13 @@ Clean rows get a few large members, which follow the data closely. Contaminated 
 ones that drop their worst-fitted rows, and so have no atom to spare for the outliers.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.jobs.detection.ensemble import assign_to_members
-from cdl_lightning.jobs.detection.threshold import evaluate_detector
+from cdl_lightning.jobs.detection.stages import assign_to_members, evaluate_detector
 from cdl_lightning.jobs.recipe import MOST_NUMBERS, USUAL_CONTAMINATION, Recipe
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.batches import DataOptions

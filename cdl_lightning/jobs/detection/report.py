@@ -1,7 +1,5 @@
 """The report's section on a detector: the most anomalous rows, and their reasons."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

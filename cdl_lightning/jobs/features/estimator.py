@@ -1,7 +1,5 @@
 """Sparse codes as a scikit-learn transformer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, Literal, Self
 

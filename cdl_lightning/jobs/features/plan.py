@@ -1,7 +1,5 @@
 """The plans of the two tasks that need no labels and give only codes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
@@ -12,8 +10,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary.ksvd import mini_batch_size
 from cdl_lightning.dictionary.layer import default_sparsity
-from cdl_lightning.jobs.features.readable import learn_readable_atoms
-from cdl_lightning.jobs.features.revival import revive_unused_atoms
+from cdl_lightning.jobs.features.stages import learn_readable_atoms, revive_unused_atoms
 from cdl_lightning.jobs.recipe import Recipe, steps_for
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.batches import DataOptions

@@ -1,7 +1,5 @@
 """What each atom stands for: the rows that use it most."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Anomaly detection in a recording, in scikit-learn's manner."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import numpy as np

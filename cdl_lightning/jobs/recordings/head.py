@@ -1,7 +1,5 @@
 """The answers of a recording's detector."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any

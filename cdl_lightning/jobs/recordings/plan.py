@@ -1,12 +1,10 @@
 """Detection in a recording: a few prototypes for each aspect of each channel's windows."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.jobs.detection.ensemble import assign_to_members
+from cdl_lightning.jobs.detection.stages import assign_to_members
 from cdl_lightning.jobs.recipe import PRETRAINING, Recipe
 from cdl_lightning.jobs.recordings.threshold import evaluate_series
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows

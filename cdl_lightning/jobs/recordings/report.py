@@ -1,7 +1,5 @@
 """The report's parts for a recording."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A recording as a detector sees it: each step's score, and a ranked list of intervals."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A score for each step of a recording, from the residuals of the windows over it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

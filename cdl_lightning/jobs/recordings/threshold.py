@@ -1,7 +1,5 @@
 """Calibrating a recording's detector, on the stretches that each member has not seen."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.jobs.detection.head import Detector
-from cdl_lightning.jobs.detection.threshold import threshold_for
+from cdl_lightning.jobs.detection.stages import threshold_for
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scoring import member_residuals
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows

@@ -1,7 +1,5 @@
 """From the times of a recording's rows to their places on an even grid."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

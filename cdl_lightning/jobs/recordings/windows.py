@@ -24,7 +24,6 @@ from cdl_lightning.jobs.recordings.aspects import (
     Windowing,
     WindowView,
 )
-from cdl_lightning.jobs.recordings.period import find_period
 from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.reading import Layout
@@ -217,3 +216,26 @@ def _typical(sizes: ndarray) -> float:
     """The root of the mean square, which a few wild values do not raise."""
     most = 3 * np.quantile(sizes, 0.9) or np.inf
     return float(np.sqrt(np.mean(np.minimum(sizes, most) ** 2)))
+
+
+_JUDGED_STEPS, _SHORTEST = 2**16, 6
+
+
+def find_period(signal: ndarray) -> int | None:
+    """The first clear peak of the autocorrelation that is nearly as high as the highest."""
+    from scipy.signal import find_peaks
+
+    first = int(np.argmin(np.isnan(signal)))
+    x = signal[first : first + _JUDGED_STEPS].astype(float)
+    if np.isnan(x).all():
+        return None
+    x = x.clip(*np.nanquantile(x, [0.005, 0.995]))
+    x = np.nan_to_num(x - np.nanmean(x))
+    likeness = np.fft.irfft(np.abs(np.fft.rfft(x, 2 * len(x))) ** 2)[: len(x) // 4 + 1]
+    if not likeness[0] > 0:
+        return None
+    clear = max(0.1, 4 / np.sqrt(len(x)))  # Noise alone seldom reaches this.
+    lags = find_peaks(likeness / likeness[0], height=clear, prominence=clear)[0]
+    if not len(lags := lags[lags >= _SHORTEST]):
+        return None
+    return int(lags[np.argmax(likeness[lags] >= 0.85 * likeness[lags].max())])

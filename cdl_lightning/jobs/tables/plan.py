@@ -1,7 +1,5 @@
 """The plan of a table's classifier."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

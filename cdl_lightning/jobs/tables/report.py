@@ -1,7 +1,5 @@
 """The report's section on a table: its prototypes, in the columns' own units and words."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
@@ -11,8 +9,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.tables.head import PrototypeClassifier
-from cdl_lightning.jobs.tables.kernel import prototypes_of
+from cdl_lightning.jobs.tables.head import PrototypeClassifier, prototypes_of
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.shell import Section, html_table
 

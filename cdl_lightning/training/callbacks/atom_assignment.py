@@ -1,7 +1,5 @@
 """The callback that gives each class its atoms."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer

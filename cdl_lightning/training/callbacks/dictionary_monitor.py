@@ -1,7 +1,5 @@
 """The callback that measures and pictures the dictionary."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

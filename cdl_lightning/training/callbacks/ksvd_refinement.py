@@ -1,7 +1,5 @@
 """The callback that refines the atoms with K-SVD."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
