@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -29,3 +31,9 @@ def one_of(name: str, value: Any, *allowed: Any) -> Any:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
     return value
+
+
+def warn(notes: Iterable[str]) -> None:
+    """Notes that the command prints reach a program as warnings."""
+    for note in notes:
+        warnings.warn(note, stacklevel=4)

@@ -4,6 +4,7 @@ import os
 import pickle
 import shlex
 import sys
+import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -99,7 +100,10 @@ class FitCLI(LightningCLI):
         )
         parser.add_argument("--overwrite", action="store_true", help="Replace a run in --out.")
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
-        parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y"})
+        parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y", "group", "n_views"})
+        parser.add_argument(
+            "--data.group", type=str | None, help="The column whose rows stay together in splits."
+        )
         parser.add_class_arguments(Recipe, "model", skip={"task"})
         parser.add_argument(
             "--optimizer", type=OptimizerCallable | None, help="Any of torch.optim."
@@ -118,7 +122,8 @@ class FitCLI(LightningCLI):
         checks.one_of("task", self.config.task, None, *TASKS)
         self.folder = self._claim_folder()
         work = self.folder.work
-        self.config_init = parts = self.parser.instantiate(self.config)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # They are said below.
+            self.config_init = parts = self.parser.instantiate(self.config)
         recipe, chosen = replace(parts.model, task=self.config.task), parts.trainer
         for name, given in (("optimizer", parts.optimizer), ("schedule", parts.lr_scheduler)):
             if given and getattr(recipe, name):

@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def program() -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        with signals.handled_by(signals.stop):
+        with signals.handled_by(signals.stop), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             _run(argv)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.stderr.close()

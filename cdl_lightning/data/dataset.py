@@ -17,7 +17,10 @@ from cdl_lightning.data.block import Block
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.split import grouped
 from cdl_lightning.data.statistics import guess_image_shape
+
+_AS_ASKED = ("ignored", "the rows' index")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,8 @@ class Dataset:
     name: str = "x"
     notes: tuple[str, ...] = ()
     texts: Sequence[str] | None = None
+    class_weights: ndarray | None = None
+    """If rows have weights: each class's typical one, by which ``rows.weights`` are divided."""
     is_stream: bool = False
     """Whether these are only the first rows of a stream."""
     kind: str = "rows"
@@ -40,8 +45,13 @@ class Dataset:
     """If the rows are parts of something else, such as windows: that in words, and its columns."""
 
     @classmethod
-    def checked(cls, block: Block, name: str = "x", unlabelled: Any = "auto") -> Dataset:
-        """Numbers the classes, and reads every row once to refuse what cannot be learned."""
+    def checked(
+        cls, block: Block, name: str = "x", unlabelled: Any = "auto", groups: Any = None
+    ) -> Dataset:
+        """Numbers the classes, and reads every row once to refuse what cannot be learned.
+
+        Rows are grouped by ``groups``, by repeated ids, or by blocks if they are in time order.
+        """
         classes, targets, n_rows = None, None, len(block.rows)
         if block.labels is not None:
             classes, targets = encode_labels(block.labels, unlabelled, n_rows)
@@ -53,6 +63,7 @@ class Dataset:
             Rows(block.rows, targets, _originals(rows, hashes)),
             zlib.crc32(hashes.data),
         )
+        rows = grouped(rows, block.ids if groups is None else groups, groups is not None)
         shape = schema.image_shape
         if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != rows.n_features):
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
@@ -68,6 +79,31 @@ class Dataset:
             block.notes,
             block.texts,
         )
+
+    @property
+    def all_notes(self) -> list[str]:
+        """What the reader assumed, and which columns it left out of its own accord."""
+        table = (self.cut_from[1] if self.cut_from else self.schema).table or ()
+        unused = [c for c in table if c.kind == "left out" and c.reason not in _AS_ASKED]
+        listed = ", ".join(f"{column.name!r} ({column.reason})" for column in unused)
+        return [*self.notes, f"These columns are left out: {listed}."] if unused else [*self.notes]
+
+    def weighted(self, weights: ndarray) -> Dataset:
+        """Splits positive weights into a factor for each class, and one within the class.
+
+        The first only shifts the prior, so it is applied exactly, after calibration.
+        """
+        targets, relative = self.rows.all_targets, np.empty(len(weights))
+        typical = np.ones(int(targets.max()) + 2)
+        for group in np.unique(targets):
+            own = weights[targets == group]
+            bulk = own.clip(max=np.quantile(own, 0.98, method="lower"))
+            typical[group] = bulk @ bulk / bulk.sum()
+            relative[targets == group] = own / typical[group]
+        rows = self.rows
+        if np.ptp(relative) > 1e-9:  # No one row may stand for much of the data.
+            rows = rows.changed(all_weights=relative.clip(1e-9, max(10, len(weights) / 100)))
+        return replace(self, rows=rows, class_weights=typical[:-1] / typical[:-1].max())
 
     def without_labels(self) -> Dataset:
         return replace(self, rows=self.rows.relabelled(None), classes=None)
@@ -119,9 +155,7 @@ def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:
     _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     sample = rows[np.sort(first)].sample(numpy_stream(0, "copies"), 2000).raw().numpy()
     if repeat_by_chance(sample, np.bincount(kinds)):
-        if not isinstance(rows.source, Reordered):
-            return None
-        _, first, kinds = np.unique(rows.source.order, return_index=True, return_inverse=True)
+        return None
     return first[kinds].astype(rows.index.dtype)
 
 
@@ -149,31 +183,3 @@ def repeat_by_chance(distinct: ndarray, repeats: ndarray) -> bool:
         if (twins := twins * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < least:
             return False
     return True
-
-
-class Reordered:
-    """The rows ``order`` of ``source``, which are not copied."""
-
-    def __init__(self, source: Any, order: ndarray) -> None:
-        self.source, self.order, self.shape = source, order, (len(order), source.shape[1])
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __getitem__(self, index: ndarray) -> ndarray:
-        return self.source[self.order[index]]
-
-
-def repeats_for(weights: ndarray, targets: ndarray, rng: np.random.Generator) -> ndarray:
-    """How often to repeat each row, in proportion to its weight.
-
-    Small whole numbers are taken as they are. Otherwise a typical row of the lightest class stands
-    once or twice, fractions are rounded at random, and the heaviest are cut back to a budget.
-    """
-    if not (weights % 1).any() and weights.mean() <= 4:
-        return weights.astype(np.int64)
-    lightest = min(np.median(weights[targets == group]) for group in np.unique(targets))
-    repeats, budget = weights / max(weights.min(), lightest / 2), max(4 * len(weights), 20_000)
-    while repeats.sum() > budget:
-        repeats = repeats.clip(max=0.8 * repeats.max())
-    return np.floor(repeats + rng.random(len(weights))).astype(np.int64)

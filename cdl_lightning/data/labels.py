@@ -9,6 +9,7 @@ from numpy import ndarray
 
 UNLABELLED = -1
 MAX_CLASSES = 5000
+_MISSING_WORDS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "?", "nan", "NaN", "null", "NULL"}
 
 
 def encode_labels(
@@ -16,8 +17,8 @@ def encode_labels(
 ) -> tuple[ndarray, ndarray]:
     """The sorted classes, and each row's position among them (``UNLABELLED`` if it has none).
 
-    None, NaN and "" mean no label, and so does the value ``unlabelled``. Its default follows
-    scikit-learn in reading -1 as no label, where -1 cannot be meant as a class.
+    None, NaN and "" mean no label, and so does the value ``unlabelled``. By default that is any
+    word for a missing value, such as NA or ?; and as in scikit-learn -1, unless it must be a class.
 
     >>> encode_labels(["b", None, "a"])[1].tolist()
     [1, -1, 0]
@@ -32,7 +33,11 @@ def encode_labels(
     if n_rows not in (None, len(labels)):
         raise ValueError(f"there are {n_rows} rows but {len(labels)} labels")
     known = ~_blank(labels)
+    if labels.dtype.kind in "OU":
+        labels = _one_spelling(labels, known)
     if unlabelled == "auto":
+        if labels.dtype.kind in "OU":
+            known[known] = [label not in _MISSING_WORDS for label in labels[known].tolist()]
         unlabelled = _minus_one(labels[known])
     if unlabelled is not None:
         known[known] = (labels[known] != unlabelled) & (labels[known] != str(unlabelled))
@@ -61,6 +66,7 @@ def match_labels(y: Any, classes: Sequence[Any], n_rows: int | None = None) -> n
     """Each label's position in a model's ``classes``; ``len(classes)`` if it is not among them."""
     numbers = {label_key(name): number for number, name in enumerate(classes)}
     names, targets = encode_labels(y, None if "-1" in numbers else -1, n_rows)
+    numbers = dict.fromkeys(_MISSING_WORDS, UNLABELLED) | numbers
     found = [numbers.get(label_key(name), len(classes)) for name in names.tolist()]
     return np.array([*found, UNLABELLED])[targets]
 
@@ -71,6 +77,16 @@ def _blank(labels: ndarray) -> ndarray:
         kinds = (str, int, float, np.number, np.bool_)
         return np.array([not isinstance(v, kinds) or v != v or v == "" for v in labels], bool)
     return labels == "" if labels.dtype.kind == "U" else labels != labels
+
+
+def _one_spelling(labels: ndarray, known: ndarray) -> ndarray:
+    """Texts that differ only as "1" and "1.0" do all become the shortest of them."""
+    texts = {label for label in labels[known].tolist() if isinstance(label, str)}
+    shortest = {label_key(text): text for text in sorted(texts, key=len, reverse=True)}
+    if len(shortest) == len(texts):
+        return labels
+    spelled = [shortest[label_key(v)] if isinstance(v, str) and v else v for v in labels.tolist()]
+    return np.array(spelled, labels.dtype)
 
 
 def _minus_one(labels: ndarray) -> int | None:
@@ -106,10 +122,20 @@ def row_numbers(n_rows: int) -> ndarray:
     return np.arange(n_rows, dtype=np.int32 if n_rows < 2**31 else np.int64)
 
 
-def place_in_class(targets: ndarray, rng: np.random.Generator) -> tuple[ndarray, ndarray]:
-    """Each row's place in a random order of its class, and the size of that class."""
+def place_in_class(
+    targets: ndarray, rng: np.random.Generator | None, weights: ndarray | None = None
+) -> tuple[ndarray, ndarray]:
+    """Each row's place in a random order of its class, and the size of that class.
+
+    Heavier rows tend to come first, as in sampling by weight. With no ``rng`` the last come first.
+    """
     order = row_numbers(len(targets))
-    rng.shuffle(order)
+    if rng is None:
+        order = order[::-1]
+    elif weights is None or not np.ptp(weights):
+        rng.shuffle(order)
+    else:
+        order = np.argsort(rng.exponential(size=len(order)) / weights)
     order = order[np.argsort(targets[order], kind="stable")]
     sizes = np.bincount(targets + 1).astype(order.dtype)
     place = np.empty_like(order)

@@ -29,6 +29,11 @@ class Rows:
         source: An array, a memory map, or anything else with a shape that an index array can read.
         targets: The class number of each row of ``source``.
         originals: If some rows are copies: for each row, the number of the first one like it.
+
+    Attributes:
+        all_groups: If rows belong together: each one's group. No split divides a group.
+        in_time_order: Whether the groups are blocks of consecutive rows, numbered in order.
+        all_weights: If rows have weights: each one's, over the typical weight in its class.
     """
 
     def __init__(
@@ -38,7 +43,9 @@ class Rows:
         self.all_targets = (
             np.full(len(source), UNLABELLED, np.int16) if targets is None else targets
         )
-        self.originals = originals
+        self.originals, self.in_time_order = originals, False
+        self.all_groups: ndarray | None = None
+        self.all_weights: ndarray | None = None
         self.preprocessor = Preprocessor((), source.shape[1])
         self._cache: Masked | None = None
 
@@ -50,6 +57,16 @@ class Rows:
         return self.all_targets[self.index].astype(np.int64)
 
     @property
+    def weights(self) -> ndarray:
+        return np.ones(len(self)) if self.all_weights is None else self.all_weights[self.index]
+
+    @property
+    def groups(self) -> ndarray:
+        """Each row's group: that which it was given, or else the row with its copies."""
+        groups = self.originals if self.all_groups is None else self.all_groups
+        return self.index if groups is None else groups[self.index]
+
+    @property
     def n_features(self) -> int:
         return self.preprocessor.n_outputs
 
@@ -59,14 +76,14 @@ class Rows:
 
     def at(self, index: ndarray) -> Rows:
         """By number in the source."""
-        return self._with(index=index)
+        return self.changed(index=index)
 
     def labelled(self) -> Rows:
         known = self.all_targets[self.index] >= 0
         return self if known.all() else self[known]
 
     def relabelled(self, targets: ndarray | None) -> Rows:
-        return self._with(all_targets=Rows(self.source, targets).all_targets)
+        return self.changed(all_targets=Rows(self.source, targets).all_targets)
 
     def distinct(self) -> Rows:
         """One of each set of copies."""
@@ -78,6 +95,13 @@ class Rows:
         """How often the median row stands here."""
         index = self.index if self.originals is None else self.originals[self.index]
         return float(np.median(np.unique(index, return_counts=True)[1]))
+
+    def thinned(self, rng: np.random.Generator) -> Rows:
+        """Rows of under the typical weight are kept by chance, for work that takes no weights."""
+        if self.all_weights is None:
+            return self
+        kept = rng.random(len(self)) < self.weights
+        return self[kept | ~np.isin(self.targets, self.targets[kept])]
 
     def by_class(self) -> list[Rows]:
         targets = self.all_targets[self.index]
@@ -101,14 +125,14 @@ class Rows:
 
     def preprocessed(self, preprocessor: Preprocessor) -> Rows:
         same = preprocessor is self.preprocessor
-        return self if same else self._with(preprocessor=preprocessor, _cache=None)
+        return self if same else self.changed(preprocessor=preprocessor, _cache=None)
 
     def cached(self) -> Rows:
         """With the whole source preprocessed ahead, if it is small enough."""
         if len(self.source) * self.n_features > _CACHE_ELEMENTS:
             return self
         chunks = self.at(row_numbers(len(self.source))).chunks()
-        return self._with(_cache=stack([chunk.load() for chunk in chunks]))
+        return self.changed(_cache=stack([chunk.load() for chunk in chunks]))
 
     def raw(self) -> Tensor:
         """NaN where missing."""
@@ -128,7 +152,8 @@ class Rows:
             return x, mask
         return x.to(like), None if mask is None else mask.to(like.device)
 
-    def _with(self, **changes: Any) -> Rows:
+    def changed(self, **changes: Any) -> Rows:
+        """A copy with other values of these attributes."""
         rows = copy.copy(self)
         vars(rows).update(changes)
         return rows

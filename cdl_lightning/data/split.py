@@ -1,37 +1,26 @@
-"""The rows to train on, and the rows that are held out for validation."""
+"""The one splitter, for model selection, calibration, thresholds and the reported score.
+
+New rows will come from other groups and from later times, so held-out rows do too.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import place_in_class
-from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 
 MOST_HELD_OUT = 5000
-
-
-@dataclass(frozen=True, eq=False)
-class PseudoLabels:
-    """Every row's class number, with pseudo-labels for some that had no label."""
-
-    dataset: Dataset
-    for_validation: ndarray
-    """Made without the held-out rows' labels, so that those rows still give a fair score."""
-    final: ndarray
-
-    def of(self, dataset: Dataset) -> PseudoLabels:
-        """Itself, once it is checked that these are that data set's pseudo-labels."""
-        same_labels = np.array_equal(self.dataset.rows.all_targets, dataset.rows.all_targets)
-        if not same_labels or self.dataset.checksum != dataset.checksum:
-            raise ValueError("this run was assembled for other rows: fit it on its run.data")
-        return self
+# Rows in time order are cut into this many blocks, or into more of this many rows.
+_BLOCKS, _BLOCK_ROWS = 25, 1000
+# Order is judged from this many rows on, by this many of them.
+_FEWEST_ORDERED, _ORDER_SAMPLE = 100, 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,17 +30,23 @@ class Split:
 
     @classmethod
     def draw(cls, rows: Rows, share: float, seed: int) -> Split:
-        """Holds out ``share`` of each class, if that leaves two rows or more on both sides."""
-        share, distinct = min(share, MOST_HELD_OUT / len(rows)), rows.distinct()
-        held = np.zeros(len(rows), bool)
-        targets = rows.all_targets[distinct.index]
-        held[distinct.index] = _share_of_each(targets, share, numpy_stream(seed, "split"))
-        if rows.originals is not None:  # Copies follow, but take no class or large part with them.
-            copies = np.bincount(rows.originals, minlength=len(rows))
-            held &= copies <= max(10 * np.median(copies[distinct.index]), len(rows) / 100)
-            left = np.isin(rows.all_targets, rows.all_targets[~held[rows.originals]])
-            held[rows.originals[~left]] = False
-            held = held[rows.originals]
+        """Holds out ``share`` of each class's groups, if that leaves two rows on both sides."""
+        share, rng = min(share, MOST_HELD_OUT / len(rows)), numpy_stream(seed, "split")
+        group_of, classes = _groups_and_classes(rows)
+        place, size = place_in_class(classes, None if rows.in_time_order else rng)
+        quota = (size * share + 1e-9).astype(size.dtype)
+        too_small = (quota == 0) & (size > 1) & (classes >= 0)
+        if rows.all_groups is not None:  # One group may be many rows.
+            is_owed = (size * share >= 0.4) | (not quota.any())
+            quota += (quota == 0) & (size > 1) & (share > 0) & is_owed
+        elif too_small.sum() > 0.1 * (classes >= 0).sum():  # Such classes give one by chance.
+            quota += too_small & (rng.random(classes.max() + 1)[classes] < size * share)
+        held = place < quota
+        if group_of is not None:  # A group takes no class or large part of the rows with it.
+            counts = np.bincount(group_of)
+            held &= counts <= max(10 * np.median(counts), len(rows) / 100)
+            held[group_of[~np.isin(rows.targets, rows.targets[~held[group_of]])]] = False
+            held = held[group_of]
         return cls(rows, held & (2 <= held.sum() <= len(held) - 2))
 
     @property
@@ -72,23 +67,95 @@ class Split:
     def preprocessed(self, preprocessor: Preprocessor) -> Split:
         return replace(self, everything=self.everything.preprocessed(preprocessor).cached())
 
-    def fitted(self, steps: Preprocessing, dataset: Dataset, seed: int) -> Split:
-        """With ``steps`` fitted on a sample of the training rows."""
-        sample = self.train.distinct().sample(numpy_stream(seed, "preprocessing"))
-        labelled = dataset.classes is not None and len(dataset.classes) > 1
-        targets = torch.from_numpy(sample.targets) if labelled else None
-        return self.preprocessed(steps.fit(sample.raw(), targets, dataset.schema))
-
-
-def _share_of_each(targets: ndarray, share: float, rng: np.random.Generator) -> ndarray:
-    """If many rows are in classes too small to give a row, those give one by chance."""
-    place, size = place_in_class(targets, rng)
-    quota = (size * share + 1e-9).astype(size.dtype)
-    too_small = (quota == 0) & (size > 1) & (targets >= 0)
-    if too_small.sum() > 0.1 * (targets >= 0).sum():
-        quota += too_small & (rng.random(targets.max() + 1)[targets] < size * share)
-    return place < quota
-
 
 def hold_out_last(rows: Rows, count: int) -> Split:
     return Split(rows, np.arange(len(rows)) >= len(rows) - count)
+
+
+def folds(rows: Rows, n_folds: int, rng: np.random.Generator) -> ndarray:
+    """Each row's fold. Folds share out each class, keep groups whole, and in time are unbroken."""
+    group_of, classes = _groups_and_classes(rows)
+    place, size = place_in_class(classes, None if rows.in_time_order else rng)
+    fold = place * n_folds // size if rows.in_time_order else place % n_folds
+    return fold if group_of is None else fold[group_of]
+
+
+def kind_of_split(rows: Rows) -> str:
+    return (
+        "time blocks"
+        if rows.in_time_order
+        else "random rows"
+        if rows.all_groups is None
+        else "groups"
+    )
+
+
+def _groups_and_classes(rows: Rows) -> tuple[ndarray | None, ndarray]:
+    """Each row's group (None if each is its own), and the class that is most at home in each."""
+    if rows.all_groups is None and rows.originals is None:
+        return None, rows.all_targets[rows.index]
+    targets, group_of = rows.targets + 1, np.unique(rows.groups, return_inverse=True)[1]
+    cell = np.unique(group_of * (targets.max() + 1) + targets, return_inverse=True)[1]
+    share_of_class = np.bincount(cell)[cell] / np.bincount(targets)[targets] * (targets > 0)
+    order = np.lexsort((share_of_class, group_of))
+    return group_of, targets[order[np.cumsum(np.bincount(group_of)) - 1]] - 1
+
+
+def grouped(rows: Rows, names: Any, is_asked: bool) -> Rows:
+    """The rows in groups of equal ``names``; or if no name repeats, in any blocks of time."""
+    if names is not None:
+        names = np.asarray(names.cpu() if hasattr(names, "cpu") else names).astype(str).ravel()
+        if len(names) != len(rows):
+            raise ValueError(f"there are {len(rows)} rows but {len(names)} groups")
+        blank = np.isin(names, ["", "None", "nan", "<NA>"])
+        groups = np.where(blank, len(rows) + rows.index, np.unique(names, return_inverse=True)[1])
+        if len(np.unique(groups)) < len(rows) or is_asked:
+            return rows.changed(all_groups=_with_copies(groups, rows.originals))
+    if not _is_in_time_order(rows.distinct()):
+        return rows
+    # Rows that are sorted by class have an order only within each class.
+    classes = rows.all_targets if _is_sorted_by_class(rows.targets) else np.zeros(len(rows), int)
+    from_end, size = (part.astype(int) for part in place_in_class(classes, None))
+    n_blocks = max(_BLOCKS, len(rows) // _BLOCK_ROWS)
+    blocks = (classes.astype(int) + 1) * n_blocks + (size - 1 - from_end) * n_blocks // size
+    blocks = blocks if rows.originals is None else blocks[rows.originals]
+    return rows.changed(all_groups=blocks, in_time_order=True)
+
+
+def _with_copies(groups: ndarray, originals: ndarray | None) -> ndarray:
+    """A copy joins the group of the first row like it, unless it has fellows of its own."""
+    if originals is None:
+        return groups
+    return np.where(np.bincount(groups)[groups] == 1, groups[originals], groups)
+
+
+def _is_sorted_by_class(targets: ndarray) -> bool:
+    return np.count_nonzero(np.diff(targets)) < 2 * len(np.unique(targets))
+
+
+def _is_in_time_order(rows: Rows) -> bool:
+    """Whether columns change much less to the next row of a class than to one a tenth further on.
+
+    A quarter of the columns must do so, or just one if the labels come in runs too. A column that
+    the rows are sorted by does not count.
+    """
+    if len(rows) < _FEWEST_ORDERED:
+        return False
+    targets = rows.targets + 1
+    sizes, order = np.bincount(targets), np.argsort(targets, kind="stable")
+    starts = np.unique(np.linspace(0, len(rows) - 1, _ORDER_SAMPLE).astype(int))
+    ends = starts + np.maximum(sizes[targets[order[starts]]] // 10, 5)
+    fits = ends < np.cumsum(sizes)[targets[order[starts]]]
+    if fits.sum() < _FEWEST_ORDERED / 2:
+        return False
+    here, near, far = (rows[order[at[fits]]].raw().numpy() for at in (starts, starts + 1, ends))
+    short, long = np.nan_to_num(near - here), np.nan_to_num(far - here)
+    varies = (long > 0).any(0) & (long < 0).any(0)
+    # A sign test, so that neither a wild row nor a column's units matter.
+    closer, further = (np.abs(short) < np.abs(long)).sum(0), (np.abs(short) > np.abs(long)).sum(0)
+    is_slow = varies & (closer > 2 * further) & (closer - further > 5 * np.sqrt(closer + further))
+    by_chance = (1 - np.square(sizes / len(rows)).sum()) * len(rows)
+    has_runs = np.count_nonzero(np.diff(targets)) < by_chance / 2 and not _is_sorted_by_class(
+        targets
+    )
+    return bool(is_slow.any() and (has_runs or 4 * is_slow.sum() >= varies.sum()))

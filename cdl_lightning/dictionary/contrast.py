@@ -56,7 +56,8 @@ class NoisyBatches:
 
     def __init__(self, rows: Rows, like: Tensor, rng: np.random.Generator, ranks: Ranks) -> None:
         self.rows, self.like, self.rng, self.share = rows, like, rng, ranks.share(BATCH)
-        sample = rows.sample(rng, 4000)
+        self.chances = None if rows.all_weights is None else rows.weights / rows.weights.sum()
+        sample = rows.thinned(rng).sample(rng, 4000)
         x, mask = sample.load(like)
         # Medians, so that a wild row sets no scale.
         self.longest = 3 * x.norm(dim=1).median().clamp_min(1e-12)
@@ -69,7 +70,7 @@ class NoisyBatches:
 
     def __call__(self, strength: float = 1) -> tuple[Tensor, Tensor | None, Tensor]:
         """This rank's share of a batch: the views, their mask and their classes."""
-        batch = self.rows[self.rng.integers(len(self.rows), size=BATCH)[self.share]]
+        batch = self.rows[self.rng.choice(len(self.rows), BATCH, p=self.chances)[self.share]]
         x, mask = batch.load(self.like)
         generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
         noise = self.noise * torch.randn(BATCH, x.shape[1], generator=generator)[self.share].to(x)

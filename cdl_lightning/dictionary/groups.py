@@ -12,13 +12,14 @@ from cdl_lightning.data.rows import Rows
 
 
 def count_usage(chunks: Iterable[Rows], atoms: Tensor, coder: Coder, n_classes: int) -> Tensor:
-    """How many labelled rows of each class use each atom: (classes, atoms)."""
-    usage = torch.zeros(n_classes * len(atoms), dtype=torch.long)
+    """How many labelled rows of each class use each atom, by weight: (classes, atoms)."""
+    usage = torch.zeros(n_classes * len(atoms), dtype=torch.float64)
     for rows in chunks:
         x, mask = rows.load(atoms)
         codes = code_with(coder, x, atoms, mask)
         cells = torch.from_numpy(rows.targets)[:, None] * len(atoms) + codes.indices.cpu()
-        usage += cells[codes.values.cpu() != 0].bincount(minlength=len(usage))
+        used = (codes.values.cpu() != 0) * torch.from_numpy(rows.weights)[:, None]
+        usage += cells.flatten().bincount(used.flatten(), len(usage))
     return usage.view(n_classes, -1)
 
 

@@ -187,7 +187,13 @@ class _Fit:
                 push = self.settings.penalty.push(
                     atoms, atoms if others is None else others, generator
                 )
-            x, mask = self._trimmed(*rows[index[self.ranks.share(len(index))]].load(atoms), atoms)
+            batch = rows[index[self.ranks.share(len(index))]]
+            x, mask = batch.load(atoms)
+            if (
+                batch.all_weights is not None
+            ):  # This multiplies a row's squared error by its weight.
+                x = x * torch.from_numpy(batch.weights).to(x).sqrt()[:, None]
+            x, mask = self._trimmed(x, mask, atoms)
             atoms, error = self._update(x, mask, atoms, push, len(index), n_batches > 1)
             sums += sums.new_tensor([error, float(torch.linalg.vector_norm(x)) ** 2])
         return atoms, sums

@@ -20,7 +20,7 @@ def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
     sizes = np.bincount(targets[targets >= 0])
     if 0 < len(sizes) <= len(atoms) <= sizes.sum():
         quotas = np.append(share_atoms(len(atoms), sizes), 0)
-        chosen = np.flatnonzero(place_in_class(targets, rng)[0] < quotas[targets])
+        chosen = np.flatnonzero(place_in_class(targets, rng, rows.weights)[0] < quotas[targets])
     else:
         chosen = rng.choice(len(rows), min(len(rows), len(atoms)), replace=False)
     start = unit_rows(rows[chosen].load(atoms)[0])

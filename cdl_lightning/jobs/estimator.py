@@ -2,13 +2,13 @@
 
 import math
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from cdl_lightning.base.checks import warn
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
@@ -33,6 +33,7 @@ class ModelEstimator(BaseEstimator):
     random_state: Any
 
     def _fit_model(self, dataset: Dataset, options: DataOptions, **settings: Any) -> None:
+        warn(dataset.all_notes)
         self.model_ = Recipe(**settings).fit_quietly(dataset, options)
         self.summary_ = self.model_.summary
 
@@ -49,19 +50,19 @@ class DictionaryEstimator(ModelEstimator):
     sparsity: int | None
     kinds: dict[str, str] | None
 
-    def _train(self, block: Block, y: Any, data: dict[str, Any], **settings: Any) -> None:
-        """``data`` has ``unlabelled`` and the fields of ``DataOptions``."""
-        dataset = Dataset.checked(replace(block, labels=y), "x", data.pop("unlabelled", "auto"))
-        options = DataOptions(seed=seed_from(self.random_state), **data)
+    def _train(
+        self, dataset: Dataset, dtype: np.dtype, val_fraction: float | None = None, **settings: Any
+    ) -> None:
+        options = DataOptions(val_fraction=val_fraction, seed=seed_from(self.random_state))
         self._fit_model(dataset, options, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
-        self.components_ = self.model_.atoms.numpy().astype(float_type(block))
+        self.components_ = self.model_.atoms.numpy().astype(dtype)
 
     def _training_rows(self, x: Any) -> Block:
         return from_memory(self._checked(x, ensure_min_samples=2), Layout(kinds=self.kinds))
 
     def _new_rows(self, x: Any) -> Block:
         check_is_fitted(self, "model_")
-        return from_memory(self._checked(x, reset=False), Layout(schema=self.model_.schema))
+        return self.model_.read(self._checked(x, reset=False))
 
     def _checked(self, x: Any, reset: bool = True, **rules: Any) -> Any:
         """A frame stays as it is, since its columns may hold text and dates."""

@@ -187,7 +187,7 @@ class Recipe:
         given.pop("negatives", None)
         if has_own_rate(self.optimizer):
             given["learning_rate"] = self.learning_rate
-        start = "random" if self.starts_from("random") else "data"
+        start = "random" if self.starts_from("random") else plan.pretraining.start
         chosen = {
             "n_atoms": layer.n_atoms,
             "sparsity": getattr(layer.coder, "sparsity", None),

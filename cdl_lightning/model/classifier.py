@@ -67,7 +67,9 @@ class Classifier(Head):
 _CHANCE = 1.0
 
 
-def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[float, ndarray]:
+def calibrate(
+    logits: ndarray, targets: ndarray, class_sizes: ndarray, row_weights: ndarray
+) -> tuple[float, ndarray]:
     """The temperature and class offsets of least log loss, on classes as common as in training.
 
     The offsets are a multiple of the log prior: a class with more rows may already have more
@@ -85,9 +87,12 @@ def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[
     aims[rows, wrong.argmax(1)], aims[rows, targets] = doubt, 1 - doubt
     shares, counts = (
         class_sizes / class_sizes.sum(),
-        np.bincount(targets, minlength=logits.shape[1]),
+        np.bincount(targets, row_weights, logits.shape[1]),
     )
-    weights, prior = (shares[targets] / counts[targets])[:, None], np.log(shares / shares.max())
+    weights, prior = (
+        (row_weights * shares[targets] / counts[targets])[:, None],
+        np.log(shares / shares.max()),
+    )
     # For a class with no held-out row, this makes the mean of its probability its share.
     absent = float((shares * prior)[counts == 0].sum())
 
@@ -112,15 +117,15 @@ def calibrate(logits: ndarray, targets: ndarray, class_sizes: ndarray) -> tuple[
     return float(np.exp(best.x[0])), best.x[1] * prior
 
 
-def brier_scores(logits: ndarray, targets: ndarray) -> ndarray:
-    """Each row's squared error of calibrated probabilities: like being wrong, but less noisy."""
+def brier_scores(logits: ndarray, targets: ndarray, weights: ndarray) -> ndarray:
+    """Each row's weighted squared error of calibrated probabilities."""
     from scipy.special import softmax
 
-    sizes = np.bincount(targets, minlength=logits.shape[1]).clip(1)
-    temperature, offsets = calibrate(logits, targets, sizes)
+    sizes = np.bincount(targets, weights, logits.shape[1]).clip(1)
+    temperature, offsets = calibrate(logits, targets, sizes, weights)
     probabilities = softmax(logits / temperature + offsets, axis=1)
     probabilities[np.arange(len(targets)), targets] -= 1
-    return np.square(probabilities).sum(1)
+    return np.square(probabilities).sum(1) * weights / weights.mean()
 
 
 def is_clearly_lower(losses: ndarray, others: ndarray) -> bool:

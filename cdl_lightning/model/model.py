@@ -14,6 +14,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse, refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, code_with
@@ -202,7 +203,11 @@ class Model:
             raise ValueError(
                 f"this model takes a {self.head.input_kind}, and gives no codes of rows"
             )
-        return x if isinstance(x, Block) else from_memory(x, Layout(schema=self.schema))
+        if isinstance(x, Block):
+            return x
+        block = from_memory(x, Layout(schema=self.schema))
+        warn(block.notes)
+        return block
 
     def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
         """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""

@@ -7,6 +7,11 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Column
 
 _RECALLS_SHOWN = 6
+_SPLITS = {
+    "random rows": ", drawn at random",
+    "groups": ", in whole groups",
+    "time blocks": ", in long blocks, since the rows are in time order",
+}
 _KINDS = {
     "number": "Numbers",
     "category": "Categories",
@@ -85,9 +90,13 @@ def score_text(summary: dict[str, Any]) -> str:
     if not score:
         return "no score, as no rows could be held out"
     style = ".1%" if score["measure"] == "accuracy" else ".3f"
-    judged = f"{score['rows']:,} {score.get('unit', 'rows')}"
-    text = f"{score['measure']} {score['value']:{style}} on {judged}"
-    text += f" (baseline, {score['baseline']}: {score['baseline_value']:{style}})"
+    text = f"{score['measure']} {score['value']:{style}}"
+    if interval := score.get("interval"):
+        text += f" (95% interval {interval[0]:{style}} to {interval[1]:{style}})"
+    text += (
+        f" on {score['rows']:,} {score.get('unit', 'rows')}{_SPLITS.get(score.get('split'), '')}"
+    )
+    text += f"; baseline, {score['baseline']}: {score['baseline_value']:{style}}"
     if "roc_auc" in score:
         text += f"; ROC-AUC {score['roc_auc']:.3f}"
     if recall := score.get("recall"):

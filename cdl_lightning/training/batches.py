@@ -67,9 +67,13 @@ class DataOptions:
         return Split.draw(dataset.rows, share, self.seed)
 
     def prepare(self, dataset: Dataset, split: Split | None = None) -> Split:
-        """The split, with its preprocessing fitted."""
+        """The split, with its preprocessing fitted on a sample of the training rows."""
+        split, rng = split or self.split(dataset), numpy_stream(self.seed, "preprocessing")
+        sample = split.train.distinct().thinned(rng).sample(rng)
+        labelled = dataset.classes is not None and len(dataset.classes) > 1
+        targets = torch.from_numpy(sample.targets) if labelled else None
         steps = self.preprocessing or Preprocessing()
-        return (split or self.split(dataset)).fitted(steps, dataset, self.seed)
+        return split.preprocessed(steps.fit(sample.raw(), targets, dataset.schema))
 
     def n_features(self, dataset: Dataset) -> int:
         return (self.preprocessing or Preprocessing()).n_outputs(dataset.schema)

@@ -52,6 +52,8 @@ class VectorDataModule(LightningDataModule):
             sklearn:digits.
         label: The column, the array or the .npy file that holds the labels.
         id: The column that names the rows. By default one called "id", if there is one.
+        group: The column, or the values, that say which rows belong together, as a patient's do.
+            No split divides a group. By default rows with the same id are one.
         time: The column of times, which makes the table a recording, whose rows are windows. A
             WAV file and a 1-D .npy file are recordings anyway.
         window: A recording's window, in steps. By default each channel's period.
@@ -82,6 +84,7 @@ class VectorDataModule(LightningDataModule):
         path: str | os.PathLike | None = None,
         label: str | None = None,
         id: str | None = None,
+        group: str | Any = None,
         time: str | None = None,
         window: int | None = None,
         ignore: str | Sequence[str] = (),
@@ -119,10 +122,12 @@ class VectorDataModule(LightningDataModule):
             encoding=encoding,
             image_shape=shape or None,
             kinds=kinds,
+            group=group if isinstance(group, str) else None,
             time=time,
             window=window,
         )
-        self.dataset = self._read_dataset(unlabelled)
+        self.dataset = self._read_dataset(unlabelled, None if isinstance(group, str) else group)
+        checks.warn(self.dataset.all_notes)
 
     @property
     def n_features(self) -> int:
@@ -230,8 +235,9 @@ class VectorDataModule(LightningDataModule):
             self.dataset.schema.table != model.schema.table
             or rows.n_features != model.schema.n_features
         ):
-            layout = replace(self._layout, schema=model.schema, with_labels=True)
+            layout = replace(self._layout, group=None, schema=model.schema, with_labels=True)
             block = self._read_block(layout)
+            checks.warn(block.notes)
             rows, labels = Rows(block.rows), block.labels
         else:
             labels = None if self.dataset.classes is None else self.dataset.labels(rows)
@@ -239,7 +245,7 @@ class VectorDataModule(LightningDataModule):
             rows = rows.relabelled(match_labels(labels, classes.tolist(), len(rows)))
         return rows.preprocessed(model.preprocessor.without(Encoder))
 
-    def _read_dataset(self, unlabelled: int | str | None) -> Dataset:
+    def _read_dataset(self, unlabelled: int | str | None, groups: Any) -> Dataset:
         source, layout = self._source, self._layout
         is_file = isinstance(source, str | os.PathLike)
         for reader in (
@@ -248,10 +254,11 @@ class VectorDataModule(LightningDataModule):
             if dataset := catalog.find(reader)(source, self._y, layout, self.options.seed):
                 return dataset
         block = self._read_block(layout)
+        groups = block.groups if groups is None else groups
         if layout.image_shape:
             block = replace(block, schema=replace(block.schema, image_shape=layout.image_shape))
         try:
-            return Dataset.checked(block, str(source) if is_file else "x", unlabelled)
+            return Dataset.checked(block, str(source) if is_file else "x", unlabelled, groups)
         except ValueError as error:
             raise (ValueError(f"{source}: {error}") if is_file else error) from None
 

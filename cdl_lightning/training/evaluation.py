@@ -14,13 +14,14 @@ from numpy import ndarray
 from numpy.random import Generator
 from torch import Tensor
 
-from cdl_lightning.base.tensors import class_means
+from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import kind_of_split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
 from cdl_lightning.model.classifier import Classifier, brier_scores, calibrate, trust_in
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.model.scores import per_class_scores
-from cdl_lightning.training.losses import nt_xent
+from cdl_lightning.training.losses import contrast
 from cdl_lightning.training.positives import NearPartners
 from cdl_lightning.training.state import FitState
 
@@ -35,14 +36,39 @@ _UNEQUAL = 1.5
 _BRIER_ROWS = 2000
 
 
-def score(n_rows: int, measure: str, value: Any, baseline: str, baseline_value: Any) -> dict:
+def score(
+    rows: Rows, measure: str, value: Any, interval: Any, baseline: str, baseline_value: Any
+) -> Measured:
+    """``interval`` holds the score of new rows with a probability of about 95%."""
     return {
-        "rows": n_rows,
+        "rows": len(rows.distinct()),
+        "split": kind_of_split(rows),
         "measure": measure,
         "value": float(value),
+        "interval": [float(end) for end in interval],
         "baseline": baseline,
         "baseline_value": float(baseline_value),
     }
+
+
+def mean_and_error(values: ndarray, rows: Rows, weights: ndarray) -> tuple[float, float]:
+    """The weighted mean and its standard error, where a group's rows are not independent."""
+    mean, groups = (
+        np.average(values, weights=weights),
+        np.unique(rows.groups, return_inverse=True)[1],
+    )
+    sums = np.bincount(groups, weights * (values - mean)) / weights.sum()
+    return float(mean), float(np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)))
+
+
+def _accuracy_interval(right: ndarray, rows: Rows, weights: ndarray) -> tuple[float, float]:
+    """Wilson's interval, for as many independent rows as would give the same standard error."""
+    p, error = mean_and_error(right, rows, weights)
+    n, n_groups = weights.sum() ** 2 / (weights @ weights), len(np.unique(rows.groups))
+    n = min(n, p * (1 - p) / error**2 if error > 1e-9 else n_groups)
+    z = 1.96 + 4 / max(n_groups, 2) * (rows.all_groups is not None)  # Nearly Student's t.
+    centre, half = p + z**2 / (2 * n), z * np.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
+    return max((centre - half) / (1 + z**2 / n), 0), min((centre + half) / (1 + z**2 / n), 1)
 
 
 def evaluate_reconstruction(state: FitState) -> Measured:
@@ -54,12 +80,18 @@ def evaluate_reconstruction(state: FitState) -> Measured:
     codes, seen = model.dictionary.code(x, mask), 1 if mask is None else mask
     n_axes = max(1, round(float((codes.values != 0).sum()) / len(x)))
     axes = principal_axes(train.load(x)[0], n_axes)[0]
-    ours, plain = (
-        ((x - estimate) * seen).norm() / x.norm().clamp_min(1e-300)
-        for estimate in (codes.decode(model.dictionary.atoms), x @ axes.T @ axes)
+    energies = x.square().sum(1).numpy() + 1e-300
+    (ours, error), (plain, _) = (
+        mean_and_error(((x - fit) * seen).square().sum(1).numpy() / energies, held_out, energies)
+        for fit in (codes.decode(model.dictionary.atoms), x @ axes.T @ axes)
     )
-    baseline = f"PCA, {n_axes} components"
-    return {"held_out": score(len(x), "relative error", ours, baseline, plain)}
+    interval, baseline = (
+        np.sqrt([max(ours - 2 * error, 0), ours + 2 * error]),
+        f"PCA, {n_axes} components",
+    )
+    return {
+        "held_out": score(held_out, "relative error", ours**0.5, interval, baseline, plain**0.5)
+    }
 
 
 def evaluate_contrast(state: FitState) -> Measured:
@@ -73,45 +105,60 @@ def evaluate_contrast(state: FitState) -> Measured:
     )
     others = np.searchsorted(rows.index, partners.index)
     z, x = model.encode(rows.raw()).to_dense(), rows.load()[0]
-    ours, plain = (nt_xent(v, v[others], temperature=0.2) for v in (z, x))
-    measure = "NT-Xent of neighbours (lower is better)"
-    return {"held_out": score(len(x), measure, ours, "the rows as they are", plain)}
+    views = (unit_rows(torch.cat([v, v[others]]).double()) for v in (z, x))
+    losses = (contrast(v @ v.T, 0.2, reduction="none").view(2, -1).mean(0).numpy() for v in views)
+    (ours, error), (plain, _) = (mean_and_error(loss, rows, rows.weights) for loss in losses)
+    measure, interval = (
+        "NT-Xent of neighbours (lower is better)",
+        (ours - 2 * error, ours + 2 * error),
+    )
+    return {"held_out": score(rows, measure, ours, interval, "the rows as they are", plain)}
 
 
 def evaluate_classifier(state: FitState) -> Measured:
     model, rng = state.model, state.stream("evaluation")
     train, held_out = state.split.train.labelled(), state.split.held_out.labelled()
-    head, sizes = model.require(Classifier), np.bincount(train.targets)
-    log_prior = torch.from_numpy(np.log(sizes / sizes.sum()))
-    if not len(held_out):
-        trust = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64)
-        state.head = replace(head, log_prior=log_prior, trust=trust)
-        return {"held_out": None}
+    head, sizes = model.require(Classifier), np.bincount(train.targets, train.weights)
+    head = replace(head, log_prior=torch.from_numpy(np.log(sizes / sizes.sum())))
     raw, targets = held_out.raw(), held_out.targets
-    logits = torch.cat([head.class_logits(model.dictionary, *x) for _, x in model.blocks(raw)])
-    temperature, offsets = calibrate(logits.numpy(), targets, sizes)
-    head = replace(
-        head, temperature=temperature, offsets=torch.from_numpy(offsets), log_prior=log_prior
+    trust, offsets = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64), 0 * sizes
+    if len(held_out):
+        logits = torch.cat([head.class_logits(model.dictionary, *x) for _, x in model.blocks(raw)])
+        temperature, offsets = calibrate(logits.numpy(), targets, sizes, held_out.weights)
+        head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
+        trust = _trust(replace(model, head=head), raw, targets, rng)
+    # By Bayes' rule, a weight for a whole class multiplies its probability.
+    factors = (
+        np.ones(len(sizes)) if state.dataset.class_weights is None else state.dataset.class_weights
     )
-    state.head = head = replace(head, trust=_trust(replace(model, head=head), raw, targets, rng))
-    probabilities = replace(model, head=head).predict_proba(raw)
-    baselines = {
-        "nearest class mean": (_nearest_mean(train.sample(rng), raw) == targets).mean(),
-        "commonest class": (targets == sizes.argmax()).mean(),
+    state.head = replace(
+        head,
+        offsets=torch.from_numpy(offsets + np.log(factors)),
+        log_prior=torch.from_numpy(np.log(sizes * factors / (sizes @ factors))),
+        trust=trust,
+    )
+    if not len(held_out):
+        return {"held_out": None}
+    probabilities = replace(model, head=state.head).predict_proba(raw)
+    weights, predicted = held_out.weights * factors[targets], probabilities.argmax(1)
+    guesses = {
+        "nearest class mean": _nearest_mean(train.thinned(rng).sample(rng), raw),
+        "commonest class": (sizes * factors).argmax(),
     }
-    baseline, predicted = max(baselines, key=baselines.__getitem__), probabilities.argmax(1)
-    result = score(
-        len(held_out.distinct()),
-        "accuracy",
-        (predicted == targets).mean(),
-        baseline,
-        baselines[baseline],
+    baselines = {
+        name: np.average(guess == targets, weights=weights) for name, guess in guesses.items()
+    }
+    baseline, right = max(baselines, key=baselines.__getitem__), predicted == targets
+    accuracy, interval = (
+        np.average(right, weights=weights),
+        _accuracy_interval(right, held_out, weights),
     )
+    result = score(held_out, "accuracy", accuracy, interval, baseline, baselines[baseline])
     if len(sizes) <= _CONFUSION_CLASSES:
         cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)
         result["confusion"] = cells.reshape(len(sizes), -1).tolist()
     if sizes.max() >= _UNEQUAL * sizes.min():
-        result |= per_class_scores(probabilities, targets, head.classes)
+        result |= per_class_scores(probabilities, targets, head.classes, held_out.weights)
     return {"held_out": result}
 
 
@@ -150,7 +197,8 @@ def best_on_validation(state: FitState, heads: Sequence[H], step: int) -> tuple[
         return np.zeros(1), heads[0]
     dictionary = Dictionary.copy_of(state.layer)
     x = rows.load(dictionary.atoms)
-    scores = [brier_scores(h.class_logits(dictionary, *x).numpy(), rows.targets) for h in heads]
+    logits = (head.class_logits(dictionary, *x).numpy() for head in heads)
+    scores = [brier_scores(each, rows.targets, rows.weights) for each in logits]
     agreed = state.ranks.first(torch.from_numpy(np.stack(scores)))
     least, best = agreed.mean(1).min(0)
     state.log("contrast_val_brier", float(least), step)

@@ -65,7 +65,9 @@ def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
         return contrast(views @ views.T, temperature)
 
 
-def contrast(cosines: Tensor, temperature: float, first: int = 0) -> Tensor:
+def contrast(
+    cosines: Tensor, temperature: float, first: int = 0, reduction: str = "mean"
+) -> Tensor:
     """NT-Xent from the cosines of 2K views (rows) with all candidates (columns).
 
     The views themselves are the columns from ``first`` on; a view's partner is K rows away.
@@ -73,7 +75,7 @@ def contrast(cosines: Tensor, temperature: float, first: int = 0) -> Tensor:
     own = torch.arange(len(cosines), device=cosines.device) + first
     logits = cosines / temperature
     logits.diagonal(first).fill_(-torch.inf)
-    return torch.nn.functional.cross_entropy(logits, own.roll(len(own) // 2))
+    return torch.nn.functional.cross_entropy(logits, own.roll(len(own) // 2), reduction=reduction)
 
 
 def contrast_across(ranks: Ranks, unit: Tensor, temperature: float) -> Tensor:

@@ -4,9 +4,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cdl_lightning.data.split import PseudoLabels
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.pretraining import Pretraining
+
+
+@dataclass(frozen=True, eq=False)
+class PseudoLabels:
+    """Every row's class number, with pseudo-labels for some that had no label."""
+
+    dataset: Dataset
+    for_validation: ndarray
+    """Made without the held-out rows' labels, so that those rows still give a fair score."""
+    final: ndarray
+
+    def check(self, dataset: Dataset) -> None:
+        same_labels = np.array_equal(self.dataset.rows.all_targets, dataset.rows.all_targets)
+        if not same_labels or self.dataset.checksum != dataset.checksum:
+            raise ValueError("this run was assembled for other rows: fit it on its run.data")
 
 
 @dataclass(frozen=True)

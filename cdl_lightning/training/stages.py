@@ -64,7 +64,7 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     rows, ranks = state.rows.labelled(), state.ranks
     share = rows[ranks.share(len(rows))]
     usage = ranks.sum(count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas)))
-    relative = usage.numpy() / np.bincount(rows.targets)[:, None]
+    relative = usage.numpy() / np.bincount(rows.targets, rows.weights)[:, None]
     groups = torch.from_numpy(assign_atoms(relative, quotas, method))
     if state.is_refitting and state.head:  # The calibration stays.
         state.head = replace(state.head, groups=groups)
@@ -111,7 +111,7 @@ def usage_shares(state: FitState) -> Tensor | None:
     rows = rows.preprocessed(state.to_layer(state.ranks.device))
     counts = count_usage([rows], state.atoms(), state.layer.coder, len(classes))
     sizes = np.bincount(rows.targets, minlength=len(classes)).clip(1)
-    return counts.double() / torch.from_numpy(sizes)[:, None]
+    return counts / torch.from_numpy(sizes)[:, None]
 
 
 @torch.no_grad()

@@ -67,7 +67,8 @@ class FitState:
             options = options.filled(preprocessing=options.usual_preprocessing(dataset))
         split = split or options.split(dataset)
         if plan.pseudo_labels:
-            split = split.relabelled(plan.pseudo_labels.of(dataset).for_validation)
+            plan.pseudo_labels.check(dataset)
+            split = split.relabelled(plan.pseudo_labels.for_validation)
         self.layer, self.encoder, self.plan = layer, encoder, plan
         self.dataset, self.options, self.split = dataset, options, options.prepare(dataset, split)
         self.preprocessor = self.split.preprocessor
@@ -123,8 +124,9 @@ class FitState:
         """The finished model; until then, a copy of the present one."""
         if self.finished is not None:
             return self.finished
+        summary = {"chosen": self.chosen, "notes": self.dataset.all_notes}
         parts = self.dataset.schema, self.to_layer(), Dictionary.copy_of(self.layer)
-        return Model(*parts, self.head, self.task, to_json({"chosen": self.chosen}))
+        return Model(*parts, self.head, self.task, to_json(summary))
 
     def atoms(self, device: torch.device | str | None = None) -> Tensor:
         """A copy of the unit atoms, by default on the device that the fit uses."""

@@ -45,7 +45,7 @@ def test_votes_and_left_out_estimates_are_those_of_kernel_ridge_regression():
     kernel = MaternKernel(weights.double(), torch.tensor(0.3).double())
     gram = Matern(3**0.5 / weights.double().numpy(), nu=1.5)(x.numpy())
     peer = KernelRidge(alpha=0.3, kernel="precomputed")
-    fitted = kernel(x, x) @ kernel.coefficients(x, labels, x)
+    fitted = kernel(x, x) @ kernel.coefficients(x, labels, x, torch.ones(30))
     np.testing.assert_allclose(fitted, peer.fit(gram, labels).predict(gram), atol=1e-5)
     without_first = peer.fit(gram[1:, 1:], labels[1:]).predict(gram[:1, 1:])
     np.testing.assert_allclose(kernel.leave_one_out(x, labels)[:1], without_first, atol=1e-6)

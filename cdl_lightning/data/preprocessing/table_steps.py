@@ -1,13 +1,14 @@
 """The steps that are particular to tables. Those for numbers leave the columns ``skip`` alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.preprocessing.steps import Step
 from cdl_lightning.data.schema import UNSEEN
 from cdl_lightning.data.statistics import column_moments, without_wild_cells
@@ -155,7 +156,8 @@ def _step_sizes(x: Tensor, rarer_shares: Tensor, two_valued: Tensor) -> Tensor:
 class Categories(Step):
     """Keeps the other columns, and appends a block of centred indicators for each category.
 
-    The commonest levels have a column each, and any others two of 32 more. An unseen level is
+    Of many levels, the commonest have a column each. Another 32 columns hold the levels' target
+    encodings; or with no labels, two of them stand for each other level. An unseen level is
     missing; but with ``rarities``, each block ends in one more column, which says how rare it is.
     """
 
@@ -165,13 +167,22 @@ class Categories(Step):
     means: Tensor | None = None
     rarities: Tensor | None = None
     """For each category in turn: that of each level, and then of an unseen one."""
+    encodings: Tensor | None = None
+    """For each category of many levels in turn: 32 numbers for each level and an unseen one."""
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
         places, n_levels = tuple(settings["levels"]), tuple(settings["levels"].values())
         if not settings["by_rarity"]:
-            blocks = cls(places, n_levels, 1.4)(x)[:, x.shape[1] - len(places) :]
-            return cls(places, n_levels, 1.4, blocks.double().nanmean(0).nan_to_num())
+            step, many = (
+                cls(places, n_levels, 1.4),
+                {p: n for p, n in settings["levels"].items() if n > 2 * _OWN_COLUMNS},
+            )
+            if many and targets is not None:
+                tables = [_target_encoding(x[:, place], targets, n) for place, n in many.items()]
+                step = replace(step, encodings=torch.cat(tables))
+            blocks = step(x)[:, x.shape[1] - len(places) :]
+            return replace(step, means=blocks.double().nanmean(0).nan_to_num())
         rarities = []
         for place, n in zip(places, n_levels, strict=True):
             counts = x[:, place][x[:, place] >= 0].round().long().bincount(minlength=n).double()
@@ -188,11 +199,14 @@ class Categories(Step):
         return cls(places, n_levels, 0.7, None, torch.cat(rarities))
 
     def __call__(self, x: Tensor) -> Tensor:
-        blocks, start = [], 0
+        blocks, start, encoded = [], 0, 0
         for place, n in zip(self.places, self.n_levels, strict=True):
             level = x[:, place].nan_to_num(UNSEEN).round().long()[:, None]
             level = torch.where((level >= 0) & (level < n), level, n)
             block, missing = self.height * _indicators(level, n).to(x), level == n
+            if self.encodings is not None and n > 2 * _OWN_COLUMNS:
+                block[:, _OWN_COLUMNS:] = self.height * self.encodings[encoded + level[:, 0]].to(x)
+                encoded += n + 1
             if self.rarities is not None:
                 block = torch.cat([block, self.rarities[start + level].to(x)], 1)
                 missing, start = x[:, place, None].isnan(), start + n + 1
@@ -225,6 +239,29 @@ class Categories(Step):
 
     def _numbers(self, n_inputs: int) -> list[int]:
         return sorted(set(range(n_inputs)) - set(self.places))
+
+
+def _target_encoding(levels: Tensor, targets: Tensor, n_levels: int) -> Tensor:
+    """Each level's class shares less the overall ones, shrunk by empirical Bayes.
+
+    The variance between the levels is estimated by one-way ANOVA, so a category that says nothing
+    of the classes gets zeros. Of many classes, a random projection is taken.
+    """
+    known = (levels >= 0) & (targets >= 0)
+    level, n_classes = levels[known].round().long(), int(targets.max()) + 1
+    generator, codes = torch.Generator().manual_seed(0), torch.eye(n_classes, _OWN_COLUMNS)
+    if n_classes > _OWN_COLUMNS:
+        codes = unit_rows(torch.randn(codes.shape, generator=generator))
+    y = codes[targets[known]].double()
+    y, counts = y - y.mean(0), level.bincount(minlength=n_levels + 1).double()[:, None]
+    means = y.new_zeros(n_levels + 1, _OWN_COLUMNS).index_add_(0, level, y) / counts.clamp_min(1)
+    n_seen = int((counts > 0).sum())
+    if not 1 < n_seen < len(y):
+        return 0 * means
+    within = (y - means[level]).square().sum() / (len(y) - n_seen)
+    by_chance = within * (n_seen - 1) * (1 + 2 * (2 / n_seen + 2 / (len(y) - n_seen)) ** 0.5)
+    between = ((counts * means.square()).sum() - by_chance).clamp_min(0) / len(y)
+    return means * counts * between / (counts * between + within + 1e-12)
 
 
 def block_width(n_levels: int, by_rarity: bool) -> int:

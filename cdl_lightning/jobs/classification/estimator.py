@@ -1,5 +1,7 @@
 """Class sub-dictionaries as a scikit-learn classifier."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
 from typing import Any, Self
@@ -10,11 +12,11 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
-from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.dataset import Reordered, repeats_for, row_hashes
+from cdl_lightning.data.block import Block
+from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.labels import encode_labels
 from cdl_lightning.dictionary.penalties import Penalty
-from cdl_lightning.jobs.estimator import DictionaryEstimator
+from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 
 # Larger data may be on disk, and are read in their own order.
 _SORTED_NUMBERS = 2**24
@@ -56,8 +58,8 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         self.penalty, self.steps, self.unlabelled = penalty, steps, unlabelled
         self.contrast_steps = contrast_steps
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """A row's weight acts as that many copies of it, in proportion to the others."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """``groups`` names each row's patient, site or the like; no split divides a group."""
         if y is None:
             raise ValueError(
                 "DictionaryClassifier requires y to be passed, but the target y is None"
@@ -68,19 +70,13 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         y = y if isinstance(y, list) and np.ndim(y) == 1 else column
         classes, targets = encode_labels(y, self.unlabelled)
         check_classification_targets(classes[targets[targets >= 0]])
-        if (order := _training_order(x.rows, targets, sample_weight)) is not None:
-            x, targets = replace(x, rows=Reordered(x.rows, order), ids=None), targets[order]
         labels = np.array([*classes.tolist(), None], object)[targets]
+        dataset = _weighted_dataset(replace(x, labels=labels), sample_weight, groups)
         settings = {"steps": self.steps, "contrast_steps": self.contrast_steps}
-        self._train(
-            x, labels, {"unlabelled": None}, task="classify", penalty=self.penalty, **settings
-        )
-        classes = classes[np.unique(targets[targets >= 0])]
-        self.classes_ = (
-            classes.astype(object)
-            if column.dtype == object and classes.dtype.kind == "U"
-            else classes
-        )
+        self._train(dataset, float_type(x), task="classify", penalty=self.penalty, **settings)
+        classes = classes[np.isin(classes, np.asarray(dataset.classes))]
+        is_text = column.dtype == object and classes.dtype.kind == "U"
+        self.classes_ = classes.astype(object) if is_text else classes
         return self
 
     def predict_proba(self, X: Any) -> ndarray:
@@ -92,17 +88,46 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         return self.classes_[best]
 
 
-def _training_order(x: Any, targets: ndarray, sample_weight: Any) -> ndarray | None:
-    """Rows repeated by weight, in an order of their own, so the one they came in has no effect."""
-    is_small = math.prod(x.shape) <= _SORTED_NUMBERS
-    if sample_weight is None and not is_small:
-        return None
-    weights = np.ones(len(x)) if sample_weight is None else np.asarray(sample_weight, float)
-    if weights.shape != (len(x),):
-        raise ValueError(f"sample_weight has shape {weights.shape}, but there are {len(x)} rows")
+def _weighted_dataset(block: Block, sample_weight: Any, groups: Any) -> Dataset:
+    """Unless their order or groups matter, rows are sorted and copies merged by adding weights.
+
+    So the order in which they came has no effect, and a weight of 2 equals a second copy.
+    """
+    n_rows = len(block.rows)
+    weights = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, float)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but there are {n_rows} rows")
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
         raise ValueError("sample weights must be finite, at least zero, and not all zero")
-    order = np.flatnonzero(weights)
-    if is_small:
-        order = order[np.lexsort((weights[order], targets[order], row_hashes(x[order])))]
-    return np.repeat(order, repeats_for(weights[order], targets[order], numpy_stream(0, "weights")))
+    if groups is not None:
+        check_consistent_length(weights, groups := np.asarray(groups))
+
+    def only(order: ndarray) -> Dataset:
+        ids = block.ids and [block.ids[row] for row in order.tolist()]
+        part = replace(
+            block, rows=Reordered(block.rows, order), labels=block.labels[order], ids=ids
+        )
+        return Dataset.checked(part, "x", None, None if groups is None else groups[order])
+
+    rows = (dataset := only(kept := np.flatnonzero(weights))).rows
+    if rows.all_groups is not None or math.prod(block.rows.shape) > _SORTED_NUMBERS:
+        return dataset.weighted(weights[kept])
+    order = np.lexsort((weights[kept], rows.targets, row_hashes(block.rows[kept])))
+    is_copy = (np.diff(rows.groups[order]) == 0) & (np.diff(rows.targets[order]) == 0)
+    firsts = np.flatnonzero(np.append(True, ~is_copy))
+    dataset = only(kept[order[firsts]])
+    dataset = replace(dataset, rows=dataset.rows.changed(all_groups=None, in_time_order=False))
+    return dataset.weighted(np.add.reduceat(weights[kept[order]], firsts))
+
+
+class Reordered:
+    """The rows ``order`` of ``source``, which are not copied."""
+
+    def __init__(self, source: Any, order: ndarray) -> None:
+        self.source, self.order, self.shape = source, order, (len(order), source.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        return self.source[self.order[index]]

@@ -37,7 +37,8 @@ _CONTRAST_WORK = 2 * 10**7
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
     pretrains = bool(recipe.asked_of_pretraining(data))
     data = data.filled(val_fraction=0.2, augment=[Noise()])
-    sizes, split, shape = dataset.class_sizes(), data.split(dataset), dataset.schema.image_shape
+    dataset.class_sizes()  # Refuses labels that cannot be learned.
+    split, shape = data.split(dataset), dataset.schema.image_shape
     asks_for_residuals = recipe.changed("start", *_OF_RESIDUALS) or recipe.steps or pretrains
     may_be_table = not (asks_for_residuals or data.preprocessing or shape)
     choice, accuracy = choose_classifier(
@@ -52,7 +53,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     for_graph = Preprocessing(edges=has_edges(shape), impute=not has_edges(shape))
     if choice.is_table or data.has_mixed_units(dataset):
         for_graph = tables.PREPROCESSING
-    chosen = {}
+    chosen, labelled = {}, dataset.rows.labelled()
+    sizes = np.ceil(np.bincount(labelled.targets, labelled.weights.clip(max=1))).astype(int)
     if pseudo_labels := pseudo_label(dataset, split, for_graph, accuracy, data.seed):
         targets = pseudo_labels.for_validation
         sizes = np.bincount(targets[targets >= 0])
@@ -60,9 +62,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
         choice = replace(
             choice, atoms_per_class=size, sparsity=recipe.sparsity or 2, joint_share=0.0
         )
-        chosen["pseudo_labels"] = int((pseudo_labels.final >= 0).sum()) - len(
-            dataset.rows.labelled()
-        )
+        chosen["pseudo_labels"] = int((pseudo_labels.final >= 0).sum()) - len(labelled)
     data = data.filled(preprocessing=choice.preprocessing)
     width = data.n_features(dataset)
     if choice.is_table:

@@ -12,9 +12,10 @@ from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import UNLABELLED
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.split import PseudoLabels, Split
+from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import principal_axes, shortened
 from cdl_lightning.dictionary.neighbours import Graph
+from cdl_lightning.training.plan import PseudoLabels
 
 # The graph holds the labelled rows and others up to this many in all.
 _POOL = 5000

@@ -16,11 +16,11 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.edges import edge_features, has_edges
-from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.split import folds
 from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
@@ -72,7 +72,9 @@ def choose_classifier(
     The look of the columns decides between prototypes and residuals, unless the other kind is
     clearly better.
     """
-    trial = _Trial.on_sample(rows.labelled().distinct(), schema, seed, sparsity)
+    trial = _Trial.on_sample(
+        rows.labelled().distinct().thinned(numpy_stream(seed, "weights")), schema, seed, sparsity
+    )
     table = Choice(PREPROCESSING, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
@@ -126,13 +128,12 @@ class _Trial:
         self,
         raw: Tensor,
         targets: Tensor,
-        place: Tensor,
+        fold: Tensor,
         schema: Schema,
         sparsity: int | None,
     ) -> None:
         self.raw, self.targets, self.sparsity = raw, targets, sparsity
-        self.n_folds = 3 if len(raw) > 400 else 5
-        self.tests = [place % self.n_folds == fold for fold in (place % self.n_folds).unique()]
+        self.tests = [fold == number for number in fold.unique()]
         self.has_gaps = bool(raw.isnan().any())
         self.largest_class = int(targets.bincount().max())
         self.schema, shape = schema, schema.image_shape
@@ -156,8 +157,20 @@ class _Trial:
         rows = rows[np.isin(rows.targets, usable)].sample(rng, most)
         rows = rows[rng.permutation(len(rows))]
         targets = np.unique(rows.targets, return_inverse=True)[1]
-        place = place_in_class(targets, rng)[0]
-        return cls(rows.raw(), torch.from_numpy(targets), torch.from_numpy(place), schema, sparsity)
+        fold = folds(rows.changed(originals=None), 3 if len(rows) > 400 else 5, rng)
+        # Every fold must leave some of each class to learn from.
+        spread = np.array([len(np.unique(fold[targets == c])) for c in range(targets.max() + 1)])
+        if (spread > 1).sum() < 2:
+            return None
+        kept = spread[targets] > 1
+        targets = np.unique(targets[kept], return_inverse=True)[1]
+        return cls(
+            rows[kept].raw(),
+            torch.from_numpy(targets),
+            torch.from_numpy(fold[kept]),
+            schema,
+            sparsity,
+        )
 
     def families(self) -> list[list[Preprocessing]]:
         """Candidates that differ only in the strength of whitening share their statistics."""
@@ -203,7 +216,10 @@ class _Trial:
     def _result(self, parts: list[Tensor]) -> _Result:
         logits = torch.cat(parts).numpy()
         targets = torch.cat([self.targets[test] for test in self.tests]).numpy()
-        return _Result(brier_scores(logits, targets), float((logits.argmax(1) == targets).mean()))
+        return _Result(
+            brier_scores(logits, targets, np.ones(len(targets))),
+            float((logits.argmax(1) == targets).mean()),
+        )
 
     def _logits(
         self, x: Tensor, mask: Tensor | None, test: Tensor, size: int

@@ -6,8 +6,9 @@ import numpy as np
 from numpy import ndarray
 from sklearn.base import OutlierMixin
 
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.detection.head import Detector, Explanation
-from cdl_lightning.jobs.estimator import DictionaryEstimator
+from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):
@@ -40,9 +41,11 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         self.contamination, self.novelty, self.random_state = contamination, novelty, random_state
         self.n_atoms, self.sparsity = n_atoms, sparsity
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """With ``groups``, the threshold is right for the rows of new groups."""
         settings = {"contamination": self.contamination, "novelty": self.novelty}
-        self._train(self._training_rows(X), None, {}, task="detect", **settings)
+        x = self._training_rows(X)
+        self._train(Dataset.checked(x, groups=groups), float_type(x), task="detect", **settings)
         self.offset_ = -self.model_.require(Detector).threshold
         return self
 

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import folds
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.jobs.detection.head import Detector
@@ -34,7 +35,7 @@ def assign_to_members(
     rows, rng, atoms = state.rows, state.stream("bags"), state.atoms("cpu")
     if isinstance(bags, int):
         # Repeated rows are drawn as often as they stand, but must not make the bags larger.
-        bags = draw_bags(len(rows), len(sizes), min(bags, len(rows.distinct()) // 2), rng)
+        bags = draw_bags(rows, len(sizes), min(bags, len(rows.distinct()) // 2), rng)
     groups = torch.repeat_interleave(torch.tensor(sizes))
     state.group_rows, state.head = [rows[np.sort(bag)] for bag in bags], Detector(groups)
     if restart:
@@ -42,14 +43,17 @@ def assign_to_members(
         state.layer.set_atoms(torch.cat([data_start(atoms[own], bag, rng) for own, bag in members]))
 
 
-def draw_bags(n_rows: int, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
-    """Bags cut from successive shuffles, so that no row is in more than half of them."""
-    size = max(1, min(size, n_rows // 2))
-    bags: list[ndarray] = []
+def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
+    """Bags cut from successive shuffles, so that no row or group is in more than half of them."""
+    size, bags = max(1, min(size, len(rows) // 2)), list[ndarray]()
     while len(bags) < n_bags:
-        n_cut = min(n_rows // size, n_bags - len(bags))
-        bags.extend(rng.choice(n_rows, (n_cut, size), replace=False))
-    return bags
+        if rows.all_groups is None:
+            n_cut = min(len(rows) // size, n_bags - len(bags))
+            bags.extend(rng.choice(len(rows), (n_cut, size), replace=False))
+        else:
+            fold = folds(rows.changed(in_time_order=False), 2, rng)
+            bags.extend(rng.permutation(np.flatnonzero(fold == k))[:size] for k in np.unique(fold))
+    return bags[:n_bags]
 
 
 def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Measured:
@@ -58,7 +62,8 @@ def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Mea
     scores, as_fitted = _unseen_scores(model, rows, state.group_rows or [])
     x = rows.load()[0]
     plain = (x - x.mean(0)).norm(dim=1).median()
-    result = score(len(rows), "median residual", np.median(scores), "column means", plain)
+    interval = median_interval(scores, len(np.unique(rows.groups)))
+    result = score(rows, "median residual", np.median(scores), interval, "column means", plain)
     counts, edges = np.histogram(scores, bins=60)
     result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
     threshold, asked = threshold_for(scores, contamination), contamination * len(rows)
@@ -73,13 +78,16 @@ def _unseen_scores(model: Model, rows: Rows, bags: list[Rows]) -> tuple[ndarray,
     """And the scores by all members. Equal rows get one score, as they will in prediction."""
     head, raw = model.require(Detector), rows.raw()
     scores = torch.cat([head.member_scores(model.dictionary, *b) for b in model.blocks(raw)])
-    originals = rows.index if rows.originals is None else rows.originals[rows.index]
-    firsts = (bag.index if bag.originals is None else bag.originals[bag.index] for bag in bags)
-    unseen = np.stack([~np.isin(originals, own) for own in firsts], 1)
+    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in bags], 1)
     unseen |= ~unseen.any(1, keepdims=True)
     kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
     means = (scores.numpy() * unseen).sum(1) / unseen.sum(1)
     return (np.bincount(kinds, means) / np.bincount(kinds))[kinds], scores.mean(1).numpy()
+
+
+def median_interval(values: ndarray, n_independent: int) -> ndarray:
+    half = min(0.98 / n_independent**0.5, 0.5)
+    return np.quantile(values, [0.5 - half, 0.5 + half])
 
 
 def threshold_for(scores: ndarray, contamination: float) -> float:

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 
 from cdl_lightning.base import checks
 from cdl_lightning.coders import Coder
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 
 
@@ -50,7 +51,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def fit(self, X: Any, y: Any = None) -> Self:
         checks.one_of("task", self.task, "features", "reconstruct")
         settings = {"task": self.task, "steps": self.steps, "coder": self.coder}
-        self._train(self._training_rows(X), None, {"val_fraction": 0.0}, **settings)
+        x = self._training_rows(X)
+        self._train(Dataset.checked(x), float_type(x), val_fraction=0.0, **settings)
         self._n_features_out = len(self.components_)
         return self
 

@@ -1,12 +1,12 @@
 """The answers of a recording's detector."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.base.checks import warn
 from cdl_lightning.jobs.recordings.aspects import Windowing
 from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
@@ -51,6 +51,5 @@ class SeriesHead(WindowEnsemble):
 
     def _scan_and_warn(self, model: Model, x: Any) -> Scan:
         scan = self.scan(model, x)
-        for note in scan.notes:
-            warnings.warn(note, stacklevel=5)
+        warn(scan.notes)
         return scan

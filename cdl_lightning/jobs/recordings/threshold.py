@@ -62,10 +62,10 @@ def evaluate_series(state: FitState, contamination: float | None, clean: bool) -
     else:
         threshold = threshold_for(scores, contamination)
     ours, flat = np.mean(errors, 0) if errors else (0, 0)
-    result = score(len(scores), "median residual of a shape", ours, "a flat line", flat)
+    result = score(state.rows, "median residual of a shape", ours, (), "a flat line", flat)
     measured = {
         "contamination": (scores > threshold).mean(),
-        "held_out": result | {"unit": "steps"},
+        "held_out": result | {"rows": len(scores), "unit": "steps", "split": "time blocks"},
     }
     state.head = replace(head, threshold=threshold)
     return measured

@@ -15,12 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.data.rows import Rows
+from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary
 
-_BLOCK_ROWS = 2048
+# A prototype is the mean of at least this many rows.
+FEWEST_ROWS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +43,16 @@ class MaternKernel:
         return (1 + distances) * (-distances).exp()
 
     def coefficients(
-        self, x: Tensor, labels: Tensor, prototypes: Tensor, repeats: float = 1
+        self, x: Tensor, labels: Tensor, prototypes: Tensor, weights: Tensor
     ) -> Tensor:
-        """(atoms, classes), for ``labels`` of mean zero. Each row stands ``repeats`` times."""
+        """(atoms, classes), for ``labels`` whose weighted mean is zero."""
         prototypes = prototypes.double()
-        gram, sums = (
-            self(prototypes, prototypes).mul_(float(self.ridge) * repeats),
-            0 * labels[:1].double(),
-        )
-        for block, part in zip(x.split(_BLOCK_ROWS), labels.split(_BLOCK_ROWS), strict=True):
-            similarities = self(block.double(), prototypes)
-            gram, sums = (
-                gram.addmm_(similarities.T, similarities),
-                sums + similarities.T @ part.double(),
-            )
+        gram, sums = self(prototypes, prototypes).mul_(float(self.ridge)), 0 * labels[:1].double()
+        parts = (part.double().split(chunk_rows(len(prototypes))) for part in (x, labels, weights))
+        for block, targets, weight in zip(*parts, strict=True):
+            similarities = self(block, prototypes)
+            weighted = similarities.T * weight
+            gram, sums = gram.addmm_(weighted, similarities), sums + weighted @ targets
         gram.diagonal().add_(1e-10 * gram.diagonal().max())
         return torch.cholesky_solve(sums, torch.linalg.cholesky(gram)).contiguous()
 
@@ -67,19 +63,31 @@ class MaternKernel:
         return labels - inverse @ labels / inverse.diagonal()[:, None]
 
 
-def centred_one_hot(targets: np.ndarray, n_classes: int) -> tuple[Tensor, Tensor]:
+def centred_one_hot(
+    targets: np.ndarray, n_classes: int, weights: np.ndarray | None = None
+) -> tuple[Tensor, Tensor]:
     """One-hot rows less their mean, and that mean."""
     hot = F.one_hot(torch.as_tensor(targets), n_classes).float()
-    return hot - hot.mean(0), hot.mean(0)
+    mean = torch.from_numpy(np.average(hot, 0, weights)).float()
+    return hot - mean, mean
 
 
-def typical_rows(rows: Rows, count: int, kernel: MaternKernel, rng: np.random.Generator) -> Tensor:
-    """``count`` of a class's rows, each blended with as many neighbours as it has to stand for."""
-    x = rows.distinct().sample(rng, 32 * count).load()[0].float()
-    chosen = torch.from_numpy(rng.permutation(len(x)))[torch.arange(count) % len(x)]
-    n_nearest = min(len(x), max(3, len(x) // count))
-    nearest = kernel(x[chosen, :-1], x[:, :-1]).topk(n_nearest).indices
-    return (x[chosen] + x[nearest].sum(1)) / (1 + n_nearest)
+def cluster_means(x: Tensor, count: int, kernel: MaternKernel, rng: np.random.Generator) -> Tensor:
+    """The means of ``count`` disjoint clusters of about equally many rows (microaggregation).
+
+    No row is in two clusters, so no sum of the means gives one back. If there are too few rows for
+    ``FEWEST_ROWS`` in each, the means repeat.
+    """
+    n_clusters = max(1, min(count, len(x) // FEWEST_ROWS))
+    points = (x[:, :-1] * kernel.column_weights.to(x)).numpy()
+    lengths, cluster = np.square(points).sum(1), np.full(len(x), -1)
+    seeds = iter(rng.permutation(len(x)))
+    for number, size in enumerate(np.diff(np.linspace(0, len(x), n_clusters + 1).astype(int))):
+        seed = next(row for row in seeds if cluster[row] < 0)
+        distances = np.where(cluster < 0, lengths - 2 * points @ points[seed], np.inf)
+        distances[seed] = -np.inf
+        cluster[np.argpartition(distances, size - 1)[:size]] = number
+    return class_means(x, torch.from_numpy(cluster))[torch.arange(count) % n_clusters]
 
 
 def prototypes_of(atoms: Tensor, constant: Tensor | float) -> Tensor:

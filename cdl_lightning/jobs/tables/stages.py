@@ -13,12 +13,13 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.contrast import NoisyBatches, descend
 from cdl_lightning.dictionary.groups import share_atoms
 from cdl_lightning.jobs.tables.head import (
+    FEWEST_ROWS,
     MaternKernel,
     PrototypeClassifier,
     atoms_at,
     centred_one_hot,
+    cluster_means,
     prototypes_of,
-    typical_rows,
 )
 from cdl_lightning.model.classifier import is_clearly_lower
 from cdl_lightning.training.evaluation import best_on_validation
@@ -26,9 +27,12 @@ from cdl_lightning.training.state import FitState
 
 
 def place_prototypes(state: FitState) -> None:
-    """Each class's atoms become typical rows of it, and the head is fitted on them."""
+    """Each class's atoms become the means of clusters of its rows, and the head is fitted."""
     state.request_refit()
-    rows, quotas = state.rows.labelled(), share_atoms(state.layer.n_atoms, state.class_sizes())
+    rows, quotas = (
+        state.rows.labelled(),
+        share_atoms(state.layer.n_atoms, (state.class_sizes() // FEWEST_ROWS).clip(1)),
+    )
     if state.is_refitting:
         kernel = _head(state).kernel
     else:
@@ -36,9 +40,24 @@ def place_prototypes(state: FitState) -> None:
             rows.sample(state.stream("prototypes")).load()[0].float()[:, :-1]
         )
     rng, classes = state.stream("prototypes"), zip(rows.by_class(), quotas, strict=True)
-    atoms = torch.cat([typical_rows(own, quota, kernel, rng) for own, quota in classes])
+    atoms = torch.cat(
+        [
+            cluster_means(_enough(own, rows, quota, rng), quota, kernel, rng)
+            for own, quota in classes
+        ]
+    )
     state.layer.set_atoms(state.ranks.first(atoms))
     _fit_head(state, torch.repeat_interleave(torch.from_numpy(quotas)), kernel)
+
+
+def _enough(own: Rows, everyone: Rows, quota: int, rng: np.random.Generator) -> Tensor:
+    """A sample of a class's rows; if they are too few to hide one, with the nearest others."""
+    own = own.distinct().thinned(rng).sample(rng, 8 * quota)
+    x = own.load()[0].float()
+    if len(x) >= FEWEST_ROWS:
+        return x
+    others = everyone.distinct().sample(rng).load()[0].float()
+    return others[(others - x.mean(0)).norm(dim=1).argsort()[:FEWEST_ROWS]]
 
 
 def learn_metric(state: FitState, steps: int) -> None:
@@ -102,12 +121,16 @@ def _fit_head(state: FitState, groups: Tensor, kernel: MaternKernel) -> None:
         state.rows.labelled().sample(state.stream("votes")),
         np.asarray(state.dataset.classes),
     )
-    x, (labels, intercept) = rows.load()[0], centred_one_hot(rows.targets, len(classes))
+    x, (labels, intercept) = (
+        rows.load()[0],
+        centred_one_hot(rows.targets, len(classes), rows.weights),
+    )
     prototypes = prototypes_of(state.atoms("cpu").double(), x[0, -1])
+    weights = torch.from_numpy(rows.weights / rows.usual_repeats())
     # A column matters by how much it adds to the distances.
     parts = (x[:, :-1].var(0, correction=0) * kernel.column_weights**2).double() + 1e-12
     fitted = vars(kernel) | {
-        "coefficients": kernel.coefficients(x[:, :-1], labels, prototypes, rows.usual_repeats()),
+        "coefficients": kernel.coefficients(x[:, :-1], labels, prototypes, weights),
         "intercept": intercept,
         "importance": state.preprocessor.sources.bincount(parts / parts.sum()),
     }
@@ -127,7 +150,7 @@ def contrast_columns(
     rows: Rows, n_classes: int, steps: int, rng: np.random.Generator
 ) -> Iterator[tuple[MaternKernel, float]]:
     """After each step, yield the kernel and the loss. Each row is judged by a sample's others."""
-    rows = rows.distinct()
+    rows = rows.distinct().thinned(rng)
     # Rows that are nearly all of one class say less than their number suggests.
     impurity = 1 - np.square(np.bincount(rows.targets) / len(rows)).sum()
     worth = max(1.0, len(rows) * min(1.0, 8 * impurity))

@@ -35,6 +35,6 @@ class AtomAssignment(Stage):
             class_quotas(state.layer.n_atoms, state.class_sizes(), self.method)
 
     def run(self, state: FitState) -> None:
-        self.usage = assign_to_classes(state, self.method, self.joint_share)
+        self.usage = assign_to_classes(state, self.method, self.joint_share).round().long()
         assert state.head is not None
         self.quotas = state.head.groups.bincount().numpy()
