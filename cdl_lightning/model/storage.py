@@ -1,6 +1,6 @@
 """A model as one JSON header and named tensors, in a model file or in a checkpoint.
 
-Reading either runs no code.
+An index file has the same form, and uses the same reader and writer. Reading runs no code.
 """
 
 from __future__ import annotations
@@ -38,9 +38,7 @@ _HEADER_KEY, INDEX_KEY = "cdl_lightning", "cdl_lightning_index"
 def save(model: Model, path: files.Location) -> None:
     """Write ``model`` atomically."""
     require_answers(model)
-    header, tensors = describe(model)
-    with files.atomic(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: header}))
+    write_tensors(path, _HEADER_KEY, *describe(model))
 
 
 def load(
@@ -88,11 +86,21 @@ def _read(path: Path) -> tuple[str, Tensors]:
         is_checkpoint = start.read(4) == b"PK\x03\x04" and zipfile.is_zipfile(path)
     if is_checkpoint:
         return in_checkpoint(torch.load(path, "cpu", weights_only=True))
-    with safetensors.safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get(_HEADER_KEY)
+    return read_tensors(path, _HEADER_KEY)
+
+
+def read_tensors(path: files.Location, key: str) -> tuple[str, Tensors]:
+    """The header under ``key`` in a safetensors file, and its memory-mapped tensors."""
+    with safetensors.safe_open(files.local_copy(path), "pt") as file:
+        header = (file.metadata() or {}).get(key)
         if header is None:
             raise ValueError("it holds tensors, but not a cdl_lightning model")
         return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(path: files.Location, key: str, header: str, tensors: Tensors) -> None:
+    with files.atomic(path) as draft:
+        draft.write_bytes(safetensors.torch.save(tensors, {key: header}))
 
 
 def to_json(value: Any) -> str:

@@ -9,17 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.torch
 import torch
 from numpy import ndarray
 
 from cdl_lightning.base import files
-from cdl_lightning.model.storage import INDEX_KEY, checksum, is_index
+from cdl_lightning.model import storage
 from cdl_lightning.search.codec import Codec
 
 FORMAT_VERSION = 1
 _CODEC = ("mean", "atoms", "level_bits", "levels")
+_ROWS = ("codes", "id_text", "id_ends")
 # The codes of a larger file stay mapped into memory.
 _COPIED_BYTES = 2**24
 
@@ -55,35 +54,25 @@ class Contents(NamedTuple):
 
 def write(contents: Contents, path: files.Location) -> None:
     codec, codes, ids, columns = contents
-    arrays = {
-        "codes": codes,
-        "id_text": np.asarray(ids.text, np.uint8),
-        "id_ends": np.asarray(ids.ends, np.int64),
-    }
+    text, ends = np.asarray(ids.text, np.uint8), np.asarray(ids.ends, np.int64)
     tensors = {name: getattr(codec, name) for name in _CODEC}
-    tensors |= {name: torch.from_numpy(values) for name, values in arrays.items()}
-    header = {"format_version": FORMAT_VERSION, "columns": columns}
-    text = json.dumps(header | {"checksum": checksum(header, tensors)})
-    with files.atomic(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode  # safetensors would leave it readable to its owner alone.
-        safetensors.torch.save_file(tensors, draft, {INDEX_KEY: text})
-        draft.chmod(mode)
+    tensors |= dict(zip(_ROWS, map(torch.from_numpy, (codes, text, ends)), strict=True))
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "columns": columns}
+    header["checksum"] = storage.checksum(header, tensors)
+    storage.write_tensors(path, storage.INDEX_KEY, json.dumps(header), tensors)
 
 
 def read(path: files.Location) -> Contents:
     if not files.is_file(path):
         raise FileNotFoundError(f"{path}: no such index; check the path")
-    if not is_index(path):
+    if not storage.is_index(path):
         raise ValueError(f"{path} is cut off, or is not an index; make one with cdl index")
-    with safetensors.safe_open(files.local_copy(path), "pt") as file:
-        text = file.metadata()[INDEX_KEY]
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    text, tensors = storage.read_tensors(path, storage.INDEX_KEY)
     try:
         header = json.loads(text)
         if header["format_version"] > FORMAT_VERSION:
             raise ValueError("its format is newer than this release: upgrade cdl_lightning")
-        if header.pop("checksum") != checksum(header, tensors):
+        if header.pop("checksum") != storage.checksum(header, tensors):
             raise ValueError("its checksum does not match")
         kept = {n: t.clone() if t.nbytes < _COPIED_BYTES else t for n, t in tensors.items()}
         codes, ids = kept["codes"].numpy(), Ids(kept["id_text"].numpy(), kept["id_ends"].numpy())
