@@ -22,7 +22,7 @@ _TYPES: dict[str, np.dtype] = {
 
 
 def write_sparse(path: Path, parts: Iterable[Codes], n_atoms: int) -> int:
-    """It returns the number of rows."""
+    """Write the codes as one CSR matrix, and return its number of rows."""
     with atomic(path) as draft, ExitStack() as stack:
         files = {n: stack.enter_context(tempfile.TemporaryFile(dir=draft.parent)) for n in _TYPES}
         files["indptr"].write(bytes(8))

@@ -100,7 +100,10 @@ def read_tensors(path: files.Location, key: str) -> tuple[str, Tensors]:
 
 def write_tensors(path: files.Location, key: str, header: str, tensors: Tensors) -> None:
     with files.atomic(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {key: header}))
+        try:
+            safetensors.torch.save_file(tensors, draft, {key: header})
+        except safetensors.SafetensorError as error:  # It wraps a full disk's OSError in this.
+            raise OSError(f"{path} could not be written: {error}") from error
 
 
 def to_json(value: Any) -> str:
