@@ -5,7 +5,8 @@ from __future__ import annotations
 import shlex
 import shutil
 import signal
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -17,9 +18,9 @@ from cdl_lightning.report.page import REPORT_FILE
 from cdl_lightning.training.callbacks.checkpoints import FINAL, LAST
 
 CONFIG_FILE, LOGS = "config.yaml", "tensorboard"
-# The model comes last: a folder that has one has all the rest.
+# The model comes last, so a folder that has a model has all the other files.
 _FILES = (CONFIG_FILE, LAST, FINAL, REPORT_FILE, MODEL_FILE)
-_UNFINISHED = "unfinished-run"
+_UNFINISHED, _SWITCH = "unfinished-run", ".current-run"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class RunFolder:
     def open(cls, out: Path, checkpoint: str | None, overwrite: bool) -> RunFolder:
         """Call it with the folder's lock held."""
         resumed, beside = checkpoint and Path(checkpoint).resolve().parent, out / _UNFINISHED
+        _undo_links(out)
         if resumed == beside.resolve():
             return cls(out, beside)
         has_model, taken = (out / MODEL_FILE).exists(), [n for n in _FILES if (out / n).exists()]
@@ -68,7 +70,7 @@ class RunFolder:
         return shlex.join(command) if last.exists() else None
 
     def discard(self) -> None:
-        """Remove the traces of a run that left nothing to go on from."""
+        """Remove the traces of a run that cannot be resumed."""
         if self.is_new:
             (self.work / CONFIG_FILE).unlink(missing_ok=True)
             shutil.rmtree(
@@ -86,6 +88,8 @@ class RunFolder:
                     if (self.work / name).exists():
                         draft = drafts.enter_context(atomic(self.out / name))
                         shutil.copyfile(self.work / name, draft)
+                with suppress(OSError):  # Not every file system has symbolic links.
+                    self._switch()
             for name in (name for name in _FILES if not (self.work / name).exists()):
                 (self.out / name).unlink(missing_ok=True)
             for folder in old_logs:
@@ -93,3 +97,28 @@ class RunFolder:
             if (self.work / LOGS).exists():
                 shutil.copytree(self.work / LOGS, self.out / LOGS, dirs_exist_ok=True)
             shutil.rmtree(self.work)
+
+    def _switch(self) -> None:
+        """Change all files in one rename, by making them links that pass through one link."""
+        old = Path(tempfile.mkdtemp(dir=self.work))
+
+        def link(path: Path, target: str) -> None:
+            (old / "link").symlink_to(target)
+            (old / "link").replace(path)
+
+        link(self.work / _SWITCH, old.name)
+        for path in (self.out / name for name in _FILES if not (self.out / name).is_symlink()):
+            if path.exists():
+                shutil.copy(path, old)
+            link(path, f"{_UNFINISHED}/{_SWITCH}/{path.name}")
+        link(self.work / _SWITCH, ".")
+
+
+def _undo_links(out: Path) -> None:
+    """Turn the links that a killed ``publish`` left into the files that they point to."""
+    for path in (out / name for name in _FILES):
+        if path.is_symlink() and _SWITCH in path.readlink().parts:
+            if path.exists():
+                Path(shutil.copy(path, out / _UNFINISHED / ".cdl-copy")).replace(path)
+            else:
+                path.unlink()

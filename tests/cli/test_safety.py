@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -67,10 +68,10 @@ def test_a_stopped_fit_says_how_to_go_on_and_spares_the_old_run(
     assert [path.name for path in Path("run").iterdir() if path.is_dir()] == ["tensorboard"]
 
 
-def test_a_fit_that_dies_at_any_write_leaves_the_old_model_or_the_new_run(quick, monkeypatch):
+def test_a_fit_that_dies_at_any_write_leaves_the_old_run_or_the_new_one(quick, monkeypatch):
     main([*FIT, "--model.n_atoms=5"])
     old, replace = contents(), Path.replace
-    for last in range(20):
+    for last in range(30):
         calls = iter(range(last, -1, -1))
         with monkeypatch.context() as patch:
             patch.setattr(Path, "replace", lambda *a, c=calls: replace(*a) if next(c, 0) else 1 / 0)
@@ -82,8 +83,8 @@ def test_a_fit_that_dies_at_any_write_leaves_the_old_model_or_the_new_run(quick,
         now = contents()
         if now["model.safetensors"] != old["model.safetensors"]:
             assert now["report.html"] == b"7" and b"n_atoms: 7" in now["config.yaml"]
-        elif now != old:
-            assert len(cdl.load("run/unfinished-run").atoms) == 7
+        else:
+            assert {name: now[name] for name in old} == old
     assert last > 6 and len(cdl.load("run").atoms) == 7
 
 
@@ -149,3 +150,32 @@ def test_a_kernel_compiles_again_if_its_cache_is_damaged_or_cannot_be_written(tm
     assert (
         subprocess.check_output([sys.executable, "one.py"], env=environment).split() == [b"2"] * 4
     )
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_signal_inside_a_finaliser_still_ends_the_command(monkeypatch, goes_on):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def run(_):
+        Garbage()
+        for _ in range(3000 * goes_on):
+            time.sleep(0.01)
+        finished.append(True)
+
+    finished = []
+    monkeypatch.setattr("cdl_lightning.cli.main._run", run)
+    with pytest.raises(SystemExit) as ended:
+        main([])
+    assert ended.value.code == 143 and not (goes_on and finished)
+
+
+def test_a_run_is_replaced_where_there_are_no_links(quick, monkeypatch):
+    def symlink_to(*_):
+        raise PermissionError
+
+    main([*FIT, "--model.n_atoms=5"])
+    monkeypatch.setattr(Path, "symlink_to", symlink_to)
+    main([*FIT, "--model.n_atoms=7", "--overwrite"])
+    assert len(cdl.load("run").atoms) == 7 and contents()["report.html"] == b"7"
