@@ -61,6 +61,7 @@ def test_a_file_and_its_link_share_one_lock():
         one_writer(Path("link")).__enter__()
 
 
+@pytest.mark.filterwarnings("ignore:flock")
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
 def test_without_locks_there_is_still_one_writer(monkeypatch, number):
     def flock(*_):

@@ -63,12 +63,9 @@ def load(
 
 
 def is_index(path: files.Location) -> bool:
-    if not files.is_file(path):
-        return False
     try:
-        with safetensors.safe_open(files.local_copy(path), "pt") as file:
-            return INDEX_KEY in (file.metadata() or {})
-    except safetensors.SafetensorError:
+        return files.is_file(path) and bool(read_tensors(path, INDEX_KEY))
+    except (safetensors.SafetensorError, ValueError):
         return False
 
 
@@ -181,7 +178,7 @@ def require_answers(model: Model) -> None:
 
 def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:
     """The plain fields of a step or a head. Its tensors go into ``tensors``."""
-    plain = {"name": type(part).__name__}
+    plain: dict[str, Any] = {"name": type(part).__name__}
     for name, value in ((field.name, getattr(part, field.name)) for field in fields(part)):
         if isinstance(value, nn.Module):
             weights = value.state_dict().items()

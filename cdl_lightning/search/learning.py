@@ -16,13 +16,13 @@ from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.search.codec import MOST_LEVEL_BITS, WEIGHT_BITS, Codec, by_size
 
 _MOST_ATOM_BITS, _MOST_NUMBERS = 12, 2**23
-# Mean bits for a slot's value that are tried. Few suit wide rows, of which codes hold little.
+# Candidates for the mean number of bits in a slot's level. Wide rows do best with few.
 _VALUE_BITS = (2.3, 3.5, 5.5, 8)
 _JUDGING_ROWS = 600
 
 
-def learn_codec(x: Tensor, n_bytes: int, seed: int) -> Codec:
-    """From unit rows."""
+def learn_codec(x: Tensor, n_bytes: int, seed: int) -> tuple[Codec, ndarray]:
+    """A codec for these unit rows, and its coding errors on those that were held out."""
     x = x[numpy_stream(seed, "order").permutation(len(x))]
     mean, n_held = x.mean(0), min(_JUDGING_ROWS, len(x) // 10)
     most = min(len(x) * 0.6, _MOST_NUMBERS / x.shape[1], 64 * x.shape[1])
@@ -30,19 +30,18 @@ def learn_codec(x: Tensor, n_bytes: int, seed: int) -> Codec:
     room, widest = 8 * n_bytes - WEIGHT_BITS, min(x.shape[1], 2**atom_bits)
     counts = sorted({int(np.clip(room / (atom_bits + bits), 1, widest)) for bits in _VALUE_BITS})
     atoms = _atoms(x[n_held:] - mean, 2**atom_bits, int(np.clip(counts[-1] // 3, 1, 16)), seed)
-    # Rows that the atoms have seen have other codes than new ones. Both kinds will be stored.
+    # Training rows get sparser codes than new rows. Both will be stored, so both set the levels.
     judged = x[: max(n_held + n_held // 3, min(len(x), 100))]
     codecs = []
     for n_slots in counts:
         values = by_size(OMP(n_slots)(judged - mean, atoms)).values.abs().numpy()
         codecs.append(Codec(n_bytes, mean, atoms, *_levels(values, room - n_slots * atom_bits)))
-    return min(
-        codecs, key=lambda codec: float((codec.decode(*codec.choose(judged)) - judged).norm())
-    )
+    best = min(codecs, key=lambda c: float((c.decode(*c.choose(judged)) - judged).norm()))
+    return best, best.errors(best.encode(x[:n_held]))
 
 
 def _atoms(x: Tensor, count: int, sparsity: int, seed: int) -> Tensor:
-    """Each starts as a mixture of rows; beyond half their number, at random."""
+    """K-SVD from mixtures of rows. With too few rows, random atoms fill up the mixtures."""
     atoms = unit_rows(torch.randn(count, x.shape[1], generator=torch_stream(seed, "atoms")))
     mixed = min(count, int(len(x) / 1.5))
     atoms[:mixed] = unit_rows(x[:mixed] + 0.5 * x.flip(0)[:mixed] + 1e-3 * atoms[:mixed])
@@ -68,7 +67,7 @@ def _levels(sizes: ndarray, n_bits: int) -> tuple[Tensor, Tensor]:
 
 
 def _lloyd(values: ndarray, count: int) -> tuple[ndarray, float]:
-    """Levels that round ``values`` with little squared error, and that error."""
+    """The levels of a Lloyd-Max quantiser of ``values``, and its mean squared error."""
     share = (np.arange(count) + 0.5) / count
     levels = (
         np.quantile(values, share) + np.interp(share, (0, 1), (values.min(), values.max()))

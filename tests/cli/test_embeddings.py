@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 
 import cdl_lightning as cdl
 from cdl_lightning.cli import search
+from cdl_lightning.cli.main import main
 from cdl_lightning.reading import Block
 
 TOPICS = ["=card", "<b>loan</b>", "rate", "login", "refund", "fraud"]
@@ -59,19 +60,20 @@ def test_the_columns_of_queries_are_matched_by_name(frame, command):
     ).match.tolist() == [9, 400]
 
 
-def test_lists_in_a_csv_one_query_and_a_column_that_is_no_part_of_the_vector(frame, command):
+def test_lists_in_a_csv_one_query_and_a_column_that_dwarfs_the_others(frame, command):
     frame.assign(embedding=frame.embedding.map(np.ndarray.tolist)).to_csv("lists.csv", index=False)
     np.save("query.npy", frame.embedding[77])
     command("index", "lists.csv", "--out", "index.safetensors")
     assert table(command("search", "index.safetensors", "query.npy")).match[0] == "doc-77"
     wide = pd.DataFrame(np.stack(frame.embedding)).add_prefix("d")
-    wide.assign(year=1990 + np.arange(600) % 30).to_csv("years.csv", index=False)
-    with pytest.raises(SystemExit, match="'year' is nearly all"):
-        command("index", "years.csv", "--out", "other.safetensors")
+    wide.assign(d20=1990 + np.arange(600) / 30).to_csv("large.csv", index=False)
+    with pytest.raises(SystemExit, match="'d20' is nearly all"):
+        command("index", "large.csv", "--out", "other.safetensors")
 
 
 def test_the_sample_is_from_all_over_a_sorted_file(monkeypatch):
     monkeypatch.setattr(search, "sample_size", lambda width: 500)
+    monkeypatch.setattr(search, "chunk_rows", lambda size: 1)
     blocks = (Block(rows, None) for rows in np.arange(9900.0).reshape(99, 100, 1))
     assert np.histogram(search._sample(blocks), 5, (0, 9900))[0] == pytest.approx([100] * 5, abs=25)
 
@@ -114,3 +116,26 @@ def test_atoms_of_images_are_shown_by_pictures(command):
     )
     command("atoms", "run", "digits.npy", "--out", "atoms.html")
     assert Path("atoms.html").read_text().count("data:image/png") == 9
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_label_is_no_part_of_the_vector(frame, capsys, header):
+    wide = pd.DataFrame(np.stack(frame.embedding)).add_prefix("d").assign(label=np.arange(600) % 5)
+    wide.to_csv("rows.csv", index=False, header=header)
+    main(["index", "rows.csv", "--out=index.safetensors"])
+    name = "label" if header else "column_21"
+    assert f"Not part of the vectors: '{name}'" in capsys.readouterr().err.splitlines()
+    assert cdl.load("index.safetensors").search(frame.embedding[9], 1)[1] == 9
+
+
+def test_rows_on_another_topic_or_without_an_id_are_not_added(command):
+    rng = np.random.default_rng(0)
+    for name in ("old", "new"):
+        np.save(name, rng.standard_normal((500, 8)) @ rng.standard_normal((8, 128)))
+    command("index", "old.npy", "--out=index.safetensors")
+    with pytest.raises(SystemExit, match="of 500 rows are unlike"):
+        command("index", "new.npy", "--out=index.safetensors", "--add")
+    assert len(cdl.load("index.safetensors")) == 500
+    pd.DataFrame({"id": [*"abcdefghijk", None], "v": list(rng.random((12, 4)))}).to_parquet("a.pq")
+    with pytest.raises(SystemExit, match="row 11 has no id"):
+        command("index", "a.pq", "--out=other.safetensors")

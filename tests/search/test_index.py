@@ -1,8 +1,16 @@
+import copy
 import json
+import os
+import pickle
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
@@ -10,7 +18,8 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
-from cdl_lightning.search.codec import WEIGHTS
+from cdl_lightning.model import storage
+from cdl_lightning.search.codec import WEIGHTS, Codec
 
 
 def clustered(n_rows, seed):
@@ -51,7 +60,7 @@ def unpacked(index, codes):
 
 @pytest.mark.parametrize(("n_bytes", "n_queries"), [(4, 2), (7, 70), (24, 1), (24, 70)])
 def test_the_scan_is_exact_over_just_the_bytes_that_are_saved(n_bytes, n_queries, monkeypatch):
-    monkeypatch.setattr("cdl_lightning.search.scanning._SPAN", 170)
+    monkeypatch.setattr("cdl_lightning.search.codec._SPAN", 170)
     index = fitted(n_bytes).add(ROWS[:300]).add(ROWS[300:400])
     index.save("index.safetensors")
     saved = safetensors.torch.load_file("index.safetensors")
@@ -91,7 +100,7 @@ def test_parts_scales_and_types_change_nothing_and_equal_rows_come_in_order(inde
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_loaded_index_answers_alike_keeps_its_ids_and_grows(index, mapped, monkeypatch):
-    monkeypatch.setattr("cdl_lightning.search.storage._COPIED_BYTES", 2**24 * (not mapped))
+    monkeypatch.setattr("cdl_lightning.search.index._COPIED_BYTES", 2**24 * (not mapped))
     index.save("index.safetensors")
     loaded = cdl.load("index.safetensors")
     np.testing.assert_array_equal(loaded.search(QUERIES), index.search(QUERIES))
@@ -150,8 +159,129 @@ def test_bad_input_is_named_and_stores_nothing(index):
     assert len(index) == 2000
 
 
+@pytest.mark.filterwarnings("ignore:The codes lose")
 @pytest.mark.parametrize("shape", [(10, 3), (40, 300), (300, 2)])
 def test_few_or_narrow_rows_find_themselves(shape):
     x = np.random.default_rng(0).standard_normal(shape)
     rows = cdl.SparseIndex(random_state=0).fit(x).add(x).search(x, 1)[1][:, 0]
     assert (normalize(x) * normalize(x[rows])).sum(1).min() > 0.98
+
+
+def test_threads_that_add_and_save_lose_no_row(monkeypatch):
+    index, together = fitted(), Barrier(4)
+    encode = Codec.encode
+    monkeypatch.setattr(Codec, "encode", lambda *given: (encode(*given), together.wait(60))[0])
+
+    def add(start):
+        index.add(ROWS[start : start + 50], range(start, start + 50)).save("index.safetensors")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(0, 400, 50)))
+    for whole in (index, cdl.load("index.safetensors"), pickle.loads(pickle.dumps(index))):
+        assert len(whole) == 400
+        found = whole.ids(whole.search(ROWS[:400], 1)[1][:, 0])
+        assert found.tolist() == [str(n) for n in range(400)]
+
+
+def test_a_copy_grows_on_its_own():
+    index = fitted().add(ROWS[:9])
+    twin = copy.copy(index)
+    index.add(ROWS[9])
+    twin.add(ROWS[10])
+    assert index.search(ROWS[9], 1)[1] == twin.search(ROWS[10], 1)[1] == 9
+
+
+def test_a_file_that_would_not_open_is_not_written():
+    index = fitted().add(ROWS[:3], list("abc"))
+    index.save("index.safetensors")
+    index._append(index._codes[:0], b"d", np.array([4]))
+    with pytest.raises(ValueError, match="3 rows but 4 ids"):
+        index.save("index.safetensors")
+    assert len(cdl.load("index.safetensors")) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("n_new", [0, 1])
+def test_a_file_is_no_longer_mapped_when_it_is_replaced(monkeypatch, n_new):
+    monkeypatch.setattr("cdl_lightning.search.index._COPIED_BYTES", 5000)
+    cdl.SparseIndex(random_state=0).fit(ROWS[:60, :4]).add(ROWS[:, :4], range(2000)).save("small")
+    loaded, path, maps = cdl.load("small"), os.path.abspath("small"), Path("/proc/self/maps")
+    assert path in maps.read_text()
+    monkeypatch.setattr(Path, "replace", lambda *_: path not in maps.read_text() or 1 / 0)
+    loaded.add(ROWS[:n_new, :4], range(n_new)).save("small")
+
+
+@pytest.mark.parametrize("prefix", ["e", None])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("id", np.arange(300) * 7.5),
+        ("label", np.arange(300) % 5),
+        ("price", np.linspace(0.1, 3, 300)),
+        ("e48", np.arange(300) % 5),
+        ("text", ["a", "b", "c"] * 100),
+    ],
+)
+def test_a_column_that_is_no_coordinate_is_left_out_with_a_warning(name, values, prefix):
+    frame = pd.DataFrame(ROWS[:300])
+    frame = (frame.add_prefix(prefix) if prefix else frame).assign(**{name: values})
+    with pytest.warns(UserWarning, match=f"Not part of the vectors: '{name}'"):
+        index = cdl.SparseIndex(random_state=0).fit(frame)
+    index.add(frame).add(frame[:0])
+    for queries in (ROWS[:1], frame[:1], frame.iloc[:1, ::-1]):
+        assert index.search(queries, 1, rerank=frame)[1].tolist() == [[0]]
+
+
+def test_named_measurements_and_counts_are_all_coordinates():
+    named = pd.DataFrame(np.c_[ROWS[:200, :3], ROWS[:200, 3:6].round()], columns=list("abcdef"))
+    for frame in (named, pd.DataFrame(ROWS[:200].round()).add_prefix("pixel")):
+        assert cdl.SparseIndex(random_state=0).fit(frame).columns == tuple(frame)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_a_column_of_vectors_is_read_alone_or_in_its_frame(index, library):
+    module, cells = pytest.importorskip(library), {"id": range(70), "vector": QUERIES.tolist()}
+    frame = module.table(cells) if library == "pyarrow" else module.DataFrame(cells)
+    for queries in (frame, frame["vector"]):
+        np.testing.assert_array_equal(index.search(queries), index.search(QUERIES))
+    assert len(cdl.SparseIndex().fit(frame["vector"]).add(frame, frame["id"])) == 70
+
+
+def test_ids_of_any_container_are_plain_text_and_missing_ones_are_refused():
+    index, numbers = fitted(), torch.arange(2)
+    for ids in (numbers, list(numbers), pa.array([0, 1]), pd.Series([0.0, 1.0]), [b"0", b"1"]):
+        assert index.add(ROWS[:2], ids).ids([len(index) - 2, len(index) - 1]).tolist() == ["0", "1"]
+    for kind in (list, pd.Series, pa.array, lambda ids: pd.Series(ids, dtype="string")):
+        with pytest.raises(ValueError, match="row 1 has no id"):
+            index.add(ROWS[:2], kind(["a", None]))
+
+
+@pytest.mark.parametrize("has_errors", [True, False])
+def test_rows_that_are_coded_badly_are_refused_or_reported(has_errors):
+    rng = np.random.default_rng(0)
+    old, new = (rng.standard_normal((1200, 8)) @ rng.standard_normal((8, 128)) for _ in range(2))
+    cdl.SparseIndex(random_state=0).fit(old[:800]).add(old[:800]).save("index.safetensors")
+    if not has_errors:
+        text, tensors = storage.read_tensors("index.safetensors", storage.INDEX_KEY)
+        del tensors["held_out_errors"], (header := json.loads(text))["checksum"]
+        header["checksum"] = storage.checksum(header, tensors)
+        storage.write_tensors("index.safetensors", storage.INDEX_KEY, json.dumps(header), tensors)
+    index = cdl.load("index.safetensors")
+    for rows in (new, np.vstack([old[800:], new[:50]])):
+        with pytest.raises(ValueError, match=r"rows are unlike.*together"):
+            index.add(rows)
+    with warnings.catch_warnings(action="error"):
+        assert len(index.add(old[800:])) == 1200
+        cdl.SparseIndex(random_state=0).fit(np.vstack([old, new])).add(old).add(new)
+    for rows, force in ((new[:1], False), (new[:99], True)):
+        with pytest.warns(UserWarning, match=f"{len(rows)} of {len(rows)} rows are unlike"):
+            index.add(rows, force=force)
+    assert len(index) == 1300
+
+
+def test_the_coding_error_is_measured_and_a_large_one_is_reported():
+    x = torch.tensor(normalize(np.random.default_rng(0).standard_normal((300, 200)))).float()
+    with pytest.warns(UserWarning, match="codes lose"):
+        codec = cdl.SparseIndex(8, random_state=0).fit(x).codec
+    expected = 1 - torch.cosine_similarity(codec.decode(*codec.choose(x)), x) ** 2
+    np.testing.assert_allclose(codec.errors(codec.encode(x)), expected, atol=0.03)
