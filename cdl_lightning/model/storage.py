@@ -1,6 +1,6 @@
 """A model as one JSON header and named tensors, in a model file or in a checkpoint.
 
-Reading either runs no code.
+An index file has the same form, and uses the same reader and writer. Reading runs no code.
 """
 
 from __future__ import annotations
@@ -38,9 +38,7 @@ _HEADER_KEY, INDEX_KEY = "cdl_lightning", "cdl_lightning_index"
 def save(model: Model, path: files.Location) -> None:
     """Write ``model`` atomically."""
     require_answers(model)
-    header, tensors = describe(model)
-    with files.atomic(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: header}))
+    write_tensors(path, _HEADER_KEY, *describe(model))
 
 
 def load(
@@ -65,12 +63,9 @@ def load(
 
 
 def is_index(path: files.Location) -> bool:
-    if not files.is_file(path):
-        return False
     try:
-        with safetensors.safe_open(files.local_copy(path), "pt") as file:
-            return INDEX_KEY in (file.metadata() or {})
-    except safetensors.SafetensorError:
+        return files.is_file(path) and bool(read_tensors(path, INDEX_KEY))
+    except (safetensors.SafetensorError, ValueError):
         return False
 
 
@@ -88,11 +83,24 @@ def _read(path: Path) -> tuple[str, Tensors]:
         is_checkpoint = start.read(4) == b"PK\x03\x04" and zipfile.is_zipfile(path)
     if is_checkpoint:
         return in_checkpoint(torch.load(path, "cpu", weights_only=True))
-    with safetensors.safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get(_HEADER_KEY)
+    return read_tensors(path, _HEADER_KEY)
+
+
+def read_tensors(path: files.Location, key: str) -> tuple[str, Tensors]:
+    """The header under ``key`` in a safetensors file, and its memory-mapped tensors."""
+    with safetensors.safe_open(files.local_copy(path), "pt") as file:
+        header = (file.metadata() or {}).get(key)
         if header is None:
             raise ValueError("it holds tensors, but not a cdl_lightning model")
         return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(path: files.Location, key: str, header: str, tensors: Tensors) -> None:
+    with files.atomic(path) as draft:
+        try:
+            safetensors.torch.save_file(tensors, draft, {key: header})
+        except safetensors.SafetensorError as error:  # It wraps a full disk's OSError in this.
+            raise OSError(f"{path} could not be written: {error}") from error
 
 
 def to_json(value: Any) -> str:
@@ -170,7 +178,7 @@ def require_answers(model: Model) -> None:
 
 def _pack(part: Any, prefix: str, tensors: Tensors) -> dict[str, Any]:
     """The plain fields of a step or a head. Its tensors go into ``tensors``."""
-    plain = {"name": type(part).__name__}
+    plain: dict[str, Any] = {"name": type(part).__name__}
     for name, value in ((field.name, getattr(part, field.name)) for field in fields(part)):
         if isinstance(value, nn.Module):
             weights = value.state_dict().items()
