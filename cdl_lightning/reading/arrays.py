@@ -1,24 +1,28 @@
-"""NumPy files, and the choice among a file's named arrays. Nothing is unpickled."""
+"""NumPy, MATLAB and svmlight files, which hold arrays. Nothing is unpickled."""
 
 from __future__ import annotations
 
 import math
+import re
 import zipfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
-from cdl_lightning.reading.layout import Layout, as_rows, check_size, natural_order
+from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.reading.layout import Layout, Names, as_rows, check_size, natural_order
 from cdl_lightning.reading.lazy import SparseRows
-from cdl_lightning.reading.names import Names
+from cdl_lightning.reading.text import TextFile
 
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
+_SVMLIGHT_LINE = re.compile(r"[-+.\de]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*")
 
 
 class Shards:
@@ -113,10 +117,10 @@ def read_npz(path: Path, layout: Layout) -> Block:
                     f"{path}: {key!r} must be numbers or text, not Python objects"
                 ) from error
 
-        return choose(path, shapes, fetch, layout)
+        return _choose(path, shapes, fetch, layout)
 
 
-def choose(
+def _choose(
     path: Path,
     shapes: dict[str, tuple[int, ...]],
     fetch: Callable[[str], ndarray],
@@ -193,3 +197,92 @@ def _label_vector(path: Path, labels: ndarray, n_rows: int) -> ndarray:
         f"{path}: labels of shape {labels.shape} are neither one for each of the {n_rows} samples "
         "nor one-hot; name the right array with --data.label"
     )
+
+
+def read_mat(path: Path, layout: Layout) -> Block:
+    from scipy import io
+
+    try:
+        hdf5 = io.matlab.matfile_version(str(path))[0] == 2
+        data = (_read_hdf5 if hdf5 else _read_classic)(path, layout)
+    except (io.matlab.MatReadError, IndexError) as error:
+        raise ValueError(f"{path} cannot be read ({error}); save it again in MATLAB") from error
+    return replace(data, schema=replace(data.schema, column_major=not data.schema.image_shape))
+
+
+def _read_classic(path: Path, layout: Layout) -> Block:
+    from scipy import io
+
+    try:
+        listed = io.whosmat(path)
+    except TypeError:  # It cannot list objects, such as a string or a table.
+        found = io.loadmat(path).items()
+        listed = [(name, v.shape, "") for name, v in found if name[0] != "_" and not v.dtype.names]
+    shapes = {name: shape for name, shape, _ in listed if name[0] != "_"}
+
+    def fetch(key: str) -> Any:
+        array = io.loadmat(path, variable_names=[key])[key]
+        if array.dtype == object:  # A cell array of labels.
+            return np.array(["".join(map(str, np.ravel(cell))) for cell in array.ravel()])
+        return np.char.strip(array) if array.dtype.kind == "U" else array
+
+    return _choose(path, shapes, fetch, layout, [k for k, _, kind in listed if kind == "sparse"])
+
+
+def _read_hdf5(path: Path, layout: Layout) -> Block:
+    """MATLAB stores each array with its axes reversed."""
+    import h5py
+    from scipy import sparse
+
+    def text(codes: np.ndarray) -> str:
+        return "".join(map(chr, codes.ravel())).strip()
+
+    def fetch(key: str) -> Any:
+        item = file[key]
+        if "MATLAB_sparse" in item.attrs:
+            return sparse.csc_array(tuple(item[p][()] for p in ("data", "ir", "jc")), shapes[key])
+        array = item[()].T
+        if array.dtype == object:  # A cell array of labels.
+            cells = [file[reference] for reference in array.ravel()]
+            return np.array([text(c[()]) if _is_char(c) else c[()].ravel()[0] for c in cells])
+        return np.array([text(row) for row in array]) if _is_char(item) else array
+
+    with h5py.File(path, "r") as file:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for key, item in file.items():
+            if "MATLAB_sparse" in item.attrs:
+                shapes[key] = (int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1)
+            elif isinstance(item, h5py.Dataset) and "MATLAB_object_decode" not in item.attrs:
+                shapes[key] = item.shape[::-1][: 1 if _is_char(item) else None]
+        return _choose(
+            path, shapes, fetch, layout, [k for k in shapes if "MATLAB_sparse" in file[k].attrs]
+        )
+
+
+def _is_char(item: Any) -> bool:
+    return item.attrs.get("MATLAB_class") in (b"char", "char")
+
+
+def is_svmlight(head: list[str]) -> bool:
+    lines = [text for line in head[:20] if (text := line.partition("#")[0].strip())]
+    return any(":" in line for line in lines) and all(map(_SVMLIGHT_LINE.fullmatch, lines))
+
+
+def read_svmlight(file: TextFile, layout: Layout) -> Block:
+    from sklearn.datasets import load_svmlight_file
+
+    with file.binary() as stream:
+        x, y = load_svmlight_file(stream, zero_based=True)
+    # Files count from 0 or from 1. New rows may lack index 0 by chance, so the model knows which.
+    first = int(x.indices.min(initial=1) > 0)
+    table = layout.schema and layout.schema.table
+    trained = table[0] if table and len(table) == 1 and table[0].kind == "vector" else None
+    x = x[:, trained.first if trained else first :]
+    notes: tuple[str, ...] = ()
+    if layout.n_features and (trained or x.shape[1] < layout.n_features):
+        if x.shape[1] > layout.n_features:
+            notes = (f"{file.path} has features that training did not, which are passed over.",)
+        x.resize(x.shape[0], layout.n_features)
+    check_size(file.path, 0, x.shape[1])
+    schema = Schema.of_table((Column("feature", "vector", size=x.shape[1], first=first),))
+    return Block(SparseRows(x), schema, y if (y % 1).any() else y.astype(np.int64), notes=notes)

@@ -17,7 +17,7 @@ import numpy as np
 from cdl_lightning.base import checks
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading import arrays, image_folder, matlab, svmlight, text
+from cdl_lightning.reading import arrays, pictures, text
 from cdl_lightning.reading.layout import Layout
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
     with _naming(file):
         found = _open(file, layout)
         if found is None:
-            return image_folder.read_images(file, layout)
+            return pictures.read_images(file, layout)
         if isinstance(found, Block):
             return found
         from cdl_lightning.reading.tables import read_table
@@ -55,7 +55,7 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
     with _naming(file):
         found = read(path) if str(path).startswith("sklearn:") else _open(file, layout)
         if found is None:
-            yield from image_folder.stream_images(file, layout)
+            yield from pictures.stream_images(file, layout)
         elif isinstance(found, Block):
             rows, step = found.rows, max(1, _BLOCK_CELLS // found.rows.shape[1])
             for start in range(0, len(rows), step):
@@ -78,12 +78,12 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
         from cdl_lightning.reading.parquet import ParquetTable
 
         return ParquetTable(path, parts)
-    if path.is_dir() or suffix in image_folder.SUFFIXES:
+    if path.is_dir() or suffix in pictures.SUFFIXES:
         return None
     if suffix == ".wav":
         raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
     if suffix in (".npz", ".mat"):
-        return (arrays.read_npz if suffix == ".npz" else matlab.read_mat)(path, layout)
+        return (arrays.read_npz if suffix == ".npz" else arrays.read_mat)(path, layout)
     if suffix in (".xlsx", ".xlsm"):
         from cdl_lightning.reading.workbook import Sheet
 
@@ -92,7 +92,7 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
 
 
 def _open_text(path: Path, layout: Layout) -> Block | Source:
-    from cdl_lightning.reading import arff, delimited, json_lines
+    from cdl_lightning.reading import delimited, records
 
     packed = path.suffix.lower() in text.OPENERS
     suffix = (Path(path.stem) if packed else path).suffix.lower()
@@ -103,11 +103,11 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
     file = text.TextFile(path, layout.encoding)
     first = next((line.strip() for line in file.head if line.strip()[:1] not in "%"), "")
     if suffix == ".arff" or first.lower().startswith("@relation"):
-        return arff.read_arff(file)
+        return records.read_arff(file)
     if suffix in (".json", ".jsonl", ".ndjson") or first.startswith('{"'):
-        return json_lines.JsonTable(file)
-    if suffix in (".svm", ".svmlight", ".libsvm") or svmlight.is_svmlight(file.head):
-        return svmlight.read_svmlight(file, layout)
+        return records.JsonTable(file)
+    if suffix in (".svm", ".svmlight", ".libsvm") or arrays.is_svmlight(file.head):
+        return arrays.read_svmlight(file, layout)
     return delimited.DelimitedTable(file, layout)
 
 

@@ -8,8 +8,7 @@ from itertools import pairwise
 
 from cdl_lightning.reading.columns.cells import MISSING
 from cdl_lightning.reading.columns.numbers import looks_numeric
-from cdl_lightning.reading.layout import Layout
-from cdl_lightning.reading.names import fold, is_numbered
+from cdl_lightning.reading.layout import Layout, fold, is_numbered
 
 HEAD_ROWS = 100
 Record = tuple[int, list[str]]

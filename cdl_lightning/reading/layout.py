@@ -1,9 +1,11 @@
-"""What a reader is told, what it returns, and how much it accepts."""
+"""What a reader is told, how it finds the names in that, and how much it accepts."""
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,10 +47,6 @@ class Layout:
     @property
     def n_features(self) -> int | None:
         return self.schema.n_features if self.schema else None
-
-    @property
-    def columns(self) -> Sequence[str] | None:
-        return self.schema.columns if self.schema else None
 
     @property
     def needed(self) -> list[str]:
@@ -97,3 +95,49 @@ def as_rows(array: Any, source: object = "x") -> Block:
     if isinstance(array, np.memmap) and array.ndim > 2 and not array.flags.c_contiguous:
         return Block(StackRows(array), schema)
     return Block(array.reshape(len(array), -1), schema)
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether these are the names that a table without a header gets."""
+    return bool(names) and all(re.fullmatch(r"column_\d+", name) for name in names)
+
+
+class Names:
+    """An exact match wins; otherwise letter case, spaces and underscores do not matter."""
+
+    def __init__(self, path: Path | str, names: Sequence[str], kind: str = "column") -> None:
+        self.path, self.names, self.kind = path, list(names), kind
+        self._places: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._places.setdefault(fold(name), []).append(place)
+
+    def get(self, name: str) -> int | None:
+        places = self._places.get(fold(name), [])
+        places = [place for place in places if self.names[place] == name] or places
+        if len(places) > 1:
+            raise ValueError(
+                f"{self.path} has {len(places)} {self.kind}s named {name!r}; rename one"
+            )
+        return places[0] if places else None
+
+    def require(self, name: str, purpose: str) -> int:
+        place = self.get(name)
+        if place is None:
+            raise self.absence([name], purpose)
+        return place
+
+    def absence(self, absent: Sequence[str], purpose: str) -> ValueError:
+        close = difflib.get_close_matches(absent[0], self.names[:2000], n=1)
+        hint = f"did you mean {close[0]!r}? " if close else ""
+        return ValueError(
+            f"{self.path} has no {self.kind} {_listed(absent)} ({purpose}); {hint}it has "
+            f"{_listed(self.names)}"
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)

@@ -46,7 +46,7 @@ def from_memory(x: Any, layout: Layout | None = None) -> Block:
 
 
 def _table(x: Any, names: list[str] | None, layout: Layout) -> Block:
-    from cdl_lightning.reading.frames import Frame
+    from cdl_lightning.reading.source import Frame
     from cdl_lightning.reading.tables import read_frame
 
     schema = layout.schema

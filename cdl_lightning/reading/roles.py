@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from cdl_lightning.data.schema import Column
 from cdl_lightning.reading.columns.guessing import KINDS
-from cdl_lightning.reading.layout import Layout
-from cdl_lightning.reading.names import Names, fold, is_numbered
+from cdl_lightning.reading.layout import Layout, Names, fold, is_numbered
 from cdl_lightning.reading.source import Source
 
 # What pandas and R call the row numbers that they save. As a feature these would leak the order.

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading import mistakes
 from cdl_lightning.reading.columns.cells import (
     CellError,
     Cells,
@@ -39,8 +38,8 @@ def read_table(source: Source, layout: Layout) -> Block:
     if layout.schema:
         return block
     block = _without(block, _empty_rows(block.rows))
-    mistakes.refuse_totals(source.title, block)
-    mistakes.refuse_case_twins(source.title, block.labels or [])
+    _refuse_totals(source.title, block)
+    _refuse_case_twins(source.title, block.labels or [])
     return block
 
 
@@ -259,3 +258,29 @@ def _without(block: Block, rows: list[int]) -> Block:
         texts=block.texts and list(compress(block.texts, kept)),
         unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
     )
+
+
+def _refuse_totals(title: str, block: Block) -> None:
+    rows, beyond = block.rows, False
+    if len(rows) <= 4:
+        return
+    for place in np.flatnonzero(np.nan_to_num(rows[-1])):
+        if block.schema.sources[place].kind in ("number", "vector"):
+            last, above = rows[-1, place], np.nan_to_num(rows[:-1, place])
+            if not np.isclose(last, above.sum(), rtol=1e-3):
+                return
+            # In sparse counts a row can equal the sums by chance, but not exceed the others.
+            beyond |= abs(last) > np.abs(above).max()
+    if beyond:
+        raise ValueError(f"{title}: the last row is the total of the rows above it; remove it")
+
+
+def _refuse_case_twins(title: str, labels: list[str]) -> None:
+    """Short labels such as a and A, or Aa and AA, are left alone: their case is often meant."""
+    seen: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if len(label) > 2 and (twin := seen.setdefault(label.casefold(), label)) != label:
+            raise ValueError(
+                f"{title}: the labels {twin!r} and {label!r} differ only in letter case; "
+                "spell them alike if they are one class, or rename one"
+            )

@@ -9,8 +9,7 @@ from typing import Any
 
 from cdl_lightning.reading.columns.cells import from_values, spelled
 from cdl_lightning.reading.headers import HEAD_ROWS, find_header
-from cdl_lightning.reading.layout import Layout, check_size
-from cdl_lightning.reading.names import Names, fold
+from cdl_lightning.reading.layout import Layout, Names, check_size, fold
 from cdl_lightning.reading.source import Loaded, numbered
 
 Rows = list[tuple[int, tuple[Any, ...]]]

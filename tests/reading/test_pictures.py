@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from cdl_lightning.reading.image_folder import read_images
 from cdl_lightning.reading.layout import Layout
-from cdl_lightning.reading.pictures import PictureFile, read_picture, write_picture
+from cdl_lightning.reading.pictures import PictureFile, read_images, read_picture, write_picture
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 

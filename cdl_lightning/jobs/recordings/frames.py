@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from cdl_lightning.reading.columns.cells import Cells, Values
-from cdl_lightning.reading.frames import Frame
-from cdl_lightning.reading.names import Names
+from cdl_lightning.reading.layout import Names
+from cdl_lightning.reading.source import Frame
 
 
 class Timed(NamedTuple):

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +14,21 @@ import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
-from cdl_lightning.data.schema import Column
-from cdl_lightning.reading.columns import categories, dates
-from cdl_lightning.reading.columns.cells import CellError, Cells, as_text, holds, is_vector
+from cdl_lightning.data.schema import UNSEEN, Column
+from cdl_lightning.reading.columns import dates
+from cdl_lightning.reading.columns.cells import (
+    MISSING,
+    CellError,
+    Cells,
+    as_text,
+    distinct,
+    holds,
+    is_vector,
+)
 from cdl_lightning.reading.columns.numbers import NumberReader
 
 _TILE_CELLS = 2**19
+_WHOLE = re.compile(r"0*(\d+)([.,]0{1,2})?")
 
 
 class Converter:
@@ -27,7 +40,7 @@ class Converter:
     def __call__(self, column: Column, cells: Cells) -> tuple[Cells | ndarray, dict[int, str]]:
         """The raw values, and by row the text of unseen levels."""
         if column.kind == "category":
-            codes, unseen = categories.encode(cells, column.levels)
+            codes, unseen = _encode(cells, column.levels)
             return codes[:, None], unseen
         if column.kind == "date":
             return self._date(column, cells), {}
@@ -96,3 +109,40 @@ def side_by_side(parts: list[Cells | ndarray], n_rows: int) -> ndarray:
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
             list(pool.map(fill, range(0, n_rows, step)))
     return rows
+
+
+def level_key(text: str) -> str:
+    """Letter case and spaces do not matter, nor what a spreadsheet does to 007 or 7.0."""
+    key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return whole[1] if (whole := _WHOLE.fullmatch(key)) else key
+
+
+def find_levels(texts: list[str], counts: ndarray, least: int = 0) -> tuple[str, ...]:
+    """Of ``least`` rows or more: the commonest first, each as it is most often spelled."""
+    totals, spellings = Counter[str](), dict[str, str]()
+    for count, text in sorted(zip((-counts).tolist(), texts, strict=True)):
+        key = level_key(text)
+        totals[key] -= count
+        spellings.setdefault(key, text)
+    # Among words, "none" is an answer; and so is "-" beside "+".
+    gaps = set(MISSING) - {"none"} - ({"-"} if "+" in totals else set())
+    if all(spellings[key].isupper() for key in totals.keys() - gaps | {"na"} & totals.keys()):
+        gaps.discard("na")  # Among codes in capitals, it may be Namibia or North America.
+    keys = sorted(
+        (key for key in totals.keys() - gaps if totals[key] >= least),
+        key=lambda key: (-totals[key], key),
+    )
+    return tuple(spellings[key] for key in keys)
+
+
+@lru_cache(maxsize=256)
+def _positions(levels: tuple[str, ...]) -> dict[str, float]:
+    return dict.fromkeys(MISSING, np.nan) | {level_key(text): i for i, text in enumerate(levels)}
+
+
+def _encode(cells: Cells, levels: tuple[str, ...]) -> tuple[ndarray, dict[int, str]]:
+    """Each cell's position among the levels, and by row the text of those that have none."""
+    values, index = distinct(cells)
+    texts, positions = values.to_pylist(), _positions(levels)
+    codes = np.array([positions.get(level_key(text), UNSEEN) for text in texts], float)[index]
+    return codes, {row: texts[index[row]] for row in np.flatnonzero(codes == UNSEEN).tolist()}

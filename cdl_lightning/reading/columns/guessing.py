@@ -13,7 +13,6 @@ from numpy import ndarray
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.schema import Column
 from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.categories import find_levels
 from cdl_lightning.reading.columns.cells import (
     CellError,
     Cells,
@@ -24,6 +23,7 @@ from cdl_lightning.reading.columns.cells import (
     is_number,
     is_vector,
 )
+from cdl_lightning.reading.columns.converting import find_levels
 from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
 
 KINDS = ("number", "category", "date", "date:dmy", "date:mdy")

@@ -1,17 +1,21 @@
-"""JSON records: one on each line, or all in a list."""
+"""Text formats that name their own fields: JSON records, and Weka's ARFF."""
 
 from __future__ import annotations
 
+import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from cdl_lightning.reading.columns.cells import from_values
-from cdl_lightning.reading.source import Batch, Source, numbered
+from cdl_lightning.reading.source import Batch, Loaded, Source, numbered
 from cdl_lightning.reading.text import TextFile
 
 _BLOCK_ROWS = 2048
+# liac-arff reads text, sparse rows and any alphabet, which SciPy's reader does not, but no dates.
+_DATE = re.compile(r"""^(\s*@attribute\s+(?:'.*?'|".*?"|\S+)\s+)date\b.*""", re.IGNORECASE)
 
 
 class JsonTable(Source):
@@ -73,3 +77,23 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def read_arff(file: TextFile) -> Loaded:
+    import arff
+
+    lines = (_DATE.sub(r"\1string", line.rstrip()) for line in file.lines())
+    try:
+        content = arff.load(io.StringIO("\n".join(lines)))
+    except arff.ArffException as error:
+        raise ValueError(f"{file.path} cannot be read as ARFF: {error}") from error
+    names, columns = [], []
+    for c, (name, kind) in enumerate(content["attributes"]):
+        cells = from_values([row[c] for row in content["data"]])
+        names.append(name)
+        columns.append(
+            cells.cast("string").dictionary_encode() if isinstance(kind, list) else cells
+        )
+    table = Loaded(str(file.path), names, columns)
+    table.notes = file.notes
+    return table
