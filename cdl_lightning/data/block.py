@@ -18,8 +18,10 @@ class Block:
     labels: Any = None
     ids: Sequence[str] | None = None
     notes: tuple[str, ...] = ()
-    """What the reader assumed, for the run to say."""
+    """What the reader assumed, and how new rows differ from training, for the run to say."""
     unseen: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """The text of each raw cell (row, column) that holds an unseen level."""
     texts: Sequence[str] | None = None
     """In training, the first column of free text, by which the report shows rows."""
+    groups: Sequence[str] | None = None
+    """The cells of the column ``Layout.group``; "" where a cell is empty."""

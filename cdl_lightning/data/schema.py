@@ -26,13 +26,17 @@ class Column:
     size: int = 1
     """A vector's length."""
     reason: str = ""
-    """Why it is left out."""
+    """Why it is left out, or why a date's trend is."""
     order: str = ""
     """Either "dmy" or "mdy", if a date was written with the year last."""
     percent: bool = False
     """Whether a number was written with a % sign."""
     first: int = 0
     """The number that an svmlight file gives to a vector's first entry."""
+    clock: str = ""
+    """If a number is a duration in seconds: whether 25:11 is "h:mm" or "m:ss"."""
+    stated: tuple[str, ...] = ()
+    """The parts that every training date stated. They are missing in a new date that does not."""
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -58,6 +62,8 @@ class Schema:
     decimal_comma: bool = False
     """If training had one, a new file's 1.100 is not taken to be 1.1 unless the file shows so."""
     label_column: str | None = None
+    durations_in_seconds: bool = False
+    """Whether a recording's typed durations counted seconds, or else the file's own unit."""
 
     @classmethod
     def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Schema:

@@ -20,6 +20,7 @@ from cdl_lightning.reading.layout import Layout, Names, as_rows, check_size, nat
 from cdl_lightning.reading.lazy import SparseRows
 from cdl_lightning.reading.text import TextFile
 
+VECS = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
 _SVMLIGHT_LINE = re.compile(r"[-+.\de]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*")
@@ -90,6 +91,14 @@ def read_npy(path: Path, layout: Layout) -> Block:
     shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
     labels = None if labels is None else _label_vector(path, labels, len(shards))
     return Block(shards, shards.schema, labels)
+
+
+def read_vecs(path: Path, layout: Layout) -> Block:
+    """TEXMEX's format, in which each vector follows its length."""
+    width = int.from_bytes(np.fromfile(path, np.uint8, 4).tobytes(), "little")
+    check_size(path, 0, width)
+    records = np.memmap(path, [("width", "<i4"), ("x", VECS[path.suffix.lower()], (width,))], "r")
+    return _pair(path, records["x"], _label_file(path, layout)[1], layout, in_columns=False)
 
 
 def read_npz(path: Path, layout: Layout) -> Block:
@@ -275,8 +284,7 @@ def read_svmlight(file: TextFile, layout: Layout) -> Block:
         x, y = load_svmlight_file(stream, zero_based=True)
     # Files count from 0 or from 1. New rows may lack index 0 by chance, so the model knows which.
     first = int(x.indices.min(initial=1) > 0)
-    table = layout.schema and layout.schema.table
-    trained = table[0] if table and len(table) == 1 and table[0].kind == "vector" else None
+    trained = layout.table[0] if [c.kind for c in layout.table] == ["vector"] else None
     x = x[:, trained.first if trained else first :]
     notes: tuple[str, ...] = ()
     if layout.n_features and (trained or x.shape[1] < layout.n_features):

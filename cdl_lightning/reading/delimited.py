@@ -14,8 +14,8 @@ from pyarrow import csv as arrow_csv
 
 from cdl_lightning.reading.columns.cells import as_text, flags, holds, is_text
 from cdl_lightning.reading.columns.numbers import USUAL_GAPS, looks_numeric
-from cdl_lightning.reading.headers import HEAD_ROWS, Record, find_header, usual_width
-from cdl_lightning.reading.layout import Layout
+from cdl_lightning.reading.headers import HEAD_ROWS, Record, find_header, is_header, usual_width
+from cdl_lightning.reading.layout import Layout, fold
 from cdl_lightning.reading.source import Batch, Source, numbered
 from cdl_lightning.reading.text import MAX_LINE, TextFile
 
@@ -25,17 +25,17 @@ _BLOCK_CELLS = 2**20
 class DelimitedTable(Source):
     def __init__(self, file: TextFile, layout: Layout) -> None:
         self.file, self.title, self.notes = file, str(file.path), file.notes
-        top = set(file.head[0].split()) if file.head else set()
-        headed = layout.header or top & {layout.label, layout.id, *layout.needed}
+        headed = layout.header or layout.named & set(map(fold, "".join(file.head[:1]).split()))
         vectors = None if headed else _word_vectors(file.head)
         self.quoted = vectors is None
         if vectors:
-            names, self.separator, self.index = None, " ", [0]
-            self.first_line, width = vectors
+            names, self.index = None, [0]
+            self.separator, self.first_line, width = vectors
         else:
             self.separator = max(",;\t| ", key=lambda mark: _plausibility(file.head, mark))
             rows = list(islice(_records(file.head, self.separator), HEAD_ROWS))
-            names, self.first_line = find_header(self.title, rows, layout)
+            names, self.first_line, notes = find_header(self.title, rows, layout)
+            self.notes += notes
             width = usual_width([cells for _, cells in rows])
             if names and self._has_row_names(len(names), rows):
                 names.insert(0, "")
@@ -134,15 +134,16 @@ def _records(
 
     def feed() -> Iterator[str]:
         for line in lines:
+            line = line if quoted or separator != " " else line.replace("\t", " ")
             taken.append(line.strip(" \t\r\n") if separator == " " else line)
             yield taken[-1]
 
     quote = '"' if quoted else None
     reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, quotechar=quote)
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             if title and len(taken) > 1:
-                list(csv.reader(taken, reader.dialect, strict=True))
+                _next_row(csv.reader(taken, reader.dialect, strict=True))
                 if len(cells) > 2 and all(t.count(separator) == len(cells) - 1 for t in taken):
                     raise csv.Error("one cell holds the rows below it")
             if any(map(str.strip, cells)):
@@ -154,6 +155,15 @@ def _records(
             raise ValueError(f"{title}, line {line}: a quote is left open ({error})") from error
 
 
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell's length is the whole process's, so it is raised only for this call."""
+    limit = csv.field_size_limit(MAX_LINE)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(limit)
+
+
 def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
     """The right separator cuts rows of one width into cells, many of which are numbers."""
     rows = [cells for _, cells in islice(_records(head, separator), HEAD_ROWS)]
@@ -162,23 +172,29 @@ def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
     # A number beside another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
     other = r"[,;\t|]" if separator == " " else r"^\d.*[;\t]|[;\t]-?\d+$"
     merit = sum((looks_numeric(c) and c[-1] != ",") or -bool(re.search(other, c)) for c in cells)
+    if any(re.fullmatch(r"\[[-+.\de]*", cell) for cell in cells):  # A list is one cell.
+        return -1, 0
     share = merit / max(len(cells), 1) + 0.5 * (width > 1 and separator != " ")
     return share * sum(len(row) == width for row in rows), width if share > 0 else 0
 
 
-def _word_vectors(head: list[str]) -> tuple[int, int] | None:
-    """If each line is a token and its numbers: the first such line, and its number of cells."""
-    rows = [line.rstrip(" \r\n").split(" ") for line in head[:HEAD_ROWS] if line.strip()]
+def _word_vectors(head: list[str]) -> tuple[str, int, int] | None:
+    """If each line is a token and its numbers: the separator, first line and number of cells."""
+    lines = [line.rstrip(" \t\r\n") for line in head[:HEAD_ROWS] if line.strip()]
+    separator = "\t" if lines and lines[-1].count("\t") > 1 else " "
+    rows = [re.split(f"[\t{separator}]", line) for line in lines]
     if len(rows) < 2 or len(rows[-1]) < 3:
         return None
-    counted = rows[0][1:] == [str(len(rows[-1]) - 1)] and rows[0][0].isdigit()
+    counted = bool(re.fullmatch(rf"\d+\s{len(rows[-1]) - 1}", lines[0]))
     rows = rows[counted:]
     tokens = [row[0] for row in rows]
     number = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.I).fullmatch
     if not all(len(row) == len(rows[0]) and all(map(number, row[1:200])) for row in rows):
         return None
+    if separator == "\t" and not counted and is_header(rows[0], rows[1:]):
+        return None
     words = sum(
-        not looks_numeric(token) and not re.search(r'\d[,;\t]|^".+"$', token) for token in tokens
+        not looks_numeric(token) and not re.search(r'\d[,;]|^".+"$', token) for token in tokens
     )
     different = len(set(tokens)) == len(tokens) and 2 * words > len(tokens)
-    return (1 + counted, len(rows[0])) if counted or different else None
+    return (separator, 1 + counted, len(rows[0])) if counted or different else None

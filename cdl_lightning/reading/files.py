@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
 _REFUSED = re.compile(
-    r"\.(xls|xlsb|ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
+    r"\.(ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
     r"|avro|db|sqlite3?|rds|rdata|sav|dta|sas7bdat|xml|html?|ya?ml|pdf|docx?|tar|tgz|7z|rar|zst"
     r"|flac|ogg|mp3|mp4)"
 )
@@ -37,13 +37,11 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
     """A whole data set. Rows in .npy files stay on disk, mapped into memory."""
     layout, file = layout or Layout(), Path(path)
     if str(path).startswith("sklearn:"):
-        return _built_in(str(path).removeprefix("sklearn:"))
+        return layout.check_groups(_built_in(str(path).removeprefix("sklearn:")), path)
     with _naming(file):
         found = _open(file, layout)
-        if found is None:
-            return pictures.read_images(file, layout)
-        if isinstance(found, Block):
-            return found
+        if found is None or isinstance(found, Block):
+            return layout.check_groups(found or pictures.read_images(file, layout), file)
         from cdl_lightning.reading.tables import read_table
 
         return read_table(found, layout)
@@ -77,14 +75,16 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
     if parts := _parquet_files(path):
         from cdl_lightning.reading.parquet import ParquetTable
 
-        return ParquetTable(path, parts)
+        return ParquetTable(path, parts, layout)
     if path.is_dir() or suffix in pictures.SUFFIXES:
         return None
     if suffix == ".wav":
         raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
+    if suffix in arrays.VECS:
+        return arrays.read_vecs(path, layout)
     if suffix in (".npz", ".mat"):
         return (arrays.read_npz if suffix == ".npz" else arrays.read_mat)(path, layout)
-    if suffix in (".xlsx", ".xlsm"):
+    if suffix in (".xlsx", ".xlsm", ".xlsb", ".xls"):
         from cdl_lightning.reading.workbook import Sheet
 
         return Sheet(path, layout)
@@ -96,6 +96,8 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
 
     packed = path.suffix.lower() in text.OPENERS
     suffix = (Path(path.stem) if packed else path).suffix.lower()
+    if suffix == ".ts":
+        raise ValueError(f"{path}: .ts files (sktime's time series) are not read as tables")
     if _REFUSED.fullmatch(suffix):
         raise ValueError(
             f"{path}: {suffix} files are not read; save it as CSV, .xlsx, Parquet, .npy or .npz"

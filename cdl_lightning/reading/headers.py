@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, takewhile, zip_longest
 
 from cdl_lightning.reading.columns.cells import MISSING
 from cdl_lightning.reading.columns.numbers import looks_numeric
@@ -12,6 +12,9 @@ from cdl_lightning.reading.layout import Layout, fold, is_numbered
 
 HEAD_ROWS = 100
 Record = tuple[int, list[str]]
+# The names if there are any, the line on which the data start, and notes.
+Header = tuple[list[str] | None, int, tuple[str, ...]]
+_AMOUNT = re.compile(r"(^|\s)[-+<>]?\d+(?![\d/^])|^#.*[!?]$")
 
 
 def usual_width(rows: list[list[str]]) -> int:
@@ -20,53 +23,80 @@ def usual_width(rows: list[list[str]]) -> int:
     return max(counts, key=lambda width: counts[width] * width)
 
 
-def find_header(title: str, rows: list[Record], layout: Layout) -> tuple[list[str] | None, int]:
-    """The names if there are any, and the line on which the data start. Titles are passed over."""
+def find_header(title: str, rows: list[Record], layout: Layout) -> Header:
+    """Titles and prose above the header are passed over, and so are rows of units below it."""
     if not rows:
         raise ValueError(f"{title} has no rows")
-    width = usual_width([cells for _, cells in rows])
-    used = len({i for _, cells in rows for i, cell in enumerate(cells[:width]) if cell})
-    wanted = {fold(n) for n in (layout.label, layout.id, *layout.needed) if n}
-    full = [i for i, (_, cells) in enumerate(rows) if 2 * sum(map(bool, cells)) > used]
-    start = full[0] if full else 0
-    matches = [len(wanted & set(map(fold, cells))) if wanted else 0 for _, cells in rows]
+    table, wanted = [cells for _, cells in rows], layout.named
+    width, numeric = usual_width(table), _numeric_columns(table[len(table) // 2 :])
+    used = len({i for cells in table for i, cell in enumerate(cells[:width]) if cell})
+    full = [i for i, cells in enumerate(table) if 2 * sum(map(bool, cells)) > used] or [0]
+    matches = [len(wanted & set(map(fold, cells))) if wanted else 0 for cells in table]
     named = [i for i in full if 2 * matches[i] >= len(wanted) > 0]
-    if named:
-        start = max(named, key=matches.__getitem__)
-    elif len(rows) > start + 2 and _is_title(*(cells for _, cells in rows[start : start + 3])):
-        start += 1
-    line, cells = rows[start]
-    below = [cells for _, cells in rows[start + 1 :]]
-    header = layout.header
+    start = max(named, key=matches.__getitem__) if named else _likeliest(rows, full, numeric, width)
+    (line, cells), below, header = rows[start], table[start + 1 :], layout.header
     if header is None:
-        header = bool(named) or _is_header(cells, below, is_numbered(layout.needed))
+        header = bool(named) or is_header(cells, below, is_numbered(layout.needed))
         if not header and start > 0 and not rows[start - 1][1][0].startswith("#"):
             raise ValueError(
                 f"{title}, line {rows[start - 1][0]}: this may be a title, or a header or "
                 f"row with fewer cells than the {width} below it; remove or complete the line"
             )
     if not header:
-        return None, line if layout.header is None else 1
-    names = [name.strip() for name in cells]
+        return None, line if layout.header is None else 1, ()
+    names, notes = [name.strip() for name in cells], []
     if names[0] == "#" and len(names) == width + 1:  # As numpy.savetxt writes a header.
         del names[0]
     while len(names) > 1 and not names[-1] and not any(any(r[len(names) - 1 :]) for r in below):
         names.pop()
-    return names, line + 1
+    if not named and not all(names[1:]):
+        notes.append(f"{title}: line {line} was taken as the header, but leaves columns unnamed.")
+    if layout.needed:
+        trained = {fold(c.name) for c in layout.table if c.kind in ("number", "left out")}
+        numeric -= {i for i, name in enumerate(names) if fold(name) in wanted - trained}
+    for i in takewhile(lambda i: _are_units(below[i], below[i + 1 :], numeric), range(len(below))):
+        line, units = rows[start + 1 + i]
+        notes.append(f"{title}: line {line} was passed over as units ({', '.join(units):.40}).")
+    return names, line + 1, tuple(notes)
 
 
-def _is_title(cells: list[str], second: list[str], third: list[str]) -> bool:
-    """A row with gaps, above a full row of words that has numbers below it."""
-    words = all(cell and not looks_numeric(cell) and cell.lower() not in MISSING for cell in second)
-    fewer = sum(map(bool, cells)) < len(second) - (not cells[0])
-    return words and fewer and any(map(looks_numeric, third))
+def _is_word(cell: str) -> bool:
+    return not looks_numeric(cell) and cell.strip().lower() not in MISSING
 
 
-def _is_header(cells: list[str], below: list[list[str]], trained_without: bool) -> bool:
+def _numeric_columns(rows: list[list[str]]) -> set[int]:
+    """Those with at least as many numbers as words."""
+    columns = enumerate(zip_longest(*rows[:20], fillvalue=""))
+    return {i for i, c in columns if sum(map(looks_numeric, c)) >= max(1, sum(map(_is_word, c)))}
+
+
+def _likeliest(rows: list[Record], full: list[int], numeric: set[int], width: int) -> int:
+    """Of the rows above the data, the one with the most different words."""
+    merits, least = {}, min(sum(map(bool, cells)) for _, cells in rows[len(rows) // 2 :])
+    for i in full:
+        (line, cells), own = rows[i], rows[i][1][:width]
+        n_numbers = sum(looks_numeric(cell) for c, cell in enumerate(cells) if c in numeric)
+        if 2 * n_numbers > len(numeric) and sum(map(bool, cells)) >= least:
+            break
+        after_blank = i > 0 and line > rows[i - 1][0] + 1
+        if i == full[0] or (not n_numbers and (numeric or after_blank)):
+            n_words = len(set(filter(_is_word, own))) + (not own[0]) - any(cells[width:])
+            merits[i] = n_words, after_blank and bool(numeric)
+    return max(merits, key=merits.__getitem__, default=full[0])
+
+
+def _are_units(cells: list[str], below: list[list[str]], numeric: set[int]) -> bool:
+    """Words above numbers, in a row that has nothing in common with the data."""
+    words = {i: cell for i, cell in enumerate(cells) if _is_word(cell)}
+    amounts = sum(bool(_AMOUNT.search(word)) for word in words.values())
+    if not numeric & words.keys() or 2 * amounts >= len(words) or any(map(looks_numeric, cells)):
+        return False
+    return not any(row[i : i + 1] == [words[i]] for row in below[1:] for i in words)
+
+
+def is_header(cells: list[str], below: list[list[str]], trained_without: bool = False) -> bool:
     """Text above a column of numbers; or rising numbers, such as 0, 1, 2 or wavelengths."""
-    words = [
-        i for i, c in enumerate(cells) if not looks_numeric(c) and c.strip().lower() not in MISSING
-    ]
+    words = [i for i, cell in enumerate(cells) if _is_word(cell)]
     numbers = [cell.strip() for cell in cells if looks_numeric(cell)]
     if not words:
         if len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]:
@@ -74,9 +104,7 @@ def _is_header(cells: list[str], below: list[list[str]], trained_without: bool) 
         return len(numbers) >= 10 and _rises(cells) and not any(map(_rises, below[:10]))
     under = {i: [row[i] for row in below if i < len(row)] for i in words}
     repeated = sum(cells[i] in under[i] for i in words)
-    numeric = any(
-        looks_numeric(cell) for i in words if cells[i] not in under[i] for cell in under[i]
-    )
+    numeric = any(cells[i] not in under[i] for i in _numeric_columns(below) & set(words))
     if numeric or trained_without:
         return numeric
     if not numbers:

@@ -15,7 +15,7 @@ import numpy as np
 
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading.lazy import SparseRows, StackRows
 
 MAX_FEATURES = 100_000
@@ -43,20 +43,32 @@ class Layout:
     """What a trained model expects of new rows."""
     with_labels: bool = False
     """Whether to look for the labels of new rows too, where training had them or by their name."""
+    group: str | None = None
+    """The column that says which rows belong together. It is no feature, and may be the id too."""
 
     @property
     def n_features(self) -> int | None:
         return self.schema.n_features if self.schema else None
 
     @property
-    def needed(self) -> list[str]:
-        """The names of the table's columns that the model uses."""
-        table = (self.schema and self.schema.table) or ()
-        return [column.name for column in table if column.kind != "left out"]
+    def table(self) -> tuple[Column, ...]:
+        return (self.schema and self.schema.table) or ()
 
     @property
-    def known_id(self) -> str | None:
-        return self.schema.id_column if self.schema else None
+    def needed(self) -> list[str]:
+        """The names of the table's columns that the model uses."""
+        return [column.name for column in self.table if column.kind != "left out"]
+
+    @property
+    def named(self) -> set[str]:
+        """The folded names that a header should hold. An id may be several, as in Date,Time."""
+        names = self.label, self.group, *(self.id or "").split(","), *self.needed
+        return {fold(name) for name in names if name}
+
+    def check_groups(self, block: Block, source: object) -> Block:
+        if self.group is not None and block.groups is None:
+            raise ValueError(f"{source} has no named columns, so {self.group!r} gives no groups")
+        return block
 
 
 def check_size(path: Path | str, n_rows: int, n_features: int) -> None:
@@ -123,6 +135,11 @@ class Names:
                 f"{self.path} has {len(places)} {self.kind}s named {name!r}; rename one"
             )
         return places[0] if places else None
+
+    def split(self, text: str) -> list[str]:
+        """The names in "a,b", unless that is a name itself."""
+        whole = fold(text) in self._places
+        return [text] if whole else [name.strip() for name in text.split(",") if name.strip()]
 
     def require(self, name: str, purpose: str) -> int:
         place = self.get(name)

@@ -29,7 +29,11 @@ def from_memory(x: Any, layout: Layout | None = None) -> Block:
         names = list(getattr(x, "column_names", x.columns))
         if names and all(isinstance(name, str) for name in names):
             return _table(x, names, layout)
-        if not all(getattr(kind, "kind", "O") in "biuf" for kind in x.dtypes):
+        if (
+            layout.id
+            or layout.group
+            or not all(getattr(kind, "kind", "O") in "biuf" for kind in x.dtypes)
+        ):
             return _table(x, None, layout)
         x = x.to_numpy(float, na_value=np.nan)
     elif not is_sparse(x):
@@ -37,25 +41,24 @@ def from_memory(x: Any, layout: Layout | None = None) -> Block:
         if x.dtype.kind == "U" and isinstance(given, list | tuple):
             x = np.array(given, object)
     if x.dtype.kind in "OU" and x.ndim == 2:
-        if not layout.kinds and not (schema and schema.table):
+        if not layout.kinds and not layout.table:
             with suppress(ValueError):
                 x = x.astype(float)
         if x.dtype.kind != "f":
             return _table(x, None, layout)
-    return as_rows(x) if schema is None else _new_rows(x, schema)
+    return layout.check_groups(as_rows(x) if schema is None else _new_rows(x, schema), "x")
 
 
 def _table(x: Any, names: list[str] | None, layout: Layout) -> Block:
     from cdl_lightning.reading.source import Frame
-    from cdl_lightning.reading.tables import read_frame
+    from cdl_lightning.reading.tables import read_table
 
     schema = layout.schema
     if schema and names is None:
-        table = schema.table or ()
-        widths = len(table), sum(bool(column.features) for column in table), schema.n_features
+        widths = len(layout.table), len(layout.needed), schema.n_features
         if x.shape[1] not in widths:
             raise _wrong_width(x.shape, schema)
-    block = read_frame(Frame(x, names), layout)
+    block = read_table(Frame(x, names, layout), layout)
     if schema and block.rows.shape[1] != schema.n_features:
         raise _wrong_width(x.shape, schema)
     return replace(block, schema=schema) if schema else block

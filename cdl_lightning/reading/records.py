@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -14,8 +14,12 @@ from cdl_lightning.reading.source import Batch, Loaded, Source, numbered
 from cdl_lightning.reading.text import TextFile
 
 _BLOCK_ROWS = 2048
-# liac-arff reads text, sparse rows and any alphabet, which SciPy's reader does not, but no dates.
-_DATE = re.compile(r"""^(\s*@attribute\s+(?:'.*?'|".*?"|\S+)\s+)date\b.*""", re.IGNORECASE)
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*([^\s%].*)", re.IGNORECASE)
+# From Java's SimpleDateFormat to strptime: by a whole run of one letter, or else by the letter.
+_JAVA = {"yy": "%y", "y": "%Y", "MMMM": "%B", "MMM": "%b", "M": "%m", "d": "%d", "D": "%j"}
+_JAVA |= {"EEEE": "%A", "E": "%a", "H": "%H", "h": "%I", "m": "%M", "s": "%S", "S": "%f"}
+_JAVA |= {"a": "%p", "z": "%Z", "Z": "%z", "X": "%z"}
 
 
 class JsonTable(Source):
@@ -80,20 +84,66 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def read_arff(file: TextFile) -> Loaded:
-    import arff
-
-    lines = (_DATE.sub(r"\1string", line.rstrip()) for line in file.lines())
-    try:
-        content = arff.load(io.StringIO("\n".join(lines)))
-    except arff.ArffException as error:
-        raise ValueError(f"{file.path} cannot be read as ARFF: {error}") from error
-    names, columns = [], []
-    for c, (name, kind) in enumerate(content["attributes"]):
-        cells = from_values([row[c] for row in content["data"]])
-        names.append(name)
-        columns.append(
-            cells.cast("string").dictionary_encode() if isinstance(kind, list) else cells
+    names, kinds, rows, in_data = [], [], [], False
+    for number, line in enumerate(map(str.strip, file.lines()), 1):
+        try:
+            if in_data and line[:1] not in "%":
+                cells = zip(_arff_row(line, kinds), kinds, strict=True)
+                rows.append([_arff_value(cell, kind) for cell, kind in cells])
+            elif attribute := _ATTRIBUTE.fullmatch(line):
+                names += _tokens(attribute[1])
+                kinds.append(_arff_kind(attribute[2]))
+            in_data |= line.lower().startswith("@data")
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"{file.path}, line {number}: this is not ARFF ({error})") from error
+    if not rows:
+        raise ValueError(
+            f"{file.path} has no rows: it needs @attribute lines, @data, and then rows"
         )
+    columns = [from_values(cells) for cells in zip(*rows, strict=True)]
+    for c, kind in enumerate(kinds):
+        if isinstance(kind, list):
+            columns[c] = columns[c].cast("string").dictionary_encode()
     table = Loaded(str(file.path), names, columns)
     table.notes = file.notes
     return table
+
+
+def _tokens(text: str, spaces: bool = False) -> list[str]:
+    """Up to a comment. With ``spaces``, only commas and tabs separate them."""
+    found = re.findall(rf"%.*|({_QUOTED})|([^\s,][^,\t{'' if spaces else ' '}]*)", text)
+    return [bare.strip() or re.sub(r"\\(.)", r"\1", q[1:-1]) for q, bare in found if q or bare]
+
+
+def _arff_kind(text: str) -> str | list[str]:
+    """The levels of a nominal attribute, a date's format for strptime, "number" or "text"."""
+    if levels := re.match(rf"\{{((?:{_QUOTED}|[^}}])*)\}}", text):
+        return _tokens(levels[1], spaces="," in levels[1])
+    kind, *pattern = _tokens(text)
+    if kind.lower() not in ("numeric", "real", "integer", "string", "date"):
+        raise ValueError(f"attributes of the type {kind!r} are not read")
+    if not pattern or pattern[0].startswith("yyyy-MM-dd"):
+        return "text" if kind.lower() in ("string", "date") else "number"
+
+    def directive(run: re.Match) -> str:
+        return run[1] or _JAVA.get(run[0]) or _JAVA.get(run[2], run[0])
+
+    return re.sub(r"'([^']*)'|([a-zA-Z])\2*", directive, " ".join(pattern))
+
+
+def _arff_row(line: str, kinds: list[Any]) -> list[str]:
+    if sparse := re.match(r"\{(.*?)\}\s*(%.*)?$", line):  # It leaves out zeros and first levels.
+        cells, pairs = [k[0] if isinstance(k, list) else "0" for k in kinds], _tokens(sparse[1])
+        for place, cell in zip(pairs[::2], pairs[1::2], strict=True):
+            cells[int(place)] = cell
+        return cells
+    for spaces in (False, True):
+        if len(cells := _tokens(line, spaces)) == len(kinds):
+            return cells
+    raise ValueError(f"{len(cells)} values for {len(kinds)} attributes")
+
+
+def _arff_value(cell: str, kind: str | list[str]) -> Any:
+    if cell == "?" or kind == "text" or isinstance(kind, list):
+        return None if cell == "?" else cell
+    return float(cell) if kind == "number" else datetime.strptime(cell, kind).replace(tzinfo=None)

@@ -26,7 +26,7 @@ class Need:
 
 
 class Roles:
-    def __init__(self, source: Source, layout: Layout, find_id: bool) -> None:
+    def __init__(self, source: Source, layout: Layout) -> None:
         self.source, self.layout = source, layout
         given = [name or (f"column_{c + 1}" if c else "") for c, name in enumerate(source.names)]
         self.names = names = Names(source.title, given)
@@ -43,18 +43,28 @@ class Roles:
         reasons = {c: "an id" for c, name in enumerate(given) if fold(name) == "id"} | reasons
         self.excluded = {c: why for c, why in reasons.items() if c not in self.kinds}
         """Columns that are no features whatever they hold, and why."""
-        self.id = None if layout.id is None else names.require(layout.id, "to name the rows by")
-        if self.id is None and find_id:
-            known = None if self._by_position() else layout.known_id
+        id_names = names.split(layout.id) if layout.id else []
+        self.id = [names.require(n, "to name the rows by") for n in id_names]
+        """The columns whose cells, joined by spaces, name a row."""
+        self.group = None if layout.group is None else names.require(layout.group, "--data.group")
+        if not self.id and not source.in_memory:
+            known = layout.schema and not self._by_position() and layout.schema.id_column
             found = [names.get(known) if known else None, *self.excluded]
-            self.id = next((c for c in found if c is not None and c != self.label), None)
+            self.id = [c for c in found if c is not None and c != self.label][:1]
         if layout.schema is None:
             self.excluded |= dict.fromkeys(self._ignored(), "ignored")
-        self.others = [c for c in range(len(given)) if c not in (self.id, self.label)]
+        if self.group is not None:
+            self.excluded[self.group] = "the rows' group"
+        self.others = [c for c in range(len(given)) if c not in (*self.id, self.label)]
+
+    @property
+    def texts(self) -> list[int]:
+        """The columns that stay as they were typed."""
+        return [c for c in (*self.id, self.label, self.group) if c is not None]
 
     @property
     def id_column(self) -> str | None:
-        return None if self.id is None else self.names.names[self.id] or "id"
+        return ",".join(self.names.names[c] or "id" for c in self.id) or None
 
     @property
     def label_column(self) -> str | None:
@@ -65,7 +75,7 @@ class Roles:
         if (by_position := self._by_position()) is not None:
             return by_position
         needs, absent = [], []
-        for column in self._table():
+        for column in self.layout.table:
             if found := self._find(column):
                 needs += found
             elif column.features:
@@ -73,9 +83,6 @@ class Roles:
         if absent:
             raise self.names.absence(absent, f"the model needs {'them' if absent[1:] else 'it'}")
         return needs
-
-    def _table(self) -> tuple[Column, ...]:
-        return (self.layout.schema and self.layout.schema.table) or ()
 
     def _find(self, column: Column) -> list[Need]:
         if not column.features:
@@ -92,7 +99,7 @@ class Roles:
 
     def _by_position(self) -> list[Need] | None:
         """Without a header, new rows may lack the label that shifted the columns' numbers."""
-        table = self._table()
+        table = self.layout.table
         unnamed = self.source.in_memory or is_numbered([column.name for column in table])
         if not (table and self.source.headerless and unnamed):
             return None
@@ -109,8 +116,7 @@ class Roles:
     def _ignored(self) -> list[int]:
         ignore, places = self.layout.ignore, []
         for entry in [ignore] if isinstance(ignore, str) else ignore:
-            whole = fold(entry) in map(fold, self.names.names)
-            for name in [entry] if whole else filter(None, map(str.strip, entry.split(","))):
+            for name in self.names.split(entry):
                 same = [c for c, n in enumerate(self.names.names) if fold(n) == fold(name)]
                 exact = [c for c in same if self.names.names[c] == name]
                 starts = f"{name}[", f"{name}."

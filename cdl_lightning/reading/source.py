@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from cdl_lightning.reading.columns.cells import Cells, from_values, spelled
+from cdl_lightning.reading.columns.dates import from_periods
+from cdl_lightning.reading.layout import Layout, fold
 
 Batch = list[Cells]
 
@@ -52,19 +55,38 @@ def numbered(width: int) -> list[str]:
     return [f"column_{i + 1}" for i in range(width)]
 
 
-def flattened(table: pa.Table) -> pa.Table:
-    """A struct's fields become columns, named like ``address.city``."""
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
+def plain_columns(table: pa.Table, layout: Layout) -> pa.Table:
+    """Extension types become what they store, and a struct's fields columns such as ``a.b``."""
+    for c, field in enumerate(table.schema):
+        cells, about = table.column(c), (field.metadata or {}).get(b"ARROW:extension:metadata", b"")
+        if isinstance(field.type, pa.BaseExtensionType):
+            about = getattr(field.type, "__arrow_ext_serialize__", bytes)()
+            cells = pa.chunked_array(
+                [part.storage for part in cells.chunks], field.type.storage_type
+            )
+        period = re.search(rb'"freq": "\d*([A-Za-z]+)', about)
+        if period and not any(k.name == field.name and k.kind == "number" for k in layout.table):
+            cells = from_periods(cells, period[1].decode())
+        if cells.type != field.type:
+            table = table.set_column(c, field.name, cells)
+    nested = any(map(pa.types.is_struct, table.schema.types))
+    return plain_columns(table.flatten(), layout) if nested else table
 
 
 class Frame(Source):
     title, in_memory = "x", True
 
-    def __init__(self, x: Any, names: list[str] | None) -> None:
-        if not isinstance(x, np.ndarray) and not hasattr(x, "iloc"):
-            x = flattened(x.to_arrow() if hasattr(x, "to_arrow") else pa.table(x))
+    def __init__(self, x: Any, names: list[str] | None, layout: Layout) -> None:
+        if hasattr(x, "iloc"):
+            levels = [
+                n
+                for n in x.index.names
+                if n and fold(str(n)) in layout.named - set(map(fold, names or ()))
+            ]
+            if levels and names:  # An index is no column, unless it is asked for by name.
+                x, names = x.reset_index(levels), [*levels, *names]
+        elif not isinstance(x, np.ndarray):
+            x = plain_columns(x.to_arrow() if hasattr(x, "to_arrow") else pa.table(x), layout)
             names = x.column_names
         self.x, self.names, self.headerless = x, names or numbered(x.shape[1]), names is None
 
@@ -83,11 +105,12 @@ class Frame(Source):
 
 def _from_pandas(series: Any) -> Cells:
     kind = str(series.dtype)
+    series = series.dt.to_timestamp() if kind.startswith("period") else series
     if kind == "category":
         levels = pa.array([spelled(level) for level in series.cat.categories], pa.string())
         codes = series.cat.codes.to_numpy()
         return pa.chunked_array([pa.DictionaryArray.from_arrays(codes, levels, mask=codes < 0)])
-    if kind == "object" or kind.startswith(("Sparse", "period", "interval")):
+    if kind == "object" or kind.startswith(("Sparse", "interval")):
         return from_values(series.tolist())
     cells = pa.array(series, from_pandas=True)
     return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress
+from itertools import chain, compress, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from cdl_lightning.reading.columns.cells import (
     as_text,
     is_number,
     is_vector,
+    joined_text,
 )
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.guessing import FREE_TEXT, guess, left_out
@@ -33,9 +34,10 @@ _MOST_PROBLEMS = 30
 
 
 def read_table(source: Source, layout: Layout) -> Block:
-    """A whole file. In training, rows without any value are dropped."""
-    block = _Reading(source, layout).whole()
-    if layout.schema:
+    """All of it. In training, a file's rows without any value are dropped."""
+    reading = _Reading(source, layout)
+    block = reading.noted(reading.whole())
+    if layout.schema or source.in_memory:
         return block
     block = _without(block, _empty_rows(block.rows))
     _refuse_totals(source.title, block)
@@ -43,17 +45,15 @@ def read_table(source: Source, layout: Layout) -> Block:
     return block
 
 
-def read_frame(source: Source, layout: Layout) -> Block:
-    return _Reading(source, layout).whole()
-
-
 def stream_table(source: Source, layout: Layout) -> Iterator[Block]:
     """Without a model's schema, the first block settles the kinds."""
-    for block in _Reading(source, layout).blocks():
+    reading = _Reading(source, layout)
+    for block, following in pairwise(chain(reading.blocks(), [None])):
+        assert block is not None
         if block.ids is not None:  # A row with neither id nor values is only a rule or a spacer.
             empty = _empty_rows(block.rows)
             block = _without(block, [row for row in empty if not block.ids[row]])
-        yield block
+        yield block if following else reading.noted(block)
 
 
 class _Reading:
@@ -62,7 +62,7 @@ class _Reading:
     def __init__(self, source: Source, layout: Layout) -> None:
         check_size(source.title, 0, len(source.names) - 2)
         self.source, self.schema = source, layout.schema
-        self.roles = roles = Roles(source, layout, find_id=not source.in_memory)
+        self.roles = roles = Roles(source, layout)
         in_doubt = self.schema and self.schema.decimal_comma
         self.numbers = NumberReader(layout.decimal, None if in_doubt else source.usual_decimal)
         self.convert = Converter(self.numbers)
@@ -76,8 +76,7 @@ class _Reading:
             self.features = list(dict.fromkeys(need.place for need in self.needs))
         if not self.features:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
-        texts = [c for c in (roles.id, roles.label) if c is not None]
-        self.wanted = list(dict.fromkeys([*self.features, *texts]))
+        self.wanted = list(dict.fromkeys([*self.features, *roles.texts]))
         self.text: int | None = None
         self.done, self.problems, self.limited = 0, dict[int, CellError](), False
 
@@ -101,6 +100,16 @@ class _Reading:
             if len(batch[0]):
                 yield self._block(dict(zip(self.wanted, batch, strict=True)))
 
+    def noted(self, last: Block) -> Block:
+        """With notes on what a tenth or more of all new rows had, and training had not."""
+        notes = [
+            f"{self.source.title}: the column {name!r} has {what} in {count / self.done:.0%} of "
+            "the rows, so the model cannot use it there as it did in training."
+            for (name, what), count in self.convert.novelties.items()
+            if self.schema and 10 * count >= self.done > 0
+        ]
+        return replace(last, notes=(*last.notes, *notes))
+
     def _batches(self) -> Iterator[list[Cells]]:
         """Columns that start with bare numbers need not be kept as text after that."""
         for count, batch in enumerate(self.source.batches(self.wanted)):
@@ -115,9 +124,11 @@ class _Reading:
         roles, n_rows = self.roles, len(columns[self.wanted[0]])
         if self.needs is None:
             self.needs = self._guess(columns)
-        ids, labels = (
-            None if c is None else as_text(columns[c]).to_pylist() for c in (roles.id, roles.label)
+        labels, groups = (
+            None if c is None else as_text(columns[c]).to_pylist()
+            for c in (roles.label, roles.group)
         )
+        ids = joined_text([columns[c] for c in roles.id]).to_pylist() if roles.id else None
         parts, unseen, width = [], dict[tuple[int, int], str](), 0
         for need in self.needs:
             try:
@@ -137,7 +148,9 @@ class _Reading:
             schema, decimal_comma=self.numbers.decimal == ",", label_column=roles.label_column
         )
         captions = None if self.text is None else Values(as_text(columns[self.text]))
-        return Block(side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions)
+        return Block(
+            side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions, groups
+        )
 
     def _candidates(self) -> set[int]:
         """The columns that may hold numbers, and whose spelling is of no use."""
@@ -145,7 +158,7 @@ class _Reading:
             places = {c for c in self.features if self.roles.kinds.get(c, "number") == "number"}
         else:
             places = {need.place for need in self.needs if need.column.kind == "number"}
-        return {c for c in places if c not in (self.roles.id, self.roles.label)}
+        return {c for c in places if c not in self.roles.texts}
 
     def _parse_plain_numbers(self, columns: Columns) -> None:
         places = [c for c in sorted(self._candidates()) if pa.types.is_string(columns[c].type)]
@@ -168,11 +181,9 @@ class _Reading:
                 table[c] = guess(name, columns[c], self.numbers, kind)
             except CellError as error:
                 self.problems[c] = error
-        if roles.id is None and not self.source.in_memory:  # An id by any name still names rows.
+        if not roles.id and not self.source.in_memory:  # An id by any name still names rows.
             ids = (c for c, column in table.items() if column.reason.startswith("an id"))
-            roles.id = next(
-                (c for c in ids if c in columns and pa.types.is_string(columns[c].type)), None
-            )
+            roles.id = [c for c in ids if c in columns and pa.types.is_string(columns[c].type)][:1]
         self.table = tuple(table.values())
         self.text = next((c for c, column in table.items() if column.reason == FREE_TEXT), None)
         needs = [Need(column, c) for c, column in table.items() if column.features]
@@ -255,6 +266,7 @@ def _without(block: Block, rows: list[int]) -> Block:
         rows=block.rows[kept],
         labels=block.labels and list(compress(block.labels, kept)),
         ids=block.ids and list(compress(block.ids, kept)),
+        groups=block.groups and list(compress(block.groups, kept)),
         texts=block.texts and list(compress(block.texts, kept)),
         unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -15,6 +14,14 @@ from typing import IO, Any
 
 MAX_LINE = 2**24
 _HEAD_CHARACTERS = 2**18
+# A table is no prose: judged by its letters, "°C" is Big5 and "£1" is Korean. So only one byte is.
+_FIRST_THAT_DECODES: dict[str, Any] = {
+    "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"],
+    "preemptive_behaviour": False,
+    "steps": 1,
+    "chunk_size": 1,
+    "threshold": 100,
+}
 
 
 def _only_member(path: Path) -> IO[bytes]:
@@ -35,22 +42,18 @@ OPENERS: dict[str, Any] = {
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
-        from bs4 import UnicodeDammit
+        import charset_normalizer
 
         self.path = path
         with self.binary() as file:
             sample = file.read(2**20) + file.readline(MAX_LINE)
         sample += bytes(-len(sample) % 4)  # In UTF-16 a line ends half a character later.
-        found = UnicodeDammit(sample, user_encodings=["utf-8", "windows-1252"]).original_encoding
-        self.encoding = encoding or found or "utf-8"
-        try:
-            assumed = not codecs.lookup(self.encoding).name.startswith("utf") and not encoding
-        except LookupError as error:
-            raise ValueError(f"{path}: {error}; try utf-8, cp1252 or utf-16") from error
+        found = charset_normalizer.from_bytes(sample, **_FIRST_THAT_DECODES).best()
+        self.encoding = encoding or (found.encoding if found else "utf-8")
         self.notes = (
-            f"{path} is not UTF-8, and was read as {self.encoding}. If its letters look wrong, "
+            f"{path} is not UTF-8, and was read as windows-1252. If its letters look wrong, "
             "name its encoding with --data.encoding.",
-        ) * assumed
+        ) * (self.encoding == "cp1252" and not encoding)
         self.head, size = list[str](), 0
         for line in self.lines():
             self.head.append(line)
@@ -64,14 +67,14 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        with io.TextIOWrapper(self.binary(), self.encoding, newline="") as file:
-            try:
+        try:
+            with self.binary() as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:
                 yield file
-            except UnicodeError as error:
-                raise ValueError(
-                    f"{self.path} is not all {self.encoding} text; save it as UTF-8, or name "
-                    "its encoding with --data.encoding"
-                ) from error
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f"{self.path} is not all {self.encoding} text; save it as UTF-8, or name "
+                "its encoding with --data.encoding, such as cp1250 or shift_jis"
+            ) from error
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:

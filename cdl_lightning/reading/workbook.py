@@ -1,49 +1,51 @@
-"""One sheet of an Excel workbook."""
+"""One sheet of a workbook."""
 
 from __future__ import annotations
 
-from contextlib import closing
-from itertools import zip_longest
+import datetime as dt
+import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import python_calamine as calamine
+
 from cdl_lightning.reading.columns.cells import from_values, spelled
 from cdl_lightning.reading.headers import HEAD_ROWS, find_header
-from cdl_lightning.reading.layout import Layout, Names, check_size, fold
+from cdl_lightning.reading.layout import Layout, Names, fold
 from cdl_lightning.reading.source import Loaded, numbered
 
-Rows = list[tuple[int, tuple[Any, ...]]]
+Rows = dict[int, list[Any]]
+_FORMULA = re.compile(rb'<c r="(\w+)"([^>]*)><f[^<]*(?:</f>)?(?:<v>([^<]*))?')
 
 
 class Sheet(Loaded):
-    """Read with openpyxl, which keeps a failed formula's #DIV/0! apart from an empty cell."""
-
     def __init__(self, path: Path, layout: Layout) -> None:
-        sheets = _sheets(path, layout.key)
-        wanted = {fold(name) for name in (layout.label, layout.id, *layout.needed) if name}
+        try:
+            sheets = _sheets(path, layout.key)
+        except calamine.CalamineError as error:
+            raise ValueError(f"as a workbook: {type(error).__name__}, {error}") from error
+        if not (longest := max(map(len, sheets.values()), default=0)):
+            raise ValueError(f"{path} has no rows")
 
-        def merit(name: str) -> tuple[int, bool]:
-            top = {fold(str(cell)) for _, row in sheets[name][:20] for cell in row}
-            filled = [sum(cell is not None for cell in row) for _, row in sheets[name]]
-            return len(wanted & top), sum(count > 1 for count in filled) >= longest / 10
+        def merit(name: str) -> tuple[int, bool, bool]:
+            rows = list(sheets[name].values())
+            top = {fold(str(cell)) for row in rows[:HEAD_ROWS] for cell in row}
+            n_wide = sum(len(row) - row.count(None) > 1 for row in rows)
+            return len(layout.named & top), n_wide >= longest / 10, bool(rows)
 
-        longest = max(map(len, sheets.values()))
         chosen = max(sheets, key=merit)
-        if len(sheets) > 1:
+        if sum(map(bool, sheets.values())) > 1:
             self.notes = (f"Read the sheet {chosen!r} of {path}; --data.key names another.",)
         rows = sheets[chosen]
-        columns = zip_longest(*(row for _, row in rows))
-        used = [cells for cells in columns if any(cell is not None for cell in cells)]
-        head = [
-            (line, [spelled(cells[i]) or "" for cells in used])
-            for i, (line, _) in enumerate(rows[:HEAD_ROWS])
-        ]
-        names, first_line = find_header(str(path), head, layout)
-        self.lines = [line for line, _ in rows if line >= first_line]
+        used = [c for c in zip(*rows.values(), strict=True) if c.count(None) < len(c)]
+        lines = enumerate(list(rows)[:HEAD_ROWS])
+        head = [(line, [spelled(cells[i]) or "" for cells in used]) for i, line in lines]
+        names, first_line, notes = find_header(str(path), head, layout)
+        self.lines = [line for line in rows if line >= first_line]
         self.headerless, top = names is None, len(rows) - len(self.lines)
+        self.notes += notes + _unsaved_formulas(path)
         names = (names + [""] * len(used))[: len(used)] if names else numbered(len(used))
-        if any(all(cell is None for cell in cells[top:]) for cells in used):
-            self.notes += ("A formula reads as empty until a spreadsheet has saved its result.",)
         super().__init__(str(path), names, [from_values(cells[top:]) for cells in used])
 
     def place(self, row: int) -> str:
@@ -51,26 +53,46 @@ class Sheet(Loaded):
 
 
 def _sheets(path: Path, key: str | None) -> dict[str, Rows]:
-    """The rows that are not blank, with their numbers, of the sheet ``key`` or all visible ones."""
-    import openpyxl
-
-    found: dict[str, Rows] = {}
-    try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (KeyError, SyntaxError) as error:
-        raise ValueError(f"it is no workbook: {error}") from error
-    with closing(book):
-        sheets = [sheet for sheet in book.worksheets if key or sheet.sheet_state == "visible"]
+    """The sheet ``key``, or all visible ones."""
+    with calamine.load_workbook(path) as book:
+        sheets = [s for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
+        names = [s.name for s in sheets if key or s.visible == calamine.SheetVisibleEnum.Visible]
         if key:
-            sheets = [
-                sheets[Names(path, [s.title for s in sheets], "sheet").require(key, "--data.key")]
-            ]
-        for sheet in sheets:
-            sheet.reset_dimensions()  # Some programs record a wrong size.
-            for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
-                if any(cell is not None and str(cell).strip() for cell in row):
-                    found.setdefault(sheet.title, []).append((line, row))
-                    check_size(path, len(found[sheet.title]), len(row))
-    if not found:
-        raise ValueError(f"{path} has no rows")
-    return found
+            names = [names[Names(path, names, "sheet").require(key, "--data.key")]]
+        return {name: _rows(book.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
+
+
+def _rows(sheet: calamine.CalamineSheet) -> Rows:
+    """Those that are not blank, by their numbers. A merged cell counts in each of its rows."""
+    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
+    filled = {i + 1: list(map(_value, r)) for i, r in enumerate(rows) if r.count(None) < len(r)}
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+        for line in range(top + 2, bottom + 2):
+            if top + 1 in filled and line in filled and left < len(filled[line]):
+                filled[line][left] = filled[top + 1][left]
+    return {line: row for line, row in filled.items() if row.count(None) < len(row)}
+
+
+def _value(cell: Any) -> Any:
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**63:
+        return int(cell)
+    if type(cell) is dt.date:  # calamine gives midnight as a date.
+        return dt.datetime.combine(cell, dt.time())
+    if isinstance(cell, calamine.CellError):
+        return cell.value
+    return None if isinstance(cell, str) and not cell.strip() else cell
+
+
+def _unsaved_formulas(path: Path) -> tuple[str, ...]:
+    """Libraries that write formulas compute none: they save no value, or 0 for all of them."""
+    if path.suffix.lower() == ".xls":
+        return ()
+    with zipfile.ZipFile(path) as book:
+        sheets = (book.read(name) for name in book.namelist() if "worksheets/" in name)
+        found = [f for xml in sheets for f in _FORMULA.findall(xml) if b't="str"' not in f[1]]
+    all_zero = all(value == b"0" for _, _, value in found)
+    cells = [cell.decode() for cell, _, value in found if all_zero or not value]
+    return (
+        f"{path} has {len(cells):,} formulas with no saved value ({', '.join(cells[:3])}), which "
+        "read as empty or 0; open it in a spreadsheet program and save it.",
+    ) * bool(cells)

@@ -33,7 +33,7 @@ def read(request):
         (range(1, N + 1), "left out", "counter"),
         (RNG.permutation(N), "left out", "counter"),
         (1.7e9 + np.cumsum(RNG.integers(1, 99, N)), "left out", "timestamp"),
-        (DAYS.sort_values(), "left out", "timestamp"),
+        (DAYS.sort_values(), "date", "timestamp"),
         ([f"C{i * 7919 % 1000}" for i in range(N)], "left out", "id"),
         ([f"called about bill {i}" for i in range(N)], "left out", "free text"),
         ([None] * N, "left out", "empty"),
@@ -116,3 +116,59 @@ def test_the_order_of_day_and_month_is_asked_for_and_kept(read):
 def test_money_and_percentages(read):
     data = read({"a": ["$1,200.50", "($3.00)", "-$2"], "b": ["12.5%", "50 %", ""]})
     np.testing.assert_array_equal(data.rows, [[1200.5, 0.125], [-3, 0.5], [-2, np.nan]])
+
+
+@pytest.mark.parametrize(
+    "levels", [("AA", "Aa", "aa"), ("AABB", "AaBb", "aabb"), ("MW", "mW", "W")]
+)
+@pytest.mark.parametrize("kind", [list, pd.Categorical])
+def test_common_levels_that_differ_only_in_case_stay_apart(read, levels, kind):
+    data = read({"c": kind(cycle(*levels)), "x": NOISE})
+    assert data.schema.table[0].levels == levels and data.rows[:3, 0].tolist() == [0, 1, 2]
+    assert read({"c": [levels[1].swapcase()], "x": 1}, schema=data.schema).rows[0, 0] == UNSEEN
+
+
+def test_the_case_of_words_counts_on_request(read):
+    columns = {"c": cycle("Co", "CO"), "x": NOISE}
+    assert len(read(columns).schema.table[0].levels) == 1
+    assert len(read(columns, kinds={"c": "category:cased"}).schema.table[0].levels) == 2
+
+
+def test_a_category_keeps_all_of_a_thousand_levels(read):
+    cells = [f"shop{i}" for i in [*range(1000), *RNG.integers(1000, size=2000)]]
+    data = read({"c": cells, "x": 1})
+    assert len(data.schema.table[0].levels) == 1000 and not data.unseen
+
+
+def test_many_unseen_levels_are_noted(read):
+    data = read({"sex": cycle("Male", "Female"), "x": NOISE})
+    (note,) = read({"sex": cycle("M", "F", "Male"), "x": NOISE}, schema=data.schema).notes
+    assert "'sex' has unseen levels in 67% of the rows" in note and not data.notes
+    assert not read({"sex": ["M", *["Male"] * 59], "x": NOISE}, schema=data.schema).notes
+
+
+def test_a_stream_notes_the_share_of_the_whole_file_once(monkeypatch):
+    monkeypatch.setattr("cdl_lightning.reading.delimited._BLOCK_CELLS", 8)
+    schema = reading.from_memory(pd.DataFrame({"sex": cycle("Male", "Female"), "x": NOISE})).schema
+    pd.DataFrame({"sex": ["M"] * 15 + ["Male"] * 45, "x": NOISE}).to_csv("t.csv", index=False)
+    blocks = list(reading.stream("t.csv", reading.Layout(schema=schema)))
+    (note,) = (note for block in blocks for note in block.notes)
+    assert len(blocks) > 2 and "25%" in note
+
+
+@pytest.mark.parametrize("id", [None, "who"])
+def test_groups_stay_as_typed_and_are_no_feature(read, id):
+    who = cycle("007", "7", "")
+    data = read({"who": who, "x": NOISE, "z": 1}, group="Who", id=id)
+    assert (data.groups, data.ids, data.schema.columns) == (who, id and who, ("x", "z"))
+    assert read({"x": NOISE, "z": 1}, schema=data.schema).groups is None
+    with pytest.raises(ValueError, match="no column 'whom'"):
+        read({"who": who, "x": NOISE}, group="whom")
+
+
+def test_ids_and_groups_may_be_a_frame_s_index_but_not_an_array_s():
+    frame = pd.DataFrame({"a": range(N), "b": cycle(4, 5), "x": NOISE}).set_index(["a", "b"])
+    data = reading.from_memory(frame, reading.Layout(id="a", group="b"))
+    assert (data.ids[:2], data.groups[:2], data.rows.shape) == (["0", "1"], ["4", "5"], (N, 1))
+    with pytest.raises(ValueError, match="no named columns"):
+        reading.from_memory(np.ones((3, 2)), reading.Layout(group="b"))

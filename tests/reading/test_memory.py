@@ -81,6 +81,6 @@ def test_an_estimator_fits_without_importing_lightning_or_the_compiler():
 
 
 def test_importing_is_light():
-    heavy = "{'pandas', 'sklearn', 'pyarrow', 'h5py', 'bs4'}"
+    heavy = "{'pandas', 'sklearn', 'pyarrow', 'h5py', 'charset_normalizer'}"
     code = f"import sys, cdl_lightning.reading; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cdl_lightning.reading.columns.cells import Cells, Values
-from cdl_lightning.reading.layout import Names
+from cdl_lightning.reading.columns.cells import Cells, Values, joined_text
+from cdl_lightning.reading.layout import Layout, Names
 from cdl_lightning.reading.source import Frame
 
 
@@ -23,10 +23,12 @@ class Timed(NamedTuple):
 
 def split_times(x: Any, name: str | None) -> Timed:
     """The column or index of this name; with no name, an index or the only column of times."""
-    frame = Frame(x, [str(column) for column in getattr(x, "column_names", x.columns)])
+    frame = Frame(x, [str(column) for column in getattr(x, "column_names", x.columns)], Layout())
     names, index = Names("x", frame.names), getattr(x, "index", None)
     if name is not None and (place := names.get(name)) is not None:
         places = [place]
+    elif name is not None and len(several := names.split(name)) > 1:
+        places = [names.require(part, "the times") for part in several]
     elif index is not None and hasattr(index, "to_timestamp"):
         return Timed(x, None, pa.chunked_array([pa.array(index.to_timestamp())]), index)
     elif index is not None and (index.dtype.kind in "mMf" or (name and name == index.name)):
@@ -36,14 +38,17 @@ def split_times(x: Any, name: str | None) -> Timed:
     else:
         columns = enumerate(next(frame.batches(range(len(frame.names)))))
         places = [place for place, cells in columns if pa.types.is_temporal(cells.type)]
-    if len(places) > 1:
+    if len(places) > 1 and name is None:
         listed = " and ".join(repr(frame.names[place]) for place in places)
-        raise ValueError(f"x has times in {listed}: say which count, with time=")
+        raise ValueError(
+            f'x has times in {listed}: say which count with time=, or time="Date,Time"'
+        )
     if not places:
         return Timed(x)
-    place, (cells,) = places[0], next(frame.batches(places))
+    found, name = next(frame.batches(places)), ",".join(frame.names[place] for place in places)
+    cells = joined_text(found) if len(found) > 1 else found[0]
+    others = [place for place in range(len(frame.names)) if place not in places]
     if index is None:
-        return Timed(frame.x.remove_column(place), frame.names[place], cells, Values(cells))
-    return Timed(
-        x.drop(columns=x.columns[place]), frame.names[place], cells, x.iloc[:, place].array
-    )
+        return Timed(frame.x.select(others), name, cells, Values(cells))
+    values = Values(cells) if len(found) > 1 else x.iloc[:, places[0]].array
+    return Timed(x.iloc[:, others], name, cells, values)

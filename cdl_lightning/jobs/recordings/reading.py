@@ -48,6 +48,11 @@ def read_recording(x: Any, layout: Layout, known: Windowing | None = None) -> Re
     if known and recording.channels.n_features != known.channels.n_features:
         counts = recording.channels.n_features, known.channels.n_features
         raise ValueError("{} has {} channel(s); the model has {}".format(name, *counts))
+    if known and known.step and ours and is_file and not known.channels.durations_in_seconds:
+        # Such a model's step is in the unit in which its Parquet file or workbook held durations.
+        typed = Path(x).suffix.lower() in (".parquet", ".pq", ".parq", ".xlsx", ".xlsm", "")
+        steps = (ours * unit for unit in (1e3, 1e6, 1e9) if typed)
+        ours = next((step for step in steps if 0.85 < step / known.step < 1.18), ours)
     if known and known.step and ours and not 0.85 < ours / known.step < 1.18:
         raise ValueError(
             f"{name} has a sample every {ours:,.6g}, but the model learned from one every "
@@ -101,7 +106,7 @@ def _only_numbers(name: str, schema: Schema) -> Schema:
     channels = Schema.of_table(table, schema.id_column)
     if not channels.n_features:
         raise ValueError(f"{name} has no column of numbers beside its times")
-    return replace(channels, decimal_comma=schema.decimal_comma)
+    return replace(channels, decimal_comma=schema.decimal_comma, durations_in_seconds=True)
 
 
 def _in_memory(x: Any, layout: Layout) -> Recording:

@@ -1,4 +1,4 @@
-"""A column of times as numbers: seconds if they are dates, and else as they are."""
+"""A column of times as numbers: seconds if they are dates or durations, and else as they are."""
 
 from __future__ import annotations
 
@@ -64,16 +64,19 @@ def _plain(cells: Cells) -> ndarray | None:
 
 
 def _spelled(text: Cells, decimal: str | None) -> ndarray:
-    if not dates.are_dates(text[:100].combine_chunks()).any():
+    top = text[:100].combine_chunks()
+    if dates.are_durations(top).any():
+        return dates.durations(text)[0].to_numpy()
+    if not dates.are_dates(top).any():
         return NumberReader(decimal)(text).to_numpy()
     try:
-        readings = [dates.moments(text)[0]]
-    except dates.EitherOrder:  # The wrong order would put a month between one day and the next.
-        readings = [dates.moments(text, order)[0] for order in ("dmy", "mdy")]
-    seconds = min(
-        ((t - np.datetime64(0, "s")) / np.timedelta64(1, "s") for t in readings), key=np.ptp
-    )
-    digits = pc.struct_field(pc.extract_regex(text, r":\d\d[.,](?P<digits>\d+)"), 0).fill_null("")
+        times = dates.moments(text)[0]
+    except dates.EitherOrder:
+        times = dates.moments(text, dates.evenest_order(text))[0]
+    seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    digits = pc.struct_field(
+        pc.extract_regex(text, r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)"), 0
+    ).fill_null("")
     return (
         seconds + pc.binary_join_element_wise("0.", digits, "0", "").cast(pa.float64()).to_numpy()
     )

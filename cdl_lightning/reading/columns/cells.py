@@ -18,6 +18,8 @@ from pyarrow import types
 
 Cells: TypeAlias = pa.ChunkedArray
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"]
+_ENTRY = r"(np\.\w+\()?([-+.\de]+|nan)\)?"
+_LIST = re.compile(rf"\s*\[\s*({_ENTRY}[,\s]+){{3,}}{_ENTRY}\s*\]\s*", re.IGNORECASE)
 _NUMBER_TESTS = (
     types.is_floating,
     types.is_integer,
@@ -104,6 +106,8 @@ def spelled(value: Any) -> str | None:
 
 def as_text(cells: Cells) -> Cells:
     """Without surrounding spaces, and "" where there is nothing."""
+    if types.is_duration(cells.type):
+        cells = in_seconds(cells)
     if types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
         with suppress(pa.ArrowInvalid):  # Whole numbers are spelled without an exponent.
@@ -113,14 +117,24 @@ def as_text(cells: Cells) -> Cells:
     return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
 
 
+def joined_text(columns: Sequence[Cells]) -> Cells:
+    """With spaces between. A date beside its time, in a column of its own, loses its 00:00:00."""
+    *firsts, last = map(as_text, columns)
+    firsts = [pc.replace_substring_regex(text, r" 00:00:00(\.0*)?$", "") for text in firsts]
+    return as_text(pc.binary_join_element_wise(*firsts, last, " ")) if firsts else last
+
+
+def in_seconds(durations: Cells) -> Cells:
+    return pa.chunked_array([durations.to_numpy() / np.timedelta64(1, "s")])
+
+
 def as_lists(cells: Cells) -> Cells:
     """Text such as ``[0.1, -2, 3, 4]``, which is how a CSV holds vectors, as lists."""
-    first = (
-        next((cell for cell in cells[:100].to_pylist() if cell), "") if is_text(cells.type) else ""
-    )
-    if not re.fullmatch(r"\s*\[\s*([-+.\de]+[,\s]+){3,}[-+.\de]+\s*\]\s*", first):
+    top = cells[:100].to_pylist() if is_text(cells.type) else ()
+    if not _LIST.fullmatch(next(filter(None, top), "")):
         return cells
-    inner = pc.utf8_trim(cells, "[] \t\n")
+    inner = pc.replace_substring_regex(cells.cast(pa.large_string()), r"np\.\w+\(|\)", "")
+    inner = pc.utf8_trim(inner, "[] \t\r\n")
     return pc.split_pattern_regex(pc.if_else(pc.equal(inner, ""), None, inner), r"[,\s]+")
 
 

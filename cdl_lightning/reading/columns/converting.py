@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
@@ -23,6 +23,7 @@ from cdl_lightning.reading.columns.cells import (
     as_text,
     distinct,
     holds,
+    is_number,
     is_vector,
 )
 from cdl_lightning.reading.columns.numbers import NumberReader
@@ -36,16 +37,21 @@ class Converter:
 
     def __init__(self, numbers: NumberReader) -> None:
         self.numbers, self.orders = numbers, dict[str, str]()
+        self.novelties = Counter[tuple[str, str]]()
+        """The number of rows in which a column had something that training had not."""
 
     def __call__(self, column: Column, cells: Cells) -> tuple[Cells | ndarray, dict[int, str]]:
         """The raw values, and by row the text of unseen levels."""
         if column.kind == "category":
             codes, unseen = _encode(cells, column.levels)
+            self.novelties[column.name, "unseen levels"] += len(unseen)
             return codes[:, None], unseen
         if column.kind == "date":
             return self._date(column, cells), {}
         if column.kind == "vector":
             return self._vector(column, cells), {}
+        if column.clock and not is_number(cells.type):
+            cells = dates.durations(cells, column.clock)[0]
         values = self._number(cells)
         is_bare = column.percent and not holds(as_text(cells), b"%")
         if is_bare and (large := np.abs(values.to_numpy()) > 1).any():
@@ -66,10 +72,14 @@ class Converter:
     def _date(self, column: Column, cells: Cells) -> ndarray:
         try:
             order = self.orders.get(column.name, column.order)
-            times, self.orders[column.name] = dates.moments(cells, order)
+            times, self.orders[column.name], absent = dates.moments(cells, order)
         except dates.EitherOrder as error:
             raise CellError(error.row, f"{error}; write the dates as 2024-12-31") from None
-        return np.stack(dates.calendar(times, column.parts), axis=1)
+        values = np.stack(dates.calendar(times, column.parts), axis=1)
+        for part in filter(absent.__contains__, column.stated):
+            values[absent[part], column.parts.index(part)] = np.nan
+            self.novelties[column.name, f"dates with no {part}"] += int(absent[part].sum())
+        return values
 
     def _vector(self, column: Column, cells: Cells) -> ndarray:
         out = np.full((len(cells), column.size), np.nan)
@@ -111,38 +121,51 @@ def side_by_side(parts: list[Cells | ndarray], n_rows: int) -> ndarray:
     return rows
 
 
-def level_key(text: str) -> str:
-    """Letter case and spaces do not matter, nor what a spreadsheet does to 007 or 7.0."""
-    key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return whole[1] if (whole := _WHOLE.fullmatch(key)) else key
+def level_key(text: str, cased: bool = False) -> str:
+    """Spaces do not matter, nor what a spreadsheet does to 007 or 7.0."""
+    key = " ".join(unicodedata.normalize("NFKC", text).split())
+    return whole[1] if (whole := _WHOLE.fullmatch(key)) else key if cased else key.casefold()
 
 
-def find_levels(texts: list[str], counts: ndarray, least: int = 0) -> tuple[str, ...]:
-    """Of ``least`` rows or more: the commonest first, each as it is most often spelled."""
-    totals, spellings = Counter[str](), dict[str, str]()
-    for count, text in sorted(zip((-counts).tolist(), texts, strict=True)):
-        key = level_key(text)
-        totals[key] -= count
-        spellings.setdefault(key, text)
+def find_levels(texts: list[str], counts: ndarray, cased: bool) -> dict[str, int]:
+    """The levels and their rows: the commonest first, each as it is most often spelled."""
+    found = defaultdict[str, Counter[str]](Counter)
+    for text, count in sorted(zip(texts, counts.tolist(), strict=True)):
+        found[level_key(text)][" ".join(text.split())] += count
+    usual = {key: spellings.most_common(1)[0][0] for key, spellings in found.items()}
     # Among words, "none" is an answer; and so is "-" beside "+".
-    gaps = set(MISSING) - {"none"} - ({"-"} if "+" in totals else set())
-    if all(spellings[key].isupper() for key in totals.keys() - gaps | {"na"} & totals.keys()):
+    gaps = set(MISSING) - {"none"} - ({"-"} if "+" in found else set())
+    if all(usual[key].isupper() for key in found.keys() - gaps | {"na"} & found.keys()):
         gaps.discard("na")  # Among codes in capitals, it may be Namibia or North America.
-    keys = sorted(
-        (key for key in totals.keys() - gaps if totals[key] >= least),
-        key=lambda key: (-totals[key], key),
-    )
-    return tuple(spellings[key] for key in keys)
+    levels = Counter[str]()
+    for key in sorted(found.keys() - gaps):
+        apart = _case_matters(key, found[key], cased)
+        levels.update(found[key] if apart else {usual[key]: found[key].total()})
+    return dict(levels.most_common())
+
+
+def _case_matters(key: str, spellings: Counter[str], cased: bool) -> bool:
+    """It does where two spellings are common, unless they are just red, Red or RED."""
+    if len({level_key(text, cased=True) for text in spellings}) < 2:
+        return False
+    common = {text for text, n in spellings.items() if n >= max(3, spellings.total() / 50)}
+    is_word = len(set(key)) > 1 and common <= {key, key.upper(), key.title(), key.capitalize()}
+    return cased or (len(common) > 1 and not is_word)
 
 
 @lru_cache(maxsize=256)
-def _positions(levels: tuple[str, ...]) -> dict[str, float]:
-    return dict.fromkeys(MISSING, np.nan) | {level_key(text): i for i, text in enumerate(levels)}
+def _positions(levels: tuple[str, ...]) -> tuple[dict[str, int], dict[str, float]]:
+    """By exact spelling; and whatever the letter case, where that leaves no doubt."""
+    keys = list(map(level_key, levels))
+    counts, exact = Counter(keys), {level_key(text, cased=True): i for i, text in enumerate(levels)}
+    folded = {key: i for i, key in enumerate(keys) if counts[key] == 1}
+    return exact, dict.fromkeys(MISSING, np.nan) | folded
 
 
 def _encode(cells: Cells, levels: tuple[str, ...]) -> tuple[ndarray, dict[int, str]]:
     """Each cell's position among the levels, and by row the text of those that have none."""
     values, index = distinct(cells)
-    texts, positions = values.to_pylist(), _positions(levels)
-    codes = np.array([positions.get(level_key(text), UNSEEN) for text in texts], float)[index]
+    texts, (exact, folded) = values.to_pylist(), _positions(levels)
+    found = [exact.get(level_key(t, cased=True), folded.get(level_key(t), UNSEEN)) for t in texts]
+    codes = np.array(found, float)[index]
     return codes, {row: texts[index[row]] for row in np.flatnonzero(codes == UNSEEN).tolist()}

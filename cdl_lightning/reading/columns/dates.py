@@ -10,6 +10,7 @@ from numpy import ndarray
 from cdl_lightning.reading.columns.cells import (
     CellError,
     Cells,
+    as_text,
     distinct,
     flags,
     is_missing,
@@ -24,7 +25,7 @@ _NAMED = rf"(?P<name>{'|'.join(_MONTHS)})(?:{_ENDINGS})?\.?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (
-    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?[ \x{202f}]?"
+    r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d)(?:[.,]\d+)?)?[ \x{202f}]?"
     r"(?P<half>[ap]m)? ?(?:z|utc|gmt|[a-z]{1,3}t)? ?(?:[-+]\d\d(?::?\d\d)?)?"
 )
 # "first" and "next" are the day and the month, in an order that the column has to show.
@@ -39,8 +40,16 @@ _DATES = (
     r"(?P<year>(?:19|20)\d\d)-(?P<month>0\d|1[012])",
     r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
 )
-_FORMS = [*(rf"^{_WEEKDAY}{date}(?:(?:t|,? +| at ){_TIME})?$" for date in _DATES), f"^{_TIME}$"]
+_CLOCK = _TIME.replace("[:.]", ":")  # Without a date, 18.30 is a number.
+_FORMS = [*(rf"^{_WEEKDAY}{date}(?:(?:t|,? +| at ){_TIME})?$" for date in _DATES), f"^{_CLOCK}$"]
 _DEFAULTS = {"year": 1970, "month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
+_DURATION = (
+    r"^(?:(?P<days>-?\d+) days?,? )?(?P<sign>[-+]?)(?P<a>\d+):(?P<b>[0-5]\d)(?::(?P<c>[0-5]\d))?"
+    r"(?P<fraction>\.\d+)?$"
+)
+# For each frequency of a pandas Period: NumPy's unit, and the multiple and offset in that unit.
+_PERIODS = {"A": ("Y", 1, 0), "Q": ("M", 3, 0), "W": ("D", 7, -10), "H": ("h", 1, 0)}
+_PERIODS |= {"min": ("m", 1, 0), "T": ("m", 1, 0), "S": ("s", 1, 0)}
 
 
 class EitherOrder(CellError):
@@ -52,17 +61,35 @@ def are_dates(text: pa.Array) -> ndarray:
     return flags(pc.match_substring_regex(pc.utf8_lower(text), anyhow))
 
 
-def moments(cells: Cells, order: str = "") -> tuple[ndarray, str]:
-    """Times on the local clock, NaT where missing; and "dmy" or "mdy" if that mattered."""
+def are_durations(text: pa.Array) -> ndarray:
+    """18.00.00 is a time, and not a date, where a cell's month would be 00."""
+    dotted = flags(pc.match_substring(text, ".00.")).any()
+    form = r"^(-?\d+ days?,? )?[-+]?\d+(:[0-5]\d){1,2}([.,]\d+)?$|^-?\d+ days?$"
+    return flags(pc.match_substring_regex(text, form + r"|^\d+(\.[0-5]\d){2}$" * int(dotted)))
+
+
+def moments(cells: Cells, order: str = "") -> tuple[ndarray, str, dict[str, ndarray]]:
+    """Local times or NaT; "dmy" or "mdy" if that mattered; and for each part, the rows without."""
     if is_moment(cells.type):
         local = pc.local_timestamp(cells) if getattr(cells.type, "tz", None) else cells
-        return local.to_numpy().astype("M8[s]"), order
+        times = local.to_numpy().astype("M8[s]")
+        known = times[~np.isnat(times)]
+        midnights = (known == known.astype("M8[D]")).all() and (known != known[:1]).any()
+        return (
+            times,
+            order,
+            {"hour": ~np.isnat(times) & (midnights or pa.types.is_date(cells.type))},
+        )
     text, index = distinct(cells)
     if len(text) and are_numbers(text).any() and not are_dates(text).any():
-        numbers = NumberReader(".")(cells).to_numpy()
+        numbers = NumberReader(None)(cells).to_numpy()
         if (times := from_epoch(numbers)) is not None:
-            return times, order
+            return times, order, {}
     fields, found = _fields(text)
+    absent = {part: found & (fields[part] < 0) for part in ("year", "hour")}
+    absent["day"] = absent["weekday"] = found & (fields["day"] < 0) & (fields["first"] < 0)
+    absent["month"] = absent["year"]
+    fields |= {k: np.where(fields[k] < 0, default, fields[k]) for k, default in _DEFAULTS.items()}
 
     def first_of(wrong: ndarray) -> tuple[int, str]:
         row = int(wrong[index].argmax())
@@ -87,7 +114,45 @@ def moments(cells: Cells, order: str = "") -> tuple[ndarray, str]:
         which = f" with the {'month' if order == 'mdy' else 'day'} first" * bool(order)
         raise CellError(row, f"{cell!r} is not a date{which}; write it as 2024-12-31, or empty it")
     seconds = 3600 * fields["hour"] + 60 * fields["minute"] + fields["second"]
-    return np.where(valid, days.astype("M8[s]") + seconds, np.datetime64("NaT", "s"))[index], order
+    times = np.where(valid, days.astype("M8[s]") + seconds, np.datetime64("NaT", "s"))
+    return times[index], order, {part: rows[index] for part, rows in absent.items()}
+
+
+def evenest_order(cells: Cells) -> str:
+    """For dates in a sequence: the wrong order of day and month makes long jumps between them."""
+    readings = {order: np.sort(moments(cells, order)[0]) for order in ("dmy", "mdy")}
+    return min(readings, key=lambda o: np.diff(readings[o][~np.isnat(readings[o])]).max(initial=0))
+
+
+def durations(cells: Cells, clock: str = "") -> tuple[Cells, str]:
+    """Text such as ``1 day, 0:25:11`` in seconds; and whether 25:11 was "h:mm" or "m:ss"."""
+    text = pc.replace_substring_regex(as_text(cells), r"^(\d+)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")
+    text = pc.replace_substring_regex(text, r"^(-?\d+ days?)$", r"\1 0:00:00")
+    match = pc.extract_regex(pc.replace_substring_regex(text, r",(\d+)$", r".\1"), _DURATION)
+    if (wrong := flags(match.is_null()) & ~is_missing(text)).any():
+        cell = text[int(wrong.argmax())].as_py()[:40]
+        raise CellError(wrong.argmax(), f"{cell!r} is not a duration; write it as 0:25:11")
+    days, sign, a, b, c, fraction = match.flatten()
+    short = flags(pc.equal(c, ""))
+    days, a, b, c, fraction = (
+        pc.utf8_lpad(field, 1, "0").cast(pa.float64()).to_numpy()
+        for field in (days, a, b, c, fraction)
+    )
+    in_minutes = (short & ((a > 24) | (fraction > 0))).any() or (0.1 < short[a >= 0].mean() < 1)
+    clock = clock or ("m:ss" if in_minutes else "h:mm")
+    seconds = (3600 * a + 60 * b + c) / np.where(short & (clock == "m:ss"), 60, 1) + fraction
+    return pa.chunked_array(
+        [86400 * days + np.where(flags(pc.equal(sign, "-")), -seconds, seconds)]
+    ), clock
+
+
+def from_periods(ordinals: Cells, frequency: str) -> Cells:
+    """The times at which pandas Periods start."""
+    if frequency == "B":  # Business days have no unit in NumPy, and stay numbers.
+        return ordinals
+    unit, multiple, offset = _PERIODS.get(frequency, (frequency, 1, 0))
+    times = (ordinals.fill_null(0).to_numpy() * multiple + offset).astype(f"M8[{unit}]")
+    return pa.chunked_array([pa.array(times.astype("M8[us]"), mask=flags(ordinals.is_null()))])
 
 
 def from_epoch(values: ndarray) -> ndarray | None:
@@ -112,9 +177,8 @@ def calendar(times: ndarray, parts: tuple[str, ...]) -> list[ndarray]:
 
 
 def _fields(text: pa.Array) -> tuple[dict[str, ndarray], ndarray]:
-    """The numbers in each cell, and whether it has the form of a date."""
-    defaults = _DEFAULTS | {"first": -1, "next": -1}
-    fields = {name: np.full(len(text), value, np.int64) for name, value in defaults.items()}
+    """The numbers in each cell, -1 for those it lacks, and whether it has the form of a date."""
+    fields = {name: np.full(len(text), -1, np.int64) for name in (*_DEFAULTS, "first", "next")}
     text, found = pc.utf8_lower(text), np.zeros(len(text), bool)
     for form in _FORMS:
         if not len(left := np.flatnonzero(~found)):
@@ -130,7 +194,11 @@ def _fields(text: pa.Array) -> tuple[dict[str, ndarray], ndarray]:
                 clock = hour % 12 + 12 * flags(pc.equal(cells, "pm"))
                 fields["hour"][rows] = np.where(flags(pc.equal(cells, "")), hour, clock)
             else:
-                fields[field.name][rows] = pc.utf8_lpad(cells, 1, "0").cast(pa.int64())
+                fields[field.name][rows] = pc.if_else(pc.equal(cells, ""), "-1", cells).cast(
+                    "int64"
+                )
     year = fields["year"]
-    fields["year"] = np.where(year < 100, year + np.where(year < 50, 2000, 1900), year)
+    fields["year"] = np.where(
+        (year >= 0) & (year < 100), year + np.where(year < 50, 2000, 1900), year
+    )
     return fields, found

@@ -26,13 +26,14 @@ from cdl_lightning.reading.columns.cells import (
 from cdl_lightning.reading.columns.converting import find_levels
 from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
 
-KINDS = ("number", "category", "date", "date:dmy", "date:mdy")
+KINDS = ("number", "category", "category:cased", "date", "date:dmy", "date:mdy")
 # In fewer rows a measurement may count up, or never repeat, by chance.
 _ENOUGH_ROWS = 20
 _MOST_NUMBERED_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
+_CYCLE_DAYS = {"hour": 1, "weekday": 7, "day": 90, "month": 730, "year": np.inf}
 RISING, FREE_TEXT = "a timestamp in order", "free text"
 
 
@@ -42,7 +43,9 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
         return _vector(name, cells)
     if pa.types.is_nested(cells.type):
         return left_out(name, "nested values")
-    if wanted == "number":
+    if pa.types.is_duration(cells.type) and wanted in (None, "number"):
+        return Column(name, clock="h:mm")
+    if wanted == "number" and is_number(cells.type):
         return Column(name)
     if wanted and wanted.startswith("date"):
         return _date(name, cells, wanted[5:], keep=True)
@@ -52,24 +55,35 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
         return _number(name, numbers(cells))
     text, index = distinct(cells)
     counts, filled = np.bincount(index, minlength=len(text)), ~is_missing(text)
+    given, weights, coded = text.filter(filled), counts[filled], pa.types.is_dictionary(cells.type)
+    is_timed = weights[dates.are_durations(given)].sum() > weights.sum() / 2
+    if is_timed and (wanted == "number" or not (wanted or coded)):
+        return Column(name, clock=dates.durations(cells)[1])
+    if wanted == "number":
+        return Column(name)
     if not filled.any():
         return left_out(name, "empty")
-    if not wanted and not pa.types.is_dictionary(cells.type):
-        given, weights = text.filter(filled), counts[filled]
+    if not wanted and not coded:
         if weights[dates.are_dates(given)].sum() > weights.sum() / 2:
             return _date(name, cells)
         if _meant_as_numbers(given, weights, bool(_ID_NAME.search(name))):
             percent = bool(flags(pc.match_substring(given, "%")).any())
             return replace(_number(name, numbers(cells)), percent=percent)
-    levels = find_levels(text.to_pylist(), counts)
+    sizes = find_levels(text.to_pylist(), counts, cased=coded or wanted == "category:cased")
+    levels = tuple(sizes)
     if not wanted and len(cells) >= _ENOUGH_ROWS / 2 and len(levels) > 2:
         different = len(levels) / counts[filled].sum()
         wordy = np.mean([level.count(" ") for level in levels[:1000]]) >= 2
         if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
             return left_out(name, FREE_TEXT if wordy else "an id: nearly all different")
-    if len(levels) > _MOST_NUMBERED_LEVELS:  # A rare one of many may name a person.
-        levels = find_levels(text.to_pylist(), counts, least=3) or levels[:1]
+    if len(levels) > _MOST_NUMBERED_LEVELS:  # A model's file must not name a customer.
+        levels = tuple(k for k in levels if sizes[k] > 2 or not _is_personal(k)) or levels[:1]
     return Column(name, "category", levels)
+
+
+def _is_personal(text: str) -> bool:
+    """An email address, or capitalised words such as a full name."""
+    return "@" in text or (" " in text and text.istitle() and not re.search(r"\d", text))
 
 
 def left_out(name: str, reason: str) -> Column:
@@ -112,7 +126,7 @@ def _number(name: str, cells: Cells) -> Column:
     if len(values) < _ENOUGH_ROWS or not np.isfinite(values).all():
         return Column(name)
     if dates.from_epoch(values) is not None and _in_order(values):
-        return left_out(name, RISING)
+        return _date(name, cells)
     if (values != np.floor(values)).any():
         return Column(name)
     # So many measurements in so narrow a range would have about nine pairs of equal values.
@@ -135,22 +149,25 @@ def _in_order(values: ndarray) -> bool:
 
 
 def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Column:
+    """In sorted rows, a part whose cycle does not repeat is only the trend, and is left out."""
     try:
-        times, order = dates.moments(cells, order)
+        times, order, absent = dates.moments(cells, order)
     except dates.EitherOrder as error:
-        readings = (dates.moments(cells, order)[0] for order in ("dmy", "mdy"))
-        if not keep and any(_in_order(times[~np.isnat(times)]) for times in readings):
-            return left_out(name, RISING)
+        if not keep and (column := _date(name, cells, dates.evenest_order(cells))).reason == RISING:
+            return column
         fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
         raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
     times = times[~np.isnat(times)]
     if not len(times):
         return left_out(name, "empty")
-    if not keep and _in_order(times):
-        return left_out(name, RISING)
-    values = dates.calendar(times, dates.PARTS)
+    values, reason = dates.calendar(times, dates.PARTS), RISING * _in_order(times)
     parts = tuple(part for part, v in zip(dates.PARTS, values, strict=True) if np.ptp(v))
-    return Column(name, "date", parts=parts, order=order) if parts else left_out(name, "one date")
+    if reason and not keep:
+        parts = tuple(p for p in parts if np.ptp(times) / np.timedelta64(1, "D") > _CYCLE_DAYS[p])
+    if not parts:
+        return left_out(name, reason or "one date")
+    stated = tuple(part for part in parts if not np.any(absent.get(part, False)))
+    return Column(name, "date", parts=parts, reason=reason, order=order, stated=stated)
 
 
 def _vector(name: str, cells: Cells) -> Column:

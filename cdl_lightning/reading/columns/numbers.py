@@ -17,6 +17,7 @@ from cdl_lightning.reading.columns.cells import (
     as_text,
     flags,
     holds,
+    in_seconds,
     is_number,
 )
 
@@ -87,7 +88,7 @@ class NumberReader:
     def __call__(self, cells: Cells) -> Cells:
         """As float64."""
         if pa.types.is_duration(cells.type):
-            return pa.chunked_array([cells.to_numpy() / np.timedelta64(1, "s")])
+            return in_seconds(cells)
         if is_number(cells.type):
             return cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False)
         cells = as_text(cells)
@@ -142,6 +143,8 @@ def _floats(text: pa.Array) -> pa.Array:
 def _complaint(cell: str, decimal: str, more: str) -> str:
     if cell.lower().lstrip("+-") in ("inf", "infinity"):
         return f"{cell!r} is infinite{more}; leave the cell empty if the value is unknown"
+    if cell == "...":
+        return "NumPy cut this vector short with '...'; save it as a list, or as Parquet"
     if looks_numeric(cell):
         return (
             f"{cell!r} is not a number with the decimal mark '{decimal}'{more}; use one mark "
