@@ -1,7 +1,5 @@
 """NumPy, MATLAB and svmlight files, which hold arrays. Nothing is unpickled."""
 
-from __future__ import annotations
-
 import math
 import re
 import zipfile
@@ -12,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.lib import format as npy
 
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
@@ -62,7 +61,7 @@ class Shards:
 
 def map_npy(path: Path) -> ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return npy.open_memmap(path, mode="r")
     except ValueError as error:
         raise ValueError(
             f"{path} is not a whole .npy file of numbers or text ({error}); save it again with "
@@ -110,21 +109,17 @@ def read_npz(path: Path, layout: Layout) -> Block:
         shapes = {}
         for key in file.files:  # Headers first, so that an oversized array is never unpacked.
             with archive.open(f"{key}.npy") as member:
-                old = np.lib.format.read_magic(member) == (1, 0)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if old
-                    else np.lib.format.read_array_header_2_0
-                )
-                shapes[key] = read(member)[0]
+                old = npy.read_magic(member) == (1, 0)
+                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                shapes[key] = header(member)[0]
 
         def fetch(key: str) -> ndarray:
             try:
                 return file[key]
-            except ValueError as error:
+            except ValueError:
                 raise ValueError(
                     f"{path}: {key!r} must be numbers or text, not Python objects"
-                ) from error
+                ) from None
 
         return _choose(path, shapes, fetch, layout)
 
@@ -147,13 +142,8 @@ def _choose(
         return fetch(key)
 
     matrices = [key for key, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
-    if layout.n_features is not None:
-        width = layout.n_features
-        matrices = [
-            k
-            for k, shape in shapes.items()
-            if width in (*shape, math.prod(shape[1:])) and shape[1:]
-        ]
+    if width := layout.n_features:
+        matrices = [k for k, s in shapes.items() if s[1:] and width in (*s, math.prod(s[1:]))]
     key = matrices[0] if len(matrices) == 1 else None
     if layout.key is not None:
         key = names.names[names.require(layout.key, "--data.key")]
@@ -263,9 +253,8 @@ def _read_hdf5(path: Path, layout: Layout) -> Block:
                 shapes[key] = (int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1)
             elif isinstance(item, h5py.Dataset) and "MATLAB_object_decode" not in item.attrs:
                 shapes[key] = item.shape[::-1][: 1 if _is_char(item) else None]
-        return _choose(
-            path, shapes, fetch, layout, [k for k in shapes if "MATLAB_sparse" in file[k].attrs]
-        )
+        stored_sparse = [key for key in shapes if "MATLAB_sparse" in file[key].attrs]
+        return _choose(path, shapes, fetch, layout, stored_sparse)
 
 
 def _is_char(item: Any) -> bool:

@@ -1,10 +1,8 @@
 """CSV and its relatives. We find the dialect and the header, and pyarrow parses the rows."""
 
-from __future__ import annotations
-
 import csv
 import re
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -12,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from cdl_lightning.reading.columns.cells import as_text, flags, holds, is_text
-from cdl_lightning.reading.columns.numbers import USUAL_GAPS, looks_numeric
-from cdl_lightning.reading.headers import HEAD_ROWS, Record, find_header, is_header, usual_width
+from cdl_lightning.reading import source
+from cdl_lightning.reading.columns.parsing import as_text, flags, holds, looks_numeric
 from cdl_lightning.reading.layout import Layout, fold
-from cdl_lightning.reading.source import Batch, Source, numbered
+from cdl_lightning.reading.source import HEAD_ROWS, Batch, Record, Source
 from cdl_lightning.reading.text import MAX_LINE, TextFile
 
 _BLOCK_CELLS = 2**20
@@ -34,12 +31,12 @@ class DelimitedTable(Source):
         else:
             self.separator = max(",;\t| ", key=lambda mark: _plausibility(file.head, mark))
             rows = list(islice(_records(file.head, self.separator), HEAD_ROWS))
-            names, self.first_line, notes = find_header(self.title, rows, layout)
+            names, self.first_line, notes = source.find_header(self.title, rows, layout)
             self.notes += notes
-            width = usual_width([cells for _, cells in rows])
+            width = source.usual_width([cells for _, cells in rows])
             if names and self._has_row_names(len(names), rows):
                 names.insert(0, "")
-        self.names, self.headerless = names or numbered(width), names is None
+        self.names, self.headerless = names or source.numbered(width), names is None
         self.usual_decimal = None if self.separator == ";" else "."
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
@@ -71,17 +68,17 @@ class DelimitedTable(Source):
             for _ in range(self.first_line - 1):
                 file.readline()
             while text := file.read(size):
-                if (table := self._parse(text + file.readline(MAX_LINE), self.numeric)) is None:
+                if (table := self._parse(text + file.readline(MAX_LINE))) is None:
                     return done
                 done += len(table)
                 yield [table.column(c) for c in columns]
         return None
 
-    def _parse(self, text: str, numeric: Collection[int] = ()) -> pa.Table | None:
+    def _parse(self, text: str) -> pa.Table | None:
         quotes, width = self.quoted and '"' in text, len(self.names)
         if "\0" in text:
             return None
-        types = {f"f{c}": pa.float64() if c in numeric else pa.string() for c in range(width)}
+        types = {f"f{c}": pa.string() for c in range(width)}
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(text.encode()),
@@ -90,29 +87,25 @@ class DelimitedTable(Source):
                 ),
                 arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
                 arrow_csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=types,
-                    null_values=USUAL_GAPS if numeric else [""],
-                    strings_can_be_null=not numeric,
+                    column_types=types, null_values=[""], strings_can_be_null=True
                 ),
             )
         except pa.ArrowInvalid:
-            return self._parse(text) if numeric else None
+            return None
         columns = table.columns
         if len(columns) < width or any(c.null_count < len(c) for c in columns[width:]):
             return None
-        texts = [cells for cells in columns if quotes and is_text(cells.type)]
+        texts = columns[:width] if quotes else []
         if any(holds(cells, b"\n", b"\r") for cells in texts):
             return None
         if any(holds(cells, b'"') for cells in texts) and f'{self.separator} "' in text:
             return None
         blank = np.ones(len(table), bool)
         for cells in columns[:width]:
-            blank &= flags(pc.equal(as_text(cells), "") if is_text(cells.type) else cells.is_null())
+            blank &= flags(pc.equal(as_text(cells), ""))
             if not blank.any():
                 return table
-        # Only their text tells a blank row from a row of NA.
-        return self._parse(text) if numeric else table.filter(~blank)
+        return table.filter(~blank)
 
     def _rows(self) -> Iterator[Record]:
         records = _records(self.file.lines(), self.separator, self.quoted, self.title)
@@ -167,12 +160,12 @@ def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
 def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
     """The right separator cuts rows of one width into cells, many of which are numbers."""
     rows = [cells for _, cells in islice(_records(head, separator), HEAD_ROWS)]
-    width = usual_width(rows) if rows else 0
+    width = source.usual_width(rows) if rows else 0
     cells = [cell for row in rows if len(row) == width for cell in row[:200]]
     # A number beside another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
     other = r"[,;\t|]" if separator == " " else r"^\d.*[;\t]|[;\t]-?\d+$"
     merit = sum((looks_numeric(c) and c[-1] != ",") or -bool(re.search(other, c)) for c in cells)
-    if any(re.fullmatch(r"\[[-+.\de]*", cell) for cell in cells):  # A list is one cell.
+    if any(re.fullmatch(r"\[-?\d[-+.\de]*", cell) for cell in cells):  # A list is one cell.
         return -1, 0
     share = merit / max(len(cells), 1) + 0.5 * (width > 1 and separator != " ")
     return share * sum(len(row) == width for row in rows), width if share > 0 else 0
@@ -191,7 +184,7 @@ def _word_vectors(head: list[str]) -> tuple[str, int, int] | None:
     number = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.I).fullmatch
     if not all(len(row) == len(rows[0]) and all(map(number, row[1:200])) for row in rows):
         return None
-    if separator == "\t" and not counted and is_header(rows[0], rows[1:]):
+    if separator == "\t" and not counted and source.is_header(rows[0], rows[1:]):
         return None
     words = sum(
         not looks_numeric(token) and not re.search(r'\d[,;]|^".+"$', token) for token in tokens

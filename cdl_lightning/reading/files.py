@@ -18,7 +18,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import arrays, pictures, text
-from cdl_lightning.reading.layout import Layout
+from cdl_lightning.reading.layout import Layout, natural_order
 
 if TYPE_CHECKING:
     from cdl_lightning.reading.source import Source
@@ -75,7 +75,7 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
     if parts := _parquet_files(path):
         from cdl_lightning.reading.parquet import ParquetTable
 
-        return ParquetTable(path, parts, layout)
+        return ParquetTable(path, sorted(parts, key=natural_order), layout)
     if path.is_dir() or suffix in pictures.SUFFIXES:
         return None
     if suffix == ".wav":

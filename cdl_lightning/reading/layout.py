@@ -1,7 +1,5 @@
 """What a reader is told, how it finds the names in that, and how much it accepts."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import re

@@ -1,7 +1,5 @@
 """Rows that become a flat, dense array only a block at a time."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A picture, a sound or an array, by the file's suffix; and a result written in its manner."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Arrays, tensors, sparse matrices and data frames."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any

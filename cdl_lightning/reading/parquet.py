@@ -1,7 +1,5 @@
 """A Parquet file, or a folder of them that may be partitioned."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,28 +8,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cdl_lightning.reading.layout import Layout, natural_order
+from cdl_lightning.reading.layout import Layout
 from cdl_lightning.reading.source import Batch, Source, plain_columns
 
 _BLOCK_CELLS = 2**20
+# In nanoseconds, Spark's INT96 timestamps would wrap round after the year 2262.
+_OPTIONS = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False, "buffer_size": 2**20}
 
 
 class ParquetTable(Source):
     """Its columns are those of all its files, and the keys in folder names such as year=2024."""
 
     def __init__(self, path: Path, files: Sequence[Path], layout: Layout) -> None:
-        self.title, self.layout = str(path), layout
-        self.keys = {
-            file: _keys(file.relative_to(path)) for file in sorted(files, key=natural_order)
-        }
-        names, index = [], []
+        self.title, self.layout, names, index = str(path), layout, [], []
+        self.keys = {file: _keys(file.relative_to(path)) for file in files}
         for file, keys in self.keys.items():
             with pq.ParquetFile(file) as part:
-                own = plain_columns(
-                    pa.Table.from_batches([], part.schema_arrow), layout
-                ).column_names
-                names += [*own, *keys, *_ranges(part)]
-                index += [*_saved_index(part), *_ranges(part)]
+                empty, ranges = pa.Table.from_batches([], part.schema_arrow), _ranges(part)
+                own = plain_columns(empty, layout).column_names
+                names += [*own, *keys, *ranges]
+                index += [*_saved_index(part), *ranges]
             if len(set(own)) < len(own):
                 raise ValueError(f"{file} has two columns named {max(own, key=own.count)!r}")
         self.names = list(dict.fromkeys(names))
@@ -39,10 +35,7 @@ class ParquetTable(Source):
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
         for file, keys in self.keys.items():
-            # In nanoseconds, Spark's INT96 timestamps would wrap round after the year 2262.
-            with pq.ParquetFile(
-                file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit="us"
-            ) as part:
+            with pq.ParquetFile(file, **_OPTIONS) as part:
                 done, ranges = 0, _ranges(part)
                 for batch in part.iter_batches(_batch_rows(part.metadata)):
                     table = plain_columns(pa.table(batch), self.layout)
@@ -75,8 +68,6 @@ def _ranges(part: pq.ParquetFile) -> dict[str, np.ndarray]:
 
 def _batch_rows(meta: pq.FileMetaData) -> int:
     """Counts a list's entries as cells."""
-    groups = [meta.row_group(0)] if meta.num_row_groups else []
-    cells = sum(
-        g.column(c).num_values / max(1, g.num_rows) for g in groups for c in range(g.num_columns)
-    )
-    return max(64, int(_BLOCK_CELLS / max(1, cells, meta.num_columns)))
+    group = meta.row_group(0) if meta.num_row_groups else None
+    cells = sum(group.column(c).num_values for c in range(group.num_columns)) if group else 0
+    return max(64, _BLOCK_CELLS * group.num_rows // cells) if group and cells else 64

@@ -5,8 +5,6 @@ header, and the pixels that it can hold exactly. It would cut 16-bit colour to 8
 pixels go through imagecodecs.
 """
 
-from __future__ import annotations
-
 import io
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Text formats that name their own fields: JSON records, and Weka's ARFF."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -9,8 +7,8 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from cdl_lightning.reading.columns.cells import from_values
-from cdl_lightning.reading.source import Batch, Loaded, Source, numbered
+from cdl_lightning.reading.columns.parsing import from_values
+from cdl_lightning.reading.source import Batch, Source, numbered
 from cdl_lightning.reading.text import TextFile
 
 _BLOCK_ROWS = 2048
@@ -83,8 +81,8 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield prefix + key, value
 
 
-def read_arff(file: TextFile) -> Loaded:
-    names, kinds, rows, in_data = [], [], [], False
+def read_arff(file: TextFile) -> Source:
+    names, kinds, rows, in_data = [], list[str | list[str]](), [], False
     for number, line in enumerate(map(str.strip, file.lines()), 1):
         try:
             if in_data and line[:1] not in "%":
@@ -104,7 +102,7 @@ def read_arff(file: TextFile) -> Loaded:
     for c, kind in enumerate(kinds):
         if isinstance(kind, list):
             columns[c] = columns[c].cast("string").dictionary_encode()
-    table = Loaded(str(file.path), names, columns)
+    table = Source(str(file.path), names, columns)
     table.notes = file.notes
     return table
 

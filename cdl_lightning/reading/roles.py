@@ -1,7 +1,5 @@
 """Which of a table's columns are the label, the id, and those that a model needs."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 
@@ -56,19 +54,6 @@ class Roles:
         if self.group is not None:
             self.excluded[self.group] = "the rows' group"
         self.others = [c for c in range(len(given)) if c not in (*self.id, self.label)]
-
-    @property
-    def texts(self) -> list[int]:
-        """The columns that stay as they were typed."""
-        return [c for c in (*self.id, self.label, self.group) if c is not None]
-
-    @property
-    def id_column(self) -> str | None:
-        return ",".join(self.names.names[c] or "id" for c in self.id) or None
-
-    @property
-    def label_column(self) -> str | None:
-        return None if self.label is None else self.names.names[self.label]
 
     def needs(self) -> list[Need]:
         """Where the model's columns are. An error lists all that are absent."""

@@ -1,7 +1,5 @@
 """WAV files, read in their own units and written back in their own encoding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

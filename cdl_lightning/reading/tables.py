@@ -1,7 +1,5 @@
 """A table's columns as raw rows: by their own kinds in training, and by a model's afterwards."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, compress, pairwise
@@ -12,19 +10,10 @@ import pyarrow.compute as pc
 
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading.columns.cells import (
-    CellError,
-    Cells,
-    Values,
-    as_lists,
-    as_text,
-    is_number,
-    is_vector,
-    joined_text,
-)
+from cdl_lightning.reading.columns import parsing
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.guessing import FREE_TEXT, guess, left_out
-from cdl_lightning.reading.columns.numbers import NumberReader, looks_numeric
+from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 from cdl_lightning.reading.layout import Layout, check_size
 from cdl_lightning.reading.roles import Need, Roles
 from cdl_lightning.reading.source import Source
@@ -66,8 +55,7 @@ class _Reading:
         in_doubt = self.schema and self.schema.decimal_comma
         self.numbers = NumberReader(layout.decimal, None if in_doubt else source.usual_decimal)
         self.convert = Converter(self.numbers)
-        self.needs = roles.needs() if self.schema and self.schema.table else None
-        self.table = self.schema and self.schema.table
+        self.table, self.needs = layout.table, roles.needs() if layout.table else None
         if self.needs is None:
             self.features = [c for c in roles.others if c not in roles.excluded]
             if self.schema and source.in_memory and len(roles.others) == self.schema.n_features:
@@ -76,29 +64,25 @@ class _Reading:
             self.features = list(dict.fromkeys(need.place for need in self.needs))
         if not self.features:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
-        self.wanted = list(dict.fromkeys([*self.features, *roles.texts]))
+        self.typed = [c for c in (*roles.id, roles.label, roles.group) if c is not None]
+        self.wanted = list(dict.fromkeys([*self.features, *self.typed]))
         self.text: int | None = None
         self.done, self.problems, self.limited = 0, dict[int, CellError](), False
 
     def whole(self) -> Block:
         batches, n_rows, self.limited = [], 0, not self.source.in_memory
         for batch in self._batches():
-            n_rows += len(batch[0])
-            check_size(
-                self.source.title,
-                n_rows * self.limited,
-                sum(map(_width, batch[: len(self.features)])),
-            )
+            n_rows += len(batch[self.features[0]])
+            width = sum(_width(batch[c]) for c in self.features)
+            check_size(self.source.title, n_rows * self.limited, width)
             batches.append(batch)
         if not n_rows and not (self.source.in_memory and self.schema):
             raise ValueError(f"{self.source.title} has a header but no rows")
-        joined = (_joined(parts, self.numbers.decimal) for parts in zip(*batches, strict=True))
-        return self._block(dict(zip(self.wanted, joined, strict=True)))
+        mark = self.numbers.decimal or "."
+        return self._block({c: _joined([batch[c] for batch in batches], mark) for c in self.wanted})
 
     def blocks(self) -> Iterator[Block]:
-        for batch in self._batches():
-            if len(batch[0]):
-                yield self._block(dict(zip(self.wanted, batch, strict=True)))
+        return (self._block(batch) for batch in self._batches() if len(batch[self.features[0]]))
 
     def noted(self, last: Block) -> Block:
         """With notes on what a tenth or more of all new rows had, and training had not."""
@@ -110,25 +94,31 @@ class _Reading:
         ]
         return replace(last, notes=(*last.notes, *notes))
 
-    def _batches(self) -> Iterator[list[Cells]]:
-        """Columns that start with bare numbers need not be kept as text after that."""
-        for count, batch in enumerate(self.source.batches(self.wanted)):
+    def _batches(self) -> Iterator[Columns]:
+        """Bare numbers are parsed at once, where their spelling is of no use, to save memory."""
+        for batch in self.source.batches(self.wanted):
             columns = dict(zip(self.wanted, batch, strict=True))
-            columns |= {c: as_lists(columns[c]) for c in self.features}
-            self._parse_plain_numbers(columns)
-            if not count and (self.numbers.decimal or self.numbers.usual) == ".":
-                self.source.numeric = {c for c in self._candidates() if is_number(columns[c].type)}
-            yield list(columns.values())
+            columns |= {c: parsing.as_lists(columns[c]) for c in self.features}
+            kinds = {need.place: need.column.kind for need in self.needs or ()} or self.roles.kinds
+            texts = (c for c in self.features if pa.types.is_string(columns[c].type))
+            places = [
+                c for c in texts if kinds.get(c, "number") == "number" and c not in self.typed
+            ]
+            if self.numbers.decimal is None:
+                self.numbers.settle(
+                    [columns[c] for c in places if _starts_with_numbers(columns[c])]
+                )
+            yield columns | {c: self.numbers.plain(columns[c]) or columns[c] for c in places}
 
     def _block(self, columns: Columns) -> Block:
         roles, n_rows = self.roles, len(columns[self.wanted[0]])
         if self.needs is None:
             self.needs = self._guess(columns)
         labels, groups = (
-            None if c is None else as_text(columns[c]).to_pylist()
+            None if c is None else parsing.as_text(columns[c]).to_pylist()
             for c in (roles.label, roles.group)
         )
-        ids = joined_text([columns[c] for c in roles.id]).to_pylist() if roles.id else None
+        ids = parsing.joined_text([columns[c] for c in roles.id]).to_pylist() if roles.id else None
         parts, unseen, width = [], dict[tuple[int, int], str](), 0
         for need in self.needs:
             try:
@@ -143,37 +133,20 @@ class _Reading:
         check_size(self.source.title, n_rows * self.limited, width)
         notes = () if self.done else self.source.notes
         self.done += n_rows
-        schema = Schema.of_table(self.table or (), roles.id_column)
-        schema = replace(
-            schema, decimal_comma=self.numbers.decimal == ",", label_column=roles.label_column
-        )
-        captions = None if self.text is None else Values(as_text(columns[self.text]))
-        return Block(
-            side_by_side(parts, n_rows), schema, labels, ids, notes, unseen, captions, groups
-        )
-
-    def _candidates(self) -> set[int]:
-        """The columns that may hold numbers, and whose spelling is of no use."""
-        if self.needs is None:
-            places = {c for c in self.features if self.roles.kinds.get(c, "number") == "number"}
-        else:
-            places = {need.place for need in self.needs if need.column.kind == "number"}
-        return {c for c in places if c not in self.roles.texts}
-
-    def _parse_plain_numbers(self, columns: Columns) -> None:
-        places = [c for c in sorted(self._candidates()) if pa.types.is_string(columns[c].type)]
-        if self.numbers.decimal is None:
-            self.numbers.settle([columns[c] for c in places if _starts_with_numbers(columns[c])])
-        for c in places:
-            if (values := self.numbers.plain(columns[c])) is not None:
-                columns[c] = values
+        label = None if roles.label is None else roles.names.names[roles.label]
+        id_column = ",".join(roles.names.names[c] or "id" for c in roles.id) or None
+        schema = Schema.of_table(self.table, id_column)
+        schema = replace(schema, decimal_comma=self.numbers.decimal == ",", label_column=label)
+        captions = None if self.text is None else parsing.as_text(columns[self.text]).to_pylist()
+        rows = side_by_side(parts, n_rows)
+        return Block(rows, schema, labels, ids, notes, unseen, captions, groups)
 
     def _guess(self, columns: Columns) -> list[Need]:
         roles, table = self.roles, {}
         for c in roles.others:
             name = roles.names.names[c]
             try:
-                if c in roles.excluded and (c not in columns or c not in self.features):
+                if c in roles.excluded and c not in self.features:
                     table[c] = left_out(name, roles.excluded[c])
                     continue
                 # A model that was trained on an array takes numbers, whatever they look like.
@@ -210,37 +183,37 @@ class _Reading:
 def _cells(cells: Cells, need: Need) -> Cells:
     if need.entry is None:
         return cells
-    if not is_vector(cells.type):
-        raise CellError(0, "the model needs lists of numbers here")
-    if (
-        short := pc.index(pc.less_equal(pc.list_value_length(cells), need.entry), True).as_py()
-    ) >= 0:
-        raise CellError(short, f"the list is too short: the model needs {need.column.name}")
+    lengths = (
+        pc.list_value_length(cells).to_numpy() if parsing.is_vector(cells.type) else np.zeros(1)
+    )
+    if (short := lengths <= need.entry).any():
+        raise CellError(short.argmax(), f"the model needs a list that holds {need.column.name}")
     return pc.list_element(cells, need.entry)
 
 
 def _width(cells: Cells) -> int:
-    return len(pc.list_flatten(cells)) // max(1, len(cells)) if is_vector(cells.type) else 1
+    return len(pc.list_flatten(cells)) // max(1, len(cells)) if parsing.is_vector(cells.type) else 1
 
 
-def _joined(parts: tuple[Cells, ...], decimal: str | None) -> Cells:
+def _joined(parts: list[Cells], mark: str) -> Cells:
     """A column's batches, of which some may be numbers already and others text."""
     if len({part.type for part in parts}) > 1:
         try:
             tables = [pa.table([part], [""]) for part in parts]
             return pa.concat_tables(tables, promote_options="permissive").column(0)
         except pa.ArrowException:
-            mark = decimal or "."
-            parts = tuple(
-                pc.replace_substring(as_text(part), ".", mark if is_number(part.type) else ".")
+            parts = [
+                pc.replace_substring(
+                    parsing.as_text(part), ".", mark if parsing.is_number(part.type) else "."
+                )
                 for part in parts
-            )
+            ]
     return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
 
 
 def _starts_with_numbers(cells: Cells) -> bool:
     top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
-    return 2 * sum(map(looks_numeric, top)) >= len(top)
+    return 2 * sum(map(parsing.looks_numeric, top)) >= len(top)
 
 
 def _nothing_left(title: str, table: tuple[Column, ...]) -> str:

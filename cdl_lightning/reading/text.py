@@ -1,7 +1,5 @@
 """A file, packed or not, as text."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io

@@ -1,7 +1,5 @@
 """One sheet of a workbook."""
 
-from __future__ import annotations
-
 import datetime as dt
 import re
 import zipfile
@@ -10,16 +8,15 @@ from typing import Any
 
 import python_calamine as calamine
 
-from cdl_lightning.reading.columns.cells import from_values, spelled
-from cdl_lightning.reading.headers import HEAD_ROWS, find_header
+from cdl_lightning.reading.columns.parsing import from_values, spelled
 from cdl_lightning.reading.layout import Layout, Names, fold
-from cdl_lightning.reading.source import Loaded, numbered
+from cdl_lightning.reading.source import HEAD_ROWS, Source, find_header, numbered
 
 Rows = dict[int, list[Any]]
 _FORMULA = re.compile(rb'<c r="(\w+)"([^>]*)><f[^<]*(?:</f>)?(?:<v>([^<]*))?')
 
 
-class Sheet(Loaded):
+class Sheet(Source):
     def __init__(self, path: Path, layout: Layout) -> None:
         try:
             sheets = _sheets(path, layout.key)

@@ -7,9 +7,22 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cdl_lightning.reading.columns.cells import Cells, Values, joined_text
+from cdl_lightning.reading.columns.parsing import Cells, joined_text
 from cdl_lightning.reading.layout import Layout, Names
 from cdl_lightning.reading.source import Frame
+
+
+class Values(Sequence):
+    """Arrow's cells as Python's values, one at a time."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Values(self.cells[at]) if isinstance(at, slice) else self.cells[int(at)].as_py()
 
 
 class Timed(NamedTuple):

@@ -154,7 +154,7 @@ def _times(name: str, parts: Iterable[Any], layout: Layout, first_row: int = 0) 
     import pyarrow as pa
 
     from cdl_lightning.jobs.recordings.times import read_times
-    from cdl_lightning.reading.columns.cells import CellError
+    from cdl_lightning.reading.columns.parsing import CellError
 
     cells = (pa.chunked_array([part]) if isinstance(part, list) else part for part in parts)
     try:

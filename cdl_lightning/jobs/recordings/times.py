@@ -12,8 +12,14 @@ import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.cells import CellError, Cells, as_text, is_text
-from cdl_lightning.reading.columns.numbers import NumberReader
+from cdl_lightning.reading.columns.parsing import (
+    CellError,
+    Cells,
+    NumberReader,
+    as_text,
+    is_missing,
+    is_text,
+)
 
 _ISO = (
     pa.timestamp("us"),
@@ -65,8 +71,8 @@ def _plain(cells: Cells) -> ndarray | None:
 
 def _spelled(text: Cells, decimal: str | None) -> ndarray:
     top = text[:100].combine_chunks()
-    if dates.are_durations(top).any():
-        return dates.durations(text)[0].to_numpy()
+    if dates.are_durations(top.filter(~is_missing(top))).any():
+        return dates.durations(text)[0]
     if not dates.are_dates(top).any():
         return NumberReader(decimal)(text).to_numpy()
     try:

@@ -1,32 +1,18 @@
 """A column's cells as the raw numbers that its kind gives."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.schema import UNSEEN, Column
-from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.cells import (
-    MISSING,
-    CellError,
-    Cells,
-    as_text,
-    distinct,
-    holds,
-    is_number,
-    is_vector,
-)
-from cdl_lightning.reading.columns.numbers import NumberReader
+from cdl_lightning.reading.columns import dates, parsing
+from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 
 _TILE_CELLS = 2**19
 _WHOLE = re.compile(r"0*(\d+)([.,]0{1,2})?")
@@ -40,7 +26,7 @@ class Converter:
         self.novelties = Counter[tuple[str, str]]()
         """The number of rows in which a column had something that training had not."""
 
-    def __call__(self, column: Column, cells: Cells) -> tuple[Cells | ndarray, dict[int, str]]:
+    def __call__(self, column: Column, cells: Cells) -> tuple[ndarray, dict[int, str]]:
         """The raw values, and by row the text of unseen levels."""
         if column.kind == "category":
             codes, unseen = _encode(cells, column.levels)
@@ -50,23 +36,19 @@ class Converter:
             return self._date(column, cells), {}
         if column.kind == "vector":
             return self._vector(column, cells), {}
-        if column.clock and not is_number(cells.type):
-            cells = dates.durations(cells, column.clock)[0]
+        if column.clock and not parsing.is_number(cells.type):
+            return dates.durations(cells, column.clock)[0][:, None], {}
         values = self._number(cells)
-        is_bare = column.percent and not holds(as_text(cells), b"%")
-        if is_bare and (large := np.abs(values.to_numpy()) > 1).any():
+        is_bare = column.percent and not parsing.holds(parsing.as_text(cells), b"%")
+        if is_bare and (large := np.abs(values) > 1).any():
             raise CellError(large.argmax(), "the model learned percentages here: add the % sign")
-        return values, {}
+        return values[:, None], {}
 
-    def _number(self, cells: Cells) -> Cells:
-        values = self.numbers(cells)
-        if (beyond := np.abs(values.to_numpy()) > LARGEST_VALUE).any():
-            row = int(beyond.argmax())
-            raise CellError(
-                row,
-                f"{values[row].as_py():g} is infinite or beyond {LARGEST_VALUE:g}; leave the cell "
-                "empty if it is unknown",
-            )
+    def _number(self, cells: Cells) -> ndarray:
+        values = self.numbers(cells).to_numpy()
+        if (beyond := np.abs(values) > LARGEST_VALUE).any():
+            what = f"{values[beyond][0]:g} is infinite or beyond {LARGEST_VALUE:g}"
+            raise CellError(beyond.argmax(), f"{what}; leave the cell empty if it is unknown")
         return values
 
     def _date(self, column: Column, cells: Cells) -> ndarray:
@@ -85,7 +67,7 @@ class Converter:
         out = np.full((len(cells), column.size), np.nan)
         if cells.null_count == len(cells):
             return out
-        if not is_vector(cells.type):
+        if not parsing.is_vector(cells.type):
             raise CellError(0, f"the model needs lists of {column.size} numbers here")
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         if len(odd := np.flatnonzero((lengths > 0) & (lengths != column.size))):
@@ -93,31 +75,18 @@ class Converter:
             raise CellError(odd[0], f"the lists differ in length: {sizes}")
         rows = np.flatnonzero(lengths)
         try:
-            out[rows] = self._number(pc.list_flatten(cells)).to_numpy().reshape(-1, column.size)
+            out[rows] = self._number(pc.list_flatten(cells)).reshape(-1, column.size)
         except CellError as error:
             raise CellError(rows[error.row // column.size], str(error)) from None
         return out
 
 
-def side_by_side(parts: list[Cells | ndarray], n_rows: int) -> ndarray:
+def side_by_side(parts: list[ndarray], n_rows: int) -> ndarray:
     """Columns as rows, a tile at a time so that the turning happens in the cache."""
-    widths = [1 if isinstance(part, pa.ChunkedArray) else part.shape[1] for part in parts]
-    starts = np.cumsum([0, *widths]).tolist()
-    rows = np.empty((n_rows, starts[-1]))
-    step = max(4096, _TILE_CELLS // starts[-1])
-
-    def fill(top: int) -> None:
-        tile = np.empty((starts[-1], min(step, n_rows - top)))
-        for part, start, end in zip(parts, starts, starts[1:], strict=False):
-            piece = part[top : top + step]
-            tile[start:end] = piece.T if isinstance(piece, ndarray) else piece.to_numpy()
-        rows[top : top + step] = tile.T
-
-    if n_rows <= step:
-        fill(0)
-    else:
-        with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            list(pool.map(fill, range(0, n_rows, step)))
+    rows = np.empty((n_rows, sum(part.shape[1] for part in parts)))
+    step = max(4096, _TILE_CELLS // rows.shape[1])
+    for top in range(0, n_rows, step):
+        rows[top : top + step] = np.concatenate([part[top : top + step].T for part in parts]).T
     return rows
 
 
@@ -134,7 +103,7 @@ def find_levels(texts: list[str], counts: ndarray, cased: bool) -> dict[str, int
         found[level_key(text)][" ".join(text.split())] += count
     usual = {key: spellings.most_common(1)[0][0] for key, spellings in found.items()}
     # Among words, "none" is an answer; and so is "-" beside "+".
-    gaps = set(MISSING) - {"none"} - ({"-"} if "+" in found else set())
+    gaps = set(parsing.MISSING) - {"none"} - ({"-"} if "+" in found else set())
     if all(usual[key].isupper() for key in found.keys() - gaps | {"na"} & found.keys()):
         gaps.discard("na")  # Among codes in capitals, it may be Namibia or North America.
     levels = Counter[str]()
@@ -159,12 +128,12 @@ def _positions(levels: tuple[str, ...]) -> tuple[dict[str, int], dict[str, float
     keys = list(map(level_key, levels))
     counts, exact = Counter(keys), {level_key(text, cased=True): i for i, text in enumerate(levels)}
     folded = {key: i for i, key in enumerate(keys) if counts[key] == 1}
-    return exact, dict.fromkeys(MISSING, np.nan) | folded
+    return exact, dict.fromkeys(parsing.MISSING, np.nan) | folded
 
 
 def _encode(cells: Cells, levels: tuple[str, ...]) -> tuple[ndarray, dict[int, str]]:
     """Each cell's position among the levels, and by row the text of those that have none."""
-    values, index = distinct(cells)
+    values, index = parsing.distinct(cells)
     texts, (exact, folded) = values.to_pylist(), _positions(levels)
     found = [exact.get(level_key(t, cased=True), folded.get(level_key(t), UNSEEN)) for t in texts]
     codes = np.array(found, float)[index]

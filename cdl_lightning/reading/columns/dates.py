@@ -1,22 +1,12 @@
 """Dates and times, in the usual spellings, as their calendar parts."""
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from cdl_lightning.reading.columns.cells import (
-    CellError,
-    Cells,
-    as_text,
-    distinct,
-    flags,
-    is_missing,
-    is_moment,
-)
-from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
+from cdl_lightning.reading.columns import parsing
+from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader, flags
 
 PARTS = ("year", "month", "day", "weekday", "hour")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -44,9 +34,10 @@ _CLOCK = _TIME.replace("[:.]", ":")  # Without a date, 18.30 is a number.
 _FORMS = [*(rf"^{_WEEKDAY}{date}(?:(?:t|,? +| at ){_TIME})?$" for date in _DATES), f"^{_CLOCK}$"]
 _DEFAULTS = {"year": 1970, "month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
 _DURATION = (
-    r"^(?:(?P<days>-?\d+) days?,? )?(?P<sign>[-+]?)(?P<a>\d+):(?P<b>[0-5]\d)(?::(?P<c>[0-5]\d))?"
-    r"(?P<fraction>\.\d+)?$"
+    r"^(?:(?P<days>-?\d+) days?[,.]? ?)?"
+    r"(?:(?P<sign>[-+]?)(?P<a>\d+):(?P<b>[0-5]\d)(?::(?P<c>[0-5]\d))?(?P<fraction>[.,]\d+)?)?$"
 )
+_DOTTED = r"^(\d+)\.([0-5]\d)\.([0-5]\d)$"
 # For each frequency of a pandas Period: NumPy's unit, and the multiple and offset in that unit.
 _PERIODS = {"A": ("Y", 1, 0), "Q": ("M", 3, 0), "W": ("D", 7, -10), "H": ("h", 1, 0)}
 _PERIODS |= {"min": ("m", 1, 0), "T": ("m", 1, 0), "S": ("s", 1, 0)}
@@ -64,24 +55,20 @@ def are_dates(text: pa.Array) -> ndarray:
 def are_durations(text: pa.Array) -> ndarray:
     """18.00.00 is a time, and not a date, where a cell's month would be 00."""
     dotted = flags(pc.match_substring(text, ".00.")).any()
-    form = r"^(-?\d+ days?,? )?[-+]?\d+(:[0-5]\d){1,2}([.,]\d+)?$|^-?\d+ days?$"
-    return flags(pc.match_substring_regex(text, form + r"|^\d+(\.[0-5]\d){2}$" * int(dotted)))
+    return flags(pc.match_substring_regex(text, f"{_DURATION}|{_DOTTED}" if dotted else _DURATION))
 
 
 def moments(cells: Cells, order: str = "") -> tuple[ndarray, str, dict[str, ndarray]]:
     """Local times or NaT; "dmy" or "mdy" if that mattered; and for each part, the rows without."""
-    if is_moment(cells.type):
+    if parsing.is_moment(cells.type):
         local = pc.local_timestamp(cells) if getattr(cells.type, "tz", None) else cells
         times = local.to_numpy().astype("M8[s]")
         known = times[~np.isnat(times)]
         midnights = (known == known.astype("M8[D]")).all() and (known != known[:1]).any()
-        return (
-            times,
-            order,
-            {"hour": ~np.isnat(times) & (midnights or pa.types.is_date(cells.type))},
-        )
-    text, index = distinct(cells)
-    if len(text) and are_numbers(text).any() and not are_dates(text).any():
+        no_hours = midnights or pa.types.is_date(cells.type)
+        return times, order, {"hour": ~np.isnat(times) & no_hours}
+    text, index = parsing.distinct(cells)
+    if len(text) and parsing.are_numbers(text).any() and not are_dates(text).any():
         numbers = NumberReader(None)(cells).to_numpy()
         if (times := from_epoch(numbers)) is not None:
             return times, order, {}
@@ -109,7 +96,7 @@ def moments(cells: Cells, order: str = "") -> tuple[ndarray, str, dict[str, ndar
     days = start.astype("M8[D]") + (day - 1)
     valid = found & (month >= 1) & (month <= 12) & (days.astype("M8[M]") == start)
     valid &= (fields["hour"] <= 24) & (fields["minute"] < 60)
-    if (wrong := ~valid & ~is_missing(text)).any():
+    if (wrong := ~valid & ~parsing.is_missing(text)).any():
         row, cell = first_of(wrong)
         which = f" with the {'month' if order == 'mdy' else 'day'} first" * bool(order)
         raise CellError(row, f"{cell!r} is not a date{which}; write it as 2024-12-31, or empty it")
@@ -124,26 +111,22 @@ def evenest_order(cells: Cells) -> str:
     return min(readings, key=lambda o: np.diff(readings[o][~np.isnat(readings[o])]).max(initial=0))
 
 
-def durations(cells: Cells, clock: str = "") -> tuple[Cells, str]:
+def durations(cells: Cells, clock: str = "") -> tuple[ndarray, str]:
     """Text such as ``1 day, 0:25:11`` in seconds; and whether 25:11 was "h:mm" or "m:ss"."""
-    text = pc.replace_substring_regex(as_text(cells), r"^(\d+)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")
-    text = pc.replace_substring_regex(text, r"^(-?\d+ days?)$", r"\1 0:00:00")
-    match = pc.extract_regex(pc.replace_substring_regex(text, r",(\d+)$", r".\1"), _DURATION)
-    if (wrong := flags(match.is_null()) & ~is_missing(text)).any():
-        cell = text[int(wrong.argmax())].as_py()[:40]
-        raise CellError(wrong.argmax(), f"{cell!r} is not a duration; write it as 0:25:11")
-    days, sign, a, b, c, fraction = match.flatten()
-    short = flags(pc.equal(c, ""))
-    days, a, b, c, fraction = (
-        pc.utf8_lpad(field, 1, "0").cast(pa.float64()).to_numpy()
-        for field in (days, a, b, c, fraction)
-    )
-    in_minutes = (short & ((a > 24) | (fraction > 0))).any() or (0.1 < short[a >= 0].mean() < 1)
-    clock = clock or ("m:ss" if in_minutes else "h:mm")
-    seconds = (3600 * a + 60 * b + c) / np.where(short & (clock == "m:ss"), 60, 1) + fraction
-    return pa.chunked_array(
-        [86400 * days + np.where(flags(pc.equal(sign, "-")), -seconds, seconds)]
-    ), clock
+    text = pc.replace_substring_regex(parsing.as_text(cells), _DOTTED, r"\1:\2:\3")
+    match = pc.extract_regex(pc.replace_substring(text, ",", "."), _DURATION)
+    if len(wrong := np.flatnonzero(flags(match.is_null()) & ~parsing.is_missing(text))):
+        cell = text[int(wrong[0])].as_py()[:40]
+        raise CellError(wrong[0], f"{cell!r} is not a duration; write it as 0:25:11")
+    sign = np.where(flags(pc.equal(pc.struct_field(match, "sign"), "-")), -1, 1)
+    fields = (pc.struct_field(match, name) for name in ("days", "a", "b", "c", "fraction"))
+    days, a, b, c, fraction = (NumberReader(".")(field).to_numpy() for field in fields)
+    short = np.isnan(c) & ~np.isnan(b)
+    mixed = (c >= 0).any() and 10 * short.sum() > (c >= 0).sum()  # As in 59:30 and 1:02:03.
+    clock = clock or ("m:ss" if mixed or (short & ((a > 24) | (fraction > 0))).any() else "h:mm")
+    whole = np.nansum([3600 * a, 60 * b, c], 0) / np.where(short & (clock == "m:ss"), 60, 1)
+    seconds = np.nansum([86400 * days, sign * whole, sign * fraction], 0)
+    return np.where(parsing.is_missing(text), np.nan, seconds), clock
 
 
 def from_periods(ordinals: Cells, frequency: str) -> Cells:
@@ -187,18 +170,14 @@ def _fields(text: pa.Array) -> tuple[dict[str, ndarray], ndarray]:
         rows, match = left[flags(match.is_valid())], match.drop_null()
         found[rows] = True
         for field, cells in zip(match.type, match.flatten(), strict=True):
+            given = ~flags(pc.equal(cells, ""))
+            own, cells = rows[given], cells.filter(given)
             if field.name == "name":
-                fields["month"][rows] = pc.index_in(cells, pa.array(_MONTHS)).to_numpy() + 1
+                fields["month"][own] = pc.index_in(cells, pa.array(_MONTHS)).to_numpy() + 1
             elif field.name == "half":
-                hour = fields["hour"][rows]
-                clock = hour % 12 + 12 * flags(pc.equal(cells, "pm"))
-                fields["hour"][rows] = np.where(flags(pc.equal(cells, "")), hour, clock)
+                fields["hour"][own] = fields["hour"][own] % 12 + 12 * flags(pc.equal(cells, "pm"))
             else:
-                fields[field.name][rows] = pc.if_else(pc.equal(cells, ""), "-1", cells).cast(
-                    "int64"
-                )
+                fields[field.name][own] = cells.cast(pa.int64())
     year = fields["year"]
-    fields["year"] = np.where(
-        (year >= 0) & (year < 100), year + np.where(year < 50, 2000, 1900), year
-    )
+    year += np.select([year < 0, year < 50, year < 100], [0, 2000, 1900])
     return fields, found

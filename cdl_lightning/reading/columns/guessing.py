@@ -1,7 +1,5 @@
 """The kind of a column, judged by its training cells."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 
@@ -12,19 +10,9 @@ from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.schema import Column
-from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.cells import (
-    CellError,
-    Cells,
-    distinct,
-    flags,
-    is_missing,
-    is_moment,
-    is_number,
-    is_vector,
-)
+from cdl_lightning.reading.columns import dates, parsing
 from cdl_lightning.reading.columns.converting import find_levels
-from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
+from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader, flags
 
 KINDS = ("number", "category", "category:cased", "date", "date:dmy", "date:mdy")
 # In fewer rows a measurement may count up, or never repeat, by chance.
@@ -39,22 +27,18 @@ RISING, FREE_TEXT = "a timestamp in order", "free text"
 
 def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
     """``wanted`` is the user's word, one of ``KINDS``."""
-    if is_vector(cells.type):
+    if parsing.is_vector(cells.type):
         return _vector(name, cells)
     if pa.types.is_nested(cells.type):
         return left_out(name, "nested values")
     if pa.types.is_duration(cells.type) and wanted in (None, "number"):
         return Column(name, clock="h:mm")
-    if wanted == "number" and is_number(cells.type):
-        return Column(name)
-    if wanted and wanted.startswith("date"):
-        return _date(name, cells, wanted[5:], keep=True)
-    if not wanted and is_moment(cells.type):
-        return _date(name, cells)
-    if not wanted and is_number(cells.type):
-        return _number(name, numbers(cells))
-    text, index = distinct(cells)
-    counts, filled = np.bincount(index, minlength=len(text)), ~is_missing(text)
+    if wanted.startswith("date") if wanted else parsing.is_moment(cells.type):
+        return _date(name, cells, (wanted or "")[5:], keep=bool(wanted))
+    if wanted in (None, "number") and parsing.is_number(cells.type):
+        return Column(name) if wanted else _number(name, numbers(cells))
+    text, index = parsing.distinct(cells)
+    counts, filled = np.bincount(index, minlength=len(text)), ~parsing.is_missing(text)
     given, weights, coded = text.filter(filled), counts[filled], pa.types.is_dictionary(cells.type)
     is_timed = weights[dates.are_durations(given)].sum() > weights.sum() / 2
     if is_timed and (wanted == "number" or not (wanted or coded)):
@@ -92,7 +76,7 @@ def left_out(name: str, reason: str) -> Column:
 
 def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
     """Numbers with a few bad cells are; levels such as 1, 2, 3+ and codes of all sorts are not."""
-    numeric = are_numbers(text)
+    numeric = parsing.are_numbers(text)
     if numeric.all() or not numeric.any() or named_id:
         return bool(numeric.all())
     words, n_words = text.filter(~numeric), counts[~numeric].sum()
@@ -111,14 +95,6 @@ def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
 
 
 def _number(name: str, cells: Cells) -> Column:
-    top = cells[:100].to_numpy()
-    top = top[~np.isnan(top)]
-    if (
-        len(top)
-        and top.max() < 7e8
-        and ((top != top.round()).any() or len(np.unique(top)) < 0.9 * len(top))
-    ):
-        return Column(name)  # Most columns show at once that they are measurements.
     values = cells.to_numpy()
     values = values[~np.isnan(values)]
     if not len(values):
@@ -130,10 +106,10 @@ def _number(name: str, cells: Cells) -> Column:
     if (values != np.floor(values)).any():
         return Column(name)
     # So many measurements in so narrow a range would have about nine pairs of equal values.
-    if len(values) ** 2 >= 18 * np.ptp(values) and len(np.unique(values)) == len(values):
+    different = len(pc.unique(values)) / len(values)
+    if len(values) ** 2 >= 18 * np.ptp(values) and different == 1:
         return left_out(name, "a row counter")
-    named = _ID_NAME.search(name) or np.median(values) > LARGEST_VALUE
-    if named and len(np.unique(values)) > 0.9 * len(values):
+    if different > 0.9 and (_ID_NAME.search(name) or np.median(values) > LARGEST_VALUE):
         return left_out(name, "an id: nearly all different")
     return Column(name)
 
@@ -175,6 +151,6 @@ def _vector(name: str, cells: Cells) -> Column:
     if not lengths.any():
         return left_out(name, "empty")
     top = pc.list_flatten(cells)[:1000]
-    if not is_number(top.type) and not are_numbers(distinct(top)[0]).any():
+    if not parsing.is_number(top.type) and not parsing.are_numbers(parsing.distinct(top)[0]).any():
         return left_out(name, "lists of text")
     return Column(name, "vector", size=int(np.bincount(lengths[lengths > 0]).argmax()))
