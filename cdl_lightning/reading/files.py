@@ -128,9 +128,8 @@ def _naming(path: Path) -> Iterator[None]:
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         if str(path) in str(error):
             raise
-        raise ValueError(
-            f"{path} cannot be read ({error}); is it whole, and of that type?"
-        ) from error
+        advice = "is it whole, and of that type?"
+        raise ValueError(f"{path} cannot be read ({error}); {advice}") from error
 
 
 def _built_in(name: str) -> Block:

@@ -6,27 +6,23 @@ from typing import Any
 from numpy import ndarray
 
 
-class SparseRows:
-    def __init__(self, matrix: Any) -> None:
-        self.matrix = matrix.tocsr()
-        self.shape, self.dtype = matrix.shape, matrix.dtype
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: ndarray | slice) -> ndarray:
-        return self.matrix[index].toarray()
-
-
 class StackRows:
     """A mapped stack whose order on disk would make flattening it a copy of the whole."""
 
-    def __init__(self, stack: ndarray) -> None:
+    def __init__(self, stack: Any) -> None:
         self.stack, self.dtype = stack, stack.dtype
-        self.shape = (len(stack), math.prod(stack.shape[1:]))
+        self.shape = (stack.shape[0], math.prod(stack.shape[1:]))
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: ndarray | slice) -> ndarray:
         return self.stack[index].reshape(-1, self.shape[1])
+
+
+class SparseRows(StackRows):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix.tocsr())
+
+    def __getitem__(self, index: ndarray | slice) -> ndarray:
+        return self.stack[index].toarray()

@@ -27,11 +27,8 @@ def from_memory(x: Any, layout: Layout | None = None) -> Block:
         names = list(getattr(x, "column_names", x.columns))
         if names and all(isinstance(name, str) for name in names):
             return _table(x, names, layout)
-        if (
-            layout.id
-            or layout.group
-            or not all(getattr(kind, "kind", "O") in "biuf" for kind in x.dtypes)
-        ):
+        all_numbers = all(getattr(kind, "kind", "O") in "biuf" for kind in x.dtypes)
+        if layout.id or layout.group or not all_numbers:
             return _table(x, None, layout)
         x = x.to_numpy(float, na_value=np.nan)
     elif not is_sparse(x):

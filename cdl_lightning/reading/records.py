@@ -102,9 +102,7 @@ def read_arff(file: TextFile) -> Source:
     for c, kind in enumerate(kinds):
         if isinstance(kind, list):
             columns[c] = columns[c].cast("string").dictionary_encode()
-    table = Source(str(file.path), names, columns)
-    table.notes = file.notes
-    return table
+    return Source(str(file.path), names, columns, *file.notes)
 
 
 def _tokens(text: str, spaces: bool = False) -> list[str]:

@@ -1,7 +1,7 @@
 """Which of a table's columns are the label, the id, and those that a model needs."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cdl_lightning.data.schema import Column
 from cdl_lightning.reading.columns.guessing import KINDS
@@ -13,8 +13,7 @@ _ROW_NUMBERS = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ENTRY = re.compile(r"(.*)\[(\d+)\]")
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(NamedTuple):
     """One of a model's columns, and where the new rows have it."""
 
     column: Column

@@ -3,20 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile, zip_longest
+from itertools import dropwhile, pairwise, takewhile, zip_longest
+from operator import not_
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from cdl_lightning.reading.columns.dates import from_periods
-from cdl_lightning.reading.columns.parsing import (
-    MISSING,
-    Cells,
-    from_values,
-    looks_numeric,
-    spelled,
-)
+from cdl_lightning.reading.columns import dates, parsing
+from cdl_lightning.reading.columns.parsing import Cells, from_values, looks_numeric
 from cdl_lightning.reading.layout import Layout, fold, is_numbered
 
 Batch = list[Cells]
@@ -37,8 +32,8 @@ class Source:
     in_memory = False
     usual_decimal: str | None = "."
 
-    def __init__(self, title: str, names: Sequence[str], columns: Batch) -> None:
-        self.title, self.names, self.columns = title, list(names), columns
+    def __init__(self, title: str, names: list[str], columns: Batch, *notes: str) -> None:
+        self.title, self.names, self.columns, self.notes = title, names, columns, self.notes + notes
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
         """The cells of the columns at these places, in that order."""
@@ -62,7 +57,7 @@ def plain_columns(table: pa.Table, layout: Layout) -> pa.Table:
             cells = cells.cast(field.type.storage_type)
         period = re.search(rb'"freq": "\d*([A-Za-z]+)', about)
         if period and not any(k.name == field.name and k.kind == "number" for k in layout.table):
-            cells = from_periods(cells, period[1].decode())
+            cells = dates.from_periods(cells, period[1].decode())
         if cells.type != field.type:
             table = table.set_column(c, field.name, cells)
     nested = any(map(pa.types.is_struct, table.schema.types))
@@ -96,7 +91,7 @@ def _from_pandas(series: Any) -> Cells:
     kind = str(series.dtype)
     series = series.dt.to_timestamp() if kind.startswith("period") else series
     if kind == "category":
-        levels = pa.array([spelled(level) for level in series.cat.categories], pa.string())
+        levels = pa.array(map(parsing.spelled, series.cat.categories), pa.string())
         codes = series.cat.codes.to_numpy()
         return pa.chunked_array([pa.DictionaryArray.from_arrays(codes, levels, mask=codes < 0)])
     if kind == "object" or kind.startswith(("Sparse", "interval")):
@@ -118,7 +113,7 @@ def find_header(title: str, rows: list[Record], layout: Layout) -> Header:
     table, wanted = [cells for _, cells in rows], layout.named
     width, numeric = usual_width(table), _numeric_columns(table[len(table) // 2 :])
     used = len({i for cells in table for i, cell in enumerate(cells[:width]) if cell})
-    full = [i for i, cells in enumerate(table) if 2 * sum(map(bool, cells)) > used] or [0]
+    full = [i for i, cells in enumerate(table) if _is_full(cells, used)] or [0]
     matches = [len(wanted & set(map(fold, cells))) if wanted else 0 for cells in table]
     named = [i for i in full if 2 * matches[i] >= len(wanted) > 0]
     start = max(named, key=matches.__getitem__) if named else _likeliest(rows, full, numeric, width)
@@ -144,12 +139,19 @@ def find_header(title: str, rows: list[Record], layout: Layout) -> Header:
         numeric -= {i for i, name in enumerate(names) if fold(name) in wanted - trained}
     for i in takewhile(lambda i: _are_units(below[i], below[i + 1 :], numeric), range(len(below))):
         line, units = rows[start + 1 + i]
-        notes.append(f"{title}: line {line} was passed over as units ({', '.join(units):.40}).")
+        notes.append(
+            f"{title}: line {line} was passed over as units ({' '.join(units).strip():.40})."
+        )
     return names, line + 1, tuple(notes)
 
 
+def _is_full(cells: list[str], used: int) -> bool:
+    """Over half of its cells are filled, or all but the first ones, as above an unnamed index."""
+    return 2 * sum(map(bool, cells)) > used or (not cells[0] and all(dropwhile(not_, cells)))
+
+
 def _is_word(cell: str) -> bool:
-    return not looks_numeric(cell) and cell.strip().lower() not in MISSING
+    return not looks_numeric(cell) and cell.strip().lower() not in parsing.MISSING
 
 
 def _numeric_columns(rows: list[list[str]]) -> set[int]:

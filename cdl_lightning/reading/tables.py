@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.reading.columns import parsing
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.guessing import FREE_TEXT, guess, left_out
@@ -163,7 +163,9 @@ class _Reading:
         for need in needs:
             roles.names.get(need.column.name)  # New rows are matched by name: it must be unique.
         if not needs and not self.problems:
-            raise ValueError(_nothing_left(self.source.title, self.table))
+            reasons = "; ".join(f"{c.name!r} is {c.reason}" for c in self.table[:20])
+            fix = "To keep one, name it in --data.kinds"
+            raise ValueError(f"{self.source.title} has no feature columns: {reasons}. {fix}")
         return needs
 
     def _report(self) -> None:
@@ -214,13 +216,6 @@ def _joined(parts: list[Cells], mark: str) -> Cells:
 def _starts_with_numbers(cells: Cells) -> bool:
     top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
     return 2 * sum(map(parsing.looks_numeric, top)) >= len(top)
-
-
-def _nothing_left(title: str, table: tuple[Column, ...]) -> str:
-    if all(column.reason == "empty" for column in table):
-        return f"{title}: every feature column is empty"
-    reasons = "; ".join(f"{column.name!r} is {column.reason}" for column in table[:20])
-    return f"{title} has no feature columns: {reasons}. To keep one, name it in --data.kinds"
 
 
 def _empty_rows(rows: np.ndarray) -> list[int]:

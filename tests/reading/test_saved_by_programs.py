@@ -89,6 +89,12 @@ def test_merged_cells_are_filled_down():
     assert read("t.xlsx", Layout(label="site")).labels == ["north"] * 15 + ["south"] * 15
 
 
+def test_the_header_above_an_unnamed_index_of_two_levels():
+    index = pd.MultiIndex.from_product([["north", "south"], list("uvw")])
+    pd.DataFrame({"x": X[:6, 0], "z": X[:6, 1]}, index).to_excel("t.xlsx")
+    assert read("t.xlsx").rows[:, -2:].tolist() == X[:6, :2].tolist()
+
+
 def test_formulas_without_saved_values_are_noted():
     rows = [[a, b if i < 2 else f"=A{i + 2}*2", c] for i, (a, b, c) in enumerate(TABLE[1:])]
     assert "28 formulas with no saved value (B4" in read(saved([TABLE[0], *rows])).notes[0]

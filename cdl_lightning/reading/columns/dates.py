@@ -33,10 +33,12 @@ _DATES = (
 _CLOCK = _TIME.replace("[:.]", ":")  # Without a date, 18.30 is a number.
 _FORMS = [*(rf"^{_WEEKDAY}{date}(?:(?:t|,? +| at ){_TIME})?$" for date in _DATES), f"^{_CLOCK}$"]
 _DEFAULTS = {"year": 1970, "month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
+_SIXTY = r"[0-5]\d|00\d+"
 _DURATION = (
     r"^(?:(?P<days>-?\d+) days?[,.]? ?)?"
-    r"(?:(?P<sign>[-+]?)(?P<a>\d+):(?P<b>[0-5]\d)(?::(?P<c>[0-5]\d))?(?P<fraction>[.,]\d+)?)?$"
+    rf"(?:(?P<sign>[-+]?)(?P<a>\d+):(?P<b>{_SIXTY})(?::(?P<c>{_SIXTY}))?(?P<fraction>[.,]\d+)?)?$"
 )
+_ISO = r"^P(?:(\d+)D)?T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)(\.\d+)?S)?$"
 _DOTTED = r"^(\d+)\.([0-5]\d)\.([0-5]\d)$"
 # For each frequency of a pandas Period: NumPy's unit, and the multiple and offset in that unit.
 _PERIODS = {"A": ("Y", 1, 0), "Q": ("M", 3, 0), "W": ("D", 7, -10), "H": ("h", 1, 0)}
@@ -54,8 +56,8 @@ def are_dates(text: pa.Array) -> ndarray:
 
 def are_durations(text: pa.Array) -> ndarray:
     """18.00.00 is a time, and not a date, where a cell's month would be 00."""
-    dotted = flags(pc.match_substring(text, ".00.")).any()
-    return flags(pc.match_substring_regex(text, f"{_DURATION}|{_DOTTED}" if dotted else _DURATION))
+    dotted = [_DOTTED] if flags(pc.match_substring(text, ".00.")).any() else []
+    return flags(pc.match_substring_regex(text, "|".join([_DURATION, _ISO, *dotted])))
 
 
 def moments(cells: Cells, order: str = "") -> tuple[ndarray, str, dict[str, ndarray]]:
@@ -114,6 +116,7 @@ def evenest_order(cells: Cells) -> str:
 def durations(cells: Cells, clock: str = "") -> tuple[ndarray, str]:
     """Text such as ``1 day, 0:25:11`` in seconds; and whether 25:11 was "h:mm" or "m:ss"."""
     text = pc.replace_substring_regex(parsing.as_text(cells), _DOTTED, r"\1:\2:\3")
+    text = pc.replace_substring_regex(text, _ISO, r"0\1 days 0\2:00\3:00\4\5")
     match = pc.extract_regex(pc.replace_substring(text, ",", "."), _DURATION)
     if len(wrong := np.flatnonzero(flags(match.is_null()) & ~parsing.is_missing(text))):
         cell = text[int(wrong[0])].as_py()[:40]
@@ -123,7 +126,7 @@ def durations(cells: Cells, clock: str = "") -> tuple[ndarray, str]:
     days, a, b, c, fraction = (NumberReader(".")(field).to_numpy() for field in fields)
     short = np.isnan(c) & ~np.isnan(b)
     mixed = (c >= 0).any() and 10 * short.sum() > (c >= 0).sum()  # As in 59:30 and 1:02:03.
-    clock = clock or ("m:ss" if mixed or (short & ((a > 24) | (fraction > 0))).any() else "h:mm")
+    clock = clock or ("m:ss" if mixed or (short & ((a > 24) | (fraction >= 0))).any() else "h:mm")
     whole = np.nansum([3600 * a, 60 * b, c], 0) / np.where(short & (clock == "m:ss"), 60, 1)
     seconds = np.nansum([86400 * days, sign * whole, sign * fraction], 0)
     return np.where(parsing.is_missing(text), np.nan, seconds), clock

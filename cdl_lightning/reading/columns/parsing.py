@@ -125,8 +125,6 @@ def as_lists(cells: Cells) -> Cells:
 
 def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:
     """The different texts, and each row's position among them."""
-    if not len(cells):  # Older releases of pyarrow cannot join no chunks of a dictionary.
-        return pa.array([], pa.string()), np.empty(0, int)
     if types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if not is_text(cells.type):
@@ -239,11 +237,9 @@ class NumberReader:
         for mark in ",.":
             first = pc.index(pc.and_(_fits(text, "."), pc.match_substring(text, mark)), True)
             if (row := first.as_py()) >= 0 and mark != self.usual:
-                raise CellError(
-                    row,
-                    f"in {text[row].as_py()!r}, '{mark}' could mark decimals or thousands; say "
-                    "which is the decimal mark with --data.decimal . or ,",
-                )
+                doubt = f"in {text[row].as_py()!r}, '{mark}' could mark decimals or thousands"
+                fix = "say which is the decimal mark with --data.decimal . or ,"
+                raise CellError(row, f"{doubt}; {fix}")
             if row >= 0:
                 self.decimal = mark
         return "."
