@@ -17,15 +17,15 @@ import numpy as np
 from cdl_lightning.base import checks
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading import arrays, image_folder, matlab, svmlight, text
-from cdl_lightning.reading.layout import Layout
+from cdl_lightning.reading import arrays, pictures, text
+from cdl_lightning.reading.layout import Layout, natural_order
 
 if TYPE_CHECKING:
     from cdl_lightning.reading.source import Source
 
 _BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
 _REFUSED = re.compile(
-    r"\.(xls|xlsb|ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
+    r"\.(ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
     r"|avro|db|sqlite3?|rds|rdata|sav|dta|sas7bdat|xml|html?|ya?ml|pdf|docx?|tar|tgz|7z|rar|zst"
     r"|flac|ogg|mp3|mp4)"
 )
@@ -37,13 +37,11 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
     """A whole data set. Rows in .npy files stay on disk, mapped into memory."""
     layout, file = layout or Layout(), Path(path)
     if str(path).startswith("sklearn:"):
-        return _built_in(str(path).removeprefix("sklearn:"))
+        return layout.check_groups(_built_in(str(path).removeprefix("sklearn:")), path)
     with _naming(file):
         found = _open(file, layout)
-        if found is None:
-            return image_folder.read_images(file, layout)
-        if isinstance(found, Block):
-            return found
+        if found is None or isinstance(found, Block):
+            return layout.check_groups(found or pictures.read_images(file, layout), file)
         from cdl_lightning.reading.tables import read_table
 
         return read_table(found, layout)
@@ -55,7 +53,7 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
     with _naming(file):
         found = read(path) if str(path).startswith("sklearn:") else _open(file, layout)
         if found is None:
-            yield from image_folder.stream_images(file, layout)
+            yield from pictures.stream_images(file, layout)
         elif isinstance(found, Block):
             rows, step = found.rows, max(1, _BLOCK_CELLS // found.rows.shape[1])
             for start in range(0, len(rows), step):
@@ -77,14 +75,16 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
     if parts := _parquet_files(path):
         from cdl_lightning.reading.parquet import ParquetTable
 
-        return ParquetTable(path, parts)
-    if path.is_dir() or suffix in image_folder.SUFFIXES:
+        return ParquetTable(path, sorted(parts, key=natural_order), layout)
+    if path.is_dir() or suffix in pictures.SUFFIXES:
         return None
     if suffix == ".wav":
         raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
+    if suffix in arrays.VECS:
+        return arrays.read_vecs(path, layout)
     if suffix in (".npz", ".mat"):
-        return (arrays.read_npz if suffix == ".npz" else matlab.read_mat)(path, layout)
-    if suffix in (".xlsx", ".xlsm"):
+        return (arrays.read_npz if suffix == ".npz" else arrays.read_mat)(path, layout)
+    if suffix in (".xlsx", ".xlsm", ".xlsb", ".xls"):
         from cdl_lightning.reading.workbook import Sheet
 
         return Sheet(path, layout)
@@ -92,10 +92,12 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
 
 
 def _open_text(path: Path, layout: Layout) -> Block | Source:
-    from cdl_lightning.reading import arff, delimited, json_lines
+    from cdl_lightning.reading import delimited, records
 
     packed = path.suffix.lower() in text.OPENERS
     suffix = (Path(path.stem) if packed else path).suffix.lower()
+    if suffix == ".ts":
+        raise ValueError(f"{path}: .ts files (sktime's time series) are not read as tables")
     if _REFUSED.fullmatch(suffix):
         raise ValueError(
             f"{path}: {suffix} files are not read; save it as CSV, .xlsx, Parquet, .npy or .npz"
@@ -103,11 +105,11 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
     file = text.TextFile(path, layout.encoding)
     first = next((line.strip() for line in file.head if line.strip()[:1] not in "%"), "")
     if suffix == ".arff" or first.lower().startswith("@relation"):
-        return arff.read_arff(file)
+        return records.read_arff(file)
     if suffix in (".json", ".jsonl", ".ndjson") or first.startswith('{"'):
-        return json_lines.JsonTable(file)
-    if suffix in (".svm", ".svmlight", ".libsvm") or svmlight.is_svmlight(file.head):
-        return svmlight.read_svmlight(file, layout)
+        return records.JsonTable(file)
+    if suffix in (".svm", ".svmlight", ".libsvm") or arrays.is_svmlight(file.head):
+        return arrays.read_svmlight(file, layout)
     return delimited.DelimitedTable(file, layout)
 
 
@@ -126,9 +128,8 @@ def _naming(path: Path) -> Iterator[None]:
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         if str(path) in str(error):
             raise
-        raise ValueError(
-            f"{path} cannot be read ({error}); is it whole, and of that type?"
-        ) from error
+        advice = "is it whole, and of that type?"
+        raise ValueError(f"{path} cannot be read ({error}); {advice}") from error
 
 
 def _built_in(name: str) -> Block:

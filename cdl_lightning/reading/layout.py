@@ -1,9 +1,9 @@
-"""What a reader is told, what it returns, and how much it accepts."""
+"""What a reader is told, how it finds the names in that, and how much it accepts."""
 
-from __future__ import annotations
-
+import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading.lazy import SparseRows, StackRows
 
 MAX_FEATURES = 100_000
@@ -41,24 +41,32 @@ class Layout:
     """What a trained model expects of new rows."""
     with_labels: bool = False
     """Whether to look for the labels of new rows too, where training had them or by their name."""
+    group: str | None = None
+    """The column that says which rows belong together. It is no feature, and may be the id too."""
 
     @property
     def n_features(self) -> int | None:
         return self.schema.n_features if self.schema else None
 
     @property
-    def columns(self) -> Sequence[str] | None:
-        return self.schema.columns if self.schema else None
+    def table(self) -> tuple[Column, ...]:
+        return (self.schema and self.schema.table) or ()
 
     @property
     def needed(self) -> list[str]:
         """The names of the table's columns that the model uses."""
-        table = (self.schema and self.schema.table) or ()
-        return [column.name for column in table if column.kind != "left out"]
+        return [column.name for column in self.table if column.kind != "left out"]
 
     @property
-    def known_id(self) -> str | None:
-        return self.schema.id_column if self.schema else None
+    def named(self) -> set[str]:
+        """The folded names that a header should hold. An id may be several, as in Date,Time."""
+        names = self.label, self.group, *(self.id or "").split(","), *self.needed
+        return {fold(name) for name in names if name}
+
+    def check_groups(self, block: Block, source: object) -> Block:
+        if self.group is not None and block.groups is None:
+            raise ValueError(f"{source} has no named columns, so {self.group!r} gives no groups")
+        return block
 
 
 def check_size(path: Path | str, n_rows: int, n_features: int) -> None:
@@ -97,3 +105,54 @@ def as_rows(array: Any, source: object = "x") -> Block:
     if isinstance(array, np.memmap) and array.ndim > 2 and not array.flags.c_contiguous:
         return Block(StackRows(array), schema)
     return Block(array.reshape(len(array), -1), schema)
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether these are the names that a table without a header gets."""
+    return bool(names) and all(re.fullmatch(r"column_\d+", name) for name in names)
+
+
+class Names:
+    """An exact match wins; otherwise letter case, spaces and underscores do not matter."""
+
+    def __init__(self, path: Path | str, names: Sequence[str], kind: str = "column") -> None:
+        self.path, self.names, self.kind = path, list(names), kind
+        self._places: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._places.setdefault(fold(name), []).append(place)
+
+    def get(self, name: str) -> int | None:
+        places = self._places.get(fold(name), [])
+        places = [place for place in places if self.names[place] == name] or places
+        if len(places) > 1:
+            raise ValueError(
+                f"{self.path} has {len(places)} {self.kind}s named {name!r}; rename one"
+            )
+        return places[0] if places else None
+
+    def split(self, text: str) -> list[str]:
+        """The names in "a,b", unless that is a name itself."""
+        whole = fold(text) in self._places
+        return [text] if whole else [name.strip() for name in text.split(",") if name.strip()]
+
+    def require(self, name: str, purpose: str) -> int:
+        place = self.get(name)
+        if place is None:
+            raise self.absence([name], purpose)
+        return place
+
+    def absence(self, absent: Sequence[str], purpose: str) -> ValueError:
+        close = difflib.get_close_matches(absent[0], self.names[:2000], n=1)
+        hint = f"did you mean {close[0]!r}? " if close else ""
+        return ValueError(
+            f"{self.path} has no {self.kind} {_listed(absent)} ({purpose}); {hint}it has "
+            f"{_listed(self.names)}"
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)

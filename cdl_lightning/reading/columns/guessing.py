@@ -1,7 +1,5 @@
 """The kind of a column, judged by its training cells."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 
@@ -12,64 +10,64 @@ from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.schema import Column
-from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.categories import find_levels
-from cdl_lightning.reading.columns.cells import (
-    CellError,
-    Cells,
-    distinct,
-    flags,
-    is_missing,
-    is_moment,
-    is_number,
-    is_vector,
-)
-from cdl_lightning.reading.columns.numbers import NumberReader, are_numbers
+from cdl_lightning.reading.columns import dates, parsing
+from cdl_lightning.reading.columns.converting import find_levels
+from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader, flags
 
-KINDS = ("number", "category", "date", "date:dmy", "date:mdy")
+KINDS = ("number", "category", "category:cased", "date", "date:dmy", "date:mdy")
 # In fewer rows a measurement may count up, or never repeat, by chance.
 _ENOUGH_ROWS = 20
 _MOST_NUMBERED_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
+_CYCLE_DAYS = {"hour": 1, "weekday": 7, "day": 90, "month": 730, "year": np.inf}
 RISING, FREE_TEXT = "a timestamp in order", "free text"
 
 
 def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
     """``wanted`` is the user's word, one of ``KINDS``."""
-    if is_vector(cells.type):
+    if parsing.is_vector(cells.type):
         return _vector(name, cells)
     if pa.types.is_nested(cells.type):
         return left_out(name, "nested values")
+    if pa.types.is_duration(cells.type) and wanted in (None, "number"):
+        return Column(name, clock="h:mm")
+    if wanted.startswith("date") if wanted else parsing.is_moment(cells.type):
+        return _date(name, cells, (wanted or "")[5:], keep=bool(wanted))
+    if wanted in (None, "number") and parsing.is_number(cells.type):
+        return Column(name) if wanted else _number(name, numbers(cells))
+    text, index = parsing.distinct(cells)
+    counts, filled = np.bincount(index, minlength=len(text)), ~parsing.is_missing(text)
+    given, weights, coded = text.filter(filled), counts[filled], pa.types.is_dictionary(cells.type)
+    is_timed = weights[dates.are_durations(given)].sum() > weights.sum() / 2
+    if is_timed and (wanted == "number" or not (wanted or coded)):
+        return Column(name, clock=dates.durations(cells)[1])
     if wanted == "number":
         return Column(name)
-    if wanted and wanted.startswith("date"):
-        return _date(name, cells, wanted[5:], keep=True)
-    if not wanted and is_moment(cells.type):
-        return _date(name, cells)
-    if not wanted and is_number(cells.type):
-        return _number(name, numbers(cells))
-    text, index = distinct(cells)
-    counts, filled = np.bincount(index, minlength=len(text)), ~is_missing(text)
     if not filled.any():
         return left_out(name, "empty")
-    if not wanted and not pa.types.is_dictionary(cells.type):
-        given, weights = text.filter(filled), counts[filled]
+    if not wanted and not coded:
         if weights[dates.are_dates(given)].sum() > weights.sum() / 2:
             return _date(name, cells)
         if _meant_as_numbers(given, weights, bool(_ID_NAME.search(name))):
             percent = bool(flags(pc.match_substring(given, "%")).any())
             return replace(_number(name, numbers(cells)), percent=percent)
-    levels = find_levels(text.to_pylist(), counts)
+    sizes = find_levels(text.to_pylist(), counts, cased=coded or wanted == "category:cased")
+    levels = tuple(sizes)
     if not wanted and len(cells) >= _ENOUGH_ROWS / 2 and len(levels) > 2:
         different = len(levels) / counts[filled].sum()
         wordy = np.mean([level.count(" ") for level in levels[:1000]]) >= 2
         if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
             return left_out(name, FREE_TEXT if wordy else "an id: nearly all different")
-    if len(levels) > _MOST_NUMBERED_LEVELS:  # A rare one of many may name a person.
-        levels = find_levels(text.to_pylist(), counts, least=3) or levels[:1]
+    if len(levels) > _MOST_NUMBERED_LEVELS:  # A model's file must not name a customer.
+        levels = tuple(k for k in levels if sizes[k] > 2 or not _is_personal(k)) or levels[:1]
     return Column(name, "category", levels)
+
+
+def _is_personal(text: str) -> bool:
+    """An email address, or capitalised words such as a full name."""
+    return "@" in text or (" " in text and text.istitle() and not re.search(r"\d", text))
 
 
 def left_out(name: str, reason: str) -> Column:
@@ -78,7 +76,7 @@ def left_out(name: str, reason: str) -> Column:
 
 def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
     """Numbers with a few bad cells are; levels such as 1, 2, 3+ and codes of all sorts are not."""
-    numeric = are_numbers(text)
+    numeric = parsing.are_numbers(text)
     if numeric.all() or not numeric.any() or named_id:
         return bool(numeric.all())
     words, n_words = text.filter(~numeric), counts[~numeric].sum()
@@ -97,14 +95,6 @@ def _meant_as_numbers(text: pa.Array, counts: ndarray, named_id: bool) -> bool:
 
 
 def _number(name: str, cells: Cells) -> Column:
-    top = cells[:100].to_numpy()
-    top = top[~np.isnan(top)]
-    if (
-        len(top)
-        and top.max() < 7e8
-        and ((top != top.round()).any() or len(np.unique(top)) < 0.9 * len(top))
-    ):
-        return Column(name)  # Most columns show at once that they are measurements.
     values = cells.to_numpy()
     values = values[~np.isnan(values)]
     if not len(values):
@@ -112,14 +102,14 @@ def _number(name: str, cells: Cells) -> Column:
     if len(values) < _ENOUGH_ROWS or not np.isfinite(values).all():
         return Column(name)
     if dates.from_epoch(values) is not None and _in_order(values):
-        return left_out(name, RISING)
+        return _date(name, cells)
     if (values != np.floor(values)).any():
         return Column(name)
     # So many measurements in so narrow a range would have about nine pairs of equal values.
-    if len(values) ** 2 >= 18 * np.ptp(values) and len(np.unique(values)) == len(values):
+    different = len(pc.unique(values)) / len(values)
+    if len(values) ** 2 >= 18 * np.ptp(values) and different == 1:
         return left_out(name, "a row counter")
-    named = _ID_NAME.search(name) or np.median(values) > LARGEST_VALUE
-    if named and len(np.unique(values)) > 0.9 * len(values):
+    if different > 0.9 and (_ID_NAME.search(name) or np.median(values) > LARGEST_VALUE):
         return left_out(name, "an id: nearly all different")
     return Column(name)
 
@@ -135,22 +125,25 @@ def _in_order(values: ndarray) -> bool:
 
 
 def _date(name: str, cells: Cells, order: str = "", keep: bool = False) -> Column:
+    """In sorted rows, a part whose cycle does not repeat is only the trend, and is left out."""
     try:
-        times, order = dates.moments(cells, order)
+        times, order, absent = dates.moments(cells, order)
     except dates.EitherOrder as error:
-        readings = (dates.moments(cells, order)[0] for order in ("dmy", "mdy"))
-        if not keep and any(_in_order(times[~np.isnat(times)]) for times in readings):
-            return left_out(name, RISING)
+        if not keep and (column := _date(name, cells, dates.evenest_order(cells))).reason == RISING:
+            return column
         fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
         raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
     times = times[~np.isnat(times)]
     if not len(times):
         return left_out(name, "empty")
-    if not keep and _in_order(times):
-        return left_out(name, RISING)
-    values = dates.calendar(times, dates.PARTS)
+    values, reason = dates.calendar(times, dates.PARTS), RISING * _in_order(times)
     parts = tuple(part for part, v in zip(dates.PARTS, values, strict=True) if np.ptp(v))
-    return Column(name, "date", parts=parts, order=order) if parts else left_out(name, "one date")
+    if reason and not keep:
+        parts = tuple(p for p in parts if np.ptp(times) / np.timedelta64(1, "D") > _CYCLE_DAYS[p])
+    if not parts:
+        return left_out(name, reason or "one date")
+    stated = tuple(part for part in parts if not np.any(absent.get(part, False)))
+    return Column(name, "date", parts=parts, reason=reason, order=order, stated=stated)
 
 
 def _vector(name: str, cells: Cells) -> Column:
@@ -158,6 +151,6 @@ def _vector(name: str, cells: Cells) -> Column:
     if not lengths.any():
         return left_out(name, "empty")
     top = pc.list_flatten(cells)[:1000]
-    if not is_number(top.type) and not are_numbers(distinct(top)[0]).any():
+    if not parsing.is_number(top.type) and not parsing.are_numbers(parsing.distinct(top)[0]).any():
         return left_out(name, "lists of text")
     return Column(name, "vector", size=int(np.bincount(lengths[lengths > 0]).argmax()))
