@@ -125,6 +125,8 @@ def as_lists(cells: Cells) -> Cells:
 
 def distinct(cells: Cells) -> tuple[pa.Array, ndarray]:
     """The different texts, and each row's position among them."""
+    if not len(cells):  # Older releases of pyarrow cannot join no chunks of a dictionary.
+        return pa.array([], pa.string()), np.empty(0, int)
     if types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if not is_text(cells.type):
