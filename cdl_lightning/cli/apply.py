@@ -162,7 +162,7 @@ def _part(block: Block, index: ndarray) -> Block:
     places = {row: place for place, row in enumerate(index.tolist())} if block.unseen else {}
     unseen = {(places[r], c): text for (r, c), text in block.unseen.items() if r in places}
     ids = None if block.ids is None else [block.ids[i] for i in index.tolist()]
-    return replace(block, rows=block.rows[index], ids=ids, unseen=unseen)
+    return replace(block, rows=block.rows[index], ids=ids, groups=None, unseen=unseen)
 
 
 def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:

@@ -34,7 +34,10 @@ def program() -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        with signals.handled_by(signals.stop), warnings.catch_warnings():
+        with (
+            signals.handled_by(signals.stop),
+            warnings.catch_warnings(action="default", category=UserWarning),
+        ):
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             _run(argv)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -28,14 +26,6 @@ from cdl_lightning.search.index import USUAL_BYTES, SparseIndex, sample_size
 from cdl_lightning.search.vectors import directions, vector_schema
 
 
-@contextmanager
-def _printed_warnings() -> Iterator[None]:
-    with warnings.catch_warnings(action="default", category=UserWarning):
-        warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-        yield
-
-
-@_printed_warnings()
 def index(options: Namespace) -> None:
     if options.add and options.bytes is not None:
         raise ValueError("--add keeps the index's own size of a row: leave out --bytes")
@@ -56,7 +46,6 @@ def index(options: Namespace) -> None:
     print(f"{options.out} holds {stored}: {sizes}", file=sys.stderr)
 
 
-@_printed_warnings()
 def search(options: Namespace) -> None:
     with output_file(options.out, options.overwrite, Path(options.data), options.index):
         write_answers(options.out, _matches(SparseIndex.load(options.index), options))

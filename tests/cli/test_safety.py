@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import cdl_lightning as cdl
 from cdl_lightning.base.files import one_writer
 from cdl_lightning.cli.main import main
+from cdl_lightning.training.callbacks.runner import FunctionStage
 
 FIT = ["fit", "--data.path=sklearn:iris", "--task=reconstruct", "--out=run"]
 
@@ -47,9 +48,7 @@ def test_a_stopped_fit_says_how_to_go_on_and_spares_the_old_run(
         main([*FIT, "--model.n_atoms=5"])
         old = contents()
     target = (
-        (cdl.SimCDL, "on_train_batch_end")
-        if stage == "pretraining"
-        else (cdl.KSVDRefinement, "run")
+        (cdl.SimCDL, "on_train_batch_end") if stage == "pretraining" else (FunctionStage, "run")
     )
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
         patch.setattr(*target, lambda *_: signal.raise_signal(signal.SIGTERM))

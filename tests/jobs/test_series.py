@@ -185,7 +185,7 @@ def test_a_saved_detector_answers_alike(detector):
 def test_no_member_learns_from_a_sample_of_the_windows_that_it_judges():
     x = wave(3000)
     run = cdl.Recipe().assemble(cdl.VectorDataModule(x, window=50))
-    windows, bags = run.data.dataset.rows.source, iter(run.stages[0].work.bags)
+    windows, bags = run.data.dataset.rows.source, iter(run.module.plan.stages[0].keywords["bags"])
     assert np.shares_memory(windows.grid, x)
     for view, starts, first in zip(windows.views, windows.starts, windows.firsts, strict=False):
         every = np.arange(3000 - view.span + 1)

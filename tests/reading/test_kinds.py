@@ -135,9 +135,10 @@ def test_the_case_of_words_counts_on_request(read):
 
 
 def test_a_category_keeps_all_of_a_thousand_levels(read):
-    cells = [f"shop{i}" for i in [*range(1000), *RNG.integers(1000, size=2000)]]
+    cells = [f"shop{i}" for i in [*range(1000), *range(1000), *RNG.integers(1000, size=1000)]]
+    cells[-1] = "user1234"  # What stands once may name a person.
     data = read({"c": cells, "x": 1})
-    assert len(data.schema.table[0].levels) == 1000 and not data.unseen
+    assert len(data.schema.table[0].levels) == 1000 and list(data.unseen.values()) == ["user1234"]
 
 
 def test_many_unseen_levels_are_noted(read):

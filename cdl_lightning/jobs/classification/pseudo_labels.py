@@ -21,6 +21,11 @@ from cdl_lightning.training.plan import PseudoLabels
 _POOL = 5000
 # With up to this many labels a class, too few are held out to judge by.
 _FEW = 20
+_AXES, _ROUNDS, _EM_STEPS = 128, 3, 20
+# The weight of the neighbours against a row's own estimate; the share of labels that is kept.
+_SPREAD, _KEPT = 0.9, 0.7
+# Between these total variation distances, estimated class shares take over from the labels' own.
+_CLEARLY_DIFFERENT = 0.15, 0.25
 
 
 def pseudo_label(
@@ -56,17 +61,12 @@ def pseudo_label(
     )
 
 
-_AXES, _ROUNDS = 128, 3
-# The weight of the neighbours against a row's own estimate; the share of labels that is kept.
-_SPREAD, _KEPT = 0.9, 0.7
-
-
 def embed(x: Tensor) -> Tensor:
-    """Unit rows along the leading principal axes, a little whitened."""
+    """The rows along their leading principal axes, a little whitened."""
     x = shortened(x - x.median(0).values).float()
     x = x - x.mean(0)
     axes, variances = principal_axes(x, _AXES)
-    return unit_rows(x @ axes.T * variances**-0.15)
+    return x @ axes.T * variances**-0.15
 
 
 def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -77,6 +77,8 @@ def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.n
     """
     known, sure = targets >= 0, targets
     given = np.eye(int(targets.max()) + 1)[targets[known]]
+    shares, points = _class_shares(points, torch.from_numpy(targets)), unit_rows(points)
+    n_scalings = 4 if np.allclose(shares, given.mean(0)) else 40  # They may have far to go.
     for _ in range(_ROUNDS):
         whitened, own = _by_class_means(points, torch.from_numpy(sure))
         own[known], graph = given, _graph(whitened)
@@ -84,8 +86,8 @@ def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.n
         for _ in range(20):
             chances = _SPREAD * (graph @ chances) + (1 - _SPREAD) * own
             chances[known] = given
-        for _ in range(4):  # Most of the way to the labels' shares, so no class swallows another.
-            chances *= np.sqrt(given.mean(0) / chances.mean(0))
+        for _ in range(n_scalings):  # Toward those shares, so that no class swallows another.
+            chances *= np.sqrt(shares / chances.mean(0))
             chances /= chances.sum(1, keepdims=True)
         best, sure = chances.argmax(1), np.full_like(targets, UNLABELLED)
         for group in range(given.shape[1]):
@@ -93,6 +95,31 @@ def spread_labels(points: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.n
             sure[members[np.argsort(-chances[members, group])[: int(_KEPT * len(members))]]] = group
         sure[known] = targets[known]
     return best, sure
+
+
+def _class_shares(points: Tensor, targets: Tensor) -> np.ndarray:
+    """Among all rows, by EM for a Gaussian mixture with one covariance, from the labelled rows on.
+
+    Both its first step and its limit err toward the labelled rows' own shares, so the furthest
+    estimate counts. It is noisy, and replaces those shares only where they clearly differ.
+    """
+    known, points, estimates = targets >= 0, points.double(), []
+    given = torch.nn.functional.one_hot(targets[known]).double()
+    members, rows = given, points[known]
+    for _ in range(_EM_STEPS):
+        means = members.T @ rows / members.sum(0)[:, None]
+        within = (rows.T @ rows - (means.T * members.sum(0)) @ means) / len(rows)
+        shrinkage, variance = 1 + len(within) / len(rows), within.diagonal().mean() + 1e-12
+        covariance = (within + shrinkage * variance * torch.eye(len(within))) / (1 + shrinkage)
+        slopes = torch.linalg.solve(covariance, means.T)
+        logits = points @ slopes - (means * slopes.T).sum(1) / 2 + members.mean(0).log()
+        members, rows = logits.softmax(1), points
+        members[known] = given
+        estimates.append(members.mean(0))
+    distances = (torch.stack(estimates) - given.mean(0)).abs().sum(1) / 2
+    low, high = _CLEARLY_DIFFERENT
+    trust = ((distances.max() - low) / (high - low)).clamp(0, 1)
+    return given.mean(0).lerp(estimates[distances.argmax()], trust).numpy()
 
 
 def _by_class_means(points: Tensor, targets: Tensor) -> tuple[Tensor, np.ndarray]:

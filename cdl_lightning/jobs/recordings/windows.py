@@ -218,7 +218,7 @@ def _typical(sizes: ndarray) -> float:
     return float(np.sqrt(np.mean(np.minimum(sizes, most) ** 2)))
 
 
-_JUDGED_STEPS, _SHORTEST = 2**16, 6
+_JUDGED_STEPS, _SHORTEST_PERIOD = 2**16, 6
 
 
 def find_period(signal: ndarray) -> int | None:
@@ -236,6 +236,6 @@ def find_period(signal: ndarray) -> int | None:
         return None
     clear = max(0.1, 4 / np.sqrt(len(x)))  # Noise alone seldom reaches this.
     lags = find_peaks(likeness / likeness[0], height=clear, prominence=clear)[0]
-    if not len(lags := lags[lags >= _SHORTEST]):
+    if not len(lags := lags[lags >= _SHORTEST_PERIOD]):
         return None
     return int(lags[np.argmax(likeness[lags] >= 0.85 * likeness[lags].max())])

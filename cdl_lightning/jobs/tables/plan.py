@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.dictionary.groups import share_atoms
 from cdl_lightning.jobs.recipe import MOST_NUMBERS, Recipe
 from cdl_lightning.jobs.tables.head import FEWEST_ROWS
 from cdl_lightning.jobs.tables.stages import learn_metric, place_prototypes
@@ -20,6 +21,7 @@ def plan(data: DataOptions, recipe: Recipe, class_sizes: np.ndarray, width: int)
     n_classes = len(class_sizes)
     most = max(n_classes, min(int(np.clip(96 * n_classes, 512, 1536)), MOST_NUMBERS // width))
     n_atoms = recipe.n_atoms or min(most, int((class_sizes // FEWEST_ROWS).clip(1).sum()))
+    share_atoms(n_atoms, class_sizes)  # Refuses too few.
     steps = 25 if recipe.contrast_steps is None else recipe.contrast_steps
     stages = place_prototypes, partial(learn_metric, steps=steps)
     chosen = {"classifier": f"kernel ridge on {n_atoms:,} prototypes"}

@@ -61,7 +61,7 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
         if different > (0.5 if wordy and len(levels) > _ENOUGH_ROWS else 0.8):
             return left_out(name, FREE_TEXT if wordy else "an id: nearly all different")
     if len(levels) > _MOST_NUMBERED_LEVELS:  # A model's file must not name a customer.
-        levels = tuple(k for k in levels if sizes[k] > 2 or not _is_personal(k)) or levels[:1]
+        levels = tuple(k for k in levels if sizes[k] > 1 + _is_personal(k)) or levels[:1]
     return Column(name, "category", levels)
 
 
