@@ -1,9 +1,15 @@
-# The whole pipeline on scikit-learn's handwritten digits: pretrain, assign, refine, contrast.
+# The pipeline on scikit-learn's handwritten digits: pretrain, assign and refine.
+# A setting that is left out is chosen from the data.
 data:
   path: sklearn:digits
+  preprocessing: {unit: true}
+  val_fraction: 0.1
 model:
-  # With no `model` section these are chosen from the data too.
-  n_atoms: 320
+  n_atoms: 160
   sparsity: 5
-  steps: 300
-  contrast_steps: 100
+  temperature: 0.5
+  positives: views
+  reconstruction: 0
+  steps: 120
+  refine_iter: 10
+  contrast_steps: 0

@@ -66,4 +66,4 @@ def test_every_python_example_runs(digits, page):
     for example in examples(page):
         exec(example, names)
     if "labels" in names:
-        assert (names["labels"] == truth).mean() > 0.9
+        assert (names["labels"] == names["y_new"]).mean() > 0.9

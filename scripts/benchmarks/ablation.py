@@ -62,8 +62,8 @@ def few_labels(data: Path, seed: int) -> Cells:
         some = np.where(np.isin(np.arange(len(y)), few), y.astype(int), -1)
         for variant, model in {
             "the labelled rows alone": fit(x[few], y[few], seed),
-            "guessed labels": fit(x, some, seed, contrast_steps=0),
-            "guessed labels and contrast": fit(x, some, seed),
+            "pseudo-labels": fit(x, some, seed, contrast_steps=0),
+            "pseudo-labels and contrast": fit(x, some, seed),
         }.items():
             yield "five labels a class", variant, name, 100 * np.mean(model.predict(new) == truth)
 
