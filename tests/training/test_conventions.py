@@ -144,13 +144,10 @@ def test_runs_can_be_compared_in_tensorboard(command):
         start = metadata.parse_session_start_info_plugin_data(
             records[metadata.SESSION_START_INFO_TAG]
         )
-        columns = metadata.parse_experiment_plugin_data(records[metadata.EXPERIMENT_TAG])
         assert start.hparams["n_atoms"].number_value == n_atoms
-        assert columns.metric_infos[0].name.tag == "final/score"
+        assert metadata.EXPERIMENT_TAG not in records and min(events.Tags()["scalars"]) == "Score"
         summary = cdl.load(str(n_atoms)).summary
-        assert events.Scalars("final/score")[-1].value == pytest.approx(
-            summary["held_out"]["value"]
-        )
+        assert events.Scalars("Score")[-1].value == pytest.approx(summary["held_out"]["value"])
         lengths = {"train_loss": 10, "refinement_error": 5, "refit/refinement_error": 5}
         assert {name: len(events.Scalars(name)) for name in lengths} == lengths
         text = Path(f"{n_atoms}/config.yaml").read_text()

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.tensorboard.summary import hparams
 
 from cdl_lightning.base import files
 from cdl_lightning.data.dataset import Dataset
@@ -24,7 +26,7 @@ from cdl_lightning.training.stages import run_stages
 from cdl_lightning.training.state import FitState
 from cdl_lightning.training.user_loaders import UserLoaders
 
-# TensorBoard takes its columns from one run, so every run logs all of these.
+# A run without these stages logs these values, so that TensorBoard sees the difference.
 _STAGE_SETTINGS = {
     "assignment": "none",
     "refinement_passes": 0,
@@ -128,8 +130,6 @@ class PipelineRunner(Callback):
         if self._resumed is not None:
             checkpoints.resume(state, self._resumed)
         self._resumed = None
-        if hasattr(pl_module, "view_sampler"):
-            _log_hyperparameters(trainer, pl_module, None)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._has_trained = True
@@ -148,9 +148,11 @@ class PipelineRunner(Callback):
             state.split = split.preprocessed(state.preprocessor)
         model = run_stages(state, [stage.run for stage in callbacks_of(trainer, Stage)])
         if score := model.summary["held_out"]:
-            state.final_metrics["score"] = score["value"]
+            for logger in trainer.loggers:  # By its capital, TensorBoard shows it first.
+                logger.log_metrics({"Score": score["value"]}, trainer.global_step)
             if score["measure"] == "accuracy":
                 state.final_metrics["val_accuracy"] = score["value"]
+        _log_hyperparameters(trainer, pl_module)
         folders = [callback.folder for callback in callbacks_of(trainer, RunCheckpoints)]
         if self.writes_model and (folders or trainer.loggers) and writes_files(trainer):
             folder = folders[0] if folders else run_folder(trainer)
@@ -161,7 +163,8 @@ class PipelineRunner(Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":  # Every callback has added its final metrics by now.
             final = {f"final/{name}": v for name, v in pl_module.fit_state.final_metrics.items()}
-            _log_hyperparameters(trainer, pl_module, final)
+            for logger in trainer.loggers:
+                logger.log_metrics(final, trainer.global_step)
         self._release(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
@@ -206,11 +209,7 @@ def _require_equal_ranks(state: FitState) -> None:
         )
 
 
-def _log_hyperparameters(trainer: Trainer, module: Any, final: dict[str, float] | None) -> None:
-    """At the start of a fit, and with the ``final`` metrics at its end.
-
-    TensorBoard reads only a run's first record of them, so it gets just the last.
-    """
+def _log_hyperparameters(trainer: Trainer, module: Any) -> None:
     state, options = module.fit_state, module.fit_state.options
     settings = {
         "task": state.task,
@@ -232,15 +231,15 @@ def _log_hyperparameters(trainer: Trainer, module: Any, final: dict[str, float] 
     settings = {
         name: v if isinstance(v, int | float) else _in_words(v) for name, v in settings.items()
     }
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if trainer.is_global_zero else ():
         if not isinstance(logger, TensorBoardLogger):
-            logger.log_hyperparams(settings) if final is None else logger.log_metrics(
-                final, trainer.global_step
-            )
-        elif final is None:
-            logger.hparams.update(settings)
-        else:
-            logger.log_hyperparams(settings, final, trainer.global_step)
+            logger.log_hyperparams(settings)
+            continue
+        logger.hparams.update(settings)
+        save_hparams_to_yaml(files.join(logger.log_dir, logger.NAME_HPARAMS_FILE), logger.hparams)
+        # With no list of columns, TensorBoard puts first the settings in which the runs differ.
+        _, session, _ = hparams(settings, {})
+        logger.experiment.file_writer.add_summary(session)
 
 
 def _in_words(value: Any) -> str:
