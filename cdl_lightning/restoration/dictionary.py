@@ -40,13 +40,13 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
     patch = picture.patch_shape(side)
     if dictionary is None:
         return None, patch
-    if isinstance(dictionary, str) and set(dictionary.lower().split("+")) <= set(bases.named.NAMES):
+    if isinstance(dictionary, str) and set(dictionary.lower().split("+")) <= set(bases.NAMES):
         patches = centred(*picture.sample(patch, _TRAINING_PATCHES))[0].flatten(0, 1)
         return bases.by_name(dictionary, patch[1] if patch[0] == 1 else patch, patches), patch
     if isinstance(dictionary, str | os.PathLike):
         if not os.path.exists(dictionary):
             raise ValueError(
-                f"{dictionary} is neither a model file nor a basis ({', '.join(bases.named.NAMES)})"
+                f"{dictionary} is neither a model file nor a basis ({', '.join(bases.NAMES)})"
             )
         dictionary = storage.load(dictionary)
     dictionary = getattr(dictionary, "model_", dictionary)
