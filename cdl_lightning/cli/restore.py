@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -28,10 +29,15 @@ def compress(options: Namespace) -> None:
 
 
 def _denoise(options: Namespace, media: Media, out: Path, settings: dict[str, Any]) -> None:
-    if options.sigma is None:
-        sigma = noise.estimate_noise(media.values, settings["signal"])
-        print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
-    _finish(media, denoising.denoise(media.values, options.sigma, **settings), out)
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.filterwarnings("always", noise.NOTHING_FOUND)
+        if options.sigma is None:
+            sigma = noise.estimate_noise(media.values, settings["signal"])
+            print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
+        result = denoising.denoise(media.values, options.sigma, **settings)
+    for note in dict.fromkeys(str(note.message) for note in notes):
+        print(note)
+    _finish(media, result, out)
 
 
 def _inpaint(options: Namespace, media: Media, out: Path, settings: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.restoration.dictionary import given_atoms, learn_atoms
 from cdl_lightning.restoration.patches import Canvas, Patches
@@ -37,12 +38,8 @@ def compress(
     """Approximate each block by ``sparsity`` atoms, its mean among them. This is no file format.
 
     Args:
-        image: As for ``denoise``.
         sparsity: The coefficients kept for each block of each channel.
-        dictionary: As for ``denoise``. By default one is learned from the input.
-        patch: A block's side (8), or its length in a signal (64).
-        signal: Read a 2-D array as (length, channels).
-        progress: Whether to show a bar; by default only for input of several tiles.
+        image, dictionary, patch, signal, progress: As for ``denoise``.
     """
     picture, coder = Picture(image, signal), OMP(sparsity)
     picture.low = 0.0  # A shift would change which coefficients are the largest.
@@ -58,16 +55,14 @@ def compress(
     # Patch dictionaries are usually learned without the mean, so a flat atom is always on offer.
     found, kept = torch.cat([torch.full_like(atoms[:1], atoms.shape[1] ** -0.5), atoms]), []
 
-    def approximate(plane: Tensor) -> Tensor:
-        grid = Patches(plane.shape, shape)
-        canvas, corners = Canvas(grid), grid.corners(stride=max(shape))
-        codes = coder(grid.cut(plane, corners), found)
-        kept.append(int(codes.values.count_nonzero()))
-        canvas.add(codes.decode(found), corners)
-        return canvas.mean()
-
     def restore(planes: Tensor, _: object) -> Tensor:
-        return torch.stack([approximate(plane) for plane in planes])
+        grid = Patches(planes.shape[1:], shape)
+        canvases, corners = [Canvas(grid) for _ in planes], grid.corners(stride=max(shape))
+        for plane, canvas in zip(planes, canvases, strict=True):
+            codes = coder(grid.cut(plane, corners), found)
+            kept.append(int(codes.values.count_nonzero()))
+            canvas.add(codes.decode(found), corners)
+        return torch.stack([canvas.mean() for canvas in canvases])
 
     result = picture.map_tiles(restore, 0, "compressing", progress, multiple=max(shape))
     return Compressed(result, psnr(image, result, signal), sum(kept) / picture.values.size)
@@ -77,13 +72,7 @@ def psnr(image: Any, approximation: Any, signal: bool = False) -> float:
     """In dB, as in ``Compressed``."""
     original = Picture(image, signal)
     a, b = original.values, Picture(approximation, signal).values
-    columns = [
-        slice(start, start + 2**20 // len(a) + 1)
-        for start in range(0, a.shape[1], 2**20 // len(a) + 1)
-    ]
-    error = (
-        sum(float(np.square(a[:, part].astype(float) - b[:, part]).sum()) for part in columns)
-        / a.size
-    )
+    parts = [slice(i, i + chunk_rows(len(a))) for i in range(0, a.shape[1], chunk_rows(len(a)))]
+    error = sum(float(np.square(a[:, p].astype(float) - b[:, p]).sum()) for p in parts) / a.size
     peak = 256**a.itemsize - 1 if a.dtype.kind != "f" and a.itemsize <= 2 else original.span
     return 10 * math.log10(peak**2 / error) if error else math.inf

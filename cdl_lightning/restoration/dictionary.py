@@ -29,9 +29,8 @@ def centred(patches: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if mask is None:
         means = patches.mean(-1, keepdim=True)
         return patches - means, means
-    means = torch.where(mask, patches, 0).sum(-1, keepdim=True) / mask.sum(
-        -1, keepdim=True
-    ).clamp_min(1)
+    n_known = mask.sum(-1, keepdim=True).clamp_min(1)
+    means = torch.where(mask, patches, 0).sum(-1, keepdim=True) / n_known
     return torch.where(mask, patches - means, 0), means
 
 
@@ -53,12 +52,8 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
     steps = dictionary.preprocessor.steps if isinstance(dictionary, Model) else ()
     if not all(map(_keeps_patches, steps)):
         raise ValueError("the model's atoms are not patches: train it with --task reconstruct")
-    atoms = (
-        DictionaryLayer.from_atoms(getattr(dictionary, "atoms", dictionary))
-        .atoms.detach()
-        .cpu()
-        .float()
-    )
+    layer = DictionaryLayer.from_atoms(getattr(dictionary, "atoms", dictionary))
+    atoms = layer.atoms.detach().cpu().float()
     size = atoms.shape[1]
     patch = (1, size) if picture.signal else (math.isqrt(size), math.isqrt(size))
     if math.prod(patch) != size:
@@ -85,11 +80,9 @@ def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Te
     atoms = bases.dct(sides, math.prod(sides) * 4)
     patches, mask = picture.sample(patch, _TRAINING_PATCHES)
     rows = centred(patches, mask)[0]
-    rows = (
-        rows.flatten(0, 1)
-        if mask is None
-        else rows.masked_fill(~mask, torch.nan)[mask.float().mean(2) > 0.1]
-    )
+    if mask is not None:
+        rows = rows.masked_fill(~mask, torch.nan)[mask.float().mean(2) > 0.1]
+    rows = rows.flatten(0, -2)
     if len(rows) < 8 * len(atoms):
         return atoms
     examples = Rows(rows.numpy()).cached()

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from cdl_lightning.coders import OMP
 from cdl_lightning.restoration.dictionary import centred, given_atoms, learn_atoms
-from cdl_lightning.restoration.patches import Canvas, Patches
+from cdl_lightning.restoration.patches import Canvas, Patches, smooth_fill
 from cdl_lightning.restoration.picture import Picture
-from cdl_lightning.restoration.smooth_fill import smooth_fill
 
 # Known values for each coefficient: with fewer, a code fits them and misses the hidden ones.
 _KNOWN_PER_ATOM = 6
@@ -38,10 +37,7 @@ def inpaint(
         image: As for ``denoise``. Hidden values may be anything, NaN too.
         mask: True, or over half of its largest value, where a value is known; of the input's
             shape, with or without channels.
-        dictionary: As for ``denoise``. By default one is learned from the known values.
-        patch: A patch's side (8), or its length in a signal (64).
-        signal: Read a 2-D array as (length, channels).
-        progress: Whether to show a bar; by default only for input of several tiles.
+        dictionary, patch, signal, progress: As for ``denoise``.
     """
     if mask is None:
         raise ValueError("inpaint needs a mask that is True where values are known")

@@ -9,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 from scipy import ndimage
 
+from cdl_lightning.base.tensors import chunk_rows
+
 # One more than a JPEG block, which can be flat in a noisy picture.
 _FLAT_SIDE = 9
-_BAND_VALUES = 2**22
 
 
 def known(marks: ndarray) -> ndarray:
@@ -28,7 +29,7 @@ def flat(values: ndarray) -> ndarray:
     height, width = values.shape[:2]
     down = min(height, _FLAT_SIDE)
     size = (down, _FLAT_SIDE**2 // down | 1, 1)
-    result, step = np.empty(values.shape, bool), max(256, _BAND_VALUES // values[:, 0].size)
+    result, step = np.empty(values.shape, bool), chunk_rows(values[:, 0].size, least=256)
     for start in range(0, width, step):
         first = max(0, start - size[1])
         band = values[:, first : start + step + size[1]].astype(np.float64)

@@ -18,7 +18,6 @@ from cdl_lightning.base.progress import bar
 from cdl_lightning.restoration import masks
 from cdl_lightning.restoration.patches import Shape
 
-Corners = tuple[ndarray, ...]
 _TILE_SIDE = 512
 # Brightness and two colour differences. It is orthonormal, so noise keeps its level.
 OPPONENT = torch.nn.functional.normalize(
@@ -58,13 +57,9 @@ class Picture:
         self.seen = None if seen is None else self._mask(seen)
         self._find_range()
         # Channels can be mixed only where they are known together.
-        mixes = self.colour and self._known_together
-        self.mixing = OPPONENT if mixes else torch.eye(self.values.shape[2], dtype=torch.float64)
+        self._mixes = self.colour and (self.seen is None or not self.seen.strides[2])
+        self.mixing = OPPONENT if self._mixes else torch.eye(self.values.shape[2]).double()
         self.unmixing = self.mixing.T
-
-    @property
-    def _known_together(self) -> bool:
-        return self.seen is None or not self.seen.strides[2]
 
     def _find_range(self) -> None:
         known = True if self.seen is None else self.seen
@@ -86,7 +81,7 @@ class Picture:
 
     def hide_wild(self) -> None:
         wild = masks.wild(self.values, self.seen)
-        self.hide(wild.max(2, keepdims=True) if self.colour and self._known_together else wild)
+        self.hide(wild.max(2, keepdims=True) if self._mixes else wild)
 
     def _view(self, array: ndarray) -> ndarray:
         if self.signal:
@@ -119,32 +114,31 @@ class Picture:
             raise ValueError(f"patch={side} is too large: a patch may hold up to 1,024 values")
         return min(side, height), min(side, width)
 
-    def _scaled(self, values: ndarray, seen: ndarray | None) -> Tensor:
-        """Zero where hidden."""
+    def _scaled(self, values: ndarray, seen: ndarray | None) -> tuple[Tensor, Tensor | None]:
+        """The values in [0, 1], zero where hidden, and their mask."""
         filled = values if seen is None else np.where(seen, values, np.float64(self.low))
-        return torch.from_numpy((filled.astype(np.float64) - self.low) / self.span)
+        mask = None if seen is None else torch.from_numpy(seen.copy())
+        return torch.from_numpy((filled.astype(np.float64) - self.low) / self.span), mask
 
-    def corners(self, patch: Shape, most: int) -> Corners:
-        """The rows and columns of random patches, ``most`` in all channels together."""
+    def cut(self, patch: Shape, most: int) -> tuple[Tensor, Tensor | None]:
+        """Random patches of the unmixed channels, (channels, patches, values), and their mask.
+
+        There are at most ``most`` in all channels together.
+        """
         room = [n - p + 1 for n, p in zip(self.values.shape, patch, strict=False)]
         most = min(most // self.values.shape[2], math.prod(room))
-        return np.unravel_index(
-            np.random.default_rng(0).choice(math.prod(room), most, replace=False), room
-        )
-
-    def cut(self, patch: Shape, corners: Corners) -> tuple[Tensor, Tensor | None]:
-        """Patches of the unmixed channels, (channels, patches, values), and their mask."""
+        drawn = np.random.default_rng(0).choice(math.prod(room), most, replace=False)
+        corners = np.unravel_index(drawn, room)
 
         def take(array: ndarray) -> ndarray:
             windows = sliding_window_view(array, patch, (0, 1))  # type: ignore[call-overload]
-            return windows[corners].reshape(len(corners[0]), array.shape[2], -1).swapaxes(0, 1)
+            return windows[corners].reshape(most, array.shape[2], -1).swapaxes(0, 1)
 
-        seen = None if self.seen is None else take(self.seen)
-        return self._scaled(take(self.values), seen), _tensor(seen)
+        return self._scaled(take(self.values), None if self.seen is None else take(self.seen))
 
     def sample(self, patch: Shape, most: int) -> tuple[Tensor, Tensor | None]:
         """Random patches of the planes, (planes, patches, values), and their mask."""
-        return self._mixed(*self.cut(patch, self.corners(patch, most)))
+        return self._mixed(*self.cut(patch, most))
 
     def _mixed(self, channels: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """A plane is known where the channel that weighs most in it is."""
@@ -178,8 +172,8 @@ class Picture:
                 for s, o in zip(inner, outer, strict=True)
             )
             seen = None if self.seen is None else np.moveaxis(self.seen[outer], 2, 0)
-            channels = self._scaled(np.moveaxis(self.values[outer], 2, 0), seen)
-            planes, mask = self._mixed(channels, _tensor(seen))
+            channels, mask = self._scaled(np.moveaxis(self.values[outer], 2, 0), seen)
+            planes, mask = self._mixed(channels, mask)
             # Adding the change keeps whatever of the channels the planes leave out.
             change = restore(planes, mask).double() - planes
             channels += torch.tensordot(self.unmixing, change, 1)
@@ -191,10 +185,6 @@ class Picture:
             changed = True if keep is None else ~keep[inner]
             np.copyto(target[inner], values, casting="unsafe", where=changed)
         return result if self._tensor is None else torch.from_numpy(result).to(self._tensor.device)
-
-
-def _tensor(mask: ndarray | None) -> Tensor | None:
-    return None if mask is None else torch.from_numpy(mask.copy())
 
 
 def _spans(size: int, side: int, multiple: int) -> list[slice]:

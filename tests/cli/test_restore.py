@@ -53,6 +53,16 @@ def test_sound(command, subtype):
     )
 
 
+def test_hum_is_removed_or_the_command_says_that_nothing_was(command):
+    time = np.arange(8000) / 8000
+    hum, beeps = 0.2 * np.sin(100 * np.pi * time), np.sin(3000 * time) * np.sin(12 * time).clip(0)
+    soundfile.write("hum.wav", hum + 0.5 * beeps, 8000)
+    assert "nothing" not in command("denoise", "hum.wav", "--dictionary", "dct")
+    assert (soundfile.read("hum-denoised.wav")[0] - 0.5 * beeps).std() < 0.2 * hum.std()
+    soundfile.write("tone.wav", hum[:2000], 8000)
+    assert command("denoise", "tone.wav", "--dictionary", "dct").count("Next to nothing") == 1
+
+
 def test_inpaint_compress_and_their_errors(command):
     image, seen = (
         np.add.outer(np.arange(32), 3 * np.arange(40)).astype("u1"),

@@ -72,7 +72,7 @@ def test_a_small_bright_object_is_not_wild():
 
 
 def test_flat_regions_are_found_across_bands(monkeypatch):
-    monkeypatch.setattr(masks, "_BAND_VALUES", 1)
+    monkeypatch.setattr(masks, "chunk_rows", lambda _, least: least)
     signal = NOISE.reshape(1, -1, 1)[:, :1000].copy()
     signal[:, 250:340] = signal[:, 500:600] = 0
     np.testing.assert_array_equal(masks.flat(signal), signal == 0)
@@ -93,6 +93,7 @@ def test_fine_detail_is_not_taken_for_noise():
     assert estimate_noise(noisy) == pytest.approx(10, rel=0.15)
 
 
+@pytest.mark.filterwarnings("ignore:Next to nothing")
 def test_text_is_not_taken_for_noise():
     page = Image.new("L", (200, 128), 255)
     for top in range(0, 120, 14):
