@@ -75,8 +75,8 @@ def measure_noise(picture: Picture, sigma: float | None = None) -> Tensor:
     if sigma is None:
         spectra = _spectra(picture, spectra) if noisy.any() else spectra
         channels, seen = picture.cut((1, 1), _PATCHES)
-        spread = (channels if seen is None else channels[seen]).std(correction=0).nan_to_num()
-        if _deviation(picture, spectra) <= 0.01 * spread:
+        known = channels if seen is None else channels[seen]
+        if known.numel() < 2 or _deviation(picture, spectra) <= 0.01 * known.std():
             warnings.warn(NOTHING_FOUND, stacklevel=4)
     variances = spectra.mean((1, 2))
     gains = (variances.sort().values[-1:] / variances).sqrt()
@@ -111,7 +111,7 @@ def _measured(picture: Picture) -> Tensor:
     shape = picture.patch_shape(side**2 if picture.signal else side)
     patches, seen = picture.cut(shape, _PATCHES)
     whole = torch.ones(patches.shape[:2], dtype=torch.bool) if seen is None else seen.all(2)
-    may_be_text = shape == (8, 8) and not _blocky(picture)
+    may_be_text = shape == (side, side) and not _blocky(picture)
     together = 3 if picture.colour else 1
     groups = zip(patches.split(together), whole.split(together), strict=True)
     return torch.block_diag(*(_of_channels(x[:, ok.all(0)], may_be_text) for x, ok in groups))
@@ -130,10 +130,12 @@ def _of_channels(channels: Tensor, may_be_text: bool) -> Tensor:
         return found
     # Text fills the spectrum as noise does, but leaves some rows or columns of a patch blank. In
     # a tenth of the patches of pure noise, the calmest line has under 0.15 of its variance.
-    squares = unclipped.mean(0).view(-1, 8, 8)
+    # Lines of four pixels are less sure, so they get a wide margin.
+    side = math.isqrt(channels.shape[2])
+    squares, usual = unclipped.mean(0).view(-1, side, side), 0.15 if side == 8 else 0.015
     calmest = squares.var(1).minimum(squares.var(2)).amin(1)
-    blank = calmest.where(squares.var((1, 2)) > found.mean() / 2, torch.nan).nanquantile(0.1) / 0.15
-    blank *= 3 if (squares == squares.max()).float().mean() > 0.1 else 1
+    blank = calmest.where(squares.var((1, 2)) > found.mean() / 2, torch.nan).nanquantile(0.1)
+    blank *= (3 if (squares == squares.max()).float().mean() > 0.1 else 1) / usual
     return found * blank / found.mean() if found.mean() > 2 * blank else found
 
 
@@ -211,6 +213,8 @@ def _of_image(spectra: Tensor, patches: Tensor, blocky: bool) -> tuple[Tensor, T
 def _blocky(picture: Picture) -> bool:
     """Whether the steps between pixels are larger in every eighth column."""
     steps = np.abs(np.diff(picture.values[:1024, :1024].mean(2, dtype=float)))
+    if steps.shape[1] < 16:
+        return False
     rises = (steps[:, 1:] > steps[:, :-1]).mean(0)
     by_column = [rises[start::8].mean() for start in range(8)]
     return bool(max(by_column) > np.median(by_column) + 0.07)

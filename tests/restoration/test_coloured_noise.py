@@ -87,6 +87,14 @@ def test_a_page_full_of_small_text(size, sigma):
     assert noise.estimate_noise(np.asarray(page) + sigma * white((160, 160))) <= 2 * sigma
 
 
+def test_sparse_line_art_is_returned_unchanged():
+    drawing = Image.new("L", (200, 200), 255)
+    for ends in np.random.default_rng(0).integers(0, 200, (14, 4)).tolist():
+        ImageDraw.Draw(drawing).line(ends, 0, 2)
+    with pytest.warns(UserWarning, match="Next to nothing"):
+        np.testing.assert_array_equal(cdl.denoise(np.asarray(drawing)), drawing)
+
+
 @pytest.mark.parametrize(
     ("disturbance", "least"),
     [
@@ -112,6 +120,12 @@ def test_steady_noise_under_speech(disturbance, least):
 )
 def test_content_is_not_steady_noise(content):
     assert is_white(content + 0.05 * white(len(TIME)))
+
+
+def test_a_blank_picture_gives_one_warning():
+    with pytest.warns(UserWarning, match="Next to nothing") as caught:
+        assert (cdl.denoise(np.ones((40, 40))) == 1).all()
+    assert len(caught) == 1
 
 
 def test_a_warning_says_that_nothing_was_removed():
