@@ -1,7 +1,5 @@
 """Files at paths or fsspec URLs, written so that a failure leaves the old one whole."""
 
-from __future__ import annotations
-
 import errno
 import os
 import tempfile

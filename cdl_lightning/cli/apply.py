@@ -15,9 +15,7 @@ from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, refuse_infinity
-from cdl_lightning.cli.options import layout_of
-from cdl_lightning.cli.sheets import as_text, printed, write_answers
-from cdl_lightning.cli.sparse_file import write_sparse
+from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers, write_sparse
 from cdl_lightning.coders import OMP
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model import storage

@@ -7,7 +7,7 @@ from pathlib import Path
 from cdl_lightning.base import checks
 from cdl_lightning.base.files import output_file
 from cdl_lightning.cli.apply import checked_blocks
-from cdl_lightning.cli.sheets import as_text, write_answers
+from cdl_lightning.cli.tables import as_text, write_answers
 from cdl_lightning.jobs.features.report import Strongest, meanings_table
 from cdl_lightning.model import storage
 from cdl_lightning.reading.columns.guessing import FREE_TEXT

@@ -98,9 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     atoms.add_argument("--top", type=int, default=5, metavar="N", help="rows an atom (default: 5)")
     _search_commands(commands)
 
-    denoise = _restore_command(
-        commands, "denoise", "remove Gaussian noise from an image or a sound"
-    )
+    denoise = _restore_command(commands, "denoise", "remove noise from an image or a sound")
     denoise.add_argument("--sigma", type=float, help="in the file's units; by default estimated")
     inpaint = _restore_command(commands, "inpaint", "fill in missing pixels or samples")
     inpaint.add_argument(

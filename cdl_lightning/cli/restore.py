@@ -1,7 +1,5 @@
 """``cdl denoise``, ``cdl inpaint`` and ``cdl compress``."""
 
-from __future__ import annotations
-
 import warnings
 from argparse import Namespace
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cdl_lightning import reading
 from cdl_lightning.base.files import atomic, output_file
-from cdl_lightning.cli.options import layout_of
+from cdl_lightning.cli.tables import layout_of
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.model import storage

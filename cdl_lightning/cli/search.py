@@ -1,7 +1,5 @@
 """``cdl index`` and ``cdl search``."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,8 +14,7 @@ from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.cli.options import layout_of
-from cdl_lightning.cli.sheets import as_text, printed, write_answers
+from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers
 from cdl_lightning.jobs.recordings.reading import is_recording
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cdl_lightning.cli.options import layout_of
-from cdl_lightning.cli.sheets import as_text, printed, write_answers
+from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan
 from cdl_lightning.model.model import Model

@@ -1,7 +1,5 @@
 """Rows as a reader found them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Loops over an image's patches. A patch is named by the flat position of its top left pixel."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 

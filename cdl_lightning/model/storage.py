@@ -3,8 +3,6 @@
 An index file has the same form, and uses the same reader and writer. Reading runs no code.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import pickle

@@ -1,7 +1,5 @@
 """Keeping only the best few coefficients of each block."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

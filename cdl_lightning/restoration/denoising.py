@@ -1,7 +1,5 @@
 """Removing noise, white or coloured."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The atoms that patches are coded on: learned from the input, fixed, or saved."""
 
-from __future__ import annotations
-
 import math
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Filling in missing pixels or samples."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

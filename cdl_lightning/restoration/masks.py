@@ -3,8 +3,6 @@
 Values are (height, width, channels), and a signal has height 1.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy import ndarray
 from scipy import ndimage

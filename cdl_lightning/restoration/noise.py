@@ -4,8 +4,6 @@ A spectrum has the shape of a window's 2-D FFT, and its mean is the noise's vari
 has a spectrum of one value.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from typing import Any

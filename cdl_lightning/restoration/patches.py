@@ -1,7 +1,5 @@
 """Cutting a plane into overlapping patches, putting it together again, and filling its gaps."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

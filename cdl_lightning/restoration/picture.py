@@ -1,7 +1,5 @@
 """A user's image or signal: its channels, its units, and its tiles."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Packed codes and their scan. A code is a weight, and slots of an atom and a quantised value."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

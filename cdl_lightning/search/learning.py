@@ -1,7 +1,5 @@
 """Learning a codec: its atoms, its number of slots, and the bits and levels of each."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from numpy import ndarray

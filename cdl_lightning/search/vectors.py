@@ -1,7 +1,5 @@
 """An index's vectors and ids, from what the readers find in arrays, frames and files."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections import Counter

@@ -1,7 +1,5 @@
 """Class sub-dictionaries as a scikit-learn classifier."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any, Self

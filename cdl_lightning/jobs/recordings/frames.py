@@ -1,7 +1,5 @@
 """Taking the times out of a data frame."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

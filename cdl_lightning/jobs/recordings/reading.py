@@ -1,7 +1,5 @@
 """Files, arrays and frames as recordings."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

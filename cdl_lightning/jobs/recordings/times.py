@@ -1,7 +1,5 @@
 """A column of times as numbers: seconds if they are dates or durations, and else as they are."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from contextlib import suppress
