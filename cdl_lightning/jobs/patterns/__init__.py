@@ -1,0 +1,1 @@
+"""Repeated patterns in recordings: convolutional dictionary learning."""
