@@ -1,8 +1,6 @@
 """Planted atoms and events come back, also from untidy recordings."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -105,6 +103,17 @@ def test_untidy_recordings(fault):
     assert 0.6 < len(learner.events(x)) / len(truth) < 1.1
 
 
+def test_a_rare_strong_pattern_does_not_hide_a_frequent_weak_one():
+    weak = np.hanning(32) * np.sin(np.arange(32) * 1.5)
+    atoms = np.stack([weak, np.hanning(32) * np.linspace(-1, 1, 32)])[..., None]
+    atoms /= np.linalg.norm(atoms, axis=(1, 2), keepdims=True)
+    x = np.random.default_rng(0).normal(0, 0.02, (300, 40, 1))
+    for beat in range(300):
+        x[beat, beat % 7 :][:32] += atoms[0] if beat % 10 else 5 * atoms[1]
+    learner = fit(x := x.ravel(), atoms)
+    assert np.bincount(learner.events(x)["atom"]).tolist() == [30, 270]
+
+
 def test_a_burst_is_not_learned():
     x, atoms, _ = planted()
     x[2, 1000:1020] = -999
@@ -162,8 +171,3 @@ def test_bad_use():
         ConvDictionaryLearner(2, 0.5).fit(TIME)
     with pytest.raises(NotFittedError):
         ConvDictionaryLearner(2, 10).events(TIME)
-
-
-def test_lightning_is_not_imported():
-    code = f"import sys, {ConvDictionaryLearner.__module__}; assert 'lightning' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

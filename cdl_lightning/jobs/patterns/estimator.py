@@ -27,7 +27,7 @@ class ConvDictionaryLearner(BaseEstimator):
     def fit(self, x: Any, y: Any = None) -> Self:
         n_atoms = checks.whole("n_atoms", self.n_atoms)
         length = checks.whole("atom_length", self.atom_length, 2)
-        joined, _ = _joined(self._recordings(x, length, reset=True), length)
+        joined, _ = _joined(self._recordings(x, reset=True), length)
         # Up to four pieces with ten times the range of all the others hold artefacts.
         ranges = np.nan_to_num(np.fmax.reduce(joined, 2) - np.fmin.reduce(joined, 2))
         joined[ranges > 10 * np.sort(ranges)[:, [-1 - min(4, ranges.shape[1] // 10)]]] = np.nan
@@ -64,21 +64,20 @@ class ConvDictionaryLearner(BaseEstimator):
 
     def _decompose(self, x: Any) -> tuple[Decomposition, ndarray]:
         check_is_fitted(self, "components_")
-        length = self.components_.shape[1]
-        joined, spans = _joined(self._recordings(x, length, reset=False), length)
-        parts = Decomposition(joined / self.scale_[:, None, None], length)
+        joined, spans = _joined(self._recordings(x, reset=False), self.atom_length)
+        parts = Decomposition(joined / self.scale_[:, None, None], self.atom_length)
         for _ in range(6):
             parts.code(unit(self.components_ / self.scale_).swapaxes(1, 2), self.threshold_)
         return parts, spans
 
-    def _recordings(self, x: Any, length: int, reset: bool) -> list[ndarray]:
+    def _recordings(self, x: Any, reset: bool) -> list[ndarray]:
         recordings, rules = [], {"dtype": float, "ensure_all_finite": "allow-nan"}
         for number, item in enumerate(x if _is_list(x) or (np.ndim(x) == 3 and len(x)) else [x]):
             item = np.asarray(item)[:, None] if np.ndim(item) == 1 else item
-            if np.ndim(item) != 2 or len(item) < max(length, np.shape(item)[1]):
+            if np.ndim(item) != 2 or len(item) < max(self.atom_length, np.shape(item)[1]):
                 raise ValueError(
                     f"recording {number} has shape {np.shape(item)}, not (time, channels) with "
-                    f"time >= atom_length={length} and time >= channels; are the axes swapped?"
+                    f"time >= max(channels, atom_length={self.atom_length}); are the axes swapped?"
                 )
             try:
                 recordings.append(validate_data(self, item, reset=reset and not number, **rules))

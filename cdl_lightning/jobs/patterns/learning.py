@@ -11,6 +11,9 @@ from cdl_lightning.kernels.convolution import revise
 
 _SIGMAS = 4.5  # White noise is this strongly correlated with an atom at one shift in 150,000.
 _TINY = 1e-20
+# Each pass's least threshold, and its highest for coloured noise (or unlearned patterns),
+# over the typical amplitude. One high threshold drops the weak events that hide an atom's error.
+_SEARCH, _POLISH = [(0.5, 0.0)] + [(0.15, 0.0)] * 3, [(0.15, 0.4)] * 4
 
 
 class Decomposition:
@@ -60,20 +63,19 @@ class Decomposition:
         steps = self.start[:, None] + np.arange(-margin, self.length + margin)
         return (weights / self.energy[:, None] @ x.take(steps, 1, mode="clip")).swapaxes(0, 1)
 
-    def improve(self, atoms: ndarray, threshold: float, n_passes: int) -> tuple[ndarray, float]:
+    def improve(self, atoms: ndarray, threshold: float, passes: list) -> tuple[ndarray, float]:
         """Better atoms, by an exact line search, and the threshold that their residual suggests."""
-        for turn in range(n_passes):
+        for turn, (floor, ceiling) in enumerate(passes):
             self.code(atoms, threshold)
             step = self._means(self.residual)
             change = self._sum(step)
             step *= np.vdot(change, self.residual) / (np.vdot(change, change) + _TINY)
             noise = np.square(self.residual).sum(1) / self.seen.sum((1, 2)).clip(1) + 1e-6
-            atoms = self._recentred(atoms + step) if turn < n_passes / 2 else atoms + step
+            atoms = self._recentred(atoms + step) if turn < len(passes) / 2 else atoms + step
             atoms = self._denoised(atoms, noise[:, None])
             typical = self.energy.sum() / (abs(self.amplitude).sum() + 1e-9)
-            # ``spread`` follows coloured noise; the bounds serve clean and crowded signals.
-            coloured = np.clip(_SIGMAS * self.spread, 0.15 * typical, 0.4 * typical)
-            threshold = max(coloured, _SIGMAS * np.sqrt(np.square(atoms).sum(2).mean(0) @ noise))
+            white = _SIGMAS * np.sqrt(np.square(atoms).sum(2).mean(0) @ noise)
+            threshold = max(white, floor * typical, min(_SIGMAS * self.spread, ceiling * typical))
         return atoms, threshold
 
     def _recentred(self, atoms: ndarray) -> ndarray:
@@ -90,7 +92,8 @@ class Decomposition:
         power = ndimage.uniform_filter1d((spectra**2 * precision).mean(0), 5)
         useful = power.mean(1, keepdims=True) >= min(2, power.mean(1).max())
         ratio = np.maximum(power - 1, 1e-6) * precision / precision.mean(0)
-        return unit(fft.idct(spectra * useful * ratio / (ratio + 1), norm="ortho"))
+        gain = np.where(self.energy[:, None, None] > _TINY, ratio / (ratio + 1), 1)
+        return unit(fft.idct(spectra * useful * gain, norm="ortho"))
 
     def candidates(self, count: int, rng: np.random.Generator) -> ndarray:
         """Windows of the signal, drawn where much of it is unexplained."""
@@ -104,7 +107,7 @@ class Decomposition:
         """Drop the weak atoms that resemble others. Trial coding settles the close calls."""
         gains = self.energy.copy()
         while len(atoms) > count:
-            similarity = _similarity(atoms)
+            similarity = _peak_correlations(atoms)
             losses = gains * np.sqrt(abs(1 - similarity.max(1) ** 2))
             worst = list(np.argsort(losses)[:3])
             if len(atoms) <= count + 2 and losses[worst[1]] < 4 * losses[worst[0]]:
@@ -119,8 +122,7 @@ def unit(atoms: ndarray) -> ndarray:
     return atoms / np.linalg.norm(atoms, axis=(1, 2), keepdims=True)
 
 
-def _similarity(atoms: ndarray) -> ndarray:
-    """The correlation of each two different atoms, at their best shift."""
+def _peak_correlations(atoms: ndarray) -> ndarray:
     return cross_correlations(torch.tensor(atoms).float()).abs().amax(1).fill_diagonal_(0).numpy()
 
 
@@ -129,15 +131,14 @@ def learn(x: ndarray, n_atoms: int, length: int, seed: int) -> tuple[ndarray, fl
     rng, size, calm = np.random.default_rng(seed), 2 * n_atoms, 0
     runs = rng.permutation(x.shape[1] // 4 + 1).repeat(4)[: x.shape[1]]
     sample = Decomposition(x[:, runs <= size], length)
-    atoms, threshold = (
-        sample.candidates(n_atoms, rng),
-        min(3, length**0.5 / 2) * sample.signal.std(),
-    )
+    atoms = sample.candidates(n_atoms, rng)
+    threshold = min(3, length**0.5 / 2) * sample.signal.std() + 1e-3
     for cycle in range(12):
         old, more = atoms, np.concatenate([atoms, sample.candidates(n_atoms // 2 + 2, rng)])
-        more, threshold = sample.improve(more, max(threshold, 1e-3), 4)
-        atoms, threshold = sample.improve(sample.pruned(more, threshold, n_atoms), threshold, 2)
-        kept = _similarity(np.concatenate([old, atoms]))[:n_atoms, n_atoms:].max(1)
+        more, threshold = sample.improve(more, threshold, _SEARCH)
+        atoms = sample.pruned(more, threshold, n_atoms)
+        atoms, threshold = sample.improve(atoms, threshold, _SEARCH[2:])
+        kept = _peak_correlations(np.concatenate([old, atoms]))[:n_atoms, n_atoms:].max(1)
         calm = calm + 1 if kept.min() > 0.98 else 0
         if calm == 2:
             break
@@ -146,6 +147,6 @@ def learn(x: ndarray, n_atoms: int, length: int, seed: int) -> tuple[ndarray, fl
             sample = Decomposition(x[:, runs <= size], length)
             sample.code(atoms, threshold)
     sample = Decomposition(x[:, runs <= 8 * size], length)
-    atoms, threshold = sample.improve(atoms, threshold, 4)
+    atoms, threshold = sample.improve(atoms, threshold, _POLISH)
     atoms[np.bincount(sample.atom, sample.amplitude, n_atoms) < 0] *= -1
     return atoms[np.argsort(-sample.energy)], threshold
