@@ -10,6 +10,7 @@ from .coders import MatchingPursuit as MatchingPursuit
 from .data.preprocessing import Preprocessing as Preprocessing
 from .dictionary import bases as bases
 from .dictionary import metrics as metrics
+from .dictionary.convolution import ConvDictionaryLayer as ConvDictionaryLayer
 from .dictionary.layer import DictionaryLayer as DictionaryLayer
 from .dictionary.metrics import coherence as coherence
 from .dictionary.metrics import guaranteed_sparsity as guaranteed_sparsity
@@ -21,6 +22,7 @@ from .jobs.classification.estimator import DictionaryClassifier as DictionaryCla
 from .jobs.classification.residual_contrast import ResidualContrast as ResidualContrast
 from .jobs.detection.estimator import DictionaryDetector as DictionaryDetector
 from .jobs.features.estimator import DictionaryLearner as DictionaryLearner
+from .jobs.patterns.estimator import ConvDictionaryLearner as ConvDictionaryLearner
 from .jobs.recipe import Recipe as Recipe
 from .jobs.recordings.estimator import SeriesDetector as SeriesDetector
 from .loading import load as load

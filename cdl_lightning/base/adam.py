@@ -1,12 +1,16 @@
 """Adam for fits that must stay off the GPU, and the decay of its rate."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+
+from cdl_lightning.base.ranks import ALONE, Ranks
 
 _SETTINGS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 _SETTINGS |= {"amsgrad": False, "maximize": False}
@@ -30,3 +34,20 @@ class Adam:
     def step(self, gradients: Iterable[Tensor], rate: float) -> None:
         state = [gradient.contiguous() for gradient in gradients], self.means, self.squares
         adam(self.parameters, *state, [], self.counts, fused=True, lr=rate, **_SETTINGS)
+
+
+def descend(
+    parameters: list[Tensor],
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float,
+    ranks: Ranks = ALONE,
+) -> Iterator[float]:
+    """Adam with cosine decay, in place. It yields each step's loss, summed over the ranks."""
+    adam = Adam(parameter.requires_grad_() for parameter in parameters)
+    for step in range(steps):
+        with torch.enable_grad():
+            value = loss()
+        gradients = map(ranks.sum, torch.autograd.grad(value, parameters))
+        adam.step(gradients, rate * cosine_decay(step, steps))
+        yield float(ranks.sum(value.detach()))

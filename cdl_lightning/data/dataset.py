@@ -93,13 +93,14 @@ class Dataset:
 
         The first only shifts the prior, so it is applied exactly, after calibration.
         """
-        targets, relative = self.rows.all_targets, np.empty(len(weights))
-        typical = np.ones(int(targets.max()) + 2)
+        targets, typical = self.rows.all_targets, np.ones(len(np.asarray(self.classes)) + 1)
         for group in np.unique(targets):
             own = weights[targets == group]
             bulk = own.clip(max=np.quantile(own, 0.98, method="lower"))
             typical[group] = bulk @ bulk / bulk.sum()
-            relative[targets == group] = own / typical[group]
+        if typical[:-1].max() < 1.5 * typical[:-1].min():  # Such a difference can stay in the loss.
+            typical[:-1] = typical[:-1].min()
+        relative = weights / typical[targets]
         rows = self.rows
         if np.ptp(relative) > 1e-9:  # No one row may stand for much of the data.
             rows = rows.changed(all_weights=relative.clip(1e-9, max(10, len(weights) / 100)))

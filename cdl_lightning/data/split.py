@@ -130,7 +130,7 @@ def _with_copies(groups: ndarray, originals: ndarray | None) -> ndarray:
 
 
 def _is_sorted_by_class(targets: ndarray) -> bool:
-    return np.count_nonzero(np.diff(targets)) < 2 * len(np.unique(targets))
+    return bool(np.count_nonzero(np.diff(targets)) < 2 * len(np.unique(targets)))
 
 
 def _is_in_time_order(rows: Rows) -> bool:

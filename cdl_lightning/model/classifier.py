@@ -68,19 +68,20 @@ _CHANCE = 1.0
 
 
 def calibrate(
-    logits: ndarray, targets: ndarray, class_sizes: ndarray, row_weights: ndarray
+    logits: ndarray, targets: ndarray, class_sizes: ndarray, row_weights: ndarray, odds: float = 1
 ) -> tuple[float, ndarray]:
     """The temperature and class offsets of least log loss, on classes as common as in training.
 
     The offsets are a multiple of the log prior: a class with more rows may already have more
     atoms, so how much of the prior is still missing depends on the data. As in Platt's scaling
     the targets are softened by one row's worth, so that a few rows, all classified correctly, do
-    not claim certainty; that doubt goes to the likeliest wrong class.
+    not claim certainty; that doubt goes to the likeliest wrong class. It is divided by the ``odds``
+    by which class weights will shift the answers, or they would overturn every one.
     """
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
-    rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2)
+    rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2) / odds
     logits = (logits - logits.max(1, keepdims=True)).astype(float)
     wrong, aims = logits.copy(), np.zeros_like(logits)
     wrong[rows, targets] = -np.inf

@@ -20,7 +20,7 @@ from cdl_lightning.restoration.picture import Picture
 
 # These trade smoothing against detail in images with coloured noise. Larger values smooth more.
 # The factor on the measured power, and the most that brightness may raise that power.
-_STRENGTH, _MOST_LOCAL_POWER = 1.0, 2.5
+_STRENGTH, _MOST_LOCAL_POWER = 1.6, 2.5
 # Slow noise looks like content, so a spectrum is capped at this times its value at 3 cycles a
 # window in brightness, and at 2 cycles in colour.
 _BRIGHTNESS_CAP, _COLOUR_CAP = 1.4, 3.0

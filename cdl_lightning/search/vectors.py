@@ -74,7 +74,7 @@ def _coordinates(block: Block, width: int | None) -> list[Column]:
 
 
 def id_texts(ids: Any) -> list[str]:
-    from cdl_lightning.reading.columns.cells import spelled
+    from cdl_lightning.reading.columns.parsing import spelled
 
     if isinstance(ids, str | bytes | set) or getattr(ids, "ndim", 1) != 1:
         raise ValueError("ids must be a list with an id for each row")

@@ -120,17 +120,17 @@ def evaluate_classifier(state: FitState) -> Measured:
     train, held_out = state.split.train.labelled(), state.split.held_out.labelled()
     head, sizes = model.require(Classifier), np.bincount(train.targets, train.weights)
     head = replace(head, log_prior=torch.from_numpy(np.log(sizes / sizes.sum())))
-    raw, targets = held_out.raw(), held_out.targets
+    raw, targets, factors = held_out.raw(), held_out.targets, state.dataset.class_weights
+    factors = np.ones(len(sizes)) if factors is None else factors
     trust, offsets = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64), 0 * sizes
     if len(held_out):
         logits = torch.cat([head.class_logits(model.dictionary, *x) for _, x in model.blocks(raw)])
-        temperature, offsets = calibrate(logits.numpy(), targets, sizes, held_out.weights)
+        temperature, offsets = calibrate(
+            logits.numpy(), targets, sizes, held_out.weights, 1 / factors.min()
+        )
         head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
         trust = _trust(replace(model, head=head), raw, targets, rng)
     # By Bayes' rule, a weight for a whole class multiplies its probability.
-    factors = (
-        np.ones(len(sizes)) if state.dataset.class_weights is None else state.dataset.class_weights
-    )
     state.head = replace(
         head,
         offsets=torch.from_numpy(offsets + np.log(factors)),

@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.dictionary.contrast import class_energies, residual_contrast, stacked
 from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.jobs.classification.contrast import class_energies, residual_contrast, stacked
 from cdl_lightning.jobs.tables.head import MaternKernel
 
 
@@ -71,7 +71,8 @@ def test_contrast_improves_a_small_dictionary(trainer, digits, missing):
 def test_steps_that_held_out_rows_reject_are_undone(trainer, digits, monkeypatch):
     plain, stage = fit(trainer, *digits[:2])[0], cdl.ResidualContrast(40)
     monkeypatch.setattr(
-        "cdl_lightning.dictionary.contrast.residual_contrast", lambda *a: -residual_contrast(*a)
+        "cdl_lightning.jobs.classification.contrast.residual_contrast",
+        lambda *a: -residual_contrast(*a),
     )
     torch.testing.assert_close(fit(trainer, *digits[:2], stage)[0].atoms, plain.atoms)
     assert stage.kept_steps == 0

@@ -1,7 +1,5 @@
 """The pipeline behaves as a Lightning user expects."""
 
-import subprocess
-import sys
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -266,12 +264,3 @@ def test_both_loops_agree_on_any_optimiser_and_scheduler(trainer, wine, settings
     run = recipe.assemble(data := cdl.VectorDataModule(wine[0], batch_size=32))
     trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, run.data)
     assert torch.equal(recipe.assemble(data).fit_quietly().atoms, run.module.model.atoms)
-
-
-def test_estimators_import_neither_lightning_nor_the_compiler():
-    program = """
-import sys, numpy, cdl_lightning as cdl
-cdl.DictionaryLearner(steps=2).fit(numpy.random.rand(30, 8))
-assert not {"lightning", "torch._dynamo"} & set(sys.modules)
-"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,12 +1,25 @@
 """The stage that trains the classes' atoms against each other."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from cdl_lightning.dictionary.contrast import contrast_atoms
+from cdl_lightning.base.adam import descend
+from cdl_lightning.base.ranks import ALONE, Ranks
+from cdl_lightning.base.tensors import class_means, unit_rows
+from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.statistics import shortened
+from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.model.classifier import Classifier, is_clearly_lower
 from cdl_lightning.training.evaluation import best_on_validation
 from cdl_lightning.training.state import FitState
@@ -53,3 +66,122 @@ def _train(state: FitState, head: Classifier, steps: int) -> Iterator[Tensor]:
     start, rng = (state.atoms(), head.groups, state.layer.coder), state.stream("contrast")
     descent = contrast_atoms(*start, state.rows.labelled(), steps, rng, state.ranks)
     return state.track(descent, steps, "contrast_loss")
+
+
+BATCH = 256
+# The temperature is this share of the mean gap between a row's mean and least residual energy.
+_SOFTNESS = 0.1
+# The weight of the own class's energy, which keeps the atoms near their rows.
+_PULL = 0.03
+
+
+def residual_contrast(energies: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """The sum over the rows of ``cross_entropy(-e / T, class) + 0.03 e[class] / T``."""
+    logits = -energies / temperature
+    own = logits.gather(1, targets[:, None]).sum()
+    return F.cross_entropy(logits, targets, reduction="sum") - _PULL * own
+
+
+class NoisyBatches:
+    """Rows with plain noise, and with noise made of the ways in which rows of a class differ."""
+
+    def __init__(self, rows: Rows, like: Tensor, rng: np.random.Generator, ranks: Ranks) -> None:
+        self.rows, self.like, self.rng, self.share = rows, like, rng, ranks.share(BATCH)
+        self.chances = None if rows.all_weights is None else rows.weights / rows.weights.sum()
+        sample = rows.thinned(rng).sample(rng, 4000)
+        x, mask = sample.load(like)
+        # Medians, so that a wild row sets no scale.
+        self.longest = 3 * x.norm(dim=1).median().clamp_min(1e-12)
+        x, targets = shortened(x), torch.from_numpy(sample.targets).to(x.device)
+        centred = x - x.median(0).values
+        varies = centred.any(0)
+        self.noise = 0.6 * varies * centred.norm(dim=1).median() / varies.sum().clamp_min(1).sqrt()
+        within = x - class_means(x, targets)[targets]
+        self.within = 0.8 * (within if mask is None else within * mask)
+
+    def __call__(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """This rank's share of a batch: the views, their mask and their classes."""
+        batch = self.rows[self.rng.choice(len(self.rows), BATCH, p=self.chances)[self.share]]
+        x, mask = batch.load(self.like)
+        generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
+        noise = self.noise * torch.randn(BATCH, x.shape[1], generator=generator)[self.share].to(x)
+        drawn = torch.randint(len(self.within), (2, BATCH), generator=generator)[:, self.share]
+        x = x + (noise + self.within[drawn[0]] - self.within[drawn[1]])
+        x = x / (x.norm(dim=1, keepdim=True) / self.longest).clamp_min(1)
+        return x if mask is None else x * mask, mask, torch.from_numpy(batch.targets).to(x.device)
+
+
+def contrast_atoms(
+    atoms: Tensor,
+    groups: Tensor,
+    coder: Coder,
+    rows: Rows,
+    steps: int,
+    rng: np.random.Generator,
+    ranks: Ranks = ALONE,
+) -> Iterator[tuple[Tensor, float]]:
+    """After each step on labelled ``rows``, yield the atoms and the loss."""
+    owners, weight = atoms_by_group(groups), atoms.clone()
+    draw, (x, mask) = NoisyBatches(rows, atoms, rng, ranks), rows.sample(rng, 2 * BATCH).load(atoms)
+    energies = class_energies(x, mask, stacked(atoms, owners), coder)
+    gaps = energies.mean(1) - energies.amin(1)
+    temperature = max(_SOFTNESS * float(gaps.clamp_max(10 * gaps.median()).mean()), 1e-12)
+
+    def loss() -> Tensor:
+        views, seen, targets = draw()
+        energies = class_energies(views, seen, stacked(unit_rows(weight), owners), coder)
+        return residual_contrast(energies, targets, temperature) / BATCH
+
+    for value in descend([weight], loss, steps, 0.03 / math.sqrt(atoms.shape[1]), ranks):
+        yield weight.detach().copy_(unit_rows(weight.detach())), value
+
+
+def stacked(atoms: Tensor, owners: tuple[Tensor, ...]) -> Tensor:
+    """(classes, atoms, features), with zero atoms after those of a class that has fewer."""
+    numbers = pad_sequence(list(owners), batch_first=True, padding_value=len(atoms))
+    return torch.cat([atoms, atoms.new_zeros(1, atoms.shape[1])])[numbers.to(atoms.device)]
+
+
+def class_energies(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
+    """Squared residuals (rows, classes) on ``stacked`` atoms, differentiable in those.
+
+    The codes are held fixed, as at a least-squares solution no gradient flows through them.
+    """
+    if (
+        mask is None
+        and type(coder) is OMP
+        and coder.sparsity
+        and coder == OMP(coder.sparsity, None, coder.backend)
+    ):
+        products, gram = (atoms.flatten(0, 1) @ x.T).unflatten(0, atoms.shape[:2]), atoms @ atoms.mT
+        z = _omp(products.detach().mT.contiguous(), gram.detach(), coder.sparsity)
+        return x.square().sum(1, keepdim=True) + (z * (z @ gram - 2 * products.mT)).sum(2).T
+    energies = []
+    for own in (own[own.detach().any(1)] for own in atoms):
+        with torch.no_grad():
+            codes = code_with(coder, x, own.detach(), mask)
+        left = x - codes.decode(own)
+        energies.append((left if mask is None else left * mask).square().sum(1))
+    return torch.stack(energies, 1)
+
+
+def _omp(products: Tensor, gram: Tensor, sparsity: int) -> Tensor:
+    """Dense codes (classes, rows, atoms). A call of the kernel for each class would cost more."""
+    classes = torch.arange(len(gram), device=gram.device)[:, None]
+    # For each new orthonormal direction: its products with the atoms, and its sum of atoms.
+    directions: list[tuple[Tensor, Tensor]] = []
+    z, left = torch.zeros_like(products), products
+    for _ in range(min(sparsity, gram.shape[1])):
+        best = left.abs().max(2, keepdim=True).indices
+        overlaps, mixture = gram[classes, best[..., 0]], torch.zeros_like(z).scatter_(2, best, 1)
+        for earlier, earlier_mixture in directions:
+            along = earlier.gather(2, best)
+            overlaps.addcmul_(along, earlier, value=-1)
+            mixture.addcmul_(along, earlier_mixture, value=-1)
+        square = overlaps.gather(2, best)
+        scale = torch.where(square > 1e-5, square.rsqrt(), 0)
+        directions.append((overlaps.mul_(scale), mixture.mul_(scale)))
+        step = left.gather(2, best) * scale
+        z.addcmul_(step, mixture)
+        left = left.addcmul(step, overlaps, value=-1)
+    return z

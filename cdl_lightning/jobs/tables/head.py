@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
+from cdl_lightning.base.tensors import chunk_rows, class_means
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary
 
@@ -93,10 +93,6 @@ def cluster_means(x: Tensor, count: int, kernel: MaternKernel, rng: np.random.Ge
 def prototypes_of(atoms: Tensor, constant: Tensor | float) -> Tensor:
     """Unit atoms as rows of the table: their last entry stands for the appended ``constant``."""
     return atoms[:, :-1] * (constant / atoms[:, -1:])
-
-
-def atoms_at(prototypes: Tensor, constant: float) -> Tensor:
-    return unit_rows(F.pad(prototypes, (0, 1), value=constant))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,15 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.ranks import ALONE
+from cdl_lightning.base.adam import descend
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.contrast import NoisyBatches, descend
 from cdl_lightning.dictionary.groups import share_atoms
 from cdl_lightning.jobs.tables.head import (
     FEWEST_ROWS,
     MaternKernel,
     PrototypeClassifier,
-    atoms_at,
     centred_one_hot,
     cluster_means,
     prototypes_of,
@@ -24,6 +22,9 @@ from cdl_lightning.jobs.tables.head import (
 from cdl_lightning.model.classifier import is_clearly_lower
 from cdl_lightning.training.evaluation import best_on_validation
 from cdl_lightning.training.state import FitState
+
+# The rows that fit the column weights in one step; and the penalties on unequal weights.
+_WEIGHING_ROWS, _COLUMN_PULL, _SCALE_PULL = 400, 20.0, 0.3
 
 
 def place_prototypes(state: FitState) -> None:
@@ -61,53 +62,18 @@ def _enough(own: Rows, everyone: Rows, quota: int, rng: np.random.Generator) -> 
 
 
 def learn_metric(state: FitState, steps: int) -> None:
-    """Learns a weight for each column, and then moves the prototypes, for ``steps`` each.
-
-    The weights are kept unless they clearly hurt the held-out rows, and the moves if they help.
-    """
-    if state.is_refitting:
-        for learn in (_weigh_columns, _move_prototypes)[
-            : state.chosen["contrast_steps"] // max(steps, 1)
-        ]:
-            learn(state, steps)
-        return
-    state.chosen["contrast_steps"] = 0
+    """Learns a weight for each column, which is kept unless the held-out rows are clearly worse."""
+    steps = state.chosen.setdefault("contrast_steps", steps)
     if not steps:
         return
-    (plain, head), atoms = best_on_validation(state, [_head(state)], 0), state.atoms()
-    _weigh_columns(state, steps)
-    weighted, weighted_head = best_on_validation(state, [_head(state)], steps)
-    if not is_clearly_lower(plain, weighted):
-        head, state.chosen["contrast_steps"] = weighted_head, steps
-        if len(atoms) < len(state.rows.labelled().distinct()):  # Else each row has its own atom.
-            _move_prototypes(state, steps)
-            if best_on_validation(state, [_head(state)], 2 * steps)[0].mean() <= weighted.mean():
-                state.chosen["contrast_steps"] = 2 * steps
-                return
-    state.head = head
-    state.layer.set_atoms(atoms)
-
-
-def _weigh_columns(state: FitState, steps: int) -> None:
-    head, rng = _head(state), state.stream("contrast")
-    descent = contrast_columns(state.rows.labelled(), len(head.classes), steps, rng)
+    plain, rng = _head(state), state.stream("contrast")
+    descent = contrast_columns(state.rows.labelled(), len(plain.classes), steps, rng)
     *_, kernel = state.track(descent, steps, "contrast_loss")
-    _fit_head(state, head.groups, kernel)
-
-
-def _move_prototypes(state: FitState, steps: int) -> None:
-    head, rows = _head(state), state.rows.labelled()
-    constant = float(rows[:1].load()[0][0, -1])
-    start = (
-        prototypes_of(state.atoms("cpu"), constant),
-        head.kernel,
-        head.coefficients,
-        head.intercept,
-    )
-    descent = contrast_prototypes(*start, rows, steps, state.stream("places"))
-    *_, prototypes = state.track(descent, steps, "contrast_loss")
-    state.layer.set_atoms(state.ranks.first(atoms_at(prototypes, constant)))
-    _fit_head(state, head.groups, head.kernel)
+    _fit_head(state, plain.groups, kernel)
+    if not state.is_refitting:
+        before, _ = best_on_validation(state, [plain], 0)
+        if is_clearly_lower(before, best_on_validation(state, [_head(state)], steps)[0]):
+            state.head, state.chosen["contrast_steps"] = plain, 0
 
 
 def _head(state: FitState) -> PrototypeClassifier:
@@ -142,14 +108,10 @@ def _fit_head(state: FitState, groups: Tensor, kernel: MaternKernel) -> None:
     )
 
 
-# The rows that judge the column weights in one step; and the pulls toward equal weights.
-_WEIGHING_ROWS, _COLUMN_PULL, _SCALE_PULL = 400, 20.0, 0.3
-
-
 def contrast_columns(
     rows: Rows, n_classes: int, steps: int, rng: np.random.Generator
 ) -> Iterator[tuple[MaternKernel, float]]:
-    """After each step, yield the kernel and the loss. Each row is judged by a sample's others."""
+    """After each step, yield the kernel and the loss. It is that of leave-one-out in a sample."""
     rows = rows.distinct().thinned(rng)
     # Rows that are nearly all of one class say less than their number suggests.
     impurity = 1 - np.square(np.bincount(rows.targets) / len(rows)).sum()
@@ -178,28 +140,6 @@ def contrast_columns(
         with torch.no_grad():
             reached = kernel()
         yield reached, value
-
-
-def contrast_prototypes(
-    prototypes: Tensor,
-    kernel: MaternKernel,
-    coefficients: Tensor,
-    intercept: Tensor,
-    rows: Rows,
-    steps: int,
-    rng: np.random.Generator,
-) -> Iterator[tuple[Tensor, float]]:
-    """After each step with the coefficients held fixed, yield the prototypes and the loss."""
-    moved, coefficients = prototypes.float().clone(), coefficients.float()
-    draw = NoisyBatches(rows, moved, rng, ALONE)
-
-    def loss() -> Tensor:
-        views, _, targets = draw(0.2)
-        estimates = kernel(views[:, :-1], moved) @ coefficients + intercept
-        return F.cross_entropy(estimates * _sharpness(len(intercept)), targets)
-
-    for value in descend([moved], loss, steps, 0.01):
-        yield moved.detach(), value
 
 
 def _sharpness(n_classes: int) -> float:
