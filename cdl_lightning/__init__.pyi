@@ -25,6 +25,7 @@ from .jobs.features.estimator import DictionaryLearner as DictionaryLearner
 from .jobs.patterns.estimator import ConvDictionaryLearner as ConvDictionaryLearner
 from .jobs.recipe import Recipe as Recipe
 from .jobs.recordings.estimator import SeriesDetector as SeriesDetector
+from .jobs.sequences.estimator import SequenceClassifier as SequenceClassifier
 from .loading import load as load
 from .model.model import Model as Model
 from .model.storage import save as save

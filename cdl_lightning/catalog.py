@@ -14,15 +14,17 @@ TASKS = {
         "classify": "jobs.classification.plan:plan",
         "detect": "jobs.detection.plan:plan",
     },
+    "sequences": {"classify": "jobs.sequences.plan:plan"},
     "recording": {"detect": "jobs.recordings.plan:plan"},
 }
 # Functions that turn their own job's input into a Dataset, and return None for any other.
-READERS = ("jobs.recordings.windows:read_dataset",)
+READERS = ("jobs.sequences.reading:read_dataset", "jobs.recordings.windows:read_dataset")
 # The heads that a model file can name.
 HEADS = {
     "Classifier": "model.classifier:Classifier",
     "PrototypeClassifier": "jobs.tables.head:PrototypeClassifier",
     "Detector": "jobs.detection.head:Detector",
+    "SequenceHead": "jobs.sequences.head:SequenceHead",
     "SeriesHead": "jobs.recordings.head:SeriesHead",
 }
 # The sections with which a report opens, by the model's head.
@@ -30,6 +32,7 @@ REPORTS = {
     None: "jobs.features.report:sections",
     "PrototypeClassifier": "jobs.tables.report:sections",
     "Detector": "jobs.detection.report:sections",
+    "SequenceHead": "jobs.sequences.report:sections",
     "SeriesHead": "jobs.recordings.report:sections",
 }
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -68,3 +69,8 @@ def test_every_python_example_runs(digits, page):
         exec(example, names)
     if "labels" in names:
         assert (names["labels"] == names["y_new"]).mean() > 0.9
+
+
+def test_every_public_name_can_be_the_first_one_used():
+    program = "import cdl_lightning as c; c.bases, c.metrics; [getattr(c, n) for n in c.__all__]"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -183,7 +183,7 @@ class Recipe:
                 f"the task '{task}' pretrains only if you set steps, so it does not use "
                 + " or ".join(unused)
             )
-        layer, given = self._layer(dataset, plan), self.changed(*PRETRAINING)
+        layer, given = plan.layer or self._layer(dataset, plan), self.changed(*PRETRAINING)
         given.pop("negatives", None)
         if has_own_rate(self.optimizer):
             given["learning_rate"] = self.learning_rate
@@ -210,7 +210,7 @@ class Recipe:
         usual = "classify" if dataset.classes is not None and "classify" in allowed else allowed[0]
         if (task := self.task or usual) not in allowed:
             raise ValueError(
-                f"{dataset.name} is a {dataset.kind}, for which the only task is "
+                f"{dataset.name} is read as {dataset.kind!r}, for which the only task is "
                 + " or ".join(map(repr, allowed))
             )
         self._refuse_other_tasks_settings(task)

@@ -127,6 +127,7 @@ class Model:
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Sparse codes of the preprocessed rows."""
+        self._require_rows("codes")
         block = self.read(x)
         parts = (self.dictionary.code(*rows) for _, rows in self.blocks(block, mask))
         return Codes.collect(parts, len(block.rows))
@@ -157,6 +158,7 @@ class Model:
         """Higher is more anomalous: a detector's score, or else the norm of each row's residual."""
         if hasattr(self.head, "anomaly_score"):
             return self._answer("anomaly_score", x, mask)
+        self._require_rows("residuals")
         atoms, coder = self.dictionary.atoms, self.dictionary.coder
         norms = [residual(*rows, atoms, coder).norm(dim=1) for _, rows in self.blocks(x, mask)]
         return torch.cat(norms).numpy()
@@ -191,6 +193,10 @@ class Model:
             )
         return getattr(self.head, name)(self, *arguments)
 
+    def _require_rows(self, answers: str) -> None:
+        if self.head is not None and (kind := self.head.input_kind) != "rows":
+            raise ValueError(f"this model ({kind}) codes windows, and gives no {answers} of rows")
+
     def require(self, kind: type[H]) -> H:
         """The head, which must be of this kind."""
         if not isinstance(self.head, kind):
@@ -199,19 +205,18 @@ class Model:
 
     def read(self, x: Any) -> Block:
         """An array or a frame as raw rows, whose columns are matched to those of training."""
-        if self.head is not None and self.head.input_kind != "rows":
-            raise ValueError(
-                f"this model takes a {self.head.input_kind}, and gives no codes of rows"
-            )
         if isinstance(x, Block):
             return x
+        if hasattr(self.head, "read"):
+            return self._answer("read", x)
         block = from_memory(x, Layout(schema=self.schema))
         warn(block.notes)
         return block
 
     def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
         """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""
-        rows, width = self.read(x).rows, self.schema.n_features
+        rows = self.read(x).rows
+        width = rows.shape[1]
         if mask is not None:
             mask = as_tensor(mask, torch.bool).cpu()
             if mask.shape[:1] != rows.shape[:1] or mask.numel() != len(rows) * width:

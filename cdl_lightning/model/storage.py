@@ -151,7 +151,10 @@ def assemble(
         head = _unpack(head, [catalog.find(catalog.HEADS[head["name"]])], _under("head.", tensors))
     layer = DictionaryLayer.from_atoms(tensors["atoms"], coder or build_coder(header["coder"]))
     width = preprocessor(torch.zeros(1, schema.n_features))[0].shape[1]
-    if width != layer.n_features or (head and head.groups.shape != (layer.n_atoms,)):
+    codes_rows = not head or head.input_kind == "rows"
+    if (codes_rows and width != layer.n_features) or (
+        head and head.groups.shape != (layer.n_atoms,)
+    ):
         raise ValueError("its atoms do not match its preprocessing or groups; train it again")
     dictionary = replace(Dictionary.copy_of(layer), weight=tensors["atoms"])
     model = Model(

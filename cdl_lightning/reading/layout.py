@@ -37,6 +37,7 @@ class Layout:
     kinds: Mapping[str, str] | None = None
     time: str | None = None
     window: int | None = None
+    sequences: bool | None = None
     schema: Schema | None = None
     """What a trained model expects of new rows."""
     with_labels: bool = False

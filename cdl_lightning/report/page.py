@@ -53,7 +53,7 @@ def write_report(
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
     entry = catalog.REPORTS.get(type(model.head).__name__ if model.head else None)
     opening = catalog.find(entry)(model, data.dataset) if entry else ()
-    rest = _sections(model, data.dataset, curves or {}) if data.dataset.kind == "rows" else ()
+    rest = _sections(model, data.dataset, curves or {})
     body = _BODY.format(
         score=escape(score_text(model.summary)),
         opening="\n".join(_html(*section) for section in opening),
@@ -70,14 +70,7 @@ def _html(title: str, text: str, content: str | Figure) -> str:
 
 
 def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:
-    rows = dataset.rows.labelled() if model.task == "classify" else dataset.rows
-    rows = rows.sample(numpy_stream(0, "report"), 3000)
-    x, held_out = rows.raw(), model.summary.get("held_out") or {}
-    text = "The patterns that rows are built from"
-    text += ", class by class." if model.task == "classify" else "."
-    if not model.preprocessor.keeps_columns:
-        text += " They are not made of pixels, so each is pictured by the images closest to it."
-    yield "Atoms", text, figures.atoms_figure(model, x)
+    held_out = model.summary.get("held_out") or {}
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
     if "score_counts" in held_out:
@@ -88,6 +81,15 @@ def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[
         )
     if any(curves.values()):
         yield "Training", "Lower is better.", figures.curves_figure(curves)
+    if dataset.kind != "rows":
+        return
+    rows = dataset.rows.labelled() if model.task == "classify" else dataset.rows
+    rows = rows.sample(numpy_stream(0, "report"), 3000)
+    x, text = rows.raw(), "The patterns that rows are built from"
+    text += ", class by class." if model.task == "classify" else "."
+    if not model.preprocessor.keeps_columns:
+        text += " They are not made of pixels, so each is pictured by the images closest to it."
+    yield "Atoms", text, figures.atoms_figure(model, x)
     labels = (
         model.classes[rows.targets]
         if model.classes is not None and model.task == "classify"

@@ -20,7 +20,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import Split
+from cdl_lightning.data.split import Split, grouped
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import (
@@ -57,6 +57,8 @@ class VectorDataModule(LightningDataModule):
         time: The column of times, which makes the table a recording, whose rows are windows. A
             WAV file and a 1-D .npy file are recordings anyway.
         window: A recording's window, in steps. By default each channel's period.
+        sequences: Whether the samples are sequences, as (samples, time, channels) or as flat rows.
+            Folders of WAV files and .ts files are anyway.
         ignore: Columns that are no features.
         kinds: Columns whose kind is not to be guessed: "number", "category" or "date", by name.
         key: The array of features in an .npz or .mat file.
@@ -87,6 +89,7 @@ class VectorDataModule(LightningDataModule):
         group: str | Any = None,
         time: str | None = None,
         window: int | None = None,
+        sequences: bool | None = None,
         ignore: str | Sequence[str] = (),
         kinds: dict[str, str] | None = None,
         key: str | None = None,
@@ -125,6 +128,7 @@ class VectorDataModule(LightningDataModule):
             group=group if isinstance(group, str) else None,
             time=time,
             window=window,
+            sequences=sequences,
         )
         self.dataset = self._read_dataset(unlabelled, None if isinstance(group, str) else group)
         checks.warn(self.dataset.all_notes)
@@ -248,11 +252,14 @@ class VectorDataModule(LightningDataModule):
     def _read_dataset(self, unlabelled: int | str | None, groups: Any) -> Dataset:
         source, layout = self._source, self._layout
         is_file = isinstance(source, str | os.PathLike)
-        for reader in (
-            catalog.READERS if is_file or layout.time or layout.window is not None else ()
-        ):
+        may_be_other = is_file or layout.time or layout.window is not None or layout.sequences
+        for reader in catalog.READERS if may_be_other else ():
             if dataset := catalog.find(reader)(source, self._y, layout, self.options.seed):
-                return dataset
+                return (
+                    dataset
+                    if groups is None
+                    else replace(dataset, rows=grouped(dataset.rows, groups, True))
+                )
         block = self._read_block(layout)
         groups = block.groups if groups is None else groups
         if layout.image_shape:

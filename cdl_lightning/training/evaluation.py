@@ -129,7 +129,8 @@ def evaluate_classifier(state: FitState) -> Measured:
             logits.numpy(), targets, sizes, held_out.weights, 1 / factors.min()
         )
         head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
-        trust = _trust(replace(model, head=head), raw, targets, rng)
+        if head.input_kind == "rows":
+            trust = _trust(replace(model, head=head), raw, targets, rng)
     # By Bayes' rule, a weight for a whole class multiplies its probability.
     state.head = replace(
         head,

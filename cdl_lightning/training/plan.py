@@ -41,6 +41,8 @@ class Plan:
     """A function like those of evaluation.py; by default the task's own there."""
     pretraining: Pretraining = field(default_factory=Pretraining)
     steps: int = 0
+    layer: Any = None
+    """A layer that codes parts of the rows, if the task brings one; then its head must too."""
     task: str | None = None
     uses_labels: bool = True
     pseudo_labels: PseudoLabels | None = None

@@ -105,7 +105,7 @@ def refine_atoms(
 def usage_shares(state: FitState) -> Tensor | None:
     """The share of each class's training rows that use each atom; None without labels."""
     classes, rows = state.dataset.classes, state.split.train.labelled()
-    if classes is None or not len(rows):
+    if classes is None or not len(rows) or state.plan.layer:
         return None
     rows = rows.sample(state.stream("monitor"), _PROVISIONAL_ROWS)
     rows = rows.preprocessed(state.to_layer(state.ranks.device))

@@ -58,7 +58,8 @@ class FitState:
         split: Split | None = None,
     ) -> None:
         """Splits the rows, unless a ``split`` is given, and fits the preprocessing."""
-        _require_plain(layer)
+        if layer is not plan.layer:
+            _require_plain(layer)
         if not plan.uses_labels:
             dataset = dataset.without_labels()
             split = split and Split(dataset.rows, split.is_held_out)
@@ -91,7 +92,7 @@ class FitState:
     def begin_pretraining(self, settings: Pretraining) -> None:
         """Starts random atoms from training rows, and sets up ``views``."""
         layer, width = self.layer, self.preprocessor.n_outputs
-        if self.encoder is None and width != layer.n_features:
+        if self.encoder is None and width != layer.n_features and layer is not self.plan.layer:
             raise ValueError(
                 f"the layer has n_features={layer.n_features}, but the preprocessed rows have "
                 f"{width}: match them, or put an encoder between"

@@ -89,7 +89,13 @@ def _measure_fit(state: FitState) -> dict[str, float]:
 @torch.no_grad()
 def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict[str, float]:
     atoms, encoder = model.dictionary.atoms, model.preprocessor.find(Encoder)
-    rows = rows.preprocessed(model.preprocessor.without(Encoder))
+    rows, (largest, mean) = (
+        rows.preprocessed(model.preprocessor.without(Encoder)),
+        metrics.overlaps(atoms),
+    )
+    values = {"mutual_coherence": largest, "mean_coherence": mean}
+    if not encoder and rows.n_features != atoms.shape[1]:  # The atoms are of windows of the rows.
+        return values
 
     def code(x: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
         x = x if seen is None else x * seen
@@ -106,15 +112,13 @@ def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict
             x,
             mask,
         ),
-        "mutual_coherence": (metrics.MutualCoherence(**local), atoms),
-        "mean_coherence": (metrics.MeanCoherence(**local), atoms),
         f"{prefix}_unused_atoms": (metrics.UnusedAtoms(len(atoms), **local), z),
         f"{prefix}_alignment": (metrics.Alignment(**local), z1, z2),
         f"{prefix}_uniformity": (metrics.Uniformity(**local), z),
     }
     for metric, *arguments in measures.values():
         metric.update(*arguments)
-    return {name: float(metric.compute()) for name, (metric, *_) in measures.items()}
+    return values | {name: float(metric.compute()) for name, (metric, *_) in measures.items()}
 
 
 @torch.no_grad()

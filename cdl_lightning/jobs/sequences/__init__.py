@@ -1,0 +1,1 @@
+"""Classifying sequences and sounds by the pooled codes of their windows."""

@@ -1,0 +1,132 @@
+"""Classifying sequences: K-SVD on windows, NT-Xent on pooled codes, and ridge regression."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdl_lightning.base.seeds import numpy_stream, torch_stream
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import folds
+from cdl_lightning.jobs.recipe import Recipe, steps_for
+from cdl_lightning.jobs.sequences.head import POOLED_BLOCKS, SequenceHead, outline, unbroken
+from cdl_lightning.jobs.sequences.layer import Crop, Scales, SequenceLayer, random_windows
+from cdl_lightning.jobs.tables.head import centred_one_hot
+from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.pretraining import Pretraining
+from cdl_lightning.training.state import FitState
+
+_UNUSED = "sparsity coder assignment refine_method penalty contrast_steps pretrain_sparsity negatives reconstruction"
+_ATOMS, _STEPS, _SAMPLED = 32, 20, 512
+# Leave-one-out chooses the outline's weight against the pooled codes, and the ridge.
+_OUTLINE_WEIGHTS, _RIDGES = (0.2, 1.0, 5.0), (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+# More samples than this are dealt into parts, whose regressions are averaged.
+_MOST_AT_ONCE = 2500
+
+
+def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+    unused = [*recipe.changed(*_UNUSED.split()), *(["preprocessing"] if data.preprocessing else [])]
+    if unused or not recipe.starts_from("data", "random"):
+        names = " or ".join(unused or ["this start"])
+        raise ValueError(f"a classifier of sequences does not use {names}: leave it out")
+    dataset.class_sizes()  # Refuses labels that cannot be learned.
+    shape, rng = dataset.schema.shape, numpy_stream(data.seed, "windows")
+    data = data.filled(
+        val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])], batch_size=32
+    )
+    train, n_atoms = data.split(dataset).train, recipe.n_atoms or _ATOMS
+    n_iter = (
+        None
+        if recipe.starts_from("random")
+        else 3
+        if recipe.refine_iter is None
+        else recipe.refine_iter
+    )
+    raw = train.sample(rng, _SAMPLED).raw().unflatten(1, shape)
+    layer = SequenceLayer.learned(raw, n_atoms, n_iter, rng)
+    pretraining = Pretraining(
+        0.2, positives="class", learning_rate=0.1 / math.sqrt(layer.n_features)
+    )
+    chosen = {
+        "classifier": f"ridge regression on the pooled codes of {len(layer.scales.whitening)} scales",
+        "preprocessing": "whitened windows",
+        "refinement_passes": n_iter or 0,
+    }
+    steps = steps_for(len(train), data, _STEPS, epochs=20)
+    return Plan(
+        data, stages=(fit_ridge,), pretraining=pretraining, steps=steps, layer=layer, chosen=chosen
+    )
+
+
+def fit_ridge(state: FitState) -> None:
+    """Fits the head on the features of the labelled samples. A refit keeps its calibration."""
+    state.request_refit()
+    rows, atoms = state.rows.labelled(), state.atoms("cpu")
+    head = state.head if isinstance(state.head, SequenceHead) else _blank_head(state, atoms)
+    part = folds(rows, -(-len(rows) // _MOST_AT_ONCE), state.stream("parts"))
+    fits = [_ridge(head, atoms, rows[part == number]) for number in np.unique(part)]
+    coefficients, intercept = (
+        state.ranks.first(torch.stack(each).mean(0)) for each in zip(*fits, strict=True)
+    )
+    state.head = replace(head, coefficients=coefficients, intercept=intercept)
+
+
+def _blank_head(state: FitState, atoms: Tensor) -> SequenceHead:
+    """With all that the features need, and no coefficients yet."""
+    scales: Scales = state.layer.scales  # type: ignore[assignment]
+    rng, filters = state.stream("features"), scales.filters(atoms)
+    x, mask = state.rows.sample(rng, _SAMPLED).load()
+    windows = random_windows(scales, *scales.standardised(x, mask), rng)
+    responses = np.sort((filters @ windows.mT).flatten(0, 1).numpy())
+    places = (np.arange(4) + rng.random((len(atoms), 1))) / 4 * responses.shape[1]
+    n_channels, n_steps = len(scales.centre), state.dataset.schema.shape[0]
+    outlines = outline(*unbroken(scales, x, mask), min(256, n_steps, max(1024 // n_channels, 8)))
+    outlines = outlines - outlines.mean(0)
+    spread = _spread(outlines.flatten(1)).view(*outlines.shape[1:], 1)
+    draws = torch.randn(
+        *outlines.shape[1:], 256, generator=torch_stream(state.options.seed, "outline")
+    )
+    return SequenceHead(
+        **vars(scales),
+        groups=torch.arange(len(filters)).repeat_interleave(filters.shape[1]),
+        classes=tuple(np.asarray(state.dataset.classes).tolist()),
+        thresholds=torch.from_numpy(np.take_along_axis(responses, places.astype(int), 1)),
+        frequencies=draws * 0.5**0.5 / spread,
+        coefficients=torch.empty(0),
+        intercept=torch.empty(0),
+        top_frequency=getattr(state.rows.source, "top_frequency", 0.0),
+    )
+
+
+def _spread(centred: Tensor) -> Tensor:
+    """Divisors that nearly standardise the columns, and give the rows a mean square of 1."""
+    deviations = centred.square().mean(0).sqrt()
+    spread = deviations + 0.1 * deviations.mean() + 1e-6
+    return spread * (deviations / spread).norm().clamp_min(1)
+
+
+def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The coefficients and intercept with the least leave-one-out error, solved in the dual."""
+    chunks = (head.features(atoms, *chunk.load()) for chunk in rows.chunks())
+    blocks = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+    mean = torch.cat([block.mean(0) for block in blocks])
+    spread = torch.cat([_spread(block.sub_(block.mean(0))) for block in blocks])
+    x, cut = torch.cat(blocks, 1).div_(spread), sum(b.shape[1] for b in blocks[:POOLED_BLOCKS])
+    labels, shares = centred_one_hot(rows.targets, len(head.classes))
+    pooled, outlines = ((part @ part.T).double() for part in (x[:, :cut], x[:, cut:]))
+    candidates = []
+    for weight in _OUTLINE_WEIGHTS:
+        values, vectors = torch.linalg.eigh(pooled + weight * outlines + 1)
+        for gains in (1 / (values + ridge) for ridge in _RIDGES):
+            dual = vectors @ (gains[:, None] * (vectors.T @ labels.double()))
+            errors = dual / (vectors.square() @ gains)[:, None]
+            candidates.append((float(errors.square().sum()), weight, dual))
+    _, weight, dual = min(candidates, key=lambda candidate: candidate[0])
+    coefficients = x.T @ dual.float() / spread[:, None]
+    coefficients[cut:] *= weight
+    return coefficients, shares + dual.sum(0) - mean.double() @ coefficients.double()
