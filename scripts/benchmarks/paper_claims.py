@@ -23,14 +23,16 @@ STARTS = {
     "data rows": (0, 16, {}),
     "SimCDL as published": (10, 16, PAPER | {"paper_sparsity": True}),
     "SimCDL, 300 Adam steps": (300, 64, {"start": "random", "paper_sparsity": True}),
-    "the same with reconstruction": (300, 64, {"start": "random", "reconstruction": 10.0}),
+    "with reconstruction, at s = 5": (300, 64, {"start": "random", "reconstruction": 10.0}),
+    "the same from data rows": (300, 64, {"reconstruction": 10.0}),
+    "the same with class positives": (300, 64, {"reconstruction": 10.0, "positives": "class"}),
 }
 
 
 def fit(x, y, n_atoms, per_class, start, seed):
     """The module, and K-SVD's error at the start of each pass."""
     steps, batch_size, settings = STARTS[start]
-    settings = dict(settings)
+    settings = settings | ({"positives": "views"} if y is None else {})
     if settings.pop("paper_sparsity", False):
         settings["pretrain_sparsity"] = per_class
     seed_everything(seed, verbose=False)

@@ -17,7 +17,7 @@ from cdl_lightning.training.augmentations import Augmentation, View
 
 # The atoms that compete for a position; the windows that they start from; the positions of a view.
 COMPETING, _WINDOWS, _POSITIONS = 8, 1024, 32
-_SOFTNESS = 0.25
+_SOFTNESS = 0.5
 # Values are clipped at this many of their channel's usual deviations.
 _WILD = 30
 
@@ -148,8 +148,8 @@ class Crop(Augmentation):
     """Hides up to ``share`` of a sequence at each end, and adds noise of ``noise`` deviations."""
 
     n_channels: int
-    share: float = 0.1
-    noise: float = 0.05
+    share: float = 0.03
+    noise: float = 0.02
 
     def __call__(
         self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None

@@ -50,7 +50,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     raw = train.sample(rng, _SAMPLED).raw().unflatten(1, shape)
     layer = SequenceLayer.learned(raw, n_atoms, n_iter, rng)
     pretraining = Pretraining(
-        0.2, positives="class", learning_rate=0.1 / math.sqrt(layer.n_features)
+        0.2, positives="class", learning_rate=0.3 / math.sqrt(layer.n_features)
     )
     chosen = {
         "classifier": f"ridge regression on the pooled codes of {len(layer.scales.whitening)} scales",
