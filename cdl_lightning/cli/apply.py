@@ -14,7 +14,7 @@ from numpy import ndarray
 from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
-from cdl_lightning.base.tensors import as_tensor, refuse_infinity
+from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers, write_sparse
 from cdl_lightning.coders import OMP
 from cdl_lightning.jobs.detection.head import Detector
@@ -165,26 +165,40 @@ def _part(block: Block, index: ndarray) -> Block:
 
 def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
-    data, out, schema = options.data, options.out, model.schema
+    data, out, layout = options.data, options.out, layout_of(options)
     if model.head and model.head.input_kind == "recording":
         raise ValueError(f"{options.model} is a recording's detector, for cdl predict alone")
-    layout = replace(layout_of(options), image_shape=schema.image_shape, schema=schema)
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
-        for block in reading.stream(data, layout):
-            for note in block.notes:
-                print(note, file=sys.stderr)
-            if block.rows.shape[1] != schema.n_features:
-                raise ValueError(
-                    f"{data} has {block.rows.shape[1]} features; the model has {schema.n_features}"
-                )
-            try:
-                refuse_infinity(as_tensor(block.rows).double(), done)
-            except ValueError as error:
-                raise ValueError(f"{data}: {error}") from None
-            for start in range(0, len(block.rows), most):
-                yield _part(block, np.arange(start, min(start + most, len(block.rows))))
+        for block in new_blocks(model, data, layout):
+            step = min(most, chunk_rows(block.rows.shape[1], least=16))
+            for start in range(0, len(block.rows), step):
+                part = _part(block, np.arange(start, min(start + step, len(block.rows))))
+                try:
+                    refuse_infinity(as_tensor(part.rows).double(), done + start)
+                except ValueError as error:
+                    raise ValueError(f"{data}: {error}") from None
+                yield part
             done += len(block.rows)
             progress.update(len(block.rows))
     if not done:
         raise ValueError(f"{data} has a header but no rows")
+
+
+def new_blocks(
+    model: Model, path: str, layout: reading.Layout, whole: bool = False
+) -> Iterator[Block]:
+    """A file's rows as the model takes them. The reader's notes are printed."""
+    schema = model.schema
+    layout = replace(layout, image_shape=schema.image_shape, schema=schema)
+    if read_file := getattr(model.head, "read_file", None):
+        blocks, width = iter([read_file(path, layout)]), None
+    else:
+        blocks = iter([reading.read(path, layout)]) if whole else reading.stream(path, layout)
+        width = schema.n_features
+    for block in blocks:
+        for note in block.notes:
+            print(note, file=sys.stderr)
+        if width not in (None, block.rows.shape[1]):
+            raise ValueError(f"{path} has {block.rows.shape[1]} features; the model has {width}")
+        yield block

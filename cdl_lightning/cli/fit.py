@@ -28,6 +28,8 @@ from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.cli.quiet import PretrainingBar, quiet_lightning
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
 from cdl_lightning.jobs.recipe import TASKS, Recipe
+from cdl_lightning.jobs.sequences.plan import suits_better
+from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.reading.columns.guessing import RISING
@@ -125,10 +127,18 @@ class FitCLI(LightningCLI):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # They are said below.
             self.config_init = parts = self.parser.instantiate(self.config)
         recipe, chosen = replace(parts.model, task=self.config.task), parts.trainer
-        for name, given in (("optimizer", parts.optimizer), ("schedule", parts.lr_scheduler)):
-            if given and getattr(recipe, name):
+        for name, part in (("optimizer", parts.optimizer), ("schedule", parts.lr_scheduler)):
+            if part and getattr(recipe, name):
                 raise ValueError(f"the {name} is given twice: leave out --model.{name}")
-            setattr(recipe, name, given or getattr(recipe, name))
+            setattr(recipe, name, part or getattr(recipe, name))
+        data, given = parts.data, self.config.data
+        is_open = given.sequences is None and not (given.augment or given.preprocessing)
+        if (
+            is_open
+            and recipe in (Recipe(), Recipe("classify"))
+            and suits_better(data.dataset, data.options)
+        ):
+            data.dataset = as_sequences(data.dataset)
         say(describe_data(parts.data.dataset), flush=True)
         own_length = chosen.max_epochs is not None or chosen.max_steps != -1
         if own_length:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cdl_lightning import reading
 from cdl_lightning.base.files import atomic, output_file
+from cdl_lightning.cli.apply import new_blocks
 from cdl_lightning.cli.tables import layout_of
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
@@ -25,16 +26,7 @@ def test(options: Namespace) -> None:
             labels = None if is_recording(path) else reading.read(path, layout).labels
             scores = model.evaluate(recording, labels)
         else:
-            schema = model.schema
-            block = reading.read(
-                path, replace(layout, schema=schema, image_shape=schema.image_shape)
-            )
-            for note in block.notes:
-                print(note, file=sys.stderr)
-            if block.rows.shape[1] != schema.n_features:
-                raise ValueError(
-                    f"{path} has {block.rows.shape[1]} features; the model has {schema.n_features}"
-                )
+            (block,) = new_blocks(model, path, layout, whole=True)
             scores, labels = model.evaluate(block, block.labels), block.labels
         if labels is None:
             print(f"{path} has no labels; name their column with --data.label.", file=sys.stderr)

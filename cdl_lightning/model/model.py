@@ -21,7 +21,7 @@ from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
-from cdl_lightning.data.rows import Masked
+from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import UNSEEN, Schema
 from cdl_lightning.dictionary.groups import residual, ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
@@ -212,6 +212,10 @@ class Model:
         block = from_memory(x, Layout(schema=self.schema))
         warn(block.notes)
         return block
+
+    def block_of(self, rows: Rows) -> Block:
+        """Rows that have been read already, so that they are not read again."""
+        return Block(rows.raw().numpy(), self.schema)
 
     def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
         """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""

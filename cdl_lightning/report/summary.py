@@ -58,6 +58,10 @@ def _column_text(column: Column) -> str:
 def _rows_text(data: Dataset) -> str:
     rows, schema = data.rows, data.schema
     facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
+    if data.kind == "sequences":
+        facts = [
+            f"{len(rows):,} sequences of up to {schema.shape[0]:,} steps of {schema.shape[1]} channel(s)"
+        ]
     if schema.image_shape:
         facts[-1] += f" ({'x'.join(map(str, schema.image_shape))} images)"
     if schema.id_column:

@@ -235,7 +235,7 @@ class VectorDataModule(LightningDataModule):
         if model is None:
             return self._own_split.everything
         rows = self.dataset.rows
-        if (
+        if self.dataset.kind == "rows" and (
             self.dataset.schema.table != model.schema.table
             or rows.n_features != model.schema.n_features
         ):

@@ -122,9 +122,12 @@ def evaluate_classifier(state: FitState) -> Measured:
     head = replace(head, log_prior=torch.from_numpy(np.log(sizes / sizes.sum())))
     raw, targets, factors = held_out.raw(), held_out.targets, state.dataset.class_weights
     factors = np.ones(len(sizes)) if factors is None else factors
+    block = model.block_of(held_out)
     trust, offsets = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64), 0 * sizes
     if len(held_out):
-        logits = torch.cat([head.class_logits(model.dictionary, *x) for _, x in model.blocks(raw)])
+        logits = torch.cat(
+            [head.class_logits(model.dictionary, *x) for _, x in model.blocks(block)]
+        )
         temperature, offsets = calibrate(
             logits.numpy(), targets, sizes, held_out.weights, 1 / factors.min()
         )
@@ -140,7 +143,7 @@ def evaluate_classifier(state: FitState) -> Measured:
     )
     if not len(held_out):
         return {"held_out": None}
-    probabilities = replace(model, head=state.head).predict_proba(raw)
+    probabilities = replace(model, head=state.head).predict_proba(block)
     weights, predicted = held_out.weights * factors[targets], probabilities.argmax(1)
     guesses = {
         "nearest class mean": _nearest_mean(train.thinned(rng).sample(rng), raw),

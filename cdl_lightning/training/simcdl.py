@@ -123,7 +123,10 @@ class SimCDL(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
-        model, raw = self.model, batch.raw() if isinstance(batch, Rows) else unpack(batch)[0]
+        model, raw = (
+            self.model,
+            self.model.block_of(batch) if isinstance(batch, Rows) else unpack(batch)[0],
+        )
         return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
 
     def configure_optimizers(self) -> Any:
@@ -266,7 +269,9 @@ class SimCDL(LightningModule):
             known = (
                 rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
             ).labelled()
-            right = self._scored.predict_proba(known.raw()).argmax(1) == known.targets
+            right = (
+                self._scored.predict_proba(self._scored.block_of(known)).argmax(1) == known.targets
+            )
             accuracy = right.sum() / max(len(known), 1)
             size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
             self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)

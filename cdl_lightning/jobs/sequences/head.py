@@ -38,12 +38,6 @@ class SequenceHead(Classifier, Scales):
     def read(self, model: Model, x: Any) -> Block:
         if hasattr(x, "columns") and model.schema.table:
             return from_memory(x, Layout(schema=model.schema))
-        if torch.is_tensor(x) and x.ndim == 2:  # As a Trainer's batches hold them.
-            x = (
-                x.unflatten(1, (-1, len(self.centre)))
-                if x.shape[1] == model.schema.n_features
-                else x
-            )
         return reading.from_memory(x, len(self.centre))
 
     def read_file(self, path: str, layout: Layout) -> Block:

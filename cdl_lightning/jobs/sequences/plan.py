@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
@@ -15,22 +16,27 @@ from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Recipe, steps_for
 from cdl_lightning.jobs.sequences.head import POOLED_BLOCKS, SequenceHead, outline, unbroken
 from cdl_lightning.jobs.sequences.layer import Crop, Scales, SequenceLayer, random_windows
+from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.jobs.tables.head import centred_one_hot
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
 from cdl_lightning.training.state import FitState
 
-_UNUSED = "sparsity coder assignment refine_method penalty contrast_steps pretrain_sparsity negatives reconstruction"
-_ATOMS, _STEPS, _SAMPLED = 32, 20, 512
-# Leave-one-out chooses the outline's weight against the pooled codes, and the ridge.
+_UNUSED = ("sparsity", "pretrain_sparsity", "coder", "negatives", "reconstruction")
+_UNUSED_STAGES = ("assignment", "refine_method", "penalty", "contrast_steps")
+_ATOMS, _STEPS, _SAMPLED, _TRIED = 32, 20, 512, 600
+# The candidates for the outline's weight against the pooled codes, and for the ridge.
 _OUTLINE_WEIGHTS, _RIDGES = (0.2, 1.0, 5.0), (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 # More samples than this are dealt into parts, whose regressions are averaged.
 _MOST_AT_ONCE = 2500
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-    unused = [*recipe.changed(*_UNUSED.split()), *(["preprocessing"] if data.preprocessing else [])]
+    unused = [
+        *recipe.changed(*_UNUSED, *_UNUSED_STAGES),
+        *(["preprocessing"] if data.preprocessing else []),
+    ]
     if unused or not recipe.starts_from("data", "random"):
         names = " or ".join(unused or ["this start"])
         raise ValueError(f"a classifier of sequences does not use {names}: leave it out")
@@ -50,10 +56,10 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     raw = train.sample(rng, _SAMPLED).raw().unflatten(1, shape)
     layer = SequenceLayer.learned(raw, n_atoms, n_iter, rng)
     pretraining = Pretraining(
-        0.2, positives="class", learning_rate=0.3 / math.sqrt(layer.n_features)
+        0.2, positives="class", learning_rate=0.15 / math.sqrt(layer.n_features)
     )
     chosen = {
-        "classifier": f"ridge regression on the pooled codes of {len(layer.scales.whitening)} scales",
+        "classifier": f"ridge on the pooled codes of {len(layer.scales.whitening)} scales",
         "preprocessing": "whitened windows",
         "refinement_passes": n_iter or 0,
     }
@@ -111,7 +117,10 @@ def _spread(centred: Tensor) -> Tensor:
 
 
 def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    """The coefficients and intercept with the least leave-one-out error, solved in the dual."""
+    """The coefficients and intercept, solved in the dual.
+
+    The candidates are averaged with weights of ``(leave-one-out error) ** (-samples / 4)``.
+    """
     chunks = (head.features(atoms, *chunk.load()) for chunk in rows.chunks())
     blocks = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
     mean = torch.cat([block.mean(0) for block in blocks])
@@ -119,14 +128,46 @@ def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tenso
     x, cut = torch.cat(blocks, 1).div_(spread), sum(b.shape[1] for b in blocks[:POOLED_BLOCKS])
     labels, shares = centred_one_hot(rows.targets, len(head.classes))
     pooled, outlines = ((part @ part.T).double() for part in (x[:, :cut], x[:, cut:]))
-    candidates = []
+    errors, duals = [], []
     for weight in _OUTLINE_WEIGHTS:
         values, vectors = torch.linalg.eigh(pooled + weight * outlines + 1)
         for gains in (1 / (values + ridge) for ridge in _RIDGES):
             dual = vectors @ (gains[:, None] * (vectors.T @ labels.double()))
-            errors = dual / (vectors.square() @ gains)[:, None]
-            candidates.append((float(errors.square().sum()), weight, dual))
-    _, weight, dual = min(candidates, key=lambda candidate: candidate[0])
-    coefficients = x.T @ dual.float() / spread[:, None]
-    coefficients[cut:] *= weight
+            errors.append((dual / (vectors.square() @ gains)[:, None]).square().sum() + 1e-12)
+            duals.append(torch.stack([dual, weight * dual]))
+    credence = (-len(x) / 4 * torch.stack(errors).log()).softmax(0)
+    dual, outline_dual = torch.tensordot(credence, torch.stack(duals), 1)
+    parts = x[:, :cut].T @ dual.float(), x[:, cut:].T @ outline_dual.float()
+    coefficients = torch.cat(parts) / spread[:, None]
     return coefficients, shares + dual.sum(0) - mean.double() @ coefficients.double()
+
+
+def suits_better(dataset: Dataset, data: DataOptions) -> bool:
+    """Whether flat rows have a lower Brier score as sequences than by the usual classifier.
+
+    They are tried only if neighbouring columns correlate, and on a sample of the rows.
+    """
+    schema, rng = dataset.schema, numpy_stream(data.seed, "sequences")
+    if dataset.kind != "rows" or dataset.classes is None or len(schema.shape) > 1:
+        return False
+    if schema.image_shape or schema.categories or schema.calendar or schema.n_features < 16:
+        return False
+    rows = dataset.rows.labelled().sample(rng, _TRIED)
+    x = (rows.raw() - rows.raw().nanmean(0)).nan_to_num()
+    if torch.cosine_similarity(x[:, 1:], x[:, :-1], 0).median() < 0.3:
+        return False
+    fold, errors = folds(rows, 3, rng), []
+    for number in np.unique(fold)[: 1 if len(rows) > 300 else 3]:
+        train, test = rows[fold != number], rows[fold == number]
+        block = Block(train.raw().numpy(), schema, dataset.labels(train))
+        part, truth = Dataset.checked(block, unlabelled=None), dataset.labels(test)[:, None]
+        if len(np.asarray(part.classes)) < 2:
+            return False
+        models = (
+            Recipe().fit_quietly(part, data),
+            Recipe(steps=0).fit_quietly(as_sequences(part), data),
+        )
+        answers = (m.predict_proba(test.raw().numpy()) - (truth == m.classes) for m in models)
+        errors.append([np.square(answer).sum(1) for answer in answers])
+    as_rows, as_signals = np.concatenate(errors, 1)
+    return bool(as_signals.mean() < as_rows.mean())

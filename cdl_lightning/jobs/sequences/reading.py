@@ -42,7 +42,7 @@ class Padded:
 
 
 def read_dataset(source: Any, y: Any, layout: Layout, seed: int) -> Dataset | None:
-    """Sounds and .ts files are sequences anyway, and other input if ``layout.sequences`` says so."""
+    """Sounds and .ts files are sequences anyway, and other input if the layout says so."""
     is_file = isinstance(source, str | os.PathLike)
     if not (layout.sequences or (is_file and is_own_format(Path(source)))):
         return None
@@ -68,7 +68,7 @@ def as_sequences(dataset: Dataset) -> Dataset:
 
 def from_memory(x: Any, n_channels: int | None = None, name: str = "x") -> Block:
     """``n_channels`` is a model's, if the sequences are new."""
-    is_list = isinstance(x, list | tuple) or getattr(x, "dtype", None) == object
+    is_list = isinstance(x, list | tuple) or getattr(x, "dtype", None) == np.dtype("O")
     sequences = (
         [as_tensor(np.asarray(each)).numpy() for each in x]
         if is_list
