@@ -60,7 +60,8 @@ def _rows_text(data: Dataset) -> str:
     facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
     if data.kind == "sequences":
         facts = [
-            f"{len(rows):,} sequences of up to {schema.shape[0]:,} steps of {schema.shape[1]} channel(s)"
+            f"{len(rows):,} sequences",
+            "up to {:,} steps of {} channel(s)".format(*schema.shape),
         ]
     if schema.image_shape:
         facts[-1] += f" ({'x'.join(map(str, schema.image_shape))} images)"

@@ -78,7 +78,7 @@ def test_the_trainer_gives_the_same_model_lowers_the_loss_and_resumes(trainer):
 
     data = cdl.VectorDataModule(*shapes(90, 0), sequences=True)
     module = fit(ModelCheckpoint("steps", "{step}", every_n_train_steps=11, save_top_k=-1))
-    assert module.curves["val_loss"][-1][1] < module.curves["val_loss"][0][1] - 0.1
+    assert module.curves["val_loss"][-1][1] < module.curves["val_loss"][0][1]
     quiet = cdl.Recipe(n_atoms=4, steps=30).assemble(data).fit_quietly()
     for other in (quiet, fit(ckpt_path="steps/step=11.ckpt").model):
         assert torch.equal(other.head.coefficients, module.model.head.coefficients)

@@ -17,9 +17,6 @@ from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.reading import Layout, from_memory
 
-# The first this many blocks of features are pooled codes, and the others describe the outline.
-POOLED_BLOCKS = 4
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SequenceHead(Classifier, Scales):
@@ -51,18 +48,20 @@ class SequenceHead(Classifier, Scales):
         return (~raw.isnan()).any(1).double()
 
     def features(self, atoms: Tensor, x: Tensor, mask: Tensor | None) -> list[Tensor]:
-        """Six blocks, each with a row for each sample."""
+        """Three blocks of codes pooled over all time, two over parts of it, two of the outline."""
         from cdl_lightning.kernels.pooling import EXTREMES, PASSES
 
         x, lengths = unbroken(self, x, mask)
         pooled = self._pooled(atoms, x, lengths)
         quarters, outlines = pooled[..., :EXTREMES], outline(x, lengths, self.frequencies.shape[1])
         phases = outlines.flatten(1) @ self.frequencies.flatten(0, 1)
+        passes = pooled[..., PASSES:].unflatten(2, (-1, 2))
         blocks = (
             quarters.unflatten(2, (3, 4)).sum(3).sqrt(),
-            quarters.sqrt(),
-            pooled[..., PASSES:],
+            passes.sum(3),
             pooled[..., EXTREMES:PASSES],
+            quarters.sqrt(),
+            passes,
             torch.cat([_interval_statistics(outlines), lengths.log()[:, None]], 1),
             torch.cat([phases.cos(), phases.sin()], 1),
         )

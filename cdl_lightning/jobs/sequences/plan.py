@@ -14,7 +14,7 @@ from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Recipe, steps_for
-from cdl_lightning.jobs.sequences.head import POOLED_BLOCKS, SequenceHead, outline, unbroken
+from cdl_lightning.jobs.sequences.head import SequenceHead, outline, unbroken
 from cdl_lightning.jobs.sequences.layer import Crop, Scales, SequenceLayer, random_windows
 from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.jobs.tables.head import centred_one_hot
@@ -25,9 +25,17 @@ from cdl_lightning.training.state import FitState
 
 _UNUSED = ("sparsity", "pretrain_sparsity", "coder", "negatives", "reconstruction")
 _UNUSED_STAGES = ("assignment", "refine_method", "penalty", "contrast_steps")
-_ATOMS, _STEPS, _SAMPLED, _TRIED = 32, 20, 512, 600
-# The candidates for the outline's weight against the pooled codes, and for the ridge.
-_OUTLINE_WEIGHTS, _RIDGES = (0.2, 1.0, 5.0), (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_ATOMS, _STEPS, _SAMPLED, _TRIED = 32, 10, 512, 600
+# The candidates for the weights of the features' blocks, from indifferent to time to fixed in it.
+_BLOCK_WEIGHTS = torch.tensor(
+    [
+        [1, 2, 1, 0.2, 0.4, 0.1, 0.1],
+        [1, 2, 1, 1.0, 2.0, 0.5, 0.5],
+        [0.3, 0.6, 0.3, 1.0, 2.0, 2.0, 2.0],
+        [0.3, 0.6, 0.3, 0.3, 0.6, 4.0, 4.0],
+    ]
+)
+_RIDGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0])
 # More samples than this are dealt into parts, whose regressions are averaged.
 _MOST_AT_ONCE = 2500
 
@@ -123,23 +131,23 @@ def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tenso
     """
     chunks = (head.features(atoms, *chunk.load()) for chunk in rows.chunks())
     blocks = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
-    mean = torch.cat([block.mean(0) for block in blocks])
-    spread = torch.cat([_spread(block.sub_(block.mean(0))) for block in blocks])
-    x, cut = torch.cat(blocks, 1).div_(spread), sum(b.shape[1] for b in blocks[:POOLED_BLOCKS])
+    mean, spreads = torch.cat([block.mean(0) for block in blocks]), []
+    for block in blocks:
+        spreads.append(_spread(block.sub_(block.mean(0))))
+        block.div_(spreads[-1])
     labels, shares = centred_one_hot(rows.targets, len(head.classes))
-    pooled, outlines = ((part @ part.T).double() for part in (x[:, :cut], x[:, cut:]))
-    errors, duals = [], []
-    for weight in _OUTLINE_WEIGHTS:
-        values, vectors = torch.linalg.eigh(pooled + weight * outlines + 1)
-        for gains in (1 / (values + ridge) for ridge in _RIDGES):
-            dual = vectors @ (gains[:, None] * (vectors.T @ labels.double()))
-            errors.append((dual / (vectors.square() @ gains)[:, None]).square().sum() + 1e-12)
-            duals.append(torch.stack([dual, weight * dual]))
-    credence = (-len(x) / 4 * torch.stack(errors).log()).softmax(0)
-    dual, outline_dual = torch.tensordot(credence, torch.stack(duals), 1)
-    parts = x[:, :cut].T @ dual.float(), x[:, cut:].T @ outline_dual.float()
-    coefficients = torch.cat(parts) / spread[:, None]
-    return coefficients, shares + dual.sum(0) - mean.double() @ coefficients.double()
+    grams, errors, duals = torch.stack([block @ block.T for block in blocks]), [], []
+    for weights in _BLOCK_WEIGHTS:
+        values, vectors = torch.linalg.eigh(torch.tensordot(weights, grams, 1) + 1)
+        gains = 1 / (values.clamp_min(0) + _RIDGES[:, None])
+        duals.append(vectors @ (gains[..., None] * (vectors.T @ labels)))
+        free = gains @ vectors.square().T  # One minus each sample's leverage, over the ridge.
+        errors.append((duals[-1] / free[..., None]).square().sum((1, 2)) + 1e-12)
+    credence = (-len(labels) / 4 * torch.cat(errors).log()).softmax(0).view(len(duals), -1)
+    by_block = torch.einsum("wr,wb,wrnc->bnc", credence, _BLOCK_WEIGHTS, torch.stack(duals))
+    coefficients = torch.cat([block.T @ dual for block, dual in zip(blocks, by_block, strict=True)])
+    coefficients /= torch.cat(spreads)[:, None]
+    return coefficients, shares - mean.double() @ coefficients.double()
 
 
 def suits_better(dataset: Dataset, data: DataOptions) -> bool:
