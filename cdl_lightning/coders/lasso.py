@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
@@ -74,20 +75,19 @@ def _follow_path(
     non_negative: bool,
     max_iter: int | None,
 ) -> Codes:
-    from cdl_lightning.kernels.lasso_cpu import lasso
+    from cdl_lightning.kernels.homotopy import lasso
 
     x, dictionary = signals.detach().cpu().contiguous(), atoms.detach().cpu().contiguous()
-    seen, max_iter = None if mask is None else mask.cpu(), max_iter or 20 * min(atoms.shape) + 100
+    seen, limit = None if mask is None else mask.cpu(), max_iter or 20 * min(atoms.shape) + 100
     # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
-    codes, failed = (
-        lasso(x, dictionary, seen, alpha, non_negative, max_iter) if alpha else (None, 1)
-    )
-    if codes is None or (failed and x.element_size() < 8):
-        codes, failed = lasso(x.double(), dictionary.double(), seen, alpha, non_negative, max_iter)
+    for dtype in dict.fromkeys([x.dtype if alpha else torch.float64, torch.float64]):
+        codes, failed = lasso(x.to(dtype), dictionary.to(dtype), seen, alpha, non_negative, limit)
+        if not failed:
+            break
     if failed:
         warnings.warn(
             f"the l1 solver did not converge for {failed} of {len(x)} rows within "
-            f"max_iter={max_iter}; raise it, or alpha",
+            f"max_iter={limit}; raise it, or alpha",
             ConvergenceWarning,
             stacklevel=3,
         )

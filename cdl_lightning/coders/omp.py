@@ -9,9 +9,9 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.base.tensors import is_traced
-from cdl_lightning.coders import operators
+from cdl_lightning.coders import backends
 from cdl_lightning.coders.base import Coder, with_gradient
-from cdl_lightning.kernels import backends, omp_torch
+from cdl_lightning.kernels import omp_torch
 
 
 @dataclass
@@ -57,7 +57,7 @@ class OMP(Coder):
                 raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
             return Codes(*omp_torch.pursue(signals, atoms, mask, *settings), n_atoms)
         if is_traced():
-            indices, values = operators.omp(signals, atoms, mask, *settings, self.backend)
+            indices, values = backends.traced_omp(signals, atoms, mask, *settings, self.backend)
             return Codes(indices, values, n_atoms)
         x, dictionary = signals.detach(), atoms.detach()
 

@@ -10,14 +10,7 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.kernels import (
-    omp_direct,
-    omp_gram,
-    omp_residual,
-    products,
-    screening,
-    threads,
-)
+from cdl_lightning.kernels import omp_direct, omp_gram, omp_residual, products, screening, threads
 from cdl_lightning.kernels.omp_torch import rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
@@ -54,11 +47,8 @@ def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | Non
     cost = len(rows) * sparsity * n_atoms * (n_features + 32)
     if _direct_pays(len(rows), cost):
         indices, values = _blank_codes(rows, sparsity)
-        shapes = (
-            (sparsity + 1, n_features),
-            (sparsity, sparsity),
-            (2, products.padded(n_atoms, rows.dtype)),
-        )
+        n_scores = products.padded(n_atoms, rows.dtype)
+        shapes = (sparsity + 1, n_features), (sparsity, sparsity), (2, n_scores)
         given = weight.numpy(), _squared(tolerance), rounding_noise(weight)
 
         def work(spans: threads.Spans) -> None:

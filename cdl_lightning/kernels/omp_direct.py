@@ -3,15 +3,9 @@
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.kernels import pursuit
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import (
-    back_substitute,
-    dot,
-    energy,
-    orthonormalise,
-    project_out,
-    strongest,
-)
+from cdl_lightning.kernels.pursuit import dot, energy, project_out, strongest
 from cdl_lightning.kernels.simd import fma, lanes, load, load_rest, splat, summed
 
 
@@ -41,12 +35,8 @@ def code_rows(
             for turn in range(quarter):
                 # Each pass starts where the last one ended, which is still in cache.
                 j = quarter - 1 - turn if passes % 2 else turn
-                four = (
-                    j,
-                    min(j + quarter, last),
-                    min(j + 2 * quarter, last),
-                    min(j + 3 * quarter, last),
-                )
+                half = min(j + 2 * quarter, last)
+                four = j, min(j + quarter, last), half, min(half + quarter, last)
                 found = _dots(work, sparsity, weight, four)
                 for k in range(4):
                     scores[0, np.uintp(four[k])] = found[k]
@@ -61,11 +51,11 @@ def code_rows(
             atom, top = strongest(scores, np.intp(0), np.bool_(True))
             for f in range(x.shape[1]):
                 work[size, f] = weight[atom, f] * scores[1, atom]
-            if not (top > floor and orthonormalise(work, np.intp(0), size, noise, factor)):
+            if not (top > floor and pursuit.orthonormalise(work, np.intp(0), size, noise, factor)):
                 break
             indices[i, size], values[i, size] = atom, project_out(work, sparsity, work, size)
             left, size = energy(work, sparsity), size + 1
-        back_substitute(factor, np.intp(0), size, values, i)
+        pursuit.back_substitute(factor, np.intp(0), size, values, i)
         if not left < np.inf:
             values[i, 0] = np.nan
 

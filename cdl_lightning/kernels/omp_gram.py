@@ -11,32 +11,12 @@ next to be chosen, as it often is, its own pass reads only one row.
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.kernels import pursuit, simd
 from cdl_lightning.kernels.jit import kernel, loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
-from cdl_lightning.kernels.pursuit import (
-    back_substitute,
-    dot,
-    energy,
-    keep_best,
-    size_of,
-    strongest,
-    winner_in_strip,
-)
+from cdl_lightning.kernels.pursuit import size_of, winner_in_strip
 from cdl_lightning.kernels.screening import LENGTH, next_rival
-from cdl_lightning.kernels.simd import (
-    BYTES,
-    Vector,
-    fma,
-    if_greater,
-    lanes,
-    load,
-    multiply,
-    prefetch,
-    sizes,
-    splat,
-    store,
-    subtract,
-)
+from cdl_lightning.kernels.simd import Vector, fma, if_greater, lanes, load, sizes, splat, store
 
 # Strips times steps.
 _PREPARING_FROM = 128
@@ -63,13 +43,13 @@ def code_block(
     """
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
-        left = energy(x, i)
+        left = pursuit.energy(x, i)
         length = np.sqrt(left)
         if slack is not None:
             unit = x.dtype.type(length / LENGTH**2)
             for j in range(products.shape[1] - lanes(x)):
                 products[i, j] *= unit
-        atom, size = strongest(products, i, signed)[0], np.intp(0)
+        atom, size = pursuit.strongest(products, i, signed)[0], np.intp(0)
         second = prepared = np.intp(-1)
         while tolerance < left < np.inf:
             if slack is not None:
@@ -93,22 +73,10 @@ def code_block(
                 break
             ready, step = atom == prepared, size - 1
             prepared = np.intp(-1) if ready else second
-            for k in range(step if prepared >= 0 else 0):
-                factor[sparsity, k] = basis[prepared // strip, k * strip + prepared % strip]
             atom, second = _advance(
-                products,
-                i,
-                gram,
-                atom,
-                coordinate,
-                basis,
-                factor,
-                step,
-                signed,
-                ready,
-                prepared >= 0,
+                products, i, gram, atom, coordinate, basis, factor, step, signed, ready, prepared
             )
-        back_substitute(factor, np.intp(0), size, values, i)
+        pursuit.back_substitute(factor, np.intp(0), size, values, i)
         if not length < np.inf:
             values[i, 0] = np.nan
 
@@ -125,13 +93,15 @@ def _advance(
     step: int,
     signed: bool,
     ready: bool,
-    preparing: bool,
+    prepared: int,
 ) -> tuple[int, int]:
     """Add a row to ``basis``, take it out of the products, and find the next atom and a runner-up.
 
-    The sums that are being prepared, or are ``ready``, lie where the basis's next row will.
+    The sums of the ``prepared`` atom, or those that are ``ready``, lie where the next row will.
     """
     v, width = lanes(gram), STRIP_VECTORS * lanes(gram)
+    for k in range(step if prepared >= 0 else 0):
+        factor[len(factor) - 1, k] = basis[prepared // width, k * width + prepared % width]
     scale, minus = splat(factor[step, step], gram), splat(-coordinate, gram)
     best = at = zero = splat(0.0, gram)
     backwards = step % 2 == 1  # Each pass starts where the last one ended, which is still in cache.
@@ -139,10 +109,10 @@ def _advance(
         strip = len(basis) - 1 - turn if backwards else turn
         j, o = strip * width, step * width
         # The Gram matrix's row comes from far away: ask for it early, and use it last.
-        for line in range(0, width, 64 * v // BYTES):
-            prefetch(gram, atom, j + (-8 if backwards else 8) * width + line)
+        for line in range(0, width, 64 * v // simd.BYTES):
+            simd.prefetch(gram, atom, j + (-8 if backwards else 8) * width + line)
         sums = others = (zero, zero, zero, zero)  # Four hide the latency of a multiply-add.
-        if preparing:
+        if prepared >= 0:
             for k in range(step):
                 row = _strip(basis, strip, k * width)
                 sums = _plus(sums, splat(factor[step, k], gram), row)
@@ -155,13 +125,13 @@ def _advance(
                 sums = _plus(sums, splat(factor[step, k], gram), _strip(basis, strip, k * width))
         top = zero
         for known in sums:
-            part = multiply(subtract(load(gram, atom, j), known), scale)
+            part = simd.multiply(simd.subtract(load(gram, atom, j), known), scale)
             store(basis, strip, o, part)
             remaining = fma(minus, part, load(products, i, j))
             store(products, i, j, remaining)
             top = if_greater(sizes(remaining, signed), top, sizes(remaining, signed), top)
             o, j = o + v, j + v
-        best, at = keep_best(best, at, top, strip * width)
+        best, at = pursuit.keep_best(best, at, top, strip * width)
     atom, highest = winner_in_strip(products, i, best, at, signed)
     if step * len(basis) < _PREPARING_FROM:
         return atom, -1
@@ -172,12 +142,8 @@ def _advance(
 @loop
 def _strip(rows: ndarray, i: int, j: int) -> tuple[Vector, ...]:
     v = lanes(rows)
-    return (
-        load(rows, i, j),
-        load(rows, i, j + v),
-        load(rows, i, j + 2 * v),
-        load(rows, i, j + 3 * v),
-    )
+    a, b = load(rows, i, j), load(rows, i, j + v)
+    return a, b, load(rows, i, j + 2 * v), load(rows, i, j + 3 * v)
 
 
 @loop
@@ -203,7 +169,7 @@ def _verify(
     strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, np.intp(0), -np.inf
     while 0 <= rival < len(atoms):
         if rival != atom or start == 0:
-            exact = dot(x, i, atoms, rival)
+            exact = pursuit.dot(x, i, atoms, rival)
             for k in range(size):
                 exact -= coordinates[i, k] * basis[rival // strip, k * strip + rival % strip]
             products[i, rival] = exact

@@ -7,16 +7,9 @@ batches too small to pay for a Gram matrix, and dictionaries too large to hold o
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.kernels import pursuit
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import (
-    back_substitute,
-    dot,
-    energy,
-    orthonormalise,
-    project_out,
-    size_of,
-    strongest,
-)
+from cdl_lightning.kernels.pursuit import dot, energy, size_of, strongest
 from cdl_lightning.kernels.screening import LENGTH, next_rival
 from cdl_lightning.kernels.simd import lanes
 
@@ -71,17 +64,15 @@ def step_block(
             )
         if score > floors[i] and left > max(tolerance, floors[i] ** 2):
             _copy_visible(atoms, atom, visible, i, basis, first + step)
-            if orthonormalise(basis, first, step, noise, factor):
-                indices[i, step], values[i, step] = (
-                    atom,
-                    project_out(residual, i, basis, first + step),
-                )
+            if pursuit.orthonormalise(basis, first, step, noise, factor):
+                indices[i, step] = atom
+                values[i, step] = pursuit.project_out(residual, i, basis, first + step)
                 size += 1
         if step < size < sparsity:
             active[n_left] = i
             n_left += 1
         else:
-            back_substitute(factor, first, size, values, i)
+            pursuit.back_substitute(factor, first, size, values, i)
             if not left < np.inf:
                 values[i, 0] = np.nan
     return n_left

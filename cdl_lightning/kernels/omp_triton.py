@@ -35,13 +35,11 @@ def _products_with(
         for first in range(0, m, FEATURES):
             f = first + tl.arange(0, FEATURES)
             lines = table + f.to(tl.int64) * n
-            own = tl.load(lines + atom, mask=f < m, other=0.0) * tl.load(
-                visible + f, mask=f < m, other=0.0
-            )
+            own = tl.load(lines + atom, mask=f < m, other=0.0)
+            own *= tl.load(visible + f, mask=f < m, other=0.0)
             inside = (f < m)[:, None] & (columns < n)[None, :]
-            total += tl.sum(
-                own[:, None] * tl.load(lines[:, None] + columns[None, :], mask=inside, other=0.0), 0
-            )
+            others = tl.load(lines[:, None] + columns[None, :], mask=inside, other=0.0)
+            total += tl.sum(own[:, None] * others, 0)
     return total
 
 
@@ -96,11 +94,8 @@ def pursue(
         if (score > floor) & (pivot > noise * square):
             length = tl.sqrt(pivot)
             coordinate = tl.load(products + atom) / length
-            tl.store(
-                factor + slots * sparsity + step,
-                tl.where(slots < step, overlaps, length),
-                mask=slots <= step,
-            )
+            entries = tl.where(slots < step, overlaps, length)
+            tl.store(factor + slots * sparsity + step, entries, mask=slots <= step)
             tl.store(indices + row * sparsity + step, atom)
             tl.store(coordinates + row * sparsity + step, coordinate)
             tl.debug_barrier()  # Every thread has read this atom's product before it changes.
@@ -111,9 +106,8 @@ def pursue(
                     table, visible + row * m, atom, columns, n, m, HAS_GRAM, FEATURES
                 )
                 for k in range(step):
-                    new -= tl.load(basis + k * n + atom) * tl.load(
-                        basis + k * n + columns, mask=inside, other=0.0
-                    )
+                    earlier = tl.load(basis + k * n + columns, mask=inside, other=0.0)
+                    new -= tl.load(basis + k * n + atom) * earlier
                 new /= length
                 tl.store(basis + step * n + columns, new, mask=inside)
                 remaining = tl.load(products + columns, mask=inside, other=0.0) - coordinate * new
@@ -140,6 +134,7 @@ def omp(
     indices, values = x.new_zeros(len(x), sparsity, dtype=torch.long), x.new_zeros(len(x), sparsity)
     step = max(1, _BASIS_ELEMENTS // (sparsity * n))
     blocks = {"ATOMS": min(triton.next_power_of_2(n), 1024 if has_gram else 256), "FEATURES": 16}
+    blocks["SLOTS"] = triton.next_power_of_2(sparsity)
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):
         scale = x[rows].abs().amax(1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
         part = x[rows] / scale
@@ -148,30 +143,11 @@ def omp(
         energy = part.square().sum(1)
         surplus = energy - (tolerance / scale[:, 0]).square() if tolerance else 2 * energy
         factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(part), 1, 1)
-        given = (
-            full_product(part, atoms.T, for_gpu=True),
-            table,
-            visible,
-            weights,
-            noise * energy.sqrt(),
-            surplus,
-        )
+        products = full_product(part, atoms.T, for_gpu=True)
+        given = products, table, visible, weights, noise * energy.sqrt(), surplus
         state = (x.new_empty(len(part), sparsity, n), factor, indices[rows], values[rows])
         with torch.cuda.device_of(x):
-            pursue[(len(part),)](
-                *given,
-                *state,
-                n,
-                m,
-                sparsity,
-                noise,
-                has_gram,
-                signed,
-                SLOTS=triton.next_power_of_2(sparsity),
-                **blocks,
-            )
-        values[rows] = (
-            torch.linalg.solve_triangular(factor, values[rows, :, None], upper=True)[:, :, 0]
-            * scale
-        )
+            pursue[(len(part),)](*given, *state, n, m, sparsity, noise, has_gram, signed, **blocks)
+        solved = torch.linalg.solve_triangular(factor, values[rows, :, None], upper=True)
+        values[rows] = solved[:, :, 0] * scale
     return indices, values

@@ -134,10 +134,8 @@ def _replace_worst(scores: ndarray, rows: ndarray, query: int, score: float, row
     at, size = 0, scores.shape[1]
     while 2 * at + 1 < size:
         child, other = 2 * at + 1, min(2 * at + 2, size - 1)
-        if (scores[query, other], -rows[query, other]) < (
-            scores[query, child],
-            -rows[query, child],
-        ):
+        rival = scores[query, other], -rows[query, other]
+        if rival < (scores[query, child], -rows[query, child]):
             child = other
         if scores[query, child] >= score:
             break

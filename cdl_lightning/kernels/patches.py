@@ -42,10 +42,8 @@ def distances(
             for c in range(len(line)):
                 line[c] = 0
             for k in range(len(offsets)):
-                value, first = (
-                    plane[references[i] + offsets[k]],
-                    windows[i] + r * width + offsets[k],
-                )
+                value = plane[references[i] + offsets[k]]
+                first = windows[i] + r * width + offsets[k]
                 for c in range(len(line)):
                     difference = plane[np.uintp(first + c)] - value
                     line[c] += difference * difference

@@ -7,20 +7,9 @@ main memory. Here the atoms are packed once, and a block's products are used whi
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels import threads
+from cdl_lightning.kernels import simd, threads
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.simd import (
-    BYTES,
-    Vector,
-    add,
-    aligned,
-    as_float,
-    fma,
-    lanes,
-    load,
-    splat,
-    store,
-)
+from cdl_lightning.kernels.simd import BYTES, Vector, aligned, fma, lanes, load, splat, store
 
 # Six rows by two vectors is twelve running sums, which with their operands fill 16 registers.
 TILE_ROWS = 6
@@ -117,10 +106,10 @@ def _tile(
 
 @loop
 def _deposit(out: ndarray, i: int, column: int, left: Vector, right: Vector, begin: int) -> None:
-    left, right = as_float(left), as_float(right)
+    left, right = simd.as_float(left), simd.as_float(right)
     if begin:
-        left = add(left, load(out, i, column))
-        right = add(right, load(out, i, column + lanes(out)))
+        left = simd.add(left, load(out, i, column))
+        right = simd.add(right, load(out, i, column + lanes(out)))
     store(out, i, column, left)
     store(out, i, column + lanes(out), right)
 

@@ -3,23 +3,10 @@
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.kernels import simd
 from cdl_lightning.kernels.jit import loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
-from cdl_lightning.kernels.simd import (
-    Vector,
-    add,
-    fma,
-    if_greater,
-    lanes,
-    largest,
-    load,
-    load_rest,
-    ramp,
-    sizes,
-    smallest,
-    splat,
-    summed,
-)
+from cdl_lightning.kernels.simd import Vector, add, fma, if_greater, lanes, load, sizes, splat
 
 
 @loop
@@ -37,9 +24,9 @@ def keep_best(best: Vector, at: Vector, score: Vector, column: int) -> tuple[Vec
 @loop
 def winner(best: Vector, at: Vector) -> tuple[int, float]:
     """The end of that argmax: the first column with the top score, and the score."""
-    top = largest(best)
-    columns = if_greater(splat(top, best), best, splat(2.0**30, best), add(at, ramp(best)))
-    return int(smallest(columns)), top
+    top = simd.largest(best)
+    columns = if_greater(splat(top, best), best, splat(2.0**30, best), add(at, simd.ramp(best)))
+    return int(simd.smallest(columns)), top
 
 
 @loop
@@ -50,11 +37,8 @@ def winner_in_strip(
     column, top = winner(best, at)
     v, found = lanes(products), column
     for later in range(STRIP_VECTORS - 1, -1, -1):
-        found = (
-            column + later * v
-            if size_of(products[i, np.uintp(column + later * v)], signed) == top
-            else found
-        )
+        matches = size_of(products[i, np.uintp(column + later * v)], signed) == top
+        found = column + later * v if matches else found
     return found, top
 
 
@@ -83,8 +67,8 @@ def dot(a: ndarray, i: int, b: ndarray, j: int) -> float:
     if f + v <= width:
         even, f = fma(load(a, i, f), load(b, j, f), even), f + v
     if f < width:
-        odd = fma(load_rest(a, i, f), load_rest(b, j, f), odd)
-    return summed(add(even, odd))
+        odd = fma(simd.load_rest(a, i, f), simd.load_rest(b, j, f), odd)
+    return simd.summed(add(even, odd))
 
 
 @loop

@@ -9,19 +9,10 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels import products, threads
+from cdl_lightning.kernels import products, simd, threads
 from cdl_lightning.kernels.jit import kernel, loop
 from cdl_lightning.kernels.pursuit import energy, size_of
-from cdl_lightning.kernels.simd import (
-    BYTES,
-    HAS_INTEGER_PAIRS,
-    any_greater,
-    fma,
-    lanes,
-    load,
-    sizes,
-    splat,
-)
+from cdl_lightning.kernels.simd import any_greater, fma, lanes, load, sizes, splat
 
 # Rows are scaled to this length, so entries fit int16 and (Cauchy-Schwarz) products fit int32.
 LENGTH = 32_000.0
@@ -31,8 +22,8 @@ def pays(atoms: ndarray, n_products: int, choices_per_product: int) -> bool:
     """Whether halving the products outweighs rounding the atoms, and checking each choice."""
     n_atoms, n_features = atoms.shape
     checking = choices_per_product * (0.3 * n_features + n_atoms / 8 + 100) + n_features
-    worthwhile = n_products >= 128 and atoms.size / BYTES > 1.5 * checking
-    return HAS_INTEGER_PAIRS and atoms.dtype == np.float32 and worthwhile
+    worthwhile = n_products >= 128 and atoms.size / simd.BYTES > 1.5 * checking
+    return simd.HAS_INTEGER_PAIRS and atoms.dtype == np.float32 and worthwhile
 
 
 def slack(n_features: int) -> float:
@@ -85,9 +76,7 @@ def next_rival(
         weight = load(weights, w, column) if len(weights) else splat(1, scores)
         if any_greater(fma(doubt, weight, sizes(load(scores, i, column), signed)), high):
             for j in range(max(column, start), column + v):
-                if (
-                    size_of(scores[i, j], signed) + error * (weights[w, j] if len(weights) else 1)
-                    > bar
-                ):
+                own = error * (weights[w, j] if len(weights) else 1)
+                if size_of(scores[i, j], signed) + own > bar:
                     return j
     return -1

@@ -178,13 +178,8 @@ def any_greater(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def absolute(_: Any, a: Any) -> Any:
-    return a(a), lambda _, builder, __, args: _call(builder, "fabs.{}", a, args[0].type, args)
-
-
-@intrinsic
 def sizes(_: Any, a: Any, signed: Any) -> Any:
-    """``absolute(a)`` if ``signed``, and else ``a``; with no branch."""
+    """``abs(a)`` if ``signed``, and else ``a``; with no branch."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = ir.VectorType(ir.IntType(a.dtype.bitwidth), a.count)
