@@ -20,12 +20,9 @@ def _sides(size: Size) -> list[int]:
     return [checks.whole("size", side) for side in (size if isinstance(size, Sequence) else [size])]
 
 
-def _product(factors: list[ndarray], dtype: torch.dtype) -> Tensor:
-    return unit_rows(torch.from_numpy(functools.reduce(np.kron, factors))).to(dtype)
-
-
 def _separable(one: Callable[[int], ndarray], size: Size, dtype: torch.dtype) -> Tensor:
-    return _product([one(side) for side in _sides(size)], dtype)
+    atoms = functools.reduce(np.kron, map(one, _sides(size)))
+    return unit_rows(torch.from_numpy(atoms)).to(dtype)
 
 
 def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -52,23 +49,20 @@ def dct(size: Size, n_atoms: int | None = None, dtype: torch.dtype = torch.float
     """
     from scipy import fft
 
-    sides = counts = _sides(size)
+    sides, stretch = _sides(size), 1.0
     if n_atoms is not None:
         checks.whole("n_atoms", n_atoms, least=math.prod(sides))
         stretch = (n_atoms / math.prod(sides)) ** (1 / len(sides))
-        counts = [round(side * stretch) for side in sides]
-        if math.prod(counts) != n_atoms:
-            raise ValueError(
-                f"n_atoms={n_atoms} does not spread over {size}: try {math.prod(counts)}"
-            )
+        if (count := math.prod(round(side * stretch) for side in sides)) != n_atoms:
+            raise ValueError(f"n_atoms={n_atoms} does not spread over {size}: try {count}")
 
-    def one(n: int, count: int) -> ndarray:
-        waves = fft.dct(np.eye(n), n=count, axis=0)
+    def one(n: int) -> ndarray:
+        waves = fft.dct(np.eye(n), n=round(n * stretch), axis=0)
         if n > 1:
             waves[1:] -= waves[1:].mean(1, keepdims=True)
         return waves
 
-    return _product([one(n, count) for n, count in zip(sides, counts, strict=True)], dtype)
+    return _separable(one, size, dtype)
 
 
 def haar(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:

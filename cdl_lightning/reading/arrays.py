@@ -15,8 +15,7 @@ from numpy.lib import format as npy
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading.layout import Layout, Names, as_rows, check_size, natural_order
-from cdl_lightning.reading.lazy import SparseRows
+from cdl_lightning.reading.layout import Layout, Names, SparseRows, as_rows, check_size
 from cdl_lightning.reading.text import TextFile
 
 VECS = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
@@ -81,15 +80,14 @@ def _label_file(path: Path, layout: Layout) -> tuple[Path | None, ndarray | None
     return file, np.array(map_npy(file))
 
 
-def read_npy(path: Path, layout: Layout) -> Block:
-    """One .npy file, or a folder of them. ``layout.label`` names an .npy file of labels."""
+def read_npy(path: Path, shards: Sequence[Path], layout: Layout) -> Block:
+    """One .npy file, or a folder's ``shards``. ``layout.label`` names an .npy file of labels."""
     label_file, labels = _label_file(path, layout)
-    if not path.is_dir():
-        return _pair(path, map_npy(path), labels, layout, in_columns=False)
-    others = (p for p in path.glob("*.npy") if not (label_file and p.samefile(label_file)))
-    shards = Shards(sorted((p for p in others if p.name[0] != "."), key=natural_order))
-    labels = None if labels is None else _label_vector(path, labels, len(shards))
-    return Block(shards, shards.schema, labels)
+    if not shards:
+        return _pair(path, map_npy(path), labels, layout)
+    rows = Shards([p for p in shards if not (label_file and p.samefile(label_file))])
+    labels = None if labels is None else _label_vector(path, labels, len(rows))
+    return Block(rows, rows.schema, labels)
 
 
 def read_vecs(path: Path, layout: Layout) -> Block:
@@ -97,7 +95,7 @@ def read_vecs(path: Path, layout: Layout) -> Block:
     width = int.from_bytes(np.fromfile(path, np.uint8, 4).tobytes(), "little")
     check_size(path, 0, width)
     records = np.memmap(path, [("width", "<i4"), ("x", VECS[path.suffix.lower()], (width,))], "r")
-    return _pair(path, records["x"], _label_file(path, layout)[1], layout, in_columns=False)
+    return _pair(path, records["x"], _label_file(path, layout)[1], layout)
 
 
 def read_npz(path: Path, layout: Layout) -> Block:
@@ -105,7 +103,7 @@ def read_npz(path: Path, layout: Layout) -> Block:
         if {"format", "shape", "data"} <= set(file.files):
             from scipy import sparse
 
-            return _pair(path, sparse.load_npz(path), _label_file(path, layout)[1], layout, False)
+            return _pair(path, sparse.load_npz(path), _label_file(path, layout)[1], layout)
         shapes = {}
         for key in file.files:  # Headers first, so that an oversized array is never unpacked.
             with archive.open(f"{key}.npy") as member:
@@ -165,7 +163,7 @@ def _choose(
 
 
 def _pair(
-    path: Path, x: ndarray, labels: ndarray | None, layout: Layout, in_columns: bool
+    path: Path, x: ndarray, labels: ndarray | None, layout: Layout, in_columns: bool = False
 ) -> Block:
     """Samples lie along the axis that matches the labels, or a model's width; else by custom."""
     if layout.samples is not None:

@@ -70,8 +70,9 @@ def _open(path: Path, layout: Layout) -> Block | Source | None:
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such file or folder; check the path")
     suffix = path.suffix.lower()
-    if any(path.glob("*.npy")) if path.is_dir() else suffix == ".npy":
-        return arrays.read_npy(path, layout)
+    shards = sorted(path.glob("[!.]*.npy"), key=natural_order)
+    if shards or (suffix == ".npy" and path.is_file()):
+        return arrays.read_npy(path, shards, layout)
     if parts := _parquet_files(path):
         from cdl_lightning.reading.parquet import ParquetTable
 

@@ -14,7 +14,6 @@ import numpy as np
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading.lazy import SparseRows, StackRows
 
 MAX_FEATURES = 100_000
 # For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.
@@ -87,6 +86,28 @@ def natural_order(path: Path) -> list[Any]:
     """Sorts part2 before part10."""
     parts = re.split(r"(\d+)", path.as_posix())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+class StackRows:
+    """A mapped stack, flattened a block at a time: its order on disk would force a whole copy."""
+
+    def __init__(self, stack: Any) -> None:
+        self.stack, self.dtype = stack, stack.dtype
+        self.shape = (stack.shape[0], math.prod(stack.shape[1:]))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        return self.stack[index].reshape(-1, self.shape[1])
+
+
+class SparseRows(StackRows):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix.tocsr())
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        return self.stack[index].toarray()
 
 
 def as_rows(array: Any, source: object = "x") -> Block:

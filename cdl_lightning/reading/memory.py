@@ -10,8 +10,7 @@ import torch
 from cdl_lightning.base.tensors import is_sparse
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Schema
-from cdl_lightning.reading.layout import Layout, as_rows
-from cdl_lightning.reading.lazy import SparseRows
+from cdl_lightning.reading.layout import Layout, SparseRows, as_rows
 
 
 def from_memory(x: Any, layout: Layout | None = None) -> Block:

@@ -161,19 +161,19 @@ def write_picture(picture: PictureFile, path: Path) -> None:
             Image.fromarray(values).save(draft, **picture.tags, **_SAVING.get(suffix, {}))
         else:
             encode = _encode_tiff if suffix in _TIFF else _encode_png
-            draft.write_bytes(encode(_imagecodecs(), np.ascontiguousarray(values), picture.tags))
+            draft.write_bytes(encode(np.ascontiguousarray(values), picture.tags))
 
 
-def _encode_png(codecs: ModuleType, values: ndarray, tags: dict[str, Any]) -> bytes:
+def _encode_png(values: ndarray, tags: dict[str, Any]) -> bytes:
     """imagecodecs writes no tags, so their chunks come from a picture of one pixel."""
     Image.new("L", (1, 1)).save(buffer := io.BytesIO(), "PNG", **tags)
-    tagged, pixels = buffer.getvalue(), codecs.png_encode(values)
+    tagged, pixels = buffer.getvalue(), _imagecodecs().png_encode(values)
     chunks = tagged[_PNG_HEAD : tagged.rindex(b"IDAT") - 4]
     return pixels[:_PNG_HEAD] + chunks + pixels[_PNG_HEAD:]
 
 
-def _encode_tiff(codecs: ModuleType, values: ndarray, tags: dict[str, Any]) -> bytes:
-    return codecs.tiff_encode(
+def _encode_tiff(values: ndarray, tags: dict[str, Any]) -> bytes:
+    return _imagecodecs().tiff_encode(
         values,
         photometric="rgb" if values.ndim == 3 else "minisblack",
         extrasample="unassalpha" if values.shape[2:] == (4,) else None,

@@ -100,14 +100,9 @@ class _Reading:
             columns = dict(zip(self.wanted, batch, strict=True))
             columns |= {c: parsing.as_lists(columns[c]) for c in self.features}
             kinds = {need.place: need.column.kind for need in self.needs or ()} or self.roles.kinds
-            texts = (c for c in self.features if pa.types.is_string(columns[c].type))
-            places = [
-                c for c in texts if kinds.get(c, "number") == "number" and c not in self.typed
-            ]
-            if self.numbers.decimal is None:
-                self.numbers.settle(
-                    [columns[c] for c in places if _starts_with_numbers(columns[c])]
-                )
+            numeric = (c for c in self.features if kinds.get(c, "number") == "number")
+            places = [c for c in numeric if columns[c].type == pa.string() and c not in self.typed]
+            self.numbers.settle(columns[c] for c in places)
             yield columns | {c: self.numbers.plain(columns[c]) or columns[c] for c in places}
 
     def _block(self, columns: Columns) -> Block:
@@ -204,18 +199,10 @@ def _joined(parts: list[Cells], mark: str) -> Cells:
             tables = [pa.table([part], [""]) for part in parts]
             return pa.concat_tables(tables, promote_options="permissive").column(0)
         except pa.ArrowException:
-            parts = [
-                pc.replace_substring(
-                    parsing.as_text(part), ".", mark if parsing.is_number(part.type) else "."
-                )
-                for part in parts
-            ]
+            marks = [mark if parsing.is_number(part.type) else "." for part in parts]
+            texts = zip(map(parsing.as_text, parts), marks, strict=True)
+            parts = [pc.replace_substring(text, ".", own) for text, own in texts]
     return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
-
-
-def _starts_with_numbers(cells: Cells) -> bool:
-    top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
-    return 2 * sum(map(parsing.looks_numeric, top)) >= len(top)
 
 
 def _empty_rows(rows: np.ndarray) -> list[int]:
@@ -229,15 +216,10 @@ def _without(block: Block, rows: list[int]) -> Block:
     kept = np.ones(len(block.rows), bool)
     kept[rows] = False
     moved = kept.cumsum() - 1
-    return replace(
-        block,
-        rows=block.rows[kept],
-        labels=block.labels and list(compress(block.labels, kept)),
-        ids=block.ids and list(compress(block.ids, kept)),
-        groups=block.groups and list(compress(block.groups, kept)),
-        texts=block.texts and list(compress(block.texts, kept)),
-        unseen={(int(moved[row]), c): text for (row, c), text in block.unseen.items()},
-    )
+    unseen = {(int(moved[row]), c): text for (row, c), text in block.unseen.items()}
+    lists = {name: getattr(block, name) for name in ("labels", "ids", "groups", "texts")}
+    lists = {name: cells and list(compress(cells, kept)) for name, cells in lists.items()}
+    return replace(block, rows=block.rows[kept], unseen=unseen, **lists)
 
 
 def _refuse_totals(title: str, block: Block) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.coders import OMP
 from cdl_lightning.kernels import threads
+from cdl_lightning.kernels.patches import distances
 from cdl_lightning.restoration import noise
 from cdl_lightning.restoration.dictionary import centred, given_atoms, learn_atoms
 from cdl_lightning.restoration.patches import Canvas, Patches, Shape, smooth_fill
@@ -146,8 +147,6 @@ def _code_groups(
 
 def _similar(plane: Tensor, grid: Patches, references: Tensor) -> Tensor:
     """For each reference, the corners of its nearest patches, itself among them."""
-    from cdl_lightning.kernels.patches import distances
-
     width, reach = grid.shape[1], _REACH if grid.shape[0] > 1 else _SIGNAL_REACH
     room = [n - p + 1 for n, p in zip(grid.shape, grid.patch, strict=True)]
     down, across = (min(2 * reach, n) for n in room)

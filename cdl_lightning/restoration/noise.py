@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.restoration import masks
 from cdl_lightning.restoration.patches import Canvas, Patches, Shape
-from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.picture import Picture, flat
 
 # These trade smoothing against detail in images with coloured noise. Larger values smooth more.
 # The factor on the measured power, and the most that brightness may raise that power.
@@ -50,8 +49,8 @@ def _deviation(picture: Picture, spectra: Tensor) -> float:
 def noisy_part(image: Any, signal: bool) -> Picture:
     """The picture, with its flat regions and wild values hidden: they hold no noise to remove."""
     picture = Picture(image, signal)
-    flat = masks.flat(picture.values)
-    picture.hide(flat if picture.signal else flat.min(2, keepdims=True))
+    where = flat(picture.values)
+    picture.hide(where if picture.signal else where.min(2, keepdims=True))
     picture.hide_wild()
     return picture
 

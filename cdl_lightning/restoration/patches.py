@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
+from cdl_lightning.kernels.patches import accumulate
 
 Shape = tuple[int, int]
 
@@ -47,8 +48,6 @@ class Canvas:
         self.total, self.count = torch.zeros(2, *grid.shape, dtype=torch.float32)
 
     def add(self, patches: Tensor, corners: Tensor, weights: Tensor | None = None) -> None:
-        from cdl_lightning.kernels.patches import accumulate
-
         weights = patches.new_ones(len(patches)) if weights is None else weights
         sums = self.total.view(-1), self.count.view(-1)
         arrays = patches, weights, corners, self.grid.offsets, *sums

@@ -1,4 +1,7 @@
-"""A user's image or signal: its channels, its units, and its tiles."""
+"""A user's image or signal: its channels, its units, its tiles, and the values that count.
+
+Those are the known ones, less the flat and the wild.
+"""
 
 import itertools
 import math
@@ -9,14 +12,17 @@ import numpy as np
 import torch
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.progress import bar
-from cdl_lightning.restoration import masks
+from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.restoration.patches import Shape
 
 _TILE_SIDE = 512
+# One more than a JPEG block, which can be flat in a noisy picture.
+_FLAT_SIDE = 9
 # Brightness and two colour differences. It is orthonormal, so noise keeps its level.
 OPPONENT = torch.nn.functional.normalize(
     torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float64)
@@ -31,10 +37,8 @@ class Picture:
     """
 
     def __init__(self, data: Any, signal: bool = False, seen: Any = None) -> None:
-        self._tensor = data if isinstance(data, Tensor) else None
-        self.array = array = (
-            data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
-        )
+        self._device = data.device if isinstance(data, Tensor) else None
+        self.array = array = np.asarray(data.detach().cpu() if self._device else data)
         if array.dtype.kind not in "iuf" or not array.size:
             raise ValueError(
                 f"expected an array of numbers, got {array.dtype} of shape {array.shape}"
@@ -60,13 +64,13 @@ class Picture:
         self.unmixing = self.mixing.T
 
     def _find_range(self) -> None:
-        known = True if self.seen is None else self.seen
-        first = self.values[np.unravel_index(np.argmax(known), self.values.shape)]
+        seen = True if self.seen is None else self.seen
+        first = self.values[np.unravel_index(np.argmax(seen), self.values.shape)]
         self.low, self.high = (
-            float(f(self.values, where=known, initial=first)) for f in (np.min, np.max)
+            float(f(self.values, where=seen, initial=first)) for f in (np.min, np.max)
         )
         if not math.isfinite(self.high - self.low):
-            place = np.argwhere(~np.isfinite(self.values) & known)[0, int(self.signal) : 2]
+            place = np.argwhere(~np.isfinite(self.values) & seen)[0, int(self.signal) : 2]
             raise ValueError(f"the value at {place.tolist()} is not finite; inpaint can fill it in")
         self.span = self.high - self.low or 1.0
 
@@ -78,8 +82,8 @@ class Picture:
             self._find_range()
 
     def hide_wild(self) -> None:
-        wild = masks.wild(self.values, self.seen)
-        self.hide(wild.max(2, keepdims=True) if self._mixes else wild)
+        found = wild(self.values, self.seen)
+        self.hide(found.max(2, keepdims=True) if self._mixes else found)
 
     def _view(self, array: ndarray) -> ndarray:
         if self.signal:
@@ -96,7 +100,7 @@ class Picture:
             raise ValueError(
                 f"the mask has shape {mask.shape}, but the input has {size}: they must match"
             )
-        mask = masks.known(self._view(mask))
+        mask = known(self._view(mask))
         if (mask == mask[..., :1]).all():
             mask = mask[..., :1]
         if not mask.any((0, 1)).all():
@@ -158,31 +162,28 @@ class Picture:
         Values stay as they are where ``keep`` is True. ``clip`` holds the others to the range.
         """
         result = np.array(self.array, order="C")
-        target, (height, width) = self._view(result), self.values.shape[:2]
+        target = self._view(result)
         side = _TILE_SIDE**2 // 2 if self.signal else _TILE_SIDE
-        tiles = list(
-            itertools.product(_spans(height, side, multiple), _spans(width, side, multiple))
-        )
+        tiles = list(itertools.product(*(_spans(n, side, multiple) for n in target.shape[:2])))
         for inner in bar(tiles, stage, len(tiles) > 1 if progress is None else progress):
             outer = tuple(slice(max(0, s.start - margin), s.stop + margin) for s in inner)
-            crop = tuple(
-                slice(s.start - o.start, s.stop - o.start)
-                for s, o in zip(inner, outer, strict=True)
-            )
+            top, left = (min(s.start, margin) for s in inner)
+            height, width = target[inner].shape[:2]
             seen = None if self.seen is None else np.moveaxis(self.seen[outer], 2, 0)
             channels, mask = self._scaled(np.moveaxis(self.values[outer], 2, 0), seen)
             planes, mask = self._mixed(channels, mask)
             # Adding the change keeps whatever of the channels the planes leave out.
             change = restore(planes, mask).double() - planes
             channels += torch.tensordot(self.unmixing, change, 1)
-            values = channels.movedim(0, -1)[crop].numpy() * self.span + self.low
+            cropped = channels[:, top : top + height, left : left + width]
+            values = cropped.movedim(0, -1).numpy() * self.span + self.low
             if clip:
                 values = values.clip(self.low, self.high)
             if result.dtype.kind != "f":
                 values = values.round().clip(np.iinfo(result.dtype).min, np.iinfo(result.dtype).max)
             changed = True if keep is None else ~keep[inner]
             np.copyto(target[inner], values, casting="unsafe", where=changed)
-        return result if self._tensor is None else torch.from_numpy(result).to(self._tensor.device)
+        return torch.from_numpy(result).to(self._device) if self._device else result
 
 
 def _spans(size: int, side: int, multiple: int) -> list[slice]:
@@ -190,3 +191,52 @@ def _spans(size: int, side: int, multiple: int) -> list[slice]:
     n_parts = max(1, round(size / side))
     starts = [size * i // n_parts // multiple * multiple for i in range(n_parts)]
     return [slice(a, b) for a, b in itertools.pairwise([*starts, size])]
+
+
+def known(marks: ndarray) -> ndarray:
+    """True where a mask is nearer to its white than to black, so that JPEG's ripples do no harm.
+
+    >>> known(np.array([0, 7, 249, 255]))
+    array([False, False,  True,  True])
+    """
+    return marks if marks.dtype == bool else marks > marks.max() / 2
+
+
+def flat(values: ndarray) -> ndarray:
+    """Where a channel is constant over a whole window: bars, padding, burnt highlights, silence."""
+    height, width = values.shape[:2]
+    down = min(height, _FLAT_SIDE)
+    size = (down, _FLAT_SIDE**2 // down | 1, 1)
+    result, step = np.empty(values.shape, bool), chunk_rows(values[:, 0].size, least=256)
+    for start in range(0, width, step):
+        first = max(0, start - size[1])
+        band = values[:, first : start + step + size[1]].astype(np.float64)
+        centres = ndimage.maximum_filter(band, size) == ndimage.minimum_filter(band, size)
+        windows = ndimage.maximum_filter(centres, size, mode="constant")
+        result[:, start : start + step] = windows[:, start - first :][:, :step]
+    return result
+
+
+def wild(values: ndarray, seen: ndarray | None) -> ndarray:
+    """Lone values far outside their channel's range, and any that would swamp all the others."""
+    result = np.zeros(values.shape, bool)
+    n_places = values[..., 0].size
+    drawn = np.random.default_rng(0).choice(n_places, min(n_places, 2**18), replace=False)
+    places = np.unravel_index(drawn, values.shape[:2])
+    for channel, plane in enumerate(np.moveaxis(values, 2, 0)):
+        usable = True if seen is None else seen[..., channel]
+        sample = np.sort(plane[places][np.broadcast_to(usable, plane.shape)[places]])
+        n_outside = max(8, len(sample) // 200)
+        if len(sample) < 8 * n_outside or sample[n_outside] == sample[-1 - n_outside]:
+            continue
+        low, high = np.float64(sample[n_outside]), np.float64(sample[-1 - n_outside])
+        far, swamping = (
+            ((plane < low - widths * (high - low)) | (plane > high + widths * (high - low)))
+            & usable
+            for widths in (1, 1e4)
+        )
+        if far.any():
+            around = np.ones((5, 5) if len(plane) > 1 else (1, 25))
+            company = ndimage.convolve(far.view(np.uint8), around, mode="constant")
+            result[..., channel] = swamping | (far & (company <= 4))
+    return result

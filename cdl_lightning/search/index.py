@@ -17,8 +17,7 @@ from numpy import ndarray
 from cdl_lightning.base import checks, files
 from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.model import storage
-from cdl_lightning.search.codec import Codec, ranked
-from cdl_lightning.search.learning import learn_codec
+from cdl_lightning.search.codec import Codec, learn_codec, ranked
 from cdl_lightning.search.vectors import id_texts, read_vectors, unit_chunks
 
 FORMAT_VERSION, USUAL_BYTES, MOST_BYTES = 1, 32, 512

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from sklearn.datasets import load_sample_image
 
 import cdl_lightning as cdl
-from cdl_lightning.restoration import masks
+from cdl_lightning.restoration import picture
 from cdl_lightning.restoration.noise import estimate_noise
 
 COLOUR = load_sample_image("flower.jpg")[140:236, 190:286].astype(float)
@@ -68,14 +68,14 @@ def test_wild_pixels_stay_and_change_nothing(plain, value):
 def test_a_small_bright_object_is_not_wild():
     image = NOISY.copy()
     image[30:34, 30:34] += 5000
-    assert not masks.wild(image[..., None], None).any()
+    assert not picture.wild(image[..., None], None).any()
 
 
 def test_flat_regions_are_found_across_bands(monkeypatch):
-    monkeypatch.setattr(masks, "chunk_rows", lambda _, least: least)
+    monkeypatch.setattr(picture, "chunk_rows", lambda _, least: least)
     signal = NOISE.reshape(1, -1, 1)[:, :1000].copy()
     signal[:, 250:340] = signal[:, 500:600] = 0
-    np.testing.assert_array_equal(masks.flat(signal), signal == 0)
+    np.testing.assert_array_equal(picture.flat(signal), signal == 0)
 
 
 @pytest.mark.parametrize("quality", [30, 50])

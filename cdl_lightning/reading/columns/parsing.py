@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -155,6 +155,11 @@ def looks_numeric(cell: str) -> bool:
     return bool(_LOOKS_NUMERIC.fullmatch(cell.strip()))
 
 
+def _starts_with_numbers(cells: Cells) -> bool:
+    top = [cell for cell in cells[:10].to_pylist() if cell and len(cell.strip()) > 2]
+    return 2 * sum(map(looks_numeric, top)) >= len(top)
+
+
 def are_numbers(text: pa.Array) -> ndarray:
     """Which cells are numbers under one decimal mark or the other."""
     tidy = _tidy(text)
@@ -185,9 +190,9 @@ class NumberReader:
         """``usual`` settles cells such as 1.234 when nothing else does; None refuses them."""
         self.decimal, self.usual = decimal, usual
 
-    def settle(self, columns: Sequence[Cells]) -> None:
+    def settle(self, texts: Iterable[Cells]) -> None:
         """Lets the tops of all columns of numbers vote on the mark, before any one is read."""
-        if self.decimal is None and columns:
+        if self.decimal is None and (columns := list(filter(_starts_with_numbers, texts))):
             rows = max(1, _SAMPLE_CELLS // len(columns))
             tops = [chunk for cells in columns for chunk in cells[:rows].cast(pa.string()).chunks]
             self._vote(_tidy(as_text(pa.chunked_array(tops, pa.string()).combine_chunks())))
