@@ -10,27 +10,19 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import require_finite
 from cdl_lightning.coders.base import support_gradients
-from cdl_lightning.kernels.omp_torch import recode_negative
+from cdl_lightning.kernels.omp_torch import Rules, recode_negative
 
 
-def omp(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool,
-    backend: str,
-) -> Codes:
+def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str) -> Codes:
     if backend == "auto":
         backend = "numba" if x.is_cpu else "torch"
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
     x, atoms, mask = x.contiguous(), atoms.contiguous(), None if mask is None else mask.contiguous()
-    indices, values = module_of(backend).omp(x, atoms, mask, sparsity, tolerance, signed)
+    indices, values = module_of(backend).omp(x, atoms, mask, rules)
     codes = Codes(indices, values, len(atoms))
-    if not signed:
-        recode_negative(x, atoms, mask, tolerance, codes)
+    if not rules.signed:
+        recode_negative(x, atoms, mask, rules, codes)
     return codes
 
 
@@ -53,7 +45,7 @@ def traced_omp(
     x, atoms = x.detach(), atoms.detach()
     require_finite(x)
     with torch.autocast(x.device.type, enabled=False):
-        codes = omp(x, atoms, mask, sparsity, tolerance, signed, backend)
+        codes = omp(x, atoms, mask, Rules(sparsity, tolerance, signed), backend)
     return codes.indices, codes.values
 
 

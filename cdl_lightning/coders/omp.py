@@ -50,22 +50,22 @@ class OMP(Coder):
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         n_atoms, n_features = atoms.shape
-        limits = min(self.sparsity or n_atoms, n_atoms, n_features), self.tolerance
-        settings = *limits, not self.non_negative
+        sparsity = min(self.sparsity or n_atoms, n_atoms, n_features)
+        rules = omp_torch.Rules(sparsity, self.tolerance, not self.non_negative)
         if is_traced() and torch.onnx.is_in_onnx_export():
             if self.non_negative:
                 raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
-            return Codes(*omp_torch.pursue(signals, atoms, mask, *settings), n_atoms)
+            return Codes(*omp_torch.pursue(signals, atoms, mask, rules), n_atoms)
         if is_traced():
-            indices, values = backends.traced_omp(signals, atoms, mask, *settings, self.backend)
+            indices, values = backends.traced_omp(signals, atoms, mask, *rules, self.backend)
             return Codes(indices, values, n_atoms)
         x, dictionary = signals.detach(), atoms.detach()
 
         def code(rows: Tensor, seen: Tensor | None) -> Codes:
-            return backends.omp(rows, dictionary, seen, *settings, self.backend)
+            return backends.omp(rows, dictionary, seen, rules, self.backend)
 
         # With only a tolerance, rows are given every slot, and the unused ones are cut off.
-        codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, limits[0])
+        codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, sparsity)
         return with_gradient(codes, signals, atoms, mask)
 
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.kernels import omp_direct, omp_gram, omp_residual, products, screening, threads
-from cdl_lightning.kernels.omp_torch import rounding_noise
+from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
 
@@ -24,20 +24,13 @@ _DIRECT_WORK = 5e6
 _SMALL_GRAM = 4e6
 
 
-def omp(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool = True,
-) -> tuple[Tensor, Tensor]:
+def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
     """Indices and values of the codes, by whichever form needs less work.
 
     A row that is not finite gets NaN for its first value.
     """
-    form = by_gram if mask is None and _gram_pays(x, atoms, sparsity, tolerance) else by_residual
-    return form(x, atoms, mask, sparsity, tolerance, signed)
+    form = by_gram if mask is None and _gram_pays(x, atoms, rules) else by_residual
+    return form(x, atoms, mask, rules)
 
 
 def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | None) -> Codes | None:
@@ -59,7 +52,7 @@ def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | Non
         threads.share(work, len(rows), 1 if cost > _DIRECT_WORK else len(rows) + 1, cost)
         codes = Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)
     else:
-        codes = Codes(*omp(x, unit_rows(weight), None, sparsity, tolerance), n_atoms)
+        codes = Codes(*omp(x, unit_rows(weight), None, Rules(sparsity, tolerance)), n_atoms)
         values = codes.values.numpy()
     return None if math.isnan(values[:, 0].max(initial=0)) else codes
 
@@ -68,7 +61,8 @@ def _direct_pays(n_rows: int, cost: int) -> bool:
     return cost < _DIRECT_WORK or n_rows <= threads.count()
 
 
-def _gram_pays(x: Tensor, atoms: Tensor, sparsity: int, tolerance: float | None) -> bool:
+def _gram_pays(x: Tensor, atoms: Tensor, rules: Rules) -> bool:
+    sparsity, tolerance, _ = rules
     (n_atoms, n_features), n_rows = atoms.shape, x.shape[0]
     if n_atoms**2 * atoms.element_size() > MAX_GRAM_BYTES or not n_rows:
         return False
@@ -86,13 +80,9 @@ def _gram_pays(x: Tensor, atoms: Tensor, sparsity: int, tolerance: float | None)
 
 
 def by_gram(
-    signals: Tensor,
-    dictionary: Tensor,
-    _: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool = True,
+    signals: Tensor, dictionary: Tensor, _: Tensor | None, rules: Rules
 ) -> tuple[Tensor, Tensor]:
+    sparsity, tolerance, signed = rules
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
     panels = products.pack(atoms)
@@ -118,13 +108,9 @@ def by_gram(
 
 
 def by_residual(
-    signals: Tensor,
-    dictionary: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool = True,
+    signals: Tensor, dictionary: Tensor, mask: Tensor | None, rules: Rules
 ) -> tuple[Tensor, Tensor]:
+    sparsity, tolerance, signed = rules
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
     scorer = _Scorer(atoms, screening.pays(atoms, len(x) * sparsity, 1))

@@ -1,6 +1,7 @@
 """OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,14 @@ from cdl_lightning.base.codes import Codes
 
 # Numbers held at once for a chunk of rows.
 _CHUNK_ELEMENTS = 2**26
+
+
+class Rules(NamedTuple):
+    """When a row ends; and unless ``signed``, an atom is picked only for a positive match."""
+
+    sparsity: int
+    tolerance: float | None = None
+    signed: bool = True
 
 
 def rounding_noise(atoms: Tensor) -> float:
@@ -41,38 +50,20 @@ def row_chunks(x: Tensor, atoms: Tensor, sparsity: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(len(x), 1), step)]
 
 
-def omp(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Indices and values of the codes. Nothing here waits for the device.
-
-    Unless ``signed``, an atom is picked only for a positive match.
-    """
-    parts = [
-        pursue(x[rows], atoms, None if mask is None else mask[rows], sparsity, tolerance, signed)
-        for rows in row_chunks(x, atoms, sparsity)
-    ]
+def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
+    """Indices and values of the codes. Nothing here waits for the device."""
+    chunks = row_chunks(x, atoms, rules.sparsity)
+    parts = [pursue(x[rows], atoms, None if mask is None else mask[rows], rules) for rows in chunks]
     return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
 
-def pursue(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool,
-) -> tuple[Tensor, Tensor]:
+def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
     """All rows at once, in operations that ONNX has.
 
     Each orthonormal vector is followed by the weights that make it out of the chosen atoms, and
     the residual by minus the values. So no system is solved.
     """
+    sparsity, tolerance, signed = rules
     noise, width = rounding_noise(atoms), int(atoms.shape[1])
     weights = None if mask is None else inverse_visible_norms(atoms, mask)
     # Rows are scaled to a largest entry of 1, so that their squares stay in range.
@@ -109,20 +100,20 @@ def _energy(rows: Tensor) -> Tensor:
 
 
 def recode_negative(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, tolerance: float | None, codes: Codes
+    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, codes: Codes
 ) -> None:
     """Replace, in place, each code that has a negative value.
 
-    It is Lawson and Hanson's method, ended at the codes' sparsity: an atom whose value reaches zero
+    It is Lawson and Hanson's method, ended at the rules' sparsity: an atom whose value reaches zero
     leaves its slot to another.
     """
-    wrong, sparsity = (codes.values < 0).any(1).nonzero()[:, 0], codes.values.shape[1]
-    for part in row_chunks(x[wrong], atoms, 2 * sparsity) if len(wrong) else ():
+    wrong = (codes.values < 0).any(1).nonzero()[:, 0]
+    for part in row_chunks(x[wrong], atoms, 2 * rules.sparsity) if len(wrong) else ():
         rows = wrong[part]
         seen = None if mask is None else mask[rows]
         device = "cpu" if x.is_mps else x.device  # Which has no float64.
         given = x[rows].to(device), atoms.to(device), None if seen is None else seen.to(device)
-        indices, values = _non_negative(*given, sparsity, tolerance)
+        indices, values = _non_negative(*given, rules.sparsity, rules.tolerance)
         codes.indices[rows], codes.values[rows] = indices.to(x.device), values.to(x.device)
 
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdl_lightning.kernels.omp_torch import full_product, inverse_visible_norms, rounding_noise
+from cdl_lightning.kernels import omp_torch
+from cdl_lightning.kernels.omp_torch import Rules, full_product, rounding_noise
 
 _MAX_GRAM_ATOMS, _BASIS_ELEMENTS = 16_384, 2**27
 
@@ -35,11 +36,13 @@ def _products_with(
         for first in range(0, m, FEATURES):
             f = first + tl.arange(0, FEATURES)
             lines = table + f.to(tl.int64) * n
-            own = tl.load(lines + atom, mask=f < m, other=0.0)
-            own *= tl.load(visible + f, mask=f < m, other=0.0)
+            own = tl.load(lines + atom, mask=f < m, other=0.0) * tl.load(
+                visible + f, mask=f < m, other=0.0
+            )
             inside = (f < m)[:, None] & (columns < n)[None, :]
-            others = tl.load(lines[:, None] + columns[None, :], mask=inside, other=0.0)
-            total += tl.sum(own[:, None] * others, 0)
+            total += tl.sum(
+                own[:, None] * tl.load(lines[:, None] + columns[None, :], mask=inside, other=0.0), 0
+            )
     return total
 
 
@@ -94,8 +97,11 @@ def pursue(
         if (score > floor) & (pivot > noise * square):
             length = tl.sqrt(pivot)
             coordinate = tl.load(products + atom) / length
-            entries = tl.where(slots < step, overlaps, length)
-            tl.store(factor + slots * sparsity + step, entries, mask=slots <= step)
+            tl.store(
+                factor + slots * sparsity + step,
+                tl.where(slots < step, overlaps, length),
+                mask=slots <= step,
+            )
             tl.store(indices + row * sparsity + step, atom)
             tl.store(coordinates + row * sparsity + step, coordinate)
             tl.debug_barrier()  # Every thread has read this atom's product before it changes.
@@ -106,8 +112,9 @@ def pursue(
                     table, visible + row * m, atom, columns, n, m, HAS_GRAM, FEATURES
                 )
                 for k in range(step):
-                    earlier = tl.load(basis + k * n + columns, mask=inside, other=0.0)
-                    new -= tl.load(basis + k * n + atom) * earlier
+                    new -= tl.load(basis + k * n + atom) * tl.load(
+                        basis + k * n + columns, mask=inside, other=0.0
+                    )
                 new /= length
                 tl.store(basis + step * n + columns, new, mask=inside)
                 remaining = tl.load(products + columns, mask=inside, other=0.0) - coordinate * new
@@ -119,15 +126,9 @@ def pursue(
             left *= 0
 
 
-def omp(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool = True,
-) -> tuple[Tensor, Tensor]:
+def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
     """Indices and values of the codes. Nothing here waits for the device."""
+    sparsity, tolerance, signed = rules
     (n, m), noise = atoms.shape, rounding_noise(atoms)
     has_gram = mask is None and n <= _MAX_GRAM_ATOMS
     table = full_product(atoms, atoms.T, for_gpu=True) if has_gram else atoms.T.contiguous()
@@ -139,7 +140,7 @@ def omp(
         scale = x[rows].abs().amax(1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
         part = x[rows] / scale
         visible = torch.ones_like(part) if mask is None else mask[rows].to(part).contiguous()
-        weights = visible if has_gram else inverse_visible_norms(atoms, visible)
+        weights = visible if has_gram else omp_torch.inverse_visible_norms(atoms, visible)
         energy = part.square().sum(1)
         surplus = energy - (tolerance / scale[:, 0]).square() if tolerance else 2 * energy
         factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(part), 1, 1)

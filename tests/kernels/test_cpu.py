@@ -13,6 +13,7 @@ import torch
 
 import cdl_lightning as cdl
 from cdl_lightning.kernels import omp_cpu, omp_torch, products, screening, simd, threads
+from cdl_lightning.kernels.omp_torch import Rules
 
 
 def unit(n, m):
@@ -28,9 +29,9 @@ def test_random_shapes_equal_the_torch_twin(seed):
         unit(n, m).double(),
         torch.randn(rows, m).double(),
     )
-    expected = omp_torch.omp(x, atoms, None, s, None)
+    expected = omp_torch.omp(x, atoms, None, Rules(s))
     for form in (omp_cpu.by_gram, omp_cpu.by_residual):
-        torch.testing.assert_close(form(x, atoms, None, s, None), expected)
+        torch.testing.assert_close(form(x, atoms, None, Rules(s)), expected)
     few = omp_cpu.from_weight(x[:1], atoms * torch.rand(n, 1), s, None)
     torch.testing.assert_close(
         (few.indices, few.values), [t[:1] for t in expected], atol=1e-6, rtol=1e-5
@@ -41,7 +42,7 @@ def test_random_shapes_equal_the_torch_twin(seed):
 def test_long_codes_over_many_atoms_equal_the_torch_twin(signed):
     """These are the passes that prepare the runner-up."""
     x, atoms = torch.randn(20, 90).double(), unit(1500, 90).double()
-    given = x, atoms, None, 40, None, signed
+    given = x, atoms, None, Rules(40, None, signed)
     torch.testing.assert_close(omp_cpu.by_gram(*given), omp_torch.omp(*given))
 
 
@@ -53,8 +54,8 @@ def test_the_paths_for_narrow_vectors_give_the_same_codes():
         "import torch; from cdl_lightning.kernels import omp_cpu, omp_torch, screening, simd;"
         "torch.manual_seed(0); x, d = torch.randn(200, 301), torch.randn(900, 301); "
         "d /= d.norm(dim=1, keepdim=True); screening.pays = lambda *_: True;"
-        "want = omp_torch.omp(x, d, None, 12, None)[0];"
-        "got = omp_cpu.by_gram(x, d, None, 12, None)[0],"
+        "want = omp_torch.omp(x, d, None, omp_torch.Rules(12))[0];"
+        "got = omp_cpu.by_gram(x, d, None, omp_torch.Rules(12))[0],"
         "omp_cpu.from_weight(x[:1], d, 12, None).indices;"
         "print(simd.BYTES, *((g == want[: len(g)]).float().mean().item() > 0.99 for g in got))"
     )
@@ -79,7 +80,7 @@ def test_screening_changes_no_choice_even_among_nearly_equal_atoms(
     solve, results = omp_cpu.by_gram if form == "gram" else omp_cpu.by_residual, []
     for screened in (False, True):
         monkeypatch.setattr(screening, "pays", lambda *_, screened=screened: screened)
-        results.append(solve(x, atoms, mask, 4, None, signed))
+        results.append(solve(x, atoms, mask, Rules(4, None, signed)))
     same = (results[0][0] == results[1][0]).all(1)
     assert same.float().mean() > 0.97  # The rest are ties within float32's own rounding.
     torch.testing.assert_close(results[0][1][same], results[1][1][same], rtol=1e-4, atol=0)

@@ -26,7 +26,7 @@ def test_the_torch_path_never_reads_a_value():
     """Tensors on the meta device have none, so anything that would wait for a GPU fails here."""
     x, atoms = torch.empty(9, 20, device="meta"), torch.empty(30, 20, device="meta")
     mask = torch.empty(9, 20, dtype=torch.bool, device="meta")
-    assert omp_torch.omp(x, atoms, mask, 4, 0.1)[1].shape == (9, 4)
+    assert omp_torch.omp(x, atoms, mask, omp_torch.Rules(4, 0.1))[1].shape == (9, 4)
 
 
 @needs_gpu
