@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,14 @@ class Codes:
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(*self.values.shape[:-1], self.n_atoms)
         return dense.scatter_add_(-1, self.indices, self.values)
+
+    def to_csr(self) -> Any:
+        """As a SciPy sparse matrix."""
+        from scipy.sparse import csr_matrix
+
+        used = self.values != 0
+        places = used.nonzero()[:, 0].numpy(), self.indices[used].numpy()
+        return csr_matrix((self.values[used].numpy(), places), (len(self), self.n_atoms))
 
     def decode(self, atoms: Tensor) -> Tensor:
         """The signals that these codes stand for, with no dense codes in between."""

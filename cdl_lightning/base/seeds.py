@@ -16,10 +16,9 @@ _GLOBAL_STREAM = threading.RLock()
 
 def seed_from(random_state: Any) -> int:
     """As scikit-learn takes it; but None is fresh entropy, and leaves NumPy's own stream alone."""
-    if not hasattr(random_state, "randint"):
-        seed = None if random_state is None else checks.whole("random_state", random_state, 0)
-        random_state = np.random.RandomState(seed)
-    return int(random_state.randint(2**31))
+    if random_state is None or hasattr(random_state, "randint"):
+        return int((random_state or np.random.RandomState()).randint(2**31))
+    return checks.whole("random_state", random_state, 0)
 
 
 def numpy_stream(seed: int, purpose: str, *position: int) -> np.random.Generator:

@@ -1,10 +1,13 @@
 """``cdl predict`` and ``cdl encode``: a block of rows in, a block of answers out."""
 
 import heapq
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,21 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning import reading
+from cdl_lightning.base import checks
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
-from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers, write_sparse
+from cdl_lightning.cli.tables import is_typed, layout_of, write_answers, write_sparse
 from cdl_lightning.coders import OMP
+from cdl_lightning.data.labels import match_labels
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model import storage
+from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block
 
-Columns = list[tuple[str, Any]]
+# Each is a list of text, or an array of numbers.
+Columns = dict[str, Any]
 # Answers are made for this many cells of output at a time.
 _BLOCK_CELLS = 2**19
 _SMALL_FILE, _SMALL_WORK = 2**17, 1e9
@@ -56,63 +63,87 @@ def _predict(options: Namespace) -> None:
     if model.head is None:
         raise ValueError(
             f"{options.model} was trained for '{model.task}' and makes no predictions: use "
-            "cdl encode, or train with --data.label or --task detect"
+            "cdl encode, or train with --data.label, --task cluster or --task detect"
         )
-    is_detector = isinstance(model.head, Detector)
-    if options.top is not None and (model.classes is not None or options.top < 1):
-        raise ValueError("--top takes a number of at least 1, and ranks a detector's rows only")
+    if options.top is not None:
+        checks.whole("--top", options.top)
+    if options.ranked_class and (model.classes is None or not options.top):
+        raise ValueError("--class says by which class or cluster --top ranks the rows")
     if model.head.input_kind == "recording":
         from cdl_lightning.cli import series
 
         return series.predict(model, options)
-    answer = _verdicts if is_detector else _labels
+    if options.state:
+        raise ValueError(f"--state continues a recording, but {options.model} judges rows alone")
     width = model.schema.n_features if model.classes is None else len(model.classes)
-    lines = _lines(model, options, lambda block: answer(model, block, options.details), width)
+    answer: Callable[[Block], Columns] = partial(_verdicts, model, options)
+    rank_by = "score"
+    if model.classes is not None:
+        ranked = _ranked_class(model, options.ranked_class) if options.top else None
+        answer = partial(_labels, model, options, ranked)
+        rank_by = f"probability_{model.classes[ranked or 0]}"
+    lines = _lines(model, options, answer, width)
     if options.top:
         header = next(lines)
-        ranked = heapq.nlargest(options.top, lines, key=lambda line: float(line[2] or "-inf"))
-        lines = iter([header, *ranked])
+        place = header.index(rank_by)
+        answered = (line for line in lines if not math.isnan(line[place]))
+        lines = iter([header, *heapq.nlargest(options.top, answered, key=itemgetter(place))])
     write_answers(options.out, lines)
 
 
-def _labels(model: Model, block: Block, details: bool) -> Columns:
+def _ranked_class(model: Model, name: str | None) -> int:
+    """By default the rarest in training."""
+    head = model.require(Classifier)
+    if name is None:
+        number = len(head.classes) - 1 if head.log_prior is None else int(head.log_prior.argmin())
+        print(f"Ranked by {head.classes[number]!r}; --class names another.", file=sys.stderr)
+    elif not 0 <= (number := int(match_labels([name], head.classes)[0])) < len(head.classes):
+        raise ValueError(f"--class {name} is none of the model's: {list(head.classes[:20])}")
+    return number
+
+
+def _labels(model: Model, options: Namespace, ranked: int | None, block: Block) -> Columns:
     assert model.classes is not None
-    probabilities, names = model.predict_proba(block), [as_text(c) for c in model.classes.tolist()]
-    columns = [("label", [names[best] for best in probabilities.argmax(1)])]
-    columns.append(("probability", printed(probabilities.max(1))))
-    if details:
-        columns += [
-            (f"probability_{c}", printed(p))
-            for c, p in zip(model.classes, probabilities.T, strict=True)
-        ]
+    probabilities, names = model.predict_proba(block), model.classes.astype(str)
+    columns = {
+        "cluster" if model.task == "cluster" else "label": names[probabilities.argmax(1)].tolist(),
+        "probability": probabilities.max(1),
+    }
+    for number, name in enumerate(model.classes):
+        if options.details or number == ranked:
+            columns[f"probability_{name}"] = probabilities[:, number]
+    if options.reasons:
+        columns["reason"] = _reasons(model, block, np.arange(len(probabilities)))
+    elif ranked is not None and model.schema.table and model.preprocessor.keeps_columns:
+        best = np.argsort(-probabilities[:, ranked], kind="stable")[: options.top]
+        columns["reason"] = _reasons(model, block, best)
     return columns
 
 
-def _verdicts(model: Model, block: Block, details: bool) -> Columns:
-    scores, rows = model.anomaly_score(block), block.rows
-    flagged, reasons = scores > model.require(Detector).threshold, np.full(len(scores), "", object)
-    if flagged.any() and model.preprocessor.keeps_columns:
-        explained = model.explain(_part(block, np.flatnonzero(flagged)))
-        reasons[flagged] = [as_text(explanation) for explanation in explained]
-    columns = [
-        ("label", np.where(flagged, "anomaly", "normal")),
-        ("score", printed(scores)),
-    ]
-    if details:
-        names = model.schema.columns or range(1, rows.shape[1] + 1)
-        columns += [
-            (f"share_{n}", printed(s))
-            for n, s in zip(names, model.feature_shares(rows).T, strict=True)
-        ]
-    return [*columns, ("reason", reasons)]
+def _verdicts(model: Model, options: Namespace, block: Block) -> Columns:
+    scores = model.anomaly_score(block)
+    flagged = scores > model.require(Detector).threshold
+    columns = {"label": np.where(flagged, "anomaly", "normal").tolist(), "score": scores}
+    if options.details:
+        names = model.schema.columns or range(1, block.rows.shape[1] + 1)
+        shares = zip(names, model.feature_shares(block).T, strict=True)
+        columns |= {f"share_{name}": share for name, share in shares}
+    explained = (flagged | options.reasons) & model.preprocessor.keeps_columns
+    return columns | {"reason": _reasons(model, block, np.flatnonzero(explained))}
+
+
+def _reasons(model: Model, block: Block, index: ndarray) -> list[str]:
+    """In words, for the rows ``index``."""
+    reasons = np.full(len(block.rows), "", object)
+    reasons[index] = [str(r) for r in model.explain(block.part(index))] if len(index) else ""
+    return reasons.tolist()
 
 
 def _encode(options: Namespace) -> None:
     model = _load(options)
     if options.out and options.out.suffix.lower() == ".npz":
         parts = (model.encode(block) for block in checked_blocks(model, options, _BLOCK_CELLS))
-        n_rows = write_sparse(options.out, parts, len(model.dictionary.weight))
-        return print(f"Wrote {n_rows:,} rows to {options.out}", file=sys.stderr)
+        return write_sparse(options.out, parts)
     layer = model.layer
     slots = getattr(layer.coder, "sparsity", None) or getattr(layer.coder, "n_iter", None)
     slots = slots or min(layer.n_atoms, layer.n_features)
@@ -120,18 +151,14 @@ def _encode(options: Namespace) -> None:
     def answer(block: Block) -> Columns:
         codes = model.encode(block)
         if options.dense:
-            return [(f"atom_{j}", printed(z)) for j, z in enumerate(codes.to_dense().numpy().T)]
+            return {f"atom_{j}": z for j, z in enumerate(codes.to_dense().numpy().T)}
         spare = ((0, 0), (0, slots - codes.values.shape[1]))
         indices, values = np.pad(codes.indices.numpy(), spare), np.pad(codes.values.numpy(), spare)
-        columns: Columns = []
-        for k in range(slots):
-            columns.append(
-                (f"atom_{k + 1}", np.where(values[:, k] != 0, indices[:, k].astype(str), ""))
-            )
-            columns.append(
-                (f"value_{k + 1}", np.where(values[:, k] != 0, printed(values[:, k]), ""))
-            )
-        return columns
+        return {
+            f"{name}_{k + 1}": np.where(values[:, k] != 0, cells[:, k], np.nan)
+            for k in range(slots)
+            for name, cells in (("atom", indices), ("value", values))
+        }
 
     width = layer.n_atoms if options.dense else 2 * slots
     write_answers(options.out, _lines(model, options, answer, width))
@@ -140,27 +167,32 @@ def _encode(options: Namespace) -> None:
 def _lines(
     model: Model, options: Namespace, answer: Callable[[Block], Columns], width: int
 ) -> Iterator[tuple[Any, ...]]:
-    """The header, and then a line for each row."""
+    """The header, and then a line for each row. With no values there is no answer."""
     done = 0
     for block in checked_blocks(model, options, max(1, _BLOCK_CELLS // width)):
-        names, columns = zip(*answer(block), strict=True)
+        answers, numbers = answer(block), range(done + 1, done + len(block.rows) + 1)
+        for row in np.flatnonzero(np.isnan(block.rows).all(1)):
+            for cells in answers.values():
+                cells[row] = "" if isinstance(cells, list) else np.nan
+        id_name = block.schema.id_column or "row"
+        given: Columns = {f"id_{id_name}" if id_name in answers else id_name: block.ids or numbers}
+        for name, cells in _kept(model, block, is_typed(options.out)).items():
+            given.setdefault(f"input_{name}" if name in answers else name, cells)
         if not done:
-            id_name = block.schema.id_column or "row"
-            yield tuple(map(as_text, [f"id_{id_name}" if id_name in names else id_name, *names]))
-        ids = range(done + 1, done + len(block.rows) + 1) if block.ids is None else block.ids
-        empty = np.isnan(block.rows).all(1)  # With no values there is no answer.
-        for line, is_empty in zip(
-            zip(map(as_text, ids), *columns, strict=True), empty, strict=True
-        ):
-            yield line[:1] + ("",) * len(names) if is_empty else line
+            yield *given, *answers
+        columns = (c.tolist() if isinstance(c, ndarray) else c for c in (given | answers).values())
+        yield from zip(*columns, strict=True)
         done += len(block.rows)
 
 
-def _part(block: Block, index: ndarray) -> Block:
-    places = {row: place for place, row in enumerate(index.tolist())} if block.unseen else {}
-    unseen = {(places[r], c): text for (r, c), text in block.unseen.items() if r in places}
-    ids = None if block.ids is None else [block.ids[i] for i in index.tolist()]
-    return replace(block, rows=block.rows[index], ids=ids, groups=None, unseen=unseen)
+def _kept(model: Model, block: Block, typed: bool) -> Columns:
+    """As the file spells them; but in a ``typed`` output, the model's numbers are numbers."""
+    sources = enumerate(model.schema.sources if typed else ())
+    numbers = {column.name: place for place, column in sources if column.kind == "number"}
+    return {
+        name: block.rows[:, numbers[name]].astype(float) if name in numbers else cells
+        for name, cells in block.kept.items()
+    }
 
 
 def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
@@ -173,7 +205,7 @@ def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Bloc
         for block in new_blocks(model, data, layout):
             step = min(most, chunk_rows(block.rows.shape[1], least=16))
             for start in range(0, len(block.rows), step):
-                part = _part(block, np.arange(start, min(start + step, len(block.rows))))
+                part = block.part(np.arange(start, min(start + step, len(block.rows))))
                 try:
                     refuse_infinity(as_tensor(part.rows).double(), done + start)
                 except ValueError as error:
@@ -199,6 +231,8 @@ def new_blocks(
     for block in blocks:
         for note in block.notes:
             print(note, file=sys.stderr)
+        if layout.keep and not block.kept:
+            raise ValueError(f"{path} has no named columns to keep")
         if width not in (None, block.rows.shape[1]):
             raise ValueError(f"{path} has {block.rows.shape[1]} features; the model has {width}")
         yield block

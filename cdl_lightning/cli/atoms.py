@@ -7,7 +7,7 @@ from pathlib import Path
 from cdl_lightning.base import checks
 from cdl_lightning.base.files import output_file
 from cdl_lightning.cli.apply import checked_blocks
-from cdl_lightning.cli.tables import as_text, write_answers
+from cdl_lightning.cli.tables import write_answers
 from cdl_lightning.jobs.features.report import Strongest, meanings_table
 from cdl_lightning.model import storage
 from cdl_lightning.reading.columns.guessing import FREE_TEXT
@@ -32,7 +32,7 @@ def atoms(options: Namespace) -> None:
             write_page(options.out, title, meanings_table(strongest.ranked(), model.schema))
             return print(f"Wrote {options.out}", file=sys.stderr)
         lines = (
-            (atom, f"{share:.4g}", *map(as_text, items), *[""] * (top - len(items)))
+            (atom, round(share, 4), *map(str, items), *[""] * (top - len(items)))
             for atom, share, items in strongest.ranked()
         )
         header = "atom", "share_of_rows", *(f"strongest_{n}" for n in range(1, top + 1))

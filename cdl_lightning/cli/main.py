@@ -12,7 +12,7 @@ from pathlib import Path
 from cdl_lightning import __version__
 from cdl_lightning.cli import signals
 
-_TABLE = "a .csv or .tsv file; by default standard output"
+_TABLE = "a .csv, .tsv, .xlsx or .parquet file; by default standard output"
 _EXAMPLES = """examples:
   cdl fit --data.path wine.csv --data.label cultivar --data.id id --out runs/wine
   cdl predict runs/wine new.csv --out predictions.csv
@@ -63,7 +63,7 @@ def _run(argv: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cdl",
-        description="Sparse features, classifiers and anomaly detectors from a learned dictionary.",
+        description="Classifiers, clusters, anomaly detectors and sparse features from a learned dictionary.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("fit", help="train on a file, and write a model and a report")
 
     predict = _apply_command(
-        commands, "predict", "write labels, anomaly scores, or unusual stretches"
+        commands, "predict", "write labels, clusters, anomaly scores, or unusual stretches"
     )
     predict.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
     predict.add_argument(
@@ -81,8 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         help="add each class's probability, or each column's share; for a recording, every step",
     )
     predict.add_argument(
-        "--top", type=int, metavar="N", help="only the N most unusual rows or stretches, ranked"
+        "--top", type=int, metavar="N", help="rank the N most unusual, or likeliest of --class"
     )
+    predict.add_argument("--class", dest="ranked_class", metavar="NAME", help="default: the rarest")
+    predict.add_argument(
+        "--reasons", action="store_true", help="name the columns that weighed most"
+    )
+    predict.add_argument("--state", type=Path, help="continue a recording, and keep its state here")
     test = _apply_command(commands, "test", "score a model on new, labelled rows", "a .json file")
     test.set_defaults(module="score")
     test.add_argument("--data.label", "--label", dest="label", help="by default as in training")
@@ -90,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
     encode = _apply_command(
         commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"
     )
+    for command in (predict, encode):
+        command.add_argument("--keep", metavar="COLUMNS", help="copy these input columns, as a,b")
     encode.add_argument("--dense", action="store_true", help="write a column for each atom")
 
     atoms = _apply_command(commands, "atoms", "show each atom's strongest rows (.html: pictures)")

@@ -10,8 +10,6 @@ from cdl_lightning import reading
 from cdl_lightning.base.files import atomic, output_file
 from cdl_lightning.cli.apply import new_blocks
 from cdl_lightning.cli.tables import layout_of
-from cdl_lightning.jobs.recordings.head import SeriesHead
-from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.model import storage
 from cdl_lightning.report.summary import shown
 
@@ -20,8 +18,10 @@ def test(options: Namespace) -> None:
     with output_file(options.out, options.overwrite, Path(options.data)):
         model, path = storage.load(options.model), options.data
         layout = replace(layout_of(options), label=options.label, with_labels=True)
-        if isinstance(model.head, SeriesHead):
-            recording = read_recording(path, layout_of(options), model.head.windowing)
+        if windowing := getattr(model.head, "windowing", None):
+            from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
+
+            recording = read_recording(path, layout_of(options), windowing)
             layout = replace(layout, schema=recording.channels, id=recording.channels.id_column)
             labels = None if is_recording(path) else reading.read(path, layout).labels
             scores = model.evaluate(recording, labels)

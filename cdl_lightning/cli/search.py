@@ -14,8 +14,7 @@ from cdl_lightning import reading
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers
-from cdl_lightning.jobs.recordings.reading import is_recording
+from cdl_lightning.cli.tables import layout_of, write_answers
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.layout import as_rows
@@ -59,8 +58,8 @@ def _matches(index: SparseIndex, options: Namespace) -> Iterator[tuple[Any, ...]
             yield "query", "rank", "match", "score"
         names = block.ids or range(done, done + len(rows))
         for name, own, matches in zip(names, scores, index.ids(rows), strict=True):
-            for rank, (match, score) in enumerate(zip(matches, printed(own), strict=True), 1):
-                yield as_text(name), rank, as_text(match), score
+            for rank, (match, score) in enumerate(zip(matches, own.tolist(), strict=True), 1):
+                yield name, rank, match, score
         done += len(rows)
 
 
@@ -73,7 +72,7 @@ def _vector_layout(path: str, layout: Layout, index: SparseIndex | None) -> Layo
 
 
 def _stream(path: str, layout: Layout) -> Iterator[Block]:
-    if path.lower().endswith(".npy") and is_recording(path):  # Here, one axis is one vector.
+    if path.lower().endswith(".npy") and Path(path).is_file() and map_npy(Path(path)).ndim == 1:
         return iter([as_rows(map_npy(Path(path))[None], path)])
     return reading.stream(path, layout)
 

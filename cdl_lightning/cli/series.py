@@ -2,22 +2,30 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from cdl_lightning.cli.tables import as_text, layout_of, printed, write_answers
+from cdl_lightning.base.files import one_writer
+from cdl_lightning.cli.tables import Line, layout_of, write_answers
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan
+from cdl_lightning.jobs.recordings.scoring import CHANGES
 from cdl_lightning.model.model import Model
 
 
 def predict(model: Model, options: Namespace) -> None:
-    if options.top and options.details:
-        raise ValueError("--details gives every step of a recording, so it takes no --top")
+    if sum(map(bool, (options.top, options.details, options.state))) > 1:
+        raise ValueError("for a recording, give only one of --top, --details and --state")
+    if options.keep and not options.details:
+        raise ValueError("--keep copies cells of rows, so for a recording it needs --details")
+    if options.state:
+        return _watch(model, options)
     scan = model.require(SeriesHead).scan(model, options.data, layout_of(options))
-    lines = step_lines(scan) if options.details else interval_lines(scan, options.top)
+    lines = (
+        _step_lines(scan) if options.details else _spelled(scan.COLUMNS, scan.lines(options.top))
+    )
     write_answers(options.out, lines)
     for note in scan.notes:
         print(note, file=sys.stderr)
@@ -25,26 +33,44 @@ def predict(model: Model, options: Namespace) -> None:
         print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
 
 
-def interval_lines(scan: Scan, top: int | None) -> Iterator[tuple[Any, ...]]:
-    yield scan.COLUMNS
-    for start, end, score, *rest in scan.lines(top):
-        yield tuple(map(as_text, (start, end, *printed([score]), *rest)))
+def _watch(model: Model, options: Namespace) -> None:
+    """The alarms are written before the state, so a run that is killed in between loses none."""
+    if options.out and options.out.resolve() == options.state.resolve():
+        raise ValueError("--out and --state must be two files")
+    options.state.parent.mkdir(parents=True, exist_ok=True)
+    with one_writer(options.state):
+        watcher = model.watch(options.state if options.state.exists() else None)
+        alarms = watcher.lines(options.data, layout_of(options))
+        write_answers(options.out, _spelled(Scan.COLUMNS[:5], alarms))
+        sys.stdout.flush()
+        watcher.save(options.state)
+    if watcher.n_repeated:
+        print(f"{watcher.n_repeated:,} rows were not new, and were passed over.", file=sys.stderr)
+    for alarm in watcher.ongoing:
+        print(f"The alarm on {alarm.channel!r} from {alarm.start!r} goes on.", file=sys.stderr)
 
 
-def step_lines(scan: Scan) -> Iterator[tuple[Any, ...]]:
+def _spelled(header: Line, lines: Iterable[tuple[Any, ...]]) -> Iterator[Line]:
+    yield header
+    for start, end, score, *rest in lines:
+        yield str(start), str(end), score, *map(str, rest)
+
+
+def _step_lines(scan: Scan) -> Iterator[Line]:
     """One for each of the recording's rows, in its own order."""
-    recording, windowing = scan.recording, scan.windowing
-    channels = np.array([as_text(windowing.channels.name_of(v.channel)) for v in windowing.views])
-    yield as_text(recording.channels.id_column or "time"), "label", "score", "channel"
+    recording, channels = scan.recording, scan.windowing.channels
+    names = np.array([str(channels.name_of(c)) for c in range(channels.n_features)])
     for rows, block in recording.numbered():
+        if not rows.start:
+            yield recording.channels.id_column or "time", "label", "score", "channel", *block.kept
         places = rows if recording.places is None else recording.places[rows]
-        scores, causes = scan.scores[places].astype(float), scan.causes[places]
-        flagged = scores > scan.threshold
+        flagged, causes = scan.flagged[places], scan.causes[places]
         assert block.ids is not None
         yield from zip(
-            map(as_text, block.ids),
+            map(str, block.ids),
             np.where(flagged, "anomaly", np.where(causes >= 0, "normal", "")).tolist(),
-            printed(scores),
-            np.where(flagged, channels[causes], "").tolist(),
+            scan.scores[places].tolist(),
+            np.where(flagged, names[causes // len(CHANGES)], "").tolist(),
+            *block.kept.values(),
             strict=True,
         )

@@ -16,7 +16,7 @@ from cdl_lightning.base.tensors import refuse_infinity
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import ID_NAME, UNSEEN, Schema
 from cdl_lightning.data.split import grouped
 from cdl_lightning.data.statistics import guess_image_shape
 
@@ -63,22 +63,18 @@ class Dataset:
             Rows(block.rows, targets, _originals(rows, hashes)),
             zlib.crc32(hashes.data),
         )
+        notes = block.notes
+        if groups is None and targets is not None and (found := _subject_column(rows, schema)):
+            subject, groups = found
+            notes += (f"Rows with one {subject!r} have one label, so no split divides them.",)
         rows = grouped(rows, block.ids if groups is None else groups, groups is not None)
         shape = schema.image_shape
         if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != rows.n_features):
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
         if shape is None and not schema.categories:
             shape = guess_image_shape(rows.sample(numpy_stream(0, "shape"), 512).raw())
-        return cls(
-            rows,
-            classes,
-            replace(schema, image_shape=shape),
-            checksum,
-            block.ids,
-            name,
-            block.notes,
-            block.texts,
-        )
+        schema = replace(schema, image_shape=shape)
+        return cls(rows, classes, schema, checksum, block.ids, name, notes, block.texts)
 
     @property
     def all_notes(self) -> list[str]:
@@ -147,6 +143,18 @@ def _scan(rows: Rows, schema: Schema) -> ndarray:
     if not informative:
         raise ValueError("every value is zero or missing, so there is nothing to learn")
     return hashes
+
+
+def _subject_column(rows: Rows, schema: Schema) -> tuple[str, ndarray] | None:
+    """A column such as patient_id, if its many values repeat and each has about one label."""
+    for place in (p for p, name in enumerate(schema.columns or ()) if ID_NAME.search(name)):
+        values = np.concatenate([chunk.raw()[:, place].numpy() for chunk in rows.chunks()])
+        known = (rows.targets >= 0) & (values != UNSEEN) & ~np.isnan(values)
+        n_values = len(np.unique(values[known]))
+        n_pairs = len(np.unique(np.column_stack([values, rows.targets])[known], axis=0))
+        if 10 <= n_values <= known.sum() / 2 and n_pairs <= 1.1 * n_values:
+            return schema.title_of(place), np.where(values == UNSEEN, np.nan, values)
+    return None
 
 
 def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import calendar
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing import Any, Literal
 Kind = Literal["number", "category", "date", "vector", "left out"]
 # In raw rows, a category's value is the position of its level; this, if training had no such level.
 UNSEEN = -1
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,10 @@ class Schema:
     def name_of(self, place: int) -> str | int:
         """That of a column of the raw rows; with no names, its number."""
         return self.columns[place] if self.columns else place
+
+    def title_of(self, place: int) -> str:
+        """The same in words, such as "column 3"."""
+        return self.columns[place] if self.columns else self.sources[place].name
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Schema:

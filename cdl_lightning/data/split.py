@@ -32,7 +32,7 @@ class Split:
     def draw(cls, rows: Rows, share: float, seed: int) -> Split:
         """Holds out ``share`` of each class's groups, if that leaves two rows on both sides."""
         share, rng = min(share, MOST_HELD_OUT / len(rows)), numpy_stream(seed, "split")
-        group_of, classes = _groups_and_classes(rows)
+        group_of, classes = _groups_and_strata(rows)
         place, size = place_in_class(classes, None if rows.in_time_order else rng)
         quota = (size * share + 1e-9).astype(size.dtype)
         too_small = (quota == 0) & (size > 1) & (classes >= 0)
@@ -74,31 +74,34 @@ def hold_out_last(rows: Rows, count: int) -> Split:
 
 def folds(rows: Rows, n_folds: int, rng: np.random.Generator) -> ndarray:
     """Each row's fold. Folds share out each class, keep groups whole, and in time are unbroken."""
-    group_of, classes = _groups_and_classes(rows)
+    group_of, classes = _groups_and_strata(rows)
     place, size = place_in_class(classes, None if rows.in_time_order else rng)
     fold = place * n_folds // size if rows.in_time_order else place % n_folds
     return fold if group_of is None else fold[group_of]
 
 
 def kind_of_split(rows: Rows) -> str:
-    return (
-        "time blocks"
-        if rows.in_time_order
-        else "random rows"
-        if rows.all_groups is None
-        else "groups"
-    )
+    if rows.in_time_order:
+        return "time blocks"
+    return "random rows" if rows.all_groups is None else "groups"
 
 
-def _groups_and_classes(rows: Rows) -> tuple[ndarray | None, ndarray]:
-    """Each row's group (None if each is its own), and the class that is most at home in each."""
+def _groups_and_strata(rows: Rows) -> tuple[ndarray | None, ndarray]:
+    """Each row's group (None if each is its own), and each group's stratum.
+
+    That is the class of which the group holds the largest share. Classes that are spread over
+    other strata too need none of their own, and share one.
+    """
     if rows.all_groups is None and rows.originals is None:
         return None, rows.all_targets[rows.index]
     targets, group_of = rows.targets + 1, np.unique(rows.groups, return_inverse=True)[1]
-    cell = np.unique(group_of * (targets.max() + 1) + targets, return_inverse=True)[1]
-    share_of_class = np.bincount(cell)[cell] / np.bincount(targets)[targets] * (targets > 0)
+    sizes = np.bincount(targets)
+    cell = np.unique(group_of * len(sizes) + targets, return_inverse=True)[1]
+    share_of_class = np.bincount(cell)[cell] / sizes[targets] * (targets > 0)
     order = np.lexsort((share_of_class, group_of))
-    return group_of, targets[order[np.cumsum(np.bincount(group_of)) - 1]] - 1
+    strata = targets[order[np.cumsum(np.bincount(group_of)) - 1]]
+    is_spread = np.bincount(targets, strata[group_of] == targets) < 0.9 * sizes
+    return group_of, np.where(is_spread[strata] & (strata > 0), len(sizes), strata) - 1
 
 
 def grouped(rows: Rows, names: Any, is_asked: bool) -> Rows:
@@ -123,7 +126,7 @@ def grouped(rows: Rows, names: Any, is_asked: bool) -> Rows:
 
 
 def _with_copies(groups: ndarray, originals: ndarray | None) -> ndarray:
-    """A copy joins the group of the first row like it, unless it has fellows of its own."""
+    """A copy joins the group of the first row like it, unless its own group has other rows."""
     if originals is None:
         return groups
     return np.where(np.bincount(groups)[groups] == 1, groups[originals], groups)

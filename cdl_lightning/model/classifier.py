@@ -11,7 +11,8 @@ from torch import Tensor
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.dictionary.groups import blend, error_logits, joint_errors, separate_errors
 from cdl_lightning.model.model import Dictionary, Head, Model
-from cdl_lightning.model.scores import class_scores
+from cdl_lightning.model.reasons import Explanation, by_occlusion
+from cdl_lightning.model.scores import class_scores, cluster_scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,18 @@ class Classifier(Head):
         return torch.cat(logs).exp().numpy()
 
     def evaluate(self, model: Model, x: Any, y: Any) -> dict[str, Any]:
+        if model.task == "cluster":
+            return cluster_scores(self.predict(model, x), y)
         return class_scores(self.predict_proba(model, x), self.classes, y)
+
+    def explain(self, model: Model, x: Any, mask: Any = None) -> list[Explanation]:
+        """For each row of a table, the columns that weighed most."""
+
+        def logits(rows: Tensor, seen: Tensor | None) -> Tensor:
+            scaled = self.class_logits(model.dictionary, rows, seen) / self.temperature
+            return scaled if self.offsets is None else scaled + self.offsets
+
+        return by_occlusion(model, x, mask, logits)
 
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         """Before calibration."""

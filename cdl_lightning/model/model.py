@@ -175,6 +175,10 @@ class Model:
         """The anomalous intervals of a time series, worst first."""
         return self._answer("intervals", x)
 
+    def watch(self, state: Any = None) -> Any:
+        """A ``Watcher`` of the training recording's later rows; ``state`` is a file that one saved."""
+        return self._answer("watch", state)
+
     def evaluate(self, x: Any, y: Any = None) -> dict[str, Any]:
         """Scores on new rows with the labels ``y``, as ``cdl test`` prints them."""
         if self.head is not None:

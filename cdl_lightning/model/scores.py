@@ -54,6 +54,24 @@ def per_class_scores(
     return {"recall": recall, "roc_auc": float(area)}
 
 
+def cluster_scores(clusters: ndarray, y: Any) -> dict[str, Any]:
+    """With labels: the accuracy after Hungarian matching, and the adjusted mutual information."""
+    from scipy.optimize import linear_sum_assignment
+    from sklearn.metrics.cluster import adjusted_mutual_info_score, contingency_matrix
+
+    result: dict[str, Any] = {"rows": len(clusters), "clusters": len(np.unique(clusters))}
+    if y is None:
+        return result
+    targets = encode_labels(y, None, len(clusters))[1]
+    if not (known := targets >= 0).any():
+        raise ValueError("no row has a label to compare the clusters with")
+    counts = contingency_matrix(targets[known], clusters[known])
+    return result | {
+        "accuracy": float(counts[linear_sum_assignment(-counts)].sum() / known.sum()),
+        "adjusted_mutual_information": adjusted_mutual_info_score(targets[known], clusters[known]),
+    }
+
+
 def detection_scores(scores: ndarray, threshold: float, y: Any) -> dict[str, Any]:
     """The share that is flagged; and with labels, how well that finds the anomalies."""
     from sklearn.metrics import average_precision_score, roc_auc_score

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, compress, pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -91,6 +91,9 @@ class Roles:
         if self.group is not None:
             self.excluded[self.group] = "the rows' group"
         self.others = [c for c in range(len(given)) if c not in (*self.id, self.label)]
+        self.keep = [names.require(name, "--keep") for name in names.split(layout.keep or "")]
+        if source.in_memory and not self.id and layout.schema is None:  # Repeated ids are groups.
+            self.id = [c for c, why in self.excluded.items() if why == "an id"][:1]
 
     def needs(self) -> list[Need]:
         """Where the model's columns are. An error lists all that are absent."""
@@ -166,7 +169,9 @@ class _Reading:
             self.features = list(dict.fromkeys(need.place for need in self.needs))
         if not self.features:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
-        self.typed = [c for c in (*roles.id, roles.label, roles.group) if c is not None]
+        self.typed = [
+            c for c in (*roles.id, roles.label, roles.group, *roles.keep) if c is not None
+        ]
         self.wanted = list(dict.fromkeys([*self.features, *self.typed]))
         self.text: int | None = None
         self.done, self.problems, self.limited = 0, dict[int, CellError](), False
@@ -236,7 +241,8 @@ class _Reading:
         schema = replace(schema, decimal_comma=self.numbers.decimal == ",", label_column=label)
         captions = None if self.text is None else parsing.as_text(columns[self.text]).to_pylist()
         rows = side_by_side(parts, n_rows)
-        return Block(rows, schema, labels, ids, notes, unseen, captions, groups)
+        kept = {roles.names.names[c]: parsing.as_text(columns[c]).to_pylist() for c in roles.keep}
+        return Block(rows, schema, labels, ids, notes, unseen, captions, groups, kept)
 
     def _guess(self, columns: Columns) -> list[Need]:
         roles, table = self.roles, {}
@@ -313,15 +319,7 @@ def _empty_rows(rows: np.ndarray) -> list[int]:
 
 
 def _without(block: Block, rows: list[int]) -> Block:
-    if not rows:
-        return block
-    kept = np.ones(len(block.rows), bool)
-    kept[rows] = False
-    moved = kept.cumsum() - 1
-    unseen = {(int(moved[row]), c): text for (row, c), text in block.unseen.items()}
-    lists = {name: getattr(block, name) for name in ("labels", "ids", "groups", "texts")}
-    lists = {name: cells and list(compress(cells, kept)) for name, cells in lists.items()}
-    return replace(block, rows=block.rows[kept], unseen=unseen, **lists)
+    return block.part(np.delete(np.arange(len(block.rows)), rows)) if rows else block
 
 
 def _refuse_totals(title: str, block: Block) -> None:

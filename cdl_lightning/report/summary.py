@@ -101,7 +101,8 @@ def score_text(summary: dict[str, Any]) -> str:
     text += (
         f" on {score['rows']:,} {score.get('unit', 'rows')}{_SPLITS.get(score.get('split'), '')}"
     )
-    text += f"; baseline, {score['baseline']}: {score['baseline_value']:{style}}"
+    if score.get("baseline"):
+        text += f"; baseline, {score['baseline']}: {score['baseline_value']:{style}}"
     if "roc_auc" in score:
         text += f"; ROC-AUC {score['roc_auc']:.3f}"
     if recall := score.get("recall"):
@@ -110,6 +111,8 @@ def score_text(summary: dict[str, Any]) -> str:
         text += " " + ", ".join(f"{shown(name)}: {recall[name]:.0%}" for name in lowest)
     if "contamination" in summary:
         text += f"; the threshold flags {summary['contamination']:.1%}"
+    if "threshold" in summary:
+        text += f"; scores above {summary['threshold']:.3g} are flagged"
     return text
 
 

@@ -171,3 +171,13 @@ def test_bad_use():
         ConvDictionaryLearner(2, 0.5).fit(TIME)
     with pytest.raises(NotFittedError):
         ConvDictionaryLearner(2, 10).events(TIME)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"), [(np.hanning(12), 4), (np.array([0.3, 1, -0.6]), 99)]
+)
+def test_few_or_sharp_events_in_plain_noise_are_no_artefacts(pattern, count):
+    rng, x = np.random.default_rng(0), np.zeros(10000)
+    x[np.linspace(50, 9900, count).astype(int)] = 1
+    x = np.convolve(x, pattern, "same") + rng.normal(0, 0.01, len(x))
+    assert len(ConvDictionaryLearner(1, 16, 0).fit(x).events(x)) == count

@@ -5,7 +5,6 @@ import pytest
 
 import cdl_lightning as cdl
 from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.report import SeriesReport
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.reading import Layout
 

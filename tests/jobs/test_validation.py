@@ -12,7 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.class_weight import compute_sample_weight
 
 import cdl_lightning as cdl
-from cdl_lightning.data.split import folds, kind_of_split
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import Split, folds, kind_of_split
 from cdl_lightning.jobs.tables.head import prototypes_of
 
 
@@ -156,3 +157,25 @@ def test_notes_reach_a_program_as_warnings_and_in_the_summary():
     assert "'id'" in classifier.summary_["notes"][0]
     with pytest.warns(UserWarning, match="sex"):
         classifier.predict(frame.assign(sex=np.where(y, "M", "F")))
+
+
+@pytest.mark.parametrize("n_groups", [4, 5, 20])
+def test_groups_that_hold_every_class_are_held_out_in_the_share_asked_for(n_groups):
+    rng = np.random.default_rng(0)
+    groups = rng.integers(n_groups, size=1000)
+    rows = Rows(np.zeros((1000, 1)), rng.integers(10, size=1000)).changed(all_groups=groups)
+    for seed in range(10):
+        held = Split.draw(rows, 0.1, seed).held_out
+        assert len(set(held.groups)) == max(1, n_groups // 10)
+        assert len(set(folds(rows, 3, np.random.default_rng(seed)))) == 3
+
+
+@pytest.mark.parametrize("column", ["id", "patient_id"])
+def test_a_frame_s_repeated_ids_are_groups(column):
+    rng = np.random.default_rng(0)
+    patient = rng.permutation(np.arange(400) // 10)
+    x = rng.standard_normal((40, 5))[patient] + 0.05 * rng.standard_normal((400, 5))
+    frame = pd.DataFrame(x, columns=list("abcde")).assign(**{column: [f"P{p}" for p in patient]})
+    with pytest.warns(UserWarning, match=column):
+        classifier = cdl.DictionaryClassifier(0).fit(frame, rng.integers(2, size=40)[patient])
+    assert classifier.summary_["held_out"]["split"] == "groups"

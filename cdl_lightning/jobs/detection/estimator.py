@@ -7,8 +7,9 @@ from numpy import ndarray
 from sklearn.base import OutlierMixin
 
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.jobs.detection.head import Detector, Explanation
+from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
+from cdl_lightning.model.reasons import Explanation
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):

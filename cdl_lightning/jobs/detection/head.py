@@ -1,25 +1,30 @@
 """Anomaly scores from the residuals of an ensemble, and their reasons in the columns' own units."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import code_with
+from cdl_lightning.coders import OMP, code_with
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import Schema, in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
-from cdl_lightning.model.model import Dictionary, Head, Model
+from cdl_lightning.jobs.detection.relations import Relations
+from cdl_lightning.model.model import Head, Model
+from cdl_lightning.model.reasons import Explanation
 from cdl_lightning.model.scores import detection_scores
 
 # A column is at fault with this share of the score, or this part of the largest share.
 _LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 0.6, 3
+_CACHED_NUMBERS = 2**18
 
 
 class Fault(NamedTuple):
@@ -33,16 +38,11 @@ class Fault(NamedTuple):
     def __str__(self) -> str:
         if self.value == self.expected:
             return f"{self.column} is usual by itself, but the row as a whole is not"
-        if isinstance(self.value, str):
+        if isinstance(self.value, str) or isinstance(self.expected, str):
             return f"{self.column} is {self.value}, expected {self.expected}"
-        return f"{self.column} is {self.value:.10g}, expected about {self.expected:.10g}"
-
-
-class Explanation(tuple[Fault, ...]):
-    """The columns at fault in one row, the worst first. ``str`` gives it in words."""
-
-    def __str__(self) -> str:
-        return "; ".join(map(str, self)) or "it has no values"
+        shown = rounded(self.value, abs(self.value - self.expected) / 10)
+        shown = self.value if len(f"{self.value:.10g}") <= 7 or self.value % 1 == 0 else shown
+        return f"{self.column} is {shown:.10g}, expected about {self.expected:.10g}"
 
 
 def at_fault(shares: Tensor) -> Tensor:
@@ -51,33 +51,23 @@ def at_fault(shares: Tensor) -> Tensor:
     return shares >= least.minimum(largest[:, :1])
 
 
-def explanation(
-    schema: Schema, raw: Tensor, expected: Tensor, shares: Tensor, unseen: Mapping[int, str]
-) -> Explanation:
-    """Of one row. ``shares`` is 0 but for its faults; ``unseen`` has the text of new levels."""
-    faults = []
-    for place in shares.topk(min(_MOST_FAULTS, int((shares > 0).sum()))).indices.tolist():
-        value, usual = float(raw[place]), float(expected[place])
-        name = schema.columns[place] if schema.columns else schema.sources[place].name
-        held = unseen.get(place) or in_words(schema, place, value)
-        if schema.sources[place].kind != "category":
-            usual = rounded(
-                usual, min(abs(value - usual), max(abs(usual), abs(value - usual) / 100))
-            )
-        faults.append(Fault(name, held, in_words(schema, place, usual), float(shares[place])))
-    return Explanation([fault for fault in faults if fault.value != fault.expected] or faults[:1])
-
-
 @dataclass(frozen=True, eq=False)
-class Detector(Head):
-    """Scores a row by its mean residual over the members of an ensemble."""
+class Detector(Head, Relations):
+    """A row's score is its mean residual over an ensemble, or that of its worst broken relation."""
 
     threshold: float = math.inf
+    relation_line: tuple[float, float] = (0.0, 0.0)
+    """The intercept and the slope from the largest relative error to a score."""
+    common: Tensor | None = None
+    """Rows of (column, low, high): values too common to be unusual, which count as the median."""
+    median_row: Tensor | None = None
+    whole_numbers: tuple[int, ...] = ()
+    """The columns that held no fractions."""
     keeps_unseen_levels = True
 
     def anomaly_score(self, model: Model, x: Any, mask: Any = None) -> ndarray:
         blocks = model.blocks(x, mask)
-        return torch.cat([self.scores(model.dictionary, *block) for block in blocks]).numpy()
+        return torch.cat([self.scores(model, *block) for block in blocks]).numpy()
 
     def predict(self, model: Model, x: Any, mask: Any = None) -> ndarray:
         return np.where(self.anomaly_score(model, x, mask) > self.threshold, -1, 1)
@@ -86,53 +76,127 @@ class Detector(Head):
         return detection_scores(self.anomaly_score(model, x), self.threshold, y)
 
     def feature_shares(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        return torch.cat([self._shares(model, rows) for _, rows in model.blocks(x, mask)]).numpy()
+        return torch.cat([self._shares(model, *block) for block in model.blocks(x, mask)]).numpy()
 
     def explain(self, model: Model, x: Any, mask: Any = None) -> list[Explanation]:
         """For each row: the columns at fault, what they hold, and what the detector expected."""
         block, found = model.read(x), list[Explanation]()
-        unseen: dict[int, dict[int, str]] = {}
-        for (row, place), text in block.unseen.items():
-            unseen.setdefault(row, {})[place] = text
         for raw, rows in model.blocks(block, mask):
-            shares = self._shares(model, rows) * ~raw.isnan()
+            shares = self._shares(model, raw, rows) * ~raw.isnan()
             shares *= at_fault(shares)
             others = raw.masked_fill(shares > 0, torch.nan)
-            expected = self.expected(model.dictionary, model.preprocess(others))
-            for parts in zip(raw, model.preprocessor.invert(expected, others), shares, strict=True):
-                found.append(explanation(model.schema, *parts, unseen.get(len(found), {})))
+            expected = model.preprocessor.invert(self._expected(model, others), others)
+            top = shares.topk(min(_MOST_FAULTS, shares.shape[1]))
+            parts = top.indices, raw.gather(1, top.indices), expected.gather(1, top.indices)
+            for cells in zip(*(part.tolist() for part in (*parts, top.values)), strict=True):
+                faults = [
+                    self._fault(model.schema, block.unseen.get((len(found), cell[0])), *cell)
+                    for cell in zip(*cells, strict=True)
+                    if cell[3] > 0
+                ]
+                found.append(
+                    Explanation([f for f in faults if f.value != f.expected] or faults[:1])
+                )
         return found
 
-    def member_scores(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
+    def member_scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
         """(rows, members): the residual's norm, scaled up for any missing cells."""
-        norms = torch.stack([left.norm(dim=1) for left in self._residuals(dictionary, rows)], 1)
-        known = (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)
-        return norms * (raw.shape[1] / known.double()).sqrt()
+        rows, dictionary = self._without_common(model, raw, rows), model.dictionary
+        if dictionary.coder == OMP(1, backend=getattr(dictionary.coder, "backend", "auto")):
+            norms = one_atom_residuals(*rows, dictionary.atoms[self._padded_members])
+        else:
+            norms = torch.stack([left.norm(dim=1) for left in self._residuals(model, rows)], 1)
+        if rows[1] is None:
+            return norms
+        return norms * (raw.shape[1] / (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)).sqrt()
 
-    def scores(self, dictionary: Dictionary, raw: Tensor, rows: Masked) -> Tensor:
+    def scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
         """Nothing shows that a row with no values is normal, so it is just above the threshold."""
-        scores = self.member_scores(dictionary, raw, rows).mean(1)
+        scores = self.member_scores(model, raw, rows).mean(1)
+        if self.centres is not None:
+            scores = scores.maximum(self._relation_scores(model, rows).amax(1))
         return scores.masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
 
-    def _shares(self, model: Model, rows: Masked) -> Tensor:
-        """Each input column's share of the score."""
+    @cached_property
+    def _padded_members(self) -> Tensor:
+        """(places, members): each member's atoms, which a small member repeats."""
+        members = atoms_by_group(self.groups)
+        places = torch.arange(max(map(len, members)))
+        return torch.stack([own[places % len(own)] for own in members], 1)
+
+    def _without_common(self, model: Model, raw: Tensor, rows: Masked) -> Masked:
+        if self.common is None or self.median_row is None:
+            return rows
+        x, sources = rows[0].clone(), model.preprocessor.sources
+        for column, low, high in self.common.tolist():
+            own, values = (sources == column).nonzero()[:, 0], raw[:, int(column)]
+            x[((low <= values) & (values <= high)).nonzero(), own] = self.median_row[own]
+        return x, rows[1]
+
+    def _relation_scores(self, model: Model, rows: Masked) -> Tensor:
+        sources, (intercept, slope) = model.preprocessor.sources, self.relation_line
+        return intercept + slope * self.relative_errors(cells_of(rows, sources), sources).double()
+
+    def _shares(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
+        """Each input column's share of the score. A broken relation is all its worst cell's."""
         if not model.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
-        dictionary, sources = model.dictionary, model.preprocessor.sources
+        sources = model.preprocessor.sources
         parts = sum(
             left.norm(dim=1, keepdim=True) * unit_rows(left[:, : len(sources)]).square()
-            for left in self._residuals(dictionary, rows)
+            for left in self._residuals(model, self._without_common(model, raw, rows))
         )
-        # A perfect fit is shared evenly.
-        total = rows[0].new_full((len(rows[0]), int(sources.max()) + 1), 1e-300)
+        total = torch.full_like(raw, 1e-300)  # A perfect fit is shared evenly.
         total.index_add_(1, sources, torch.as_tensor(parts))
+        if self.centres is not None:
+            score, worst = self._relation_scores(model, rows).max(1)
+            is_broken = score > self.member_scores(model, raw, rows).mean(1)
+            total[is_broken] = F.one_hot(worst[is_broken], raw.shape[1]).double()
         return total / total.sum(1, keepdim=True)
 
-    def expected(self, dictionary: Dictionary, rows: Masked) -> Tensor:
-        """What the members make of the rows from their visible entries, in the mean."""
+    def _expected(self, model: Model, raw: Tensor) -> Tensor:
+        """The preprocessed rows, as the relations or else the members predict their gaps."""
+        (x, mask), dictionary = model.preprocess(raw), model.dictionary
+        if self.centres is not None:
+            errors = self.errors(cells_of((x, mask), model.preprocessor.sources))
+            return x - F.pad(errors, (0, x.shape[1] - errors.shape[1]))
         members = [dictionary.atoms[own] for own in atoms_by_group(self.groups)]
-        made = (code_with(dictionary.coder, rows[0], own, rows[1]).decode(own) for own in members)
+        made = (code_with(dictionary.coder, x, own, mask).decode(own) for own in members)
         return torch.as_tensor(sum(made)) / len(members)
 
-    def _residuals(self, dictionary: Dictionary, rows: Masked) -> Iterator[Tensor]:
-        return group_residuals(*rows, dictionary.atoms, self.groups, dictionary.coder)
+    def _fault(
+        self,
+        schema: Schema,
+        unseen: str | None,
+        place: int,
+        value: float,
+        usual: float,
+        share: float,
+    ) -> Fault:
+        gap = abs(value - usual)
+        if schema.sources[place].kind != "category":
+            usual = rounded(usual, min(gap, max(abs(usual), gap / 100)))
+        usual = float(round(usual)) if place in self.whole_numbers else usual
+        held = unseen or in_words(schema, place, value)
+        return Fault(schema.title_of(place), held, in_words(schema, place, usual), share)
+
+    def _residuals(self, model: Model, rows: Masked) -> Iterator[Tensor]:
+        return group_residuals(*rows, model.dictionary.atoms, self.groups, model.dictionary.coder)
+
+
+def cells_of(rows: Masked, sources: Tensor) -> Tensor:
+    """Preprocessed rows without their constant, and with NaN where they are missing."""
+    x = rows[0] if rows[1] is None else rows[0].masked_fill(~rows[1], torch.nan)
+    return x[:, : len(sources)]
+
+
+def one_atom_residuals(x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
+    """(rows, members), for unit ``atoms`` of (places, members, features), by Pythagoras."""
+    columns, norms = atoms.flatten(0, 1).T, x.new_empty(len(x), atoms.shape[1])
+    step = max(64, _CACHED_NUMBERS // columns.shape[1])
+    for own in (slice(start, start + step) for start in range(0, len(x), step)):
+        explained = (x[own] @ columns).square_()
+        if mask is not None:
+            explained /= (mask[own].to(x) @ columns.square()).clamp_min_(1e-300)
+        torch.amax(explained.unflatten(1, atoms.shape[:2]), 1, out=norms[own])
+    return norms.neg_().add_(x.square().sum(1, keepdim=True)).clamp_min_(0).sqrt_()

@@ -28,9 +28,12 @@ class ConvDictionaryLearner(BaseEstimator):
         n_atoms = checks.whole("n_atoms", self.n_atoms)
         length = checks.whole("atom_length", self.atom_length, 2)
         joined, _ = _joined(self._recordings(x, reset=True), length)
+        cleaned = _without_spikes(joined, length)
         # Up to four pieces with ten times the range of all the others hold artefacts.
-        ranges = np.nan_to_num(np.fmax.reduce(joined, 2) - np.fmin.reduce(joined, 2))
-        joined[ranges > 10 * np.sort(ranges)[:, [-1 - min(4, ranges.shape[1] // 10)]]] = np.nan
+        ranges = np.nan_to_num(np.fmax.reduce(cleaned, 2) - np.fmin.reduce(cleaned, 2))
+        cleaned[ranges > 10 * np.sort(ranges)[:, [-1 - min(4, ranges.shape[1] // 10)]]] = np.nan
+        self._drops_spikes = not _is_only_noise(Decomposition(cleaned, length))
+        joined = cleaned if self._drops_spikes else joined  # Else they are the patterns.
         parts, seed = Decomposition(joined, length), seed_from(self.random_state)
         # Differences measure the noise, and the second term keeps a smooth channel from ruling.
         energy = np.square(np.diff(parts.residual)).sum(1) + np.square(parts.residual).sum(1) / 8
@@ -65,6 +68,7 @@ class ConvDictionaryLearner(BaseEstimator):
     def _decompose(self, x: Any) -> tuple[Decomposition, ndarray]:
         check_is_fitted(self, "components_")
         joined, spans = _joined(self._recordings(x, reset=False), self.atom_length)
+        joined = _without_spikes(joined, self.atom_length) if self._drops_spikes else joined
         parts = Decomposition(joined / self.scale_[:, None, None], self.atom_length)
         for _ in range(6):
             parts.code(unit(self.components_ / self.scale_).swapaxes(1, 2), self.threshold_)
@@ -94,13 +98,27 @@ def _joined(recordings: list[ndarray], length: int) -> tuple[ndarray, ndarray]:
     """The recordings as (channels, pieces, steps), with NaN around each; and where each lies."""
     sizes, piece = np.array([len(recording) for recording in recordings]), 8 * length
     room = -(-(sizes + 2 * length) // piece) * piece
-    starts, window = room.cumsum() - room + length, max(length, 64)
+    starts = room.cumsum() - room + length
     joined = np.full((recordings[0].shape[1], room.sum()), np.nan)
     for start, recording in zip(starts, recordings, strict=True):
         joined[:, start : start + len(recording)] = recording.T
-    for channel in joined:  # A Hampel filter: wild samples count as missing.
+    return joined.reshape(len(joined), -1, piece), np.stack([starts, starts + sizes], 1)
+
+
+def _without_spikes(joined: ndarray, length: int) -> ndarray:
+    """A Hampel filter: wild samples count as missing."""
+    cleaned = joined.reshape(len(joined), -1).copy()
+    for channel in cleaned:
         seen = np.flatnonzero(~np.isnan(channel))
         median = ndimage.median_filter(channel[seen], 5, mode="mirror")
-        spread = ndimage.morphological_gradient(median, window)
+        spread = ndimage.morphological_gradient(median, max(length, 64))
         channel[seen[abs(channel[seen] - median) > 5 * spread]] = np.nan
-    return joined.reshape(len(joined), -1, piece), np.stack([starts, starts + sizes], 1)
+    return cleaned.reshape(joined.shape)
+
+
+def _is_only_noise(parts: Decomposition) -> bool:
+    """Whether no channel has heavy tails, or resembles itself a step later."""
+    x, counts = parts.residual, parts.seen.sum((1, 2))
+    energies = np.square(x).sum(1) + 1e-300
+    kurtosis = np.square(np.square(x) / energies[:, None]).sum(1) * counts
+    return bool(((kurtosis < 4) & (abs((x[:, 1:] * x[:, :-1]).sum(1)) < 0.1 * energies)).all())

@@ -1,19 +1,20 @@
-"""What is measured of a window. Each result depends on the window's own samples alone."""
+"""How a recording is cut into windows, and what is measured of each."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy import ndarray
-from numpy.lib.stride_tricks import sliding_window_view
 
-from cdl_lightning.data.schema import Schema
-from cdl_lightning.jobs.recordings.timeline import LONGEST_HOLE
+from cdl_lightning.data.schema import Schema, with_tuples
+from cdl_lightning.kernels import windows
 
 Aspect = Literal["shape", "roughness", "amplitude", "level"]
+ASPECTS: tuple[Aspect, ...] = get_args(Aspect)
+MOST_VALUES = 48
 
 
 @dataclass(frozen=True)
@@ -28,121 +29,71 @@ class WindowView:
     centre: float = 0.0
     scale: float = 1.0
 
+    @property
+    def width(self) -> int:
+        """The values of a window. Its row has a constant before them."""
+        widths = {"shape": min(self.span, MOST_VALUES), "roughness": min(self.span // 6, 4)}
+        return widths.get(self.aspect, 1)
+
+    def measure(self, signal: ndarray, starts: ndarray, as_rows: bool = False) -> ndarray:
+        """Of each window: its values in the signal's units or their logarithm; or its row."""
+        out = np.empty((len(starts), self.width + 1))
+        windows.measure(signal, starts, table_of([self]), as_rows, np.empty(self.span), out)
+        return out if as_rows else out[:, 1:]
+
+    def shapes(self, atoms: ndarray) -> ndarray:
+        """What a shape's atoms stand for: (atoms, span), in the signal's units."""
+        values = atoms[:, 1 : self.width + 1] * (3 / atoms[:, :1]) / windows.VALUE_LIMIT
+        edges = np.arange(self.width + 1) * self.span // self.width
+        steps, middles = np.arange(self.span), (edges[1:] + edges[:-1] - 1) / 2
+        values = np.sinh(values) * self.scale * windows.VALUE_LIMIT
+        return np.array([np.interp(steps, middles, row) for row in values])
+
+
+def table_of(views: Sequence[WindowView]) -> ndarray:
+    """The views as the kernels take them."""
+    table = np.zeros(len(views), windows.VIEW)
+    for name in ("channel", "span", "width", "floor", "centre", "scale"):
+        table[name] = [getattr(view, name) for view in views]
+    table["aspect"] = [ASPECTS.index(view.aspect) for view in views]
+    return table
+
 
 @dataclass(frozen=True)
 class Windowing:
-    """How a recording is cut into rows."""
-
     channels: Schema
     step: float | None
     """The time between its samples, if it had times."""
     window: int
     """In steps: the one that was given, or the median of the channels' own."""
     views: tuple[WindowView, ...]
+    seasons: tuple[int, ...] = ()
+    """For each channel, the lag at which it repeats best; 0 if it has none."""
+    counters: tuple[int, ...] = ()
+    """The channels that only rise, and are watched by their increments."""
+    wrapping: tuple[int, ...] = ()
+    """Those of them that are known to start again from 0."""
+    is_uneven: bool = False
+    """Whether the rows had no usual step, and were taken one after another."""
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Windowing:
         """The inverse of ``asdict``, by way of JSON."""
         views = tuple(WindowView(**view) for view in plain["views"])
-        return cls(Schema.from_plain(plain["channels"]), plain["step"], plain["window"], views)
+        channels = Schema.from_plain(plain["channels"])
+        return cls(**with_tuples(plain) | {"views": views, "channels": channels})
 
+    @property
+    def longest(self) -> int:
+        return max(view.span for view in self.views)
 
-# A row is a constant, with which one atom's residual is a distance; then up to this many values.
-MOST_VALUES = 48
-_CONSTANTS = {"shape": 3.0, "roughness": 10.0, "amplitude": 10.0, "level": 10.0}
-# Values beyond this many usual spreads grow only as their logarithm.
-_SOFT_LIMIT = 16.0
-
-
-@dataclass(frozen=True, eq=False)
-class WindowBatch:
-    """Some windows of one channel."""
-
-    samples: ndarray
-    """(windows, span), NaN where missing."""
-
-    @classmethod
-    def at(cls, signal: ndarray, starts: ndarray, span: int) -> WindowBatch:
-        return cls(sliding_window_view(signal, span)[starts].astype(float, copy=False))
-
-    @cached_property
-    def bridged(self) -> ndarray:
-        """With a line across each short hole. A window that this cannot mend is all NaN."""
-        holed = np.flatnonzero(np.isnan(self.samples.sum(1)))
-        if not len(holed):
-            return self.samples
-        x, span = self.samples[holed], self.samples.shape[1]
-        seen, place = ~np.isnan(x), np.arange(span)
-        before = np.maximum.accumulate(np.where(seen, place, 0), 1)
-        after = np.minimum.accumulate(np.where(seen, place, span - 1)[:, ::-1], 1)[:, ::-1]
-        left, right = np.take_along_axis(x, before, 1), np.take_along_axis(x, after, 1)
-        x = left + (right - left) * (place - before) / np.maximum(after - before, 1)
-        longest = np.clip(span // 16, 2, LONGEST_HOLE)
-        x[((after - before).max(1) > longest + 1) | np.isnan(x.sum(1))] = np.nan
-        whole = self.samples.copy()
-        whole[holed] = x
-        return whole
-
-    def measure(self, view: WindowView) -> ndarray:
-        """(windows, values), in the signal's units or their logarithm. NaN is masked."""
-        x, level = self.bridged, self.bridged.mean(1, keepdims=True)
-        if view.aspect == "level":
-            return level
-        if view.aspect == "amplitude":
-            return np.log(x.std(1, keepdims=True) + view.floor)
-        if view.aspect == "shape":
-            shape = _thinned(x, MOST_VALUES) - level
-            if x is not self.samples:
-                shape[_thinned(~np.isnan(self.samples), MOST_VALUES) == 0] = np.nan
-            return shape
-        # Bridges are smooth, so only true samples count here.
-        bends, parts = np.abs(np.diff(self.samples, 2)), width_of(view) - 1
-        if x is self.samples:
-            return np.log(_thinned(bends, parts) + view.floor)
-        known = _thinned(~np.isnan(bends), parts)
-        known[(known < 0.75) | np.isnan(level)] = np.nan
-        return np.log(_thinned(np.nan_to_num(bends), parts) / known + view.floor)
-
-    @cached_property
-    def missing_weight(self) -> ndarray:
-        """From 1 down: bridges miss a signal's peaks, which only a shape's mask can make up for."""
-        return 1 / (1 + 12 * np.isnan(self.samples).mean(1))
-
-    def rows(self, view: WindowView) -> ndarray:
-        values = (self.measure(view) - view.centre) / (view.scale * _SOFT_LIMIT)
-        rows = np.empty((len(values), values.shape[1] + 1))
-        rows[:, 0], rows[:, 1:] = _CONSTANTS[view.aspect], _SOFT_LIMIT * np.arcsinh(values)
-        return rows
-
-
-def width_of(view: WindowView) -> int:
-    """That of its rows."""
-    return 1 + {"shape": min(view.span, MOST_VALUES), "roughness": min(view.span // 6, 4)}.get(
-        view.aspect, 1
-    )
-
-
-def is_usable(rows: ndarray) -> ndarray:
-    return ~np.isnan(rows[:, 1:]).all(1)
-
-
-def picture_of(view: WindowView, atoms: ndarray) -> ndarray:
-    """The shapes or levels that atoms stand for: (atoms, span), in the signal's units."""
-    count = width_of(view) - 1
-    values = atoms[:, 1 : count + 1] * (_CONSTANTS[view.aspect] / atoms[:, :1])
-    values = np.sinh(values / _SOFT_LIMIT) * (view.scale * _SOFT_LIMIT) + view.centre
-    edges = _edges(view.span, count)
-    middles = (edges[1:] + edges[:-1] - 1) / 2
-    return np.array([np.interp(np.arange(view.span), middles, row) for row in values])
-
-
-def _edges(span: int, count: int) -> ndarray:
-    return np.arange(count + 1) * span // count
-
-
-def _thinned(x: ndarray, most: int) -> ndarray:
-    """Each row as the means of at most ``most`` parts."""
-    if x.shape[1] <= most:
-        return x.astype(float)
-    edges = _edges(x.shape[1], most)
-    return np.add.reduceat(x, edges[:-1], 1, float) / np.diff(edges)
+    def signals(self, grid: ndarray) -> ndarray:
+        """(channels, steps): what is watched of a grid of (steps, channels)."""
+        signals = np.array(grid.T, float, order="C")
+        for channel in self.counters:
+            counts = signals[channel]
+            increments = np.diff(counts, prepend=np.nan)
+            if channel in self.wrapping:
+                increments[increments < -np.abs(counts)] = np.nan
+            signals[channel] = increments
+        return signals

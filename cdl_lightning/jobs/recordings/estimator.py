@@ -2,22 +2,23 @@
 
 from typing import Any, Self
 
-import numpy as np
 from numpy import ndarray
 from sklearn.utils.validation import check_is_fitted
 
+from cdl_lightning.base.files import Location
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.scan import Interval
+from cdl_lightning.jobs.recordings.watcher import Watcher
 from cdl_lightning.jobs.recordings.windows import windowed
 from cdl_lightning.reading import Layout
 from cdl_lightning.training.batches import DataOptions
 
 
 class SeriesDetector(ModelEstimator):
-    """Finds the stretches of a recording whose shape, roughness, amplitude or level is unusual.
+    """Finds a recording's unusual values and shapes, frozen sensors, gaps and broken relations.
 
     A recording is (time,) or (time, channels), with NaN for a missing sample; or a frame, whose
     index or column of times is used. After ``fit``, ``window_`` is the window in steps.
@@ -64,7 +65,14 @@ class SeriesDetector(ModelEstimator):
         return self.score_samples(X) - self.offset_
 
     def predict(self, X: Any) -> ndarray:
-        return np.where(self.decision_function(X) < 0, -1, 1)
+        """-1 for an anomaly, 1 for a normal row, and 0 for one with no value to judge."""
+        check_is_fitted(self, "model_")
+        return self.model_.predict(X)
+
+    def watch(self, state: Location | None = None) -> Watcher:
+        """Goes on where the training recording ended, or from a ``state`` that a watcher saved."""
+        check_is_fitted(self, "model_")
+        return self.model_.watch(state)
 
     def intervals(self, X: Any) -> list[Interval]:
         """The unusual stretches, worst first: ``start``, ``end``, ``score`` and ``channel``."""

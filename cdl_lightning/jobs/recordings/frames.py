@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from cdl_lightning.reading.columns.dates import are_dates
 from cdl_lightning.reading.columns.parsing import Cells, joined_text
 from cdl_lightning.reading.layout import Layout, Names
 from cdl_lightning.reading.source import Frame
@@ -42,7 +43,7 @@ def split_times(x: Any, name: str | None) -> Timed:
         places = [names.require(part, "the times") for part in several]
     elif index is not None and hasattr(index, "to_timestamp"):
         return Timed(x, None, pa.chunked_array([pa.array(index.to_timestamp())]), index)
-    elif index is not None and (index.dtype.kind in "mMf" or (name and name == index.name)):
+    elif index is not None and (_holds_times(index) or (name and name == index.name)):
         return Timed(x, index.name, pa.chunked_array([pa.array(index)]), index)
     elif name is not None:
         raise names.absence([name], "the times")
@@ -63,3 +64,9 @@ def split_times(x: Any, name: str | None) -> Timed:
         return Timed(frame.x.select(others), name, cells, Values(cells))
     values = Values(cells) if len(found) > 1 else x.iloc[:, places[0]].array
     return Timed(x.iloc[:, others], name, cells, values)
+
+
+def _holds_times(index: Any) -> bool:
+    if index.dtype.kind != "O" or not len(index):
+        return index.dtype.kind in "mMf"
+    return bool(are_dates(pa.array(map(str, index[:20]))).all())

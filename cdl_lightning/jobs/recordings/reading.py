@@ -15,7 +15,6 @@ from cdl_lightning.base.tensors import as_tensor, refuse_infinity
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings.aspects import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording
-from cdl_lightning.jobs.recordings.timeline import places_of
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.sounds import read_sound
@@ -29,8 +28,13 @@ def is_recording(path: str | os.PathLike[str]) -> bool:
     return suffix == ".wav" or (suffix == ".npy" and file.is_file() and map_npy(file).ndim == 1)
 
 
-def read_recording(x: Any, layout: Layout, known: Windowing | None = None) -> Recording:
-    """``layout.id`` names the column of times. ``known`` is a model's, if the recording is new."""
+def read_recording(
+    x: Any, layout: Layout, known: Windowing | None = None, near: float | None = None
+) -> Recording:
+    """``layout.id`` names the column of times.
+
+    ``known`` is a model's, if the recording is new. A time ``near`` its own tells day from month.
+    """
     is_file = isinstance(x, str | os.PathLike)
     is_table = (
         Path(x).suffix.lower() not in (".wav", ".npy")
@@ -41,25 +45,14 @@ def read_recording(x: Any, layout: Layout, known: Windowing | None = None) -> Re
         raise ValueError("an array or a sound has no named columns: leave out time and ignore")
     if known:
         layout = replace(layout, id=layout.id or known.channels.id_column, schema=known.channels)
-    recording = _file(x, layout) if is_file else _in_memory(x, layout)
-    name, ours = recording.name, recording.step
+    recording = _file(x, layout, near) if is_file else _in_memory(x, layout, near)
     if known and recording.channels.n_features != known.channels.n_features:
         counts = recording.channels.n_features, known.channels.n_features
-        raise ValueError("{} has {} channel(s); the model has {}".format(name, *counts))
-    if known and known.step and ours and is_file and not known.channels.durations_in_seconds:
-        # Such a model's step is in the unit in which its Parquet file or workbook held durations.
-        typed = Path(x).suffix.lower() in (".parquet", ".pq", ".parq", ".xlsx", ".xlsm", "")
-        steps = (ours * unit for unit in (1e3, 1e6, 1e9) if typed)
-        ours = next((step for step in steps if 0.85 < step / known.step < 1.18), ours)
-    if known and known.step and ours and not 0.85 < ours / known.step < 1.18:
-        raise ValueError(
-            f"{name} has a sample every {ours:,.6g}, but the model learned from one every "
-            f"{known.step:,.6g} (seconds, for dates): resample it, or train on one of its rate"
-        )
+        raise ValueError("{} has {} channel(s); the model has {}".format(recording.name, *counts))
     return recording
 
 
-def _file(path: str | os.PathLike[str], layout: Layout) -> Recording:
+def _file(path: str | os.PathLike[str], layout: Layout, near: float | None) -> Recording:
     file, suffix = Path(path), Path(path).suffix.lower()
     if suffix in (".wav", ".npy") and not file.is_file():
         raise FileNotFoundError(f"{path}: no such file; check the path")
@@ -80,8 +73,8 @@ def _file(path: str | os.PathLike[str], layout: Layout) -> Recording:
     )
     if layout.id is None:
         return Recording(str(path), schema, sum(len(block.rows) for block in blocks()), blocks)
-    times = _times(str(path), (block.ids for block in blocks()), layout, first_row=1)
-    return _timed(Recording(str(path), schema, len(times), blocks), times)
+    times = _times(str(path), (block.ids for block in blocks()), layout, near, 1)
+    return Recording(str(path), schema, len(times), blocks, times)
 
 
 def _table(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
@@ -97,17 +90,21 @@ def _table(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
 def _only_numbers(name: str, schema: Schema) -> Schema:
     if schema.table is None:
         return Schema((schema.n_features,))
-    table = tuple(
-        Column(c.name, "left out", reason="not numbers") if c.kind in ("category", "date") else c
-        for c in schema.table
-    )
+    table = tuple(map(_as_channel, schema.table))
     channels = Schema.of_table(table, schema.id_column)
     if not channels.n_features:
         raise ValueError(f"{name} has no column of numbers beside its times")
     return replace(channels, decimal_comma=schema.decimal_comma, durations_in_seconds=True)
 
 
-def _in_memory(x: Any, layout: Layout) -> Recording:
+def _as_channel(column: Column) -> Column:
+    """What would number a table's rows is a meter here."""
+    if column.kind in ("category", "date"):
+        return Column(column.name, "left out", reason="not numbers")
+    return Column(column.name) if column.reason == "a row counter" else column
+
+
+def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
     x = x.to_frame() if hasattr(x, "to_frame") and not hasattr(x, "columns") else x
     if np.ma.isMaskedArray(x):
         x = np.ma.filled(x.astype(float), np.nan)
@@ -120,12 +117,14 @@ def _in_memory(x: Any, layout: Layout) -> Recording:
     block = reading.from_memory(x, replace(layout, id=None))
     rising = [column.name for column in block.schema.table or () if column.reason == RISING]
     if cells is None and len(rising) == 1 and not layout.schema:
-        return _in_memory(x, replace(layout, id=rising[0]))
+        return _in_memory(x, replace(layout, id=rising[0]), near)
     schema = layout.schema or _only_numbers("x", block.schema)
-    if schema.n_features != block.schema.n_features:
+    if schema.table != block.schema.table and not layout.schema:
         block = reading.from_memory(x, replace(layout, id=None, schema=schema))
     recording = replace(_array("x", block.rows, ids), channels=replace(schema, id_column=name))
-    return recording if cells is None else _timed(recording, _times("x", [cells], layout))
+    return (
+        recording if cells is None else replace(recording, times=_times("x", [cells], layout, near))
+    )
 
 
 def _array(name: str, x: ndarray, ids: Any = None, rate: int | None = None) -> Recording:
@@ -148,7 +147,9 @@ def _array(name: str, x: ndarray, ids: Any = None, rate: int | None = None) -> R
     return Recording(name, schema, len(x), blocks, step=rate and 1 / rate, array=x)
 
 
-def _times(name: str, parts: Iterable[Any], layout: Layout, first_row: int = 0) -> ndarray:
+def _times(
+    name: str, parts: Iterable[Any], layout: Layout, near: float | None, first_row: int = 0
+) -> ndarray:
     import pyarrow as pa
 
     from cdl_lightning.jobs.recordings.times import read_times
@@ -156,14 +157,6 @@ def _times(name: str, parts: Iterable[Any], layout: Layout, first_row: int = 0) 
 
     cells = (pa.chunked_array([part]) if isinstance(part, list) else part for part in parts)
     try:
-        return read_times(cells, layout.decimal)
+        return read_times(cells, layout.decimal, near)
     except CellError as error:
         raise ValueError(f"{name}, the time of row {first_row + error.row}: {error}") from None
-
-
-def _timed(recording: Recording, times: ndarray) -> Recording:
-    try:
-        places, step = places_of(times)
-    except ValueError as error:
-        raise ValueError(f"{recording.name}: {error}") from None
-    return replace(recording, places=places, step=step)

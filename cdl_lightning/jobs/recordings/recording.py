@@ -1,9 +1,9 @@
-"""A recording that can be read any number of times, a block of rows at a time."""
+"""A recording that can be read any number of times, and its rows' places on an even grid."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,19 @@ from numpy import ndarray
 
 from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Schema
+from cdl_lightning.jobs.recordings.aspects import Windowing
+from cdl_lightning.kernels.windows import LONGEST_HOLE
 from cdl_lightning.reading.layout import check_size
+
+# A rate is judged from this many rows on, by at most this many.
+_FEWEST_ROWS, _JUDGED_ROWS = 20, 2**18
+# More rows than this share that repeat a time with other values are several recordings.
+_MOST_CLASHES = 0.2
+
+
+def moves_for(passed: Any) -> Any:
+    """The places from one row to the next. Past a hole comes a gap, which no window spans."""
+    return np.floor(passed + 0.25).clip(1, LONGEST_HOLE + 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +35,90 @@ class Recording:
     n_rows: int
     blocks: Callable[[], Iterator[Block]]
     """The rows in the source's own order, with their times, as it writes them, for ids."""
-    places: ndarray | None = None
-    """Each row's place on the grid; None if they just count up."""
+    times: ndarray | None = None
+    """Each row's, in seconds or in the time column's own unit."""
     step: float | None = None
-    """Between places: seconds, or the time column's own unit."""
     array: ndarray | None = None
     """All rows, if they are in memory or mapped into it."""
+    places: ndarray | None = None
+    """Each row's place on the grid; None if they just count up."""
+    gaps: ndarray = field(default_factory=lambda: np.empty((2, 0), int))
+    """The last place of each gap, and the steps that this place stands for."""
+    is_uneven: bool = False
+    notes: tuple[str, ...] = ()
+
+    def placed(self, known: Windowing | None = None) -> Recording:
+        """With its ``places``. ``known`` is a model's, whose rate the recording must have."""
+        if self.times is None or self.places is not None:
+            return self._at_rate(self.step, known)
+        times, notes = self._without_clashes(self.times)
+        order = slice(None) if (times[1:] >= times[:-1]).all() else np.argsort(times, kind="stable")
+        passed = np.diff(times[order])
+        step, is_uneven = _usual_step(passed)
+        if known and known.step and (is_uneven or known.is_uneven or len(passed) < _FEWEST_ROWS):
+            step = known.step
+        elif not step:
+            raise ValueError(f"{self.name}: all rows have the same time")
+        elif is_uneven:
+            notes += (
+                f"{self.name} has no usual time step, so its rows are taken one after another.",
+            )
+        passed /= step
+        ordered = np.append(0, np.cumsum(moves_for(passed) * (passed > 0), dtype=np.int64))
+        wide = np.flatnonzero(passed + 0.25 >= LONGEST_HOLE + 2)
+        gaps = np.stack([ordered[wide + 1] - 1, (passed[wide] + 0.25).astype(int) - LONGEST_HOLE])
+        places = np.empty_like(ordered)
+        places[order] = ordered
+        placed = replace(self, places=places, gaps=gaps, is_uneven=is_uneven, notes=notes)
+        return placed._at_rate(step, known)
+
+    def _at_rate(self, step: float | None, known: Windowing | None) -> Recording:
+        if known and known.step and step:
+            # A model of format 2 may count typed durations in milli-, micro- or nanoseconds.
+            units = (1,) if known.channels.durations_in_seconds else (1, 1e3, 1e6, 1e9)
+            if not any(0.85 < step * unit / known.step < 1.18 for unit in units):
+                raise ValueError(
+                    f"{self.name} has a sample every {step:,.6g}, but the model learned from one "
+                    f"every {known.step:,.6g} (seconds, for dates): resample it, or train again"
+                )
+        return replace(self, step=step)
+
+    def _without_clashes(self, times: ndarray) -> tuple[ndarray, tuple[str, ...]]:
+        """A row that repeats a time with other values comes just after the row above it."""
+        if (times[1:] > times[:-1]).all():
+            return times, ()
+        _, kinds, counts = np.unique(times, return_inverse=True, return_counts=True)
+        repeated, seen, clashes = counts[kinds] > 1, dict[int, ndarray](), []
+        for rows, block in self.numbered() if repeated.any() else ():
+            for row in np.flatnonzero(repeated[rows]):
+                values = block.rows[row].astype(float)
+                first = seen.setdefault(kinds[rows.start + row], values)
+                if (np.abs(first - values) > 0).any():
+                    clashes.append((rows.start + row, block.ids[row]))  # type: ignore[index]
+                else:
+                    np.fmax(first, values, out=first)
+                if len(clashes) > max(_MOST_CLASHES * self.n_rows, 60):
+                    raise ValueError(
+                        f"{self.name} has many rows with different values for one time, such as "
+                        f"{clashes[0][1]}: give each sensor a column, and each row its whole date "
+                        "and time. Or leave --data.time out, and give --data.window"
+                    )
+        if not clashes:
+            return times, ()
+        times, nudge = (
+            times.copy(),
+            1e-6 * np.sign(times[-1] - times[0]) * np.ptp(times) / len(times),
+        )
+        for row, _ in clashes:
+            times[row] = np.nextafter(times[row - 1] + nudge, np.copysign(np.inf, nudge))
+        return times, (
+            f"{self.name} repeats {len(clashes):,} time(s) with other values, from {clashes[0][1]} "
+            "on, as when clocks change. Those rows are taken in the order in which they stand.",
+        )
+
+    @property
+    def last_time(self) -> float | None:
+        return None if self.times is None else float(self.times.max())
 
     @cached_property
     def length(self) -> int:
@@ -37,11 +127,15 @@ class Recording:
     @cached_property
     def n_steps(self) -> int:
         """The places that have a row."""
-        if self.places is None:
-            return self.n_rows
-        taken = np.zeros(self.length, bool)
-        taken[self.places] = True
-        return int(taken.sum())
+        return (
+            self.n_rows if self.places is None else int(np.bincount(self.places).astype(bool).sum())
+        )
+
+    def lengths(self, start: int, stop: int) -> ndarray:
+        """The steps that each of these places stands for."""
+        lengths, own = np.ones(stop - start), slice(*self.gaps[0].searchsorted([start, stop]))
+        lengths[self.gaps[0, own] - start] = self.gaps[1, own]
+        return lengths
 
     def pieces(self) -> Iterator[ndarray]:
         """Consecutive parts of the grid, (steps, channels), with NaN where nothing was sampled."""
@@ -63,33 +157,20 @@ class Recording:
         check_size(self.name, self.length, self.channels.n_features)
         grid = np.full((self.length, self.channels.n_features), np.nan)
         for rows, block in self.numbered():
-            if self.places is None:
-                grid[rows] = block.rows
-                continue
-            # Rows of one time must agree wherever both have a value.
-            places = self.places[rows]
-            lower = grid[places] < block.rows
-            np.fmax.at(grid, places, block.rows)
-            if (clash := lower | (grid[places] > block.rows)).any():
-                assert block.ids is not None
-                raise ValueError(
-                    f"{self.name} has rows with different values for one time, "
-                    f"{block.ids[clash.any(1).argmax()]}: give each sensor a column, and each "
-                    "row its whole date and time, in UTC if clocks change. Or leave --data.time "
-                    "out, and give --data.window: the rows are then taken to be evenly spaced"
-                )
+            np.fmax.at(grid, rows if self.places is None else self.places[rows], block.rows)
         return grid
 
     def of_rows(self, on_grid: ndarray) -> ndarray:
         """A value for each place, as one for each row."""
         return on_grid if self.places is None else on_grid[self.places]
 
-    def times_at(self, places: ndarray) -> list[Any]:
-        """The source's own times of these places, or of the next ones that have a row."""
+    def times_at(self, places: ndarray, earlier: Any = False) -> list[Any]:
+        """The source's own times; for a place with no row, the next row's or the ``earlier``."""
         rows = places
         if self.places is not None:
             order = np.argsort(self.places, kind="stable")
-            rows = order[np.searchsorted(self.places, places, sorter=order)]
+            found = np.searchsorted(self.places, places, sorter=order)
+            rows = order[found - (earlier & (self.places[order[found]] != places))]
         times = [None] * len(rows)
         for own, block in self.numbered() if len(rows) else ():
             for i in np.flatnonzero((own.start <= rows) & (rows < own.stop)):
@@ -104,3 +185,14 @@ class Recording:
 
     def __deepcopy__(self, memo: dict) -> Recording:
         return self
+
+
+def _usual_step(passed: ndarray) -> tuple[float, bool]:
+    """And whether there is none; then one so long that most rows follow one another."""
+    passed = passed[:: max(1, len(passed) // _JUDGED_ROWS)]
+    if not (passed := passed[passed > 0]).size:
+        return 0.0, True
+    regular = np.abs(passed / np.quantile(passed, 0.5, method="lower") - 1) <= 0.5
+    if regular.mean() < 0.55:
+        return float(np.quantile(passed, 0.9)), True
+    return float(passed[regular].mean()), False

@@ -1,10 +1,8 @@
-"""A score for each step of a recording, from the residuals of the windows over it."""
+"""A score for each step of a recording: from the windows over it, and from its statistics."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from itertools import chain, groupby
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,38 +10,26 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.coders import code_with
-from cdl_lightning.data.preprocessing.preprocessor import masked
-from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.recordings.aspects import WindowBatch, WindowView, is_usable
-from cdl_lightning.jobs.recordings.windows import FINE, N_FOLDS
-from cdl_lightning.model.model import Dictionary, Head
+from cdl_lightning.jobs.detection.relations import Relations
+from cdl_lightning.jobs.recordings import limits
+from cdl_lightning.jobs.recordings.aspects import ASPECTS, Windowing, table_of
+from cdl_lightning.jobs.recordings.limits import HISTORY, RUNS, STATISTICS, Stretches
+from cdl_lightning.kernels import threads, windows
+from cdl_lightning.model.model import Head
 
-# About this many windows of each view lie over a step.
-_OVERLAP = 8
-_CHUNK = 2**15
-# Beyond this, an aspect's score grows only as its logarithm.
-SOFT_LIMIT = 10.0
-# Gives the one member that is to judge each window, from the windows' starts and span.
-FoldOf = Callable[[ndarray, int], ndarray]
+# A cause is a channel's number times the count of these, plus the number of the change.
+CHANGES = (*ASPECTS, *STATISTICS[1:])
+_GRAIN = 2048
 
 
-class Trace(NamedTuple):
-    scores: ndarray
-    """For each step; 0 where no window could be scored."""
-    causes: ndarray
-    """For each step, a view of the channel and the aspect that add most to its score; else -1."""
-    judged: ndarray
-    """(steps, channels): whether any window there could be scored."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Calibration(Head, Relations):
+    """Each view has a member for each of three folds, which has learned from the other two.
 
-
-@dataclass(frozen=True, eq=False)
-class WindowEnsemble(Head):
-    """Each view has a member for each fold, which has learned from the other folds.
-
-    An atom's group is its view times the number of folds, plus its fold.
+    An atom's group is three times its view, plus its fold. Files of format 2 end at ``threshold``.
     """
 
+    windowing: Windowing
     spreads: Tensor
     """Each atom's usual residual."""
     medians: Tensor
@@ -53,114 +39,159 @@ class WindowEnsemble(Head):
     clean: bool
     """If not, a member may have learned an anomaly, so the members' highest score counts."""
     threshold: float = math.inf
+    units: Tensor | None = None
+    """Each channel's centre, spread, resting value (infinite if it has none) and slack."""
+    maxima: Tensor | None = None
+    stretch: int = 0
+    """The block maxima of training, and their blocks' length."""
+    bar: float = math.inf
+    """The score of a statistic that just passes its limit, and the default threshold."""
+    last_steps: Tensor | None = None
+    """The end of the training recording, with infinity where a sample is missing."""
+    last_time: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.windowing, dict):  # As a model file holds it.
+            object.__setattr__(self, "windowing", Windowing.from_plain(self.windowing))
 
     @cached_property
-    def _members(self) -> tuple[Tensor, ...]:
-        return atoms_by_group(self.groups)
+    def table(self) -> ndarray:
+        table, ends = table_of(self.windowing.views), np.append(0, self.groups.bincount().cumsum(0))
+        table["median"], table["tail"] = self.medians.numpy(), self.tails.numpy()
+        table["bounds"] = np.lib.stride_tricks.sliding_window_view(ends, 4)[::3]
+        return table
 
-    def members_of(self, number: int) -> tuple[Tensor, ...]:
-        """Those of the view of this number, as the numbers of their atoms."""
-        return self._members[N_FOLDS * number : N_FOLDS * (number + 1)]
+    @property
+    def history(self) -> int:
+        """The earlier steps that a score can rest on."""
+        return 2 * max(self.windowing.longest, HISTORY, *self.windowing.seasons) + 4
 
-    def trace(
-        self, dictionary: Dictionary, views: tuple[WindowView, ...], pieces: Iterable[ndarray]
-    ) -> Iterator[Trace]:
-        """Of consecutive chunks of a recording, which are the same however it comes in pieces."""
-        margin = max(view.span for view in views)
-        size, held, first, done = max(_CHUNK, 4 * margin), list[ndarray](), 0, 0
-        for piece in chain(pieces, [None]):
-            held += [] if piece is None else [piece]
-            end = first + sum(map(len, held))
-            while done < end and (piece is None or done + size + margin <= end):
-                grid = held[0] if len(held) == 1 else np.concatenate(held)
-                part = self.score(dictionary, views, grid[: done + size + margin - first], first)
-                yield Trace(*(values[done - first :][:size] for values in part))
-                done += size
-                held, first = [grid[done - margin - first :]], done - margin
 
-    def score(
+class Steps(NamedTuple):
+    """What is measured of consecutive steps."""
+
+    statistics: ndarray
+    """(statistics, channels, steps). The first is the windows' score; NaN is not measured."""
+    aspects: ndarray
+    """(channels, steps): the one that adds most to that score."""
+
+
+class Tracer:
+    """Measures a recording's steps in order. Its results do not depend on how they are cut.
+
+    Args:
+        causal: Whether a window counts only for the steps from its last on.
+        held_out: If not 0, the length of the folds' stretches, as in ``kernels.windows``.
+        continues: Whether the steps follow those of training.
+    """
+
+    def __init__(
         self,
-        dictionary: Dictionary,
-        views: tuple[WindowView, ...],
-        grid: ndarray,
-        first: int = 0,
-        fold_of: FoldOf | None = None,
-    ) -> Trace:
-        """Of a part of the grid that begins at place ``first``.
+        head: Calibration,
+        atoms: Tensor,
+        causal: bool = False,
+        held_out: int = 0,
+        continues: bool = False,
+    ) -> None:
+        self.head, self.atoms = head, atoms.T.contiguous().numpy()
+        self.rule, n_channels = (head.clean, causal, held_out), head.windowing.channels.n_features
+        self.grid, self.done = np.full((head.history, n_channels), np.nan), 0
+        """``history`` steps before the next one, and all that wait."""
+        self.lengths = np.ones(head.history)
+        """How many steps each of those stands for: a gap in time is closed up."""
+        self.runs = np.zeros((4, n_channels))
+        """The three runs among the statistics, and the steps since a gap in time."""
+        if continues and head.last_steps is not None:
+            self.grid = head.last_steps.masked_fill(head.last_steps.isinf(), torch.nan).numpy()
+            self.runs[3] = head.history
+        self.stretches: Stretches | None = None
+        self.limits = self.margins = np.full((2, len(STATISTICS), n_channels), np.nan)
+        if head.maxima is not None:
+            self.set_limits(Stretches(head.maxima.numpy().copy(), head.stretch))
 
-        Each aspect of each channel gets the mean over its spans; the score is their norm.
+    @property
+    def n_waiting(self) -> int:
+        return len(self.grid) - self.head.history
+
+    def extend(self, grid: ndarray, lengths: ndarray) -> None:
+        self.grid, self.lengths = (
+            np.concatenate([self.grid, grid]),
+            np.append(self.lengths, lengths),
+        )
+
+    def advance(self, n: int) -> Steps:
+        """The next ``n`` steps. Unless it is causal, a window's length more should be waiting."""
+        head, low = self.head, self.head.history
+        signals = head.windowing.signals(self.grid[: low + n + head.windowing.longest])
+        statistics = np.full((len(STATISTICS), len(signals), n), np.nan)
+        statistics[0], aspects = self._window_scores(signals, n)
+        if head.units is not None:
+            centre, spread, resting, _ = head.units.numpy()[..., None]
+            recent, lengths = signals[:, low - HISTORY : low + n], self.lengths[low : low + n]
+            statistics[1:5] = limits.recent_statistics(recent)
+            x, is_still = recent[:, HISTORY:], recent[:, HISTORY:] == recent[:, HISTORY - 1 : -1]
+            missing = np.isnan(self.grid[low : low + n].T)
+            unbroken = np.broadcast_to(lengths == 1, x.shape)
+            goes_on = np.stack([is_still & (x != resting), x == resting, missing, unbroken])
+            runs = limits.run_lengths(goes_on, lengths, self.runs)
+            statistics[RUNS:], self.runs = runs[:3], runs[..., -1].copy()
+            if (lags := np.array(head.windowing.seasons)).any():
+                errors = limits.seasonal_errors(signals, np.arange(low, low + n), lags)
+                statistics[5] = np.where(
+                    (runs[3] > 2 * lags[:, None] + 3) & (lags[:, None] > 0), errors, np.nan
+                )
+            if head.centres is not None:
+                x = (recent[:, HISTORY - 7 :] - centre) / spread
+                errors = head.errors(torch.from_numpy(x.T)).numpy().T * spread + 0 * x
+                statistics[6] = limits.trailing_means(errors, 8)[:, 7:]
+        self.grid, self.lengths, self.done = self.grid[n:], self.lengths[n:], self.done + n
+        return Steps(statistics, aspects)
+
+    def _window_scores(self, signals: ndarray, n: int) -> tuple[ndarray, ndarray]:
+        head, low, longest = self.head, self.head.history, self.head.windowing.longest
+        scores, aspects = np.zeros((len(signals), n)), np.full((len(signals), n), -1, np.int8)
+        model, grain = (
+            (head.table, self.atoms, head.spreads.numpy(), self.rule),
+            max(_GRAIN, 8 * longest),
+        )
+
+        def work(spans: threads.Spans) -> None:
+            scratch = np.empty((9, max(min(grain, n), longest, self.atoms.shape[0], 128)))
+            for start, stop in spans:
+                out = scores[:, start:stop].copy(), aspects[:, start:stop].copy()
+                windows.score_steps(signals, self.done - low, low + start, *model, scratch, *out)
+                scores[:, start:stop], aspects[:, start:stop] = out
+
+        threads.share(work, n, grain, cost=n * len(head.table) * 2000)
+        return np.where(aspects < 0, np.nan, scores), aspects
+
+    def set_limits(self, stretches: Stretches) -> None:
+        assert self.head.units is not None
+        self.stretches = stretches
+        self.limits, self.margins = stretches.limits(self.head.units[3].numpy())
+
+    def scores(self, steps: Steps) -> tuple[ndarray, ndarray, ndarray]:
+        """Each step's score; and for each channel and step, its own score and the change behind it.
+
+        A step's score is the norm of the channels' window scores, or else that of the statistic
+        furthest beyond its limit. A change of -1 means that nothing was judged.
         """
-        total, highest = np.zeros((2, len(grid)))
-        causes, judged = np.full(len(grid), -1, np.int16), np.zeros(grid.shape, bool)
-        for channel, own in groupby(range(len(views)), lambda number: views[number].channel):
-            signal = np.ascontiguousarray(grid[:, channel], float)
-            cut = cache(partial(_cut, signal, first))
-            for _, alike in groupby(own, lambda number: views[number].aspect):
-                sums, counts = np.zeros((2, len(grid)))
-                for number in (number for number in alike if views[number].span <= len(grid)):
-                    view, (starts, batch) = views[number], cut(views[number].span)
-                    folds = fold_of and fold_of(starts + first, view.span)
-                    scores = self._of_windows(dictionary, number, batch.rows(view), folds)
-                    scores *= 1 if view.aspect == "shape" else batch.missing_weight
-                    means, covered = _over_steps(scores, starts, view.span, len(grid))
-                    sums, counts = sums + means, counts + covered
-                    judged[:, channel] |= covered
-                    cause = number
-                excess = SOFT_LIMIT * np.arcsinh((sums / counts.clip(1)).clip(0) / SOFT_LIMIT)
-                if counts.any():
-                    causes[(excess > highest) | ((causes < 0) & (counts > 0))] = cause
-                total, highest = total + excess**2, np.maximum(highest, excess)
-        return Trace(np.sqrt(total).astype(np.float32), causes, judged)
-
-    def _of_windows(
-        self, dictionary: Dictionary, number: int, rows: ndarray, folds: ndarray | None
-    ) -> ndarray:
-        usable, scores = is_usable(rows), np.full(len(rows), np.nan)
-        rows = rows if usable.all() else rows[usable]
-        residuals, atoms = member_residuals(dictionary, self.members_of(number), rows)
-        each = (
-            (residuals / self.spreads[atoms] - self.medians[number]) / self.tails[number]
-        ).numpy()
-        if folds is not None:
-            scores[usable] = each[np.arange(len(each)), folds[usable]]
-        else:
-            scores[usable] = each.mean(1) if self.clean else each.max(1)
-        return scores
-
-
-def member_residuals(
-    dictionary: Dictionary, members: Iterable[Tensor], rows: ndarray
-) -> tuple[Tensor, Tensor]:
-    """(rows, members): each member's residual, and the atom that it chose."""
-    x, mask = masked(torch.from_numpy(rows))
-    residuals, chosen = [], []
-    for own in members:
-        atoms = dictionary.atoms[own, : x.shape[1]]
-        codes = code_with(dictionary.coder, x, atoms, mask)
-        left = codes.decode(atoms).sub_(x)
-        residuals.append((left if mask is None else left.mul_(mask)).norm(dim=1))
-        chosen.append(own[codes.indices[:, 0]])
-    known = 1 if mask is None else mask[:, 1:].double().mean(1, keepdim=True)
-    return torch.stack(residuals, 1) / known**0.5, torch.stack(chosen, 1)
-
-
-def _cut(signal: ndarray, first: int, span: int) -> tuple[ndarray, WindowBatch]:
-    """Windows at fixed places of the grid; and short ones also flush with each hole and end."""
-    stride, last = max(2, span // _OVERLAP), len(signal) - span
-    starts = np.arange(-first % stride, last + 1, stride)
-    if span <= FINE:
-        edges = np.flatnonzero(np.diff(np.isnan(signal), prepend=True, append=True))
-        starts = np.union1d(starts, np.append(edges[::2], edges[1::2] - span).clip(0, last))
-    return starts, WindowBatch.at(signal, starts, span)
-
-
-def _over_steps(
-    scores: ndarray, starts: ndarray, span: int, length: int
-) -> tuple[ndarray, ndarray]:
-    """The mean score of the windows over each step, and whether there are any."""
-    known = ~np.isnan(scores)
-    changes = np.zeros((2, length + 1))
-    changes[:, starts[known]] = scores[known], np.ones(known.sum())
-    changes[:, starts[known] + span] -= scores[known], np.ones(known.sum())
-    sums, counts = changes[:, :-1].cumsum(1)
-    return sums / counts.clip(2) * (counts > 0), counts > 0  # One window alone counts half.
+        own, changes = np.fmax(steps.statistics[0], 0), steps.aspects
+        if self.stretches is None:
+            return np.linalg.norm(own, axis=0), own, changes
+        bar, statistics = self.head.bar, steps.statistics[1:]
+        own = own / np.fmax(self.limits[1, 0, :, None] / bar, 1)  # A channel that often bursts.
+        bounds, margins = self.limits[:, 1:, :, None], self.margins[:, 1:, :, None]
+        beyond = np.fmax(
+            (-statistics - bounds[0]) / margins[0], (statistics - bounds[1]) / margins[1]
+        )
+        beyond = np.fmax(beyond, 0)
+        excess = beyond.max(0)
+        passed = (excess > 0) * (
+            bar
+            + windows.SCORE_LIMIT * np.arcsinh(limits.P.get("k", 1) * excess / windows.SCORE_LIMIT)
+        )
+        changes = np.where((changes < 0) & ~np.isnan(statistics[0]), len(ASPECTS), changes)
+        changes = np.where(passed > own, len(ASPECTS) + beyond.argmax(0), changes)
+        total = np.maximum(np.linalg.norm(own, axis=0), passed.max(0))
+        return total, np.maximum(own, passed), changes

@@ -1,5 +1,6 @@
 """Calibrating a recording's detector, on the stretches that each member has not seen."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,99 +10,124 @@ from torch import Tensor
 
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.jobs.detection.head import Detector
+from cdl_lightning.jobs.detection.relations import Relations, fit_relations
 from cdl_lightning.jobs.detection.stages import threshold_for
 from cdl_lightning.jobs.recordings.head import SeriesHead
-from cdl_lightning.jobs.recordings.scoring import member_residuals
-from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows
-from cdl_lightning.model.model import Model
-from cdl_lightning.training.evaluation import Measured, score
+from cdl_lightning.jobs.recordings.limits import STATISTICS, STRETCHES, Stretches
+from cdl_lightning.jobs.recordings.scan import chunk_steps
+from cdl_lightning.jobs.recordings.scoring import Steps, Tracer
+from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows, nearest_atoms
+from cdl_lightning.training.evaluation import Measured
 from cdl_lightning.training.state import FitState
 
 # An atom's spread is pulled toward its member's, as if by this many windows.
 _PRIOR_WINDOWS = 5
 _LEAST_TAIL = 0.5
-# What happens this many separate times, and in over a hundredth of the windows, is usual.
-_EPISODES = 30
 # With no share to flag, the threshold is this many tails over the median score.
 _MARGIN = 1.5
-_PIECES, _PIECE = 16, 2**15
+# Channels are related if the others predict one of them within this share of its spread.
+_RELATED = 0.6
 
 
 def evaluate_series(state: FitState, contamination: float | None, clean: bool) -> Measured:
-    model = state.model
-    windows, groups = Windows.of(state.split.everything), model.require(Detector).groups
-    members, spreads, medians, tails, errors = atoms_by_group(groups), [], [], [], []
+    windows, atoms = Windows.of(state.split.everything), state.model.atoms
+    head = _calibrated(windows, atoms, state.model.require(Detector).groups, clean)
+    head = replace(head, **vars(_relations(windows, state.stream("relations"))))
+    blank = np.full((1, 2, len(STATISTICS), windows.grid.shape[1]), -np.inf)
+    stretches, norms = Stretches(blank, max(len(windows.grid) // STRETCHES, 1)), []
+    for _, steps in _held_out(head, atoms, windows, stretches.length):
+        stretches.add(steps.statistics)
+        if stretches.filled == stretches.length:
+            stretches.begin_next()
+        judged = steps.statistics[0][:, (steps.aspects >= 0).any(0)]
+        norms.append(np.linalg.norm(np.nan_to_num(judged), axis=0).astype(np.float32))
+    # Each aspect's tail is about 1 already; a much longer one is the anomalies' own.
+    scores = np.concatenate(norms)
+    tail = np.clip(_tail(scores, clean), 0.8, np.inf if clean else 1.3)
+    bar = float(np.median(scores) + _MARGIN * tail)
+    last_steps = np.concatenate(
+        [np.full((head.history, blank.shape[3]), np.nan), windows.grid[-head.history :]]
+    )
+    head = replace(
+        head,
+        threshold=bar,
+        bar=bar,
+        maxima=torch.from_numpy(stretches.maxima),
+        stretch=stretches.length,
+        last_steps=torch.from_numpy(last_steps[-head.history :]).nan_to_num(torch.inf, torch.inf),
+        last_time=windows.recording.last_time,
+    )
+    if contamination is not None:
+        found = (
+            tracer.scores(steps)
+            for tracer, steps in _held_out(head, atoms, windows, stretches.length)
+        )
+        scores = np.concatenate([total[(changes >= 0).any(0)] for total, _, changes in found])
+        head = replace(head, threshold=threshold_for(scores, contamination))
+    state.head = head
+    held_out = {"measure": "median anomaly score", "value": float(np.median(scores))}
+    held_out |= {"rows": windows.recording.n_steps, "unit": "steps", "split": "time blocks"}
+    return {"held_out": held_out, "threshold": head.threshold}
+
+
+def _calibrated(windows: Windows, atoms: Tensor, groups: Tensor, clean: bool) -> SeriesHead:
+    """Scales each view's residuals, so that held-out ones have a median of 0 and a tail of 1."""
+    members, spreads, medians, tails = atoms_by_group(groups), [], [], []
     for number, (view, starts) in enumerate(zip(windows.views, windows.starts, strict=True)):
-        rows, own = windows.rows_of(view, starts), members[N_FOLDS * number :][:N_FOLDS]
-        residuals, atoms = member_residuals(model.dictionary, own, rows)
+        own = members[N_FOLDS * number :][:N_FOLDS]
+        residuals, chosen = nearest_atoms(windows.rows_of(view, starts), atoms, own)
         for fold, numbers in enumerate(own):
             seen = windows.apart_from(fold, starts, view.span)
-            usual = _spreads(residuals[seen, fold], atoms[seen, fold] - numbers[0], numbers, clean)
+            usual = _spreads(
+                residuals[seen, fold], chosen[seen, fold] - int(numbers[0]), len(numbers), clean
+            )
             spreads.append(usual + windows.least_spreads[number])
-        unseen = np.arange(len(rows)), windows.fold_of(starts, view.span)
-        relative = (residuals / torch.cat(spreads[-N_FOLDS:])[atoms - own[0][0]]).numpy()[unseen]
+        unseen = np.arange(len(starts)), windows.fold_of(starts, view.span)
+        relative = (residuals / np.concatenate(spreads[-N_FOLDS:])[chosen - int(own[0][0])])[unseen]
         medians.append(np.median(relative))
-        tails.append(max(_tail(relative, clean, starts // view.span), _LEAST_TAIL))
-        if view.aspect == "shape":
-            flat = np.median(np.linalg.norm(np.nan_to_num(rows[:, 1:]), axis=1))
-            errors.append((float(residuals[unseen].median()), flat))
-    calibration = (torch.from_numpy(np.array(values)) for values in (medians, tails))
-    head = SeriesHead(
+        tails.append(max(_tail(relative, clean), _LEAST_TAIL))
+    return SeriesHead(
         groups,
-        torch.cat(spreads),
-        next(calibration),
-        next(calibration),
-        clean,
         windowing=windows.windowing,
+        spreads=torch.from_numpy(np.concatenate(spreads)),
+        medians=torch.tensor(medians, dtype=torch.float64),
+        tails=torch.tensor(tails, dtype=torch.float64),
+        clean=clean,
+        units=torch.from_numpy(windows.units),
     )
-    scores = _held_out_scores(model, head, windows)
-    if contamination is None:
-        # Each aspect's tail is about 1 already; a much longer one is the anomalies' own.
-        tail = np.clip(_tail(scores, clean), 0.8, np.inf if clean else 1.3)
-        threshold = float(np.median(scores) + _MARGIN * tail)
-    else:
-        threshold = threshold_for(scores, contamination)
-    ours, flat = np.mean(errors, 0) if errors else (0, 0)
-    result = score(state.rows, "median residual of a shape", ours, (), "a flat line", flat)
-    measured = {
-        "contamination": (scores > threshold).mean(),
-        "held_out": result | {"rows": len(scores), "unit": "steps", "split": "time blocks"},
-    }
-    state.head = replace(head, threshold=threshold)
-    return measured
 
 
-def _spreads(residuals: Tensor, atoms: Tensor, member: Tensor, clean: bool) -> Tensor:
+def _spreads(residuals: ndarray, atoms: ndarray, n_atoms: int, clean: bool) -> ndarray:
     """An anomaly among the windows must not make its atom lenient."""
-    residuals = residuals.clamp_max(3 * residuals.quantile(0.99 if clean else 0.75))
-    sums = atoms.bincount(residuals, len(member)) + _PRIOR_WINDOWS * residuals.mean()
-    return sums / (atoms.bincount(minlength=len(member)) + _PRIOR_WINDOWS)
+    residuals = residuals.clip(max=3 * np.quantile(residuals, 0.99 if clean else 0.75))
+    sums = np.bincount(atoms, residuals, n_atoms) + _PRIOR_WINDOWS * residuals.mean()
+    return sums / (np.bincount(atoms, minlength=n_atoms) + _PRIOR_WINDOWS)
 
 
-def _tail(scores: ndarray, clean: bool, stretches: ndarray | None = None) -> float:
-    """From the median to the 99th percentile; unless that lies so far out that it is an anomaly.
-
-    ``stretches`` numbers the short stretch that each score is from, in rising order.
-    """
+def _tail(scores: ndarray, clean: bool) -> float:
+    """From the median to the 99th percentile; unless that lies so far out that it is an anomaly."""
     lower, median, upper, high = np.quantile(scores, [0.25, 0.5, 0.75, 0.99])
     most = np.inf if clean else min(8 * (upper - median), 14 * (median - lower))
-    if stretches is not None and most < high - median:
-        tops = np.maximum.reduceat(scores, np.unique(stretches // 2, return_index=True)[1])
-        around = np.pad(tops, 1)
-        peaks = np.sort(tops[(tops > around[:-2]) & (tops >= around[2:])])
-        most = max(most, peaks[-_EPISODES] - median if len(peaks) >= _EPISODES else 0)
     return float(min(high - median, most))
 
 
-def _held_out_scores(model: Model, head: SeriesHead, windows: Windows) -> ndarray:
-    """Of the whole recording, or of pieces from all over it, where there are samples."""
-    grid, views = windows.grid, tuple(windows.views)
-    size = max(_PIECE, 16 * max(view.span for view in views))
-    starts = np.arange(0, max(len(grid) - size // 2, 1), size)
-    stops = np.append(starts[1:], len(grid))
-    fold_of, found = windows.fold_of if head.clean else None, []
-    for piece in np.unique(np.linspace(0, len(starts) - 1, _PIECES).round().astype(int)):
-        part = grid[starts[piece] : stops[piece]]
-        trace = head.score(model.dictionary, views, part, int(starts[piece]), fold_of)
-        found.append(trace.scores[trace.causes >= 0])
-    return np.concatenate(found).astype(float)
+def _relations(windows: Windows, rng: np.random.Generator) -> Relations:
+    signals, (centre, spread, *_) = windows.signals, windows.units
+    x = (signals[:, :: -(-signals.shape[1] // 4000)].T - centre) / spread
+    x = torch.from_numpy(x[~np.isnan(x).all(1)].clip(-5, 5))
+    relations = fit_relations(x, torch.arange(len(signals)), rng, n_components=1)[0]
+    if relations.usual_errors is None:
+        return relations
+    is_related = (relations.usual_errors < 2 * _RELATED) & (x.nan_to_num().std(0) > 0.5)
+    return relations if is_related.any() else Relations()
+
+
+def _held_out(
+    head: SeriesHead, atoms: Tensor, windows: Windows, stretch: int
+) -> Iterator[tuple[Tracer, Steps]]:
+    """The whole recording, in parts that end with each ``stretch``."""
+    tracer = Tracer(head, atoms, held_out=windows.stretch * head.clean)
+    tracer.extend(windows.grid, windows.recording.lengths(0, len(windows.grid)))
+    while tracer.n_waiting:
+        most = min(stretch - tracer.done % stretch, chunk_steps(head))
+        yield tracer, tracer.advance(min(most, tracer.n_waiting))

@@ -28,7 +28,7 @@ _ISO = (
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
-def read_times(parts: Iterable[Cells], decimal: str | None = None) -> ndarray:
+def read_times(parts: Iterable[Cells], decimal: str | None, near: float | None) -> ndarray:
     """Other spellings than ISO's are read at the end, when all rows can show day from month."""
     found = [cells if (times := _plain(cells)) is None else times for cells in parts]
     spelled = [number for number, part in enumerate(found) if not isinstance(part, ndarray)]
@@ -36,7 +36,7 @@ def read_times(parts: Iterable[Cells], decimal: str | None = None) -> ndarray:
     if spelled:
         text = pa.chunked_array([c for number in spelled for c in as_text(found[number]).chunks])
         try:
-            times = _spelled(text, decimal)
+            times = _spelled(text, decimal, near)
         except CellError as error:
             raise CellError(firsts[spelled[0]] + error.row, str(error)) from None
         for number in spelled:
@@ -67,17 +67,22 @@ def _plain(cells: Cells) -> ndarray | None:
     return None
 
 
-def _spelled(text: Cells, decimal: str | None) -> ndarray:
+def _spelled(text: Cells, decimal: str | None, near: float | None) -> ndarray:
     top = text[:100].combine_chunks()
     if dates.are_durations(top.filter(~is_missing(top))).any():
         return dates.durations(text)[0]
     if not dates.are_dates(top).any():
         return NumberReader(decimal)(text).to_numpy()
+
+    def in_order(order: str) -> ndarray:
+        return (dates.moments(text, order)[0] - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
     try:
-        times = dates.moments(text)[0]
+        seconds = in_order("")
     except dates.EitherOrder:
-        times = dates.moments(text, dates.evenest_order(text))[0]
-    seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        seconds = in_order(dates.evenest_order(text))
+        if near is not None and np.ptp(seconds) < 86400:  # One day is even in either order.
+            seconds = min(map(in_order, ("dmy", "mdy")), key=lambda times: abs(times[0] - near))
     digits = pc.struct_field(
         pc.extract_regex(text, r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)"), 0
     ).fill_null("")

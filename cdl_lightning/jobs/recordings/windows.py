@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
+from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.jobs.recordings.aspects import (
     MOST_VALUES,
     Aspect,
-    WindowBatch,
     Windowing,
     WindowView,
 )
 from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
+from cdl_lightning.kernels import windows as kernels
 from cdl_lightning.reading import Layout
 
 # Stretches of the recording are dealt out among this many folds.
 N_FOLDS = 3
 MOST_CHANNELS, LONGEST_WINDOW = 500, 100_000
-# Spans: one that every channel has, the shortest, and the window where there is no period.
-FINE, _SHORTEST, _USUAL = 12, 8, 100
+# The shortest span, and the window where there is no period.
+_SHORTEST, _USUAL = 8, 100
+# A channel rests at a value that this share of its samples has; a trend may go on for so many spreads.
+_RESTING, _TREND_SLACK = 0.1, 10
 _FEWEST_WINDOWS = 8
 # The smallest of this many changes from one sample to the next is the sensor's resolution.
 _QUANTUM_MOVES = 20
@@ -49,8 +52,26 @@ class Windows:
     """A source of rows: those of the first view, then those of the next, and so on."""
 
     def __init__(self, recording: Recording, window: int | None, seed: int) -> None:
-        self.recording, self.grid = recording, recording.whole()
-        self.window_of = windows = _window_of_each(recording, self.grid, window)
+        self.recording = recording = recording.placed()
+        _check_size(recording, window)
+        self.grid = recording.whole()
+        counters = [c for c, signal in enumerate(self.grid.T) if _only_rises(signal)]
+        wrapping = (c for c in counters if _restarts(self.grid[:, c]).sum() > 1)
+        plain = Windowing(
+            recording.channels,
+            recording.step,
+            0,
+            (),
+            (),
+            tuple(counters),
+            tuple(wrapping),
+            recording.is_uneven,
+        )
+        self.signals = plain.signals(self.grid)
+        periods, seasons = zip(*map(find_periods, self.signals), strict=True)
+        usual = np.median([period for period in periods if period] or [_USUAL])
+        own_windows = (np.clip(p or usual, _SHORTEST, recording.n_steps // 16) for p in periods)
+        self.window_of = windows = [int(window or own) for own in own_windows]
         self.window = int(np.median(windows))
         # Many short stretches give each fold some of every phase of a long recording.
         n_stretches = N_FOLDS * int(np.clip(len(self.grid) // (100 * max(windows)), 1, 4))
@@ -58,8 +79,13 @@ class Windows:
         self.views, self.starts = list[WindowView](), list[ndarray]()
         self.least_spreads = list[float]()
         """For each view, the residual that rounding alone may leave."""
+        self.units = np.tile([[0.0], [1.0], [np.inf], [1.0]], len(windows))
+        """As ``Calibration.units``."""
         for channel, own in enumerate(windows):
             self._add_channel(channel, own, numpy_stream(seed, "windows"))
+        self.windowing = replace(
+            plain, window=self.window, views=tuple(self.views), seasons=seasons
+        )
         self.firsts = np.cumsum([0, *map(len, self.starts)])
         self.shape = (int(self.firsts[-1]), MOST_VALUES + 1)
 
@@ -67,11 +93,6 @@ class Windows:
     def of(rows: Rows) -> Windows:
         assert isinstance(rows.source, Windows)
         return rows.source
-
-    @property
-    def windowing(self) -> Windowing:
-        recording = self.recording
-        return Windowing(recording.channels, recording.step, self.window, tuple(self.views))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -87,7 +108,7 @@ class Windows:
         return out
 
     def rows_of(self, view: WindowView, starts: ndarray) -> ndarray:
-        return np.concatenate([batch.rows(view) for batch in self._batches(view, starts)])
+        return view.measure(self.signals[view.channel], starts, as_rows=True)
 
     def fold_of(self, starts: ndarray, span: int) -> ndarray:
         """That of each window's middle."""
@@ -98,33 +119,30 @@ class Windows:
         ends = (starts - span).clip(0), starts, (starts + span).clip(0, len(self.grid) - span)
         return np.all([self.fold_of(end, span) != fold for end in ends], 0)
 
-    def _batches(self, view: WindowView, starts: ndarray) -> Iterator[WindowBatch]:
-        for part in np.array_split(starts, -(-len(starts) // chunk_rows(view.span))):
-            yield WindowBatch.at(self.grid[:, view.channel], part, view.span)
-
     def _add_channel(self, channel: int, window: int, rng: np.random.Generator) -> None:
-        samples = self.grid[:: -(-len(self.grid) // 100_003), channel].astype(float)
+        samples = self.signals[channel, :: -(-len(self.grid) // 100_003)]
         if not len(samples := samples[~np.isnan(samples)]):
             return
         middle, moves = np.median(samples), np.abs(np.diff(samples))
         # What is finer than this is taken for rounding: that of floats, or the sensor's own.
         grain = 0.002 * _typical(np.abs(samples - middle)) + 1e-6 * abs(middle) + 1e-30
         quantum = moves[moves > 0].min() if (moves > 0).sum() >= _QUANTUM_MOVES else 0
+        spread, has_trend = _typical(np.abs(samples - middle)), _has_trend(samples)
+        values, counts = np.unique(samples, return_counts=True)
+        resting = values[counts.argmax()] if counts.max() > _RESTING * len(samples) else np.inf
+        slack = grain + quantum + has_trend * _TREND_SLACK * spread
+        self.units[:, channel] = middle, spread + grain, resting, slack
         for aspect, (lengths, most) in _ASPECTS.items():
-            if aspect == "level" and _has_trend(samples):
+            if aspect == "level" and has_trend:
                 continue
-            for span in sorted({FINE, *(max(_SHORTEST, int(window * k)) for k in lengths)}):
+            for span in sorted({kernels.FINE, *(max(_SHORTEST, int(window * k)) for k in lengths)}):
                 room = len(self.grid) - span + 1
                 starts = np.sort(rng.choice(room, min(most, room), replace=False))
                 self._add_view(WindowView(channel, aspect, span, grain), starts, grain, quantum)
 
     def _add_view(self, view: WindowView, starts: ndarray, grain: float, quantum: float) -> None:
         """Unless missing samples leave some fold with too few windows to learn from."""
-
-        def measured() -> ndarray:
-            return np.concatenate([batch.measure(view) for batch in self._batches(view, starts)])
-
-        values = measured()
+        values = view.measure(self.signals[view.channel], starts)
         usable = ~np.isnan(values).all(1)
         values, starts = values[usable], starts[usable]
         if any(
@@ -135,7 +153,7 @@ class Windows:
         if view.aspect in ("roughness", "amplitude"):
             floor = max(0.07 * _typical(np.exp(np.nanmean(values, 1))), quantum / 2)
             view = replace(view, floor=float(floor))
-            values, grain = measured(), 0.01
+            values, grain = view.measure(self.signals[view.channel], starts), 0.01
             rounding /= float(np.exp(np.nanmedian(values)))
         centre = 0.0 if view.aspect == "shape" else float(np.nanmedian(values))
         scale = max(_typical(np.sqrt(np.nansum((values - centre) ** 2, 1))), grain, rounding)
@@ -144,8 +162,20 @@ class Windows:
         self.least_spreads.append(1e-3 + rounding / scale)
 
 
+def nearest_atoms(
+    rows: ndarray, atoms: Tensor, members: Sequence[Tensor]
+) -> tuple[ndarray, ndarray]:
+    """(rows, members): each of a view's members' residual, and the atom that it chose."""
+    own, first = torch.cat(list(members)), int(members[0][0])
+    residuals, chosen = np.empty((len(rows), N_FOLDS)), np.empty((len(rows), N_FOLDS), np.int64)
+    bounds, work = np.cumsum([0, *map(len, members)]), np.empty((2, len(own)))
+    kernels.nearest_atoms(rows, atoms[own].T.contiguous().numpy(), bounds, work, residuals, chosen)
+    return residuals, chosen + first
+
+
 def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
-    source, channels = Windows(recording, window, seed), recording.channels
+    source = Windows(recording, window, seed)
+    recording, channels = source.recording, recording.channels
     if not source.views:
         raise ValueError(
             f"{recording.name} has too few unbroken stretches to learn from: most of its samples "
@@ -155,8 +185,8 @@ def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
     for start in range(0, len(source.grid), 2**16):
         checksum = zlib.crc32(source.grid[start : start + 2**16].tobytes(), checksum)
     used = {view.channel for view in source.views}
-    notes = tuple(
-        f"The channel {channels.name_of(c)!r} is not watched: too much of it is missing."
+    notes = recording.notes + tuple(
+        f"The channel {channels.name_of(c)!r} is mostly missing, so its shapes are not watched."
         for c in range(channels.n_features)
         if c not in used
     )
@@ -186,9 +216,8 @@ def _in_words(recording: Recording, window: int) -> str:
     return f"{', '.join(facts)}; windows of {window:,} steps"
 
 
-def _window_of_each(recording: Recording, grid: ndarray, window: int | None) -> list[int]:
-    """A channel's period; if it has none, that of the others."""
-    n_rows, n_channels = recording.n_steps, grid.shape[1]
+def _check_size(recording: Recording, window: int | None) -> None:
+    n_rows, n_channels = recording.n_steps, recording.channels.n_features
     if window is not None and checks.whole("window", window, _SHORTEST) > LONGEST_WINDOW:
         raise ValueError(f"window must be at most {LONGEST_WINDOW:,}; average the samples first")
     least = _FEWEST_WINDOWS * max(window or 0, 2 * _SHORTEST)
@@ -199,11 +228,17 @@ def _window_of_each(recording: Recording, grid: ndarray, window: int | None) -> 
             + (problem if n_rows < least else f"over the limit of {MOST_CHANNELS} channels")
             + "; time must run down the rows" * (n_channels > n_rows)
         )
-    if window is not None:
-        return [int(window)] * n_channels
-    periods = [find_period(signal) for signal in grid.T]
-    usual = np.median([period for period in periods if period] or [_USUAL])
-    return [int(np.clip(period or usual, _SHORTEST, n_rows // 16)) for period in periods]
+
+
+def _restarts(counts: ndarray) -> ndarray:
+    return np.diff(counts.astype(float)) < -np.abs(counts[1:])
+
+
+def _only_rises(signal: ndarray) -> bool:
+    """Whether it is a counter or a meter, with at most a few faulty readings."""
+    moves = np.diff(signal.astype(float))
+    n_up, n_down = (moves > 0).sum(), (moves < 0).sum()
+    return bool(n_up >= _QUANTUM_MOVES and n_down <= 0.03 * n_up)
 
 
 def _has_trend(samples: ndarray) -> bool:
@@ -221,21 +256,27 @@ def _typical(sizes: ndarray) -> float:
 _JUDGED_STEPS, _SHORTEST_PERIOD = 2**16, 6
 
 
-def find_period(signal: ndarray) -> int | None:
-    """The first clear peak of the autocorrelation that is nearly as high as the highest."""
+def find_periods(signal: ndarray) -> tuple[int, int]:
+    """The first clear peak of the autocorrelation that is nearly the highest; and the highest.
+
+    They may be a day and a week. Both are 0 if there is no such peak.
+    """
     from scipy.signal import find_peaks
 
     first = int(np.argmin(np.isnan(signal)))
     x = signal[first : first + _JUDGED_STEPS].astype(float)
     if np.isnan(x).all():
-        return None
+        return 0, 0
     x = x.clip(*np.nanquantile(x, [0.005, 0.995]))
     x = np.nan_to_num(x - np.nanmean(x))
-    likeness = np.fft.irfft(np.abs(np.fft.rfft(x, 2 * len(x))) ** 2)[: len(x) // 4 + 1]
-    if not likeness[0] > 0:
-        return None
+    correlations = np.fft.irfft(np.abs(np.fft.rfft(x, 2 * len(x))) ** 2)[: len(x) // 4 + 1]
+    if not correlations[0] > 0:
+        return 0, 0
     clear = max(0.1, 4 / np.sqrt(len(x)))  # Noise alone seldom reaches this.
-    lags = find_peaks(likeness / likeness[0], height=clear, prominence=clear)[0]
+    lags = find_peaks(correlations / correlations[0], height=clear, prominence=clear)[0]
     if not len(lags := lags[lags >= _SHORTEST_PERIOD]):
-        return None
-    return int(lags[np.argmax(likeness[lags] >= 0.85 * likeness[lags].max())])
+        return 0, 0
+    heights = correlations[lags]
+    unbiased = heights / (len(x) - lags) * len(x) / correlations[0]
+    season = lags[np.argmax(1 - unbiased <= 1.3 * (1 - unbiased.max()) + 0.01)]
+    return int(lags[np.argmax(heights >= 0.85 * heights.max())]), int(season)

@@ -24,16 +24,23 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
         random_state: Makes the fit repeat exactly.
         n_atoms: The atoms for each scale; by default 32.
         steps: Steps of contrastive pretraining; 0 keeps the atoms of K-SVD.
+        unlabelled: The label that means "none", as in ``DictionaryClassifier``.
     """
 
     def __init__(
-        self, random_state: Any = None, *, n_atoms: int | None = None, steps: int | None = None
+        self,
+        random_state: Any = None,
+        *,
+        n_atoms: int | None = None,
+        steps: int | None = None,
+        unlabelled: Any = "auto",
     ) -> None:
+        self.unlabelled = unlabelled
         self.random_state, self.n_atoms, self.steps = random_state, n_atoms, steps
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """``groups`` names each sample's speaker, patient or the like; no split divides a group."""
-        dataset = as_dataset(replace(from_memory(X), labels=y), "x", groups)
+        dataset = as_dataset(replace(from_memory(X), labels=y), "x", groups, self.unlabelled)
         options = DataOptions(seed=seed_from(self.random_state))
         self._fit_model(dataset, options, task="classify", n_atoms=self.n_atoms, steps=self.steps)
         self.classes_ = np.asarray(dataset.classes)

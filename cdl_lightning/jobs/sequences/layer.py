@@ -18,8 +18,8 @@ from cdl_lightning.training.augmentations import Augmentation, View
 # The atoms that compete for a position; the windows that they start from; the positions of a view.
 COMPETING, _WINDOWS, _POSITIONS = 8, 1024, 32
 _SOFTNESS = 0.5
-# Values are clipped at this many of their channel's usual deviations.
-_WILD = 30
+# In a channel's usual deviations: the largest value, and the largest root mean square of a sample.
+_WILD, _LOUD = 30, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,9 @@ class Scales:
         """Flat rows as (samples, time, channels) with 0 where they are missing, and their mask."""
         x = x.unflatten(1, (-1, len(self.centre)))
         seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.view(x.shape)
-        x = ((x - self.centre.to(x)) / self.spread.to(x)).clamp(-_WILD, _WILD)
-        return (x * seen).float(), seen
+        x = ((x - self.centre.to(x)) / self.spread.to(x)).clamp(-_WILD, _WILD) * seen
+        sizes = (x.square().sum(1, keepdim=True) / seen.sum(1, keepdim=True).clamp_min(1)).sqrt()
+        return (x * (_LOUD / sizes).clamp_max(1)).float(), seen
 
     def windows(self, x: Tensor, seen: Tensor, at: Tensor) -> Tensor:
         """(scales, samples * positions, channels * taps), at shares ``at`` of each visible span."""
@@ -140,8 +141,9 @@ class SequenceLayer(DictionaryLayer):
 
 
 def competing(n_atoms: int) -> int:
-    """A scale's atoms form dictionaries of this size."""
-    return max(size for size in range(1, COMPETING + 1) if n_atoms % size == 0)
+    """A scale's atoms form dictionaries of this size: the divisor that is nearest the usual."""
+    sizes = (size for size in range(1, n_atoms + 1) if n_atoms % size == 0)
+    return min(sizes, key=lambda size: max(size / COMPETING, COMPETING / size))
 
 
 @dataclass

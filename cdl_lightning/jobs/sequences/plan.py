@@ -26,7 +26,7 @@ from cdl_lightning.training.state import FitState
 _UNUSED = ("sparsity", "pretrain_sparsity", "coder", "negatives", "reconstruction")
 _UNUSED_STAGES = ("assignment", "refine_method", "penalty", "contrast_steps")
 _ATOMS, _STEPS, _SAMPLED, _TRIED = 32, 10, 512, 600
-# The candidates for the weights of the features' blocks, from indifferent to time to fixed in it.
+# Candidate weights of the feature blocks, from the most shift-invariant to the least.
 _BLOCK_WEIGHTS = torch.tensor(
     [
         [1, 2, 1, 0.2, 0.4, 0.1, 0.1],
@@ -54,13 +54,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
         val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])], batch_size=32
     )
     train, n_atoms = data.split(dataset).train, recipe.n_atoms or _ATOMS
-    n_iter = (
-        None
-        if recipe.starts_from("random")
-        else 3
-        if recipe.refine_iter is None
-        else recipe.refine_iter
-    )
+    n_iter: int | None = 3 if recipe.refine_iter is None else recipe.refine_iter
+    n_iter = None if recipe.starts_from("random") else 0 if recipe.fixed else n_iter
     raw = train.sample(rng, _SAMPLED).raw().unflatten(1, shape)
     layer = SequenceLayer.learned(raw, n_atoms, n_iter, rng)
     pretraining = Pretraining(
@@ -143,8 +138,8 @@ def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tenso
         duals.append(vectors @ (gains[..., None] * (vectors.T @ labels)))
         free = gains @ vectors.square().T  # One minus each sample's leverage, over the ridge.
         errors.append((duals[-1] / free[..., None]).square().sum((1, 2)) + 1e-12)
-    credence = (-len(labels) / 4 * torch.cat(errors).log()).softmax(0).view(len(duals), -1)
-    by_block = torch.einsum("wr,wb,wrnc->bnc", credence, _BLOCK_WEIGHTS, torch.stack(duals))
+    averaging = (-len(labels) / 4 * torch.cat(errors).log()).softmax(0).view(len(duals), -1)
+    by_block = torch.einsum("wr,wb,wrnc->bnc", averaging, _BLOCK_WEIGHTS, torch.stack(duals))
     coefficients = torch.cat([block.T @ dual for block, dual in zip(blocks, by_block, strict=True)])
     coefficients /= torch.cat(spreads)[:, None]
     return coefficients, shares - mean.double() @ coefficients.double()

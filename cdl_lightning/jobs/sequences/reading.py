@@ -52,9 +52,9 @@ def read_dataset(source: Any, y: Any, layout: Layout, seed: int) -> Dataset | No
     )
 
 
-def as_dataset(block: Block, name: str, groups: Any = None) -> Dataset:
-    dataset = Dataset.checked(block, name, groups=block.groups if groups is None else groups)
-    return as_sequences(dataset)
+def as_dataset(block: Block, name: str, groups: Any = None, unlabelled: Any = "auto") -> Dataset:
+    groups = block.groups if groups is None else groups
+    return as_sequences(Dataset.checked(block, name, unlabelled, groups))
 
 
 def as_sequences(dataset: Dataset) -> Dataset:
@@ -80,15 +80,30 @@ def from_memory(x: Any, n_channels: int | None = None, name: str = "x") -> Block
         )
     block = _block([each.reshape(len(each), -1) for each in sequences], name)
     n_steps, found = block.schema.shape
-    is_swapped = found > n_steps if n_channels is None else found != n_channels == n_steps
-    if is_swapped and not (is_list and n_channels is None and len({len(s) for s in sequences}) > 1):
+    if (
+        _seem_swapped(block.rows.sequences)
+        if n_channels is None
+        else found != n_channels == n_steps
+    ):
         raise ValueError(
             f"{name} has {n_steps} time steps of {found} channels: time and channels seem swapped. "
-            "Give (samples, time, channels), as x.transpose(0, 2, 1)"
+            "Give (samples, time, channels), as x.transpose(0, 2, 1); and one sample as [x]"
         )
     if n_channels not in (None, found):
         raise ValueError(f"{name} has {found} channel(s); the model has {n_channels}")
     return block
+
+
+def _seem_swapped(sequences: Sequence[ndarray]) -> bool:
+    """Whether there are far more channels than steps, or more that are smoother than time is."""
+    n_steps, n_channels = sequences[0].shape
+    if n_channels <= n_steps or len({len(sequence) for sequence in sequences}) > 1:
+        return False
+    if n_channels > 4 * n_steps:
+        return True
+    x = np.nan_to_num(np.stack(sequences[:200]).astype(float))
+    along_time, along_channels = (np.abs(np.diff(x - x.mean(0), axis=a)).mean() for a in (1, 2))
+    return bool(along_channels < 0.8 * along_time)
 
 
 def _block(sequences: list[ndarray], name: str, top_frequency: float = 0.0) -> Block:

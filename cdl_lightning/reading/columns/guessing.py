@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import LARGEST_VALUE
-from cdl_lightning.data.schema import Column
+from cdl_lightning.data.schema import ID_NAME, Column
 from cdl_lightning.reading.columns import dates, parsing
 from cdl_lightning.reading.columns.converting import find_levels
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader, flags
@@ -18,7 +18,6 @@ KINDS = ("number", "category", "category:cased", "date", "date:dmy", "date:mdy")
 # In fewer rows a measurement may count up, or never repeat, by chance.
 _ENOUGH_ROWS = 20
 _MOST_NUMBERED_LEVELS = 20
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$)|[a-z]I[dD]$")
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
 _CYCLE_DAYS = {"hour": 1, "weekday": 7, "day": 90, "month": 730, "year": np.inf}
@@ -50,7 +49,7 @@ def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = N
     if not wanted and not coded:
         if weights[dates.are_dates(given)].sum() > weights.sum() / 2:
             return _date(name, cells)
-        if _meant_as_numbers(given, weights, bool(_ID_NAME.search(name))):
+        if _meant_as_numbers(given, weights, bool(ID_NAME.search(name))):
             percent = bool(flags(pc.match_substring(given, "%")).any())
             return replace(_number(name, numbers(cells)), percent=percent)
     sizes = find_levels(text.to_pylist(), counts, cased=coded or wanted == "category:cased")
@@ -109,7 +108,7 @@ def _number(name: str, cells: Cells) -> Column:
     different = len(pc.unique(values)) / len(values)
     if len(values) ** 2 >= 18 * np.ptp(values) and different == 1:
         return left_out(name, "a row counter")
-    if different > 0.9 and (_ID_NAME.search(name) or np.median(values) > LARGEST_VALUE):
+    if different > 0.9 and (ID_NAME.search(name) or np.median(values) > LARGEST_VALUE):
         return left_out(name, "an id: nearly all different")
     return Column(name)
 

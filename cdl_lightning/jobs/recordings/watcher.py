@@ -1,0 +1,238 @@
+"""Goes on with a recording as its rows arrive, and raises each alarm once."""
+
+import json
+import os
+from collections import deque
+from datetime import date, datetime
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from cdl_lightning.base.files import Location
+from cdl_lightning.data.dataset import row_hashes
+from cdl_lightning.jobs.recordings.limits import HISTORY, Stretches
+from cdl_lightning.jobs.recordings.reading import read_recording
+from cdl_lightning.jobs.recordings.recording import moves_for
+from cdl_lightning.jobs.recordings.scan import Interval, chunk_steps
+from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Tracer
+from cdl_lightning.kernels.windows import LONGEST_HOLE
+from cdl_lightning.model import storage
+from cdl_lightning.reading import Layout
+
+_KEY, FORMAT_VERSION = "cdl_lightning_watcher", 1
+# So many rows are known again if they are sent twice. The clock is the latest of the last few times.
+_REMEMBERED, _CLOCK_ROWS = 1024, 16
+# An alarm ends after a window's length with no flag, but within these bounds.
+_QUIET = 32, 100
+
+
+class Watcher:
+    """A step's score rests only on that step and earlier ones, so no later row changes an alarm.
+
+    Unless training was clean, the limits follow the recording; but a stretch that ends within an
+    alarm is left out of them, so a failure that lasts never becomes usual.
+
+    Attributes:
+        n_repeated: The rows that were passed over, as they had been seen before.
+    """
+
+    def __init__(self, head: Calibration, atoms: Tensor, state: Location | None = None) -> None:
+        self._head, self._tracer = head, Tracer(head, atoms, causal=True, continues=True)
+        self._model = storage.checksum({"threshold": head.threshold}, {"atoms": atoms})
+        self._quiet = int(np.clip(head.windowing.window, *_QUIET))
+        self._seen: dict[int, float] = {}
+        """The latest rows' hashes and times. No row is new that is as old as ``_oldest``."""
+        self._oldest = self._clock = -np.inf if head.last_time is None else head.last_time
+        self._labels: deque[Any] = deque(maxlen=HISTORY)
+        self._open: dict[int, tuple[int, Interval]] = {}
+        """For each channel within an alarm: its last flagged step, and the alarm so far."""
+        self._last_raised, self._n_rows, self.n_repeated = -head.history, 0, 0
+        if state is not None:
+            self._restore(state)
+
+    @property
+    def ongoing(self) -> list[Interval]:
+        """The alarms that have not ended, each up to its latest flagged row."""
+        return [
+            alarm for step, alarm in self._open.values() if self._is_open(step, self._tracer.done)
+        ]
+
+    def update(self, rows: Any) -> list[Interval]:
+        """The alarms that these rows raise. They may be an array, a frame, a file, or one row."""
+        return [Interval(*line[:4]) for line in self.lines(rows, Layout())]
+
+    def lines(self, rows: Any, layout: Layout) -> list[tuple[Any, ...]]:
+        """The same, with each alarm's change."""
+        windowing = self._head.windowing
+        if not isinstance(rows, str | os.PathLike) and not len(
+            rows := _as_rows(rows, windowing.channels)
+        ):
+            return []
+        near = self._clock if np.isfinite(self._clock) else None
+        recording, found = read_recording(rows, layout, windowing, near), []
+        blocks = list(recording.blocks())  # A bad row must stop the update before it has begun.
+        x = np.concatenate([block.rows for block in blocks]).astype(float)
+        labels: Any = [label for block in blocks for label in block.ids]  # type: ignore[union-attr]
+        passed = np.ones(len(x))
+        if recording.times is None or not windowing.step:
+            recording.placed(windowing)
+            labels = (
+                (self._n_rows + np.arange(len(x))) * (recording.step or 1)
+                if recording.times is None
+                else labels
+            )
+        else:
+            new, passed = self._new_rows(x, recording.times, windowing.step)
+            x, labels = x[new], [labels[row] for row in new]
+        self._n_rows += len(x)
+        places = np.cumsum(moves_for(passed), dtype=int) - 1
+        grid = np.full((places[-1] + 1 if len(x) else 0, x.shape[1]), np.nan)
+        lengths, wide = np.ones(len(grid)), passed + 0.25 >= LONGEST_HOLE + 2
+        grid[places], lengths[places[wide] - 1] = (
+            x,
+            (passed[wide] + 0.25).astype(int) - LONGEST_HOLE,
+        )
+        # A place with no row is known by the next row's time.
+        labels = iter([labels[row] for row in places.searchsorted(np.arange(len(grid)))])
+        self._tracer.extend(grid, lengths)
+        while self._tracer.n_waiting:
+            found += self._advance(labels)
+        return found
+
+    def _new_rows(self, x: ndarray, times: ndarray, step: float) -> tuple[list[int], ndarray]:
+        """Their numbers, and the steps that passed before each. A late row counts as the next."""
+        order = range(len(x))[:: -1 if len(x) > 2 and (np.diff(times) < 0).all() else 1]
+        hashes, new, passed = row_hashes(np.column_stack([times, x])).tolist(), [], []
+        for row, time in zip(order, times[order].tolist(), strict=True):
+            if time <= self._oldest or hashes[row] in self._seen:
+                self.n_repeated += 1
+                continue
+            new.append(row)
+            passed.append((time - self._clock) / step if np.isfinite(self._clock) else 1)
+            self._seen[hashes[row]] = time
+            self._clock = max(islice(reversed(self._seen.values()), _CLOCK_ROWS))
+            if len(self._seen) > _REMEMBERED:
+                forgotten = self._seen.pop(next(iter(self._seen)))
+                self._oldest = forgotten if self._oldest < forgotten < time else self._oldest
+        return new, np.array(passed)
+
+    def _advance(self, labels: Any) -> list[tuple[Any, ...]]:
+        """At most to the end of a stretch, where the limits change."""
+        head, tracer, stretches, found = self._head, self._tracer, self._tracer.stretches, []
+        left = stretches.length - stretches.filled if stretches else tracer.n_waiting
+        first, steps = tracer.done, tracer.advance(min(tracer.n_waiting, left, chunk_steps(head)))
+        total, own, changes = tracer.scores(steps)
+        known = [*self._labels, *islice(labels, len(total))]
+        self._labels.extend(known[-len(total) :])
+        for t in np.flatnonzero(total > head.threshold).tolist():
+            order, now = np.argsort(-own[:, t], kind="stable"), len(known) - len(total) + t
+            for c in order[: max(1, (own[:, t] > head.threshold).sum())].tolist():
+                score, change = float(np.float32(total[t])), CHANGES[changes[c, t]]
+                step, alarm = self._open.get(c, (None, None))
+                if alarm is None or not self._is_open(step, first + t):
+                    start = known[max(now - _REACHES.get(change, 12), 0)]
+                    alarm = Interval(start, known[now], score, head.windowing.channels.name_of(c))
+                    if not self._is_open(self._last_raised, first + t):  # Else it is that event.
+                        found.append((*alarm, change))
+                        self._last_raised = first + t
+                self._open[c] = (
+                    first + t,
+                    alarm._replace(end=known[now], score=max(score, alarm.score)),
+                )
+        if stretches:
+            stretches.add(steps.statistics)
+        if stretches and stretches.filled == stretches.length:
+            self._end_stretch(stretches)
+        return found
+
+    def _end_stretch(self, stretches: Stretches) -> None:
+        if self._head.clean:
+            stretches.filled = 0
+            return
+        lasting = [
+            c for c, (step, _) in self._open.items() if self._is_open(step, self._tracer.done)
+        ]
+        stretches.maxima[-1, ..., lasting] = stretches.maxima[:-1, ..., lasting].min(0)
+        stretches.begin_next()
+        self._tracer.set_limits(stretches)
+
+    def _is_open(self, flagged: Any, now: int) -> bool:
+        return now - flagged <= self._quiet
+
+    def save(self, path: Location) -> None:
+        """Writes the state atomically, for ``watch(path)`` to go on from."""
+        tracer, stretches = self._tracer, self._tracer.stretches
+        header = {
+            "format_version": FORMAT_VERSION,
+            "model": self._model,
+            "counts": [tracer.done, self._last_raised, self._n_rows],
+            "times": [self._oldest, self._clock],
+            "seen": list(self._seen.items()),
+            "labels": list(map(_plain, self._labels)),
+            "open": [[c, step, *map(_plain, alarm)] for c, (step, alarm) in self._open.items()],
+            "stretch": stretches and [stretches.length, stretches.filled],
+        }
+        arrays = {"grid": tracer.grid, "runs": tracer.runs}
+        arrays |= {"maxima": stretches.maxima} if stretches else {}
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        header["checksum"] = storage.checksum(header, tensors)
+        storage.write_tensors(path, _KEY, storage.to_json(header), tensors)
+
+    def _restore(self, path: Location) -> None:
+        try:
+            text, tensors = storage.read_tensors(path, _KEY)
+            header = json.loads(text)
+            is_whole = header.pop("checksum") == storage.checksum(header, tensors)
+        except (safetensors.SafetensorError, ValueError, KeyError):
+            is_whole = False
+        if not is_whole:
+            raise ValueError(f"{path} is damaged, or is not the state of a watcher")
+        if header["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{path} is of a later format; upgrade cdl_lightning")
+        if header["model"] != self._model:
+            raise ValueError(f"{path} is the state of another model; begin a new one")
+        tracer, arrays = self._tracer, {name: t.numpy().copy() for name, t in tensors.items()}
+        tracer.grid, tracer.runs = arrays["grid"], arrays["runs"]
+        tracer.done, self._last_raised, self._n_rows = header["counts"]
+        self._oldest, self._clock = header["times"]
+        self._seen = dict(header["seen"])
+        self._labels.extend(map(_label, header["labels"]))
+        self._open = {c: (step, Interval(*map(_label, rest))) for c, step, *rest in header["open"]}
+        if header["stretch"]:
+            tracer.set_limits(Stretches(arrays["maxima"], *header["stretch"]))
+
+
+# How many steps before its first flagged one an alarm is taken to begin; for windows, a short one's.
+_REACHES = {"value": 0, "jump": 3, "season": 3, "relation": 7, "gap": 31, "frozen": 31, "idle": 31}
+
+
+def _as_rows(rows: Any, channels: Any) -> Any:
+    """One row may come as a number, a list of the channels' values, or a row of a frame."""
+    if hasattr(rows, "to_frame") and set(channels.columns or [None]) <= set(
+        getattr(rows, "index", ())
+    ):
+        return rows.to_frame().T.infer_objects()
+    if hasattr(rows, "columns") or hasattr(rows, "to_frame"):
+        return rows
+    return (
+        np.reshape(rows, (-1, channels.n_features))
+        if np.shape(rows) in ((), (channels.n_features,))
+        else rows
+    )
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, date):
+        return {"date": label.isoformat()}
+    return label if isinstance(label, int | float | np.number) else str(label)
+
+
+def _label(plain: Any) -> Any:
+    if not isinstance(plain, dict):
+        return plain
+    return (datetime if "T" in plain["date"] else date).fromisoformat(plain["date"])
