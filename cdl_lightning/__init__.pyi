@@ -46,6 +46,7 @@ from .training.datamodule import VectorDataModule as VectorDataModule
 from .training.losses import nt_xent as nt_xent
 from .training.negatives import MemoryBank as MemoryBank
 from .training.negatives import MomentumQueue as MomentumQueue
+from .training.online_ksvd import OnlineKSVD as OnlineKSVD
 from .training.simcdl import SimCDL as SimCDL
 
 __version__: str

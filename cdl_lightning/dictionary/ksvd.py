@@ -1,5 +1,6 @@
-"""K-SVD: one iteration, and passes of it over groups of atoms, mini-batches and processes."""
+"""K-SVD: one iteration, its mini-batch form, and passes over groups of atoms and processes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,11 +10,10 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.base.tensors import refuse_infinity, unit_rows
+from cdl_lightning.coders import Coder, Lasso, code_with
 from cdl_lightning.data.labels import row_numbers
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import residual
@@ -28,8 +28,8 @@ class Sweep(NamedTuple):
     """Each atom's sum of squared coefficients: 0 where no row used it."""
     errors: Tensor
     """Each row's squared residual after the sweep."""
-    error_before: float
-    """Their sum before it: the error of the atoms as they came."""
+    before: Tensor
+    """For the atoms as they came: the sums of the squared residuals and of ``|z|``."""
 
 
 @torch.no_grad()
@@ -42,20 +42,27 @@ def ksvd_step(
     exact: bool = False,
     inertia: Tensor | None = None,
     push: Tensor | None = None,
+    positive: bool = False,
 ) -> Sweep:
     """Code ``x`` (zero where hidden) on its device, then update every atom on the CPU.
+
+    Each update lowers ``||x - z D||``, or with a ``Lasso`` coder that coder's own objective.
 
     Args:
         exact: Take each atom's first singular pair, instead of AK-SVD's one step towards it.
         inertia: For mini-batches: the energy with which earlier ones hold each atom in place.
         push: A penalty's gradient, taken from each refitted atom before it is normalised.
+        positive: Allow no negative entry in a refitted atom.
     """
     from cdl_lightning.kernels import ksvd
 
-    codes: Codes = code_with(coder, x, atoms, mask)
+    codes, dead_zone = code_with(coder, x, atoms, mask), (0.0, 0.0)
+    if isinstance(coder, Lasso):
+        dead_zone = -math.inf if coder.non_negative else -coder.alpha, coder.alpha
     residual = codes.decode(atoms).neg_().add_(x)
     residual = (residual if mask is None else residual.mul_(mask)).cpu()
-    before = float(torch.linalg.vector_norm(residual, dim=1).double().square().sum())
+    error = torch.linalg.vector_norm(residual, dim=1).double().square().sum()
+    before = torch.stack([error, codes.values.abs().sum().to(error)])
     new = atoms.cpu().contiguous().clone()
     values = codes.values.cpu().flatten().numpy().copy()
     starts, slots = np.zeros(len(new) + 2, np.int64), np.empty(len(values), np.int64)
@@ -70,6 +77,8 @@ def ksvd_step(
         slots,
         np.zeros(len(new)) if inertia is None else inertia.cpu().double().numpy(),
         None if push is None else push.to(new).contiguous().numpy(),
+        dead_zone,
+        positive,
         _EXACT_ROUNDS if exact else 1,
         (10 * torch.finfo(new.dtype).eps) ** 2,
         np.empty((4, new.shape[1]), values.dtype),
@@ -78,6 +87,18 @@ def ksvd_step(
     )
     errors = torch.linalg.vector_norm(residual, dim=1).double().square()
     return Sweep(new.to(x.device), torch.from_numpy(energies), errors, before)
+
+
+def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> float:
+    """The rows' mean of ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
+    codes, alpha = code_with(coder, x, atoms, mask), coder.alpha if isinstance(coder, Lasso) else 0
+    left = (x - codes.decode(atoms)) * (1 if mask is None else mask)
+    return float(left.double().square().sum() / 2 + alpha * codes.values.abs().sum()) / len(x)
+
+
+def positive_part(atoms: Tensor) -> Tensor:
+    """Unit atoms with no negative entry. One that is mostly negative changes its sign first."""
+    return unit_rows(torch.where(atoms.sum(1, keepdim=True) < 0, -atoms, atoms).clamp_min(0))
 
 
 def refill(atoms: Tensor, unused: Tensor, x: Tensor, errors: Tensor) -> Tensor:
@@ -98,10 +119,12 @@ def refill(atoms: Tensor, unused: Tensor, x: Tensor, errors: Tensor) -> Tensor:
 
 # A full pass holds its rows and their residuals; past this many numbers it goes by mini-batches.
 _FULL_PASS_ELEMENTS = 2**24
-# After t mini-batches, about the last t / _FORGETTING of them still hold the atoms in place.
+# Of t rows so far, about the last t / _FORGETTING still hold the atoms in place.
 _FORGETTING = 20
 # An atom is refilled once this many rows for each atom have passed without using it.
 _PATIENCE = 32
+# Early stopping holds out a tenth of the rows, up to this many.
+_MOST_HELD_OUT = 1000
 
 
 def mini_batch_size(n_atoms: int) -> int:
@@ -110,7 +133,13 @@ def mini_batch_size(n_atoms: int) -> int:
 
 @dataclass
 class Refinement:
-    """The settings that ``KSVDRefinement`` documents; and whether to ``refill`` unused atoms."""
+    """The settings that ``KSVDRefinement`` documents, and three more.
+
+    Attributes:
+        refill: Whether to replace unused atoms by badly fitted rows.
+        positive: Whether the atoms must have no negative entry.
+        tolerance: If not 0, stop once two passes lower the held-out objective by under this share.
+    """
 
     n_iter: int = 10
     method: Literal["approximate", "exact"] = "approximate"
@@ -118,6 +147,8 @@ class Refinement:
     penalty: Penalty | None = None
     trim: float = 0.0
     refill: bool = True
+    positive: bool = False
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         checks.whole("n_iter", self.n_iter, least=0)
@@ -125,6 +156,111 @@ class Refinement:
         checks.within("trim", self.trim, below=1)
         if self.batch_size is not None:
             checks.whole("batch_size", self.batch_size)
+
+
+@dataclass
+class MiniBatchKSVD:
+    """K-SVD on one batch after another, and what the atoms remember of the earlier ones.
+
+    Attributes:
+        n_rows: The rows in a pass; a stream has no end.
+        inertia: Each atom's sum of squared coefficients in earlier batches, which fades.
+        idle_rows: For each atom, the rows that have passed since one used it.
+    """
+
+    coder: Coder
+    settings: Refinement
+    ranks: Ranks = ALONE
+    n_rows: float = math.inf
+    rows_seen: int = 0
+    inertia: Tensor = torch.zeros(1, dtype=torch.float64)
+    idle_rows: Tensor = torch.zeros(1, dtype=torch.long)
+
+    def update(
+        self, atoms: Tensor, x: Tensor, mask: Tensor | None, push: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The new atoms and ``Sweep.before``, given this rank's part of a batch."""
+        settings, ranks, n_rows = (
+            self.settings,
+            self.ranks,
+            int(self.ranks.sum(torch.tensor(len(x)))),
+        )
+        if n_dropped := int(settings.trim * len(x)):
+            best = (
+                residual(x, mask, atoms, self.coder).norm(dim=1).argsort(stable=True)[:-n_dropped]
+            )
+            x, mask = x[best], None if mask is None else mask[best]
+        self.rows_seen += n_rows
+        kept = (1 - n_rows / self.rows_seen) ** _FORGETTING if n_rows < self.n_rows else 0
+        if self.n_rows == math.inf:  # After a small batch, earlier rows make up a full one.
+            kept = max(kept, 1 - n_rows / (settings.batch_size or mini_batch_size(len(atoms))))
+        inertia = (self.inertia * kept).expand(len(atoms))
+        held, atoms = inertia / ranks.size, positive_part(atoms) if settings.positive else atoms
+        options = {"exact": settings.method == "exact", "positive": settings.positive}
+        atoms, energies, errors, before = ksvd_step(
+            x, atoms, self.coder, mask, inertia=held, push=push, **options
+        )
+        if ranks.size > 1:  # Each rank's atom counts by the energy that stands behind it.
+            weights = (energies + held + 1e-100)[:, None]
+            pooled = ranks.sum(torch.cat([weights * atoms.cpu(), energies[:, None]], 1))
+            atoms, energies = unit_rows(pooled[:, :-1]).to(atoms), pooled[:, -1]
+        self.inertia = inertia + energies
+        self.idle_rows = (self.idle_rows + n_rows) * (energies == 0)
+        unused = self.idle_rows >= min(self.n_rows, _PATIENCE * len(atoms))
+        if settings.refill and unused.any():
+            atoms = ranks.first(refill(atoms, unused, x, errors))
+            atoms = positive_part(atoms) if settings.positive else atoms
+            self.inertia[unused], self.idle_rows[unused] = 0, 0
+        return atoms, before
+
+    @torch.no_grad()
+    def learn(self, atoms: Tensor, rows: Rows) -> tuple[Tensor, dict[str, float]]:
+        """The atoms after a stream's next rows, and scores of each row before it was learned."""
+        n_rows, sums = int(self.ranks.sum(torch.tensor(len(rows)))), torch.zeros(3).double()
+        n_batches = n_rows // (self.settings.batch_size or mini_batch_size(len(atoms)))
+        for index in np.array_split(row_numbers(len(rows)), max(n_batches, 1)):
+            refuse_infinity(rows[index].raw())
+            x, mask = rows[index].load(atoms)
+            atoms, before = self.update(atoms, x, mask)
+            x = x if mask is None else x.masked_fill(~mask, torch.nan)
+            sums += torch.cat([before, (x - x.nanmean(0)).square().nansum().to(before)[None]])
+        error, l1, variance = self.ranks.sum(sums).tolist()
+        scores = {
+            "explained_variance": 1 - error / variance if variance else 0.0,
+            "unused_atoms": float((self.idle_rows > 0).double().mean()),
+        }
+        if isinstance(self.coder, Lasso):
+            scores["lasso_objective"] = (error / 2 + self.coder.alpha * l1) / n_rows
+        return atoms, scores
+
+    def run_pass(
+        self, atoms: Tensor, rows: Rows, others: Tensor | None, seed: int, *position: int
+    ) -> tuple[Tensor, Tensor]:
+        """The new atoms, and this rank's sums of squared residuals and of squared rows.
+
+        ``others`` are the atoms of the other groups, from which a penalty keeps these apart.
+        """
+        n_rows, size = len(rows), self.settings.batch_size
+        if size is None and n_rows * atoms.shape[1] > _FULL_PASS_ELEMENTS:
+            size = mini_batch_size(len(atoms))
+        self.n_rows, n_batches = n_rows, max(1, round(n_rows / max(size or n_rows, 1)))
+        if self.settings.refill and not self.rows_seen and n_rows <= len(atoms):
+            # An atom for each row is the exact optimum, which sweeps would only approach.
+            every = torch.ones(len(atoms), dtype=torch.bool)
+            atoms = refill(atoms, every, rows.load(atoms)[0], -torch.arange(n_rows))
+        if n_batches > 1:
+            rows = rows[numpy_stream(seed, "refinement", *position).permutation(n_rows)]
+        sums, penalty = torch.zeros(2, dtype=torch.float64), self.settings.penalty
+        generator = torch_stream(seed, "penalty", *position)
+        for index in np.array_split(row_numbers(n_rows), n_batches) if n_rows else ():
+            push = penalty and penalty.push(atoms, atoms if others is None else others, generator)
+            batch = rows[index[self.ranks.share(len(index))]]
+            x, mask = batch.load(atoms)
+            if batch.all_weights is not None:  # A row's squared error is multiplied by its weight.
+                x = x * torch.from_numpy(batch.weights).to(x).sqrt()[:, None]
+            atoms, (error, _) = self.update(atoms, x, mask, push)
+            sums += sums.new_tensor([error, float(torch.linalg.vector_norm(x)) ** 2])
+        return atoms, sums
 
 
 def refine(
@@ -138,100 +274,30 @@ def refine(
     """After each pass, yield the atoms and the relative error with which it coded the rows.
 
     ``groups`` pairs the numbers of some atoms with the rows to fit them on. Several groups are
-    dealt out among the ranks; a single group's rows are.
+    dealt out among the ranks; a single group's rows are. With a ``tolerance``, a single group
+    holds out some rows from every pass but the last.
     """
     alone = len(groups) == 1
     mine = range(len(groups)) if alone else range(ranks.index, len(groups), ranks.size)
-    fits = {g: _Fit(groups[g][1], coder, settings, ranks if alone else ALONE) for g in mine}
+    fits = {g: MiniBatchKSVD(coder, settings, ranks if alone else ALONE) for g in mine}
+    rows, n_held, losses = groups[0][1], 0, list[float]()
+    if alone and settings.tolerance and (n_held := min(len(rows) // 10, _MOST_HELD_OUT)):
+        rows = rows[numpy_stream(seed, "early stopping").permutation(len(rows))]
     for iteration in range(settings.n_iter):
+        is_settled = len(losses) > 2 and losses[-1] >= (1 - settings.tolerance) * losses[-3]
+        is_last = is_settled or iteration == settings.n_iter - 1
         new, sums = torch.zeros_like(atoms), torch.zeros(2, dtype=torch.float64)
         for g, fit in fits.items():
-            own = groups[g][0].to(atoms.device)
-            others = None
+            own, others = groups[g][0].to(atoms.device), None
             if settings.penalty is not None and not alone:
                 others = atoms[atoms.new_ones(len(atoms), dtype=torch.bool).index_fill_(0, own, 0)]
-            new[own], part = fit.run_pass(atoms[own], others, seed, iteration, g)
+            own_rows = rows[n_held:] if n_held and not is_last else groups[g][1]
+            new[own], part = fit.run_pass(atoms[own], own_rows, others, seed, iteration, g)
             sums += part
         atoms, sums = new if alone else ranks.sum(new), ranks.sum(sums)
         yield atoms, float((sums[0] / sums[1].clamp_min(1e-300)).sqrt())
-
-
-class _Fit:
-    """One group's rows, and what its atoms remember of earlier mini-batches."""
-
-    def __init__(self, rows: Rows, coder: Coder, settings: Refinement, ranks: Ranks) -> None:
-        self.rows, self.coder, self.settings, self.ranks = rows, coder, settings, ranks
-        self.inertia, self.n_steps = torch.zeros(1, dtype=torch.float64), 0
-        self.idle_rows = torch.zeros(1, dtype=torch.long)
-
-    def run_pass(
-        self, atoms: Tensor, others: Tensor | None, seed: int, *position: int
-    ) -> tuple[Tensor, Tensor]:
-        """The new atoms, and this rank's sums of squared residuals and of squared rows."""
-        n_rows, size = len(self.rows), self.settings.batch_size
-        if size is None and n_rows * atoms.shape[1] > _FULL_PASS_ELEMENTS:
-            size = mini_batch_size(len(atoms))
-        n_batches = max(1, round(n_rows / max(size or n_rows, 1)))
-        rows = self.rows
-        if self.settings.refill and not self.n_steps and n_rows <= len(atoms):
-            # An atom for each row is the exact optimum, which sweeps would only approach.
-            every = torch.ones(len(atoms), dtype=torch.bool)
-            atoms = refill(atoms, every, rows.load(atoms)[0], -torch.arange(n_rows))
-        if n_batches > 1:
-            rows = rows[numpy_stream(seed, "refinement", *position).permutation(n_rows)]
-        sums = torch.zeros(2, dtype=torch.float64)
-        for index in np.array_split(row_numbers(n_rows), n_batches) if n_rows else ():
-            push = None
-            if self.settings.penalty is not None:
-                generator = torch_stream(seed, "penalty", *position, self.n_steps)
-                push = self.settings.penalty.push(
-                    atoms, atoms if others is None else others, generator
-                )
-            batch = rows[index[self.ranks.share(len(index))]]
-            x, mask = batch.load(atoms)
-            if (
-                batch.all_weights is not None
-            ):  # This multiplies a row's squared error by its weight.
-                x = x * torch.from_numpy(batch.weights).to(x).sqrt()[:, None]
-            x, mask = self._trimmed(x, mask, atoms)
-            atoms, error = self._update(x, mask, atoms, push, len(index), n_batches > 1)
-            sums += sums.new_tensor([error, float(torch.linalg.vector_norm(x)) ** 2])
-        return atoms, sums
-
-    def _update(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        atoms: Tensor,
-        push: Tensor | None,
-        n_rows: int,
-        partial: bool,
-    ) -> tuple[Tensor, float]:
-        self.n_steps += 1
-        kept = (1 - 1 / self.n_steps) ** _FORGETTING if partial else 0
-        inertia = (self.inertia * kept).expand(len(atoms))
-        exact, held = self.settings.method == "exact", inertia / self.ranks.size
-        atoms, energies, errors, before = ksvd_step(
-            x, atoms, self.coder, mask, exact=exact, inertia=held, push=push
-        )
-        if self.ranks.size > 1:  # Each rank's atom counts by the energy that stands behind it.
-            weights = (energies + held + 1e-100)[:, None]
-            pooled = self.ranks.sum(torch.cat([weights * atoms.cpu(), energies[:, None]], 1))
-            atoms, energies = unit_rows(pooled[:, :-1]).to(atoms), pooled[:, -1]
-        self.inertia = inertia + energies
-        self.idle_rows = (self.idle_rows + n_rows) * (energies == 0)
-        unused = self.idle_rows >= min(len(self.rows), _PATIENCE * len(atoms) if partial else 1)
-        if self.settings.refill and unused.any():
-            atoms = self.ranks.first(refill(atoms, unused, x, errors))
-            self.inertia[unused], self.idle_rows[unused] = 0, 0
-        return atoms, before
-
-    def _trimmed(
-        self, x: Tensor, mask: Tensor | None, atoms: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        n_dropped = int(self.settings.trim * len(x))
-        if not n_dropped:
-            return x, mask
-        errors = residual(x, mask, atoms, self.coder).norm(dim=1)
-        best = errors.argsort(stable=True)[:-n_dropped]
-        return x[best], None if mask is None else mask[best]
+        if is_last:
+            return
+        if n_held:
+            loss = objective(*rows[:n_held].load(atoms), atoms, coder)
+            losses.append(float(ranks.first(sums.new_tensor(loss))))

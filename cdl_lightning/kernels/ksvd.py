@@ -33,6 +33,8 @@ def sweep(
     slots: ndarray,
     inertia: ndarray,
     push: ndarray | None,
+    dead_zone: tuple[float, float],
+    positive: bool,
     rounds: int,
     settled: float,
     work: ndarray,
@@ -45,6 +47,8 @@ def sweep(
     ``d = normalise(x F), x = F d`` is AK-SVD. Rounds are power iterations, so repeating them
     until d has ``settled`` gives F's first singular pair: exact K-SVD. F is never formed.
     What serves ``visible`` or ``push`` is not compiled where that is None.
+
+    For the lasso, ``x`` is soft-thresholded: it loses its part within ``dead_zone``.
     """
     width = len(values) // max(len(residual), 1)
     for j in range(len(atoms)):
@@ -62,8 +66,11 @@ def sweep(
             if push is not None:
                 for f in range(atoms.shape[1]):
                     work[_NEW, f] -= push[j, f]
+            if positive:
+                for f in range(atoms.shape[1]):
+                    work[_NEW, f] = max(work[_NEW, f], 0)
             last = _normalise(work) <= settled or turn == rounds - 1
-            _fit_values(residual, visible, values, users, width, fitted, work, last)
+            _fit_values(residual, visible, values, users, width, fitted, work, dead_zone, last)
             if last:
                 break
         for f in range(atoms.shape[1]):
@@ -126,9 +133,10 @@ def _fit_values(
     width: int,
     fitted: ndarray,
     work: ndarray,
+    dead_zone: tuple[float, float],
     commit: bool,
 ) -> None:
-    """The least-squares coefficients for the new atom. ``commit`` also updates the residual."""
+    """The best coefficients for the new atom. ``commit`` also updates the residual."""
     zero, one = work.dtype.type(0), work.dtype.type(1)
     overlap, square = dot(work, _OLD, work, _NEW), one
     for k in range(len(users)):
@@ -138,7 +146,9 @@ def _fit_values(
             for f in range(work.shape[1]):
                 overlap += work[_NEW, f] * work[_OLD, f] * visible[i, f]
                 square += work[_NEW, f] * work[_NEW, f] * visible[i, f]
-        new = (dot(residual, i, work, _NEW) + old * overlap) / square if square > 1e-12 else zero
+        product = dot(residual, i, work, _NEW) + old * overlap
+        product -= work.dtype.type(min(max(product, dead_zone[0]), dead_zone[1]))
+        new = product / square if square > 1e-12 else zero
         fitted[k] = new
         if commit:
             values[users[k]] = new

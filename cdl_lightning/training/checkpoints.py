@@ -109,6 +109,16 @@ class RunCheckpoints(Checkpoint):
         return path
 
 
+def write_model(trainer: Any, model: Model) -> None:
+    """Saves the model beside the run's checkpoints or logs, if it has any."""
+    folders = [c.folder for c in trainer.callbacks if isinstance(c, RunCheckpoints)]
+    if (folders or trainer.loggers) and writes_files(trainer):
+        folder = folders[0] if folders else run_folder(trainer)
+        if trainer.is_global_zero:
+            storage.save(model, files.join(folder, MODEL_FILE))
+        trainer.strategy.barrier()
+
+
 def restore_best_epoch(trainer: Any, module: LightningModule) -> None:
     """Loads the best weights of the first ModelCheckpoint that monitors a metric, if any does."""
     watchers = (c for c in trainer.checkpoint_callbacks if getattr(c, "monitor", None))

@@ -15,9 +15,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, unit_rows
+from cdl_lightning.coders import Lasso
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import kind_of_split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
+from cdl_lightning.dictionary.ksvd import objective
 from cdl_lightning.model.classifier import Classifier, brier_scores, calibrate, trust_in
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.model.scores import per_class_scores
@@ -74,24 +76,26 @@ def _accuracy_interval(right: ndarray, rows: Rows, weights: ndarray) -> tuple[fl
 def evaluate_reconstruction(state: FitState) -> Measured:
     model, rng = state.model, state.stream("evaluation")
     train, held_out = state.split.train.sample(rng, 4000), state.split.held_out.sample(rng, 2000)
+    atoms, coder, measured = model.dictionary.atoms, model.dictionary.coder, Measured(held_out=None)
+    if isinstance(coder, Lasso):
+        measured["lasso_objective"] = objective(*(held_out or train).load(atoms), atoms, coder)
     if not len(held_out):
-        return {"held_out": None}
-    x, mask = held_out.load(model.dictionary.atoms)
+        return measured
+    x, mask = held_out.load(atoms)
     codes, seen = model.dictionary.code(x, mask), 1 if mask is None else mask
     n_axes = max(1, round(float((codes.values != 0).sum()) / len(x)))
     axes = principal_axes(train.load(x)[0], n_axes)[0]
     energies = x.square().sum(1).numpy() + 1e-300
     (ours, error), (plain, _) = (
         mean_and_error(((x - fit) * seen).square().sum(1).numpy() / energies, held_out, energies)
-        for fit in (codes.decode(model.dictionary.atoms), x @ axes.T @ axes)
+        for fit in (codes.decode(atoms), x @ axes.T @ axes)
     )
-    interval, baseline = (
+    interval, pca = (
         np.sqrt([max(ours - 2 * error, 0), ours + 2 * error]),
         f"PCA, {n_axes} components",
     )
-    return {
-        "held_out": score(held_out, "relative error", ours**0.5, interval, baseline, plain**0.5)
-    }
+    measured["held_out"] = score(held_out, "relative error", ours**0.5, interval, pca, plain**0.5)
+    return measured
 
 
 def evaluate_contrast(state: FitState) -> Measured:

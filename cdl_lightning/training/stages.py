@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.dictionary.groups import assign_atoms, atoms_by_group, count_usage, share_atoms
-from cdl_lightning.dictionary.ksvd import Refinement, refine
+from cdl_lightning.dictionary.ksvd import Refinement, positive_part, refine
 from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
@@ -79,8 +79,8 @@ def refine_atoms(
     state: FitState, settings: Refinement, refit: bool = False, by_group: bool = True
 ) -> None:
     """K-SVD for each group of atoms on its own rows, or with no groups on all rows."""
-    state.chosen["refinement_passes"] = settings.n_iter
     if not settings.n_iter:
+        state.chosen["refinement_passes"] = 0
         return
     if refit:
         state.request_refit()
@@ -92,12 +92,14 @@ def refine_atoms(
     elif state.plan.task is None and state.head is None:
         state.task = "reconstruct"
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, ranks)
-    atoms = deque(state.track(passes, settings.n_iter, "refinement_error"), maxlen=1).pop()
+    tracked = state.track(passes, settings.n_iter, "refinement_error")
+    n_passes, atoms = deque(enumerate(tracked, 1), maxlen=1).pop()
     blended = torch.zeros_like(atoms)
     for own, own_rows in groups[ranks.index :: ranks.size]:
         blended[own] = blend_copies(atoms[own], own_rows)
-    state.layer.set_atoms(ranks.sum(blended))
-    state.chosen["refine_method"] = settings.method
+    state.layer.set_atoms(ranks.sum(positive_part(blended) if settings.positive else blended))
+    if not state.is_refitting:
+        state.chosen |= {"refinement_passes": n_passes, "refine_method": settings.method}
     if settings.penalty is not None:
         state.chosen["penalty"] = repr(settings.penalty)
 

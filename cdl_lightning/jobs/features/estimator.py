@@ -7,12 +7,19 @@ import numpy as np
 from numpy import ndarray
 from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.coders import Coder
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
+from cdl_lightning.jobs.features.plan import LearnerRecipe, usual_n_atoms
+from cdl_lightning.training.batches import DataOptions
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -30,6 +37,10 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             and codes that rebuild the rows but serve a classifier less well.
         sparse_output: Whether ``transform`` gives a SciPy CSR matrix.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
+        dict_init: The atoms to start from, (n_atoms, n_features).
+        max_iter: For "reconstruct": the most passes, of which ``n_iter_`` were made. They stop
+            sooner if the error on held-out rows stops falling.
+        positive_dict: For "reconstruct": whether the atoms must have no negative entry.
     """
 
     def __init__(
@@ -43,17 +54,55 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         coder: Coder | None = None,
         sparse_output: bool = False,
         kinds: dict[str, str] | None = None,
+        dict_init: Any = None,
+        max_iter: int | None = None,
+        positive_dict: bool = False,
     ) -> None:
+        self.dict_init, self.max_iter, self.positive_dict = dict_init, max_iter, positive_dict
         self.coder, self.sparse_output, self.kinds = coder, sparse_output, kinds
         self.n_atoms, self.sparsity, self.task = n_atoms, sparsity, task
         self.random_state, self.steps = random_state, steps
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        return self._fit(self._training_rows(X), self.n_atoms, self.max_iter)
+
+    @available_if(lambda self: self.task == "reconstruct")
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """For "reconstruct": one pass of mini-batch K-SVD over these rows, which are not kept."""
+        if hasattr(self, "model_"):
+            x = self._new_rows(X)
+        else:
+            x = self._training_rows(X)
+            self._fit(x, self.n_atoms or usual_n_atoms(x.schema.n_features, self.sparsity), 0)
+        rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
+        atoms, _ = self._ksvd.learn(self.model_.dictionary.weight, rows)
+        self.model_ = replace(self.model_, dictionary=replace(self.model_.dictionary, weight=atoms))
+        self.components_ = self.model_.atoms.numpy().astype(self.components_.dtype)
+        return self
+
+    def _fit(self, x: Block, n_atoms: int | None, max_iter: int | None) -> Self:
         checks.one_of("task", self.task, "features", "reconstruct")
-        settings = {"task": self.task, "steps": self.steps, "coder": self.coder}
-        x = self._training_rows(X)
-        self._train(Dataset.checked(x), float_type(x), val_fraction=0.0, **settings)
-        self._n_features_out = len(self.components_)
+        if self.task == "features" and (max_iter is not None or self.positive_dict):
+            raise ValueError("max_iter and positive_dict need task='reconstruct'")
+        start = "data" if self.dict_init is None else check_array(self.dict_init, dtype=np.float32)
+        if self.dict_init is not None and self.n_atoms not in (None, len(start)):
+            raise ValueError(f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}")
+        recipe = LearnerRecipe(
+            self.task, n_atoms, self.sparsity, self.coder, start, steps=self.steps
+        )
+        recipe.max_iter, recipe.positive_dict = max_iter, self.positive_dict
+        dataset, seed = Dataset.checked(x), seed_from(self.random_state)
+        checks.warn(dataset.all_notes)
+        self.model_ = recipe.fit_quietly(dataset, DataOptions(val_fraction=0.0, seed=seed))
+        self.summary_, self.components_ = (
+            self.model_.summary,
+            self.model_.atoms.numpy().astype(float_type(x)),
+        )
+        chosen, self._n_features_out = self.summary_["chosen"], len(self.components_)
+        self.n_iter_ = chosen["refinement_passes"] or chosen["pretraining_steps"]
+        self._ksvd = MiniBatchKSVD(
+            self.model_.dictionary.coder, Refinement(positive=self.positive_dict)
+        )
         return self
 
     def transform(self, X: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-
-import numpy as np
+from dataclasses import dataclass
+from functools import partial
 
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.dataset import Dataset
@@ -19,6 +19,7 @@ from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
 
 _ROWS_SEEN = 300 * 256
+_MOST_UPDATES, _TOLERANCE = 300, 0.005
 
 
 def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
@@ -47,9 +48,20 @@ def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress:
     )
     steps = steps_for(len(data.split(dataset).train), data, most_steps, epochs=150)
     is_trained = not recipe.fixed and (recipe.steps != 0 or recipe.refine_iter)
-    return Plan(
-        data, n_atoms, sparsity, _and_revival(refinement, is_trained), None, pretraining, steps
-    )
+    after = (refinement, revive_unused_atoms) if is_trained else (refinement,)
+    return Plan(data, n_atoms, sparsity, after, None, pretraining, steps)
+
+
+@dataclass
+class LearnerRecipe(Recipe):
+    """A Recipe with the two settings that only ``DictionaryLearner`` has."""
+
+    max_iter: int | None = None
+    positive_dict: bool = False
+
+
+def usual_n_atoms(width: int, sparsity: int | None, most: int = 256) -> int:
+    return max(sparsity or 1, min(256, 4 * width, most))
 
 
 def plan_reconstruction(
@@ -58,14 +70,16 @@ def plan_reconstruction(
     """Mini-batch K-SVD in the input's units, so that ``codes @ atoms`` is near the rows."""
     data = data.filled(preprocessing=Preprocessing(), augment=[])
     n_rows, width = len(data.split(dataset).train), data.n_features(dataset)
-    n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, min(256, 4 * width, n_rows // 4))
-    batch = mini_batch_size(n_atoms)
-    n_iter = int(np.clip(round(300 * batch / n_rows), 1, 30))
-    is_trained = not recipe.fixed and (recipe.steps or recipe.refine_iter != 0)
-    stages = _and_revival(recipe.refinement(n_iter, refit=True, batch_size=batch), is_trained)
+    n_atoms = recipe.n_atoms or usual_n_atoms(width, recipe.sparsity, n_rows // 4)
+    batch, tolerance = mini_batch_size(n_atoms), _TOLERANCE if recipe.refine_iter is None else 0
+    own = recipe if isinstance(recipe, LearnerRecipe) else LearnerRecipe()
+    most = max(1, round(_MOST_UPDATES * min(batch / n_rows, 1)))
+    most, positive = most if own.max_iter is None else own.max_iter, own.positive_dict
+    refinement = recipe.refinement(
+        most, True, batch_size=batch, tolerance=tolerance, positive=positive
+    )
+    stages: tuple[Callable, ...] = (refinement,)
+    if not recipe.fixed and (recipe.steps or (most and recipe.refine_iter != 0)):
+        stages += (partial(revive_unused_atoms, positive=positive),)
     pretraining = Pretraining(reconstruction=10.0)
     return Plan(data, n_atoms, default_sparsity(width, n_atoms), stages, None, pretraining)
-
-
-def _and_revival(refinement: Callable, is_trained: object) -> tuple[Callable, ...]:
-    return (refinement, revive_unused_atoms) if is_trained else (refinement,)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
-from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
-from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.dictionary.ksvd import ksvd_step, positive_part, refill
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.training.state import FitState
@@ -59,45 +58,26 @@ def balanced_passes(
             if len(weak):
                 rows = rng.choice(len(x), len(weak), replace=False, p=crowding / crowding.sum())
                 atoms = atoms.index_put((torch.from_numpy(weak),), unit_rows(x[rows]))
-        atoms, _, _, error = ksvd_step(x, atoms, coder, mask)
-        yield atoms, error**0.5 / max(float(x.norm()), 1e-30)
+        atoms, _, _, (error, _) = ksvd_step(x, atoms, coder, mask)
+        yield atoms, float(error) ** 0.5 / max(float(x.norm()), 1e-30)
 
 
-_ROWS, _ROUNDS = 3, 40
-# The tangent of the angle by which an atom is turned, which grows while it stays unused.
-_FIRST_TURN, _GROWTH, _MOST_TURN = 0.1, 1.6, 10
+_ROUNDS = 20
 
 
-def revive_unused_atoms(state: FitState) -> None:
-    """Goes last: afterwards some training row uses each atom, if the rows can fill them all."""
-    atoms = revive(state.atoms(), state.layer.coder, state.split.train, state.stream("revival"))
-    state.layer.set_atoms(state.ranks.first(atoms))
+def revive_unused_atoms(state: FitState, positive: bool = False) -> None:
+    """Goes last: afterwards some training row uses each atom, if the rows can fill them all.
 
-
-def revive(atoms: Tensor, coder: Coder, rows: Rows, rng: np.random.Generator) -> Tensor:
-    """Turn each unused atom toward what a few rows lack, and no further than until one takes it.
-
-    A new atom that matched whole rows would draw them away from the atoms that were learned.
+    An unused atom becomes a row's residual. While it stays unused, it tries other rows, and takes
+    in more of their fit. A whole row would draw others away from the atoms that were learned.
     """
-    sample = (rows := rows.distinct()).sample(rng)
-    (x, mask), turns = sample.load(atoms), atoms.new_full((len(atoms), 1), _FIRST_TURN)
-    elsewhere: Tensor | int = 0
-    if len(sample) < len(rows) and not code_with(coder, x, atoms, mask).usage().all():
-        loaded = (chunk.load(atoms) for chunk in rows[~np.isin(rows.index, sample.index)].chunks())
-        elsewhere = sum(code_with(coder, part, atoms, seen).usage() for part, seen in loaded)
-    for _ in range(_ROUNDS):
+    atoms, coder, rng = state.atoms(), state.layer.coder, state.stream("revival")
+    x, mask = state.split.train.distinct().sample(rng).load(atoms)
+    for done in range(_ROUNDS):
         codes = code_with(coder, x, atoms, mask)
-        if not len(unused := (codes.usage() + elsewhere == 0).nonzero()[:, 0]):
+        if codes.usage().all() or (codes.values != 0).sum() < len(atoms):
             break
-        left = (x - codes.decode(atoms)) * (1 if mask is None else mask)
-        left = left[left.norm(dim=1) > 1e-4 * x.norm(dim=1)]
-        if len(left) < _ROWS or (codes.values != 0).sum() < len(atoms):
-            break
-        # Always the same rows would have two atoms take each other's place, round after round.
-        some = rng.permutation(len(left))[: max(_ROWS, len(left) // 4)]
-        left = unit_rows(left[some])
-        closest = nearest(atoms[unused], left, _ROWS)[1]
-        turned = atoms[unused] + turns[unused] * unit_rows(left[closest].sum(1))
-        atoms = atoms.index_put((unused,), unit_rows(turned))
-        turns[unused] = (_GROWTH * turns[unused]).clamp_max(_MOST_TURN)
-    return atoms
+        left = (x - (1 - done / _ROUNDS) * codes.decode(atoms)) * (1 if mask is None else mask)
+        atoms = refill(atoms, codes.usage() == 0, left, torch.from_numpy(rng.random(len(x))))
+        atoms = positive_part(atoms) if positive else atoms
+    state.layer.set_atoms(state.ranks.first(atoms))

@@ -19,7 +19,7 @@ from cdl_lightning.data.split import Split
 from cdl_lightning.model import storage
 from cdl_lightning.training import checkpoints, user_modules
 from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.checkpoints import RunCheckpoints, run_folder, writes_files
+from cdl_lightning.training.checkpoints import RunCheckpoints
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.positives import POOL
 from cdl_lightning.training.stages import run_stages
@@ -153,12 +153,8 @@ class PipelineRunner(Callback):
             if score["measure"] == "accuracy":
                 state.final_metrics["val_accuracy"] = score["value"]
         _log_hyperparameters(trainer, pl_module)
-        folders = [callback.folder for callback in callbacks_of(trainer, RunCheckpoints)]
-        if self.writes_model and (folders or trainer.loggers) and writes_files(trainer):
-            folder = folders[0] if folders else run_folder(trainer)
-            if trainer.is_global_zero:
-                storage.save(model, files.join(folder, storage.MODEL_FILE))
-            trainer.strategy.barrier()
+        if self.writes_model:
+            checkpoints.write_model(trainer, model)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":  # Every callback has added its final metrics by now.
