@@ -65,16 +65,17 @@ def ksvd_step(
     before = torch.stack([error, codes.values.abs().sum().to(error)])
     new = atoms.cpu().contiguous().clone()
     values = codes.values.cpu().flatten().numpy().copy()
-    starts, slots = np.zeros(len(new) + 2, np.int64), np.empty(len(values), np.int64)
-    ksvd.slots_by_atom(codes.indices.cpu().flatten().numpy(), values, starts, slots)
+    slots = np.flatnonzero(values)
+    # NumPy sorts small integer types by radix.
+    owners = codes.indices.cpu().flatten().numpy()[slots].astype(np.min_scalar_type(len(new)))
     energies = np.zeros(len(new))
     ksvd.sweep(
         new.numpy(),
         residual.numpy(),
         None if mask is None else mask.to(new).contiguous().numpy(),
         values,
-        starts,
-        slots,
+        np.append(0, np.bincount(owners, minlength=len(new)).cumsum()),
+        slots[owners.argsort(kind="stable")],
         np.zeros(len(new)) if inertia is None else inertia.cpu().double().numpy(),
         None if push is None else push.to(new).contiguous().numpy(),
         dead_zone,
@@ -106,11 +107,8 @@ def refill(atoms: Tensor, unused: Tensor, x: Tensor, errors: Tensor) -> Tensor:
 
     With more unused atoms than rows the rows repeat: a class must not keep foreign atoms.
     """
-    n_unused = int(unused.sum())
-    if not n_unused:
-        return atoms
-    candidates = x.any(1).cpu().nonzero()[:, 0]
-    if not len(candidates):
+    n_unused, candidates = int(unused.sum()), x.any(1).cpu().nonzero()[:, 0]
+    if not n_unused or not len(candidates):
         return atoms
     worst = candidates[errors[candidates].topk(min(n_unused, len(candidates))).indices]
     rows = unit_rows(x[worst[torch.arange(n_unused) % len(worst)]])
@@ -123,8 +121,6 @@ _FULL_PASS_ELEMENTS = 2**24
 _FORGETTING = 20
 # An atom is refilled once this many rows for each atom have passed without using it.
 _PATIENCE = 32
-# Early stopping holds out a tenth of the rows, up to this many.
-_MOST_HELD_OUT = 1000
 
 
 def mini_batch_size(n_atoms: int) -> int:
@@ -135,10 +131,8 @@ def mini_batch_size(n_atoms: int) -> int:
 class Refinement:
     """The settings that ``KSVDRefinement`` documents, and three more.
 
-    Attributes:
-        refill: Whether to replace unused atoms by badly fitted rows.
-        positive: Whether the atoms must have no negative entry.
-        tolerance: If not 0, stop once two passes lower the held-out objective by under this share.
+    Unused atoms are replaced if ``refill``, and ``positive`` ones have no negative entry.
+    ``stops_early`` has the stage stop when the held-out rows' objective stops falling.
     """
 
     n_iter: int = 10
@@ -148,7 +142,7 @@ class Refinement:
     trim: float = 0.0
     refill: bool = True
     positive: bool = False
-    tolerance: float = 0.0
+    stops_early: bool = False
 
     def __post_init__(self) -> None:
         checks.whole("n_iter", self.n_iter, least=0)
@@ -158,7 +152,6 @@ class Refinement:
             checks.whole("batch_size", self.batch_size)
 
 
-@dataclass
 class MiniBatchKSVD:
     """K-SVD on one batch after another, and what the atoms remember of the earlier ones.
 
@@ -168,37 +161,33 @@ class MiniBatchKSVD:
         idle_rows: For each atom, the rows that have passed since one used it.
     """
 
-    coder: Coder
-    settings: Refinement
-    ranks: Ranks = ALONE
-    n_rows: float = math.inf
-    rows_seen: int = 0
-    inertia: Tensor = torch.zeros(1, dtype=torch.float64)
-    idle_rows: Tensor = torch.zeros(1, dtype=torch.long)
+    def __init__(self, coder: Coder, settings: Refinement, ranks: Ranks = ALONE) -> None:
+        self.coder, self.settings, self.ranks = coder, settings, ranks
+        self.n_rows, self.rows_seen = math.inf, 0
+        self.inertia, self.idle_rows = torch.zeros(1).double(), torch.zeros(1).long()
+
+    def batch_size(self, atoms: Tensor) -> int:
+        return self.settings.batch_size or mini_batch_size(len(atoms))
 
     def update(
         self, atoms: Tensor, x: Tensor, mask: Tensor | None, push: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The new atoms and ``Sweep.before``, given this rank's part of a batch."""
-        settings, ranks, n_rows = (
-            self.settings,
-            self.ranks,
-            int(self.ranks.sum(torch.tensor(len(x)))),
-        )
+        settings, ranks = self.settings, self.ranks
+        n_rows = int(ranks.sum(torch.tensor(len(x))))
         if n_dropped := int(settings.trim * len(x)):
-            best = (
-                residual(x, mask, atoms, self.coder).norm(dim=1).argsort(stable=True)[:-n_dropped]
-            )
+            norms = residual(x, mask, atoms, self.coder).norm(dim=1)
+            best = norms.argsort(stable=True)[:-n_dropped]
             x, mask = x[best], None if mask is None else mask[best]
         self.rows_seen += n_rows
         kept = (1 - n_rows / self.rows_seen) ** _FORGETTING if n_rows < self.n_rows else 0
         if self.n_rows == math.inf:  # After a small batch, earlier rows make up a full one.
-            kept = max(kept, 1 - n_rows / (settings.batch_size or mini_batch_size(len(atoms))))
+            kept = max(kept, 1 - n_rows / self.batch_size(atoms))
         inertia = (self.inertia * kept).expand(len(atoms))
         held, atoms = inertia / ranks.size, positive_part(atoms) if settings.positive else atoms
-        options = {"exact": settings.method == "exact", "positive": settings.positive}
+        exact, positive = settings.method == "exact", settings.positive
         atoms, energies, errors, before = ksvd_step(
-            x, atoms, self.coder, mask, inertia=held, push=push, **options
+            x, atoms, self.coder, mask, exact=exact, inertia=held, push=push, positive=positive
         )
         if ranks.size > 1:  # Each rank's atom counts by the energy that stands behind it.
             weights = (energies + held + 1e-100)[:, None]
@@ -217,17 +206,20 @@ class MiniBatchKSVD:
     def learn(self, atoms: Tensor, rows: Rows) -> tuple[Tensor, dict[str, float]]:
         """The atoms after a stream's next rows, and scores of each row before it was learned."""
         n_rows, sums = int(self.ranks.sum(torch.tensor(len(rows)))), torch.zeros(3).double()
-        n_batches = n_rows // (self.settings.batch_size or mini_batch_size(len(atoms)))
-        for index in np.array_split(row_numbers(len(rows)), max(n_batches, 1)):
+        for index in np.array_split(np.arange(len(rows)), n_rows // self.batch_size(atoms) or 1):
             refuse_infinity(rows[index].raw())
             x, mask = rows[index].load(atoms)
+            if not self.rows_seen:  # So that a few first rows cannot overwrite trained atoms.
+                share = self.batch_size(atoms) / n_rows / len(atoms)
+                self.inertia = share * self.ranks.sum(x.square().sum().to(sums))
             atoms, before = self.update(atoms, x, mask)
             x = x if mask is None else x.masked_fill(~mask, torch.nan)
             sums += torch.cat([before, (x - x.nanmean(0)).square().nansum().to(before)[None]])
         error, l1, variance = self.ranks.sum(sums).tolist()
+        unused = self.idle_rows >= min(self.rows_seen, self.batch_size(atoms))
         scores = {
             "explained_variance": 1 - error / variance if variance else 0.0,
-            "unused_atoms": float((self.idle_rows > 0).double().mean()),
+            "unused_atoms": float(unused.double().mean()),
         }
         if isinstance(self.coder, Lasso):
             scores["lasso_objective"] = (error / 2 + self.coder.alpha * l1) / n_rows
@@ -274,30 +266,18 @@ def refine(
     """After each pass, yield the atoms and the relative error with which it coded the rows.
 
     ``groups`` pairs the numbers of some atoms with the rows to fit them on. Several groups are
-    dealt out among the ranks; a single group's rows are. With a ``tolerance``, a single group
-    holds out some rows from every pass but the last.
+    dealt out among the ranks; a single group's rows are.
     """
     alone = len(groups) == 1
     mine = range(len(groups)) if alone else range(ranks.index, len(groups), ranks.size)
     fits = {g: MiniBatchKSVD(coder, settings, ranks if alone else ALONE) for g in mine}
-    rows, n_held, losses = groups[0][1], 0, list[float]()
-    if alone and settings.tolerance and (n_held := min(len(rows) // 10, _MOST_HELD_OUT)):
-        rows = rows[numpy_stream(seed, "early stopping").permutation(len(rows))]
     for iteration in range(settings.n_iter):
-        is_settled = len(losses) > 2 and losses[-1] >= (1 - settings.tolerance) * losses[-3]
-        is_last = is_settled or iteration == settings.n_iter - 1
         new, sums = torch.zeros_like(atoms), torch.zeros(2, dtype=torch.float64)
         for g, fit in fits.items():
             own, others = groups[g][0].to(atoms.device), None
             if settings.penalty is not None and not alone:
                 others = atoms[atoms.new_ones(len(atoms), dtype=torch.bool).index_fill_(0, own, 0)]
-            own_rows = rows[n_held:] if n_held and not is_last else groups[g][1]
-            new[own], part = fit.run_pass(atoms[own], own_rows, others, seed, iteration, g)
+            new[own], part = fit.run_pass(atoms[own], groups[g][1], others, seed, iteration, g)
             sums += part
         atoms, sums = new if alone else ranks.sum(new), ranks.sum(sums)
         yield atoms, float((sums[0] / sums[1].clamp_min(1e-300)).sqrt())
-        if is_last:
-            return
-        if n_held:
-            loss = objective(*rows[:n_held].load(atoms), atoms, coder)
-            losses.append(float(ranks.first(sums.new_tensor(loss))))

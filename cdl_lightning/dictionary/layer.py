@@ -114,16 +114,13 @@ class DictionaryLayer(nn.Module):
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""
         x, weight = self.entry(_as_array(x)), self.weight
-        if (
-            mask is None
-            and type(self.coder) is OMP
-            and (rows := _as_kernel_rows(x, weight)) is not None
-        ):
-            codes = self.coder.encode_unchecked(rows, weight.detach())
+        if mask is None and type(self.coder) is OMP:
+            rows = _as_kernel_rows(x, weight)
+            codes = None if rows is None else self.coder.encode_unchecked(rows, weight.detach())
+            if codes is not None and x.ndim == 1:
+                return Codes(codes.indices[0], codes.values[0], self.n_atoms)
             if codes is not None:
-                return (
-                    codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
-                )
+                return codes
         with torch.no_grad():
             return self._code(x, mask, self.coder)
 

@@ -11,19 +11,6 @@ _OLD, _NEW, _PREVIOUS, _WEIGHT = range(4)
 
 
 @kernel
-def slots_by_atom(indices: ndarray, values: ndarray, starts: ndarray, slots: ndarray) -> None:
-    """A counting sort: atom j's slots of the flat codes are ``slots[starts[j]:starts[j + 1]]``."""
-    for slot in range(len(values)):
-        starts[indices[slot] + 2] += values[slot] != 0
-    for j in range(2, len(starts)):
-        starts[j] += starts[j - 1]
-    for slot in range(len(values)):
-        if values[slot] != 0:
-            slots[starts[indices[slot] + 1]] = slot
-            starts[indices[slot] + 1] += 1
-
-
-@kernel
 def sweep(
     atoms: ndarray,
     residual: ndarray,
@@ -43,6 +30,7 @@ def sweep(
 ) -> None:
     """Refit each atom and its coefficients in turn, keeping ``residual`` up to date.
 
+    Atom j's slots in the flat codes ``values`` are ``slots[starts[j]:starts[j + 1]]``.
     F is the residual of the rows that use atom d, with d's part added back. One round of
     ``d = normalise(x F), x = F d`` is AK-SVD. Rounds are power iterations, so repeating them
     until d has ``settled`` gives F's first singular pair: exact K-SVD. F is never formed.

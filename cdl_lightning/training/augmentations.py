@@ -119,33 +119,12 @@ class Blur(Augmentation):
         return smooth(x * seen) / smooth(seen).clamp_min(1), mask
 
 
-@dataclass
-class Function(Augmentation):
-    """A plain function of a batch of samples of ``shape``. Its draws from torch are seeded."""
-
-    function: Callable[[Tensor], Any]
-    shape: tuple[int, ...] = (-1,)
-
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
-        seed = torch.randint(2**62, (), generator=generator, device=x.device)
-        with seeded(int(seed), x.device):
-            view = as_tensor(self.function(x.clone().reshape(len(x), *self.shape)))
-        if view.shape[:1] != x.shape[:1] or view.numel() != x.numel():
-            raise ValueError(
-                f"an augmentation must keep the batch's size, but for {len(x)} samples of "
-                f"{x.shape[1]} values it gave the shape {tuple(view.shape)}"
-            )
-        return view.reshape(x.shape).to(x), mask
-
-
 Augment = Sequence[Augmentation | Callable] | Augmentation | Callable
 
 
 @dataclass
 class Compose(Augmentation):
-    """Applies each of ``steps`` in turn. A plain function gets samples of ``shape``."""
+    """Applies each of ``steps`` in turn. A plain function gets samples of ``shape``, and a seed."""
 
     steps: Sequence[Augmentation | Callable]
     shape: tuple[int, ...] = (-1,)
@@ -154,8 +133,18 @@ class Compose(Augmentation):
         self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
     ) -> View:
         for step in self.steps:
-            step = step if isinstance(step, Augmentation) else Function(step, self.shape)
-            x, mask = step(x, mask, generator)
+            if isinstance(step, Augmentation):
+                x, mask = step(x, mask, generator)
+                continue
+            seed = torch.randint(2**62, (), generator=generator, device=x.device)
+            with seeded(int(seed), x.device):
+                view = as_tensor(step(x.clone().reshape(len(x), *self.shape)))
+            if view.shape[:1] != x.shape[:1] or view.numel() != x.numel():
+                raise ValueError(
+                    f"an augmentation must keep the batch's size, but for {len(x)} samples of "
+                    f"{x.shape[1]} values it gave the shape {tuple(view.shape)}"
+                )
+            x = view.reshape(x.shape).to(x)
         return x, mask
 
 

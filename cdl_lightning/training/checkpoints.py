@@ -17,10 +17,12 @@ from torch import nn
 from cdl_lightning import coders
 from cdl_lightning.base import files
 from cdl_lightning.base.ranks import Ranks
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import migrations, storage
 from cdl_lightning.model.encoder import Encoder
-from cdl_lightning.model.model import Model
+from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.model.storage import CHECKPOINT_KEY, MODEL_FILE
 from cdl_lightning.training.negatives import MemoryBank, MomentumQueue, Negatives
 from cdl_lightning.training.state import DataFingerprint, FitState
@@ -176,6 +178,12 @@ def resume(state: FitState, checkpoint: dict[str, Any]) -> None:
         model = read_run(checkpoint, state.layer, state.encoder)["model"]
         state.preprocessor = model.preprocessor.without(Encoder)
         state.split = state.split.preprocessed(state.preprocessor)
+
+
+def model_of(layer: DictionaryLayer, task: str = "features") -> Model:
+    """A copy of the layer, with no preprocessing."""
+    width = layer.n_features
+    return Model(Schema((width,)), Preprocessor((), width), Dictionary.copy_of(layer), task=task)
 
 
 def trained_model(module: Any) -> Model | None:

@@ -22,6 +22,7 @@ from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split, grouped
 from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import (
     DataOptions,
@@ -30,12 +31,7 @@ from cdl_lightning.training.batches import (
     ViewSampler,
     global_seed,
 )
-from cdl_lightning.training.checkpoints import (
-    fingerprint_of,
-    known_classes,
-    ranks_of,
-    trained_model,
-)
+from cdl_lightning.training.checkpoints import known_classes, ranks_of, trained_model
 
 _VALIDATION_ROWS = 1024
 
@@ -157,9 +153,8 @@ class VectorDataModule(LightningDataModule):
         def draw_views(rows: Rows, number: int) -> Any:
             if simcdl is None:
                 return self._plain_batch(rows, ranks.index, number, augmented=True)
-            return simcdl.view_sampler().for_training(
-                rows, simcdl.layer.weight, ranks.index, number
-            )
+            sampler = simcdl.view_sampler()
+            return sampler.for_training(rows, simcdl.layer.weight, ranks.index, number)
 
         size, seed = self.batch_size, self.options.seed
         return ShuffledBatches(self._split.train, size, seed, draw_views, self._next_number, ranks)
@@ -173,7 +168,7 @@ class VectorDataModule(LightningDataModule):
 
     def test_dataloader(self) -> OrderedBatches:
         """Every row; but if the module was trained on these rows, the held-out ones."""
-        rows, trained_on = self._new_rows(), fingerprint_of(self._module)
+        rows, trained_on = self._new_rows(), checkpoints.fingerprint_of(self._module)
         if trained_on.checksum == self.dataset.checksum and trained_on.held_out:
             rows = rows[np.array(trained_on.held_out)]
         return OrderedBatches(rows, self._collate)
@@ -255,11 +250,9 @@ class VectorDataModule(LightningDataModule):
         may_be_other = is_file or layout.time or layout.window is not None or layout.sequences
         for reader in catalog.READERS if may_be_other else ():
             if dataset := catalog.find(reader)(source, self._y, layout, self.options.seed):
-                return (
-                    dataset
-                    if groups is None
-                    else replace(dataset, rows=grouped(dataset.rows, groups, True))
-                )
+                if groups is None:
+                    return dataset
+                return replace(dataset, rows=grouped(dataset.rows, groups, True))
         block = self._read_block(layout)
         groups = block.groups if groups is None else groups
         if layout.image_shape:

@@ -55,10 +55,8 @@ def score(
 
 def mean_and_error(values: ndarray, rows: Rows, weights: ndarray) -> tuple[float, float]:
     """The weighted mean and its standard error, where a group's rows are not independent."""
-    mean, groups = (
-        np.average(values, weights=weights),
-        np.unique(rows.groups, return_inverse=True)[1],
-    )
+    mean = np.average(values, weights=weights)
+    groups = np.unique(rows.groups, return_inverse=True)[1]
     sums = np.bincount(groups, weights * (values - mean)) / weights.sum()
     return float(mean), float(np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)))
 
@@ -90,10 +88,8 @@ def evaluate_reconstruction(state: FitState) -> Measured:
         mean_and_error(((x - fit) * seen).square().sum(1).numpy() / energies, held_out, energies)
         for fit in (codes.decode(atoms), x @ axes.T @ axes)
     )
-    interval, pca = (
-        np.sqrt([max(ours - 2 * error, 0), ours + 2 * error]),
-        f"PCA, {n_axes} components",
-    )
+    interval = np.sqrt([max(ours - 2 * error, 0), ours + 2 * error])
+    pca = f"PCA, {n_axes} components"
     measured["held_out"] = score(held_out, "relative error", ours**0.5, interval, pca, plain**0.5)
     return measured
 
@@ -112,10 +108,8 @@ def evaluate_contrast(state: FitState) -> Measured:
     views = (unit_rows(torch.cat([v, v[others]]).double()) for v in (z, x))
     losses = (contrast(v @ v.T, 0.2, reduction="none").view(2, -1).mean(0).numpy() for v in views)
     (ours, error), (plain, _) = (mean_and_error(loss, rows, rows.weights) for loss in losses)
-    measure, interval = (
-        "NT-Xent of neighbours (lower is better)",
-        (ours - 2 * error, ours + 2 * error),
-    )
+    measure = "NT-Xent of neighbours (lower is better)"
+    interval = (ours - 2 * error, ours + 2 * error)
     return {"held_out": score(rows, measure, ours, interval, "the rows as they are", plain)}
 
 
@@ -157,10 +151,8 @@ def evaluate_classifier(state: FitState) -> Measured:
         name: np.average(guess == targets, weights=weights) for name, guess in guesses.items()
     }
     baseline, right = max(baselines, key=baselines.__getitem__), predicted == targets
-    accuracy, interval = (
-        np.average(right, weights=weights),
-        _accuracy_interval(right, held_out, weights),
-    )
+    accuracy = np.average(right, weights=weights)
+    interval = _accuracy_interval(right, held_out, weights)
     result = score(held_out, "accuracy", accuracy, interval, baseline, baselines[baseline])
     if len(sizes) <= _CONFUSION_CLASSES:
         cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)
@@ -173,10 +165,8 @@ def evaluate_classifier(state: FitState) -> Measured:
 def _trust(model: Model, raw: Tensor, targets: ndarray, rng: Generator) -> Tensor:
     """How far to believe a row with cells missing, found by hiding cells of held-out rows."""
     head, points = model.require(Classifier), [(0.0, 0.0)]
-    drawn, log_prior = (
-        np.resize(rng.permutation(len(raw)), _HIDING_ROWS),
-        np.asarray(head.log_prior),
-    )
+    drawn = np.resize(rng.permutation(len(raw)), _HIDING_ROWS)
+    log_prior = np.asarray(head.log_prior)
     usual = max(float(head.known_share(raw).mean()), 1e-6)
     for left in _LEFT:
         seen = rng.random((len(drawn), raw.shape[1])) < left

@@ -26,10 +26,8 @@ class Negatives(nn.Module, ABC):
 
     def __init__(self, size: int, momentum: float) -> None:
         super().__init__()
-        self.size, self.momentum = (
-            checks.whole("size", size),
-            checks.within("momentum", momentum, below=1),
-        )
+        self.size = checks.whole("size", size)
+        self.momentum = checks.within("momentum", momentum, below=1)
         self.state: dict[str, Tensor] = {}
 
     def forward(

@@ -8,19 +8,18 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
-from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import as_vectors
-from cdl_lightning.model.model import Dictionary, Model
+from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import DataOptions, Pairs, Positives, ViewSampler
-from cdl_lightning.training.callbacks.runner import data_options, missing_callbacks, runner_of
+from cdl_lightning.training.callbacks.runner import PipelineRunner, data_options, missing_callbacks
 from cdl_lightning.training.checkpoints import ranks_of
 from cdl_lightning.training.losses import simcdl_loss
 from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.own_parts import draw_pairs, unpack, unpadded
 from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import (
     OptimizerChoice,
@@ -30,7 +29,6 @@ from cdl_lightning.training.pretraining import (
 )
 from cdl_lightning.training.stages import provisional_classifier
 from cdl_lightning.training.state import Curves, FitState
-from cdl_lightning.training.user_loaders import draw_pairs, unpack, unpadded
 
 
 class SimCDL(LightningModule):
@@ -123,10 +121,8 @@ class SimCDL(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
-        model, raw = (
-            self.model,
-            self.model.block_of(batch) if isinstance(batch, Rows) else unpack(batch)[0],
-        )
+        model = self.model
+        raw = model.block_of(batch) if isinstance(batch, Rows) else unpack(batch)[0]
         return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
 
     def configure_optimizers(self) -> Any:
@@ -181,8 +177,7 @@ class SimCDL(LightningModule):
             raise ValueError(
                 "this module was not fitted in this process: open the model with cdl.load"
             )
-        width = self.layer.n_features
-        return Model(Schema((width,)), Preprocessor((), width), Dictionary.copy_of(self.layer))
+        return checkpoints.model_of(self.layer)
 
     @property
     def curves(self) -> Curves:
@@ -201,8 +196,8 @@ class SimCDL(LightningModule):
     def setup(self, stage: str) -> None:
         """Begins the fit before a checkpoint is loaded, whose atoms must replace the start."""
         if stage == "fit":
-            runner, options = runner_of(self.trainer), self._data_options()
-            near = self.settings.positives == "neighbours"
+            runner = next(c for c in self.trainer.callbacks if isinstance(c, PipelineRunner))  # type: ignore[attr-defined]
+            options, near = self._data_options(), self.settings.positives == "neighbours"
             dataset, split = runner.read_data(self.trainer, self.layer.n_atoms, near)
             state = FitState(self.layer, dataset, options, self.plan, self.encoder, split)
             state.begin_pretraining(self.settings)
@@ -266,12 +261,9 @@ class SimCDL(LightningModule):
         rows, n_ranks = pairs.rows, self.trainer.world_size
         self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
         if self._scored.classes is not None and len(rows.labelled()):
-            known = (
-                rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
-            ).labelled()
-            right = (
-                self._scored.predict_proba(self._scored.block_of(known)).argmax(1) == known.targets
-            )
+            known = rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
+            known, model = known.labelled(), self._scored
+            right = model.predict_proba(model.block_of(known)).argmax(1) == known.targets
             accuracy = right.sum() / max(len(known), 1)
             size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
             self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)

@@ -3,7 +3,6 @@
 Every rank runs each stage. The callbacks call these functions, and so does a fit with no Trainer.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.dictionary.groups import assign_atoms, atoms_by_group, count_usage, share_atoms
-from cdl_lightning.dictionary.ksvd import Refinement, positive_part, refine
+from cdl_lightning.dictionary.ksvd import Refinement, objective, positive_part, refine
 from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
@@ -23,6 +22,8 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
+# Early stopping asks that two passes lower the held-out objective by this share.
+_TOLERANCE = 0.001
 
 
 @torch.no_grad()
@@ -79,8 +80,11 @@ def refine_atoms(
     state: FitState, settings: Refinement, refit: bool = False, by_group: bool = True
 ) -> None:
     """K-SVD for each group of atoms on its own rows, or with no groups on all rows."""
-    if not settings.n_iter:
+    if not state.is_refitting:
         state.chosen["refinement_passes"] = 0
+    elif settings.stops_early:
+        settings = replace(settings, n_iter=state.chosen["refinement_passes"] // 2)
+    if not settings.n_iter:
         return
     if refit:
         state.request_refit()
@@ -92,14 +96,19 @@ def refine_atoms(
     elif state.plan.task is None and state.head is None:
         state.task = "reconstruct"
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, ranks)
-    tracked = state.track(passes, settings.n_iter, "refinement_error")
-    n_passes, atoms = deque(enumerate(tracked, 1), maxlen=1).pop()
+    held_out, losses = state.split.held_out.sample(state.stream("early stopping"), 1000), []
+    for atoms in state.track(passes, settings.n_iter, "refinement_error"):
+        state.chosen["refinement_passes"] += not state.is_refitting
+        if settings.stops_early and not state.is_refitting:
+            loss = objective(*held_out.load(atoms), atoms, state.layer.coder)
+            losses.append(ranks.first(torch.tensor(loss, dtype=torch.float64)))
+            if len(losses) > 2 and losses[-1] >= (1 - _TOLERANCE) * losses[-3]:
+                break
     blended = torch.zeros_like(atoms)
     for own, own_rows in groups[ranks.index :: ranks.size]:
         blended[own] = blend_copies(atoms[own], own_rows)
     state.layer.set_atoms(ranks.sum(positive_part(blended) if settings.positive else blended))
-    if not state.is_refitting:
-        state.chosen |= {"refinement_passes": n_passes, "refine_method": settings.method}
+    state.chosen["refine_method"] = settings.method
     if settings.penalty is not None:
         state.chosen["penalty"] = repr(settings.penalty)
 

@@ -259,8 +259,14 @@ def test_pretraining_has_a_sparsity_of_its_own(trainer, digits):
     ],
     ids=lambda settings: "-".join(settings),
 )
-def test_both_loops_agree_on_any_optimiser_and_scheduler(trainer, wine, settings):
+def test_a_trainer_takes_any_optimiser_and_scheduler(trainer, wine, settings):
     recipe = cdl.Recipe("features", n_atoms=12, steps=7, **settings)
     run = recipe.assemble(data := cdl.VectorDataModule(wine[0], batch_size=32))
     trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, run.data)
-    assert torch.equal(recipe.assemble(data).fit_quietly().atoms, run.module.model.atoms)
+    untrained = cdl.Recipe("features", n_atoms=12, steps=0).assemble(data).fit_quietly()
+    assert not torch.allclose(untrained.atoms, run.module.model.atoms, atol=1e-4)
+    if "negatives" in settings:
+        assert torch.equal(recipe.assemble(data).fit_quietly().atoms, run.module.model.atoms)
+    else:
+        with pytest.raises(ValueError, match="needs a Trainer"):
+            recipe.assemble(data).fit_quietly()

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cdl_lightning.base.adam import descend
-from cdl_lightning.base.ranks import ALONE, Ranks
+from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.base.tensors import class_means, unit_rows
-from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.groups import atoms_by_group
@@ -35,15 +35,9 @@ def contrast_residuals(state: FitState, steps: int) -> None:
         for atoms in islice(_train(state, head, steps), state.chosen["contrast_steps"]):
             state.layer.set_atoms(atoms)
         return
-    kept_steps = 0
-    if steps:
-        kept_steps, atoms, head = _best_step(state, head, steps)
-        state.layer.set_atoms(atoms)
-    state.head = head
-    state.chosen |= {"contrast_steps": kept_steps, "joint_share": head.joint_share}
-
-
-def _best_step(state: FitState, head: Classifier, steps: int) -> tuple[int, Tensor, Classifier]:
+    state.chosen |= {"contrast_steps": 0, "joint_share": head.joint_share}
+    if not steps:
+        return
     start, best = best_on_validation(state, [head], 0)[0], (0, state.atoms(), head)
     least, every = start.mean(), -(-steps // _VALIDATIONS)
     # The loss trains each class's own code, which changes what the joint one adds.
@@ -59,13 +53,9 @@ def _best_step(state: FitState, head: Classifier, steps: int) -> tuple[int, Tens
             best, least = (step, state.atoms(), winner), scores.mean()
         elif 2 * step >= steps and not best[0] and is_clearly_lower(start, scores):
             break
-    return best
-
-
-def _train(state: FitState, head: Classifier, steps: int) -> Iterator[Tensor]:
-    start, rng = (state.atoms(), head.groups, state.layer.coder), state.stream("contrast")
-    descent = contrast_atoms(*start, state.rows.labelled(), steps, rng, state.ranks)
-    return state.track(descent, steps, "contrast_loss")
+    state.chosen["contrast_steps"], atoms, state.head = best
+    state.chosen["joint_share"] = best[2].joint_share
+    state.layer.set_atoms(atoms)
 
 
 BATCH = 256
@@ -111,77 +101,39 @@ class NoisyBatches:
         return x if mask is None else x * mask, mask, torch.from_numpy(batch.targets).to(x.device)
 
 
-def contrast_atoms(
-    atoms: Tensor,
-    groups: Tensor,
-    coder: Coder,
-    rows: Rows,
-    steps: int,
-    rng: np.random.Generator,
-    ranks: Ranks = ALONE,
-) -> Iterator[tuple[Tensor, float]]:
-    """After each step on labelled ``rows``, yield the atoms and the loss."""
-    owners, weight = atoms_by_group(groups), atoms.clone()
+def _train(state: FitState, head: Classifier, steps: int) -> Iterator[Tensor]:
+    """Yields the atoms after each step on the labelled rows."""
+    atoms, coder, ranks = state.atoms(), state.layer.coder, state.ranks
+    rows, rng = state.rows.labelled(), state.stream("contrast")
+    owners, weight = atoms_by_group(head.groups), atoms.clone()
     draw, (x, mask) = NoisyBatches(rows, atoms, rng, ranks), rows.sample(rng, 2 * BATCH).load(atoms)
-    energies = class_energies(x, mask, stacked(atoms, owners), coder)
+    energies = class_energies(x, mask, atoms, owners, coder)
     gaps = energies.mean(1) - energies.amin(1)
     temperature = max(_SOFTNESS * float(gaps.clamp_max(10 * gaps.median()).mean()), 1e-12)
 
     def loss() -> Tensor:
         views, seen, targets = draw()
-        energies = class_energies(views, seen, stacked(unit_rows(weight), owners), coder)
+        energies = class_energies(views, seen, unit_rows(weight), owners, coder)
         return residual_contrast(energies, targets, temperature) / BATCH
 
-    for value in descend([weight], loss, steps, 0.03 / math.sqrt(atoms.shape[1]), ranks):
-        yield weight.detach().copy_(unit_rows(weight.detach())), value
+    losses = descend([weight], loss, steps, 0.03 / math.sqrt(atoms.shape[1]), ranks)
+    for _ in state.track(enumerate(losses), steps, "contrast_loss"):
+        yield weight.detach().copy_(unit_rows(weight.detach()))
 
 
-def stacked(atoms: Tensor, owners: tuple[Tensor, ...]) -> Tensor:
-    """(classes, atoms, features), with zero atoms after those of a class that has fewer."""
-    numbers = pad_sequence(list(owners), batch_first=True, padding_value=len(atoms))
-    return torch.cat([atoms, atoms.new_zeros(1, atoms.shape[1])])[numbers.to(atoms.device)]
-
-
-def class_energies(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
-    """Squared residuals (rows, classes) on ``stacked`` atoms, differentiable in those.
+def class_energies(
+    x: Tensor, mask: Tensor | None, atoms: Tensor, owners: tuple[Tensor, ...], coder: Coder
+) -> Tensor:
+    """Squared residuals (rows, classes), differentiable in the atoms.
 
     The codes are held fixed, as at a least-squares solution no gradient flows through them.
     """
-    if (
-        mask is None
-        and type(coder) is OMP
-        and coder.sparsity
-        and coder == OMP(coder.sparsity, None, coder.backend)
-    ):
-        products, gram = (atoms.flatten(0, 1) @ x.T).unflatten(0, atoms.shape[:2]), atoms @ atoms.mT
-        z = _omp(products.detach().mT.contiguous(), gram.detach(), coder.sparsity)
-        return x.square().sum(1, keepdim=True) + (z * (z @ gram - 2 * products.mT)).sum(2).T
-    energies = []
-    for own in (own[own.detach().any(1)] for own in atoms):
-        with torch.no_grad():
-            codes = code_with(coder, x, own.detach(), mask)
-        left = x - codes.decode(own)
-        energies.append((left if mask is None else left * mask).square().sum(1))
-    return torch.stack(energies, 1)
-
-
-def _omp(products: Tensor, gram: Tensor, sparsity: int) -> Tensor:
-    """Dense codes (classes, rows, atoms). A call of the kernel for each class would cost more."""
-    classes = torch.arange(len(gram), device=gram.device)[:, None]
-    # For each new orthonormal direction: its products with the atoms, and its sum of atoms.
-    directions: list[tuple[Tensor, Tensor]] = []
-    z, left = torch.zeros_like(products), products
-    for _ in range(min(sparsity, gram.shape[1])):
-        best = left.abs().max(2, keepdim=True).indices
-        overlaps, mixture = gram[classes, best[..., 0]], torch.zeros_like(z).scatter_(2, best, 1)
-        for earlier, earlier_mixture in directions:
-            along = earlier.gather(2, best)
-            overlaps.addcmul_(along, earlier, value=-1)
-            mixture.addcmul_(along, earlier_mixture, value=-1)
-        square = overlaps.gather(2, best)
-        scale = torch.where(square > 1e-5, square.rsqrt(), 0)
-        directions.append((overlaps.mul_(scale), mixture.mul_(scale)))
-        step = left.gather(2, best) * scale
-        z.addcmul_(step, mixture)
-        left = left.addcmul(step, overlaps, value=-1)
-    return z
+    with torch.no_grad():
+        codes = [code_with(coder, x, atoms[own], mask).to_dense().T for own in owners]
+    # A class with fewer atoms than others is padded with atom 0, at a coefficient of 0.
+    z = pad_sequence(codes, batch_first=True).mT
+    atoms = atoms[pad_sequence(list(owners), batch_first=True)]
+    if mask is not None:
+        return ((x - z @ atoms) * mask).square().sum(2).T
+    products, gram = (atoms.flatten(0, 1) @ x.T).unflatten(0, atoms.shape[:2]), atoms @ atoms.mT
+    return x.square().sum(1, keepdim=True) + (z * (z @ gram - 2 * products.mT)).sum(2).T

@@ -42,13 +42,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     asks_for_residuals = recipe.changed("start", *_OF_RESIDUALS) or recipe.steps or pretrains
     may_be_table = not (asks_for_residuals or data.preprocessing or shape)
     choice, accuracy = choose_classifier(
-        split.train,
-        dataset.schema,
-        data.seed,
-        data.preprocessing,
-        recipe.sparsity,
-        may_be_table,
-        progress,
+        split.train, dataset.schema, data, recipe.sparsity, may_be_table, progress
     )
     for_graph = Preprocessing(edges=has_edges(shape), impute=not has_edges(shape))
     if choice.is_table or data.has_mixed_units(dataset):

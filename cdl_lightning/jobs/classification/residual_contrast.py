@@ -4,7 +4,7 @@ from typing import Any
 
 from cdl_lightning.base import checks
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
-from cdl_lightning.training.callbacks.atom_assignment import AtomAssignment
+from cdl_lightning.training.callbacks.atom_assignment import require_assignment
 from cdl_lightning.training.callbacks.runner import Stage
 from cdl_lightning.training.state import FitState
 
@@ -23,8 +23,7 @@ class ResidualContrast(Stage):
         self.steps, self.kept_steps = checks.whole("contrast_steps", steps, least=0), 0
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not any(isinstance(stage, AtomAssignment) for stage in self.earlier_stages(trainer)):
-            raise ValueError("ResidualContrast compares classes: put AtomAssignment before it")
+        require_assignment(trainer, self, "ResidualContrast")
 
     def run(self, state: FitState) -> None:
         contrast_residuals(state, self.steps)

@@ -27,6 +27,7 @@ from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.plan import PREPROCESSING
 from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
+from cdl_lightning.training.batches import DataOptions
 
 MOST_ATOMS_PER_CLASS = 128
 # The choice is made on a sample, so that its cost does not grow with the data.
@@ -61,20 +62,18 @@ class _Result(NamedTuple):
 def choose_classifier(
     rows: Rows,
     schema: Schema,
-    seed: int,
-    preprocessing: Preprocessing | None = None,
-    sparsity: int | None = None,
-    may_be_table: bool = False,
-    progress: bool = False,
+    data: DataOptions,
+    sparsity: int | None,
+    may_be_table: bool,
+    progress: bool,
 ) -> tuple[Choice, float]:
     """The choice and its cross-validated accuracy. Given preprocessing or sparsity is kept.
 
     The look of the columns decides between prototypes and residuals, unless the other kind is
     clearly better.
     """
-    trial = _Trial.on_sample(
-        rows.labelled().distinct().thinned(numpy_stream(seed, "weights")), schema, seed, sparsity
-    )
+    rows = rows.labelled().distinct().thinned(numpy_stream(data.seed, "weights"))
+    trial, preprocessing = _Trial.on_sample(rows, schema, data.seed, sparsity), data.preprocessing
     table = Choice(PREPROCESSING, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
@@ -124,14 +123,8 @@ def _best_by_residuals(
 
 
 class _Trial:
-    def __init__(
-        self,
-        raw: Tensor,
-        targets: Tensor,
-        fold: Tensor,
-        schema: Schema,
-        sparsity: int | None,
-    ) -> None:
+    def __init__(self, rows: Rows, fold: Tensor, schema: Schema, sparsity: int | None) -> None:
+        raw, targets = rows.raw(), torch.from_numpy(rows.targets).unique(return_inverse=True)[1]
         self.raw, self.targets, self.sparsity = raw, targets, sparsity
         self.tests = [fold == number for number in fold.unique()]
         self.has_gaps = bool(raw.isnan().any())
@@ -149,11 +142,8 @@ class _Trial:
         if len(usable) < 2:
             return None
         most = min(_ROWS, max(400, _ELEMENTS // rows.source.shape[1]))
-        most = (
-            min(most, 40 * len(usable) + 600)
-            if rows.n_features <= _TABLE_COLUMNS and not schema.image_shape
-            else most
-        )
+        if rows.n_features <= _TABLE_COLUMNS and not schema.image_shape:
+            most = min(most, 40 * len(usable) + 600)
         rows = rows[np.isin(rows.targets, usable)].sample(rng, most)
         rows = rows[rng.permutation(len(rows))]
         targets = np.unique(rows.targets, return_inverse=True)[1]
@@ -163,14 +153,7 @@ class _Trial:
         if (spread > 1).sum() < 2:
             return None
         kept = spread[targets] > 1
-        targets = np.unique(targets[kept], return_inverse=True)[1]
-        return cls(
-            rows[kept].raw(),
-            torch.from_numpy(targets),
-            torch.from_numpy(fold[kept]),
-            schema,
-            sparsity,
-        )
+        return cls(rows[kept], torch.from_numpy(fold[kept]), schema, sparsity)
 
     def families(self) -> list[list[Preprocessing]]:
         """Candidates that differ only in the strength of whitening share their statistics."""

@@ -1,6 +1,6 @@
 """Sparse codes as a scikit-learn transformer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,8 +18,17 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
-from cdl_lightning.jobs.features.plan import LearnerRecipe, usual_n_atoms
+from cdl_lightning.jobs.features.plan import MOST_ATOMS
+from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.training.batches import DataOptions
+
+
+@dataclass
+class _Recipe(Recipe):
+    positive_dict: bool = False
+
+    def refinement(self, n_iter: int, refit: bool = False, **usual: Any) -> Any:
+        return super().refinement(n_iter, refit, positive=self.positive_dict, **usual)
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -38,8 +47,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         sparse_output: Whether ``transform`` gives a SciPy CSR matrix.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
         dict_init: The atoms to start from, (n_atoms, n_features).
-        max_iter: For "reconstruct": the most passes, of which ``n_iter_`` were made. They stop
-            sooner if the error on held-out rows stops falling.
+        max_iter: For "reconstruct": the passes over the rows. By default they stop when the error
+            on held-out rows stops falling. ``n_iter_`` counts them.
         positive_dict: For "reconstruct": whether the atoms must have no negative entry.
     """
 
@@ -73,7 +82,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             x = self._new_rows(X)
         else:
             x = self._training_rows(X)
-            self._fit(x, self.n_atoms or usual_n_atoms(x.schema.n_features, self.sparsity), 0)
+            self._fit(x, self.n_atoms or min(MOST_ATOMS, 4 * x.schema.n_features), 0)
         rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
         atoms, _ = self._ksvd.learn(self.model_.dictionary.weight, rows)
         self.model_ = replace(self.model_, dictionary=replace(self.model_.dictionary, weight=atoms))
@@ -87,22 +96,19 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         start = "data" if self.dict_init is None else check_array(self.dict_init, dtype=np.float32)
         if self.dict_init is not None and self.n_atoms not in (None, len(start)):
             raise ValueError(f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}")
-        recipe = LearnerRecipe(
-            self.task, n_atoms, self.sparsity, self.coder, start, steps=self.steps
-        )
-        recipe.max_iter, recipe.positive_dict = max_iter, self.positive_dict
+        recipe = _Recipe(self.task, n_atoms, self.sparsity, self.coder, start, steps=self.steps)
+        recipe.positive_dict = self.positive_dict
+        if max_iter is not None:
+            recipe.refine_iter = checks.whole("max_iter", max_iter, least=0)
+        held_out = 0.1 if self.task == "reconstruct" and max_iter is None else 0.0
         dataset, seed = Dataset.checked(x), seed_from(self.random_state)
         checks.warn(dataset.all_notes)
-        self.model_ = recipe.fit_quietly(dataset, DataOptions(val_fraction=0.0, seed=seed))
-        self.summary_, self.components_ = (
-            self.model_.summary,
-            self.model_.atoms.numpy().astype(float_type(x)),
-        )
-        chosen, self._n_features_out = self.summary_["chosen"], len(self.components_)
+        self.model_ = recipe.fit_quietly(dataset, DataOptions(val_fraction=held_out, seed=seed))
+        self.summary_, self._n_features_out = self.model_.summary, len(self.model_.atoms)
+        self.components_ = self.model_.atoms.numpy().astype(float_type(x))
+        chosen, coder = self.summary_["chosen"], self.model_.dictionary.coder
         self.n_iter_ = chosen["refinement_passes"] or chosen["pretraining_steps"]
-        self._ksvd = MiniBatchKSVD(
-            self.model_.dictionary.coder, Refinement(positive=self.positive_dict)
-        )
+        self._ksvd = MiniBatchKSVD(coder, Refinement(positive=self.positive_dict))
         return self
 
     def transform(self, X: Any) -> Any:

@@ -37,10 +37,8 @@ class Strongest:
         rows, slots = np.nonzero(codes.values.numpy())
         values, atoms = codes.values.numpy()[rows, slots], codes.indices.numpy()[rows, slots]
         self.n_rows, self.usage = self.n_rows + len(codes), self.usage + codes.usage().numpy()
-        sides, sizes = (
-            np.append(self._sides, 2 * atoms + (values < 0)),
-            np.append(self._sizes, np.abs(values)),
-        )
+        sides = np.append(self._sides, 2 * atoms + (values < 0))
+        sizes = np.append(self._sizes, np.abs(values))
         order = np.lexsort((-sizes, sides))
         kept = order[np.arange(len(order)) - np.searchsorted(sides[order], sides[order]) < self.top]
         old, shown = len(self._items), np.empty(len(kept), object)

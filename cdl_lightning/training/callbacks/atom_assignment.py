@@ -5,7 +5,7 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 
 from cdl_lightning.base import checks
-from cdl_lightning.training.callbacks.runner import Stage
+from cdl_lightning.training.callbacks.runner import Stage, callbacks_of
 from cdl_lightning.training.stages import assign_to_classes, class_quotas
 from cdl_lightning.training.state import FitState
 
@@ -38,3 +38,9 @@ class AtomAssignment(Stage):
         self.usage = assign_to_classes(state, self.method, self.joint_share).round().long()
         assert state.head is not None
         self.quotas = state.head.groups.bincount().numpy()
+
+
+def require_assignment(trainer: Trainer, stage: Stage, name: str) -> None:
+    stages = callbacks_of(trainer, Stage)
+    if not any(isinstance(earlier, AtomAssignment) for earlier in stages[: stages.index(stage)]):
+        raise ValueError(f"{name} compares classes: put AtomAssignment before it")

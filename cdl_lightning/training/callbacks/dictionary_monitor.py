@@ -57,17 +57,12 @@ class DictionaryMonitor(Callback):
         self.final = dict(state.final_metrics)
         _draw(trainer, state, trainer.global_step + 1)
 
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
-    ) -> None:
-        if trainer.state.fn != "fit":
-            self.on_test_batch_end(trainer, pl_module, outputs)
-
-    def on_test_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
-    ) -> None:
-        if hasattr(pl_module, "view_sampler") and sum(map(len, self._seen)) < _ROWS:
+    def on_test_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+        is_wanted = trainer.state.fn != "fit" and hasattr(pl_module, "view_sampler")
+        if is_wanted and sum(map(len, self._seen)) < _ROWS:
             self._seen.append(outputs["rows"].raw())
+
+    on_validation_batch_end = on_test_batch_end
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._log_seen_rows(pl_module, "test")
@@ -89,10 +84,8 @@ def _measure_fit(state: FitState) -> dict[str, float]:
 @torch.no_grad()
 def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict[str, float]:
     atoms, encoder = model.dictionary.atoms, model.preprocessor.find(Encoder)
-    rows, (largest, mean) = (
-        rows.preprocessed(model.preprocessor.without(Encoder)),
-        metrics.overlaps(atoms),
-    )
+    rows = rows.preprocessed(model.preprocessor.without(Encoder))
+    largest, mean = metrics.overlaps(atoms)
     values = {"mutual_coherence": largest, "mean_coherence": mean}
     if not encoder and rows.n_features != atoms.shape[1]:  # The atoms are of windows of the rows.
         return values
@@ -104,21 +97,13 @@ def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict
 
     x, mask, z = code(*rows.load(atoms))
     z1, z2 = (code(*sampler.view(rows, atoms, number))[2] for number in (0, 1))
-    local: dict[str, Any] = {"sync_on_compute": False}
-    measures: dict[str, Any] = {
-        f"{prefix}_reconstruction_error": (
-            metrics.ReconstructionError(**local),
-            z @ atoms,
-            x,
-            mask,
-        ),
-        f"{prefix}_unused_atoms": (metrics.UnusedAtoms(len(atoms), **local), z),
-        f"{prefix}_alignment": (metrics.Alignment(**local), z1, z2),
-        f"{prefix}_uniformity": (metrics.Uniformity(**local), z),
+    scores = {  # Calling a metric gives this rank's own value.
+        "reconstruction_error": metrics.ReconstructionError()(z @ atoms, x, mask),
+        "unused_atoms": metrics.UnusedAtoms(len(atoms))(z),
+        "alignment": metrics.Alignment()(z1, z2),
+        "uniformity": metrics.Uniformity()(z),
     }
-    for metric, *arguments in measures.values():
-        metric.update(*arguments)
-    return values | {name: float(metric.compute()) for name, (metric, *_) in measures.items()}
+    return values | {f"{prefix}_{name}": float(score) for name, score in scores.items()}
 
 
 @torch.no_grad()
@@ -128,10 +113,8 @@ def _draw(trainer: Trainer, state: FitState, step: int) -> None:
         return
     model = state.model
     shown = pictures.some_atoms(model, _ATOMS_SHOWN)
-    atoms, raw = (
-        model.atoms[shown],
-        state.split.train.sample(state.stream("monitor"), 2 * _ROWS).raw(),
-    )
+    atoms = model.atoms[shown]
+    raw = state.split.train.sample(state.stream("monitor"), 2 * _ROWS).raw()
     cosines = (atoms @ atoms.T).abs()
     mosaic = pictures.atom_mosaic(model, shown, raw)
     images = {

@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 
 from cdl_lightning.dictionary.ksvd import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
-from cdl_lightning.training.callbacks.atom_assignment import AtomAssignment
+from cdl_lightning.training.callbacks.atom_assignment import require_assignment
 from cdl_lightning.training.callbacks.runner import Stage
 from cdl_lightning.training.stages import refine_atoms
 from cdl_lightning.training.state import FitState
@@ -43,11 +43,8 @@ class KSVDRefinement(Stage):
         self._by_group = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        compares_classes = isinstance(self.settings.penalty, ITDB)
-        if compares_classes and not any(
-            isinstance(s, AtomAssignment) for s in self.earlier_stages(trainer)
-        ):
-            raise ValueError("ITDB compares classes: put AtomAssignment before the refinement")
+        if isinstance(self.settings.penalty, ITDB):
+            require_assignment(trainer, self, "ITDB")
 
     def run(self, state: FitState) -> None:
         if state.is_refitting:

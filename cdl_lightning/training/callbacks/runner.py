@@ -17,14 +17,14 @@ from cdl_lightning.base import files
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.split import Split
 from cdl_lightning.model import storage
-from cdl_lightning.training import checkpoints, user_modules
+from cdl_lightning.training import checkpoints
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.checkpoints import RunCheckpoints
 from cdl_lightning.training.datamodule import VectorDataModule
+from cdl_lightning.training.own_parts import UserLoaders, begin_fit, guard_layer, restore_run
 from cdl_lightning.training.positives import POOL
 from cdl_lightning.training.stages import run_stages
 from cdl_lightning.training.state import FitState
-from cdl_lightning.training.user_loaders import UserLoaders
 
 # A run without these stages logs these values, so that TensorBoard sees the difference.
 _STAGE_SETTINGS = {
@@ -50,10 +50,6 @@ class Stage(Callback, ABC):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A module of the user's own does not bring these. Lightning goes on to set them up.
         trainer.callbacks.extend(missing_callbacks(trainer))
-
-    def earlier_stages(self, trainer: Trainer) -> list[Stage]:
-        stages = callbacks_of(trainer, Stage)
-        return stages[: stages.index(self)]
 
 
 class FunctionStage(Stage):
@@ -111,18 +107,14 @@ class PipelineRunner(Callback):
         if storage.CHECKPOINT_KEY in checkpoint and trainer.state.fn == "fit":
             self._resumed = checkpoint
         elif storage.CHECKPOINT_KEY in checkpoint and not hasattr(pl_module, "view_sampler"):
-            user_modules.restore(pl_module, checkpoint)
+            restore_run(pl_module, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if pl_module.fit_state is None:  # SimCDL has begun its own by now.
             dataset, split = self.read_data(trainer, 2)
-            pl_module.fit_state = user_modules.begin(
-                pl_module, dataset, data_options(trainer), split
-            )
-            pl_module.fit_state.held_out_is_unseen = (
-                not pl_module.fit_state.encoder or self.holds_out
-            )
-            self._guard = user_modules.guard(pl_module.fit_state)
+            state = begin_fit(pl_module, dataset, data_options(trainer), split)
+            state.held_out_is_unseen = not state.encoder or self.holds_out
+            pl_module.fit_state, self._guard = state, guard_layer(state)
         state = pl_module.fit_state
         state.ranks, state.loggers = checkpoints.ranks_of(trainer), trainer.loggers
         state.shows_progress = trainer.progress_bar_callback is not None and trainer.is_global_zero
@@ -178,10 +170,6 @@ class PipelineRunner(Callback):
 
 def callbacks_of(trainer: Any, kind: type) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
-
-
-def runner_of(trainer: Trainer) -> PipelineRunner:
-    return callbacks_of(trainer, PipelineRunner)[0]
 
 
 def missing_callbacks(trainer: Trainer) -> list[Callback]:

@@ -1,4 +1,4 @@
-"""Users' own loaders: their batches, and one ordered reading of their rows for the stages."""
+"""Users' own loaders and LightningModules: their batches, and what the stages read of them."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Iterator, Sized
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import (
@@ -19,23 +20,27 @@ from torch.utils.data import (
     IterableDataset,
     WeightedRandomSampler,
 )
+from torch.utils.hooks import RemovableHandle
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.labels import encode_labels, match_labels
+from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
-from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.encoder import Encoder, bare_copy, layer_input, layers_in
+from cdl_lightning.model.storage import CHECKPOINT_KEY
 from cdl_lightning.reading import from_memory
-from cdl_lightning.training.batches import Pairs
-from cdl_lightning.training.checkpoints import known_classes, ranks_of
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from cdl_lightning.training.batches import DataOptions, Pairs
+from cdl_lightning.training.checkpoints import known_classes, ranks_of, read_run
+from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.state import FitState
 
 # The stages see at most this many numbers of a loader, and this many rows of an endless one.
 _MOST_NUMBERS, _MOST_STREAMED = 2**28, 200_000
+_ADVICE = "the stages must see what reaches the layer: define forward(x), and call it there"
 Batch = tuple[Tensor, ndarray | None]
 
 
@@ -67,10 +72,8 @@ class UserLoaders:
     def __init__(self, trainer: Trainer, seed: int, n_ahead: int) -> None:
         # Lightning's public loaders are already shuffled, sharded and padded for this rank.
         loop, self.ranks, self.seed = trainer.fit_loop, ranks_of(trainer), seed
-        self.train, source = (
-            _loader_of(loop._data_source, n_ahead),
-            loop.epoch_loop.val_loop._data_source,
-        )
+        self.train = _loader_of(loop._data_source, n_ahead)
+        source = loop.epoch_loop.val_loop._data_source
         held = _loader_of(source, MOST_HELD_OUT) if source.is_defined() else []
         held = (
             held[0] if isinstance(held, list) and held and isinstance(held[0], DataLoader) else held
@@ -245,3 +248,52 @@ def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:
         return rows
     places = number * loader.batch_size + np.arange(len(rows))
     return rows[sampler.rank + sampler.num_replicas * places < len(sampler.dataset)]  # type: ignore[arg-type]
+
+
+def begin_fit(
+    module: LightningModule, dataset: Dataset, options: DataOptions, split: Split | None
+) -> FitState:
+    """If ``forward`` changes the rows before they reach the layer, the module is their encoder."""
+    layer, options = _only_layer(module), options.filled(preprocessing=Preprocessing())
+    state = FitState(layer, dataset, options, Plan(), module, split)
+    x, reached = state.split.train[:2].load(layer.weight)[0], None
+    if type(module).forward is not LightningModule.forward:
+        samples = x.reshape(len(x), *dataset.schema.shape_of(x.shape[1]))
+        with torch.no_grad():
+            reached = layer_input(bare_copy(module).eval(), samples.clone())
+    if reached is None and x.shape[1] != layer.n_features:
+        raise ValueError(
+            f"the rows have {x.shape[1]} features and the layer {layer.n_features}: {_ADVICE}"
+        )
+    if reached is None or torch.equal(as_tensor(reached).to(x), x):
+        state.encoder = None
+    return state
+
+
+def restore_run(module: Any, checkpoint: dict[str, Any]) -> None:
+    """Outside a fit, so that new rows are read and preprocessed as the checkpoint's were."""
+    is_encoder = any(".network." in name for name in checkpoint[CHECKPOINT_KEY]["tensors"])
+    module.restored = read_run(checkpoint, _only_layer(module), module if is_encoder else None)
+
+
+def _only_layer(module: LightningModule) -> DictionaryLayer:
+    layers = layers_in(module)
+    if len(layers) != 1:
+        raise ValueError(
+            f"the stages need a module with one DictionaryLayer, but {type(module).__name__} "
+            f"has {len(layers)}"
+        )
+    return layers[0]
+
+
+def guard_layer(state: FitState) -> RemovableHandle:
+    """Stops the first step if the layer is fed by a network that ``forward`` did not show."""
+
+    def check(_: Any, inputs: tuple[Any]) -> None:
+        if torch.is_grad_enabled():
+            handle.remove()
+            if state.encoder is None and getattr(inputs[0], "grad_fn", None) is not None:
+                raise ValueError(f"a trained network feeds the layer, and {_ADVICE}")
+
+    handle = state.layer.entry.register_forward_pre_hook(check)
+    return handle
