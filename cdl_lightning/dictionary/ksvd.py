@@ -210,7 +210,7 @@ class MiniBatchKSVD:
             refuse_infinity(rows[index].raw())
             x, mask = rows[index].load(atoms)
             if not self.rows_seen:  # So that a few first rows cannot overwrite trained atoms.
-                share = self.batch_size(atoms) / n_rows / len(atoms)
+                share = 0.1 * self.batch_size(atoms) / n_rows / len(atoms)
                 self.inertia = share * self.ranks.sum(x.square().sum().to(sums))
             atoms, before = self.update(atoms, x, mask)
             x = x if mask is None else x.masked_fill(~mask, torch.nan)

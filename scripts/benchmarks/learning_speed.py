@@ -1,6 +1,11 @@
-"""Learning 256 atoms on image patches: time to SPAMS's held-out error, and one AK-SVD iteration."""
+"""Learning beside SPAMS: 256 atoms of patches, a wide dictionary, and one for the Lasso."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import harness
 
@@ -23,27 +28,51 @@ def patches(images: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([p[:10_000] for p in parts]), np.concatenate([p[10_000:] for p in parts])
 
 
-def error(atoms: np.ndarray, x: np.ndarray) -> str:
-    layer = cdl.DictionaryLayer.from_atoms(atoms, cdl.OMP(8))
+def error(atoms: np.ndarray, x: np.ndarray, sparsity: int = 8) -> str:
+    layer = cdl.DictionaryLayer.from_atoms(atoms, cdl.OMP(sparsity))
     estimate = layer.decode(layer.encode(x)).detach().numpy()
     return f"{np.linalg.norm(x - estimate) / np.linalg.norm(x):.4f}"
 
 
-def main() -> None:
-    train, test = patches(harness.grey_images(harness.options(__doc__).data))
-    table = harness.Table("", "seconds", "held-out error", "time / ours", digits=2)
-    learner = cdl.DictionaryLearner(256, 8, "reconstruct", random_state=0)
+def lasso_objective(atoms: np.ndarray, x: np.ndarray) -> str:
+    z = cdl.DictionaryLayer.from_atoms(atoms, cdl.Lasso(0.1)).encode(x).to_dense().numpy()
+    return f"{(np.square(x - z @ atoms).sum() / 2 + 0.1 * np.abs(z).sum()) / len(x):.4f}"
+
+
+def race(
+    title: str, train: np.ndarray, n_atoms: int, coder: cdl.Coder, score: Callable, **peer: Any
+) -> harness.Table:
+    """``DictionaryLearner`` with its defaults, and ``spams.trainDL`` with the ``peer`` settings."""
+    table = harness.Table(title, "seconds", "on held-out rows", "time / ours", digits=2)
+    learner = cdl.DictionaryLearner(n_atoms, task="reconstruct", random_state=0, coder=coder)
     ours = harness.best_of(3, learner.fit, train)[1]
-    table.add("`DictionaryLearner`", ours, error(learner.components_, test), 1.0)
-    settings = {
-        "K": 256,
-        "mode": 3,
-        "lambda1": 8,
-        "iter": 1000,
-        "numThreads": torch.get_num_threads(),
-    }
-    atoms, seconds = harness.best_of(3, spams.trainDL, train.T, verbose=False, **settings)
-    table.add("`spams.trainDL`", seconds, error(atoms.T, test), seconds / ours)
+    table.add("`DictionaryLearner`", ours, score(learner.components_), 1.0)
+    peer |= {"K": n_atoms, "numThreads": torch.get_num_threads(), "verbose": False}
+    atoms, seconds = harness.best_of(3, spams.trainDL, np.asfortranarray(train.T), **peer)
+    table.add("`spams.trainDL`", seconds, score(atoms.T), seconds / ours)
+    return table
+
+
+def wide_learning(data: Path) -> None:
+    train, test = (x.astype(np.float32) for x in harness.classification_set(data, "banking77")[::2])
+    score = partial(error, x=test, sparsity=16)
+    race("wide: error", train, 2048, cdl.OMP(16), score, mode=3, lambda1=16, iter=100)
+
+
+def l1_learning(data: Path) -> None:
+    def unit_sample(x: np.ndarray) -> np.ndarray:
+        x = np.random.default_rng(0).permutation(x[np.linalg.norm(x, axis=1) > 1e-3])[:20_000]
+        return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+    train, test = map(unit_sample, patches(harness.grey_images(data)))
+    score = partial(lasso_objective, x=test)
+    race("l1: objective", train, 128, cdl.Lasso(0.1), score, mode=2, lambda1=0.1, iter=300)
+
+
+def patch_learning(data: Path) -> None:
+    train, test = patches(harness.grey_images(data))
+    score = partial(error, x=test)
+    table = race("patches: error", train, 256, cdl.OMP(8), score, mode=3, lambda1=8, iter=1000)
 
     start = torch.nn.functional.normalize(torch.from_numpy(train[:: len(train) // 256][:256]))
     sweep, ours = harness.best_of(3, ksvd_step, torch.from_numpy(train), start, cdl.OMP(8))
@@ -65,6 +94,13 @@ def main() -> None:
     # The difference leaves out whatever dictlearn does once for each fit.
     (atoms, one), three = harness.best_of(2, peer, 1), harness.best_of(1, peer, 3)[1]
     table.add("one in dictlearn", (three - one) / 2, error(atoms, test), (three - one) / 2 / ours)
+
+
+def main() -> None:
+    protocols = {"patches": patch_learning, "wide": wide_learning, "l1": l1_learning}
+    options = harness.options(__doc__, only=",".join(protocols))
+    for name in options.only.split(","):
+        protocols[name](options.data)
 
 
 if __name__ == "__main__":

@@ -96,3 +96,18 @@ def test_penalties_part_the_classes_at_any_scale(digits, penalty):
 
     assert overlap(1024, penalty) == pytest.approx(overlap(1, penalty), abs=1e-4)
     assert overlap(1, penalty) < overlap(1, None) - 0.02
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_a_lasso_sweep_is_block_coordinate_descent(non_negative, positive):
+    x, atoms = torch.randn(200, 10).double(), unit_rows(torch.rand(14, 10).double() ** 4)
+    coder = cdl.Lasso(0.3, non_negative)
+    result, z = ksvd_step(x, atoms, coder, positive=positive), coder(x, atoms).to_dense()
+    for j, users in enumerate(z.T != 0):
+        f = (x - z @ atoms + z[:, j, None] * atoms[j])[users]
+        atoms[j] = unit_rows((z[users, j] @ f).clamp_min(0 if positive else -torch.inf))
+        z[users, j] = torch.nn.functional.softshrink(f @ atoms[j], 0.3)
+        z = z.relu() if non_negative else z
+    torch.testing.assert_close(result.atoms, atoms)
+    torch.testing.assert_close(result.errors, (x - z @ atoms).square().sum(1))

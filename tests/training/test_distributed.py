@@ -68,3 +68,13 @@ def test_a_killed_rank_ends_the_run_and_the_run_resumes(tmp_path):
         resumed.stdout.count("Held out") == 1 and torch.load("run/final.ckpt")["global_step"] == 60
     )
     assert cdl.load("run").summary["held_out"]["value"] > 0.9
+
+
+def test_two_ranks_learn_one_dictionary_from_their_streams(tmp_path):
+    result = launch(script := SCRIPT.with_name("stream_run.py"), tmp_path)
+    assert result.returncode == 0, result.stderr
+    (first, n_rows), (second, _) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    truth = runpy.run_path(str(script))["planted"](1)[0]
+    assert torch.equal(first, second) and n_rows == 12_000
+    assert ((truth @ first.T).abs().amax(1) > 0.98).sum() >= 20
+    assert torch.equal(cdl.load(tmp_path / "lightning_logs/version_0").dictionary.weight, first)
