@@ -245,7 +245,8 @@ class MiniBatchKSVD:
         sums, penalty = torch.zeros(2, dtype=torch.float64), self.settings.penalty
         generator = torch_stream(seed, "penalty", *position)
         for index in np.array_split(row_numbers(n_rows), n_batches) if n_rows else ():
-            push = penalty and penalty.push(atoms, atoms if others is None else others, generator)
+            rivals = atoms if others is None else others
+            push = None if penalty is None else penalty.push(atoms, rivals, generator)
             batch = rows[index[self.ranks.share(len(index))]]
             x, mask = batch.load(atoms)
             if batch.all_weights is not None:  # A row's squared error is multiplied by its weight.

@@ -22,7 +22,7 @@ import cdl_lightning as cdl
 from cdl_lightning.jobs.features.report import Strongest
 
 MODEL, BLOCK, CONTEXT = "distilbert/distilgpt2", 3, 128
-RATES, BATCH = (1e-3, 3e-3, 1e-2), 256
+RATES, BATCH = (5e-4, 2e-3, 8e-3, 3e-2), 256
 
 
 def offline_text() -> str:

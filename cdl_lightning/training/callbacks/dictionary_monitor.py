@@ -62,7 +62,7 @@ class DictionaryMonitor(Callback):
         if is_wanted and sum(map(len, self._seen)) < _ROWS:
             self._seen.append(outputs["rows"].raw())
 
-    on_validation_batch_end = on_test_batch_end
+    on_validation_batch_end = on_test_batch_end  # type: ignore[assignment]
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._log_seen_rows(pl_module, "test")
