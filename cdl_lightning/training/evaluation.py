@@ -15,9 +15,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, unit_rows
+from cdl_lightning.coders import Lasso
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import kind_of_split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
+from cdl_lightning.dictionary.ksvd import objective
 from cdl_lightning.model.classifier import Classifier, brier_scores, calibrate, trust_in
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.model.scores import per_class_scores
@@ -53,10 +55,8 @@ def score(
 
 def mean_and_error(values: ndarray, rows: Rows, weights: ndarray) -> tuple[float, float]:
     """The weighted mean and its standard error, where a group's rows are not independent."""
-    mean, groups = (
-        np.average(values, weights=weights),
-        np.unique(rows.groups, return_inverse=True)[1],
-    )
+    mean = np.average(values, weights=weights)
+    groups = np.unique(rows.groups, return_inverse=True)[1]
     sums = np.bincount(groups, weights * (values - mean)) / weights.sum()
     return float(mean), float(np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)))
 
@@ -74,24 +74,24 @@ def _accuracy_interval(right: ndarray, rows: Rows, weights: ndarray) -> tuple[fl
 def evaluate_reconstruction(state: FitState) -> Measured:
     model, rng = state.model, state.stream("evaluation")
     train, held_out = state.split.train.sample(rng, 4000), state.split.held_out.sample(rng, 2000)
+    atoms, coder, measured = model.dictionary.atoms, model.dictionary.coder, Measured(held_out=None)
+    if isinstance(coder, Lasso):
+        measured["lasso_objective"] = objective(*(held_out or train).load(atoms), atoms, coder)
     if not len(held_out):
-        return {"held_out": None}
-    x, mask = held_out.load(model.dictionary.atoms)
+        return measured
+    x, mask = held_out.load(atoms)
     codes, seen = model.dictionary.code(x, mask), 1 if mask is None else mask
     n_axes = max(1, round(float((codes.values != 0).sum()) / len(x)))
     axes = principal_axes(train.load(x)[0], n_axes)[0]
     energies = x.square().sum(1).numpy() + 1e-300
     (ours, error), (plain, _) = (
         mean_and_error(((x - fit) * seen).square().sum(1).numpy() / energies, held_out, energies)
-        for fit in (codes.decode(model.dictionary.atoms), x @ axes.T @ axes)
+        for fit in (codes.decode(atoms), x @ axes.T @ axes)
     )
-    interval, baseline = (
-        np.sqrt([max(ours - 2 * error, 0), ours + 2 * error]),
-        f"PCA, {n_axes} components",
-    )
-    return {
-        "held_out": score(held_out, "relative error", ours**0.5, interval, baseline, plain**0.5)
-    }
+    interval = np.sqrt([max(ours - 2 * error, 0), ours + 2 * error])
+    pca = f"PCA, {n_axes} components"
+    measured["held_out"] = score(held_out, "relative error", ours**0.5, interval, pca, plain**0.5)
+    return measured
 
 
 def evaluate_contrast(state: FitState) -> Measured:
@@ -108,10 +108,8 @@ def evaluate_contrast(state: FitState) -> Measured:
     views = (unit_rows(torch.cat([v, v[others]]).double()) for v in (z, x))
     losses = (contrast(v @ v.T, 0.2, reduction="none").view(2, -1).mean(0).numpy() for v in views)
     (ours, error), (plain, _) = (mean_and_error(loss, rows, rows.weights) for loss in losses)
-    measure, interval = (
-        "NT-Xent of neighbours (lower is better)",
-        (ours - 2 * error, ours + 2 * error),
-    )
+    measure = "NT-Xent of neighbours (lower is better)"
+    interval = (ours - 2 * error, ours + 2 * error)
     return {"held_out": score(rows, measure, ours, interval, "the rows as they are", plain)}
 
 
@@ -153,10 +151,8 @@ def evaluate_classifier(state: FitState) -> Measured:
         name: np.average(guess == targets, weights=weights) for name, guess in guesses.items()
     }
     baseline, right = max(baselines, key=baselines.__getitem__), predicted == targets
-    accuracy, interval = (
-        np.average(right, weights=weights),
-        _accuracy_interval(right, held_out, weights),
-    )
+    accuracy = np.average(right, weights=weights)
+    interval = _accuracy_interval(right, held_out, weights)
     result = score(held_out, "accuracy", accuracy, interval, baseline, baselines[baseline])
     if len(sizes) <= _CONFUSION_CLASSES:
         cells = np.bincount(targets * len(sizes) + predicted, minlength=len(sizes) ** 2)
@@ -169,10 +165,8 @@ def evaluate_classifier(state: FitState) -> Measured:
 def _trust(model: Model, raw: Tensor, targets: ndarray, rng: Generator) -> Tensor:
     """How far to believe a row with cells missing, found by hiding cells of held-out rows."""
     head, points = model.require(Classifier), [(0.0, 0.0)]
-    drawn, log_prior = (
-        np.resize(rng.permutation(len(raw)), _HIDING_ROWS),
-        np.asarray(head.log_prior),
-    )
+    drawn = np.resize(rng.permutation(len(raw)), _HIDING_ROWS)
+    log_prior = np.asarray(head.log_prior)
     usual = max(float(head.known_share(raw).mean()), 1e-6)
     for left in _LEFT:
         seen = rng.random((len(drawn), raw.shape[1])) < left
