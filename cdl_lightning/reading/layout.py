@@ -43,6 +43,8 @@ class Layout:
     """Whether to look for the labels of new rows too, where training had them or by their name."""
     group: str | None = None
     """The column that says which rows belong together. It is no feature, and may be the id too."""
+    is_recording: bool = False
+    """Then a column that counts up is a meter, and not the rows' number."""
     keep: str | None = None
     """The columns whose text is to be copied, as "a,b"."""
 

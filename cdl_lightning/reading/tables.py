@@ -14,7 +14,7 @@ from cdl_lightning.data.block import Block
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading.columns import parsing
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
-from cdl_lightning.reading.columns.guessing import FREE_TEXT, KINDS, guess, left_out
+from cdl_lightning.reading.columns.guessing import COUNTER, FREE_TEXT, KINDS, guess, left_out
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 from cdl_lightning.reading.layout import Layout, Names, check_size, fold, is_numbered
 from cdl_lightning.reading.source import Source
@@ -255,6 +255,8 @@ class _Reading:
                 # A model that was trained on an array takes numbers, whatever they look like.
                 kind = "number" if self.schema else roles.kinds.get(c)
                 table[c] = guess(name, columns[c], self.numbers, kind)
+                if table[c].reason == COUNTER and roles.layout.is_recording:
+                    table[c] = Column(name)
             except CellError as error:
                 self.problems[c] = error
         if not roles.id and not self.source.in_memory:  # An id by any name still names rows.

@@ -71,7 +71,9 @@ def on_sets(data: Path, seeds: range) -> None:
 
 
 def left_open(data: Path, seeds: range) -> None:
-    table = harness.Table("adjusted mutual information", "ours", "clusters", "UMAP, HDBSCAN", "true")
+    table = harness.Table(
+        "adjusted mutual information", "ours", "clusters", "UMAP, HDBSCAN", "true"
+    )
     for name, x, y in labelled_sets(data):
         found = [[method(x, None, seed) for seed in seeds] for method in (ours, umap_then)]
         own, peer = (np.mean([adjusted_mutual_info_score(y, f) for f in runs]) for runs in found)

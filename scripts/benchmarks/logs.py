@@ -49,7 +49,10 @@ def main() -> None:
             np.abs(values - values.mean()) > 4 * values.std(),
         )
         counts = np.array([tally(flagged, incidents, skipped) for flagged in flags])
-        totals, n_incidents = totals + counts, n_incidents + (own := len(set(incidents[skipped:]) - {0}))
+        totals, n_incidents = (
+            totals + counts,
+            n_incidents + (own := len(set(incidents[skipped:]) - {0})),
+        )
         table.add(name, own, *(f"{found}; {false}" for found, false in counts))
     table.add("**found; false alarms**", n_incidents, *(f"{a}; {b}" for a, b in totals))
 

@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.windows import find_period
+from cdl_lightning.jobs.recordings.windows import find_periods
 
 # From a training and a test recording, to a score for each step of the latter.
 Scorer = Callable[[Any, Any], Any]
@@ -54,7 +54,7 @@ def matrix_profile(train: Any, test: Any) -> Any:
     import stumpy
 
     window, other = (
-        find_period(train[:, 0]) or 100,
+        find_periods(train[:, 0])[0] or 100,
         None if train is test else train[:, 0].astype(float),
     )
     profile = stumpy.stump(test[:, 0].astype(float), window, other, ignore_trivial=other is None)

@@ -40,7 +40,9 @@ def test_anomalies_come_with_their_reasons(command, customers):
     customers.to_excel("t.xlsx", index=False)
     printed = command("fit", "--data.path=t.xlsx", "--task=detect", "--out=run")
     assert re.search(r"Categories +plan \(3 levels\)", printed) and "Dates" in printed
-    assert any("amount is -5000, expected about" in line[3] for line in first_table("run")[1:4])
+    groups = first_table("run")[1:]
+    assert sum(int(line[1]) for line in groups) == pytest.approx(60, abs=8)
+    assert "amount is -5000, expected about" in {g[0]: g[3] for g in groups}["amount is low"]
     new = customers.copy()
     new.loc[5, "plan"], new.loc[6, "plan"] = "=Platinum", " basic "
     new.to_csv("new.csv", index=False)

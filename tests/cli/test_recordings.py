@@ -1,13 +1,14 @@
 import io
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import soundfile
 
+import cdl_lightning as cdl
 from cdl_lightning.cli.main import main
-from cdl_lightning.jobs.recordings.report import without_shifts
 
 
 def log():
@@ -41,7 +42,7 @@ def test_intervals_and_steps_are_in_the_file_s_own_time(run, command):
     assert steps.score.max() == found.score[0] and steps.label[2030] == "anomaly"
     page = (run / "report.html").read_text()
     assert found.start[0] in page and "<b>heat" not in page
-    assert all(f'alt="The {s}' in page for s in ("recording", "worst stretches", "commonest"))
+    assert all(f'alt="The {s}' in page for s in ("recording", "worst stretches"))
 
 
 @pytest.mark.parametrize("form", ["parquet", "german", "american", "newest first", "summer time"])
@@ -87,8 +88,23 @@ def test_options_that_a_recording_does_not_use_are_refused(run, command, options
     assert not Path("runs").exists()
 
 
-def test_shifted_copies_of_a_shape_are_shown_once():
-    bump = np.exp(-((np.arange(40) - 20) ** 2) / 8)
-    shapes = np.stack([bump, np.roll(bump, 7), -bump, np.roll(bump, -11)])
-    merged = without_shifts(shapes, np.array([0.2, 0.25, 0.4, 0.15]))
-    assert [share for share, _ in merged] == pytest.approx([0.6, 0.4])
+def test_a_state_continues_the_recording_and_a_killed_run_loses_no_alarm(run, command, monkeypatch):
+    later = log().assign(when=lambda frame: frame.when + pd.Timedelta("1500s"))
+    later[:1900].to_csv("a.csv", index=False)
+    later[1800:].to_csv("b.csv", index=False)
+    first = table(command("predict", run, "a.csv", "--state=w.safetensors"))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="full"):
+        patch.setattr("safetensors.torch.save_file", Mock(side_effect=OSError("full")))
+        command("predict", run, "b.csv", "--state=w.safetensors")
+    second = table(command("predict", run, "b.csv", "--state=w.safetensors"))
+    assert list(second) == ["start", "end", "score", "channel", "change"]
+    assert second.channel.tolist() == ["'=<b>heat"] and len(first) <= 1
+    assert str(later.when[1980]) < second.start[0] <= second.end[0] < str(later.when[2030])
+    assert table(command("predict", run, "b.csv", "--state=w.safetensors")).empty
+    with pytest.raises(SystemExit, match="not the state of a watcher"):
+        command("predict", run, "b.csv", "--state", run / "model.safetensors")
+
+
+def test_the_command_and_python_agree(run):
+    by_python = cdl.SeriesDetector(random_state=0).fit(log()).score_samples(log())
+    np.testing.assert_allclose(cdl.load(run).anomaly_score(log()), -by_python, atol=1e-3)

@@ -1,11 +1,15 @@
 """The default detector on the kinds of data that people have."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
 
 import cdl_lightning as cdl
+from cdl_lightning.jobs.detection.relations import fit_relations
 
 BOTH = pytest.mark.parametrize("novelty", [False, True])
 
@@ -93,3 +97,60 @@ def test_no_atom_is_a_training_row_and_the_file_holds_no_hashes(estimator, wine)
     estimator.save("m.safetensors")
     tensors = safetensors.torch.load_file("m.safetensors").values()
     assert all(tensor.is_floating_point() or tensor.max() < 200 for tensor in tensors)
+
+
+def test_a_cell_s_error_is_its_distance_from_the_conditional_mean():
+    covariance = np.array([[1, 0.8, 0.3], [0.8, 1, 0.5], [0.3, 0.5, 1]])
+    x = torch.tensor(np.random.default_rng(0).multivariate_normal([1, 2, 3], covariance, 4000))
+    relations, _ = fit_relations(x, torch.arange(3), np.random.default_rng(0), n_components=1)
+    errors = relations.errors(torch.tensor([[2.0, 1.0, 3.5], [2.0, np.nan, np.nan]]))
+    expected = 1 + covariance[0, 1:] @ np.linalg.solve(covariance[1:, 1:], [-1, 0.5])
+    assert errors[0, 0] == pytest.approx(2 - expected, abs=0.06)
+    np.testing.assert_allclose(-errors[1, 1:], [2.8, 3.3], atol=0.08)
+
+
+@BOTH
+def test_a_cell_that_contradicts_its_row_is_named_with_its_expected_value(novelty):
+    rng = np.random.default_rng(0)
+    height, city = rng.normal(170, 10, 2000), rng.integers(4, size=2000)
+    frame = pd.DataFrame(normal(2000, 6), columns=list("abcdef")).assign(
+        height=height,
+        span=1.02 * height + rng.normal(0, 1, 2000),
+        city=np.array(["Lyon", "Paris", "Bonn", "Ulm"])[city],
+        country=np.array(["FR", "DE"])[city // 2],
+    )
+    detector, new = fit(frame, novelty), frame[:2].assign(height=160.0, span=163.0, city="Ulm")
+    new.loc[0, ["span", "country"]], new.loc[1, "country"] = (181.23456789, "DE"), "FR"
+    (first,), (second,) = detector.explain(new)
+    assert flagged(detector, new) == 1
+    assert re.fullmatch(r"span is 181.2, expected about 16\d|height is 160, .* 17\d", str(first))
+    assert str(second) in (
+        "country is FR, expected DE",
+        *(f"city is Ulm, expected {c}" for c in ("Lyon", "Paris")),
+    )
+
+
+@BOTH
+@pytest.mark.parametrize("share", [0.06, 0.1])
+def test_a_large_consistent_group_takes_at_most_a_third_of_the_alarms(novelty, share):
+    rng = np.random.default_rng(0)
+    has_none = rng.random(4000) < share
+    frame = pd.DataFrame(normal(4000, 3), columns=list("abc")).assign(
+        phone=np.where(has_none, "No", "Yes"),
+        lines=np.where(has_none, "No phone", rng.choice(["One", "Two"], 4000)),
+        senior=(rng.random(4000) < 0.16).astype(int),
+    )
+    detector = fit(frame, novelty)
+    is_flagged = detector.predict(frame) == -1
+    assert has_none[is_flagged].mean() <= 1 / 3
+    faults = [fault for reason in detector.explain(frame[is_flagged]) for fault in reason]
+    assert {fault.expected for fault in faults if fault.column == "senior"} <= {0, 1}
+
+
+def test_a_customer_s_name_is_no_reason():
+    rng = np.random.default_rng(0)
+    names = [f"c{number}" for number in rng.zipf(1.2, 8000) % 800]
+    frame = pd.DataFrame({"name": names, "amount": rng.lognormal(5, 1, 8000)})
+    detector = fit(frame := frame.assign(items=rng.poisson(3, 8000)), False)
+    worst = frame.iloc[np.argsort(detector.score_samples(frame))[:50]]
+    assert sum(reason[0].column == "name" for reason in detector.explain(worst)) <= 2

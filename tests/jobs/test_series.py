@@ -4,9 +4,6 @@ import polars as pl
 import pytest
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.windows import Windows
-from cdl_lightning.reading import Layout
 
 CHANGES = {
     "shape": lambda x: x[::-1],
@@ -93,12 +90,11 @@ def test_a_short_recording_s_threshold_comes_from_stretches_that_were_not_learne
 def test_missing_samples_raise_no_alarm_and_hide_none(detector):
     x = changed(wave(5000, 1), 3000, "shape")
     x[np.random.default_rng(0).random(5000) < 0.05] = np.nan
-    x[1000:1400] = np.nan
-    with pytest.warns(UserWarning, match="8% of the channel 0 was not judged"):
-        (found,) = detector.intervals(np.ma.masked_equal(np.nan_to_num(x, nan=-999), -999))
+    (found,) = detector.intervals(np.ma.masked_equal(np.nan_to_num(x, nan=-999), -999))
     assert lies_at(found, 3000)
-    with pytest.raises(ValueError, match="no unbroken stretch"):
-        detector.intervals(np.where(np.arange(5000) % 20 < 6, x, np.nan))
+    x[1000:1012] = np.nan
+    with pytest.warns(UserWarning, match="of the 5,000 rows could not be judged"):
+        assert (detector.predict(x)[1000:1012] == 0).all()
 
 
 @pytest.mark.parametrize("length", [1002, 1003])
@@ -142,21 +138,13 @@ def test_a_missed_beat():
     assert found.start < places[50] < found.end
 
 
-def test_the_report_expects_the_clean_signal(detector):
-    x, windows = wave(600, 1), Windows(read_recording(wave(6000), Layout()), None, 0)
-    views = [(view.aspect, view.span) for view in detector.model_.head.windowing.views]
-    numbers = views.index(("shape", 50)), views.index(("level", 50))
-    expected = SeriesReport(detector.model_, windows).expected(*numbers, changed(x, 200, "level"))
-    assert np.abs(expected - x)[240:260].max() < 0.3
-
-
 def test_scores_do_not_depend_on_where_the_blocks_fall(detector, monkeypatch):
     x = wave(5000, 1)
     x[::97] = np.nan
     whole = detector.score_samples(x)
     monkeypatch.setattr("cdl_lightning.jobs.recordings.reading._BLOCK_CELLS", 333)
     assert (detector.score_samples(x) == whole).all()
-    monkeypatch.setattr("cdl_lightning.jobs.recordings.scoring._CHUNK", 701)
+    monkeypatch.setattr("cdl_lightning.jobs.recordings.scan.chunk_steps", lambda _: 701)
     np.testing.assert_allclose(detector.score_samples(x), whole, atol=1e-6)
 
 
@@ -164,7 +152,7 @@ def test_frames_answer_in_their_own_time_and_no_window_spans_a_gap(detector):
     x = changed(wave(4000, 1), 3000, "amplitude")
     x[2000:2500] = x[2020:2520]  # A jump in phase, which the gaps on either side excuse.
     times = pd.date_range("2026-03-01", periods=4000, freq="250ms", tz="Europe/Paris")
-    times = times + pd.to_timedelta(np.digitize(np.arange(4000), [2000, 2500]), "min")
+    times = times + pd.to_timedelta(3 * np.digitize(np.arange(4000), [2000, 2500]), "s")
     assert len(detector.intervals(x)) == 3
     frame = pd.DataFrame({"at": times, "flow": x})
     scores = detector.score_samples(frame)
@@ -206,8 +194,7 @@ def times(*passed):
         (np.full(500, np.nan), {}, "most of its samples are missing"),
         (np.r_[wave(500), np.inf], {}, "row 500.*finite"),
         (np.ones((200, 2, 2)), {}, r"\(time, channels\)"),
-        (times(1, 1, 0), {"time": "t"}, "different values for one time, 2"),
-        (times(*np.random.default_rng(0).exponential(size=500)), {"time": "t"}, "very uneven"),
+        (times(1, 1, 0), {"time": "t"}, "different values for one time, such as 2"),
         (times(1, 1, np.nan), {"time": "t"}, "row 2: it has no time"),
         (times(1).iloc[np.arange(500) % 60], {"time": "t"}, "60 steps.*too short"),
         (wave(500), {"time": "t"}, "no named columns"),
@@ -232,7 +219,5 @@ def test_days_in_other_forms(form):
 def test_new_recordings_must_be_like_the_old(detector):
     with pytest.raises(ValueError, match=r"2 channel.*the model has 1"):
         detector.intervals(np.ones((500, 2)))
-    with pytest.raises(ValueError, match="too short"):
-        detector.intervals(wave(50))
     with pytest.raises(ValueError, match=r"a sample every 2, but.*every 1"):
         cdl.SeriesDetector(time="t").fit(times(1)).intervals(times(2))

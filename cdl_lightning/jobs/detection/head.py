@@ -25,6 +25,8 @@ from cdl_lightning.model.scores import detection_scores
 # A column is at fault with this share of the score, or this part of the largest share.
 _LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 0.6, 3
 _CACHED_NUMBERS = 2**18
+# Relations are judged between values within this many spreads; the ensemble sees the others.
+_ORDINARY = 4
 
 
 class Fault(NamedTuple):
@@ -58,9 +60,8 @@ class Detector(Head, Relations):
     threshold: float = math.inf
     relation_line: tuple[float, float] = (0.0, 0.0)
     """The intercept and the slope from the largest relative error to a score."""
-    common: Tensor | None = None
-    """Rows of (column, low, high): values too common to be unusual, which count as the median."""
-    median_row: Tensor | None = None
+    discounts: Tensor | None = None
+    """Rows of (column, low, high, factor): large groups of rows, whose scores are lowered."""
     whole_numbers: tuple[int, ...] = ()
     """The columns that held no fractions."""
     keeps_unseen_levels = True
@@ -76,16 +77,19 @@ class Detector(Head, Relations):
         return detection_scores(self.anomaly_score(model, x), self.threshold, y)
 
     def feature_shares(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        return torch.cat([self._shares(model, *block) for block in model.blocks(x, mask)]).numpy()
+        return torch.cat(
+            [self._shares(model, *block)[0] for block in model.blocks(x, mask)]
+        ).numpy()
 
     def explain(self, model: Model, x: Any, mask: Any = None) -> list[Explanation]:
         """For each row: the columns at fault, what they hold, and what the detector expected."""
         block, found = model.read(x), list[Explanation]()
         for raw, rows in model.blocks(block, mask):
-            shares = self._shares(model, raw, rows) * ~raw.isnan()
+            shares, is_broken = self._shares(model, raw, rows)
+            shares *= ~raw.isnan()
             shares *= at_fault(shares)
             others = raw.masked_fill(shares > 0, torch.nan)
-            expected = model.preprocessor.invert(self._expected(model, others), others)
+            expected = model.preprocessor.invert(self._expected(model, others, is_broken), others)
             top = shares.topk(min(_MOST_FAULTS, shares.shape[1]))
             parts = top.indices, raw.gather(1, top.indices), expected.gather(1, top.indices)
             for cells in zip(*(part.tolist() for part in (*parts, top.values)), strict=True):
@@ -101,7 +105,7 @@ class Detector(Head, Relations):
 
     def member_scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
         """(rows, members): the residual's norm, scaled up for any missing cells."""
-        rows, dictionary = self._without_common(model, raw, rows), model.dictionary
+        dictionary = model.dictionary
         if dictionary.coder == OMP(1, backend=getattr(dictionary.coder, "backend", "auto")):
             norms = one_atom_residuals(*rows, dictionary.atoms[self._padded_members])
         else:
@@ -115,6 +119,8 @@ class Detector(Head, Relations):
         scores = self.member_scores(model, raw, rows).mean(1)
         if self.centres is not None:
             scores = scores.maximum(self._relation_scores(model, rows).amax(1))
+        for column, low, high, factor in () if self.discounts is None else self.discounts.tolist():
+            scores[(low <= raw[:, int(column)]) & (raw[:, int(column)] <= high)] *= factor
         return scores.masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
 
     @cached_property
@@ -124,45 +130,38 @@ class Detector(Head, Relations):
         places = torch.arange(max(map(len, members)))
         return torch.stack([own[places % len(own)] for own in members], 1)
 
-    def _without_common(self, model: Model, raw: Tensor, rows: Masked) -> Masked:
-        if self.common is None or self.median_row is None:
-            return rows
-        x, sources = rows[0].clone(), model.preprocessor.sources
-        for column, low, high in self.common.tolist():
-            own, values = (sources == column).nonzero()[:, 0], raw[:, int(column)]
-            x[((low <= values) & (values <= high)).nonzero(), own] = self.median_row[own]
-        return x, rows[1]
-
     def _relation_scores(self, model: Model, rows: Masked) -> Tensor:
         sources, (intercept, slope) = model.preprocessor.sources, self.relation_line
         return intercept + slope * self.relative_errors(cells_of(rows, sources), sources).double()
 
-    def _shares(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
-        """Each input column's share of the score. A broken relation is all its worst cell's."""
+    def _shares(self, model: Model, raw: Tensor, rows: Masked) -> tuple[Tensor, Tensor]:
+        """Each input column's share of the score; and where that is a broken relation's."""
         if not model.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
         sources = model.preprocessor.sources
         parts = sum(
             left.norm(dim=1, keepdim=True) * unit_rows(left[:, : len(sources)]).square()
-            for left in self._residuals(model, self._without_common(model, raw, rows))
+            for left in self._residuals(model, rows)
         )
         total = torch.full_like(raw, 1e-300)  # A perfect fit is shared evenly.
         total.index_add_(1, sources, torch.as_tensor(parts))
+        is_broken = torch.zeros(len(raw), dtype=torch.bool)
         if self.centres is not None:
             score, worst = self._relation_scores(model, rows).max(1)
             is_broken = score > self.member_scores(model, raw, rows).mean(1)
             total[is_broken] = F.one_hot(worst[is_broken], raw.shape[1]).double()
-        return total / total.sum(1, keepdim=True)
+        return total / total.sum(1, keepdim=True), is_broken
 
-    def _expected(self, model: Model, raw: Tensor) -> Tensor:
-        """The preprocessed rows, as the relations or else the members predict their gaps."""
+    def _expected(self, model: Model, raw: Tensor, is_broken: Tensor) -> Tensor:
+        """The preprocessed rows, with their gaps as the members or the relations predict them."""
         (x, mask), dictionary = model.preprocess(raw), model.dictionary
-        if self.centres is not None:
-            errors = self.errors(cells_of((x, mask), model.preprocessor.sources))
-            return x - F.pad(errors, (0, x.shape[1] - errors.shape[1]))
         members = [dictionary.atoms[own] for own in atoms_by_group(self.groups)]
         made = (code_with(dictionary.coder, x, own, mask).decode(own) for own in members)
-        return torch.as_tensor(sum(made)) / len(members)
+        expected = torch.as_tensor(sum(made)) / len(members)
+        if is_broken.any():
+            cells = cells_of((x, mask), model.preprocessor.sources)[is_broken]
+            expected[is_broken, : cells.shape[1]] = cells.nan_to_num() - self.errors(cells)
+        return expected
 
     def _fault(
         self,
@@ -187,7 +186,7 @@ class Detector(Head, Relations):
 def cells_of(rows: Masked, sources: Tensor) -> Tensor:
     """Preprocessed rows without their constant, and with NaN where they are missing."""
     x = rows[0] if rows[1] is None else rows[0].masked_fill(~rows[1], torch.nan)
-    return x[:, : len(sources)]
+    return x[:, : len(sources)].clamp(-_ORDINARY, _ORDINARY)
 
 
 def one_atom_residuals(x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from cdl_lightning.kernels import threads
 
-_BAGS, _COMPONENTS, _ROWS, _FEWEST_ROWS, _WIDEST = 8, 8, 4000, 100, 256
+_BAGS, _COMPONENTS, _ROWS, _FEWEST_ROWS, _WIDEST = 8, 16, 4000, 100, 256
 # The share of the rows that the second fit leaves out; and the rows' worth of pooled covariance.
-_TRIM, _POOLED_ROWS = 0.07, 10
+_TRIM, _POOLED_ROWS = 0.03, 10
 _RIDGE, _LEAST_ERROR = 1e-3, 0.05
 
 
@@ -31,7 +31,7 @@ class Relations:
     predictors: Tensor | None = None
     """(bags, components, columns, columns): from a row's offset to its cells' errors."""
     usual_errors: Tensor | None = None
-    """Each input column's 95th percentile."""
+    """For each input column, about the 95th percentile."""
 
     def errors(self, x: Tensor) -> Tensor:
         """Each entry less its expected value, where NaN is missing and counts as 0."""
@@ -69,6 +69,7 @@ def fit_relations(
     filled, kept = filled.nan_to_num(), torch.ones(len(x))
     n_components = int(np.clip(size // (4 * x.shape[1] + 20), 1, n_components))
     centres = filled[bags[:, :n_components]]
+    spreads = _sizes(x - x.nanmedian(0).values, x, sources).quantile(0.95, 0) + _LEAST_ERROR
     for _ in range(2):
         centres, predictors = _gaussians(filled[bags], kept[bags], centres, sources)
         errors, counts = torch.zeros_like(x), torch.zeros(len(x), 1)
@@ -78,6 +79,8 @@ def fit_relations(
             errors, counts = errors + own.errors(x) * unseen, counts + unseen
         sizes = _sizes(errors / counts, x, sources)
         usual = sizes.quantile(0.95, 0) + _LEAST_ERROR
+        # A column that the others hardly predict has no relation to break, and counts less.
+        usual /= (1 - (usual / spreads).square()).clamp(0.1, 1).sqrt()
         worst = (sizes / usual).amax(1)
         kept = (worst <= worst.quantile(1 - _TRIM)).float()
         filled = x.where(~x.isnan(), -errors / counts)

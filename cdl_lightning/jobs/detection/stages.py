@@ -1,8 +1,7 @@
 """A detector's ensemble: dividing the atoms among its members, and calibrating its threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +18,12 @@ from cdl_lightning.jobs.detection.relations import fit_relations
 from cdl_lightning.training.evaluation import Measured, score
 from cdl_lightning.training.state import FitState
 
-# A column, and the lowest and highest of some of its values.
-Segment = tuple[Any, ...]
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
-_HANDICAP = 1.0
+# The share of the alarms that a group may take, if it has fewer of the rows.
+_GROUP_ALARMS = 0.25
+# By how much a relation's error must stand out more than a residual, if training is contaminated
+# and if it is clean. The large members of a clean detector see mild breaks themselves.
+_HANDICAPS = 0.7, 3.0
 
 
 def assign_to_members(
@@ -64,91 +65,75 @@ def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> l
 
 
 def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Measured:
-    """Finds the common values and the relations, and sets the threshold."""
+    """Fits the relations, discounts large groups, and sets the threshold."""
     model, rows = state.model, state.split.train.sample(state.stream("evaluation"), _JUDGED_ROWS)
     rows = rows[~rows.raw().isnan().all(1).numpy()]
-    raw, bags = rows.raw().double(), state.group_rows or []
-    preprocessed = model.preprocess(raw)
-    is_whole = (raw.nan_to_num() % 1 == 0).all(0)
-    head = replace(model.require(Detector), whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()))
-    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in bags], 1)
+    raw, head = rows.raw().double(), model.require(Detector)
+    preprocessed, is_whole = model.preprocess(raw), (raw.nan_to_num() % 1 == 0).all(0)
+    head = replace(head, whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()))
+    # Each row is scored by the members that have not seen it, and equal rows get one score.
+    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.group_rows or []], 1)
     unseen |= ~unseen.any(1, keepdims=True)
-    kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
-
-    def alike(scores: ndarray) -> ndarray:
-        """Equal rows get one score, as they will in prediction."""
-        return (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
-
-    def ensemble_scores() -> tuple[ndarray, ndarray]:
-        """By the members that have not seen each row, and by all."""
-        each = head.member_scores(model, raw, preprocessed).numpy()
-        return alike((each * unseen).sum(1) / unseen.sum(1)), each.mean(1)
-
-    scores, as_fitted = ensemble_scores()
+    _, first, kinds = np.unique(row_hashes(raw.numpy()), return_index=True, return_inverse=True)
+    scores = np.average(head.member_scores(model, raw, preprocessed), 1, unseen)
+    scores = (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
     if model.preprocessor.keeps_columns and not model.schema.image_shape:
-        sources, segments, common = model.preprocessor.sources, _segments(raw, contamination), []
-        cells = cells_of(preprocessed, sources)
-        while found := _take_the_alarms(segments, raw, scores, contamination):
-            segments, common = [s for s in segments if s not in found], common + found
-            median_row = cells.nanmedian(0).values.nan_to_num()
-            head = replace(head, common=raw.new_tensor(common), median_row=median_row)
-            scores, as_fitted = ensemble_scores()
-        first = np.unique(kinds, return_index=True)[1]
-        relations, errors = fit_relations(cells[first], sources, state.stream("relations"))
+        sources = model.preprocessor.sources
+        cells = cells_of(preprocessed, sources)[first]
+        relations, errors = fit_relations(cells, sources, state.stream("relations"))
         if relations.centres is not None:
-            intercept, slope = line = _line_between(errors.numpy(), scores)
+            intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
             head = replace(head, **vars(relations), relation_line=line)
             scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
-            as_fitted = head.scores(model, raw, preprocessed).numpy()
+        discounts, scores = _discounted(raw.numpy(), scores, contamination)
+        head = replace(head, discounts=discounts)
     interval = median_interval(scores, len(np.unique(rows.groups)))
     result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
     counts, edges = np.histogram(scores, bins=60)
     result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
     threshold, asked = threshold_for(scores, contamination), contamination * len(rows)
     # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
-    if not clean and abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
+    as_fitted = scores if clean else head.scores(model, raw, preprocessed).numpy()
+    if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
         threshold = threshold_for(as_fitted, contamination)
     state.head = replace(head, threshold=threshold)
     return {"contamination": contamination, "held_out": result}
 
 
-def _segments(raw: Tensor, contamination: float) -> list[Segment]:
-    """The levels and separate modes of each column that more rows hold than are to be flagged."""
-    ordered, segments = np.sort(raw.numpy(), 0), []
-    for column, values in enumerate(ordered.T):
+def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
+    """Each level or separate mode that holds ``least`` to half of the rows: column, low, high."""
+    for column, values in enumerate(np.sort(raw, 0).T):
         values = values[~np.isnan(values)]
-        quantiles = values[:: max(1, len(values) // 200)]
-        gaps = np.diff(quantiles, append=np.inf)
-        near = 10 * np.median(gaps) if len(values) > 2 else 0
-        ends = np.flatnonzero(gaps > near)
-        for low, high in zip(quantiles[np.append(0, ends + 1)[:-1]], quantiles[ends], strict=True):
-            bounds = low - near / 2, high + near / 2
-            count = values.searchsorted(bounds[1], "right") - values.searchsorted(bounds[0])
-            if max(contamination, _LEAST_GROUP) < count / len(raw) < 0.5:
-                segments.append((column, *map(float, bounds)))
-    return segments
+        if len(quantiles := values[:: max(1, len(values) // 200)]) > 2:
+            gaps = np.diff(quantiles, append=np.inf)
+            ends = np.flatnonzero(gaps > 2 * (reach := 5 * np.median(gaps)))
+            lows, highs = quantiles[np.append(0, ends[:-1] + 1)] - reach, quantiles[ends] + reach
+            shares = (values.searchsorted(highs, "right") - values.searchsorted(lows)) / len(raw)
+            for mode in np.flatnonzero((least < shares) & (shares < 0.5)):
+                yield column, lows[mode], highs[mode]
 
 
-def _take_the_alarms(
-    segments: list[Segment], raw: Tensor, scores: ndarray, contamination: float
-) -> list[Segment]:
-    """The segments that hold the most alarms, if that is a quarter and well over their share."""
-    flagged = scores >= np.quantile(scores, 1 - contamination)
-    if not segments or flagged.sum() < _FEWEST_ALARMS:
-        return []
-    columns, low, high = np.array(segments).T
-    values = raw.numpy()[:, columns.astype(int)]
-    holds = (low <= values) & (values <= high)
-    taken = holds[flagged].mean(0)
-    taken *= taken > np.maximum(0.25, 2 * holds.mean(0))
-    return [s for s, share in zip(segments, taken, strict=True) if share > 0.95 * taken.max()]
+def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | None, ndarray]:
+    """Lowers the scores of a mode with more rows than are to be flagged, if it takes the alarms."""
+    modes, found, n_alarms = list(_modes(raw, max(share, _LEAST_GROUP))), [], share * len(raw)
+    holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
+    for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
+        allowed = np.maximum(1.5 * holds.mean(1), _GROUP_ALARMS)
+        excess = holds[:, scores >= np.quantile(scores, 1 - share)].mean(1) / allowed
+        if excess[worst := excess.argmax()] < 1.15:
+            break
+        own, quota = holds[worst], allowed[worst] * n_alarms
+        others = np.sort(scores[~own])[-max(int(n_alarms - quota), 1)]
+        factor = min(others / np.sort(scores[own])[-int(quota) - 1], 0.99)
+        scores, found = np.where(own, factor * scores, scores), [*found, (*modes[worst], factor)]
+    return torch.tensor(found, dtype=torch.float64) if found else None, scores
 
 
-def _line_between(errors: ndarray, scores: ndarray) -> tuple[float, float]:
-    """Matches the medians and 90th percentiles, and then lowers the errors by that distance."""
+def _line_between(errors: ndarray, scores: ndarray, handicap: float) -> tuple[float, float]:
+    """Matches the medians and 90th percentiles, and then lowers the errors by so many of that distance."""
     (error, high_error), (usual, high) = (np.quantile(v, [0.5, 0.9]) for v in (errors, scores))
     slope = (high - usual) / max(high_error - error, 0.1)
-    return float(usual - slope * error - _HANDICAP * (high - usual)), float(slope)
+    return float(usual - slope * error - handicap * (high - usual)), float(slope)
 
 
 def median_interval(values: ndarray, n_independent: int) -> ndarray:

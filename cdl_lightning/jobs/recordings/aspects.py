@@ -41,14 +41,6 @@ class WindowView:
         windows.measure(signal, starts, table_of([self]), as_rows, np.empty(self.span), out)
         return out if as_rows else out[:, 1:]
 
-    def shapes(self, atoms: ndarray) -> ndarray:
-        """What a shape's atoms stand for: (atoms, span), in the signal's units."""
-        values = atoms[:, 1 : self.width + 1] * (3 / atoms[:, :1]) / windows.VALUE_LIMIT
-        edges = np.arange(self.width + 1) * self.span // self.width
-        steps, middles = np.arange(self.span), (edges[1:] + edges[:-1] - 1) / 2
-        values = np.sinh(values) * self.scale * windows.VALUE_LIMIT
-        return np.array([np.interp(steps, middles, row) for row in values])
-
 
 def table_of(views: Sequence[WindowView]) -> ndarray:
     """The views as the kernels take them."""

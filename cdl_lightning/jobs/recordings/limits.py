@@ -8,51 +8,39 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy import ndarray
+from numpy.lib.stride_tricks import sliding_window_view
 
 # The last three are lengths of runs: at one value, at the channel's resting value, and of no value.
-STATISTICS = (
-    "windows",
-    "value",
-    "level",
-    "jump",
-    "shift",
-    "season",
-    "relation",
-    "frozen",
-    "idle",
-    "gap",
-)
-RUNS = STATISTICS.index("frozen")
-# The steps that a shift looks back.
-HISTORY = 32
+_OF_VALUES = ("value", "level", "baseline", "jump", "shift", "season", "relation")
+STATISTICS = ("windows", *_OF_VALUES, "frozen", "idle", "gap")
+SEASON, RELATION, RUNS = map(STATISTICS.index, ("season", "relation", "frozen"))
+# The steps that a baseline looks back.
+HISTORY = 64
 STRETCHES, _LONGEST_STRETCH = 32, 512
-P = dict(q=0.85, a=1.0, b=0.15, c=0.0, off=(), r=3, f=16, g=16, qw=0.85, aw=1.0, bw=0.0)
+# A margin is these multiples of the maxima's spread, of the usual range, and of the signal's spread.
+_OF_MAXIMA, _OF_RANGE, _OF_SPREAD = 0.5, 0.15, 0.25
 
 
-def trailing_means(x: ndarray, span: int) -> ndarray:
-    """Of the known values among each step's last ``span``, a power of two, if half are known.
-
-    Sums by doubling give the same bits wherever ``x`` begins.
-    """
-    missing = np.isnan(x)
-    sums = np.stack([np.where(missing, 0, x), ~missing])
-    for lag in (2**power for power in range(span.bit_length() - 1)):
-        sums[..., lag:] = sums[..., lag:] + sums[..., :-lag]
-    return sums[0] / np.where(2 * sums[1] >= span, sums[1], np.nan)
+def trailing_medians(x: ndarray, span: int, least: float = 0.5) -> ndarray:
+    """For each step from ``span - 1`` on: of its last ``span`` values, if that share are known."""
+    ordered = np.sort(sliding_window_view(x, span, -1))
+    counts = span - np.isnan(ordered).sum(-1, keepdims=True)
+    middles = np.take_along_axis(ordered, np.concatenate([counts - 1, counts], -1) // 2, -1)
+    return np.where(counts[..., 0] >= least * span, middles.mean(-1), np.nan)
 
 
 def recent_statistics(x: ndarray) -> list[ndarray]:
-    """The value, level, jump and shift of each channel, at the steps from ``HISTORY`` on."""
-    short, long = trailing_means(x, 4), trailing_means(x, 16)
-    jumps, shifts = (m[:, HISTORY:] - m[:, HISTORY - n : -n] for m, n in ((short, 4), (long, 16)))
-    return [x[:, HISTORY:], long[:, HISTORY:], jumps, shifts]
+    """The value, level, baseline, jump and shift at the steps from ``HISTORY`` on."""
+    n = x.shape[1] - HISTORY
+    short, long = (trailing_medians(x[:, HISTORY - 2 * span + 1 :], span) for span in (4, 16))
+    baseline = trailing_medians(x[:, 1:], HISTORY, least=0.9)
+    return [x[:, -n:], long[:, -n:], baseline, *(m[:, -n:] - m[:, :n] for m in (short, long))]
 
 
 def seasonal_errors(signals: ndarray, steps: ndarray, lags: ndarray) -> ndarray:
-    """How far the mean of the last 4 samples lies outside those one and two seasons earlier."""
+    """How far the median of the last 4 samples lies outside those one and two seasons earlier."""
     places = np.arange(steps[0] - 3, steps[-1] + 1) - np.multiply.outer(range(3), lags)[..., None]
-    values = signals[np.arange(len(signals))[:, None], places]
-    now, last, before = trailing_means(values, 4)[..., 3:]
+    now, last, before = trailing_medians(signals[np.arange(len(signals))[:, None], places], 4)
     return now - np.clip(now, np.minimum(last, before), np.maximum(last, before))
 
 
@@ -87,27 +75,25 @@ class Stretches:
         blank = np.full_like(self.maxima[:1], -np.inf)
         self.maxima, self.filled = np.concatenate([self.maxima[1 - 2 * STRETCHES :], blank]), 0
 
-    def limits(self, slack: ndarray) -> tuple[ndarray, ndarray]:
+    def limits(self, spread: ndarray, slack: ndarray, clean: bool) -> tuple[ndarray, ndarray]:
         """Those of ``maxima``, NaN where too few stretches had a value; and the margins in them.
 
-        ``slack`` is added to each channel's margins: what rounding or a trend may bring.
+        A limit lies a margin beyond the 85th percentile of the maxima, or if the recording is
+        ``clean`` beyond them all. ``slack`` is what a channel's rounding or trend may add.
         """
         ordered = np.sort(-self.maxima[:-1], 0)
         counts = np.isfinite(ordered).sum(0)
-        places = (
-            np.multiply.outer([0.5, 1 - P["q"], 1 - P["qw"]], counts.clip(1) - 1)
-            .round()
-            .astype(int)
-        )
-        middle, high, hw = np.where(counts >= 4, -np.take_along_axis(ordered, places, 0), np.nan)
-        margins = (
-            P["a"] * (high - middle) + P["b"] * high.sum(0) + P["c"] * high[:, 1:2].sum(0) + slack
-        )
-        high[:, 0] = hw[:, 0]
-        margins[:, 0] = P["aw"] * (hw - middle)[:, 0] + P["bw"] * hw[:, 0]
-        margins[:, RUNS:] = (P["r"] - 1) * high[:, RUNS:] + np.array([[P["f"]], [P["f"]], [P["g"]]])
+        places = np.multiply.outer(
+            [0.5, 0.35, 0.2, 0 if clean else 0.15], counts.clip(1) - 1
+        ).round()
+        quantiles = -np.take_along_axis(ordered, places.astype(int), 0)
+        middle, often, upper, high = np.where(counts >= 4, quantiles, np.nan)
+        margins = _OF_MAXIMA * (high - middle) + _OF_RANGE * high.sum(0)
+        margins += _OF_SPREAD * spread + slack
+        margins[:, RUNS:] = 2 * high[:, RUNS:] + 16
         limits = high + margins
-        limits[0, RUNS:] = limits[0, 0] = np.nan
+        # The windows' score is scaled down only if its bursts are many.
+        limits[1, 0] = np.minimum(1.1 * upper, 1.5 * often)[1, 0]
+        limits[0, RUNS:] = np.nan
         limits[1, RUNS:][high[1, RUNS:] > 4 * self.length] = np.nan  # Such a run may never end.
-        limits[:, list(P["off"])] = np.nan
         return limits, margins

@@ -43,6 +43,7 @@ def read_recording(
     )
     if not is_table and (layout.id or layout.ignore):
         raise ValueError("an array or a sound has no named columns: leave out time and ignore")
+    layout = replace(layout, is_recording=True)
     if known:
         layout = replace(layout, id=layout.id or known.channels.id_column, schema=known.channels)
     recording = _file(x, layout, near) if is_file else _in_memory(x, layout, near)
@@ -90,18 +91,14 @@ def _table(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
 def _only_numbers(name: str, schema: Schema) -> Schema:
     if schema.table is None:
         return Schema((schema.n_features,))
-    table = tuple(map(_as_channel, schema.table))
+    table = tuple(
+        Column(c.name, "left out", reason="not numbers") if c.kind in ("category", "date") else c
+        for c in schema.table
+    )
     channels = Schema.of_table(table, schema.id_column)
     if not channels.n_features:
         raise ValueError(f"{name} has no column of numbers beside its times")
     return replace(channels, decimal_comma=schema.decimal_comma, durations_in_seconds=True)
-
-
-def _as_channel(column: Column) -> Column:
-    """What would number a table's rows is a meter here."""
-    if column.kind in ("category", "date"):
-        return Column(column.name, "left out", reason="not numbers")
-    return Column(column.name) if column.reason == "a row counter" else column
 
 
 def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
@@ -119,7 +116,7 @@ def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
     if cells is None and len(rising) == 1 and not layout.schema:
         return _in_memory(x, replace(layout, id=rising[0]), near)
     schema = layout.schema or _only_numbers("x", block.schema)
-    if schema.table != block.schema.table and not layout.schema:
+    if schema.n_features != block.schema.n_features:
         block = reading.from_memory(x, replace(layout, id=None, schema=schema))
     recording = replace(_array("x", block.rows, ids), channels=replace(schema, id_column=name))
     return (

@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 from numpy import ndarray
 
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan
-from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows, nearest_atoms
+from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
 from cdl_lightning.report.shell import Section, html_table
@@ -33,7 +32,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     yield "The recording", text, _overview(scan, windows)
     if scan.findings:
         text = "The dotted lines are the limits of the channel's usual values."
-        yield "The worst stretches", text, _worst(scan, windows, model)
+        yield "The worst stretches", text, _worst(scan, windows)
 
 
 def _overview(scan: Scan, windows: Windows) -> Figure:
@@ -58,7 +57,7 @@ def _overview(scan: Scan, windows: Windows) -> Figure:
     return figure
 
 
-def _worst(scan: Scan, windows: Windows, model: Model) -> Figure:
+def _worst(scan: Scan, windows: Windows) -> Figure:
     found = scan.findings[:_DRAWN]
     figure, panels = figure_grid(len(found), min(len(found), 2), 2.2)
     for rank, (panel, f) in enumerate(zip(panels, found, strict=True), 1):
@@ -70,30 +69,9 @@ def _worst(scan: Scan, windows: Windows, model: Model) -> Figure:
         panel.plot(steps, signal, color=BLUE, lw=1)
         for limit in scan.value_limits(f.channel):
             panel.axhline(limit, color="grey", lw=0.8, linestyle=":")
-        if f.change == "shape":
-            usual = usual_shape(model, f.channel, span, signal)
-            panel.plot(steps, usual, color=ORANGE, lw=1, label="the nearest usual shape")
-            panel.legend(fontsize=8, loc="upper right")
         _title(panel, f"{rank}. {_name(scan, f.channel)}: {f.change}")
         _time_ticks(scan, panel, np.quantile(steps, [0.2, 0.8]))
     return figure
-
-
-def usual_shape(model: Model, channel: int, window: int, signal: ndarray) -> ndarray:
-    """The mean of the nearest atoms over each step, at the signal's own level."""
-    head, atoms = model.require(SeriesHead), model.dictionary.atoms
-    views = head.windowing.views
-    own = (n for n, view in enumerate(views) if (view.channel, view.aspect) == (channel, "shape"))
-    view = views[number := min(own, key=lambda n: abs(views[n].span - window))]
-    starts = np.arange(0, len(signal) - view.span + 1, max(1, view.span // 16))
-    members = atoms_by_group(head.groups)[N_FOLDS * number :][:N_FOLDS]
-    residuals, chosen = nearest_atoms(view.measure(signal, starts, as_rows=True), atoms, members)
-    usable, sums, counts = ~np.isnan(residuals[:, 0]), 0 * signal, np.zeros(len(signal))
-    worst = chosen[usable, residuals[usable].argmax(1)]  # Another member may have learned it.
-    for start, shape in zip(starts[usable], view.shapes(atoms.numpy()[worst]), strict=True):
-        sums[start : start + view.span] += shape + np.nanmean(signal[start : start + view.span])
-        counts[start : start + view.span] += 1
-    return sums / np.where(counts > 0, counts, np.nan)
 
 
 def _name(scan: Scan, channel: int) -> str:

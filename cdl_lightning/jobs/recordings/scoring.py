@@ -13,7 +13,14 @@ from torch import Tensor
 from cdl_lightning.jobs.detection.relations import Relations
 from cdl_lightning.jobs.recordings import limits
 from cdl_lightning.jobs.recordings.aspects import ASPECTS, Windowing, table_of
-from cdl_lightning.jobs.recordings.limits import HISTORY, RUNS, STATISTICS, Stretches
+from cdl_lightning.jobs.recordings.limits import (
+    HISTORY,
+    RELATION,
+    RUNS,
+    SEASON,
+    STATISTICS,
+    Stretches,
+)
 from cdl_lightning.kernels import threads, windows
 from cdl_lightning.model.model import Head
 
@@ -128,7 +135,7 @@ class Tracer:
         if head.units is not None:
             centre, spread, resting, _ = head.units.numpy()[..., None]
             recent, lengths = signals[:, low - HISTORY : low + n], self.lengths[low : low + n]
-            statistics[1:5] = limits.recent_statistics(recent)
+            statistics[1:SEASON] = limits.recent_statistics(recent)
             x, is_still = recent[:, HISTORY:], recent[:, HISTORY:] == recent[:, HISTORY - 1 : -1]
             missing = np.isnan(self.grid[low : low + n].T)
             unbroken = np.broadcast_to(lengths == 1, x.shape)
@@ -137,13 +144,13 @@ class Tracer:
             statistics[RUNS:], self.runs = runs[:3], runs[..., -1].copy()
             if (lags := np.array(head.windowing.seasons)).any():
                 errors = limits.seasonal_errors(signals, np.arange(low, low + n), lags)
-                statistics[5] = np.where(
+                statistics[SEASON] = np.where(
                     (runs[3] > 2 * lags[:, None] + 3) & (lags[:, None] > 0), errors, np.nan
                 )
             if head.centres is not None:
                 x = (recent[:, HISTORY - 7 :] - centre) / spread
                 errors = head.errors(torch.from_numpy(x.T)).numpy().T * spread + 0 * x
-                statistics[6] = limits.trailing_means(errors, 8)[:, 7:]
+                statistics[RELATION] = limits.trailing_medians(errors, 8)
         self.grid, self.lengths, self.done = self.grid[n:], self.lengths[n:], self.done + n
         return Steps(statistics, aspects)
 
@@ -167,8 +174,8 @@ class Tracer:
 
     def set_limits(self, stretches: Stretches) -> None:
         assert self.head.units is not None
-        self.stretches = stretches
-        self.limits, self.margins = stretches.limits(self.head.units[3].numpy())
+        self.stretches, (_, spread, _, slack) = stretches, self.head.units.numpy()
+        self.limits, self.margins = stretches.limits(spread, slack, self.head.clean)
 
     def scores(self, steps: Steps) -> tuple[ndarray, ndarray, ndarray]:
         """Each step's score; and for each channel and step, its own score and the change behind it.
@@ -181,16 +188,11 @@ class Tracer:
             return np.linalg.norm(own, axis=0), own, changes
         bar, statistics = self.head.bar, steps.statistics[1:]
         own = own / np.fmax(self.limits[1, 0, :, None] / bar, 1)  # A channel that often bursts.
-        bounds, margins = self.limits[:, 1:, :, None], self.margins[:, 1:, :, None]
-        beyond = np.fmax(
-            (-statistics - bounds[0]) / margins[0], (statistics - bounds[1]) / margins[1]
-        )
-        beyond = np.fmax(beyond, 0)
-        excess = beyond.max(0)
-        passed = (excess > 0) * (
-            bar
-            + windows.SCORE_LIMIT * np.arcsinh(limits.P.get("k", 1) * excess / windows.SCORE_LIMIT)
-        )
+        low, high = self.limits[:, 1:, :, None]
+        below, above = self.margins[:, 1:, :, None]
+        beyond = np.fmax(np.fmax((-statistics - low) / below, (statistics - high) / above), 0)
+        excess = windows.SCORE_LIMIT * np.arcsinh(beyond.max(0) / windows.SCORE_LIMIT)
+        passed = (excess > 0) * (bar + excess)
         changes = np.where((changes < 0) & ~np.isnan(statistics[0]), len(ASPECTS), changes)
         changes = np.where(passed > own, len(ASPECTS) + beyond.argmax(0), changes)
         total = np.maximum(np.linalg.norm(own, axis=0), passed.max(0))

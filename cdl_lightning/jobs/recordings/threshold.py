@@ -85,7 +85,8 @@ def _calibrated(windows: Windows, atoms: Tensor, groups: Tensor, clean: bool) ->
         unseen = np.arange(len(starts)), windows.fold_of(starts, view.span)
         relative = (residuals / np.concatenate(spreads[-N_FOLDS:])[chosen - int(own[0][0])])[unseen]
         medians.append(np.median(relative))
-        tails.append(max(_tail(relative, clean), _LEAST_TAIL))
+        drifts = clean and view.aspect == "level"  # Later levels stray further than those learned.
+        tails.append(max(_tail(relative, clean), _LEAST_TAIL) * (2 if drifts else 1))
     return SeriesHead(
         groups,
         windowing=windows.windowing,

@@ -157,7 +157,7 @@ class Watcher:
         lasting = [
             c for c, (step, _) in self._open.items() if self._is_open(step, self._tracer.done)
         ]
-        stretches.maxima[-1, ..., lasting] = stretches.maxima[:-1, ..., lasting].min(0)
+        stretches.maxima[-1][..., lasting] = -np.inf
         stretches.begin_next()
         self._tracer.set_limits(stretches)
 

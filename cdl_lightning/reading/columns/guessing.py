@@ -21,7 +21,7 @@ _MOST_NUMBERED_LEVELS = 20
 _RANGE = r"(?i)^([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or |and )?(more|less|over|plus)))$"
 _FAILED_NUMBER = r"(?i)^(#[a-z/0_]+[!?]|[-+]?inf(inity)?|#{3,}|err:\d+)$"
 _CYCLE_DAYS = {"hour": 1, "weekday": 7, "day": 90, "month": 730, "year": np.inf}
-RISING, FREE_TEXT = "a timestamp in order", "free text"
+RISING, FREE_TEXT, COUNTER = "a timestamp in order", "free text", "a row counter"
 
 
 def guess(name: str, cells: Cells, numbers: NumberReader, wanted: str | None = None) -> Column:
@@ -107,7 +107,7 @@ def _number(name: str, cells: Cells) -> Column:
     # So many measurements in so narrow a range would have about nine pairs of equal values.
     different = len(pc.unique(values)) / len(values)
     if len(values) ** 2 >= 18 * np.ptp(values) and different == 1:
-        return left_out(name, "a row counter")
+        return left_out(name, COUNTER)
     if different > 0.9 and (ID_NAME.search(name) or np.median(values) > LARGEST_VALUE):
         return left_out(name, "an id: nearly all different")
     return Column(name)
