@@ -20,6 +20,7 @@ from .dictionary.penalties import IDL as IDL
 from .dictionary.penalties import ITDB as ITDB
 from .jobs.classification.estimator import DictionaryClassifier as DictionaryClassifier
 from .jobs.classification.residual_contrast import ResidualContrast as ResidualContrast
+from .jobs.clusters.estimator import DictionaryClusterer as DictionaryClusterer
 from .jobs.detection.estimator import DictionaryDetector as DictionaryDetector
 from .jobs.features.estimator import DictionaryLearner as DictionaryLearner
 from .jobs.patterns.estimator import ConvDictionaryLearner as ConvDictionaryLearner

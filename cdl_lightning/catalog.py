@@ -13,8 +13,9 @@ TASKS = {
         "reconstruct": "jobs.features.plan:plan_reconstruction",
         "classify": "jobs.classification.plan:plan",
         "detect": "jobs.detection.plan:plan",
+        "cluster": "jobs.clusters.plan:plan",
     },
-    "sequences": {"classify": "jobs.sequences.plan:plan"},
+    "sequences": {"classify": "jobs.sequences.plan:plan", "cluster": "jobs.clusters.plan:plan"},
     "recording": {"detect": "jobs.recordings.plan:plan"},
 }
 # Functions that turn their own job's input into a Dataset, and return None for any other.
@@ -23,12 +24,14 @@ READERS = ("jobs.sequences.reading:read_dataset", "jobs.recordings.windows:read_
 HEADS = {
     "Classifier": "model.classifier:Classifier",
     "PrototypeClassifier": "jobs.tables.head:PrototypeClassifier",
+    "Clusters": "jobs.clusters.head:Clusters",
     "Detector": "jobs.detection.head:Detector",
     "SequenceHead": "jobs.sequences.head:SequenceHead",
     "SeriesHead": "jobs.recordings.head:SeriesHead",
 }
-# The sections with which a report opens, by the model's head.
+# The sections with which a report opens, by the model's task or else its head.
 REPORTS = {
+    "cluster": "jobs.clusters.report:sections",
     None: "jobs.features.report:sections",
     "PrototypeClassifier": "jobs.tables.report:sections",
     "Detector": "jobs.detection.report:sections",

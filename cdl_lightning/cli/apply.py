@@ -104,11 +104,10 @@ def _ranked_class(model: Model, name: str | None) -> int:
 
 def _labels(model: Model, options: Namespace, ranked: int | None, block: Block) -> Columns:
     assert model.classes is not None
-    probabilities, names = model.predict_proba(block), model.classes.astype(str)
-    columns = {
-        "cluster" if model.task == "cluster" else "label": names[probabilities.argmax(1)].tolist(),
-        "probability": probabilities.max(1),
-    }
+    best = (probabilities := model.predict_proba(block)).argmax(1)
+    columns = {"label": model.classes.astype(str)[best].tolist()}
+    columns = {"cluster": best.astype(float)} if model.task == "cluster" else columns
+    columns["probability"] = probabilities.max(1)
     for number, name in enumerate(model.classes):
         if options.details or number == ranked:
             columns[f"probability_{name}"] = probabilities[:, number]

@@ -16,11 +16,7 @@ from cdl_lightning.model import storage
 from cdl_lightning.reading import Block, Layout, from_memory
 from cdl_lightning.training.batches import DataOptions
 
-_ARRAYS: dict[str, Any] = {
-    "accept_sparse": "csr",
-    "dtype": [np.float64, np.float32],
-    "ensure_all_finite": "allow-nan",
-}
+_ARRAYS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
 
 
 def float_type(block: Block) -> np.dtype:
@@ -33,9 +29,9 @@ class ModelEstimator(BaseEstimator):
     random_state: Any
 
     def _fit_model(self, dataset: Dataset, options: DataOptions, **settings: Any) -> None:
-        warn(dataset.all_notes)
         self.model_ = Recipe(**settings).fit_quietly(dataset, options)
         self.summary_ = self.model_.summary
+        warn(self.summary_["notes"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, for ``cdl.load`` and ``cdl predict``."""
@@ -49,6 +45,7 @@ class DictionaryEstimator(ModelEstimator):
     n_atoms: int | None
     sparsity: int | None
     kinds: dict[str, str] | None
+    _sparse: str | bool = "csr"
 
     def _train(
         self, dataset: Dataset, dtype: np.dtype, val_fraction: float | None = None, **settings: Any
@@ -69,12 +66,11 @@ class DictionaryEstimator(ModelEstimator):
         if hasattr(x, "columns"):
             return validate_data(self, x, reset=reset, skip_check_array=True)
         if len(shape := getattr(x, "shape", ())) > 2:  # A stack of images.
-            return self._checked(x.reshape(len(x), math.prod(shape[1:])), reset, **rules).reshape(
-                shape
-            )
-        return validate_data(self, x, reset=reset, **_ARRAYS, **rules)
+            flat = x.reshape(len(x), math.prod(shape[1:]))
+            return self._checked(flat, reset, **rules).reshape(shape)
+        return validate_data(self, x, reset=reset, accept_sparse=self._sparse, **_ARRAYS, **rules)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan, tags.input_tags.sparse = True, bool(self._sparse)
         return tags

@@ -42,6 +42,7 @@ PRETRAINING = (*(field.name for field in fields(Pretraining) if field.name != "s
 _OWN_SETTINGS = {
     "classify": ("assignment", "contrast_steps"),
     "detect": ("contamination", "novelty"),
+    "cluster": ("n_clusters",),
 }
 
 
@@ -75,6 +76,7 @@ class Recipe:
         contrast_steps: Steps of a classifier's last, contrastive stage; 0 turns it off.
         pair_noise: How much of the difference within another pair is added to a view, at most.
         pretrain_sparsity: OMP's sparsity during pretraining only.
+        n_clusters: For the task "cluster".
     """
 
     task: str | None = None
@@ -101,16 +103,12 @@ class Recipe:
     contrast_steps: int | None = None
     pair_noise: float | None = None
     pretrain_sparsity: int | None = None
+    n_clusters: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (
-            ("n_atoms", 1),
-            ("sparsity", 1),
-            ("steps", 0),
-            ("refine_iter", 0),
-            ("contrast_steps", 0),
-        ):
+        for name in ("n_atoms", "sparsity", "n_clusters", "steps", "refine_iter", "contrast_steps"):
             if getattr(self, name) is not None:
+                least = 0 if name.endswith(("steps", "iter")) else 1
                 setattr(self, name, checks.whole(name, getattr(self, name), least))
         if self.coder is not None and self.sparsity is not None:
             raise ValueError("give either sparsity or a coder, which has its own settings")
@@ -210,7 +208,7 @@ class Recipe:
         usual = "classify" if dataset.classes is not None and "classify" in allowed else allowed[0]
         if (task := self.task or usual) not in allowed:
             raise ValueError(
-                f"{dataset.name} is read as {dataset.kind!r}, for which the only task is "
+                f"{dataset.name} is read as {dataset.kind!r}, for which the task must be "
                 + " or ".join(map(repr, allowed))
             )
         self._refuse_other_tasks_settings(task)

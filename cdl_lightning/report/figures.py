@@ -43,27 +43,25 @@ def figure_grid(count: int, across: int, height: float, **settings: Any) -> tupl
     return figure, panels[:count]
 
 
-def _name_ticks(axis: Any, places: Any, names: Sequence[Any], turn: bool = False) -> None:
+def _name_ticks(axis: Any, places: Any, names: Sequence[Any]) -> None:
     """Users' names stay text: a dollar sign does not start mathematics."""
-    step = math.ceil(len(names) / _MOST_TICKS)
-    labels = [shown(name) for name in names[::step]]
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    turn = turn and sum(map(len, labels)) > 60
-    axis.set_ticks(places[::step], labels, parse_math=False, fontsize=9, **(slant if turn else {}))
+    is_across, span = axis.axis_name == "x", np.ptp(axis.get_view_interval())
+    inches = 0.65 * axis.figure.get_size_inches()[int(not is_across)]
+    kept, labels = [0], [shown(name) for name in names]
+    for number, place in enumerate(places):  # Each needs room for a line of text.
+        if abs(place - places[kept[-1]]) * inches > (0.19 if is_across else 0.14) * span:
+            kept.append(number)
+    room = np.diff(np.asarray(places)[kept]).min(initial=span) / span * inches
+    turn = is_across and 0.09 * max(map(len, labels)) > room
+    slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"} if turn else {}
+    axis.set_ticks(places[kept], [labels[k] for k in kept], parse_math=False, fontsize=9, **slant)
 
 
 def _name_groups(axis: Any, model: Model, chosen: np.ndarray) -> None:
     """One tick in the middle of each class's atoms."""
-    if model.head is not None and model.classes is not None:
-        groups, first, sizes = np.unique(
-            model.head.groups[chosen], return_index=True, return_counts=True
-        )
-        _name_ticks(
-            axis,
-            first + (sizes - 1) / 2,
-            model.classes[groups].tolist(),
-            turn=axis.axis_name == "x",
-        )
+    if model.head is not None and model.classes is not None and model.task == "classify":
+        groups, sizes = np.unique(model.head.groups[chosen], return_counts=True)
+        _name_ticks(axis, sizes.cumsum() - (sizes + 1) / 2, model.classes[groups].tolist())
     else:
         axis.set_major_locator(MaxNLocator(integer=True))
 
@@ -94,7 +92,7 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
     _heat(panel, profiles, "weight, after preprocessing", signed=True)
     if (columns := model.schema.columns) and model.preprocessor.keeps_columns:
         places, first = np.unique(model.preprocessor.sources, return_index=True)
-        _name_ticks(panel.xaxis, first, [columns[place] for place in places], turn=True)
+        _name_ticks(panel.xaxis, first, [columns[place] for place in places])
     else:
         panel.set_xlabel("feature")
     _name_groups(panel.yaxis, model, chosen)
@@ -178,7 +176,7 @@ def confusion_figure(model: Model) -> Figure:
             column, row, counts[row, column], ha="center", va="center", color=colour, size=size
         )
     for axis in (panel.xaxis, panel.yaxis):
-        _name_ticks(axis, np.arange(len(counts)), model.classes.tolist(), turn=axis is panel.xaxis)
+        _name_ticks(axis, np.arange(len(counts)), model.classes.tolist())
     panel.set(xlabel="predicted", ylabel="true")
     return figure
 

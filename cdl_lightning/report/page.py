@@ -18,19 +18,13 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
-from cdl_lightning.report.shell import write_page
-from cdl_lightning.report.summary import data_facts, score_text
+from cdl_lightning.report.shell import Section, write_page
+from cdl_lightning.report.summary import data_facts, score_text, score_title
 
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]
 
 _TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
-_BODY = """<p class="score"><b>Held out:</b> {score}</p>
-{opening}
-<h2>The run</h2>
-<table>{facts}</table>
-{sections}
-"""
 
 
 class HasDataset(Protocol):
@@ -51,15 +45,19 @@ def write_report(
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
-    entry = catalog.REPORTS.get(type(model.head).__name__ if model.head else None)
-    opening = catalog.find(entry)(model, data.dataset) if entry else ()
-    rest = _sections(model, data.dataset, curves or {})
-    body = _BODY.format(
-        score=escape(score_text(model.summary)),
-        opening="\n".join(_html(*section) for section in opening),
-        facts="".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items()),
-        sections="\n".join(_html(*section) for section in rest),
-    )
+    head = type(model.head).__name__ if model.head else None
+    entry, summary = catalog.REPORTS.get(model.task) or catalog.REPORTS.get(head), model.summary
+    table = "".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items())
+    sections = [
+        *(catalog.find(entry)(model, data.dataset) if entry else ()),
+        *_scores(model),
+        ("The run", "What was read, and what was chosen.", f"<table>{table}</table>"),
+        *(_dictionary(model, data.dataset) if data.dataset.kind == "rows" else ()),
+    ]
+    if curves and any(curves.values()):
+        sections.append(("Training", "Lower is better.", figures.curves_figure(curves)))
+    score = f'<p class="score"><b>{score_title(summary)}:</b> {escape(score_text(summary))}</p>'
+    body = "\n".join([score, *(_html(*section) for section in sections)])
     write_page(path, f"Dictionary for {Path(data.dataset.name).name}", body)
 
 
@@ -69,37 +67,29 @@ def _html(title: str, text: str, content: str | Figure) -> str:
     return f"<h2>{title}</h2>\n<p>{text}</p>\n{content}"
 
 
-def _sections(model: Model, dataset: Dataset, curves: Curves) -> Iterator[tuple[str, str, Figure]]:
+def _scores(model: Model) -> Iterator[Section]:
     held_out = model.summary.get("held_out") or {}
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
     if "score_counts" in held_out:
         yield (
             "Anomaly scores",
-            "Rows above the threshold are flagged.",
+            "Those above the threshold are flagged.",
             figures.scores_figure(model),
         )
-    if any(curves.values()):
-        yield "Training", "Lower is better.", figures.curves_figure(curves)
-    if dataset.kind != "rows":
-        return
-    rows = dataset.rows.labelled() if model.task == "classify" else dataset.rows
+
+
+def _dictionary(model: Model, dataset: Dataset) -> Iterator[Section]:
+    classes = model.classes if model.task == "classify" else None
+    rows = dataset.rows if classes is None else dataset.rows.labelled()
     rows = rows.sample(numpy_stream(0, "report"), 3000)
     x, text = rows.raw(), "The patterns that rows are built from"
-    text += ", class by class." if model.task == "classify" else "."
+    text += "." if classes is None else ", class by class."
     if not model.preprocessor.keeps_columns:
         text += " They are not made of pixels, so each is pictured by the images closest to it."
     yield "Atoms", text, figures.atoms_figure(model, x)
-    labels = (
-        model.classes[rows.targets]
-        if model.classes is not None and model.task == "classify"
-        else None
-    )
-    yield (
-        "Usage",
-        "How often each atom is chosen when all of them compete.",
-        figures.usage_figure(model, x, labels),
-    )
+    usage = figures.usage_figure(model, x, None if classes is None else classes[rows.targets])
+    yield "Usage", "How often each atom is chosen when all of them compete.", usage
     text = "How alike the atoms are: at 1, two are the same."
     if model.preprocessor.find(AppendConstant):
         text += " The appended constant, which all atoms share, raises every value."

@@ -33,6 +33,10 @@ h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
 """
 
 
+class Html(str):
+    """Markup, in which any user's text has been escaped."""
+
+
 def write_page(path: Location, title: str, body: str) -> None:
     with atomic(path) as draft:
         page = _PAGE.format(title=escape(title), body=body)
@@ -41,7 +45,9 @@ def write_page(path: Location, title: str, body: str) -> None:
 
 def html_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}" for cell in cells)
+        return "<tr>" + "".join(
+            f"<{tag}>{c if isinstance(c, Html) else escape(str(c))}" for c in cells
+        )
 
     lines = "\n".join([line("th", header), *(line("td", cells) for cells in rows)])
     return f'<div class="list"><table>{lines}</table></div>'

@@ -90,10 +90,14 @@ def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
     )
 
 
+def score_title(summary: dict[str, Any]) -> str:
+    return "Result" if "result" in summary else "Held out"
+
+
 def score_text(summary: dict[str, Any]) -> str:
     score = summary.get("held_out")
     if not score:
-        return "no score, as no rows could be held out"
+        return summary.get("result", "no score, as no rows could be held out")
     style = ".1%" if score["measure"] == "accuracy" else ".3f"
     text = f"{score['measure']} {score['value']:{style}}"
     if interval := score.get("interval"):
@@ -120,4 +124,4 @@ def describe_score(summary: dict[str, Any]) -> str:
     after = "\n             The saved model then learned from those rows too." * summary.get(
         "refitted", False
     )
-    return f"Held out     {score_text(summary)}{after}"
+    return f"{score_title(summary):<13}{score_text(summary)}{after}"

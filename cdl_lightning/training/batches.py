@@ -23,6 +23,7 @@ from cdl_lightning.data.rows import Rows, stack
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import has_mixed_units
+from cdl_lightning.dictionary.neighbours import Metric
 from cdl_lightning.training.augmentations import Augment, draw_view
 from cdl_lightning.training.positives import ClassPartners, NearPartners
 
@@ -131,8 +132,12 @@ class ViewSampler:
 
     def for_evaluation(self, rows: Rows, like: Tensor, number: int) -> Pairs:
         """Positives come from within the batch."""
-        metric = getattr(self._partners, "metric", None)
-        return self._pairs(rows, self._among(rows, "evaluation", metric), like, number)
+        return self._pairs(rows, self._among(rows, "evaluation", self.metric), like, number)
+
+    @property
+    def metric(self) -> Metric | None:
+        """That by which neighbours are found, if they are the positives."""
+        return getattr(self._partners, "metric", None)
 
     def view(self, rows: Rows, like: Tensor, *position: int) -> tuple[Tensor, Tensor | None]:
         """One view of each row and its mask, on ``like``'s device."""

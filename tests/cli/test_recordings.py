@@ -77,7 +77,7 @@ def test_sound_and_plain_arrays_need_no_option(command):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--task", "features"], "the only task is 'detect'"),
+        (["--task", "features"], "the task must be 'detect'"),
         (["--model.n_atoms", "9"], "does not use n_atoms"),
         (["--data.label", "mode"], "takes no labels"),
     ],

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import cdl_lightning as cdl
 
 ESTIMATORS = [
+    cdl.DictionaryClusterer(3),
     cdl.DictionaryLearner(steps=3),
     cdl.DictionaryLearner(task="reconstruct"),
     cdl.DictionaryClassifier(),

@@ -90,9 +90,7 @@ def test_a_meter_and_a_counter_that_wraps_are_watched_by_their_increments():
     used = np.random.default_rng(0).integers(1, 5, 3000)
     used[2000] = 60
     meter = log(used.cumsum())
-    assert [f.start <= meter.when[2000] <= f.end for f in fit(meter).intervals(meter)] == [
-        True
-    ]
+    assert [f.start <= meter.when[2000] <= f.end for f in fit(meter).intervals(meter)] == [True]
     sent = 100 + 10 * noise(5000)
     sent[3000:3060] = 0
     (found,) = fit(counter := sent.cumsum().round() % 65536).intervals(counter)

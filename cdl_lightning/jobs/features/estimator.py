@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy import ndarray
-from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted
@@ -114,12 +113,10 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def transform(self, X: Any) -> Any:
         x = self._new_rows(X)
         codes = self.model_.encode(x)
-        values = codes.values if float_type(x).itemsize == 8 else codes.values.float()
-        if not self.sparse_output:
-            return replace(codes, values=values).to_dense().numpy()
-        used = values != 0
-        places = used.nonzero()[:, 0].numpy(), codes.indices[used].numpy()
-        return sparse.csr_matrix((values[used].numpy(), places), (len(codes), codes.n_atoms))
+        codes = (
+            codes if float_type(x).itemsize == 8 else replace(codes, values=codes.values.float())
+        )
+        return codes.to_csr() if self.sparse_output else codes.to_dense().numpy()
 
     def inverse_transform(self, X: Any) -> ndarray:
         """The rows, in the input's units, that dense or sparse codes stand for."""

@@ -15,7 +15,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.pictures import mosaic
-from cdl_lightning.report.shell import Section
+from cdl_lightning.report.shell import Html, Section, html_table
 from cdl_lightning.report.summary import shown
 
 _ATOMS_LISTED = 20
@@ -60,25 +60,21 @@ class Strongest:
 
 def meanings_table(ranked: Sequence[tuple[int, float, list[Any]]], schema: Schema) -> str:
     """From ``Strongest.ranked``, whose items are raw rows of images, or else text."""
-    lines = ["<tr><th>atom<th>used by<th>its strongest rows"]
-    for atom, share, items in ranked:
-        if items and isinstance(items[0], np.ndarray):
-            cell = _picture(np.nan_to_num(np.stack(items).astype(float)), schema)
-        else:
-            cell = ("<br>" if any(" " in str(item) for item in items) else ", ").join(
-                escape(shown(item, 160)) for item in items
-            )
-        lines.append(f"<tr><td>{atom}<td>{share:.1%}<td>{cell}")
-    return '<div class="list"><table>{}</table></div>'.format("\n".join(lines))
+    lines = ((atom, f"{share:.1%}", examples(items, schema)) for atom, share, items in ranked)
+    return html_table(["atom", "used by", "its strongest rows"], lines)
 
 
-def _picture(rows: np.ndarray, schema: Schema) -> str:
+def examples(items: list[Any], schema: Schema) -> Html:
+    """Raw rows of images as one picture, or else a list of texts."""
     from PIL import Image
 
-    png = io.BytesIO()
-    Image.fromarray((255 * mosaic(rows, schema, len(rows))).astype(np.uint8)).save(png, "PNG")
+    if not items or not isinstance(items[0], ndarray):
+        between = "<br>" if any(" " in str(item) for item in items) else ", "
+        return Html(between.join(escape(shown(item, 160)) for item in items))
+    picture, png = mosaic(np.nan_to_num(np.array(items, float)), schema, len(items)), io.BytesIO()
+    Image.fromarray((255 * picture).astype(np.uint8)).save(png, "PNG")
     source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return f'<img alt="rows" height="48" style="image-rendering: pixelated" src="{source}">'
+    return Html(f'<img alt="rows" height="48" style="image-rendering: pixelated" src="{source}">')
 
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:

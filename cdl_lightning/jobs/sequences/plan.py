@@ -41,14 +41,23 @@ _MOST_AT_ONCE = 2500
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+    dataset.class_sizes()  # Refuses labels that cannot be learned.
+    result = plan_atoms(dataset, data, recipe)
+    chosen = {
+        "classifier": f"ridge on the pooled codes of {len(result.layer.scales.whitening)} scales"
+    }
+    return replace(result, stages=(fit_ridge,), chosen={**chosen, **result.chosen})
+
+
+def plan_atoms(dataset: Dataset, data: DataOptions, recipe: Recipe) -> Plan:
+    """K-SVD's atoms, and their pretraining."""
     unused = [
         *recipe.changed(*_UNUSED, *_UNUSED_STAGES),
         *(["preprocessing"] if data.preprocessing else []),
     ]
     if unused or not recipe.starts_from("data", "random"):
         names = " or ".join(unused or ["this start"])
-        raise ValueError(f"a classifier of sequences does not use {names}: leave it out")
-    dataset.class_sizes()  # Refuses labels that cannot be learned.
+        raise ValueError(f"a model of sequences does not use {names}: leave it out")
     shape, rng = dataset.schema.shape, numpy_stream(data.seed, "windows")
     data = data.filled(
         val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])], batch_size=32
@@ -59,24 +68,21 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     raw = train.sample(rng, _SAMPLED).raw().unflatten(1, shape)
     layer = SequenceLayer.learned(raw, n_atoms, n_iter, rng)
     pretraining = Pretraining(
-        0.2, positives="class", learning_rate=0.15 / math.sqrt(layer.n_features)
+        temperature=0.2,
+        positives="views" if dataset.classes is None else "class",
+        learning_rate=0.15 / math.sqrt(layer.n_features),
     )
-    chosen = {
-        "classifier": f"ridge on the pooled codes of {len(layer.scales.whitening)} scales",
-        "preprocessing": "whitened windows",
-        "refinement_passes": n_iter or 0,
-    }
+    chosen = {"preprocessing": "whitened windows", "refinement_passes": n_iter or 0}
     steps = steps_for(len(train), data, _STEPS, epochs=20)
-    return Plan(
-        data, stages=(fit_ridge,), pretraining=pretraining, steps=steps, layer=layer, chosen=chosen
-    )
+    return Plan(data, pretraining=pretraining, steps=steps, layer=layer, chosen=chosen)
 
 
 def fit_ridge(state: FitState) -> None:
     """Fits the head on the features of the labelled samples. A refit keeps its calibration."""
     state.request_refit()
     rows, atoms = state.rows.labelled(), state.atoms("cpu")
-    head = state.head if isinstance(state.head, SequenceHead) else _blank_head(state, atoms)
+    classes = tuple(np.asarray(state.dataset.classes).tolist())
+    head = state.head if isinstance(state.head, SequenceHead) else blank_head(state, atoms, classes)
     part = folds(rows, -(-len(rows) // _MOST_AT_ONCE), state.stream("parts"))
     fits = [_ridge(head, atoms, rows[part == number]) for number in np.unique(part)]
     coefficients, intercept = (
@@ -85,7 +91,7 @@ def fit_ridge(state: FitState) -> None:
     state.head = replace(head, coefficients=coefficients, intercept=intercept)
 
 
-def _blank_head(state: FitState, atoms: Tensor) -> SequenceHead:
+def blank_head(state: FitState, atoms: Tensor, classes: tuple) -> SequenceHead:
     """With all that the features need, and no coefficients yet."""
     scales: Scales = state.layer.scales  # type: ignore[assignment]
     rng, filters = state.stream("features"), scales.filters(atoms)
@@ -103,7 +109,7 @@ def _blank_head(state: FitState, atoms: Tensor) -> SequenceHead:
     return SequenceHead(
         **vars(scales),
         groups=torch.arange(len(filters)).repeat_interleave(filters.shape[1]),
-        classes=tuple(np.asarray(state.dataset.classes).tolist()),
+        classes=classes,
         thresholds=torch.from_numpy(np.take_along_axis(responses, places.astype(int), 1)),
         frequencies=draws * 0.5**0.5 / spread,
         coefficients=torch.empty(0),
@@ -119,17 +125,25 @@ def _spread(centred: Tensor) -> Tensor:
     return spread * (deviations / spread).norm().clamp_min(1)
 
 
-def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    """The coefficients and intercept, solved in the dual.
-
-    The candidates are averaged with weights of ``(leave-one-out error) ** (-samples / 4)``.
-    """
+def standardised_features(
+    head: SequenceHead, atoms: Tensor, rows: Rows
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Their blocks; and the mean and the divisor of all."""
     chunks = (head.features(atoms, *chunk.load()) for chunk in rows.chunks())
     blocks = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
     mean, spreads = torch.cat([block.mean(0) for block in blocks]), []
     for block in blocks:
         spreads.append(_spread(block.sub_(block.mean(0))))
         block.div_(spreads[-1])
+    return blocks, mean, torch.cat(spreads)
+
+
+def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The coefficients and intercept, solved in the dual.
+
+    The candidates are averaged with weights of ``(leave-one-out error) ** (-samples / 4)``.
+    """
+    blocks, mean, spread = standardised_features(head, atoms, rows)
     labels, shares = centred_one_hot(rows.targets, len(head.classes))
     grams, errors, duals = torch.stack([block @ block.T for block in blocks]), [], []
     for weights in _BLOCK_WEIGHTS:
@@ -141,7 +155,7 @@ def _ridge(head: SequenceHead, atoms: Tensor, rows: Rows) -> tuple[Tensor, Tenso
     averaging = (-len(labels) / 4 * torch.cat(errors).log()).softmax(0).view(len(duals), -1)
     by_block = torch.einsum("wr,wb,wrnc->bnc", averaging, _BLOCK_WEIGHTS, torch.stack(duals))
     coefficients = torch.cat([block.T @ dual for block, dual in zip(blocks, by_block, strict=True)])
-    coefficients /= torch.cat(spreads)[:, None]
+    coefficients /= spread[:, None]
     return coefficients, shares - mean.double() @ coefficients.double()
 
 

@@ -1,0 +1,142 @@
+"""Clusters of tables, images, embeddings and sequences, and answers for a colleague."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from sklearn.datasets import make_blobs
+from sklearn.metrics import adjusted_mutual_info_score
+
+import cdl_lightning as cdl
+from cdl_lightning.model.scores import cluster_scores
+
+
+def fit(x, k=None, seed=0, **settings):
+    return cdl.DictionaryClusterer(k, seed, **settings).fit(x)
+
+
+def accuracy(clusters, y):
+    return cluster_scores(clusters, y)["accuracy"]
+
+
+def test_accuracy_is_that_of_the_best_matching():
+    scores = cluster_scores(np.array([0, 0, 0, 1, 1, 2, 2]), ["b", "b", "a", "a", "a", "b", None])
+    assert scores["accuracy"] == pytest.approx(4 / 6)
+
+
+def test_digits_beat_k_means_and_new_ones_are_assigned(digits):
+    clusterer = fit(digits[0], 10)
+    assert accuracy(clusterer.labels_, digits[1]) > 0.84
+    assert (np.diff(np.bincount(clusterer.labels_)) <= 0).all()
+    np.testing.assert_array_equal(clusterer.predict(digits[0]), clusterer.labels_)
+    clusterer.save("m.safetensors")
+    assert cdl.load("m.safetensors").evaluate(*digits[2:])["accuracy"] > 0.82
+
+
+@pytest.mark.parametrize("flaw", ["none", "missing", "wild", "repeated", "useless"])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_number_is_chosen(flaw, seed):
+    x, y = make_blobs(600, 5, centers=4, cluster_std=1.5, random_state=1)
+    rng = np.random.default_rng(seed)
+    x = {
+        "none": x,
+        "missing": np.where(rng.random(x.shape) < 0.02, np.nan, x),
+        "wild": np.vstack([x, np.full(5, 1e6)]),
+        "repeated": np.vstack([x, np.tile(x[0], (300, 1))]),
+        "useless": np.column_stack([x, rng.normal(0, 1000, 600), rng.integers(2, size=600)]),
+    }[flaw]
+    clusterer = fit(x, seed=seed)
+    assert clusterer.n_clusters_ == 4 and accuracy(clusterer.labels_[:600], y) > 0.95
+    assert "runners-up" in clusterer.summary_["result"] and not clusterer.summary_["notes"]
+
+
+@pytest.mark.parametrize("width", [2, 8, 80])
+@pytest.mark.parametrize("kind", ["random", "standard_normal"])
+def test_noise_has_no_clear_clusters(kind, width):
+    with pytest.warns(UserWarning, match="no clear clusters"):
+        fit(getattr(np.random.default_rng(0), kind)((600, width)), steps=30 if width > 60 else None)
+
+
+def test_a_table_s_probabilities_are_those_of_the_mixture():
+    x = np.random.default_rng(0).normal([[-2], [2]], 1, (2, 3000)).reshape(-1, 1)
+    probabilities = fit(x, 2).predict_proba([[0.0], [0.5], [3.0]]).max(1)
+    np.testing.assert_allclose(probabilities, 1 / (1 + np.exp([0, -2, -12])), atol=0.09)
+
+
+def test_sequences_of_any_length_are_clustered_by_their_patterns():
+    rng, y = np.random.default_rng(0), np.arange(90) % 3
+    x = [
+        np.sin(np.arange(n) / (1 + 2 * kind) + rng.uniform(0, 7)) + rng.normal(0, 0.2, n)
+        for kind, n in zip(y, rng.integers(60, 100, 90), strict=True)
+    ]
+    clusterer = fit(x[:60], 3)
+    assert accuracy(clusterer.predict(x[60:]), y[60:]) > 0.9
+
+
+@pytest.fixture(scope="module")
+def customers():
+    rng, kind = np.random.default_rng(0), np.repeat([0, 1, 2], [300, 200, 100])
+    frame = pd.DataFrame(
+        {
+            "name": [f"=C{number}" for number in range(600)],
+            "zip": rng.choice(["00712", "01067"], 600),
+            "income": rng.normal(np.array([30_000, 90_000, 30_000])[kind], 6000).round(),
+            "age": rng.normal(np.array([25, 45, 70])[kind], 4).round(),
+            "plan": np.array(["Basic", "<b>Gold", "Basic"])[kind],
+        }
+    )
+    return frame.assign(label=kind).sample(frac=1, random_state=0)
+
+
+def test_segments_from_a_workbook_to_a_workbook(command, customers):
+    customers.drop(columns="label").to_csv("t.csv", index=False)
+    printed = command("fit", "--data.path=t.csv", "--task=cluster", "--out=run")
+    assert re.search(r"Result +3 clusters, of 300 down to 100 rows.*runners-up", printed)
+    page = Path("run/report.html").read_text("utf-8")
+    titles = re.findall("<h2>(.*?)</h2>", page)
+    assert titles[:2] == ["A map of the rows", "The clusters"] and titles[-1] == "Training"
+    assert re.search(r"<td>1<td>200<td>33%.*income</b>: higher, about (89|90),000", page)
+    assert "&lt;b&gt;Gold in 100% (overall 33%)" in page
+    customers.to_csv("new.csv", index=False)
+    command("test", "run", "new.csv", "--out=scores.json")
+    scores = json.loads(Path("scores.json").read_text())
+    assert scores["accuracy"] == scores["adjusted_mutual_information"] == pytest.approx(1)
+    for suffix in ("xlsx", "parquet", "csv"):
+        command("predict", "run", "new.csv", "--keep=plan,age", f"--out=a.{suffix}")
+    header, first, *_ = openpyxl.load_workbook("a.xlsx").active.iter_rows()
+    assert [cell.value for cell in header] == ["name", "plan", "age", "cluster", "probability"]
+    assert "".join(cell.data_type for cell in first) == "ssnnn" and first[0].value[0] == "="
+    answers = pd.read_parquet("a.parquet")
+    assert answers.name.tolist() == customers.name.tolist()
+    assert adjusted_mutual_info_score(answers.cluster, customers.label) == pytest.approx(1)
+    assert pd.read_csv("a.csv").name.tolist() == ("'" + customers.name).tolist()
+
+
+def test_a_classifier_ranks_by_one_class_and_names_the_columns(command, customers):
+    customers.assign(label=np.where(customers.age > 60, "left", "stayed")).to_csv(
+        "t.csv", index=False
+    )
+    command("fit", "--data.path=t.csv", "--data.label=label", "--out=run")
+    command("predict", "run", "t.csv", "--top=20", "--keep=label", "--out=top.parquet")
+    top = pd.read_parquet("top.parquet")
+    assert top.probability_left.is_monotonic_decreasing and set(top.input_label) == {"left"}
+    assert len(top) == 20 and top.reason.str.match(r"age is \d\d").all()
+    assert command("predict", "run", "t.csv", "--top=1", "--class=stayed").count("stayed") == 2
+    with pytest.raises(SystemExit, match="none of the model's"):
+        command("predict", "run", "t.csv", "--top=1", "--class=gone")
+
+
+def test_embeddings_are_described_by_their_typical_texts(command):
+    rng, topic = np.random.default_rng(0), np.arange(200) % 2
+    vectors = rng.normal(size=(2, 80))[topic] + rng.normal(size=(200, 80))
+    texts = [f"a note on {['cats', 'tax'][t]} number {n}" for n, t in enumerate(topic)]
+    pd.DataFrame({"text": texts, "vector": list(vectors)}).to_parquet("t.parquet")
+    command("fit", "--data.path=t.parquet", "--task=cluster", "--model.n_clusters=2", "--out=run")
+    lines = re.findall(
+        r"<tr><td>\d<td>100<td>50%<td>(.*)", Path("run/report.html").read_text("utf-8")
+    )
+    assert sorted(line.count("cats") for line in lines) == [0, 3]
