@@ -46,12 +46,8 @@ class Codes:
     def decode(self, atoms: Tensor) -> Tensor:
         """The signals that these codes stand for, with no dense codes in between."""
         width = self.values.shape[-1]
-        signals = F.embedding_bag(
-            self.indices.reshape(-1, width),
-            atoms,
-            per_sample_weights=self.values.reshape(-1, width).to(atoms.dtype),
-            mode="sum",
-        )
+        indices, values = self.indices.reshape(-1, width), self.values.reshape(-1, width)
+        signals = F.embedding_bag(indices, atoms, per_sample_weights=values.to(atoms), mode="sum")
         return signals.reshape(*self.values.shape[:-1], atoms.shape[1])
 
     def usage(self) -> Tensor:
@@ -81,9 +77,8 @@ class Codes:
         stop = len(first)
         if stop == n_rows:
             return first
-        indices, values = (
-            F.pad(t, (0, 0, 0, n_rows - stop)) for t in (first.indices, first.values)
-        )
+        room = 0, 0, 0, n_rows - stop
+        indices, values = F.pad(first.indices, room), F.pad(first.values, room)
         for part in parts:
             width = part.values.shape[1]
             if width > values.shape[1]:

@@ -12,11 +12,5 @@ def bar(items: Iterable[Any] | None, stage: str, shown: bool, **settings: Any) -
     layout = "{desc:<13}|{bar:24}| {n}/{total} [{elapsed}<{remaining}{postfix}]"
     counted = "total" in settings or isinstance(items, list)
     hidden = empty or not shown
-    return tqdm(
-        items,
-        stage,
-        disable=hidden,
-        mininterval=0.5,
-        bar_format=layout if counted else None,
-        **settings,
-    )
+    settings |= {"mininterval": 0.5, "bar_format": layout if counted else None}
+    return tqdm(items, stage, disable=hidden, **settings)

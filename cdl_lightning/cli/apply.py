@@ -26,7 +26,7 @@ from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model import storage
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
-from cdl_lightning.reading import Block
+from cdl_lightning.reading import Block, Layout
 
 # Each is a list of text, or an array of numbers.
 Columns = dict[str, Any]
@@ -216,9 +216,7 @@ def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Bloc
         raise ValueError(f"{data} has a header but no rows")
 
 
-def new_blocks(
-    model: Model, path: str, layout: reading.Layout, whole: bool = False
-) -> Iterator[Block]:
+def new_blocks(model: Model, path: str, layout: Layout, whole: bool = False) -> Iterator[Block]:
     """A file's rows as the model takes them. The reader's notes are printed."""
     schema = model.schema
     layout = replace(layout, image_shape=schema.image_shape, schema=schema)

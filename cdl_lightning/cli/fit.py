@@ -63,9 +63,8 @@ def _check_checkpoint(path: str) -> None:
     try:
         torch.load(path, "cpu", weights_only=True, mmap=True)["cdl"]
     except (OSError, RuntimeError, pickle.UnpicklingError, LookupError, TypeError) as error:
-        raise ValueError(
-            f"{path} is missing, or no checkpoint of cdl fit; use a run's {LAST}"
-        ) from error
+        advice = f"use a run's {LAST}"
+        raise ValueError(f"{path} is missing, or no checkpoint of cdl fit; {advice}") from error
 
 
 class FitCLI(LightningCLI):
@@ -92,29 +91,17 @@ class FitCLI(LightningCLI):
         )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--task",
-            type=str | None,
-            help=f"{', '.join(TASKS)}. By default classify with labels, else features.",
-        )
-        parser.add_argument(
-            "--out", type=str | None, help="The run's folder; by default a new one in runs/."
-        )
-        parser.add_argument("--overwrite", action="store_true", help="Replace a run in --out.")
-        parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
+        add = parser.add_argument
+        usual = "By default classify with labels, else features."
+        add("--task", type=str | None, help=f"{', '.join(TASKS)}. {usual}")
+        add("--out", type=str | None, help="The run's folder; by default a new one in runs/.")
+        add("--overwrite", action="store_true", help="Replace a run in --out.")
+        add("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y", "group", "n_views"})
-        parser.add_argument(
-            "--data.group", type=str | None, help="The column whose rows stay together in splits."
-        )
+        add("--data.group", type=str | None, help="The column whose rows stay together in splits.")
         parser.add_class_arguments(Recipe, "model", skip={"task"})
-        parser.add_argument(
-            "--optimizer", type=OptimizerCallable | None, help="Any of torch.optim."
-        )
-        parser.add_argument(
-            "--lr_scheduler",
-            type=LRSchedulerCallable | None,
-            help="It is stepped after each batch.",
-        )
+        add("--optimizer", type=OptimizerCallable | None, help="Any of torch.optim.")
+        add("--lr_scheduler", type=LRSchedulerCallable | None, help="Stepped after each batch.")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({"trainer.devices": 1})  # More would change the global batch.
 
@@ -133,11 +120,8 @@ class FitCLI(LightningCLI):
             setattr(recipe, name, part or getattr(recipe, name))
         data, given = parts.data, self.config.data
         is_open = given.sequences is None and not (given.augment or given.preprocessing)
-        if (
-            is_open
-            and recipe in (Recipe(), Recipe("classify"))
-            and suits_better(data.dataset, data.options)
-        ):
+        is_open = is_open and recipe in (Recipe(), Recipe("classify"))
+        if is_open and suits_better(data.dataset, data.options):
             data.dataset = as_sequences(data.dataset)
         say(describe_data(parts.data.dataset), flush=True)
         own_length = chosen.max_epochs is not None or chosen.max_steps != -1
@@ -166,20 +150,12 @@ class FitCLI(LightningCLI):
         if chosen.logger in (None, True):
             settings["logger"] = TensorBoardLogger(work, LOGS)
         own = chosen.callbacks if isinstance(chosen.callbacks, list) else [chosen.callbacks]
-        callbacks = [
-            *run.stages,
-            DictionaryMonitor(),
-            _ConfigWriter(work / CONFIG_FILE, self._config_text()),
-        ]
-        callbacks += (
-            [c for c in own if c]
-            + [PretrainingBar()] * progress
-            + [PipelineRunner(writes_model=False)]
-        )
+        writer = _ConfigWriter(work / CONFIG_FILE, self._config_text())
+        callbacks = [*run.stages, DictionaryMonitor(), writer, *filter(None, own)]
+        callbacks += [PretrainingBar()] * progress + [PipelineRunner(writes_model=False)]
         callbacks += [RunCheckpoints(work)] * (chosen.enable_checkpointing is not False)
-        self.trainer = self.instantiate_trainer(
-            **settings, callbacks=callbacks, default_root_dir=work
-        )
+        settings |= {"callbacks": callbacks, "default_root_dir": work}
+        self.trainer = self.instantiate_trainer(**settings)
 
     def _claim_folder(self) -> RunFolder:
         """The first rank claims it until the command ends; the others only name it."""
@@ -202,11 +178,7 @@ class FitCLI(LightningCLI):
         config = self.config.clone()
         config.out, config.overwrite, config.ckpt_path = None, False, None
         if Path(config.data.path).exists():
-            if (
-                config.data.label
-                and config.data.label.endswith(".npy")
-                and Path(config.data.label).is_file()
-            ):
+            if str(config.data.label).endswith(".npy") and Path(config.data.label).is_file():
                 config.data.label = os.path.abspath(config.data.label)
             config.data.path = os.path.abspath(config.data.path)
         chosen = "".join(f"#   {name}: {value}\n" for name, value in self.model.plan.chosen.items())
@@ -216,9 +188,8 @@ class FitCLI(LightningCLI):
     def fit_and_report(self) -> None:
         folder, trainer = self.folder, self.trainer
         try:
-            trainer.fit(
-                self.model, self.datamodule, ckpt_path=self.config.ckpt_path, weights_only=True
-            )
+            checkpoint = self.config.ckpt_path
+            trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint, weights_only=True)
             if not trainer.is_global_zero or not writes_files(trainer):
                 return
             model = self.model.model

@@ -63,7 +63,7 @@ def _run(argv: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cdl",
-        description="Classifiers, clusters, anomaly detectors and sparse features from a learned dictionary.",
+        description="Classifiers, clusters, detectors and features from a learned dictionary.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -71,30 +71,20 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("fit", help="train on a file, and write a model and a report")
 
-    predict = _apply_command(
-        commands, "predict", "write labels, clusters, anomaly scores, or unusual stretches"
-    )
+    predict = _apply_command(commands, "predict", "write labels, clusters or anomalies")
     predict.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
-    predict.add_argument(
-        "--details",
-        action="store_true",
-        help="add each class's probability, or each column's share; for a recording, every step",
-    )
-    predict.add_argument(
-        "--top", type=int, metavar="N", help="rank the N most unusual, or likeliest of --class"
-    )
+    details = "add each class's probability, or each column's share; for a recording, every step"
+    predict.add_argument("--details", action="store_true", help=details)
+    top = "only the N most unusual rows or stretches, or the N likeliest of --class, ranked"
+    predict.add_argument("--top", type=int, metavar="N", help=top)
     predict.add_argument("--class", dest="ranked_class", metavar="NAME", help="default: the rarest")
-    predict.add_argument(
-        "--reasons", action="store_true", help="name the columns that weighed most"
-    )
+    predict.add_argument("--reasons", action="store_true", help="name the weightiest columns")
     predict.add_argument("--state", type=Path, help="continue a recording, and keep its state here")
     test = _apply_command(commands, "test", "score a model on new, labelled rows", "a .json file")
     test.set_defaults(module="score")
     test.add_argument("--data.label", "--label", dest="label", help="by default as in training")
     test.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
-    encode = _apply_command(
-        commands, "encode", "write each row's sparse code (.npz: a SciPy matrix)"
-    )
+    encode = _apply_command(commands, "encode", "write sparse codes (.npz: a SciPy matrix)")
     for command in (predict, encode):
         command.add_argument("--keep", metavar="COLUMNS", help="copy these input columns, as a,b")
     encode.add_argument("--dense", action="store_true", help="write a column for each atom")
@@ -108,18 +98,10 @@ def _parser() -> argparse.ArgumentParser:
     denoise = _restore_command(commands, "denoise", "remove noise from an image or a sound")
     denoise.add_argument("--sigma", type=float, help="in the file's units; by default estimated")
     inpaint = _restore_command(commands, "inpaint", "fill in missing pixels or samples")
-    inpaint.add_argument(
-        "--mask",
-        type=Path,
-        required=True,
-        help="same size: white (or 1) where known, black where not",
-    )
-    compress = _restore_command(
-        commands, "compress", "keep a few coefficients a block; report PSNR"
-    )
-    compress.add_argument(
-        "--sparsity", type=int, default=8, help="coefficients a block (default: 8)"
-    )
+    known = "same size: white (or 1) where known, black where not"
+    inpaint.add_argument("--mask", type=Path, required=True, help=known)
+    compress = _restore_command(commands, "compress", "keep a few coefficients; report PSNR")
+    compress.add_argument("--sparsity", type=int, default=8, help="for each block (default: 8)")
     return parser
 
 
@@ -145,9 +127,7 @@ def _search_commands(commands: argparse._SubParsersAction) -> None:
     search.add_argument("--rerank", metavar="FILE", help="the original vectors, for true cosines")
     for command in (index, search):
         command.set_defaults(module="search")
-        command.add_argument(
-            "--data.ignore", "--ignore", dest="ignore", help="columns to leave out"
-        )
+        command.add_argument("--data.ignore", "--ignore", dest="ignore", help="columns to omit")
 
 
 def _add_data(
@@ -164,9 +144,8 @@ def _add_data(
         ("encoding", "the text's encoding", None),
         ("header", "whether a text table has a header", ("true", "false")),
     ):
-        command.add_argument(
-            f"--data.{option}", f"--{option}", dest=option, help=meaning, choices=choices
-        )
+        names = f"--data.{option}", f"--{option}"
+        command.add_argument(*names, dest=option, help=meaning, choices=choices)
 
 
 def _restore_command(
@@ -176,13 +155,8 @@ def _restore_command(
     command.set_defaults(module="restore")
     command.add_argument("input", type=Path, help="an image, a WAV file or an .npy array")
     command.add_argument("--out", type=Path, help="by default beside the input, with a longer name")
-    command.add_argument(
-        "--dictionary",
-        help="a basis such as dct or dct+haar, a run folder or a model file; "
-        "by default one is learned from the input",
-    )
-    command.add_argument(
-        "--patch", type=int, help="a patch's side (8), or its length in a sound (64)"
-    )
+    kinds = "a basis such as dct or dct+haar, a run folder or a model file; by default learned"
+    command.add_argument("--dictionary", help=kinds)
+    command.add_argument("--patch", type=int, help="its side (8), or its length in a sound (64)")
     command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     return command

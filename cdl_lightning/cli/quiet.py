@@ -36,9 +36,8 @@ class PretrainingBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         total, done = trainer.estimated_stepping_batches, trainer.global_step
-        self._bar = bar(
-            None, "pretraining", trainer.is_global_zero, total=max(total, done), initial=done
-        )
+        total = max(total, done)
+        self._bar = bar(None, "pretraining", trainer.is_global_zero, total=total, initial=done)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if curve := pl_module.curves.get("train_loss"):

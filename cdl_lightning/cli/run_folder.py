@@ -73,9 +73,8 @@ class RunFolder:
         """Remove the traces of a run that cannot be resumed."""
         if self.is_new:
             (self.work / CONFIG_FILE).unlink(missing_ok=True)
-            shutil.rmtree(
-                self.work / LOGS if self.work == self.out else self.work, ignore_errors=True
-            )
+            traces = self.work / LOGS if self.work == self.out else self.work
+            shutil.rmtree(traces, ignore_errors=True)
 
     def publish(self) -> None:
         """Replace the old run. If this is cut short, the new one can still be resumed."""

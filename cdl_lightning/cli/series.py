@@ -23,9 +23,8 @@ def predict(model: Model, options: Namespace) -> None:
     if options.state:
         return _watch(model, options)
     scan = model.require(SeriesHead).scan(model, options.data, layout_of(options))
-    lines = (
-        _step_lines(scan) if options.details else _spelled(scan.COLUMNS, scan.lines(options.top))
-    )
+    lines = _spelled(scan.COLUMNS, scan.lines(options.top))
+    lines = _step_lines(scan) if options.details else lines
     write_answers(options.out, lines)
     for note in scan.notes:
         print(note, file=sys.stderr)

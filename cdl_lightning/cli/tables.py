@@ -94,10 +94,7 @@ def _write_parquet(path: Path, lines: Iterator[Line]) -> int:
     def following() -> pa.Table:
         batch = list(islice(lines, -(-_PARQUET_CELLS // len(names))))
         columns = zip(*batch, strict=True) if batch else [()] * len(names)
-        return pa.table(
-            [pa.array(np.array(c) if _are_numbers(c) else c, from_pandas=True) for c in columns],
-            names,
-        )
+        return pa.table([pa.array(cells, from_pandas=True) for cells in columns], names)
 
     table = following()
     with ParquetWriter(path, table.schema) as writer:
@@ -105,10 +102,6 @@ def _write_parquet(path: Path, lines: Iterator[Line]) -> int:
             writer.write_table(table)
             n_rows, table = n_rows + len(table), following()
     return n_rows
-
-
-def _are_numbers(cells: Line) -> bool:
-    return bool(cells) and not isinstance(cells[0], str)
 
 
 _TYPED = {".xlsx": _write_workbook, ".parquet": _write_parquet}

@@ -7,14 +7,3 @@ from cdl_lightning.coders.omp import OMP
 
 # The coders whose settings a model file can hold.
 BUILT_IN: tuple[type, ...] = (OMP, MatchingPursuit, Lasso, BasisPursuit)
-
-__all__ = [
-    "BUILT_IN",
-    "OMP",
-    "BasisPursuit",
-    "Coder",
-    "ConvergenceWarning",
-    "Lasso",
-    "MatchingPursuit",
-    "code_with",
-]

@@ -80,9 +80,8 @@ def _solve_on_supports(
     step = max(1, budget // (indices.shape[1] * atoms.shape[1]))
     # Among few atoms, all products cost less than gathering each row's own.
     few = visible is None and len(atoms) ** 2 < _GATHERING_COST * indices.numel()
-    table, step = (
-        (atoms @ atoms.T, max(1, budget // indices.shape[1] ** 2)) if few else (None, step)
-    )
+    table = atoms @ atoms.T if few else None
+    step = max(1, budget // indices.shape[1] ** 2) if few else step
     for start in range(0, len(v), step):
         rows = slice(start, start + step)
         own, live = indices[rows], used[rows]

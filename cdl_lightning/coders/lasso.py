@@ -58,12 +58,9 @@ class BasisPursuit(Coder):
         codes = _follow_path(signals, atoms, mask, 0.0, False, self.max_iter)
         left = (signals - codes.decode(atoms)).detach() * (1 if mask is None else mask)
         if missed := int((left.norm(dim=1) > 1e-3 * signals.detach().norm(dim=1)).sum()):
-            warnings.warn(
-                f"basis pursuit did not converge to an exact code for {missed} of {len(signals)} "
-                "rows: if the atoms do not span them, use Lasso",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            note = f"basis pursuit did not converge to an exact code for {missed} of {len(signals)}"
+            advice = "if the atoms do not span them, use Lasso"
+            warnings.warn(f"{note} rows: {advice}", ConvergenceWarning, stacklevel=2)
         return with_gradient(codes, signals, atoms, mask)
 
 
@@ -85,10 +82,6 @@ def _follow_path(
         if not failed:
             break
     if failed:
-        warnings.warn(
-            f"the l1 solver did not converge for {failed} of {len(x)} rows within "
-            f"max_iter={limit}; raise it, or alpha",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
+        note = f"the l1 solver did not converge for {failed} of {len(x)} rows within max_iter"
+        warnings.warn(f"{note}={limit}; raise it, or alpha", ConvergenceWarning, stacklevel=3)
     return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))

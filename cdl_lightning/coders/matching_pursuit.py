@@ -43,6 +43,5 @@ class MatchingPursuit(Coder):
             chosen.append(best)
             values.append(value)
         # Going through dense codes gives an atom that was chosen twice a single slot.
-        return Codes.from_dense(
-            Codes(torch.stack(chosen, 1), torch.stack(values, 1), len(atoms)).to_dense()
-        )
+        repeating = Codes(torch.stack(chosen, 1), torch.stack(values, 1), len(atoms))
+        return Codes.from_dense(repeating.to_dense())

@@ -59,10 +59,8 @@ class Dataset:
             raise ValueError(f"training needs at least 2 rows, got n_samples={n_rows}")
         rows, schema = Rows(block.rows, targets), block.schema
         hashes = _scan(rows, schema)
-        rows, checksum = (
-            Rows(block.rows, targets, _originals(rows, hashes)),
-            zlib.crc32(hashes.data),
-        )
+        rows = Rows(block.rows, targets, _originals(rows, hashes))
+        checksum = zlib.crc32(hashes.data)
         notes = block.notes
         if groups is None and targets is not None and (found := _subject_column(rows, schema)):
             subject, groups = found

@@ -139,9 +139,8 @@ def place_in_class(
     order = order[np.argsort(targets[order], kind="stable")]
     sizes = np.bincount(targets + 1).astype(order.dtype)
     place = np.empty_like(order)
-    place[order] = row_numbers(len(order)) - np.repeat(
-        sizes.cumsum(dtype=order.dtype) - sizes, sizes
-    )
+    firsts = sizes.cumsum(dtype=order.dtype) - sizes
+    place[order] = row_numbers(len(order)) - np.repeat(firsts, sizes)
     return place, sizes[targets + 1]
 
 

@@ -40,9 +40,8 @@ class Rows:
         self, source: Any, targets: ndarray | None = None, originals: ndarray | None = None
     ) -> None:
         self.source, self.index = source, row_numbers(len(source))
-        self.all_targets = (
-            np.full(len(source), UNLABELLED, np.int16) if targets is None else targets
-        )
+        unlabelled = targets is None
+        self.all_targets = np.full(len(source), UNLABELLED, np.int16) if unlabelled else targets
         self.originals, self.in_time_order = originals, False
         self.all_groups: ndarray | None = None
         self.all_weights: ndarray | None = None

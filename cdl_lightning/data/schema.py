@@ -130,11 +130,8 @@ def in_words(schema: Schema, place: int, value: float) -> float | str:
     """A raw value as the table would hold it."""
     column, part = schema.sources[place], schema.calendar.get(place)
     if column.kind == "category":
-        return (
-            column.levels[round(value)]
-            if 0 <= round(value) < len(column.levels)
-            else "a rare value"
-        )
+        is_known = 0 <= round(value) < len(column.levels)
+        return column.levels[round(value)] if is_known else "a rare value"
     if column.kind != "date":
         return value
     if part == "weekday":

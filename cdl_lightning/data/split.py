@@ -158,7 +158,6 @@ def _is_in_time_order(rows: Rows) -> bool:
     closer, further = (np.abs(short) < np.abs(long)).sum(0), (np.abs(short) > np.abs(long)).sum(0)
     is_slow = varies & (closer > 2 * further) & (closer - further > 5 * np.sqrt(closer + further))
     by_chance = (1 - np.square(sizes / len(rows)).sum()) * len(rows)
-    has_runs = np.count_nonzero(np.diff(targets)) < by_chance / 2 and not _is_sorted_by_class(
-        targets
-    )
+    n_changes = np.count_nonzero(np.diff(targets))
+    has_runs = n_changes < by_chance / 2 and not _is_sorted_by_class(targets)
     return bool(is_slow.any() and (has_runs or 4 * is_slow.sum() >= varies.sum()))

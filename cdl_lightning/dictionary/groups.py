@@ -1,6 +1,7 @@
 """Groups of atoms: assigning them to classes, and the residual that each group leaves."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,11 +42,7 @@ def share_atoms(n_atoms: int, class_sizes: ndarray) -> ndarray:
     return quotas
 
 
-def assign_atoms(
-    usage: ndarray,
-    quotas: Sequence[int] | ndarray,
-    method: str = "hungarian",
-) -> ndarray:
+def assign_atoms(usage: ndarray, quotas: Any, method: str = "hungarian") -> ndarray:
     """Each atom's class, given each class's ``usage`` of each atom.
 
     "hungarian" maximises the total usage; "greedy" lets the classes choose one after another.
@@ -86,9 +83,8 @@ def separate_errors(
     x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
 ) -> Tensor:
     """Squared residuals, (rows, groups), with a sparse code for each group."""
-    return torch.stack(
-        [r.square().sum(1) for r in group_residuals(x, mask, atoms, groups, coder)], 1
-    )
+    residuals = group_residuals(x, mask, atoms, groups, coder)
+    return torch.stack([left.square().sum(1) for left in residuals], 1)
 
 
 def ridge_projector(atoms: Tensor) -> Tensor:

@@ -9,17 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdl_lightning.base import checks
+from cdl_lightning.base import checks, tensors
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import (
-    as_tensor,
-    chunk_rows,
-    is_sparse,
-    is_traced,
-    require_finite,
-    unit_rows,
-    working_dtype,
-)
+from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_traced, unit_rows, working_dtype
 from cdl_lightning.coders import OMP, Coder, code_with
 
 MAX_NUMBERS = 2**31
@@ -66,11 +58,9 @@ class DictionaryLayer(nn.Module):
         """A layer with a normalised copy of these rows, of their float type and on their device."""
         atoms = as_tensor(atoms).detach()
         if atoms.ndim != 2 or not atoms.numel():
-            raise ValueError(
-                f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}"
-            )
+            raise ValueError(f"atoms must be (n_atoms, n_features), got shape {tuple(atoms.shape)}")
         atoms = atoms if atoms.is_floating_point() else atoms.float()
-        require_finite(atoms, what="atom")
+        tensors.require_finite(atoms, what="atom")
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         layer._adopt(unit_rows(atoms).contiguous(), coder)
@@ -130,9 +120,7 @@ class DictionaryLayer(nn.Module):
 
     def _code(self, x: Any, mask: Any, coder: Coder) -> Codes:
         if x.shape[-1:] != (self.n_features,):
-            raise ValueError(
-                f"expected rows of {self.n_features} features, got shape {tuple(x.shape)}"
-            )
+            raise ValueError(f"expected rows of {self.n_features} features, got {tuple(x.shape)}")
         if mask is not None:
             mask = as_tensor(mask, torch.bool).to(self.weight.device)
             if mask.shape not in (x.shape, x.shape[-1:]):
@@ -157,7 +145,7 @@ class DictionaryLayer(nn.Module):
             x = as_tensor(rows[start : start + step]).to(atoms).contiguous()
             seen = None if mask is None else mask[start : start + step].contiguous()
             x = _visible(x, seen)
-            require_finite(x, first_row=start)
+            tensors.require_finite(x, first_row=start)
             yield code_with(coder, x, atoms, seen)
 
     def decode(self, codes: Codes | Any) -> Tensor:
@@ -181,7 +169,7 @@ def _as_array(x: Any) -> Any:
     """A dense tensor, a NumPy array, or a SciPy matrix whose rows can be sliced."""
     if isinstance(x, Tensor):
         return x if x.layout == torch.strided else x.to_dense()
-    return x.tocsr() if is_sparse(x) else np.asarray(x)
+    return x.tocsr() if tensors.is_sparse(x) else np.asarray(x)
 
 
 def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -190,7 +178,12 @@ def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def _as_kernel_rows(x: Any, weight: Tensor) -> Tensor | None:
     """One row or several as a matrix, if a compiled kernel can read them and the atoms in place."""
-    if is_traced() or is_sparse(x) or not 1 <= x.ndim <= 2 or x.shape[-1] != weight.shape[1]:
+    if (
+        is_traced()
+        or tensors.is_sparse(x)
+        or not 1 <= x.ndim <= 2
+        or x.shape[-1] != weight.shape[1]
+    ):
         return None
     if isinstance(x, np.ndarray):
         if not (x.flags.carray and x.dtype in (np.float32, np.float64)):

@@ -1,18 +1,12 @@
-"""Measures of dictionaries and codes: coherence, and torchmetrics classes.
-
-No metric depends on how the rows are batched.
-"""
+"""Measures of dictionaries and codes."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, require_finite, unit_rows
 
 
@@ -56,90 +50,22 @@ def guaranteed_sparsity(atoms: Any) -> int:
     return min(math.ceil(bound * (1 - 1e-6)) - 1, *as_tensor(atoms).shape)
 
 
-class _Ratio(Metric):
-    higher_is_better = False
-    full_state_update = False
-    above: Tensor
-    below: Tensor
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        for name in ("above", "below"):
-            self.add_state(name, torch.tensor(0.0, dtype=torch.float64), dist_reduce_fx="sum")
-
-    def compute(self) -> Tensor:
-        return self.above / self.below.clamp_min(1e-300)
+def reconstruction_error(estimate: Tensor, x: Tensor, mask: Tensor | None = None) -> float:
+    """``||X - X'|| / ||X||`` over the visible entries."""
+    error, whole = (float(t.norm() if mask is None else t[mask].norm()) for t in (x - estimate, x))
+    return error / max(whole, 1e-300)
 
 
-class ReconstructionError(_Ratio):
-    """``||X - X'|| / ||X||`` over the visible entries of all rows."""
-
-    def update(self, estimate: Tensor, x: Tensor, mask: Tensor | None = None) -> None:
-        seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
-        self.above += torch.where(seen, x - estimate, 0).double().square().sum()
-        self.below += torch.where(seen, x, 0).double().square().sum()
-
-    def compute(self) -> Tensor:
-        return super().compute().sqrt()
+def unused_atoms(z: Tensor) -> float:
+    """The share of the atoms that none of the dense codes uses."""
+    return float((z == 0).all(0).float().mean())
 
 
-class Alignment(_Ratio):
+def alignment(z1: Tensor, z2: Tensor) -> float:
     """The mean squared distance between the unit codes of a row's two views."""
-
-    def update(self, z1: Tensor, z2: Tensor) -> None:
-        self.above += (unit_rows(z1) - unit_rows(z2)).square().sum()
-        self.below += len(z1)
+    return float((unit_rows(z1) - unit_rows(z2)).square().sum(1).mean())
 
 
-class MutualCoherence(_Ratio):
-    """The largest absolute cosine between different atoms, of the last dictionary given."""
-
-    _statistic = 0
-
-    def update(self, atoms: Tensor) -> None:
-        self.above.fill_(overlaps(atoms)[self._statistic])
-        self.below.fill_(1)
-
-
-class MeanCoherence(MutualCoherence):
-    """The mean absolute cosine between different atoms, of the last dictionary given."""
-
-    _statistic = 1
-
-
-class UnusedAtoms(Metric):
-    """The share of atoms that no row has used."""
-
-    higher_is_better = False
-    full_state_update = False
-    usage: Tensor
-
-    def __init__(self, n_atoms: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.add_state("usage", torch.zeros(n_atoms, dtype=torch.long), dist_reduce_fx="sum")
-
-    def update(self, codes: Codes | Tensor) -> None:
-        self.usage += codes.usage() if isinstance(codes, Codes) else (codes != 0).sum(0)
-
-    def compute(self) -> Tensor:
-        return (self.usage == 0).float().mean()
-
-
-class Uniformity(Metric):
-    """``log mean exp(-2 ||u - v||^2)`` over pairs of unit codes. It keeps every code."""
-
-    higher_is_better = False
-    full_state_update = False
-    codes: list[Tensor]
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.add_state("codes", [], dist_reduce_fx="cat")
-
-    def update(self, z: Tensor) -> None:
-        self.codes.append(unit_rows(z.detach()))
-
-    def compute(self) -> Tensor:
-        z = dim_zero_cat(self.codes)
-        kernel = torch.exp(-2 * torch.cdist(z, z).square()).fill_diagonal_(0)
-        return (kernel.sum() / (len(z) * (len(z) - 1))).log()
+def uniformity(z: Tensor) -> float:
+    """``log mean exp(-2 ||u - v||^2)`` over pairs of unit codes."""
+    return float(torch.pdist(unit_rows(z)).square().mul(-2).exp().mean().log())

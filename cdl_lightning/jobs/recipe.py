@@ -114,10 +114,9 @@ class Recipe:
             raise ValueError("give either sparsity or a coder, which has its own settings")
         checks.one_of("assignment", self.assignment, "hungarian", "greedy")
         checks.one_of("refine_method", self.refine_method, "approximate", "exact")
-        if (
-            self.contamination is not None
-            and checks.positive("contamination", self.contamination) > 0.5
-        ):
+        if self.contamination is not None:
+            checks.positive("contamination", self.contamination)
+        if (self.contamination or 0) > 0.5:
             raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
         if checks.one_of("task", self.task, None, *TASKS):
             self._refuse_other_tasks_settings(str(self.task))
@@ -172,9 +171,8 @@ class Recipe:
         dataset = dataset if uses_labels else dataset.without_labels()
         if not self.starts_from("data", "random"):  # A basis belongs to the input's own columns.
             options = options.filled(preprocessing=Preprocessing(unit=task == "classify"))
-        plan = catalog.find(catalog.TASKS[dataset.kind][task])(
-            dataset, options, self, show_progress
-        )
+        planner = catalog.find(catalog.TASKS[dataset.kind][task])
+        plan = planner(dataset, options, self, show_progress)
         steps = 0 if self.fixed else plan.steps if self.steps is None else self.steps
         if not steps and self.steps is None and (unused := self.asked_of_pretraining(options)):
             raise ValueError(
@@ -194,14 +192,9 @@ class Recipe:
             "pretraining_steps": steps,
             "training_rows": len(dataset.rows),
         }
-        return layer, replace(
-            plan,
-            task=task,
-            steps=steps,
-            pretraining=replace(plan.pretraining, start=start, **given),
-            uses_labels=uses_labels,
-            chosen=chosen | plan.chosen,
-        )
+        pretraining, chosen = replace(plan.pretraining, start=start, **given), chosen | plan.chosen
+        plan = replace(plan, task=task, steps=steps, uses_labels=uses_labels)
+        return layer, replace(plan, pretraining=pretraining, chosen=chosen)
 
     def _task_for(self, dataset: Dataset) -> str:
         allowed = list(catalog.TASKS[dataset.kind])
@@ -262,9 +255,8 @@ class Run:
     def fit_quietly(self) -> Model:
         """Trains on the CPU, printing nothing and writing no files."""
         module, data = self.module, self.data
-        return fit_without_trainer(
-            module.layer, data.dataset, data.options, module.plan, module.negatives
-        )
+        given = data.dataset, data.options, module.plan, module.negatives
+        return fit_without_trainer(module.layer, *given)
 
 
 def steps_for(n_rows: int, options: DataOptions, most: int, epochs: int) -> int:

@@ -48,9 +48,8 @@ def sweep(
         for k in range(len(users)):
             fitted[k] = values[users[k]]
         for turn in range(rounds):
-            energies[j] = _fit_atom(
-                residual, visible, values, users, width, fitted, inertia[j], work
-            )
+            held = inertia[j]
+            energies[j] = _fit_atom(residual, visible, values, users, width, fitted, held, work)
             if push is not None:
                 for f in range(atoms.shape[1]):
                     work[_NEW, f] -= push[j, f]

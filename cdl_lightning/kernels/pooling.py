@@ -49,13 +49,8 @@ def pool(
                 pooled = out[i, d * n_atoms + a]
                 for quarter in range(4):
                     start, stop = length * quarter // 4, length * (quarter + 1) // 4
-                    part, top, up, down, strength = (
-                        responses[a, start:stop],
-                        best[start:stop],
-                        zero,
-                        zero,
-                        zero,
-                    )
+                    part, top = responses[a, start:stop], best[start:stop]
+                    up = down = strength = zero
                     for t in range(stop - start):
                         up += np.float32(part[t] == top[t])
                         down += np.float32(-part[t] == top[t])

@@ -98,14 +98,10 @@ def calibrate(
     wrong, aims = logits.copy(), np.zeros_like(logits)
     wrong[rows, targets] = -np.inf
     aims[rows, wrong.argmax(1)], aims[rows, targets] = doubt, 1 - doubt
-    shares, counts = (
-        class_sizes / class_sizes.sum(),
-        np.bincount(targets, row_weights, logits.shape[1]),
-    )
-    weights, prior = (
-        (row_weights * shares[targets] / counts[targets])[:, None],
-        np.log(shares / shares.max()),
-    )
+    shares = class_sizes / class_sizes.sum()
+    counts = np.bincount(targets, row_weights, logits.shape[1])
+    weights = (row_weights * shares[targets] / counts[targets])[:, None]
+    prior = np.log(shares / shares.max())
     # For a class with no held-out row, this makes the mean of its probability its share.
     absent = float((shares * prior)[counts == 0].sum())
 

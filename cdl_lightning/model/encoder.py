@@ -40,9 +40,8 @@ def layer_input(network: nn.Module, samples: Tensor) -> Tensor | None:
 
 def bare_copy(network: nn.Module) -> nn.Module:
     """Without a fit's rows, or the graphs of activations that a module has kept."""
-    memo: dict[int, object] = {
-        id(getattr(network, n, None)): None for n in ("fit_state", "restored")
-    }
+    kept = (getattr(network, name, None) for name in ("fit_state", "restored"))
+    memo: dict[int, object] = dict.fromkeys(map(id, kept))
     for value in (value for module in network.modules() for value in vars(module).values()):
         parts = value.values() if isinstance(value, dict) else value
         for part in parts if isinstance(value, dict | list | tuple) else [value]:

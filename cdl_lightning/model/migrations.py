@@ -58,11 +58,8 @@ def _from_format_1(old: dict[str, Any], saved: dict[str, Tensor]) -> Contents:
     schema = {key: old[key] for key in ("id_column", "image_shape", "column_major")}
     schema["table"] = [{"name": name} for name in old["columns"] or ()]
     kept = {key: old[key] for key in ("task", "coder", "summary")}
-    return kept | {
-        "schema": schema | {"shape": [old["n_inputs"]]},
-        "steps": steps,
-        "head": head,
-    }, tensors
+    schema["shape"] = [old["n_inputs"]]
+    return kept | {"schema": schema, "steps": steps, "head": head}, tensors
 
 
 def described_part(part: dict[str, Any] | str) -> dict[str, Any]:
@@ -76,7 +73,5 @@ def described_part(part: dict[str, Any] | str) -> dict[str, Any]:
         sizes = {"n_features": n_features, "n_atoms": n_atoms}
         part = {"name": "DictionaryLayer", "coder": part["coder"], **sizes}
     arguments = {name: value for name, value in part.items() if name != "name"}
-    return {
-        "class_path": f"cdl_lightning.{part.get('class', part['name'])}",
-        "init_args": arguments,
-    }
+    path = f"cdl_lightning.{part.get('class', part['name'])}"
+    return {"class_path": path, "init_args": arguments}

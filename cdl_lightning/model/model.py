@@ -176,7 +176,7 @@ class Model:
         return self._answer("intervals", x)
 
     def watch(self, state: Any = None) -> Any:
-        """A ``Watcher`` of the training recording's later rows; ``state`` is a file that one saved."""
+        """A ``Watcher`` of the recording's later rows; ``state`` is a file that one saved."""
         return self._answer("watch", state)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, Any]:

@@ -48,14 +48,10 @@ def by_occlusion(
             falls = (whole - logits(rows * kept, kept)).gather(1, leaders)
             weights[:, place] = falls[:, 0] - falls[:, -1]
         top = weights.masked_fill(raw.isnan(), -math.inf).topk(min(_MOST_REASONS, raw.shape[1]))
-        for places, values, sizes in zip(
-            *(t.tolist() for t in (top.indices, raw.gather(1, top.indices), top.values)),
-            strict=True,
-        ):
-            reasons = (
-                Reason(schema.title_of(place), in_words(schema, place, value), size)
-                for place, value, size in zip(places, values, sizes, strict=True)
-                if size == sizes[0] > -math.inf or size > max(_LEAST_PART * sizes[0], 0)
-            )
+        parts = top.indices, raw.gather(1, top.indices), top.values
+        for cells in zip(*(part.tolist() for part in parts), strict=True):
+            least = min(max(_LEAST_PART * cells[2][0], 1e-9), cells[2][0])
+            own = (cell for cell in zip(*cells, strict=True) if cell[2] >= least > -math.inf)
+            reasons = (Reason(schema.title_of(p), in_words(schema, p, v), w) for p, v, w in own)
             found.append(Explanation(reasons))
     return found

@@ -48,9 +48,8 @@ def per_class_scores(
     recall = {str(classes[c]): float(right[targets == c].mean()) for c in present}
     if len(present) < 2:
         return {"recall": recall}
-    area = roc_auc_score(
-        targets[:, None] == present, probabilities[:, present], sample_weight=weights
-    )
+    truth = targets[:, None] == present
+    area = roc_auc_score(truth, probabilities[:, present], sample_weight=weights)
     return {"recall": recall, "roc_auc": float(area)}
 
 
@@ -129,6 +128,5 @@ def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: Any) -
     known = known[:: -(-len(known) // _NEIGHBOUR_ROWS)]
     z = unit_rows(Codes(codes.indices[known], codes.values[known].float(), len(atoms)).to_dense())
     neighbours = nearest(z, z, 1, skip_self=True)[1][:, 0]
-    return result | {
-        "accuracy": float((targets[known][neighbours] == targets[known]).double().mean())
-    }
+    agree = targets[known][neighbours] == targets[known]
+    return result | {"accuracy": float(agree.double().mean())}

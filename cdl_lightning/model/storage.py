@@ -39,9 +39,7 @@ def save(model: Model, path: files.Location) -> None:
     write_tensors(path, _HEADER_KEY, *describe(model))
 
 
-def load(
-    path: files.Location, coder: Coder | None = None, encoder: nn.Module | None = None
-) -> Model:
+def load(path: files.Location, coder: Coder | None = None, encoder: Any = None) -> Model:
     """The model in a model file, a run folder or a checkpoint; ``cdl.load`` has the arguments."""
     if is_index(path):
         raise ValueError(f"{path} is an index, not a model: use cdl search")
@@ -152,14 +150,12 @@ def assemble(
     layer = DictionaryLayer.from_atoms(tensors["atoms"], coder or build_coder(header["coder"]))
     width = preprocessor(torch.zeros(1, schema.n_features))[0].shape[1]
     codes_rows = not head or head.input_kind == "rows"
-    if (codes_rows and width != layer.n_features) or (
-        head and head.groups.shape != (layer.n_atoms,)
-    ):
+    has_groups = not head or head.groups.shape == (layer.n_atoms,)
+    if (codes_rows and width != layer.n_features) or not has_groups:
         raise ValueError("its atoms do not match its preprocessing or groups; train it again")
     dictionary = replace(Dictionary.copy_of(layer), weight=tensors["atoms"])
-    model = Model(
-        schema, preprocessor, dictionary, head, header["task"], to_json(header["summary"])
-    )
+    summary = to_json(header["summary"])
+    model = Model(schema, preprocessor, dictionary, head, header["task"], summary)
     require_answers(model)
     return model
 

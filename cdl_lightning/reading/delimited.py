@@ -80,11 +80,10 @@ class DelimitedTable(Source):
             return None
         types = {f"f{c}": pa.string() for c in range(width)}
         try:
+            size = max(2**20, 2048 * width)
             table = arrow_csv.read_csv(
                 pa.BufferReader(text.encode()),
-                arrow_csv.ReadOptions(
-                    autogenerate_column_names=True, block_size=max(2**20, 2048 * width)
-                ),
+                arrow_csv.ReadOptions(autogenerate_column_names=True, block_size=size),
                 arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
                 arrow_csv.ConvertOptions(
                     column_types=types, null_values=[""], strings_can_be_null=True
@@ -186,8 +185,6 @@ def _word_vectors(head: list[str]) -> tuple[str, int, int] | None:
         return None
     if separator == "\t" and not counted and source.is_header(rows[0], rows[1:]):
         return None
-    words = sum(
-        not looks_numeric(token) and not re.search(r'\d[,;]|^".+"$', token) for token in tokens
-    )
+    words = sum(not looks_numeric(t) and not re.search(r'\d[,;]|^".+"$', t) for t in tokens)
     different = len(set(tokens)) == len(tokens) and 2 * words > len(tokens)
     return (separator, 1 + counted, len(rows[0])) if counted or different else None

@@ -187,9 +187,7 @@ def _imagecodecs() -> ModuleType:
     try:
         import imagecodecs
     except ImportError as error:
-        raise ValueError(
-            "a picture of this depth needs imagecodecs: pip install imagecodecs"
-        ) from error
+        raise ValueError("a picture of this depth needs: pip install imagecodecs") from error
     return imagecodecs
 
 
@@ -201,9 +199,8 @@ def stream_images(path: Path, layout: Layout, whole: bool = False) -> Iterator[B
         raise ValueError(f"{path} holds no images and no .npy files; give a data file in it")
     if layout.n_features is not None and layout.image_shape is None:
         raise ValueError(f"{path} holds images, but the model was not trained on images")
-    shape = layout.image_shape or _common_shape(
-        [root / file for file in files[:: len(files) // 200 + 1]]
-    )
+    some = [root / file for file in files[:: len(files) // 200 + 1]]
+    shape = layout.image_shape or _common_shape(some)
     check_size(path, len(files) * whole, math.prod(shape))
     for start in range(0, len(files), _BLOCK_IMAGES):
         block = files[start : start + _BLOCK_IMAGES]

@@ -26,9 +26,9 @@ class SoundFile:
     def full_scale(self) -> ndarray:
         """The values from -1 to 1, whatever their encoding."""
         bits = _PCM_BITS.get(self.subtype)
-        return (
-            np.multiply(self.values, 2.0 ** (1 - bits), dtype=np.float32) if bits else self.values
-        )
+        if not bits:
+            return self.values
+        return np.multiply(self.values, 2.0 ** (1 - bits), dtype=np.float32)
 
     def suffixes(self) -> set[str]:
         """Of the formats that can hold this sound."""

@@ -169,9 +169,8 @@ class _Reading:
             self.features = list(dict.fromkeys(need.place for need in self.needs))
         if not self.features:
             raise ValueError(f"{source.title} has no feature columns besides its id and label")
-        self.typed = [
-            c for c in (*roles.id, roles.label, roles.group, *roles.keep) if c is not None
-        ]
+        typed = *roles.id, roles.label, roles.group, *roles.keep
+        self.typed = [c for c in typed if c is not None]
         self.wanted = list(dict.fromkeys([*self.features, *self.typed]))
         self.text: int | None = None
         self.done, self.problems, self.limited = 0, dict[int, CellError](), False
@@ -290,9 +289,8 @@ class _Reading:
 def _cells(cells: Cells, need: Need) -> Cells:
     if need.entry is None:
         return cells
-    lengths = (
-        pc.list_value_length(cells).to_numpy() if parsing.is_vector(cells.type) else np.zeros(1)
-    )
+    is_list = parsing.is_vector(cells.type)
+    lengths = pc.list_value_length(cells).to_numpy() if is_list else np.zeros(1)
     if (short := lengths <= need.entry).any():
         raise CellError(short.argmax(), f"the model needs a list that holds {need.column.name}")
     return pc.list_element(cells, need.entry)

@@ -9,13 +9,3 @@ from cdl_lightning.report.figures import (
     usage_figure,
 )
 from cdl_lightning.report.page import write_report
-
-__all__ = [
-    "atoms_figure",
-    "coherence_figure",
-    "confusion_figure",
-    "curves_figure",
-    "scores_figure",
-    "usage_figure",
-    "write_report",
-]

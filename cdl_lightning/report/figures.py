@@ -105,18 +105,11 @@ def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
     stages = [stage for stage in _STAGES if any(curves.get(name) for name in stage[1])]
     figure, panels = _figure(3.0, max(len(stages), 1))
     for panel, (labels, names) in zip(panels, stages, strict=False):
-        for name, rows, colour in zip(
-            names, ("training", "held-out"), (BLUE, ORANGE), strict=False
-        ):
+        kinds = ("training rows", BLUE), ("held-out rows", ORANGE)
+        for name, (rows, colour) in zip(names, kinds, strict=False):
             if points := curves.get(name):
                 marker = "o" if len(points) < 40 else None
-                panel.plot(
-                    *zip(*points, strict=True),
-                    color=colour,
-                    label=f"{rows} rows",
-                    marker=marker,
-                    ms=3,
-                )
+                panel.plot(*np.transpose(points), color=colour, label=rows, marker=marker, ms=3)
         panel.set(**labels)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.legend(frameon=False)
@@ -153,9 +146,8 @@ def usage_figure(model: Model, x: Any, y: Any = None) -> Figure:
         return figure
     classes, targets = np.unique(np.asarray(y), return_inverse=True)
     figure, (panel,) = _figure(1.8 + min(0.16 * len(classes), 5))
-    _heat(
-        panel, np.stack([used[targets == c].mean(0) for c in range(len(classes))]), "share of rows"
-    )
+    shares = np.stack([used[targets == c].mean(0) for c in range(len(classes))])
+    _heat(panel, shares, "share of rows")
     _name_ticks(panel.yaxis, np.arange(len(classes)), classes.tolist())
     _name_groups(panel.xaxis, model, chosen)
     panel.set(xlabel="atom", ylabel="class of the row")
@@ -172,9 +164,7 @@ def confusion_figure(model: Model) -> Figure:
     for row, column in np.argwhere(counts) if len(counts) <= _MOST_TICKS else ():
         colour = "white" if counts[row, column] > counts.max() / 2 else "black"
         size = 10 if len(counts) <= 15 else 7
-        panel.text(
-            column, row, counts[row, column], ha="center", va="center", color=colour, size=size
-        )
+        panel.text(column, row, counts[row, column], ha="center", va="center", c=colour, size=size)
     for axis in (panel.xaxis, panel.yaxis):
         _name_ticks(axis, np.arange(len(counts)), model.classes.tolist())
     panel.set(xlabel="predicted", ylabel="true")
@@ -184,9 +174,8 @@ def confusion_figure(model: Model) -> Figure:
 def scores_figure(model: Model) -> Figure:
     """A detector's scores of its training rows, each held out, and its threshold."""
     figure, (panel,) = _figure(3.0)
-    panel.stairs(
-        _held_out(model, "score_counts"), _held_out(model, "score_edges"), fill=True, color=BLUE
-    )
+    counts, edges = _held_out(model, "score_counts"), _held_out(model, "score_edges")
+    panel.stairs(counts, edges, fill=True, color=BLUE)
     threshold = vars(model.head)["threshold"]
     panel.axvline(threshold, color=ORANGE, label=f"threshold {threshold:.3g}")
     panel.set(xlabel="anomaly score", ylabel="rows", yscale="symlog")
@@ -196,7 +185,5 @@ def scores_figure(model: Model) -> Figure:
 
 def _held_out(model: Model, name: str) -> Any:
     if name not in (model.summary.get("held_out") or {}):
-        raise ValueError(
-            f"this model ({model.task}) holds no {name.replace('_', ' ')} of held-out rows"
-        )
+        raise ValueError(f"this model ({model.task}) holds no {name.replace('_', ' ')} of its rows")
     return model.summary["held_out"][name]

@@ -38,10 +38,8 @@ def write_report(
 ) -> None:
     """Write the report of a model that was trained on ``data``."""
     facts = data_facts(data.dataset, most=1000) | {"Task": model.task}
-    facts |= {
-        _TITLES.get(k, k.replace("_", " ").capitalize()): v
-        for k, v in model.summary.get("chosen", {}).items()
-    }
+    for name, value in model.summary.get("chosen", {}).items():
+        facts[_TITLES.get(name, name.replace("_", " ").capitalize())] = value
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
@@ -72,11 +70,8 @@ def _scores(model: Model) -> Iterator[Section]:
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
     if "score_counts" in held_out:
-        yield (
-            "Anomaly scores",
-            "Those above the threshold are flagged.",
-            figures.scores_figure(model),
-        )
+        text = "Those above the threshold are flagged."
+        yield "Anomaly scores", text, figures.scores_figure(model)
 
 
 def _dictionary(model: Model, dataset: Dataset) -> Iterator[Section]:

@@ -45,9 +45,8 @@ def write_page(path: Location, title: str, body: str) -> None:
 
 def html_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(
-            f"<{tag}>{c if isinstance(c, Html) else escape(str(c))}" for c in cells
-        )
+        texts = (cell if isinstance(cell, Html) else escape(str(cell)) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}" for text in texts)
 
     lines = "\n".join([line("th", header), *(line("td", cells) for cells in rows)])
     return f'<div class="list"><table>{lines}</table></div>'

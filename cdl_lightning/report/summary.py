@@ -59,10 +59,8 @@ def _rows_text(data: Dataset) -> str:
     rows, schema = data.rows, data.schema
     facts = [f"{len(rows):,} rows", f"{rows.n_features:,} features"]
     if data.kind == "sequences":
-        facts = [
-            f"{len(rows):,} sequences",
-            "up to {:,} steps of {} channel(s)".format(*schema.shape),
-        ]
+        steps, channels = schema.shape
+        facts = [f"{len(rows):,} sequences", f"up to {steps:,} steps of {channels} channel(s)"]
     if schema.image_shape:
         facts[-1] += f" ({'x'.join(map(str, schema.image_shape))} images)"
     if schema.id_column:
@@ -71,12 +69,11 @@ def _rows_text(data: Dataset) -> str:
         facts.append("no labels")
     else:
         sizes = [len(own) for own in rows.by_class()]
-        listed = [
-            f"{shown(name)}: {size:,}" for name, size in zip(data.classes, sizes, strict=True)
-        ]
-        detail = (
-            ", ".join(listed) if len(listed) <= 6 else f"{min(sizes):,} to {max(sizes):,} rows each"
-        )
+        detail = f"{min(sizes):,} to {max(sizes):,} rows each"
+        if len(sizes) <= 6:
+            detail = ", ".join(
+                f"{shown(c)}: {n:,}" for c, n in zip(data.classes, sizes, strict=True)
+            )
         facts.append(f"{len(sizes):,} class{'es' * (len(sizes) > 1)} ({detail})")
         if unlabelled := len(rows) - sum(sizes):
             facts.append(f"{unlabelled:,} unlabelled")
@@ -84,10 +81,8 @@ def _rows_text(data: Dataset) -> str:
 
 
 def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
-    return (
-        f"Task         {task}: {chosen['n_atoms']:,} atoms, {chosen['coder']}\n"
-        f"Preprocess   {chosen['preprocessing']}"
-    )
+    choice = f"{task}: {chosen['n_atoms']:,} atoms, {chosen['coder']}"
+    return f"Task         {choice}\nPreprocess   {chosen['preprocessing']}"
 
 
 def score_title(summary: dict[str, Any]) -> str:
@@ -102,9 +97,8 @@ def score_text(summary: dict[str, Any]) -> str:
     text = f"{score['measure']} {score['value']:{style}}"
     if interval := score.get("interval"):
         text += f" (95% interval {interval[0]:{style}} to {interval[1]:{style}})"
-    text += (
-        f" on {score['rows']:,} {score.get('unit', 'rows')}{_SPLITS.get(score.get('split'), '')}"
-    )
+    split = _SPLITS.get(score.get("split"), "")
+    text += f" on {score['rows']:,} {score.get('unit', 'rows')}{split}"
     if score.get("baseline"):
         text += f"; baseline, {score['baseline']}: {score['baseline_value']:{style}}"
     if "roc_auc" in score:
@@ -121,7 +115,6 @@ def score_text(summary: dict[str, Any]) -> str:
 
 
 def describe_score(summary: dict[str, Any]) -> str:
-    after = "\n             The saved model then learned from those rows too." * summary.get(
-        "refitted", False
-    )
+    after = "\n             The saved model then learned from those rows too."
+    after *= summary.get("refitted", False)
     return f"{score_title(summary):<13}{score_text(summary)}{after}"

@@ -128,9 +128,8 @@ def _code_groups(
             members = _similar(pilot[0], grid, batches[first + number])
             local = power.take(members + grid.offsets.median()).mean(1)[:, None, None]
             planes = zip(noisy, pilot, covariances, strict=True)
-            parts = [
-                _ridge(grid.cut(y, members), grid.cut(p, members), local * c) for y, p, c in planes
-            ]
+            cuts = ((grid.cut(y, members), grid.cut(p, members), c) for y, p, c in planes)
+            parts = [_ridge(y, p, local * c) for y, p, c in cuts]
             results[number] = members, parts
 
     # Torch solves small systems one after another, so each thread takes whole batches. They are

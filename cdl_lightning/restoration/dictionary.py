@@ -85,7 +85,6 @@ def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Te
         return atoms
     examples = Rows(rows.numpy()).cached()
     settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), refill=False)
-    *_, (learned, _) = refine(
-        atoms[1:], coder, [(torch.arange(len(atoms) - 1), examples)], settings
-    )
+    everything = [(torch.arange(len(atoms) - 1), examples)]
+    *_, (learned, _) = refine(atoms[1:], coder, everything, settings)
     return torch.cat([atoms[:1], unit_rows(learned)])

@@ -45,9 +45,8 @@ def inpaint(
     atoms, shape = given_atoms(dictionary, picture, patch)
     sample, seen = picture.sample(shape, 3000)
     assert seen is not None
-    sparsity = max(
-        1, round(math.prod(shape) * min(float(seen.float().mean()), 0.6) / _KNOWN_PER_ATOM)
-    )
+    n_known = math.prod(shape) * min(float(seen.float().mean()), 0.6)
+    sparsity = max(1, round(n_known / _KNOWN_PER_ATOM))
     coder = OMP(sparsity, tolerance=0.002 * math.sqrt(math.prod(shape)))
     found = learn_atoms(picture, shape, coder, n_iter=5) if atoms is None else atoms
     levels = torch.where(seen, sample, 0).sum((1, 2)) / seen.sum((1, 2)).clamp_min(1)

@@ -66,9 +66,8 @@ class Picture:
     def _find_range(self) -> None:
         seen = True if self.seen is None else self.seen
         first = self.values[np.unravel_index(np.argmax(seen), self.values.shape)]
-        self.low, self.high = (
-            float(f(self.values, where=seen, initial=first)) for f in (np.min, np.max)
-        )
+        self.low = float(np.min(self.values, where=seen, initial=first))
+        self.high = float(np.max(self.values, where=seen, initial=first))
         if not math.isfinite(self.high - self.low):
             place = np.argwhere(~np.isfinite(self.values) & seen)[0, int(self.signal) : 2]
             raise ValueError(f"the value at {place.tolist()} is not finite; inpaint can fill it in")
@@ -230,11 +229,8 @@ def wild(values: ndarray, seen: ndarray | None) -> ndarray:
         if len(sample) < 8 * n_outside or sample[n_outside] == sample[-1 - n_outside]:
             continue
         low, high = np.float64(sample[n_outside]), np.float64(sample[-1 - n_outside])
-        far, swamping = (
-            ((plane < low - widths * (high - low)) | (plane > high + widths * (high - low)))
-            & usable
-            for widths in (1, 1e4)
-        )
+        beyond = np.maximum(low - plane, plane - high)
+        far, swamping = ((beyond > widths * (high - low)) & usable for widths in (1, 1e4))
         if far.any():
             around = np.ones((5, 5) if len(plane) > 1 else (1, 25))
             company = ndimage.convolve(far.view(np.uint8), around, mode="constant")

@@ -122,9 +122,8 @@ class Codec:
 
     def decode(self, atoms: ndarray, picks: ndarray) -> Tensor:
         values = self.levels[torch.arange(len(self.levels)), torch.from_numpy(picks)]
-        return (
-            Codes(torch.from_numpy(atoms), values, len(self.atoms)).decode(self.atoms) + self.mean
-        )
+        codes = Codes(torch.from_numpy(atoms), values, len(self.atoms))
+        return codes.decode(self.atoms) + self.mean
 
     def best_rows(self, codes: ndarray, queries: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """Each query's k highest scores and their rows, best first."""

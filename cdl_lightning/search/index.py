@@ -119,11 +119,9 @@ class SparseIndex:
 
     def _append(self, codes: ndarray, text: bytes, ends: ndarray) -> None:
         """The codes change last, so a search in another thread finds an id for each row."""
-        self._id_text, self._id_ends, self._codes = (
-            _extended(self._id_text, np.frombuffer(text, np.uint8)),
-            _extended(self._id_ends, ends),
-            _extended(self._codes, codes),
-        )
+        id_text = _extended(self._id_text, np.frombuffer(text, np.uint8))
+        id_ends, codes = _extended(self._id_ends, ends), _extended(self._codes, codes)
+        self._id_text, self._id_ends, self._codes = id_text, id_ends, codes
 
     def _check_coding(self, errors: ndarray, force: bool) -> None:
         """A row is coded badly at 4 times the noise-to-signal ratio of the held-out 90% point."""

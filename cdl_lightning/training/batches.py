@@ -88,9 +88,8 @@ class DataOptions:
         """With no task to choose it: labelled rows get unit length."""
         if dataset.classes is None or len(dataset.classes) < 2:
             return Preprocessing()
-        return Preprocessing(
-            scale="columns" if self.has_mixed_units(dataset) else "none", unit=True
-        )
+        is_mixed = self.has_mixed_units(dataset)
+        return Preprocessing(scale="columns" if is_mixed else "none", unit=True)
 
 
 class Pairs(NamedTuple):

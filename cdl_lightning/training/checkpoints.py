@@ -169,9 +169,8 @@ def resume(state: FitState, checkpoint: dict[str, Any]) -> None:
             f"the checkpoint was trained with {difference}. Resume with the run's own data and "
             "settings, or begin a new run from its atoms"
         )
-    state.curves = {
-        k: list(v) for k, v in saved["curves"].items() if k in ("train_loss", "val_loss")
-    }
+    kept = saved["curves"].keys() & {"train_loss", "val_loss"}
+    state.curves = {name: list(saved["curves"][name]) for name in sorted(kept)}
     if saved["pretrained"] is not None:
         state.layer.load_state_dict({"weight": saved["pretrained"]}, strict=False)
     if state.dataset.checksum is None:  # Other draws of the rows would give other statistics.
@@ -218,10 +217,8 @@ def described(part: Any) -> dict[str, Any]:
     elif kind in coders.BUILT_IN:
         arguments = {name: value for name, value in asdict(part).items() if name != "backend"}
     module = "cdl_lightning" if kind in _BUILT_IN else kind.__module__
-    return {
-        "class_path": f"{module}.{getattr(part, '__name__', kind.__name__)}",
-        "init_args": arguments,
-    }
+    name = getattr(part, "__name__", kind.__name__)
+    return {"class_path": f"{module}.{name}", "init_args": arguments}
 
 
 def rebuilt(argument: str, part: Any) -> Any:

@@ -24,13 +24,7 @@ from cdl_lightning.data.split import Split, grouped
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
-from cdl_lightning.training.batches import (
-    DataOptions,
-    OrderedBatches,
-    ShuffledBatches,
-    ViewSampler,
-    global_seed,
-)
+from cdl_lightning.training.batches import DataOptions, OrderedBatches, ShuffledBatches, ViewSampler
 from cdl_lightning.training.checkpoints import known_classes, ranks_of, trained_model
 
 _VALIDATION_ROWS = 1024
@@ -102,8 +96,8 @@ class VectorDataModule(LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        seed = global_seed() if seed is None else seed
-        self.options = DataOptions(batch_size, val_fraction, preprocessing, augment, seed)
+        options = DataOptions(batch_size, val_fraction, preprocessing, augment)
+        self.options = options if seed is None else replace(options, seed=seed)
         if (x is None) == (path is None):
             raise ValueError("give the rows either as x or as a path (--data.path)")
         self.n_views = None if n_views is None else checks.whole("n_views", n_views)
@@ -230,10 +224,8 @@ class VectorDataModule(LightningDataModule):
         if model is None:
             return self._own_split.everything
         rows = self.dataset.rows
-        if self.dataset.kind == "rows" and (
-            self.dataset.schema.table != model.schema.table
-            or rows.n_features != model.schema.n_features
-        ):
+        columns = self.dataset.schema.table, rows.n_features
+        if self.dataset.kind == "rows" and columns != (model.schema.table, model.schema.n_features):
             layout = replace(self._layout, group=None, schema=model.schema, with_labels=True)
             block = self._read_block(layout)
             checks.warn(block.notes)

@@ -100,9 +100,8 @@ def evaluate_contrast(state: FitState) -> Measured:
     rows = state.split.held_out.sample(rng, 2000)
     if not len(rows):
         return {"held_out": None}
-    partners = (
-        NearPartners(rows, model.schema.image_shape, rng)(rows, rng) if len(rows) > 2 else rows
-    )
+    shape = model.schema.image_shape
+    partners = NearPartners(rows, shape, rng)(rows, rng) if len(rows) > 2 else rows
     others = np.searchsorted(rows.index, partners.index)
     z, x = model.encode(rows.raw()).to_dense(), rows.load()[0]
     views = (unit_rows(torch.cat([v, v[others]]).double()) for v in (z, x))
@@ -123,22 +122,16 @@ def evaluate_classifier(state: FitState) -> Measured:
     block = model.block_of(held_out)
     trust, offsets = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64), 0 * sizes
     if len(held_out):
-        logits = torch.cat(
-            [head.class_logits(model.dictionary, *x) for _, x in model.blocks(block)]
-        )
-        temperature, offsets = calibrate(
-            logits.numpy(), targets, sizes, held_out.weights, 1 / factors.min()
-        )
+        parts = [head.class_logits(model.dictionary, *x) for _, x in model.blocks(block)]
+        logits, odds = torch.cat(parts).numpy(), 1 / factors.min()
+        temperature, offsets = calibrate(logits, targets, sizes, held_out.weights, odds)
         head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
         if head.input_kind == "rows":
             trust = _trust(replace(model, head=head), raw, targets, rng)
     # By Bayes' rule, a weight for a whole class multiplies its probability.
-    state.head = replace(
-        head,
-        offsets=torch.from_numpy(offsets + np.log(factors)),
-        log_prior=torch.from_numpy(np.log(sizes * factors / (sizes @ factors))),
-        trust=trust,
-    )
+    offsets = torch.from_numpy(offsets + np.log(factors))
+    log_prior = torch.from_numpy(np.log(sizes * factors / (sizes @ factors)))
+    state.head = replace(head, offsets=offsets, log_prior=log_prior, trust=trust)
     if not len(held_out):
         return {"held_out": None}
     probabilities = replace(model, head=state.head).predict_proba(block)
@@ -147,9 +140,7 @@ def evaluate_classifier(state: FitState) -> Measured:
         "nearest class mean": _nearest_mean(train.thinned(rng).sample(rng), raw),
         "commonest class": (sizes * factors).argmax(),
     }
-    baselines = {
-        name: np.average(guess == targets, weights=weights) for name, guess in guesses.items()
-    }
+    baselines = {name: np.average(y == targets, weights=weights) for name, y in guesses.items()}
     baseline, right = max(baselines, key=baselines.__getitem__), predicted == targets
     accuracy = np.average(right, weights=weights)
     interval = _accuracy_interval(right, held_out, weights)

@@ -14,12 +14,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from numpy import ndarray
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torch.utils.hooks import RemovableHandle
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
@@ -75,9 +70,8 @@ class UserLoaders:
         self.train = _loader_of(loop._data_source, n_ahead)
         source = loop.epoch_loop.val_loop._data_source
         held = _loader_of(source, MOST_HELD_OUT) if source.is_defined() else []
-        held = (
-            held[0] if isinstance(held, list) and held and isinstance(held[0], DataLoader) else held
-        )
+        if isinstance(held, list) and held and isinstance(held[0], DataLoader):
+            held = held[0]
         self.held = self.ranks.collect(list(_read(held, seed, MOST_HELD_OUT)))[0]
         self.has_validation = sum(len(x) for x, _ in self.held) > 1
 
@@ -161,9 +155,8 @@ def _loader_of(source: Any, n_ahead: int) -> Any:
 def _as_dataset(train: list[Batch], held: list[Batch]) -> Dataset:
     block = from_memory(torch.cat([x for x, _ in train + held]))
     if all(y is not None for _, y in train):
-        labels = np.concatenate(
-            [np.full(len(x), None) if y is None else y for x, y in train + held]
-        )
+        parts = [np.full(len(x), None) if y is None else y for x, y in train + held]
+        labels = np.concatenate(parts)
         try:
             encode_labels(labels)
             block = replace(block, labels=labels)
@@ -184,9 +177,8 @@ def _read(loader: Any, seed: int, most: int | None = None) -> Iterator[Batch]:
     with seeded(seed):
         for first in islice(loader, 1):
             left = min(most or sys.maxsize, _most_rows(unpack(first)[0]))
-            for batch in (
-                _in_order(loader, left, seed) if isinstance(loader, DataLoader) else loader
-            ):
+            ordered = _in_order(loader, left, seed) if isinstance(loader, DataLoader) else loader
+            for batch in ordered:
                 x, y = unpack(batch)
                 yield x.clone(), y  # A worker's tensor holds a file descriptor.
                 if (left := left - len(x)) <= 0:
@@ -234,9 +226,8 @@ def draw_pairs(batch: Any, simcdl: Any) -> Pairs:
         return sampler.for_evaluation(rows, like, int(row_hashes(rows.source[:1])[0]))
     pairs = sampler.for_training(rows, like, trainer.global_rank, trainer.fit_loop.total_batch_idx)
     # A loader does not number its rows, so their values tell them apart.
-    return pairs._replace(
-        ids=torch.from_numpy(row_hashes(rows.source).view("int64")).to(like.device)
-    )
+    ids = torch.from_numpy(row_hashes(rows.source).view("int64"))
+    return pairs._replace(ids=ids.to(like.device))
 
 
 def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:

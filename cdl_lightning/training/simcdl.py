@@ -12,7 +12,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import as_vectors
 from cdl_lightning.model.model import Model
-from cdl_lightning.training import checkpoints
+from cdl_lightning.training import checkpoints, pretraining
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import DataOptions, Pairs, Positives, ViewSampler
 from cdl_lightning.training.callbacks.runner import PipelineRunner, data_options, missing_callbacks
@@ -21,12 +21,7 @@ from cdl_lightning.training.losses import simcdl_loss
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.own_parts import draw_pairs, unpack, unpadded
 from cdl_lightning.training.plan import Plan
-from cdl_lightning.training.pretraining import (
-    OptimizerChoice,
-    Pretraining,
-    Schedule,
-    ScheduleChoice,
-)
+from cdl_lightning.training.pretraining import OptimizerChoice, Pretraining, ScheduleChoice
 from cdl_lightning.training.stages import provisional_classifier
 from cdl_lightning.training.state import Curves, FitState
 
@@ -107,9 +102,8 @@ class SimCDL(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         settings, pairs = self.settings, self.views_of(batch)
         codes = self.layer.sparse(pairs.views, pairs.mask, settings.coder(self.layer))
-        loss = simcdl_loss(
-            codes, pairs, self.layer, settings, self.negatives, ranks_of(self.trainer)
-        )
+        ranks = ranks_of(self.trainer)
+        loss = simcdl_loss(codes, pairs, self.layer, settings, self.negatives, ranks)
         self._log_training_loss(loss)
         return loss
 
@@ -137,7 +131,7 @@ class SimCDL(LightningModule):
             return decay * (rate / first_rate if first_rate else 1)
 
         own = settings.schedule
-        scheduler = own(optimizer) if callable(own) else Schedule(optimizer, factor)
+        scheduler = own(optimizer) if callable(own) else pretraining.Schedule(optimizer, factor)
         config: dict[str, Any] = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             config["monitor"] = "train_loss"
@@ -174,9 +168,7 @@ class SimCDL(LightningModule):
         if model := checkpoints.trained_model(self):
             return model
         if self.encoder is not None or (self._trainer and self._trainer.global_step):
-            raise ValueError(
-                "this module was not fitted in this process: open the model with cdl.load"
-            )
+            raise ValueError("this module was not fitted in this process: open it with cdl.load")
         return checkpoints.model_of(self.layer)
 
     @property
@@ -239,9 +231,7 @@ class SimCDL(LightningModule):
     def _data_options(self) -> DataOptions:
         options = data_options(self.trainer)
         if options.augment is not None and self.augment is not None:
-            raise ValueError(
-                "give augment either to SimCDL or to the VectorDataModule, not to both"
-            )
+            raise ValueError("give augment to SimCDL or to the VectorDataModule, not to both")
         return options.filled(augment=self.augment)
 
     def _log_training_loss(self, loss: Tensor) -> None:

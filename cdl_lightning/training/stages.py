@@ -129,11 +129,9 @@ def usage_shares(state: FitState) -> Tensor | None:
 def provisional_classifier(state: FitState) -> Model:
     """The model that assigning the present atoms would give, if the labels allow one."""
     classes, n_atoms = state.dataset.classes, state.layer.n_atoms
-    if (
-        classes is None
-        or not 2 <= len(classes) <= n_atoms
-        or (usage := usage_shares(state)) is None
-    ):
+    if classes is None or not 2 <= len(classes) <= n_atoms:
+        return state.model
+    if (usage := usage_shares(state)) is None:
         return state.model
     quotas = share_atoms(n_atoms, np.full(len(classes), n_atoms))
     groups = assign_atoms(usage.numpy(), quotas, "hungarian" if n_atoms <= 2000 else "greedy")

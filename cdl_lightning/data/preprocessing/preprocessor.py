@@ -135,10 +135,8 @@ class Preprocessing:
         if self.impute:
             yield "gaps filled", steps.Impute, {}
         if self.whiten is not None:
-            settings: dict[str, Any] = {
-                "ridge": self.whiten,
-                "of_unit_rows": self.unit and not self.constant,
-            }
+            of_unit_rows = self.unit and not self.constant
+            settings: dict[str, Any] = {"ridge": self.whiten, "of_unit_rows": of_unit_rows}
             yield f"whitened ({self.whiten})", steps.Whiten, settings
         if self.constant:
             yield "constant appended", steps.AppendConstant, {"size": self.constant}

@@ -47,7 +47,7 @@ class Edges(Step):
     def __post_init__(self) -> None:
         if not has_edges(self.image_shape):
             raise ValueError(
-                f"edges needs images of at least {MIN_SIDE}x{MIN_SIDE}: set image_shape"
+                f"edges needs images of {MIN_SIDE}x{MIN_SIDE} or more: set image_shape"
             )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -70,14 +70,11 @@ class Standardise(Step):
         skip = list(settings["skip"])
         mean[skip] = spread[skip] = 0
         if settings["scale"] == "common":
-            spread = (
-                (spread.square().sum() / max(1, len(spread) - len(skip))).sqrt().expand_as(spread)
-            )
+            spread[:] = (spread.square().sum() / max(1, len(spread) - len(skip))).sqrt()
         spread = torch.where(spread > 0, spread, 1)
         spread[skip] = 1
-        return cls(
-            mean if settings["centre"] else None, None if settings["scale"] == "none" else spread
-        )
+        is_scaled = settings["scale"] != "none"
+        return cls(mean if settings["centre"] else None, spread if is_scaled else None)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x if self.mean is None else x - self.mean.to(x)

@@ -174,10 +174,8 @@ class Categories(Step):
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
         places, n_levels = tuple(settings["levels"]), tuple(settings["levels"].values())
         if not settings["by_rarity"]:
-            step, many = (
-                cls(places, n_levels, 1.4),
-                {p: n for p, n in settings["levels"].items() if n > 2 * _OWN_COLUMNS},
-            )
+            step = cls(places, n_levels, 1.4)
+            many = {p: n for p, n in settings["levels"].items() if n > 2 * _OWN_COLUMNS}
             if many and targets is not None:
                 tables = [_target_encoding(x[:, place], targets, n) for place, n in many.items()]
                 step = replace(step, encodings=torch.cat(tables))
@@ -219,9 +217,8 @@ class Categories(Step):
         n_numbers = x.shape[1] - sum(self._widths)
         rows = x.new_empty(len(x), n_numbers + len(self.places))
         rows[:, self._numbers(rows.shape[1])] = x[:, :n_numbers]
-        blocks = (x[:, n_numbers:] + (0 if self.means is None else self.means)).split(
-            self._widths, 1
-        )
+        indicators = x[:, n_numbers:] + (0 if self.means is None else self.means)
+        blocks = indicators.split(self._widths, 1)
         for place, n, block in zip(self.places, self.n_levels, blocks, strict=True):
             rows[:, place] = block[:, : n if n <= 2 * _OWN_COLUMNS else _OWN_COLUMNS].argmax(1)
         return rows

@@ -41,9 +41,8 @@ def contrast_residuals(state: FitState, steps: int) -> None:
     start, best = best_on_validation(state, [head], 0)[0], (0, state.atoms(), head)
     least, every = start.mean(), -(-steps // _VALIDATIONS)
     # The loss trains each class's own code, which changes what the joint one adds.
-    heads = [
-        replace(head, joint_share=share) for share in dict.fromkeys([head.joint_share, 0.0, 0.5])
-    ]
+    shares = dict.fromkeys([head.joint_share, 0.0, 0.5])
+    heads = [replace(head, joint_share=share) for share in shares]
     for step, atoms in enumerate(_train(state, head, steps), 1):
         if step % every and step < steps:
             continue

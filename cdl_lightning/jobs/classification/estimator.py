@@ -59,9 +59,7 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """``groups`` names each row's patient, site or the like; no split divides a group."""
         if y is None:
-            raise ValueError(
-                "DictionaryClassifier requires y to be passed, but the target y is None"
-            )
+            raise ValueError("a classifier requires y to be passed, but the target y is None")
         x = self._training_rows(X)
         column = column_or_1d(y, warn=True)
         check_consistent_length(range(len(x.rows)), column)

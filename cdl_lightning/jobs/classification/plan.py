@@ -53,9 +53,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
         targets = pseudo_labels.for_validation
         sizes = np.bincount(targets[targets >= 0])
         size = int(np.clip(sizes.mean() // 10, 3, 12))  # More atoms would learn the wrong labels.
-        choice = replace(
-            choice, atoms_per_class=size, sparsity=recipe.sparsity or 2, joint_share=0.0
-        )
+        sparsity = recipe.sparsity or 2
+        choice = replace(choice, atoms_per_class=size, sparsity=sparsity, joint_share=0.0)
         chosen["pseudo_labels"] = int((pseudo_labels.final >= 0).sum()) - len(labelled)
     data = data.filled(preprocessing=choice.preprocessing)
     width = data.n_features(dataset)
@@ -81,9 +80,8 @@ def _by_residuals(
     sparsity, contrast_steps = min(choice.sparsity, n_atoms, width), recipe.contrast_steps
     if contrast_steps is None:
         affordable = _CONTRAST_WORK // (n_atoms * (width + 5 * sparsity**2))
-        contrast_steps = (
-            min(1000, n_rows, 6 * affordable) if recipe.n_atoms else min(120, affordable)
-        )
+        most_steps = min(1000, n_rows, 6 * affordable)
+        contrast_steps = most_steps if recipe.n_atoms else min(120, affordable)
         # With fewer than three rows for each atom, the training rows are already told apart.
         if contrast_steps < 100 or n_rows < 3 * n_atoms:
             contrast_steps = 0
@@ -92,14 +90,8 @@ def _by_residuals(
         recipe.refinement(5 if n_rows < 250_000 else 2, refit=True),
         partial(contrast_residuals, steps=0 if recipe.fixed else contrast_steps),
     )
-    return Plan(
-        data,
-        n_atoms,
-        sparsity,
-        stages,
-        pretraining=Pretraining(
-            positives="class", reconstruction=10.0, learning_rate=0.02 / math.sqrt(width)
-        ),
-        steps=steps_for(n_rows, data, 100, epochs=10) if pretrains else 0,
-        chosen={"classifier": "the smallest residual of a class's atoms"},
-    )
+    rate = 0.02 / math.sqrt(width)
+    pretraining = Pretraining(positives="class", reconstruction=10.0, learning_rate=rate)
+    steps = steps_for(n_rows, data, 100, epochs=10) if pretrains else 0
+    chosen = {"classifier": "the smallest residual of a class's atoms"}
+    return Plan(data, n_atoms, sparsity, stages, None, pretraining, steps, chosen=chosen)

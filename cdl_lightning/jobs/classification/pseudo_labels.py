@@ -54,11 +54,8 @@ def pseudo_label(
         whole[pool] = labels
         return whole
 
-    return PseudoLabels(
-        dataset,
-        filled(np.where(held, targets, for_validation)),
-        filled(spread_labels(points, targets)[1]),
-    )
+    final = filled(spread_labels(points, targets)[1])
+    return PseudoLabels(dataset, filled(np.where(held, targets, for_validation)), final)
 
 
 def embed(x: Tensor) -> Tensor:
@@ -137,8 +134,7 @@ def _graph(points: Tensor) -> sparse.csr_array:
     """The symmetrised kNN graph as a stochastic matrix."""
     neighbours = Graph(points).neighbours
     starts = neighbours.shape[1] * np.arange(len(points) + 1)
-    edges = sparse.csr_array(
-        (np.ones(neighbours.size), neighbours.ravel(), starts), (len(points),) * 2
-    )
+    shape = len(points), len(points)
+    edges = sparse.csr_array((np.ones(neighbours.size), neighbours.ravel(), starts), shape)
     edges = edges + edges.T
     return sparse.csr_array(edges / edges.sum(1)[:, None])

@@ -102,9 +102,8 @@ def _best_by_residuals(
 ) -> tuple[Choice, _Result]:
     """By Brier score: first with the classes' own rows as atoms, then with fewer, learned ones."""
     results: dict[Choice, _Result] = {}
-    for family in bar(
-        [[preprocessing]] if preprocessing else trial.families(), "choosing", progress
-    ):
+    families = [[preprocessing]] if preprocessing else trial.families()
+    for family in bar(families, "choosing", progress):
         results |= trial.score(family, [MOST_ATOMS_PER_CLASS])
 
     def loss(choice: Choice) -> float:
@@ -199,10 +198,8 @@ class _Trial:
     def _result(self, parts: list[Tensor]) -> _Result:
         logits = torch.cat(parts).numpy()
         targets = torch.cat([self.targets[test] for test in self.tests]).numpy()
-        return _Result(
-            brier_scores(logits, targets, np.ones(len(targets))),
-            float((logits.argmax(1) == targets).mean()),
-        )
+        accuracy = float((logits.argmax(1) == targets).mean())
+        return _Result(brier_scores(logits, targets, np.ones(len(targets))), accuracy)
 
     def _logits(
         self, x: Tensor, mask: Tensor | None, test: Tensor, size: int

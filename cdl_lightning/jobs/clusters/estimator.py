@@ -44,21 +44,16 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         kinds: dict[str, str] | None = None,
     ) -> None:
         self.n_clusters, self.random_state, self.kinds = n_clusters, random_state, kinds
-        self.n_atoms, self.sparsity, self.steps, self.sequences = (
-            n_atoms,
-            sparsity,
-            steps,
-            sequences,
-        )
+        self.n_atoms, self.sparsity, self.steps = n_atoms, sparsity, steps
+        self.sequences = sequences
 
     def fit(self, X: Any, y: Any = None) -> Self:
         if _are_sequences(X) if self.sequences is None else self.sequences:
             dataset = reading.as_dataset(x := reading.from_memory(X), "x")
         else:
             dataset = Dataset.checked(x := self._training_rows(X))
-        self._train(
-            dataset, float_type(x), task="cluster", n_clusters=self.n_clusters, steps=self.steps
-        )
+        settings = {"n_clusters": self.n_clusters, "steps": self.steps}
+        self._train(dataset, float_type(x), task="cluster", **settings)
         self.labels_ = self.model_.predict(x)
         self.n_clusters_ = self.summary_["chosen"]["n_clusters"]
         return self
@@ -73,7 +68,5 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
 
 
 def _are_sequences(x: Any) -> bool:
-    shapes = (
-        {np.shape(each) for each in x} if isinstance(x, list) else {getattr(x, "shape", ())[1:]}
-    )
+    shapes = set(map(np.shape, x)) if isinstance(x, list) else {getattr(x, "shape", ())[1:]}
     return len(shapes) > 1 or any(len(shape) == 2 and shape[1] < MIN_SIDE for shape in shapes)

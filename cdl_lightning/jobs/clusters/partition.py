@@ -43,10 +43,8 @@ def diffused(points: Tensor, codes: Tensor) -> Tensor:
 def k_means(x: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     """The labels of the best of several starts by greedy k-means++, which are drawn together."""
     n_starts, lengths = int(np.clip(200 // k, 2, 10)), x.square().sum(1)
-    generator, starts = (
-        torch.Generator().manual_seed(int(rng.integers(2**62))),
-        torch.arange(n_starts),
-    )
+    generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
+    starts = torch.arange(n_starts)
     closest, chosen = torch.full((n_starts, len(x)), 4 * float(lengths.max()) + 1), []
     for number in range(k):
         tried = torch.multinomial(closest + 1e-12, 6 if number else 1, True, generator=generator)
@@ -56,9 +54,7 @@ def k_means(x: Tensor, k: int, rng: np.random.Generator) -> Tensor:
         closest = distances[starts, best]
         chosen.append(tried[starts, best])
     found = [_lloyd(x, x[seeds], 30) for seeds in torch.stack(chosen, 1)]
-    return max(
-        found, key=lambda labels: class_means(x, labels).square().sum(1) @ labels.bincount().float()
-    )
+    return max(found, key=lambda labels: class_means(x, labels)[labels].square().sum())
 
 
 def ranked_counts(
@@ -66,12 +62,11 @@ def ranked_counts(
 ) -> list[Candidate]:
     """The numbers of clusters, the best first; or just ``k``.
 
-    ``x`` is what is clustered, and its ``points`` give the graph. The ``null`` pair has no clusters.
+    ``x`` is what is clustered, and its ``points`` give the graph. The ``null`` has no clusters.
     """
     counts = [k] if k else [c for c in _CANDIDATES if c <= max(len(x) // _FEWEST_ROWS, 2)]
-    (cuts, variety), (null_cuts, null_variety) = (
-        _cuts(*pair, counts, rng) for pair in ((points, x), (null, null_x))
-    )
+    cuts, variety = _cuts(points, x, counts, rng)
+    null_cuts, null_variety = _cuts(null, null_x, counts, rng)
     chance = 3 / len(x)  # A few edges more or less mean nothing.
     ratios = (cuts / variety + chance) / (null_cuts / null_variety + chance)
     found = map(Candidate, counts, ratios.tolist(), ((1 - ratios) * variety).tolist())
@@ -89,9 +84,7 @@ def _cuts(points: Tensor, x: Tensor, counts: Sequence[int], rng: np.random.Gener
     micro = _lloyd(x, x[rng.choice(len(x), n_micro, replace=False)])
     tree, found = linkage(class_means(x, micro), "ward") if micro.any() else None, []
     for count in counts:
-        merged = (
-            micro if tree is None else torch.from_numpy(fcluster(tree, count, "maxclust"))[micro]
-        )
+        merged = torch.tensor([0] if tree is None else fcluster(tree, count, "maxclust"))[micro]
         labels = _lloyd(x, class_means(x, merged.unique(return_inverse=True)[1]))
         variety = 1 - float((labels.bincount() / len(x)).square().sum())
         found.append((float((labels[near] != labels[:, None]).float().mean()), max(variety, 1e-9)))

@@ -140,13 +140,11 @@ def _logistic(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Multinomial logistic regression, by gradient steps from the nearest mean."""
     coefficients, intercept = (part.contiguous() for part in _nearest_mean(x, labels))
     rate = 0.3 * float(coefficients.std())
-    for _ in descend(
-        [coefficients, intercept],
-        lambda: F.cross_entropy(x @ coefficients + intercept, labels),
-        30,
-        rate,
-    ):
-        pass
+
+    def loss() -> Tensor:
+        return F.cross_entropy(x @ coefficients + intercept, labels)
+
+    list(descend([coefficients, intercept], loss, 30, rate))
     return coefficients.detach(), intercept.detach()
 
 
@@ -161,18 +159,14 @@ def _set_head(state: FitState, head: Classifier, coefficients: Tensor, intercept
     def set_to(order: Tensor) -> None:
         fitted = {"coefficients": coefficients[:, order], "intercept": intercept[order]}
         own = {name: state.ranks.collect(tensor)[0] for name, tensor in fitted.items()}
-        state.head = replace(
-            head, classes=tuple(range(len(own["intercept"]))), temperature=1.0, **own
-        )
+        classes = tuple(range(len(own["intercept"])))
+        state.head = replace(head, classes=classes, temperature=1.0, **own)
 
     set_to(torch.arange(len(intercept)))
     model = state.model
     found = np.concatenate([model.predict(model.block_of(rows)) for rows in state.rows.chunks()])
-    sizes, order = (
-        torch.from_numpy(found)
-        .bincount(minlength=len(intercept))
-        .sort(stable=True, descending=True)
-    )
+    counts = torch.from_numpy(found).bincount(minlength=len(intercept))
+    sizes, order = counts.sort(stable=True, descending=True)
     set_to(order)
     state.chosen |= {"n_clusters": len(sizes), "cluster_sizes": sizes.tolist()}
 
@@ -184,9 +178,6 @@ def summarise(state: FitState) -> Measured:
     if runners_up := chosen.get("runners_up"):
         text += f" That number was chosen; the runners-up were {', '.join(map(str, runners_up))}."
     if chosen["cut_ratio"] > partition.CLEAR and len(sizes) > 1:
-        notes.append(
-            "The rows have no clear clusters: these are hardly further apart than parts of one "
-            "Gaussian cloud would be."
-        )
+        notes.append("The rows have no clear clusters: one Gaussian cloud splits about as well.")
         text += f" {notes[-1]}"
     return {"held_out": None, "result": text, "notes": notes}

@@ -40,15 +40,12 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     names = dataset.texts or dataset.ids or range(1, len(dataset.rows) + 1)
     for cluster in np.unique(labels)[:_LISTED].tolist():
         own = np.flatnonzero(labels == cluster)
-        own = own[
-            (unit_rows(x[own]) @ x[own].mean(0)).argsort(descending=True)[:8].numpy()
-        ].reshape(-1)
+        own = own[np.argsort(-(unit_rows(x[own]) @ x[own].mean(0)).numpy())[:8]]
         items = raw[own].numpy() if schema.image_shape else [names[i] for i in rows.index[own[:3]]]
         described = [_differences(schema, raw, torch.from_numpy(labels == cluster))] * has_columns
         share, typical[cluster] = f"{sizes[cluster] / sum(sizes):.0%}", raw[own[:3]]
-        lines.append(
-            [cluster, f"{sizes[cluster]:,}", share, *described, examples(list(items), schema)]
-        )
+        pictured = examples(list(items), schema)
+        lines.append([cluster, f"{sizes[cluster]:,}", share, *described, pictured])
     header = ["cluster", "rows", "share", *["how it differs"] * has_columns, "typical rows"]
     yield "The clusters", "The largest come first.", html_table(header, lines)
     if dataset.kind == "sequences":
@@ -84,9 +81,7 @@ def _differences(schema: Schema, raw: torch.Tensor, own: torch.Tensor) -> Html:
     """The columns in which the rows ``own`` differ most from all, in standard deviations."""
     (means, spreads), found = column_moments(raw), []
     own_means = without_wild_cells(raw)[own].nanmean(0)
-    for place, (mean, spread, ours) in enumerate(
-        torch.stack([means, spreads, own_means], 1).tolist()
-    ):
+    for place, (mean, spread, ours) in enumerate(np.c_[means, spreads, own_means].tolist()):
         values = raw[:, place]
         if place in schema.categories or len(values[~values.isnan()].unique()) == 2:
             levels = values[~values.isnan()].unique()
@@ -94,18 +89,15 @@ def _differences(schema: Schema, raw: torch.Tensor, own: torch.Tensor) -> Html:
             here, overall = holds[own].mean(0), holds.mean(0)
             size, top = ((here - overall) / (overall * (1 - overall) + 0.02).sqrt()).max(0)
             level = _spelled(schema, place, float(levels[top]))
-            found.append(
-                (float(size), place, f"{level} in {here[top]:.0%} (overall {overall[top]:.0%})")
-            )
+            words = f"{level} in {here[top]:.0%} (overall {overall[top]:.0%})"
+            found.append((float(size), place, words))
         elif spread > 0 and not np.isnan(ours):
             here, overall = (_spelled(schema, place, rounded(v, spread)) for v in (ours, mean))
             words = f"{'higher' if ours > mean else 'lower'}, about {here} (overall {overall})"
             found.append((abs(ours - mean) / spread, place, words))
     found = sorted(found, reverse=True)[:_COLUMNS]
     clear = [line for line in found if line[0] >= max(0.25, 0.3 * found[0][0])]
-    lines = (
-        f"<b>{escape(shown(schema.title_of(p), 60))}</b>: {escape(text)}" for _, p, text in clear
-    )
+    lines = (f"<b>{escape(schema.title_of(p))}</b>: {escape(text)}" for _, p, text in clear)
     return Html("<br>".join(lines) or "near the average")
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP, code_with
+from cdl_lightning.data.block import Block
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import Schema, in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
@@ -77,9 +78,8 @@ class Detector(Head, Relations):
         return detection_scores(self.anomaly_score(model, x), self.threshold, y)
 
     def feature_shares(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        return torch.cat(
-            [self._shares(model, *block)[0] for block in model.blocks(x, mask)]
-        ).numpy()
+        shares = (self._shares(model, *block)[0] for block in model.blocks(x, mask))
+        return torch.cat(list(shares)).numpy()
 
     def explain(self, model: Model, x: Any, mask: Any = None) -> list[Explanation]:
         """For each row: the columns at fault, what they hold, and what the detector expected."""
@@ -93,14 +93,10 @@ class Detector(Head, Relations):
             top = shares.topk(min(_MOST_FAULTS, shares.shape[1]))
             parts = top.indices, raw.gather(1, top.indices), expected.gather(1, top.indices)
             for cells in zip(*(part.tolist() for part in (*parts, top.values)), strict=True):
-                faults = [
-                    self._fault(model.schema, block.unseen.get((len(found), cell[0])), *cell)
-                    for cell in zip(*cells, strict=True)
-                    if cell[3] > 0
-                ]
-                found.append(
-                    Explanation([f for f in faults if f.value != f.expected] or faults[:1])
-                )
+                own = (cell for cell in zip(*cells, strict=True) if cell[3] > 0)
+                faults = [self._fault(model.schema, block, len(found), cell) for cell in own]
+                odd = [fault for fault in faults if fault.value != fault.expected]
+                found.append(Explanation(odd or faults[:1]))
         return found
 
     def member_scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
@@ -163,20 +159,13 @@ class Detector(Head, Relations):
             expected[is_broken, : cells.shape[1]] = cells.nan_to_num() - self.errors(cells)
         return expected
 
-    def _fault(
-        self,
-        schema: Schema,
-        unseen: str | None,
-        place: int,
-        value: float,
-        usual: float,
-        share: float,
-    ) -> Fault:
+    def _fault(self, schema: Schema, block: Block, row: int, cell: tuple[Any, ...]) -> Fault:
+        place, value, usual, share = cell
         gap = abs(value - usual)
         if schema.sources[place].kind != "category":
             usual = rounded(usual, min(gap, max(abs(usual), gap / 100)))
         usual = float(round(usual)) if place in self.whole_numbers else usual
-        held = unseen or in_words(schema, place, value)
+        held = block.unseen.get((row, place)) or in_words(schema, place, value)
         return Fault(schema.title_of(place), held, in_words(schema, place, usual), share)
 
     def _residuals(self, model: Model, rows: Masked) -> Iterator[Tensor]:

@@ -20,9 +20,8 @@ from cdl_lightning.training.plan import Plan
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
     steps = Preprocessing(deviations=10.0 if recipe.novelty else 1.5, constant=3.0)
     if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
-        steps = Preprocessing(
-            centre=True, scale="common", compress=not recipe.novelty, constant=3.0
-        )
+        tamed = not recipe.novelty
+        steps = Preprocessing(centre=True, scale="common", compress=tamed, constant=3.0)
     data = data.filled(val_fraction=0.0, preprocessing=steps, augment=[Noise()])
     half = max(1, len(data.split(dataset).train.distinct()) // 2)
     if recipe.novelty:
@@ -36,9 +35,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
         sizes = [len(part) for part in np.array_split(range(recipe.n_atoms), n_members)]
     restart = recipe.starts_from("data") and not recipe.steps
     share = float(recipe.contamination or USUAL_CONTAMINATION)
-    stages = (
-        partial(assign_to_members, sizes=sizes, bags=max(48, 4 * max(sizes)), restart=restart),
-        recipe.refinement(3, trim=0.0 if recipe.novelty else 0.25),
-    )
+    assign = partial(assign_to_members, sizes=sizes, bags=max(48, 4 * max(sizes)), restart=restart)
+    stages = assign, recipe.refinement(3, trim=0.0 if recipe.novelty else 0.25)
     evaluate = partial(evaluate_detector, contamination=share, clean=recipe.novelty)
     return Plan(data, sum(sizes), 1, stages, evaluate)

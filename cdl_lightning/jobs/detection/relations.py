@@ -7,6 +7,7 @@ the nearest of a few local Gaussians, and the errors of several bags of them are
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,10 +39,8 @@ class Relations:
         from cdl_lightning.kernels.relations import cell_errors
 
         assert self.centres is not None and self.predictors is not None
-        rows, model = (
-            x.float().contiguous().numpy(),
-            (self.centres.numpy(), self.predictors.numpy()),
-        )
+        rows = x.float().contiguous().numpy()
+        model = self.centres.numpy(), self.predictors.numpy()
         out = np.empty_like(rows)
 
         def work(spans: threads.Spans) -> None:
@@ -92,9 +91,7 @@ def _sizes(errors: Tensor, x: Tensor, sources: Tensor) -> Tensor:
     return (squares @ F.one_hot(sources).to(squares)).sqrt_()
 
 
-def _gaussians(
-    x: Tensor, weights: Tensor, centres: Tensor, sources: Tensor
-) -> tuple[Tensor, Tensor]:
+def _gaussians(x: Tensor, weights: Tensor, centres: Tensor, sources: Tensor) -> Sequence[Tensor]:
     """For each bag of ``x``: k-means from ``centres``, and then each cluster's predictor."""
     for _ in range(4):
         nearest = (2 * x @ centres.mT - centres.square().sum(2)[:, None]).argmax(2)

@@ -130,7 +130,7 @@ def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | N
 
 
 def _line_between(errors: ndarray, scores: ndarray, handicap: float) -> tuple[float, float]:
-    """Matches the medians and 90th percentiles, and then lowers the errors by so many of that distance."""
+    """Matches the medians and 90th percentiles, less ``handicap`` times their distance."""
     (error, high_error), (usual, high) = (np.quantile(v, [0.5, 0.9]) for v in (errors, scores))
     slope = (high - usual) / max(high_error - error, 0.1)
     return float(usual - slope * error - handicap * (high - usual)), float(slope)

@@ -113,9 +113,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def transform(self, X: Any) -> Any:
         x = self._new_rows(X)
         codes = self.model_.encode(x)
-        codes = (
-            codes if float_type(x).itemsize == 8 else replace(codes, values=codes.values.float())
-        )
+        if float_type(x).itemsize < 8:
+            codes = replace(codes, values=codes.values.float())
         return codes.to_csr() if self.sparse_output else codes.to_dense().numpy()
 
     def inverse_transform(self, X: Any) -> ndarray:

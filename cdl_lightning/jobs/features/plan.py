@@ -42,9 +42,8 @@ def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress:
     augment = [Noise(0.6)] if recipe.positives == "views" else []
     data = data.filled(preprocessing=scale, augment=augment, batch_size=256)
     width = data.n_features(dataset)
-    n_atoms = recipe.n_atoms or max(
-        recipe.sparsity or 2, min(128, len(dataset.rows) // 2, 8 * width)
-    )
+    usual = min(128, len(dataset.rows) // 2, 8 * width)
+    n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, usual)
     sparsity, refinement = default_sparsity(2 * width, n_atoms), recipe.refinement(0)
     if isinstance(recipe.coder, OMP) and recipe.coder.non_negative and not asked:
         stages = refinement, learn_readable_atoms, revive_unused_atoms
@@ -58,14 +57,11 @@ def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress:
     )
     steps = steps_for(len(data.split(dataset).train), data, most_steps, epochs=150)
     is_trained = not recipe.fixed and (recipe.steps != 0 or recipe.refine_iter)
-    return Plan(
-        data, n_atoms, sparsity, _and_revival(refinement, is_trained), None, pretraining, steps
-    )
+    stages = _and_revival(refinement, is_trained)
+    return Plan(data, n_atoms, sparsity, stages, None, pretraining, steps)
 
 
-def plan_reconstruction(
-    dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool
-) -> Plan:
+def plan_reconstruction(dataset: Dataset, data: DataOptions, recipe: Recipe, _: bool) -> Plan:
     """Mini-batch K-SVD in the input's units, so that ``codes @ atoms`` is near the rows."""
     data = data.filled(preprocessing=Preprocessing(), augment=[])
     n_rows, width = len(dataset.rows), data.n_features(dataset)

@@ -47,9 +47,8 @@ class SeriesDetector(ModelEstimator):
         recording = read_recording(X, Layout(id=self.time))
         settings = {"contamination": self.contamination, "novelty": self.novelty}
         options = DataOptions(seed=seed_from(self.random_state))
-        self._fit_model(
-            windowed(recording, self.window, options.seed), options, task="detect", **settings
-        )
+        dataset = windowed(recording, self.window, options.seed)
+        self._fit_model(dataset, options, task="detect", **settings)
         self.window_ = self.model_.require(SeriesHead).windowing.window
         self.n_features_in_ = recording.channels.n_features
         self.offset_ = -self.model_.require(SeriesHead).threshold

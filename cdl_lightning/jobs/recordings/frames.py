@@ -52,9 +52,7 @@ def split_times(x: Any, name: str | None) -> Timed:
         places = [place for place, cells in columns if pa.types.is_temporal(cells.type)]
     if len(places) > 1 and name is None:
         listed = " and ".join(repr(frame.names[place]) for place in places)
-        raise ValueError(
-            f'x has times in {listed}: say which count with time=, or time="Date,Time"'
-        )
+        raise ValueError(f'x has times in {listed}: choose with time=, or time="Date,Time"')
     if not places:
         return Timed(x)
     found, name = next(frame.batches(places)), ",".join(frame.names[place] for place in places)

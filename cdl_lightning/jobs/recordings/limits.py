@@ -13,11 +13,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 # The last three are lengths of runs: at one value, at the channel's resting value, and of no value.
 _OF_VALUES = ("value", "level", "baseline", "jump", "shift", "season", "relation")
 STATISTICS = ("windows", *_OF_VALUES, "frozen", "idle", "gap")
-SEASON, RELATION, RUNS = map(STATISTICS.index, ("season", "relation", "frozen"))
+RUNS = STATISTICS.index("frozen")
 # The steps that a baseline looks back.
 HISTORY = 64
 STRETCHES, _LONGEST_STRETCH = 32, 512
-# A margin is these multiples of the maxima's spread, of the usual range, and of the signal's spread.
+# A margin is these multiples of the maxima's spread, the usual range and the signal's spread.
 _OF_MAXIMA, _OF_RANGE, _OF_SPREAD = 0.5, 0.15, 0.25
 
 
@@ -83,9 +83,8 @@ class Stretches:
         """
         ordered = np.sort(-self.maxima[:-1], 0)
         counts = np.isfinite(ordered).sum(0)
-        places = np.multiply.outer(
-            [0.5, 0.35, 0.2, 0 if clean else 0.15], counts.clip(1) - 1
-        ).round()
+        above = [0.5, 0.35, 0.2, 0 if clean else 0.15]
+        places = np.multiply.outer(above, counts.clip(1) - 1).round()
         quantiles = -np.take_along_axis(ordered, places.astype(int), 0)
         middle, often, upper, high = np.where(counts >= 4, quantiles, np.nan)
         margins = _OF_MAXIMA * (high - middle) + _OF_RANGE * high.sum(0)

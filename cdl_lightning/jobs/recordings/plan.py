@@ -14,13 +14,12 @@ from cdl_lightning.training.plan import Plan
 # The most atoms of a member, if the recording is clean and if it is not.
 _ATOMS = {"shape": (128, 128), "roughness": (16, 16), "amplitude": (4, 4), "level": (8, 1)}
 _WINDOWS_PER_ATOM = 16
+_UNUSED_OPTIONS = ("val_fraction", "preprocessing", "augment")
 _UNUSED = ("n_atoms", "sparsity", "coder", "start", "steps", "penalty", *PRETRAINING)
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-    given = [
-        n for n in ("val_fraction", "preprocessing", "augment") if getattr(data, n) is not None
-    ]
+    given = (name for name in _UNUSED_OPTIONS if getattr(data, name) is not None)
     if unused := [*recipe.changed(*_UNUSED), *given]:
         raise ValueError(f"a recording's detector does not use {' or '.join(unused)}: leave it out")
     windows, sizes, bags = Windows.of(dataset.rows), [], []
@@ -29,11 +28,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
             bags.append(first + windows.apart_from(fold, starts, view.span).nonzero()[0])
             most = _ATOMS[view.aspect][not recipe.novelty]
             sizes.append(max(1, min(most, len(bags[-1]) // _WINDOWS_PER_ATOM)))
-    return Plan(
-        data.filled(val_fraction=0.0, preprocessing=Preprocessing(), augment=[]),
-        sum(sizes),
-        1,
-        (partial(assign_to_members, sizes=sizes, bags=bags), recipe.refinement(3)),
-        partial(evaluate_series, contamination=recipe.contamination, clean=recipe.novelty),
-        chosen={"preprocessing": "the shape, roughness, amplitude and level of windows"},
-    )
+    data = data.filled(val_fraction=0.0, preprocessing=Preprocessing(), augment=[])
+    stages = partial(assign_to_members, sizes=sizes, bags=bags), recipe.refinement(3)
+    evaluate = partial(evaluate_series, contamination=recipe.contamination, clean=recipe.novelty)
+    chosen = {"preprocessing": "the shape, roughness, amplitude and level of windows"}
+    return Plan(data, sum(sizes), 1, stages, evaluate, chosen=chosen)

@@ -36,11 +36,8 @@ def read_recording(
     ``known`` is a model's, if the recording is new. A time ``near`` its own tells day from month.
     """
     is_file = isinstance(x, str | os.PathLike)
-    is_table = (
-        Path(x).suffix.lower() not in (".wav", ".npy")
-        if is_file
-        else hasattr(x, "columns") or hasattr(x, "to_frame")
-    )
+    is_frame = hasattr(x, "columns") or hasattr(x, "to_frame")
+    is_table = Path(x).suffix.lower() not in (".wav", ".npy") if is_file else is_frame
     if not is_table and (layout.id or layout.ignore):
         raise ValueError("an array or a sound has no named columns: leave out time and ignore")
     layout = replace(layout, is_recording=True)
@@ -69,9 +66,8 @@ def _file(path: str | os.PathLike[str], layout: Layout, near: float | None) -> R
         return _table(path, layout)
 
     first = next(blocks())
-    schema = replace(
-        schema if schema.table else first.schema, id_column=layout.id and schema.id_column
-    )
+    id_column = layout.id and schema.id_column
+    schema = replace(schema if schema.table else first.schema, id_column=id_column)
     if layout.id is None:
         return Recording(str(path), schema, sum(len(block.rows) for block in blocks()), blocks)
     times = _times(str(path), (block.ids for block in blocks()), layout, near, 1)
@@ -119,9 +115,7 @@ def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
     if schema.n_features != block.schema.n_features:
         block = reading.from_memory(x, replace(layout, id=None, schema=schema))
     recording = replace(_array("x", block.rows, ids), channels=replace(schema, id_column=name))
-    return (
-        recording if cells is None else replace(recording, times=_times("x", [cells], layout, near))
-    )
+    return replace(recording, times=None if cells is None else _times("x", [cells], layout, near))
 
 
 def _array(name: str, x: ndarray, ids: Any = None, rate: int | None = None) -> Recording:

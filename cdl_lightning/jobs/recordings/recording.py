@@ -60,9 +60,7 @@ class Recording:
         elif not step:
             raise ValueError(f"{self.name}: all rows have the same time")
         elif is_uneven:
-            notes += (
-                f"{self.name} has no usual time step, so its rows are taken one after another.",
-            )
+            notes += (f"{self.name} has no usual time step: its rows follow one another.",)
         passed /= step
         ordered = np.append(0, np.cumsum(moves_for(passed) * (passed > 0), dtype=np.int64))
         wide = np.flatnonzero(passed + 0.25 >= LONGEST_HOLE + 2)
@@ -105,10 +103,7 @@ class Recording:
                     )
         if not clashes:
             return times, ()
-        times, nudge = (
-            times.copy(),
-            1e-6 * np.sign(times[-1] - times[0]) * np.ptp(times) / len(times),
-        )
+        times, nudge = times.copy(), 1e-6 * (times[-1] - times[0]) / len(times)
         for row, _ in clashes:
             times[row] = np.nextafter(times[row - 1] + nudge, np.copysign(np.inf, nudge))
         return times, (
@@ -127,9 +122,7 @@ class Recording:
     @cached_property
     def n_steps(self) -> int:
         """The places that have a row."""
-        return (
-            self.n_rows if self.places is None else int(np.bincount(self.places).astype(bool).sum())
-        )
+        return self.n_rows if self.places is None else np.count_nonzero(np.bincount(self.places))
 
     def lengths(self, start: int, stop: int) -> ndarray:
         """The steps that each of these places stands for."""

@@ -13,20 +13,13 @@ from torch import Tensor
 from cdl_lightning.jobs.detection.relations import Relations
 from cdl_lightning.jobs.recordings import limits
 from cdl_lightning.jobs.recordings.aspects import ASPECTS, Windowing, table_of
-from cdl_lightning.jobs.recordings.limits import (
-    HISTORY,
-    RELATION,
-    RUNS,
-    SEASON,
-    STATISTICS,
-    Stretches,
-)
+from cdl_lightning.jobs.recordings.limits import HISTORY, RUNS, STATISTICS, Stretches
 from cdl_lightning.kernels import threads, windows
 from cdl_lightning.model.model import Head
 
 # A cause is a channel's number times the count of these, plus the number of the change.
 CHANGES = (*ASPECTS, *STATISTICS[1:])
-_GRAIN = 2048
+SEASON, RELATION, _GRAIN = STATISTICS.index("season"), STATISTICS.index("relation"), 2048
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,10 +114,8 @@ class Tracer:
         return len(self.grid) - self.head.history
 
     def extend(self, grid: ndarray, lengths: ndarray) -> None:
-        self.grid, self.lengths = (
-            np.concatenate([self.grid, grid]),
-            np.append(self.lengths, lengths),
-        )
+        self.grid = np.concatenate([self.grid, grid])
+        self.lengths = np.append(self.lengths, lengths)
 
     def advance(self, n: int) -> Steps:
         """The next ``n`` steps. Unless it is causal, a window's length more should be waiting."""
@@ -144,9 +135,8 @@ class Tracer:
             statistics[RUNS:], self.runs = runs[:3], runs[..., -1].copy()
             if (lags := np.array(head.windowing.seasons)).any():
                 errors = limits.seasonal_errors(signals, np.arange(low, low + n), lags)
-                statistics[SEASON] = np.where(
-                    (runs[3] > 2 * lags[:, None] + 3) & (lags[:, None] > 0), errors, np.nan
-                )
+                has_seasons = (runs[3] > 2 * lags[:, None] + 3) & (lags[:, None] > 0)
+                statistics[SEASON] = np.where(has_seasons, errors, np.nan)
             if head.centres is not None:
                 x = (recent[:, HISTORY - 7 :] - centre) / spread
                 errors = head.errors(torch.from_numpy(x.T)).numpy().T * spread + 0 * x
@@ -157,10 +147,8 @@ class Tracer:
     def _window_scores(self, signals: ndarray, n: int) -> tuple[ndarray, ndarray]:
         head, low, longest = self.head, self.head.history, self.head.windowing.longest
         scores, aspects = np.zeros((len(signals), n)), np.full((len(signals), n), -1, np.int8)
-        model, grain = (
-            (head.table, self.atoms, head.spreads.numpy(), self.rule),
-            max(_GRAIN, 8 * longest),
-        )
+        model = head.table, self.atoms, head.spreads.numpy(), self.rule
+        grain = max(_GRAIN, 8 * longest)
 
         def work(spans: threads.Spans) -> None:
             scratch = np.empty((9, max(min(grain, n), longest, self.atoms.shape[0], 128)))

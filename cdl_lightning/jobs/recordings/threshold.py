@@ -31,6 +31,7 @@ _RELATED = 0.6
 
 def evaluate_series(state: FitState, contamination: float | None, clean: bool) -> Measured:
     windows, atoms = Windows.of(state.split.everything), state.model.atoms
+    recording = windows.recording
     head = _calibrated(windows, atoms, state.model.require(Detector).groups, clean)
     head = replace(head, **vars(_relations(windows, state.stream("relations"))))
     blank = np.full((1, 2, len(STATISTICS), windows.grid.shape[1]), -np.inf)
@@ -45,28 +46,18 @@ def evaluate_series(state: FitState, contamination: float | None, clean: bool) -
     scores = np.concatenate(norms)
     tail = np.clip(_tail(scores, clean), 0.8, np.inf if clean else 1.3)
     bar = float(np.median(scores) + _MARGIN * tail)
-    last_steps = np.concatenate(
-        [np.full((head.history, blank.shape[3]), np.nan), windows.grid[-head.history :]]
-    )
-    head = replace(
-        head,
-        threshold=bar,
-        bar=bar,
-        maxima=torch.from_numpy(stretches.maxima),
-        stretch=stretches.length,
-        last_steps=torch.from_numpy(last_steps[-head.history :]).nan_to_num(torch.inf, torch.inf),
-        last_time=windows.recording.last_time,
-    )
+    end = torch.tensor(windows.grid[-head.history :]).double().nan_to_num(torch.inf)
+    end = torch.nn.functional.pad(end, (0, 0, head.history - len(end), 0), value=torch.inf)
+    head = replace(head, maxima=torch.from_numpy(stretches.maxima), stretch=stretches.length)
+    head = replace(head, threshold=bar, bar=bar, last_steps=end, last_time=recording.last_time)
     if contamination is not None:
-        found = (
-            tracer.scores(steps)
-            for tracer, steps in _held_out(head, atoms, windows, stretches.length)
-        )
+        parts = _held_out(head, atoms, windows, stretches.length)
+        found = (tracer.scores(steps) for tracer, steps in parts)
         scores = np.concatenate([total[(changes >= 0).any(0)] for total, _, changes in found])
         head = replace(head, threshold=threshold_for(scores, contamination))
     state.head = head
     held_out = {"measure": "median anomaly score", "value": float(np.median(scores))}
-    held_out |= {"rows": windows.recording.n_steps, "unit": "steps", "split": "time blocks"}
+    held_out |= {"rows": recording.n_steps, "unit": "steps", "split": "time blocks"}
     return {"held_out": held_out, "threshold": head.threshold}
 
 
@@ -78,9 +69,8 @@ def _calibrated(windows: Windows, atoms: Tensor, groups: Tensor, clean: bool) ->
         residuals, chosen = nearest_atoms(windows.rows_of(view, starts), atoms, own)
         for fold, numbers in enumerate(own):
             seen = windows.apart_from(fold, starts, view.span)
-            usual = _spreads(
-                residuals[seen, fold], chosen[seen, fold] - int(numbers[0]), len(numbers), clean
-            )
+            own_atoms = chosen[seen, fold] - int(numbers[0])
+            usual = _spreads(residuals[seen, fold], own_atoms, len(numbers), clean)
             spreads.append(usual + windows.least_spreads[number])
         unseen = np.arange(len(starts)), windows.fold_of(starts, view.span)
         relative = (residuals / np.concatenate(spreads[-N_FOLDS:])[chosen - int(own[0][0])])[unseen]

@@ -9,22 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from cdl_lightning.reading.columns import dates
-from cdl_lightning.reading.columns.parsing import (
-    CellError,
-    Cells,
-    NumberReader,
-    as_text,
-    is_missing,
-    is_text,
-)
+from cdl_lightning.reading.columns import dates, parsing
+from cdl_lightning.reading.columns.parsing import CellError, Cells, as_text, is_text
 
-_ISO = (
-    pa.timestamp("us"),
-    pa.timestamp("us", "UTC"),
-    pa.timestamp("ns"),
-    pa.timestamp("ns", "UTC"),
-)
+_ISO = tuple(pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC"))
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -69,10 +57,10 @@ def _plain(cells: Cells) -> ndarray | None:
 
 def _spelled(text: Cells, decimal: str | None, near: float | None) -> ndarray:
     top = text[:100].combine_chunks()
-    if dates.are_durations(top.filter(~is_missing(top))).any():
+    if dates.are_durations(top.filter(~parsing.is_missing(top))).any():
         return dates.durations(text)[0]
     if not dates.are_dates(top).any():
-        return NumberReader(decimal)(text).to_numpy()
+        return parsing.NumberReader(decimal)(text).to_numpy()
 
     def in_order(order: str) -> ndarray:
         return (dates.moments(text, order)[0] - np.datetime64(0, "s")) / np.timedelta64(1, "s")
@@ -83,9 +71,6 @@ def _spelled(text: Cells, decimal: str | None, near: float | None) -> ndarray:
         seconds = in_order(dates.evenest_order(text))
         if near is not None and np.ptp(seconds) < 86400:  # One day is even in either order.
             seconds = min(map(in_order, ("dmy", "mdy")), key=lambda times: abs(times[0] - near))
-    digits = pc.struct_field(
-        pc.extract_regex(text, r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)"), 0
-    ).fill_null("")
-    return (
-        seconds + pc.binary_join_element_wise("0.", digits, "0", "").cast(pa.float64()).to_numpy()
-    )
+    match = pc.extract_regex(text, r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)")
+    fractions = pc.binary_join_element_wise("0.", pc.struct_field(match, 0).fill_null(""), "0", "")
+    return seconds + fractions.cast(pa.float64()).to_numpy()

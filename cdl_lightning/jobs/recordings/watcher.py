@@ -25,7 +25,7 @@ from cdl_lightning.model import storage
 from cdl_lightning.reading import Layout
 
 _KEY, FORMAT_VERSION = "cdl_lightning_watcher", 1
-# So many rows are known again if they are sent twice. The clock is the latest of the last few times.
+# So many rows are known again if they are sent twice. The clock is the latest of the last times.
 _REMEMBERED, _CLOCK_ROWS = 1024, 16
 # An alarm ends after a window's length with no flag, but within these bounds.
 _QUIET = 32, 100
@@ -58,9 +58,7 @@ class Watcher:
     @property
     def ongoing(self) -> list[Interval]:
         """The alarms that have not ended, each up to its latest flagged row."""
-        return [
-            alarm for step, alarm in self._open.values() if self._is_open(step, self._tracer.done)
-        ]
+        return list(self._lasting().values())
 
     def update(self, rows: Any) -> list[Interval]:
         """The alarms that these rows raise. They may be an array, a frame, a file, or one row."""
@@ -69,9 +67,8 @@ class Watcher:
     def lines(self, rows: Any, layout: Layout) -> list[tuple[Any, ...]]:
         """The same, with each alarm's change."""
         windowing = self._head.windowing
-        if not isinstance(rows, str | os.PathLike) and not len(
-            rows := _as_rows(rows, windowing.channels)
-        ):
+        rows = _as_rows(rows, windowing.channels)
+        if not isinstance(rows, str | os.PathLike) and not len(rows):
             return []
         near = self._clock if np.isfinite(self._clock) else None
         recording, found = read_recording(rows, layout, windowing, near), []
@@ -81,11 +78,8 @@ class Watcher:
         passed = np.ones(len(x))
         if recording.times is None or not windowing.step:
             recording.placed(windowing)
-            labels = (
-                (self._n_rows + np.arange(len(x))) * (recording.step or 1)
-                if recording.times is None
-                else labels
-            )
+            if recording.times is None:
+                labels = (self._n_rows + np.arange(len(x))) * (recording.step or 1)
         else:
             new, passed = self._new_rows(x, recording.times, windowing.step)
             x, labels = x[new], [labels[row] for row in new]
@@ -93,10 +87,8 @@ class Watcher:
         places = np.cumsum(moves_for(passed), dtype=int) - 1
         grid = np.full((places[-1] + 1 if len(x) else 0, x.shape[1]), np.nan)
         lengths, wide = np.ones(len(grid)), passed + 0.25 >= LONGEST_HOLE + 2
-        grid[places], lengths[places[wide] - 1] = (
-            x,
-            (passed[wide] + 0.25).astype(int) - LONGEST_HOLE,
-        )
+        grid[places] = x
+        lengths[places[wide] - 1] = (passed[wide] + 0.25).astype(int) - LONGEST_HOLE
         # A place with no row is known by the next row's time.
         labels = iter([labels[row] for row in places.searchsorted(np.arange(len(grid)))])
         self._tracer.extend(grid, lengths)
@@ -140,10 +132,8 @@ class Watcher:
                     if not self._is_open(self._last_raised, first + t):  # Else it is that event.
                         found.append((*alarm, change))
                         self._last_raised = first + t
-                self._open[c] = (
-                    first + t,
-                    alarm._replace(end=known[now], score=max(score, alarm.score)),
-                )
+                alarm = alarm._replace(end=known[now], score=max(score, alarm.score))
+                self._open[c] = first + t, alarm
         if stretches:
             stretches.add(steps.statistics)
         if stretches and stretches.filled == stretches.length:
@@ -154,12 +144,14 @@ class Watcher:
         if self._head.clean:
             stretches.filled = 0
             return
-        lasting = [
-            c for c, (step, _) in self._open.items() if self._is_open(step, self._tracer.done)
-        ]
+        lasting = list(self._lasting())
         stretches.maxima[-1][..., lasting] = -np.inf
         stretches.begin_next()
         self._tracer.set_limits(stretches)
+
+    def _lasting(self) -> dict[int, Interval]:
+        now = self._tracer.done
+        return {c: alarm for c, (step, alarm) in self._open.items() if self._is_open(step, now)}
 
     def _is_open(self, flagged: Any, now: int) -> bool:
         return now - flagged <= self._quiet
@@ -207,23 +199,18 @@ class Watcher:
             tracer.set_limits(Stretches(arrays["maxima"], *header["stretch"]))
 
 
-# How many steps before its first flagged one an alarm is taken to begin; for windows, a short one's.
+# How many steps before its first flagged one an alarm begins; for windows, the shortest span.
 _REACHES = {"value": 0, "jump": 3, "season": 3, "relation": 7, "gap": 31, "frozen": 31, "idle": 31}
 
 
 def _as_rows(rows: Any, channels: Any) -> Any:
     """One row may come as a number, a list of the channels' values, or a row of a frame."""
-    if hasattr(rows, "to_frame") and set(channels.columns or [None]) <= set(
-        getattr(rows, "index", ())
-    ):
+    if hasattr(rows, "iloc") and rows.ndim == 1 and rows.index.isin(channels.columns or ()).any():
         return rows.to_frame().T.infer_objects()
     if hasattr(rows, "columns") or hasattr(rows, "to_frame"):
         return rows
-    return (
-        np.reshape(rows, (-1, channels.n_features))
-        if np.shape(rows) in ((), (channels.n_features,))
-        else rows
-    )
+    is_one_row = np.shape(rows) in ((), (channels.n_features,))
+    return np.reshape(rows, (1, -1)) if is_one_row else rows
 
 
 def _plain(label: Any) -> Any:

@@ -18,12 +18,7 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
-from cdl_lightning.jobs.recordings.aspects import (
-    MOST_VALUES,
-    Aspect,
-    Windowing,
-    WindowView,
-)
+from cdl_lightning.jobs.recordings.aspects import MOST_VALUES, Aspect, Windowing, WindowView
 from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.kernels import windows as kernels
@@ -34,7 +29,7 @@ N_FOLDS = 3
 MOST_CHANNELS, LONGEST_WINDOW = 500, 100_000
 # The shortest span, and the window where there is no period.
 _SHORTEST, _USUAL = 8, 100
-# A channel rests at a value that this share of its samples has; a trend may go on for so many spreads.
+# A channel rests at a value that this share of its samples has. A trend goes on so many spreads.
 _RESTING, _TREND_SLACK = 0.1, 10
 _FEWEST_WINDOWS = 8
 # The smallest of this many changes from one sample to the next is the sensor's resolution.
@@ -57,16 +52,8 @@ class Windows:
         self.grid = recording.whole()
         counters = [c for c, signal in enumerate(self.grid.T) if _only_rises(signal)]
         wrapping = (c for c in counters if _restarts(self.grid[:, c]).sum() > 1)
-        plain = Windowing(
-            recording.channels,
-            recording.step,
-            0,
-            (),
-            (),
-            tuple(counters),
-            tuple(wrapping),
-            recording.is_uneven,
-        )
+        plain = Windowing(recording.channels, recording.step, 0, (), is_uneven=recording.is_uneven)
+        plain = replace(plain, counters=tuple(counters), wrapping=tuple(wrapping))
         self.signals = plain.signals(self.grid)
         periods, seasons = zip(*map(find_periods, self.signals), strict=True)
         usual = np.median([period for period in periods if period] or [_USUAL])
@@ -83,9 +70,8 @@ class Windows:
         """As ``Calibration.units``."""
         for channel, own in enumerate(windows):
             self._add_channel(channel, own, numpy_stream(seed, "windows"))
-        self.windowing = replace(
-            plain, window=self.window, views=tuple(self.views), seasons=seasons
-        )
+        views = tuple(self.views)
+        self.windowing = replace(plain, window=self.window, views=views, seasons=seasons)
         self.firsts = np.cumsum([0, *map(len, self.starts)])
         self.shape = (int(self.firsts[-1]), MOST_VALUES + 1)
 
@@ -145,9 +131,8 @@ class Windows:
         values = view.measure(self.signals[view.channel], starts)
         usable = ~np.isnan(values).all(1)
         values, starts = values[usable], starts[usable]
-        if any(
-            self.apart_from(k, starts, view.span).sum() < _FEWEST_WINDOWS for k in range(N_FOLDS)
-        ):
+        n_apart = (self.apart_from(fold, starts, view.span).sum() for fold in range(N_FOLDS))
+        if min(n_apart) < _FEWEST_WINDOWS:
             return
         rounding = 0.2 * quantum * values.shape[1] ** 0.5
         if view.aspect in ("roughness", "amplitude"):
@@ -162,9 +147,7 @@ class Windows:
         self.least_spreads.append(1e-3 + rounding / scale)
 
 
-def nearest_atoms(
-    rows: ndarray, atoms: Tensor, members: Sequence[Tensor]
-) -> tuple[ndarray, ndarray]:
+def nearest_atoms(rows: ndarray, atoms: Tensor, members: Sequence[Tensor]) -> Sequence[ndarray]:
     """(rows, members): each of a view's members' residual, and the atom that it chose."""
     own, first = torch.cat(list(members)), int(members[0][0])
     residuals, chosen = np.empty((len(rows), N_FOLDS)), np.empty((len(rows), N_FOLDS), np.int64)
@@ -191,11 +174,8 @@ def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:
         if c not in used
     )
     schema, whole = Schema(source.shape[1:]), (_in_words(recording, source.window), channels)
-    return replace(
-        Dataset(Rows(source), None, schema, checksum, None, recording.name, notes),
-        kind="recording",
-        cut_from=whole,
-    )
+    dataset = Dataset(Rows(source), None, schema, checksum, None, recording.name, notes)
+    return replace(dataset, kind="recording", cut_from=whole)
 
 
 def read_dataset(source: Any, y: Any, layout: Layout, seed: int) -> Dataset | None:

@@ -76,21 +76,16 @@ class SequenceHead(Classifier, Scales):
         size, thresholds = competing(n_atoms), self.thresholds.view(n_scales, n_atoms, -1).numpy()
         banks = filters.reshape(n_scales, -1, size, n_channels, self.n_taps).numpy()
         out = np.empty((n_scales, n_samples, n_atoms, PASSES + 2 * thresholds.shape[2]), np.float32)
-        signals, dilations = (
-            (x.numpy(), x.diff(prepend=x[..., :1]).numpy()),
-            self.dilations.tolist(),
-        )
+        signals = x.numpy(), x.diff(prepend=x[..., :1]).numpy()
+        dilations = self.dilations.tolist()
 
         def work(spans: threads.Spans) -> None:
             padded = np.empty((n_channels, n_steps + self.n_taps * dilations[-1]), np.float32)
             responses = np.empty((size + 1, n_steps), np.float32)
             for rows in (slice(*span) for span in spans):
                 for scale, dilation in enumerate(2 * dilations):
-                    given = (
-                        signals[scale // len(dilations)][rows],
-                        lengths[rows].numpy(),
-                        banks[scale],
-                    )
+                    signal = signals[scale // len(dilations)]
+                    given = signal[rows], lengths[rows].numpy(), banks[scale]
                     pool(*given, dilation, thresholds[scale], padded, responses, out[scale, rows])
 
         threads.share(work, n_samples, 8, cost=x.numel() * atoms.numel() / n_channels)

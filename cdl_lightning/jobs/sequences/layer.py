@@ -59,10 +59,8 @@ class Scales:
 
     def filters(self, atoms: Tensor) -> Tensor:
         """(scales, atoms, channels * taps): the atoms as they act on windows before whitening."""
-        return (
-            atoms.float().unflatten(0, (len(self.whitening), -1))
-            @ self.whitening.to(atoms.device).mT
-        )
+        by_scale = atoms.float().unflatten(0, (len(self.whitening), -1))
+        return by_scale @ self.whitening.to(atoms.device).mT
 
 
 def visible_span(seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,9 +85,8 @@ def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
     mean_free = torch.kron(torch.eye(n_channels), torch.eye(n_taps) - 1 / n_taps)
     scales = Scales(centre, spread, dilations, mean_free[None])
     x, seen = scales.standardised(raw.nan_to_num().flatten(1), seen.flatten(1))
-    windows = torch.stack(
-        [shortened(w, 20) for w in random_windows(scales, x, seen, rng) @ mean_free]
-    )
+    windows = random_windows(scales, x, seen, rng) @ mean_free
+    windows = torch.stack([shortened(scale, 20) for scale in windows])
     variances, axes = torch.linalg.eigh(windows.mT @ windows / windows.shape[1])
     ridge = 0.1 * variances.mean(1, keepdim=True) + 1e-12
     whitening = mean_free @ (axes * (variances + ridge).rsqrt()[:, None]) @ axes.mT
@@ -105,9 +102,7 @@ class SequenceLayer(DictionaryLayer):
     scales: Scales
 
     @classmethod
-    def learned(
-        cls, raw: Tensor, n_atoms: int, n_iter: int | None, rng: np.random.Generator
-    ) -> Any:
+    def learned(cls, raw: Tensor, n_atoms: int, n_iter: int | None, rng: Any) -> Any:
         """``n_atoms`` for each scale, by K-SVD at sparsity 1; with no ``n_iter``, random ones."""
         (scales, windows), size, parts = fit_scales(raw, rng), competing(n_atoms), []
         for scale in windows.repeat_interleave(n_atoms // size, 0):
@@ -131,9 +126,8 @@ class SequenceLayer(DictionaryLayer):
         wins = (sizes / _SOFTNESS).softmax(2)
         halves = (len(x), 2, _POSITIONS // 2)
         up = wins * (responses > 0)
-        pooled = torch.stack(
-            [part.unflatten(3, halves).mean(5) for part in (up, wins - up, wins * sizes)]
-        )
+        parts = torch.stack([up, wins - up, wins * sizes])
+        pooled = parts.unflatten(4, halves).mean(6)
         features = (pooled.movedim(4, 0).flatten(1) + 0.01).sqrt()
         features = features - features.mean(0)
         numbers = torch.arange(features.shape[1], device=x.device).expand_as(features)
@@ -160,11 +154,8 @@ class Crop(Augmentation):
         x = x.unflatten(1, (-1, self.n_channels))
         seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.view(x.shape)
         first, last = visible_span(seen)
-        cuts = (
-            torch.rand(2, len(x), generator=generator, device=x.device)
-            * self.share
-            * (last - first)
-        )
+        cuts = torch.rand(2, len(x), generator=generator, device=x.device)
+        cuts *= self.share * (last - first)
         times = torch.arange(x.shape[1], device=x.device)[:, None]
         kept = (times >= (first + cuts[0]).floor()) & (times <= (last - cuts[1]).ceil())
         known = x.where(seen, torch.nan)

@@ -43,25 +43,20 @@ _MOST_AT_ONCE = 2500
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
     dataset.class_sizes()  # Refuses labels that cannot be learned.
     result = plan_atoms(dataset, data, recipe)
-    chosen = {
-        "classifier": f"ridge on the pooled codes of {len(result.layer.scales.whitening)} scales"
-    }
+    chosen = {"classifier": f"ridge on the pooled codes of {result.layer.n_atoms:,} atoms"}
     return replace(result, stages=(fit_ridge,), chosen={**chosen, **result.chosen})
 
 
 def plan_atoms(dataset: Dataset, data: DataOptions, recipe: Recipe) -> Plan:
     """K-SVD's atoms, and their pretraining."""
-    unused = [
-        *recipe.changed(*_UNUSED, *_UNUSED_STAGES),
-        *(["preprocessing"] if data.preprocessing else []),
-    ]
+    unused = [*recipe.changed(*_UNUSED, *_UNUSED_STAGES)]
+    unused += ["preprocessing"] if data.preprocessing else []
     if unused or not recipe.starts_from("data", "random"):
         names = " or ".join(unused or ["this start"])
         raise ValueError(f"a model of sequences does not use {names}: leave it out")
     shape, rng = dataset.schema.shape, numpy_stream(data.seed, "windows")
-    data = data.filled(
-        val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])], batch_size=32
-    )
+    data = data.filled(val_fraction=0.2, preprocessing=Preprocessing())
+    data = data.filled(augment=[Crop(shape[1])], batch_size=32)
     train, n_atoms = data.split(dataset).train, recipe.n_atoms or _ATOMS
     n_iter: int | None = 3 if recipe.refine_iter is None else recipe.refine_iter
     n_iter = None if recipe.starts_from("random") else 0 if recipe.fixed else n_iter
@@ -85,9 +80,8 @@ def fit_ridge(state: FitState) -> None:
     head = state.head if isinstance(state.head, SequenceHead) else blank_head(state, atoms, classes)
     part = folds(rows, -(-len(rows) // _MOST_AT_ONCE), state.stream("parts"))
     fits = [_ridge(head, atoms, rows[part == number]) for number in np.unique(part)]
-    coefficients, intercept = (
-        state.ranks.first(torch.stack(each).mean(0)) for each in zip(*fits, strict=True)
-    )
+    means = (torch.stack(each).mean(0) for each in zip(*fits, strict=True))
+    coefficients, intercept = map(state.ranks.first, means)
     state.head = replace(head, coefficients=coefficients, intercept=intercept)
 
 
@@ -103,9 +97,8 @@ def blank_head(state: FitState, atoms: Tensor, classes: tuple) -> SequenceHead:
     outlines = outline(*unbroken(scales, x, mask), min(256, n_steps, max(1024 // n_channels, 8)))
     outlines = outlines - outlines.mean(0)
     spread = _spread(outlines.flatten(1)).view(*outlines.shape[1:], 1)
-    draws = torch.randn(
-        *outlines.shape[1:], 256, generator=torch_stream(state.options.seed, "outline")
-    )
+    generator = torch_stream(state.options.seed, "outline")
+    draws = torch.randn(*outlines.shape[1:], 256, generator=generator)
     return SequenceHead(
         **vars(scales),
         groups=torch.arange(len(filters)).repeat_interleave(filters.shape[1]),
@@ -180,10 +173,8 @@ def suits_better(dataset: Dataset, data: DataOptions) -> bool:
         part, truth = Dataset.checked(block, unlabelled=None), dataset.labels(test)[:, None]
         if len(np.asarray(part.classes)) < 2:
             return False
-        models = (
-            Recipe().fit_quietly(part, data),
-            Recipe(steps=0).fit_quietly(as_sequences(part), data),
-        )
+        as_signals = Recipe(steps=0).fit_quietly(as_sequences(part), data)
+        models = Recipe().fit_quietly(part, data), as_signals
         answers = (m.predict_proba(test.raw().numpy()) - (truth == m.classes) for m in models)
         errors.append([np.square(answer).sum(1) for answer in answers])
     as_rows, as_signals = np.concatenate(errors, 1)

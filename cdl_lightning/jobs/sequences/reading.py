@@ -47,9 +47,8 @@ def read_dataset(source: Any, y: Any, layout: Layout, seed: int) -> Dataset | No
     if not (layout.sequences or (is_file and is_own_format(Path(source)))):
         return None
     block = from_file(Path(source), layout) if is_file else from_memory(source)
-    return as_dataset(
-        block if y is None else replace(block, labels=y), str(source) if is_file else "x"
-    )
+    name = str(source) if is_file else "x"
+    return as_dataset(block if y is None else replace(block, labels=y), name)
 
 
 def as_dataset(block: Block, name: str, groups: Any = None, unlabelled: Any = "auto") -> Dataset:
@@ -69,22 +68,15 @@ def as_sequences(dataset: Dataset) -> Dataset:
 def from_memory(x: Any, n_channels: int | None = None, name: str = "x") -> Block:
     """``n_channels`` is a model's, if the sequences are new."""
     is_list = isinstance(x, list | tuple) or getattr(x, "dtype", None) == np.dtype("O")
-    sequences = (
-        [as_tensor(np.asarray(each)).numpy() for each in x]
-        if is_list
-        else as_tensor(x).detach().cpu().numpy()
-    )
+    sequences = [as_tensor(s).detach().cpu().numpy() for s in (x if is_list else as_tensor(x))]
     if not len(sequences) or any(each.ndim not in (1, 2) or not each.size for each in sequences):
         raise ValueError(
             f"{name} must be (samples, time, channels), or a list of (time,) or (time, channels)"
         )
     block = _block([each.reshape(len(each), -1) for each in sequences], name)
     n_steps, found = block.schema.shape
-    if (
-        _seem_swapped(block.rows.sequences)
-        if n_channels is None
-        else found != n_channels == n_steps
-    ):
+    is_new = n_channels is not None
+    if found != n_channels == n_steps if is_new else _seem_swapped(block.rows.sequences):
         raise ValueError(
             f"{name} has {n_steps} time steps of {found} channels: time and channels seem swapped. "
             "Give (samples, time, channels), as x.transpose(0, 2, 1); and one sample as [x]"
@@ -153,9 +145,7 @@ def _read_ts(file: TextFile) -> tuple[list[ndarray], list[str] | None]:
             header[key] = "".join(value[:1])
         elif line and line[0] not in "#%":
             if "true" in (header.get("@timestamps"), header.get("@targetlabel")):
-                raise ValueError(
-                    f"{file.path} has time stamps or regression targets, which are not read"
-                )
+                raise ValueError(f"{file.path}: time stamps and regression targets are not read")
             channels = line.replace("?", "nan").split(":")
             labels += [channels.pop().strip()] if header.get("@classlabel") == "true" else []
             try:
@@ -169,11 +159,8 @@ def _read_ts(file: TextFile) -> tuple[list[ndarray], list[str] | None]:
 
 def _sounds_in(folder: Path) -> Iterator[Path]:
     files = (file for file in folder.rglob("*") if file.suffix.lower() == ".wav")
-    return (
-        f
-        for f in files
-        if not any(p[0] == "." or p == "__MACOSX" for p in f.relative_to(folder).parts)
-    )
+    names = ((file, file.relative_to(folder).parts) for file in files)
+    return (f for f, parts in names if not any(p[0] == "." or p == "__MACOSX" for p in parts))
 
 
 def _read_sounds(path: Path, top_frequency: float) -> Block:

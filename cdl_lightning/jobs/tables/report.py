@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
@@ -27,9 +28,7 @@ def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
     """For each class, the prototypes that stand for most of its ``rows``."""
     x = torch.cat([x for _, (x, _) in model.blocks(rows.raw())])
     prototypes, raw = prototypes_of(model.atoms, x[0, -1]), rows.raw().double()
-    values = model.preprocessor.invert(
-        torch.cat([prototypes, x[:1, -1:].expand(len(prototypes), 1)], 1)
-    )
+    values = model.preprocessor.invert(F.pad(prototypes, (0, 1), value=float(x[0, -1])))
     assert head.importance is not None
     shown = head.importance.argsort(descending=True)[:_MOST_COLUMNS].tolist()
     spread = (raw - raw.nanmean(0)).abs().nanmean(0)
@@ -45,9 +44,8 @@ def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
     for group, own in enumerate(atoms_by_group(head.groups)[:_MOST_ATOMS]):
         similarities = head.kernel(x[torch.from_numpy(rows.targets == group), :-1], prototypes[own])
         chosen = _covering(similarities, min(3, max(1, _MOST_ATOMS // len(head.classes))))
-        shares = similarities[:, chosen].argmax(1).bincount(minlength=len(chosen)) / max(
-            len(similarities), 1
-        )
+        counts = similarities[:, chosen].argmax(1).bincount(minlength=len(chosen))
+        shares = counts / max(len(similarities), 1)
         for atom, share in zip(own[chosen].tolist(), shares.tolist(), strict=True):
             lines.append([head.classes[group], f"{share:.0%}", *(cell(atom, p) for p in shown)])
     names = model.schema.columns or [column.name for column in model.schema.sources]

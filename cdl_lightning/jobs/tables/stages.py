@@ -11,14 +11,8 @@ from torch import Tensor
 from cdl_lightning.base.adam import descend
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import share_atoms
-from cdl_lightning.jobs.tables.head import (
-    FEWEST_ROWS,
-    MaternKernel,
-    PrototypeClassifier,
-    centred_one_hot,
-    cluster_means,
-    prototypes_of,
-)
+from cdl_lightning.jobs.tables import head
+from cdl_lightning.jobs.tables.head import FEWEST_ROWS, MaternKernel, PrototypeClassifier
 from cdl_lightning.model.classifier import is_clearly_lower
 from cdl_lightning.training.evaluation import best_on_validation
 from cdl_lightning.training.state import FitState
@@ -30,23 +24,16 @@ _WEIGHING_ROWS, _COLUMN_PULL, _SCALE_PULL = 400, 20.0, 0.3
 def place_prototypes(state: FitState) -> None:
     """Each class's atoms become the means of clusters of its rows, and the head is fitted."""
     state.request_refit()
-    rows, quotas = (
-        state.rows.labelled(),
-        share_atoms(state.layer.n_atoms, (state.class_sizes() // FEWEST_ROWS).clip(1)),
-    )
+    rows = state.rows.labelled()
+    quotas = share_atoms(state.layer.n_atoms, (state.class_sizes() // FEWEST_ROWS).clip(1))
     if state.is_refitting:
         kernel = _head(state).kernel
     else:
-        kernel = MaternKernel.plain(
-            rows.sample(state.stream("prototypes")).load()[0].float()[:, :-1]
-        )
+        x = rows.sample(state.stream("prototypes")).load()[0]
+        kernel = MaternKernel.plain(x.float()[:, :-1])
     rng, classes = state.stream("prototypes"), zip(rows.by_class(), quotas, strict=True)
-    atoms = torch.cat(
-        [
-            cluster_means(_enough(own, rows, quota, rng), quota, kernel, rng)
-            for own, quota in classes
-        ]
-    )
+    samples = ((_enough(own, rows, quota, rng), quota) for own, quota in classes)
+    atoms = torch.cat([head.cluster_means(x, quota, kernel, rng) for x, quota in samples])
     state.layer.set_atoms(state.ranks.first(atoms))
     _fit_head(state, torch.repeat_interleave(torch.from_numpy(quotas)), kernel)
 
@@ -83,15 +70,10 @@ def _head(state: FitState) -> PrototypeClassifier:
 
 def _fit_head(state: FitState, groups: Tensor, kernel: MaternKernel) -> None:
     """Solves for the coefficients of the layer's atoms. The present head's calibration stays."""
-    rows, classes = (
-        state.rows.labelled().sample(state.stream("votes")),
-        np.asarray(state.dataset.classes),
-    )
-    x, (labels, intercept) = (
-        rows.load()[0],
-        centred_one_hot(rows.targets, len(classes), rows.weights),
-    )
-    prototypes = prototypes_of(state.atoms("cpu").double(), x[0, -1])
+    rows = state.rows.labelled().sample(state.stream("coefficients"))
+    x, classes = rows.load()[0], tuple(np.asarray(state.dataset.classes).tolist())
+    labels, intercept = head.centred_one_hot(rows.targets, len(classes), rows.weights)
+    prototypes = head.prototypes_of(state.atoms("cpu").double(), x[0, -1])
     weights = torch.from_numpy(rows.weights / rows.usual_repeats())
     # A column matters by how much it adds to the distances.
     parts = (x[:, :-1].var(0, correction=0) * kernel.column_weights**2).double() + 1e-12
@@ -100,12 +82,9 @@ def _fit_head(state: FitState, groups: Tensor, kernel: MaternKernel) -> None:
         "intercept": intercept,
         "importance": state.preprocessor.sources.bincount(parts / parts.sum()),
     }
-    kept = (
-        vars(state.head) if state.head else {"groups": groups, "classes": tuple(classes.tolist())}
-    )
-    state.head = PrototypeClassifier(
-        **kept | {name: state.ranks.first(t) for name, t in fitted.items()}
-    )
+    kept = vars(state.head) if state.head else {"groups": groups, "classes": classes}
+    fitted = {name: state.ranks.first(tensor) for name, tensor in fitted.items()}
+    state.head = PrototypeClassifier(**kept | fitted)
 
 
 def contrast_columns(
@@ -130,7 +109,7 @@ def contrast_columns(
     def loss() -> Tensor:
         sample = rows.sample(rng, _WEIGHING_ROWS)
         sample = sample[rng.permutation(len(sample))[: 2 * _WEIGHING_ROWS]]
-        labels, intercept = centred_one_hot(sample.targets, n_classes)
+        labels, intercept = head.centred_one_hot(sample.targets, n_classes)
         estimates = kernel().leave_one_out(sample.load(columns)[0][:, :-1], labels)
         logits = (estimates + intercept) * _sharpness(n_classes) * logs[2].exp()
         pull = _COLUMN_PULL * columns.square().sum() + _SCALE_PULL * logs[:2].square().sum()

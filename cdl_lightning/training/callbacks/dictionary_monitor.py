@@ -97,11 +97,11 @@ def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict
 
     x, mask, z = code(*rows.load(atoms))
     z1, z2 = (code(*sampler.view(rows, atoms, number))[2] for number in (0, 1))
-    scores = {  # Calling a metric gives this rank's own value.
-        "reconstruction_error": metrics.ReconstructionError()(z @ atoms, x, mask),
-        "unused_atoms": metrics.UnusedAtoms(len(atoms))(z),
-        "alignment": metrics.Alignment()(z1, z2),
-        "uniformity": metrics.Uniformity()(z),
+    scores = {
+        "reconstruction_error": metrics.reconstruction_error(z @ atoms, x, mask),
+        "unused_atoms": metrics.unused_atoms(z),
+        "alignment": metrics.alignment(z1, z2),
+        "uniformity": metrics.uniformity(z),
     }
     return values | {f"{prefix}_{name}": float(score) for name, score in scores.items()}
 
@@ -117,10 +117,8 @@ def _draw(trainer: Trainer, state: FitState, step: int) -> None:
     raw = state.split.train.sample(state.stream("monitor"), 2 * _ROWS).raw()
     cosines = (atoms @ atoms.T).abs()
     mosaic = pictures.atom_mosaic(model, shown, raw)
-    images = {
-        "atoms": _heat(atoms.numpy()) if mosaic is None else mosaic,
-        "gram_matrix": _heat((cosines - cosines.min()).numpy()),
-    }
+    images = {"atoms": _heat(atoms.numpy()) if mosaic is None else mosaic}
+    images["gram_matrix"] = _heat((cosines - cosines.min()).numpy())
     if (usage := usage_shares(state)) is not None:
         images["usage_by_class"] = _heat(usage[:_ATOMS_SHOWN, shown].numpy())
     for name, image in images.items():
@@ -129,9 +127,8 @@ def _draw(trainer: Trainer, state: FitState, step: int) -> None:
         if image is mosaic:
             down = across = min(down, across)
         for board in boards:
-            board.experiment.add_image(
-                name, image.repeat(down, 0).repeat(across, 1), step, dataformats="HWC"
-            )
+            large = image.repeat(down, 0).repeat(across, 1)
+            board.experiment.add_image(name, large, step, dataformats="HWC")
 
 
 def _heat(values: np.ndarray) -> np.ndarray:

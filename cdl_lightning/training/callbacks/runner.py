@@ -212,9 +212,7 @@ def _log_hyperparameters(trainer: Trainer, module: Any) -> None:
         settings["learning_rate"] = (
             settings["learning_rate"] or trainer.optimizers[0].defaults["lr"]
         )
-    settings = {
-        name: v if isinstance(v, int | float) else _in_words(v) for name, v in settings.items()
-    }
+    settings |= {k: _in_words(v) for k, v in settings.items() if not isinstance(v, int | float)}
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if not isinstance(logger, TensorBoardLogger):
             logger.log_hyperparams(settings)
