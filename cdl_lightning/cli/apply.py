@@ -1,6 +1,7 @@
-"""``cdl predict`` and ``cdl encode``: a block of rows in, a block of answers out."""
+"""``cdl predict``, ``test``, ``encode`` and ``atoms``: a saved model on the rows of a file."""
 
 import heapq
+import json
 import math
 import sys
 from argparse import Namespace
@@ -16,17 +17,20 @@ from numpy import ndarray
 
 from cdl_lightning import reading
 from cdl_lightning.base import checks
-from cdl_lightning.base.files import output_file
+from cdl_lightning.base.files import atomic, output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import is_typed, layout_of, write_answers, write_sparse
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.jobs.detection.head import Detector
+from cdl_lightning.jobs.features.report import Strongest, meanings_table
 from cdl_lightning.model import storage
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block, Layout
+from cdl_lightning.reading.columns.guessing import FREE_TEXT
+from cdl_lightning.report.summary import shown, write_page
 
 # Each is a list of text, or an array of numbers.
 Columns = dict[str, Any]
@@ -233,3 +237,57 @@ def new_blocks(model: Model, path: str, layout: Layout, whole: bool = False) -> 
         if width not in (None, block.rows.shape[1]):
             raise ValueError(f"{path} has {block.rows.shape[1]} features; the model has {width}")
         yield block
+
+
+def test(options: Namespace) -> None:
+    with output_file(options.out, options.overwrite, Path(options.data)):
+        model, path = storage.load(options.model), options.data
+        layout = replace(layout_of(options), label=options.label, with_labels=True)
+        if windowing := getattr(model.head, "windowing", None):
+            from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
+
+            recording = read_recording(path, layout_of(options), windowing)
+            layout = replace(layout, schema=recording.channels, id=recording.channels.id_column)
+            labels = None if is_recording(path) else reading.read(path, layout).labels
+            scores = model.evaluate(recording, labels)
+        else:
+            (block,) = new_blocks(model, path, layout, whole=True)
+            scores, labels = model.evaluate(block, block.labels), block.labels
+        if labels is None:
+            print(f"{path} has no labels; name their column with --data.label.", file=sys.stderr)
+        for name, value in scores.items():
+            print(f"{name:<24}{_in_words(value)}")
+        if options.out:
+            with atomic(options.out) as draft:
+                draft.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+
+
+def _in_words(value: float | dict[str, float]) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{shown(name)}: {share:.3f}" for name, share in value.items())
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def atoms(options: Namespace) -> None:
+    with output_file(options.out, options.overwrite, Path(options.data)):
+        model, top = storage.load(options.model), checks.whole("--top", options.top)
+        is_page = options.out and options.out.suffix.lower() in (".html", ".htm")
+        pictured = is_page and model.schema.image_shape and not options.text
+        texts = (column.name for column in model.schema.table or () if column.reason == FREE_TEXT)
+        options.id = options.text or options.id or next(texts, None)
+        strongest = Strongest(len(model.dictionary.weight), top)
+        for block in checked_blocks(model, options, 2**16):
+            if options.text and not block.ids:
+                raise ValueError(f"{options.data} is an array, and has no column for --text")
+            numbers = range(strongest.n_rows + 1, strongest.n_rows + len(block.rows) + 1)
+            strongest.add(model.encode(block), block.rows if pictured else block.ids or numbers)
+        if is_page:
+            title = f"The atoms in {Path(options.data).name}"
+            write_page(options.out, title, meanings_table(strongest.ranked(), model.schema))
+            return print(f"Wrote {options.out}", file=sys.stderr)
+        lines = (
+            (atom, round(share, 4), *map(str, items), *[""] * (top - len(items)))
+            for atom, share, items in strongest.ranked()
+        )
+        header = "atom", "share_of_rows", *(f"strongest_{n}" for n in range(1, top + 1))
+        write_answers(options.out, [header, *lines])

@@ -81,7 +81,6 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--reasons", action="store_true", help="name the weightiest columns")
     predict.add_argument("--state", type=Path, help="continue a recording, and keep its state here")
     test = _apply_command(commands, "test", "score a model on new, labelled rows", "a .json file")
-    test.set_defaults(module="score")
     test.add_argument("--data.label", "--label", dest="label", help="by default as in training")
     test.add_argument("--data.time", "--time", dest="id", help="a recording's column of times")
     encode = _apply_command(commands, "encode", "write sparse codes (.npz: a SciPy matrix)")
@@ -90,7 +89,6 @@ def _parser() -> argparse.ArgumentParser:
     encode.add_argument("--dense", action="store_true", help="write a column for each atom")
 
     atoms = _apply_command(commands, "atoms", "show each atom's strongest rows (.html: pictures)")
-    atoms.set_defaults(module="atoms")
     atoms.add_argument("--text", metavar="COLUMN", help="the column that shows a row")
     atoms.add_argument("--top", type=int, default=5, metavar="N", help="rows an atom (default: 5)")
     _search_commands(commands)

@@ -1,9 +1,10 @@
-"""Orthogonal matching pursuit."""
+"""The greedy coders: orthogonal matching pursuit, and plain matching pursuit."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base import checks
@@ -12,6 +13,7 @@ from cdl_lightning.base.tensors import is_traced
 from cdl_lightning.coders import backends
 from cdl_lightning.coders.base import Coder, with_gradient
 from cdl_lightning.kernels import omp_torch
+from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_noise
 
 
 @dataclass
@@ -73,3 +75,38 @@ class OMP(Coder):
         if not (self.sparsity and self.backend in ("auto", "numba") and not self.non_negative):
             return None
         return backends.module_of("numba").from_weight(x, weight, self.sparsity, self.tolerance)
+
+
+@dataclass
+class MatchingPursuit(Coder):
+    """Takes the best-matching atom out of the residual, ``n_iter`` times; atoms may repeat.
+
+    Earlier coefficients are not refitted, so for the same atoms the error is above OMP's.
+    Choose it for its simple, well-conditioned gradients.
+    """
+
+    n_iter: int = 10
+
+    def __post_init__(self) -> None:
+        self.n_iter = checks.whole("n_iter", self.n_iter)
+
+    def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        return in_chunks(lambda x, seen: self._code(x, atoms, seen), signals, mask, len(atoms))
+
+    def _code(self, residual: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
+        weights = None if mask is None else inverse_visible_norms(atoms.detach(), mask)
+        floor = rounding_noise(atoms) * residual.detach().abs().amax(1)
+        chosen, values = [], []
+        for _ in range(self.n_iter):
+            with torch.no_grad():
+                scores = (residual @ atoms.T).abs_()
+                score, best = (scores if weights is None else scores.mul_(weights)).max(1)
+            atom = F.embedding(best, atoms) if mask is None else F.embedding(best, atoms) * mask
+            square = torch.where(score > floor, atom.square().sum(1), torch.inf)
+            value = (residual * atom).sum(1) / square
+            residual = residual - value[:, None] * atom
+            chosen.append(best)
+            values.append(value)
+        # Going through dense codes gives an atom that was chosen twice a single slot.
+        repeating = Codes(torch.stack(chosen, 1), torch.stack(values, 1), len(atoms))
+        return Codes.from_dense(repeating.to_dense())

@@ -13,10 +13,9 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import ID_NAME, UNSEEN, Schema
+from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
 from cdl_lightning.data.split import grouped
 from cdl_lightning.data.statistics import guess_image_shape
 

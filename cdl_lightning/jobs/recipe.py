@@ -23,7 +23,6 @@ from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import coder_text
 from cdl_lightning.training.batches import DataOptions, Positives
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import (
     OptimizerChoice,
     Pretraining,
@@ -31,6 +30,7 @@ from cdl_lightning.training.pretraining import (
     has_own_rate,
 )
 from cdl_lightning.training.stages import refine_atoms
+from cdl_lightning.training.state import Plan
 from cdl_lightning.training.without_trainer import fit_without_trainer
 
 TASKS = tuple(catalog.TASKS["rows"])

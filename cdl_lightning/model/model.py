@@ -18,11 +18,10 @@ from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse, refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, code_with
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
-from cdl_lightning.data.schema import UNSEEN, Schema
+from cdl_lightning.data.schema import UNSEEN, Block, Schema
 from cdl_lightning.dictionary.groups import residual, ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import Encoder

@@ -13,8 +13,7 @@ from numpy import ndarray
 from numpy.lib import format as npy
 
 from cdl_lightning.base.tensors import is_sparse
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading.layout import Layout, Names, SparseRows, as_rows, check_size
 from cdl_lightning.reading.text import TextFile
 

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cdl_lightning.base import checks
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading import arrays, pictures, text
 from cdl_lightning.reading.layout import Layout, natural_order
 

@@ -12,8 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cdl_lightning.base.tensors import is_sparse
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Block, Column, Schema
 
 MAX_FEATURES = 100_000
 # For input that is read whole. Memory-mapped .npy files, and predictions, have no such limit.

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from cdl_lightning.base.tensors import is_sparse
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.reading.layout import Layout, SparseRows, as_rows
 
 

@@ -19,8 +19,7 @@ from numpy import ndarray
 from PIL import ExifTags, Image, ImageOps
 
 from cdl_lightning.base.files import atomic
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.reading.layout import Layout, check_size, natural_order
 
 _TAG = ExifTags.Base

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Column, Schema
+from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading.columns import parsing
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.guessing import COUNTER, FREE_TEXT, KINDS, guess, left_out

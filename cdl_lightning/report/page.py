@@ -18,8 +18,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
-from cdl_lightning.report.shell import Section, write_page
-from cdl_lightning.report.summary import data_facts, score_text, score_title
+from cdl_lightning.report.summary import Section, data_facts, score_text, score_title, write_page
 
 REPORT_FILE = "report.html"
 Curves = Mapping[str, Sequence[tuple[int, float]]]

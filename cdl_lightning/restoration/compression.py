@@ -9,8 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.coders import OMP
-from cdl_lightning.restoration.dictionary import given_atoms, learn_atoms
-from cdl_lightning.restoration.patches import Canvas, Patches
+from cdl_lightning.restoration.dictionary import Canvas, Patches, given_atoms, learn_atoms
 from cdl_lightning.restoration.picture import Picture
 
 

@@ -8,8 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.coders import OMP
-from cdl_lightning.restoration.dictionary import centred, given_atoms, learn_atoms
-from cdl_lightning.restoration.patches import Canvas, Patches, smooth_fill
+from cdl_lightning.restoration.dictionary import (
+    Canvas,
+    Patches,
+    centred,
+    given_atoms,
+    learn_atoms,
+    smooth_fill,
+)
 from cdl_lightning.restoration.picture import Picture
 
 # Known values for each coefficient: with fewer, a code fits them and misses the hidden ones.

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.restoration.patches import Canvas, Patches, Shape
+from cdl_lightning.restoration.dictionary import Canvas, Patches, Shape
 from cdl_lightning.restoration.picture import Picture, flat
 
 # These trade smoothing against detail in images with coloured noise. Larger values smooth more.

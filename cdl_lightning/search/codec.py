@@ -16,8 +16,8 @@ from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.groups import blend_copies
 from cdl_lightning.dictionary.ksvd import Refinement, mini_batch_size, refine
-from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.kernels import packed, products, threads
 from cdl_lightning.kernels.simd import BYTES, aligned
 

@@ -15,11 +15,11 @@ from cdl_lightning import catalog, reading
 from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Block
 from cdl_lightning.data.split import Split, grouped
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.training import checkpoints

@@ -23,8 +23,8 @@ from cdl_lightning.dictionary.ksvd import objective
 from cdl_lightning.model.classifier import Classifier, brier_scores, calibrate, trust_in
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.model.scores import per_class_scores
+from cdl_lightning.training.batches import NearPartners
 from cdl_lightning.training.losses import contrast
-from cdl_lightning.training.positives import NearPartners
 from cdl_lightning.training.state import FitState
 
 Measured = dict[str, Any]

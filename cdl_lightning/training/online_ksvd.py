@@ -8,9 +8,9 @@ from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.groups import data_start
 from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints

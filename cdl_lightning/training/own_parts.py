@@ -30,8 +30,7 @@ from cdl_lightning.model.storage import CHECKPOINT_KEY
 from cdl_lightning.reading import from_memory
 from cdl_lightning.training.batches import DataOptions, Pairs
 from cdl_lightning.training.checkpoints import known_classes, ranks_of, read_run
-from cdl_lightning.training.plan import Plan
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Plan
 
 # The stages see at most this many numbers of a loader, and this many rows of an endless one.
 _MOST_NUMBERS, _MOST_STREAMED = 2**28, 200_000

@@ -20,10 +20,9 @@ from cdl_lightning.training.checkpoints import ranks_of
 from cdl_lightning.training.losses import simcdl_loss
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.own_parts import draw_pairs, unpack, unpadded
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import OptimizerChoice, Pretraining, ScheduleChoice
 from cdl_lightning.training.stages import provisional_classifier
-from cdl_lightning.training.state import Curves, FitState
+from cdl_lightning.training.state import Curves, FitState, Plan
 
 
 class SimCDL(LightningModule):

@@ -11,9 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.dictionary.groups import assign_atoms, atoms_by_group, count_usage, share_atoms
+from cdl_lightning.dictionary.groups import (
+    assign_atoms,
+    atoms_by_group,
+    blend_copies,
+    count_usage,
+    share_atoms,
+)
 from cdl_lightning.dictionary.ksvd import Refinement, objective, positive_part, refine
-from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import to_json

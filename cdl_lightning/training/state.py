@@ -1,14 +1,15 @@
-"""The one thing that changes during a fit. Nothing here needs a Trainer."""
+"""What a task plans, and the one thing that changes during a fit. Nothing here needs a Trainer."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from cdl_lightning.base.progress import bar
@@ -19,17 +20,54 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
+from cdl_lightning.dictionary.groups import data_start
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.dictionary.starts import data_start
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Dictionary, Head, Model
 from cdl_lightning.model.storage import to_json
 from cdl_lightning.training.batches import DataOptions, ViewSampler
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
 
 T = TypeVar("T")
 Curves = dict[str, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True, eq=False)
+class PseudoLabels:
+    """Every row's class number, with pseudo-labels for some that had no label."""
+
+    dataset: Dataset
+    for_validation: ndarray
+    """Made without the held-out rows' labels, so that those rows still give a fair score."""
+    final: ndarray
+
+    def check(self, dataset: Dataset) -> None:
+        same_labels = np.array_equal(self.dataset.rows.all_targets, dataset.rows.all_targets)
+        if not same_labels or self.dataset.checksum != dataset.checksum:
+            raise ValueError("this run was assembled for other rows: fit it on its run.data")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The defaults are those of a run with no task, where the callbacks decide."""
+
+    data: DataOptions = field(default_factory=DataOptions)
+    """Fills in the options that the DataModule left open."""
+    n_atoms: int = 0
+    sparsity: int = 0
+    stages: tuple[Callable[..., Any], ...] = ()
+    """Functions of the FitState, which run in this order after pretraining."""
+    evaluate: Callable[..., Any] | None = None
+    """A function like those of evaluation.py; by default the task's own there."""
+    pretraining: Pretraining = field(default_factory=Pretraining)
+    steps: int = 0
+    layer: Any = None
+    """A layer that codes parts of the rows, if the task brings one; then its head must too."""
+    task: str | None = None
+    uses_labels: bool = True
+    pseudo_labels: PseudoLabels | None = None
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    """For the model's summary."""
 
 
 class FitState:

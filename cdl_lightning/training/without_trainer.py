@@ -15,9 +15,8 @@ from cdl_lightning.model.model import Model
 from cdl_lightning.training.batches import DataOptions, Pairs, ShuffledBatches
 from cdl_lightning.training.losses import simcdl_loss
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.stages import run_stages
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Plan
 
 
 def fit_without_trainer(

@@ -10,7 +10,7 @@ from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.recipe import Recipe
-from cdl_lightning.training import positives
+from cdl_lightning.training import batches
 from cdl_lightning.training.batches import Pairs, ShuffledBatches
 
 
@@ -37,9 +37,9 @@ def test_ranks_share_each_global_batch_and_epochs_differ(digits):
 
 @pytest.mark.parametrize("pool", [10_000, 300])
 def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
-    monkeypatch.setattr(positives, "POOL", pool)
+    monkeypatch.setattr(batches, "POOL", pool)
     rows, rng, y = Rows(*digits[:2])[100:], np.random.default_rng(0), digits[1]
-    kinds = positives.ClassPartners(rows), positives.NearPartners(rows, (8, 8), rng)
+    kinds = batches.ClassPartners(rows), batches.NearPartners(rows, (8, 8), rng)
     for partners, least in zip(kinds, (1, 0.7), strict=True):
         drawn = partners(rows, rng).index
         assert (y[drawn] == y[100:]).mean() >= least and (drawn != rows.index).mean() > 0.85

@@ -10,8 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
-from cdl_lightning.data.edges import edge_features, has_edges, n_edge_features
-from cdl_lightning.data.statistics import MIN_SIDE, column_moments, principal_axes, shortened
+from cdl_lightning.data.statistics import (
+    MIN_SIDE,
+    column_moments,
+    edge_features,
+    has_edges,
+    n_edge_features,
+    principal_axes,
+    shortened,
+)
 
 _MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
 

@@ -10,9 +10,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.labels import encode_labels
+from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 

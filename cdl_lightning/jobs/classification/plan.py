@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.edges import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.statistics import has_edges
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
 from cdl_lightning.jobs.classification.pseudo_labels import pseudo_label
 from cdl_lightning.jobs.classification.selection import Choice, choose_classifier
@@ -16,9 +16,9 @@ from cdl_lightning.jobs.recipe import MOST_ATOMS, MOST_NUMBERS, Recipe, steps_fo
 from cdl_lightning.jobs.tables import plan as tables
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
 from cdl_lightning.training.stages import assign_to_classes, class_quotas
+from cdl_lightning.training.state import Plan
 
 # Any of these asks for the classifier by residuals.
 _OF_RESIDUALS = (

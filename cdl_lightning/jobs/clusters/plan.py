@@ -24,8 +24,7 @@ from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.evaluation import Measured
-from cdl_lightning.training.plan import Plan
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Plan
 
 MOST_CLUSTERS, _STEPS = 1000, 80
 # Up to this many columns, rows are a table's. The rows that are partitioned; those of sequences.

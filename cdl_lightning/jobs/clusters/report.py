@@ -17,8 +17,7 @@ from cdl_lightning.data.statistics import column_moments, principal_axes, withou
 from cdl_lightning.jobs.features.report import examples
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, figure_grid
-from cdl_lightning.report.shell import Html, Section, html_table
-from cdl_lightning.report.summary import shown
+from cdl_lightning.report.summary import Html, Section, html_table, shown
 
 _ROWS, _MAPPED, _LISTED, _COLUMNS = 4000, 1200, 100, 4
 

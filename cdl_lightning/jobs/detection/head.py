@@ -14,13 +14,12 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP, code_with
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import Schema, in_words, rounded
+from cdl_lightning.data.schema import Block, Schema, in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
 from cdl_lightning.jobs.detection.relations import Relations
+from cdl_lightning.model.classifier import Explanation
 from cdl_lightning.model.model import Head, Model
-from cdl_lightning.model.reasons import Explanation
 from cdl_lightning.model.scores import detection_scores
 
 # A column is at fault with this share of the score, or this part of the largest share.

@@ -4,17 +4,34 @@ Clean rows get a few large members, which follow the data closely. Contaminated 
 ones that drop their worst-fitted rows, and so have no atom to spare for the outliers.
 """
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
 
-from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.jobs.detection.stages import assign_to_members, evaluate_detector
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.split import folds
+from cdl_lightning.dictionary.groups import atoms_by_group, data_start
+from cdl_lightning.jobs.detection.head import Detector, cells_of
+from cdl_lightning.jobs.detection.relations import fit_relations
 from cdl_lightning.jobs.recipe import MOST_NUMBERS, USUAL_CONTAMINATION, Recipe
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.plan import Plan
+from cdl_lightning.training.evaluation import Measured, score
+from cdl_lightning.training.state import FitState, Plan
+
+_JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
+# The share of the alarms that a group may take, if it has fewer of the rows.
+_GROUP_ALARMS = 0.25
+# By how much a relation's error must stand out more than a residual, if training is contaminated
+# and if it is clean. The large members of a clean detector see mild breaks themselves.
+_HANDICAPS = 0.7, 3.0
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
@@ -39,3 +56,130 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     stages = assign, recipe.refinement(3, trim=0.0 if recipe.novelty else 0.25)
     evaluate = partial(evaluate_detector, contamination=share, clean=recipe.novelty)
     return Plan(data, sum(sizes), 1, stages, evaluate)
+
+
+def assign_to_members(
+    state: FitState, sizes: Sequence[int], bags: int | Sequence[ndarray], restart: bool = True
+) -> None:
+    """Gives each member of an ensemble some atoms and its own bag of rows.
+
+    Args:
+        state: The fit.
+        sizes: The number of atoms in each member.
+        bags: The numbers of the rows that each member is fitted on; or how many to draw for it,
+            which is at most half, so that each row can be held out.
+        restart: Start each member from rows of its bag, instead of from the layer's atoms.
+    """
+    if sum(sizes) != state.layer.n_atoms:
+        raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
+    rows, rng, atoms = state.rows, state.stream("bags"), state.atoms("cpu")
+    if isinstance(bags, int):
+        # Repeated rows are drawn as often as they stand, but must not make the bags larger.
+        bags = draw_bags(rows, len(sizes), min(bags, len(rows.distinct()) // 2), rng)
+    groups = torch.repeat_interleave(torch.tensor(sizes))
+    state.group_rows, state.head = [rows[np.sort(bag)] for bag in bags], Detector(groups)
+    if restart:
+        members = zip(atoms_by_group(groups), state.group_rows, strict=True)
+        state.layer.set_atoms(torch.cat([data_start(atoms[own], bag, rng) for own, bag in members]))
+
+
+def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
+    """Bags cut from successive shuffles, so that no row or group is in more than half of them."""
+    size, bags = max(1, min(size, len(rows) // 2)), list[ndarray]()
+    while len(bags) < n_bags:
+        if rows.all_groups is None:
+            n_cut = min(len(rows) // size, n_bags - len(bags))
+            bags.extend(rng.choice(len(rows), (n_cut, size), replace=False))
+        else:
+            fold = folds(rows.changed(in_time_order=False), 2, rng)
+            bags.extend(rng.permutation(np.flatnonzero(fold == k))[:size] for k in np.unique(fold))
+    return bags[:n_bags]
+
+
+def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Measured:
+    """Fits the relations, discounts large groups, and sets the threshold."""
+    model, rows = state.model, state.split.train.sample(state.stream("evaluation"), _JUDGED_ROWS)
+    rows = rows[~rows.raw().isnan().all(1).numpy()]
+    raw, head = rows.raw().double(), model.require(Detector)
+    preprocessed, is_whole = model.preprocess(raw), (raw.nan_to_num() % 1 == 0).all(0)
+    head = replace(head, whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()))
+    # Each row is scored by the members that have not seen it, and equal rows get one score.
+    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.group_rows or []], 1)
+    unseen |= ~unseen.any(1, keepdims=True)
+    _, first, kinds = np.unique(row_hashes(raw.numpy()), return_index=True, return_inverse=True)
+    scores = np.average(head.member_scores(model, raw, preprocessed), 1, unseen)
+    scores = (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
+    if model.preprocessor.keeps_columns and not model.schema.image_shape:
+        sources = model.preprocessor.sources
+        cells = cells_of(preprocessed, sources)[first]
+        relations, errors = fit_relations(cells, sources, state.stream("relations"))
+        if relations.centres is not None:
+            intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
+            head = replace(head, **vars(relations), relation_line=line)
+            scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
+        discounts, scores = _discounted(raw.numpy(), scores, contamination)
+        head = replace(head, discounts=discounts)
+    interval = median_interval(scores, len(np.unique(rows.groups)))
+    result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
+    counts, edges = np.histogram(scores, bins=60)
+    result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
+    threshold, asked = threshold_for(scores, contamination), contamination * len(rows)
+    # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
+    as_fitted = scores if clean else head.scores(model, raw, preprocessed).numpy()
+    if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
+        threshold = threshold_for(as_fitted, contamination)
+    state.head = replace(head, threshold=threshold)
+    return {"contamination": contamination, "held_out": result}
+
+
+def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
+    """Each level or separate mode that holds ``least`` to half of the rows: column, low, high."""
+    for column, values in enumerate(np.sort(raw, 0).T):
+        values = values[~np.isnan(values)]
+        if len(quantiles := values[:: max(1, len(values) // 200)]) > 2:
+            gaps = np.diff(quantiles, append=np.inf)
+            ends = np.flatnonzero(gaps > 2 * (reach := 5 * np.median(gaps)))
+            lows, highs = quantiles[np.append(0, ends[:-1] + 1)] - reach, quantiles[ends] + reach
+            shares = (values.searchsorted(highs, "right") - values.searchsorted(lows)) / len(raw)
+            for mode in np.flatnonzero((least < shares) & (shares < 0.5)):
+                yield column, lows[mode], highs[mode]
+
+
+def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | None, ndarray]:
+    """Lowers the scores of a mode with more rows than are to be flagged, if it takes the alarms."""
+    modes, found, n_alarms = list(_modes(raw, max(share, _LEAST_GROUP))), [], share * len(raw)
+    holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
+    for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
+        allowed = np.maximum(1.5 * holds.mean(1), _GROUP_ALARMS)
+        excess = holds[:, scores >= np.quantile(scores, 1 - share)].mean(1) / allowed
+        if excess[worst := excess.argmax()] < 1.15:
+            break
+        own, quota = holds[worst], allowed[worst] * n_alarms
+        others = np.sort(scores[~own])[-max(int(n_alarms - quota), 1)]
+        factor = min(others / np.sort(scores[own])[-int(quota) - 1], 0.99)
+        scores, found = np.where(own, factor * scores, scores), [*found, (*modes[worst], factor)]
+    return torch.tensor(found, dtype=torch.float64) if found else None, scores
+
+
+def _line_between(errors: ndarray, scores: ndarray, handicap: float) -> tuple[float, float]:
+    """Matches the medians and 90th percentiles, less ``handicap`` times their distance."""
+    (error, high_error), (usual, high) = (np.quantile(v, [0.5, 0.9]) for v in (errors, scores))
+    slope = (high - usual) / max(high_error - error, 0.1)
+    return float(usual - slope * error - handicap * (high - usual)), float(slope)
+
+
+def median_interval(values: ndarray, n_independent: int) -> ndarray:
+    half = min(0.98 / n_independent**0.5, 0.5)
+    return np.quantile(values, [0.5 - half, 0.5 + half])
+
+
+def threshold_for(scores: ndarray, contamination: float) -> float:
+    """Rows that tie at the quantile are flagged together if they are few, and else not at all."""
+    # At this plotting position, a new row exceeds the quantile with just the asked probability.
+    quantile = float(np.quantile(scores, 1 - contamination, method="weibull"))
+    if (scores == quantile).sum() < 2:
+        return quantile
+    lower, higher = scores[scores < quantile], scores[scores > quantile]
+    if 1 - len(lower) / len(scores) <= max(1.5 * contamination, 0.01):
+        return (quantile + float(lower.max())) / 2
+    return (quantile + float(higher.min(initial=1.2 * quantile + 1e-6))) / 2

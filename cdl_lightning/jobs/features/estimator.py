@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.coders import Coder
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.features.plan import MOST_ATOMS

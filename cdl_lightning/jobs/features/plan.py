@@ -13,17 +13,16 @@ from cdl_lightning.coders import OMP, code_with
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.statistics import shortened
+from cdl_lightning.dictionary.groups import blend_copies
 from cdl_lightning.dictionary.ksvd import ksvd_step, mini_batch_size, positive_part, refill
 from cdl_lightning.dictionary.layer import default_sparsity
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
-from cdl_lightning.dictionary.starts import blend_copies
 from cdl_lightning.jobs.recipe import Recipe, steps_for
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.evaluation import evaluate_reconstruction
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Plan
 
 MOST_ATOMS = 256
 _ROWS_SEEN = 300 * 256

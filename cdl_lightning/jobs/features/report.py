@@ -15,8 +15,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.pictures import mosaic
-from cdl_lightning.report.shell import Html, Section, html_table
-from cdl_lightning.report.summary import shown
+from cdl_lightning.report.summary import Html, Section, html_table, shown
 
 _ATOMS_LISTED = 20
 

@@ -103,7 +103,7 @@ def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
         x = np.ma.filled(x.astype(float), np.nan)
     if not hasattr(x, "columns"):
         return _array("x", x.detach().cpu().numpy() if torch.is_tensor(x) else np.asarray(x))
-    from cdl_lightning.jobs.recordings.frames import split_times
+    from cdl_lightning.jobs.recordings.times import split_times
     from cdl_lightning.reading.columns.guessing import RISING
 
     x, name, cells, ids = split_times(x, layout.id)

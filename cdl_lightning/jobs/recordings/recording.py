@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.data.block import Block
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.jobs.recordings.aspects import Windowing
 from cdl_lightning.kernels.windows import LONGEST_HOLE
 from cdl_lightning.reading.layout import check_size

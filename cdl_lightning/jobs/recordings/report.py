@@ -13,8 +13,7 @@ from cdl_lightning.jobs.recordings.scan import Scan
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
-from cdl_lightning.report.shell import Section, html_table
-from cdl_lightning.report.summary import shown
+from cdl_lightning.report.summary import Section, html_table, shown
 
 _LISTED, _DRAWN, _CHANNELS, _POINTS = 20, 6, 8, 1500
 

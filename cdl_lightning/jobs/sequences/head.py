@@ -1,4 +1,4 @@
-"""A sequence's features, and the linear classifier on them."""
+"""Small dictionaries for a sequence's windows at several scales, its views, and the linear head."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +7,169 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Generator, Tensor
 
-from cdl_lightning.data.block import Block
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.coders import OMP
+from cdl_lightning.data.schema import Block
+from cdl_lightning.data.statistics import shortened
+from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.jobs.sequences import reading
-from cdl_lightning.jobs.sequences.layer import Scales, competing, visible_span
 from cdl_lightning.kernels import threads
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.reading import Layout, from_memory
+from cdl_lightning.training.augmentations import Augmentation, View
+
+# The atoms that compete for a position; the windows that they start from; the positions of a view.
+COMPETING, _WINDOWS, _POSITIONS = 8, 1024, 32
+_SOFTNESS = 0.5
+# In a channel's usual deviations: the largest value, and the largest root mean square of a sample.
+_WILD, _LOUD = 30, 3
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """How sequences become whitened windows. A model's head holds these fields too."""
+
+    centre: Tensor
+    spread: Tensor
+    """Of each channel."""
+    dilations: Tensor
+    """Each is a scale of the signal, and then again of its first difference."""
+    whitening: Tensor
+    """For each scale, a matrix that also removes each channel's mean from a window."""
+
+    @property
+    def n_taps(self) -> int:
+        return self.whitening.shape[1] // len(self.centre)
+
+    def standardised(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Flat rows as (samples, time, channels) with 0 where they are missing, and their mask."""
+        x = x.unflatten(1, (-1, len(self.centre)))
+        seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.view(x.shape)
+        x = ((x - self.centre.to(x)) / self.spread.to(x)).clamp(-_WILD, _WILD) * seen
+        sizes = (x.square().sum(1, keepdim=True) / seen.sum(1, keepdim=True).clamp_min(1)).sqrt()
+        return (x * (_LOUD / sizes).clamp_max(1)).float(), seen
+
+    def windows(self, x: Tensor, seen: Tensor, at: Tensor) -> Tensor:
+        """(scales, samples * positions, channels * taps), at shares ``at`` of each visible span."""
+        first, last = (end[:, None, None] for end in visible_span(seen))
+        offsets = self.dilations[:, None] * (torch.arange(self.n_taps) - self.n_taps // 2)
+        middles = first + (at.to(x.device)[..., None] * (last - first + 1)).long()
+        times = (middles + offsets.to(x.device)[:, None, None]).clamp(first, last)
+        samples = torch.arange(len(x), device=x.device)[:, None, None]
+        values = x[samples, times]
+        both = torch.cat([values, values - x[samples, (times - 1).maximum(first)]])
+        return both.mT.flatten(3).flatten(1, 2)
+
+    def filters(self, atoms: Tensor) -> Tensor:
+        """(scales, atoms, channels * taps): the atoms as they act on windows before whitening."""
+        by_scale = atoms.float().unflatten(0, (len(self.whitening), -1))
+        return by_scale @ self.whitening.to(atoms.device).mT
+
+
+def visible_span(seen: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the last time step of each sample that has a value."""
+    steps = seen.any(2).int()
+    return steps.argmax(1), steps.shape[1] - 1 - steps.flip(1).argmax(1)
+
+
+def random_windows(scales: Scales, x: Tensor, seen: Tensor, rng: np.random.Generator) -> Tensor:
+    return scales.windows(x, seen, torch.from_numpy(rng.random((len(x), -(-_WINDOWS // len(x))))))
+
+
+def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
+    """From a sample of (samples, time, channels) with NaN. Also whitened windows of each scale."""
+    n_channels, seen = raw.shape[2], ~raw.isnan()
+    n_taps, length = 9 if n_channels <= 12 else 5, int(seen.any(2).sum(1).median())
+    centre = raw.flatten(0, 1).nanmedian(0).values.nan_to_num()
+    deviations = (raw - centre).square().nanmean(1).sqrt()
+    spread = deviations.where(deviations > 0, torch.nan).nanmedian(0).values.nan_to_num(1)
+    octaves = np.log2(max((length - 1) / (n_taps - 1), 1))
+    dilations = (2 ** torch.arange(0, octaves + 1e-6, 0.5)).round().long().unique()
+    mean_free = torch.kron(torch.eye(n_channels), torch.eye(n_taps) - 1 / n_taps)
+    scales = Scales(centre, spread, dilations, mean_free[None])
+    x, seen = scales.standardised(raw.nan_to_num().flatten(1), seen.flatten(1))
+    windows = random_windows(scales, x, seen, rng) @ mean_free
+    windows = torch.stack([shortened(scale, 20) for scale in windows])
+    variances, axes = torch.linalg.eigh(windows.mT @ windows / windows.shape[1])
+    ridge = 0.1 * variances.mean(1, keepdim=True) + 1e-12
+    whitening = mean_free @ (axes * (variances + ridge).rsqrt()[:, None]) @ axes.mT
+    return Scales(centre, spread, dilations, whitening), windows @ whitening
+
+
+class SequenceLayer(DictionaryLayer):
+    """Its codes are of whole sequences: how often each atom wins, and how strongly.
+
+    A softmax stands in for the choice of the winner, so that they are differentiable.
+    """
+
+    scales: Scales
+
+    @classmethod
+    def learned(cls, raw: Tensor, n_atoms: int, n_iter: int | None, rng: Any) -> Any:
+        """``n_atoms`` for each scale, by K-SVD at sparsity 1; with no ``n_iter``, random ones."""
+        (scales, windows), size, parts = fit_scales(raw, rng), competing(n_atoms), []
+        for scale in windows.repeat_interleave(n_atoms // size, 0):
+            atoms = unit_rows(torch.from_numpy(rng.standard_normal((size, scale.shape[1]))).float())
+            if n_iter is not None:
+                atoms = unit_rows(scale[rng.integers(len(scale), size=size)] + 1e-3 * atoms)
+            for _ in range(n_iter or 0):
+                atoms = ksvd_step(scale, atoms, OMP(1)).atoms
+            parts.append(atoms)
+        layer: Any = cls.from_atoms(torch.cat(parts), OMP(1))
+        layer.scales = scales
+        return layer
+
+    def sparse(self, x: Any, mask: Any = None, coder: Any = None) -> Codes:
+        x, seen = self.scales.standardised(x, mask)
+        at = (torch.arange(_POSITIONS) + 0.5).expand(len(x), -1) / _POSITIONS
+        filters = self.scales.filters(self.atoms)
+        responses = filters @ self.scales.windows(x, seen, at).mT
+        responses = responses.unflatten(1, (-1, competing(filters.shape[1])))
+        sizes = responses.abs()
+        wins = (sizes / _SOFTNESS).softmax(2)
+        halves = (len(x), 2, _POSITIONS // 2)
+        up = wins * (responses > 0)
+        parts = torch.stack([up, wins - up, wins * sizes])
+        pooled = parts.unflatten(4, halves).mean(6)
+        features = (pooled.movedim(4, 0).flatten(1) + 0.01).sqrt()
+        features = features - features.mean(0)
+        numbers = torch.arange(features.shape[1], device=x.device).expand_as(features)
+        return Codes(numbers, features, features.shape[1])
+
+
+def competing(n_atoms: int) -> int:
+    """A scale's atoms form dictionaries of this size: the divisor that is nearest the usual."""
+    sizes = (size for size in range(1, n_atoms + 1) if n_atoms % size == 0)
+    return min(sizes, key=lambda size: max(size / COMPETING, COMPETING / size))
+
+
+@dataclass
+class Crop(Augmentation):
+    """Hides up to ``share`` of a sequence at each end, and adds noise of ``noise`` deviations."""
+
+    n_channels: int
+    share: float = 0.03
+    noise: float = 0.02
+
+    def __call__(
+        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
+    ) -> View:
+        x = x.unflatten(1, (-1, self.n_channels))
+        seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.view(x.shape)
+        first, last = visible_span(seen)
+        cuts = torch.rand(2, len(x), generator=generator, device=x.device)
+        cuts *= self.share * (last - first)
+        times = torch.arange(x.shape[1], device=x.device)[:, None]
+        kept = (times >= (first + cuts[0]).floor()) & (times <= (last - cuts[1]).ceil())
+        known = x.where(seen, torch.nan)
+        spread = (known - known.nanmean(1, keepdim=True)).square().nanmean(1, keepdim=True).sqrt()
+        noise = torch.randn(x.shape, generator=generator, device=x.device) * spread.nan_to_num()
+        return (x + self.noise * noise).flatten(1), (seen & kept.T[..., None]).flatten(1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,20 +8,26 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Block
 from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Recipe, steps_for
-from cdl_lightning.jobs.sequences.head import SequenceHead, outline, unbroken
-from cdl_lightning.jobs.sequences.layer import Crop, Scales, SequenceLayer, random_windows
+from cdl_lightning.jobs.sequences.head import (
+    Crop,
+    Scales,
+    SequenceHead,
+    SequenceLayer,
+    outline,
+    random_windows,
+    unbroken,
+)
 from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.jobs.tables.head import centred_one_hot
 from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.pretraining import Pretraining
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Plan
 
 _UNUSED = ("sparsity", "pretrain_sparsity", "coder", "negatives", "reconstruction")
 _UNUSED_STAGES = ("assignment", "refine_method", "penalty", "contrast_steps")

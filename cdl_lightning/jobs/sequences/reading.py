@@ -12,9 +12,8 @@ from numpy import ndarray
 
 from cdl_lightning import reading
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.data.block import Block
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.schema import Schema
+from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.reading import Layout
 from cdl_lightning.reading.layout import natural_order
 from cdl_lightning.reading.sounds import read_sound

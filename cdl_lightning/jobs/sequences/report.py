@@ -13,8 +13,7 @@ from cdl_lightning.data.rows import Masked
 from cdl_lightning.jobs.sequences.head import SequenceHead, unbroken
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
-from cdl_lightning.report.shell import Section
-from cdl_lightning.report.summary import shown
+from cdl_lightning.report.summary import Section, shown
 
 _CLASSES, _ATOMS = 12, 2
 

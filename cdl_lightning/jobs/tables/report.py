@@ -12,7 +12,7 @@ from cdl_lightning.data.schema import in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.jobs.tables.head import PrototypeClassifier, prototypes_of
 from cdl_lightning.model.model import Model
-from cdl_lightning.report.shell import Section, html_table
+from cdl_lightning.report.summary import Section, html_table
 
 _MOST_ATOMS, _MOST_COLUMNS = 36, 8
 

@@ -18,11 +18,10 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.split import Split
 from cdl_lightning.model import storage
 from cdl_lightning.training import checkpoints
-from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.batches import POOL, DataOptions
 from cdl_lightning.training.checkpoints import RunCheckpoints
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.own_parts import UserLoaders, begin_fit, guard_layer, restore_run
-from cdl_lightning.training.positives import POOL
 from cdl_lightning.training.stages import run_stages
 from cdl_lightning.training.state import FitState
 
