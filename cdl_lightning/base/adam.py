@@ -1,7 +1,5 @@
 """Adam for fits that must stay off the GPU, and the decay of its rate."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -1,10 +1,8 @@
 """Sparse codes, stored as the atoms each row uses and their coefficients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -55,22 +53,22 @@ class Codes:
         used = (self.values != 0).flatten().long()
         return used.new_zeros(self.n_atoms).scatter_add_(0, self.indices.flatten(), used)
 
-    def trimmed(self) -> Codes:
+    def trimmed(self) -> Self:
         """The same codes without the trailing slots that no row uses."""
         used = (self.values != 0).any(0).nonzero()
         width = int(used[-1]) + 1 if len(used) else 1
         indices, values = self.indices[:, :width], self.values[:, :width]
-        return Codes(indices.contiguous(), values.contiguous(), self.n_atoms)
+        return type(self)(indices.contiguous(), values.contiguous(), self.n_atoms)
 
     @classmethod
-    def from_dense(cls, dense: Tensor) -> Codes:
+    def from_dense(cls, dense: Tensor) -> Self:
         width = max(1, int((dense != 0).sum(-1).max())) if dense.numel() else 1
         indices = dense.detach().abs().topk(width, dim=-1).indices
         values = dense.gather(-1, indices)
         return cls(indices * (values != 0), values, dense.shape[-1])
 
     @classmethod
-    def collect(cls, parts: Iterable[Codes], n_rows: int) -> Codes:
+    def collect(cls, parts: Iterable[Self], n_rows: int) -> Self:
         """Stack the codes of consecutive chunks, holding only one chunk beside the result."""
         parts = iter(parts)
         first = next(parts)

@@ -290,4 +290,4 @@ def atoms(options: Namespace) -> None:
             for atom, share, items in strongest.ranked()
         )
         header = "atom", "share_of_rows", *(f"strongest_{n}" for n in range(1, top + 1))
-        write_answers(options.out, [header, *lines])
+        write_answers(options.out, [header, *lines])  # type: ignore[list-item]

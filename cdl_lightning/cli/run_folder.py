@@ -1,7 +1,5 @@
 """The folder of one ``cdl fit``. An old run in it stays whole until the new one is."""
 
-from __future__ import annotations
-
 import shlex
 import shutil
 import signal
@@ -10,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Self
 
 from cdl_lightning.base.files import atomic, is_url
 from cdl_lightning.cli import signals
@@ -45,7 +44,7 @@ class RunFolder:
         return next(folder for folder in names if not folder.exists())
 
     @classmethod
-    def open(cls, out: Path, checkpoint: str | None, overwrite: bool) -> RunFolder:
+    def open(cls, out: Path, checkpoint: str | None, overwrite: bool) -> Self:
         """Call it with the folder's lock held."""
         resumed, beside = checkpoint and Path(checkpoint).resolve().parent, out / _UNFINISHED
         _undo_links(out)

@@ -1,12 +1,10 @@
 """The rows, labels and ids that a run learns from. Nothing changes them."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
@@ -46,7 +44,7 @@ class Dataset:
     @classmethod
     def checked(
         cls, block: Block, name: str = "x", unlabelled: Any = "auto", groups: Any = None
-    ) -> Dataset:
+    ) -> Self:
         """Numbers the classes, and reads every row once to refuse what cannot be learned.
 
         Rows are grouped by ``groups``, by repeated ids, or by blocks if they are in time order.
@@ -81,7 +79,7 @@ class Dataset:
         listed = ", ".join(f"{column.name!r} ({column.reason})" for column in unused)
         return [*self.notes, f"These columns are left out: {listed}."] if unused else [*self.notes]
 
-    def weighted(self, weights: ndarray) -> Dataset:
+    def weighted(self, weights: ndarray) -> Self:
         """Splits positive weights into a factor for each class, and one within the class.
 
         The first only shifts the prior, so it is applied exactly, after calibration.
@@ -99,7 +97,7 @@ class Dataset:
             rows = rows.changed(all_weights=relative.clip(1e-9, max(10, len(weights) / 100)))
         return replace(self, rows=rows, class_weights=typical[:-1] / typical[:-1].max())
 
-    def without_labels(self) -> Dataset:
+    def without_labels(self) -> Self:
         return replace(self, rows=self.rows.relabelled(None), classes=None)
 
     def labels(self, rows: Rows) -> ndarray:
@@ -125,7 +123,7 @@ class Dataset:
         refuse_measurements(self.classes, sizes)
         return sizes
 
-    def __deepcopy__(self, memo: dict) -> Dataset:
+    def __deepcopy__(self, memo: dict) -> Self:
         return self
 
 

@@ -71,6 +71,12 @@ def match_labels(y: Any, classes: Sequence[Any], n_rows: int | None = None) -> n
     return np.array([*found, UNLABELLED])[targets]
 
 
+def require_known_class(targets: ndarray, classes: Sequence[Any]) -> None:
+    if len(targets := targets[targets >= 0]) and (targets == len(classes)).all():
+        some = ", ".join(map(repr, classes[:5]))
+        raise ValueError(f"no row has one of the model's classes, such as {some}, as its label")
+
+
 def _blank(labels: ndarray) -> ndarray:
     if labels.dtype == object:
         # pandas' NA cannot be compared, but it is neither text nor a number.

@@ -1,10 +1,8 @@
 """A selection of rows that may be larger than memory, handed out raw or preprocessed."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,9 +38,9 @@ class Rows:
         self, source: Any, targets: ndarray | None = None, originals: ndarray | None = None
     ) -> None:
         self.source, self.index = source, row_numbers(len(source))
-        unlabelled = targets is None
-        self.all_targets = np.full(len(source), UNLABELLED, np.int16) if unlabelled else targets
-        self.originals, self.in_time_order = originals, False
+        if targets is None:
+            targets = np.full(len(source), UNLABELLED, np.int16)
+        self.all_targets, self.originals, self.in_time_order = targets, originals, False
         self.all_groups: ndarray | None = None
         self.all_weights: ndarray | None = None
         self.preprocessor = Preprocessor((), source.shape[1])
@@ -69,22 +67,22 @@ class Rows:
     def n_features(self) -> int:
         return self.preprocessor.n_outputs
 
-    def __getitem__(self, positions: ndarray | slice) -> Rows:
+    def __getitem__(self, positions: ndarray | slice) -> Self:
         """By position within this selection."""
         return self.at(self.index[positions])
 
-    def at(self, index: ndarray) -> Rows:
+    def at(self, index: ndarray) -> Self:
         """By number in the source."""
         return self.changed(index=index)
 
-    def labelled(self) -> Rows:
+    def labelled(self) -> Self:
         known = self.all_targets[self.index] >= 0
         return self if known.all() else self[known]
 
-    def relabelled(self, targets: ndarray | None) -> Rows:
+    def relabelled(self, targets: ndarray | None) -> Self:
         return self.changed(all_targets=Rows(self.source, targets).all_targets)
 
-    def distinct(self) -> Rows:
+    def distinct(self) -> Self:
         """One of each set of copies."""
         if self.originals is None:
             return self
@@ -95,19 +93,19 @@ class Rows:
         index = self.index if self.originals is None else self.originals[self.index]
         return float(np.median(np.unique(index, return_counts=True)[1]))
 
-    def thinned(self, rng: np.random.Generator) -> Rows:
+    def thinned(self, rng: np.random.Generator) -> Self:
         """Rows of under the typical weight are kept by chance, for work that takes no weights."""
         if self.all_weights is None:
             return self
         kept = rng.random(len(self)) < self.weights
         return self[kept | ~np.isin(self.targets, self.targets[kept])]
 
-    def by_class(self) -> list[Rows]:
+    def by_class(self) -> list[Self]:
         targets = self.all_targets[self.index]
         ends = np.cumsum(np.bincount(targets + 1))
         return [self[own] for own in np.split(np.argsort(targets, kind="stable"), ends)[1:-1]]
 
-    def sample(self, rng: np.random.Generator, most: int = _SAMPLE_ROWS) -> Rows:
+    def sample(self, rng: np.random.Generator, most: int = _SAMPLE_ROWS) -> Self:
         """About ``most`` rows (fewer if they are wide), among them some of every class."""
         most = min(most, max(256, _SAMPLE_ELEMENTS // self.source.shape[1]))
         if len(self) <= most:
@@ -118,15 +116,15 @@ class Rows:
         least = max(2, most // (2 * (int(targets.max()) + 1)))
         return self[stratified(targets, most / len(self), rng, least)]
 
-    def chunks(self) -> Iterator[Rows]:
+    def chunks(self) -> Iterator[Self]:
         step = chunk_rows(self.source.shape[1], least=256)
         return (self[start : start + step] for start in range(0, len(self), step))
 
-    def preprocessed(self, preprocessor: Preprocessor) -> Rows:
+    def preprocessed(self, preprocessor: Preprocessor) -> Self:
         same = preprocessor is self.preprocessor
         return self if same else self.changed(preprocessor=preprocessor, _cache=None)
 
-    def cached(self) -> Rows:
+    def cached(self) -> Self:
         """With the whole source preprocessed ahead, if it is small enough."""
         if len(self.source) * self.n_features > _CACHE_ELEMENTS:
             return self
@@ -151,13 +149,13 @@ class Rows:
             return x, mask
         return x.to(like), None if mask is None else mask.to(like.device)
 
-    def changed(self, **changes: Any) -> Rows:
+    def changed(self, **changes: Any) -> Self:
         """A copy with other values of these attributes."""
         rows = copy.copy(self)
         vars(rows).update(changes)
         return rows
 
-    def __deepcopy__(self, memo: dict) -> Rows:
+    def __deepcopy__(self, memo: dict) -> Self:
         return self
 
 

@@ -1,14 +1,12 @@
 """What the rows of a data set look like, and a block of them as a reader found it."""
 
-from __future__ import annotations
-
 import calendar
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from numpy import ndarray
 
@@ -71,7 +69,7 @@ class Schema:
     """Whether a recording's typed durations counted seconds, or else the file's own unit."""
 
     @classmethod
-    def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Schema:
+    def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Self:
         return cls((sum(len(column.features) for column in table),), table, id_column)
 
     @property
@@ -110,7 +108,7 @@ class Schema:
         return self.columns[place] if self.columns else self.sources[place].name
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Schema:
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
         """The inverse of ``asdict``, by way of JSON."""
         table = tuple(Column(**with_tuples(column)) for column in plain["table"] or ())
         return replace(cls(**with_tuples(plain)), table=table or None)
@@ -163,7 +161,7 @@ class Block:
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The text of the columns ``Layout.keep``."""
 
-    def part(self, index: ndarray) -> Block:
+    def part(self, index: ndarray) -> Self:
         """The rows of these numbers."""
         numbers = index.tolist()
 

@@ -3,10 +3,8 @@
 New rows will come from other groups and from later times, so held-out rows do too.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
@@ -29,7 +27,7 @@ class Split:
     is_held_out: ndarray
 
     @classmethod
-    def draw(cls, rows: Rows, share: float, seed: int) -> Split:
+    def draw(cls, rows: Rows, share: float, seed: int) -> Self:
         """Holds out ``share`` of each class's groups, if that leaves two rows on both sides."""
         share, rng = min(share, MOST_HELD_OUT / len(rows)), numpy_stream(seed, "split")
         group_of, classes = _groups_and_strata(rows)
@@ -61,10 +59,10 @@ class Split:
     def preprocessor(self) -> Preprocessor:
         return self.everything.preprocessor
 
-    def relabelled(self, targets: ndarray) -> Split:
+    def relabelled(self, targets: ndarray) -> Self:
         return replace(self, everything=self.everything.relabelled(targets))
 
-    def preprocessed(self, preprocessor: Preprocessor) -> Split:
+    def preprocessed(self, preprocessor: Preprocessor) -> Self:
         return replace(self, everything=self.everything.preprocessed(preprocessor).cached())
 
 

@@ -1,9 +1,7 @@
 """The dictionary as a torch module."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -54,7 +52,7 @@ class DictionaryLayer(nn.Module):
         self._random_start = _row_checksums(self.weight)
 
     @classmethod
-    def from_atoms(cls, atoms: Any, coder: Coder | None = None) -> DictionaryLayer:
+    def from_atoms(cls, atoms: Any, coder: Coder | None = None) -> Self:
         """A layer with a normalised copy of these rows, of their float type and on their device."""
         atoms = as_tensor(atoms).detach()
         if atoms.ndim != 2 or not atoms.numel():

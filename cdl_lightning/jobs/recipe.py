@@ -1,7 +1,5 @@
 """The one place where a run is put together, for scripts, the command line and the estimators."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable
@@ -121,7 +119,7 @@ class Recipe:
         if checks.one_of("task", self.task, None, *TASKS):
             self._refuse_other_tasks_settings(str(self.task))
 
-    def assemble(self, data: Any, show_progress: bool = False) -> Run:
+    def assemble(self, data: Any, show_progress: bool = False) -> "Run":
         """Chooses what was left open, and builds the run. The VectorDataModule stays as it is."""
         from cdl_lightning.training.callbacks.runner import FunctionStage
         from cdl_lightning.training.simcdl import SimCDL

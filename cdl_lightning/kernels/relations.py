@@ -28,7 +28,7 @@ def cell_errors(
             n_missing += math.isnan(x[i, j])
             work[2, j] = x[i, j] if known[j] else zero
         for bag in range(n_bags):
-            best, least = 0, np.inf
+            best, least = 0, np.float32(np.inf)
             for component in range(n_components):
                 distance = zero
                 for j in range(width):

@@ -1,10 +1,9 @@
 """A network in front of the layer, frozen as the last step of preprocessing."""
 
-from __future__ import annotations
-
 import copy
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +71,7 @@ class Encoder(Step):
     @classmethod
     def copy_of(
         cls, network: nn.Module, shape: tuple[int, ...], width: int, device: torch.device | str
-    ) -> Encoder:
+    ) -> Self:
         return cls(bare_copy(network).to(device).eval().requires_grad_(False), shape, width)
 
     @torch.no_grad()

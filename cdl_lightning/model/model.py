@@ -1,13 +1,11 @@
 """The trained model: raw rows in; codes, labels or anomaly scores out."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -38,7 +36,7 @@ class Dictionary:
     coder: Coder
 
     @classmethod
-    def copy_of(cls, layer: DictionaryLayer) -> Dictionary:
+    def copy_of(cls, layer: DictionaryLayer) -> Self:
         coder = copy.deepcopy(layer.coder)
         if type(coder) is OMP and coder.backend == "triton":
             coder = replace(coder, backend="auto")

@@ -11,7 +11,7 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
-from cdl_lightning.data.labels import encode_labels, label_key, match_labels
+from cdl_lightning.data.labels import encode_labels, label_key, match_labels, require_known_class
 from cdl_lightning.data.rows import Masked
 
 _ANOMALY_WORDS = {"anomaly", "anomalous", "outlier", "abnormal", "true", "yes"}
@@ -26,9 +26,8 @@ def class_scores(probabilities: ndarray, classes: Sequence[Any], y: Any) -> dict
         raise ValueError("scoring a classifier needs labels: give y, or --data.label")
     targets = match_labels(y, classes, len(probabilities))
     probabilities, targets = probabilities[targets >= 0], targets[targets >= 0]
-    if not (known := targets < len(classes)).any():
-        some = ", ".join(map(repr, classes[:5]))
-        raise ValueError(f"no row has one of the model's classes, such as {some}, as its label")
+    require_known_class(targets if len(targets) else np.array([len(classes)]), classes)
+    known = targets < len(classes)
     own = probabilities[np.flatnonzero(known), targets[known]]
     scores = {
         "rows": len(targets),

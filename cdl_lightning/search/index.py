@@ -1,7 +1,5 @@
 """The search index, and its file."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Sequence
@@ -27,7 +25,7 @@ _ARRAYS = ("codes", "id_text", "id_ends", "held_out_errors")
 _COPIED_BYTES = 2**24
 _FEWEST_ROWS, _CHECKED_ROWS, _FEWEST_REFUSED = 10, 24, 5
 # The locks are kept outside the indexes, which can therefore be pickled and copied.
-_LOCKS: WeakKeyDictionary[SparseIndex, Lock] = WeakKeyDictionary()
+_LOCKS = WeakKeyDictionary[Any, Lock]()
 
 
 class SparseIndex:

@@ -1,12 +1,10 @@
 """From rows to batches: the options for using the data, positives, views and the loaders."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -60,7 +58,7 @@ class DataOptions:
     def rows_per_step(self) -> int:
         return self.batch_size or 128
 
-    def filled(self, **defaults: Any) -> DataOptions:
+    def filled(self, **defaults: Any) -> Self:
         """With these values for the options that are still None."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 

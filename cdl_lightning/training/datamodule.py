@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from cdl_lightning import catalog, reading
@@ -16,7 +17,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.labels import match_labels
+from cdl_lightning.data.labels import match_labels, require_known_class
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
@@ -163,7 +164,9 @@ class VectorDataModule(LightningDataModule):
     def test_dataloader(self) -> OrderedBatches:
         """Every row; but if the module was trained on these rows, the held-out ones."""
         rows, trained_on = self._new_rows(), checkpoints.fingerprint_of(self._module)
-        if trained_on.checksum == self.dataset.checksum and trained_on.held_out:
+        self.gives_held_out = trained_on.checksum == self.dataset.checksum and trained_on.held_out
+        if self.gives_held_out:
+            rank_zero_info("These are the training rows, so only the held-out ones are scored.")
             rows = rows[np.array(trained_on.held_out)]
         return OrderedBatches(rows, self._collate)
 
@@ -234,6 +237,7 @@ class VectorDataModule(LightningDataModule):
             labels = None if self.dataset.classes is None else self.dataset.labels(rows)
         if labels is not None and (classes := known_classes(self._module)) is not None:
             rows = rows.relabelled(match_labels(labels, classes.tolist(), len(rows)))
+            require_known_class(rows.targets, classes.tolist())
         return rows.preprocessed(model.preprocessor.without(Encoder))
 
     def _read_dataset(self, unlabelled: int | str | None, groups: Any) -> Dataset:

@@ -129,9 +129,9 @@ def evaluate_classifier(state: FitState) -> Measured:
         if head.input_kind == "rows":
             trust = _trust(replace(model, head=head), raw, targets, rng)
     # By Bayes' rule, a weight for a whole class multiplies its probability.
-    offsets = torch.from_numpy(offsets + np.log(factors))
+    shifts = torch.from_numpy(offsets + np.log(factors))
     log_prior = torch.from_numpy(np.log(sizes * factors / (sizes @ factors)))
-    state.head = replace(head, offsets=offsets, log_prior=log_prior, trust=trust)
+    state.head = replace(head, offsets=shifts, log_prior=log_prior, trust=trust)
     if not len(held_out):
         return {"held_out": None}
     probabilities = replace(model, head=state.head).predict_proba(block)

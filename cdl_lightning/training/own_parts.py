@@ -1,7 +1,5 @@
 """Users' own loaders and LightningModules: their batches, and what the stages read of them."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Iterator, Sized

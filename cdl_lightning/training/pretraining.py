@@ -1,12 +1,10 @@
 """SimCDL's hyperparameters, and the coder and optimiser that follow from them."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -57,7 +55,7 @@ class Pretraining:
         if not callable(self.schedule):
             checks.one_of("schedule", self.schedule, "cosine", "constant")
 
-    def for_layer(self, layer: DictionaryLayer) -> Pretraining:
+    def for_layer(self, layer: DictionaryLayer) -> Self:
         """Checked against the layer, and with the default learning rate for its width."""
         self.coder(layer)
         if self.learning_rate is not None or has_own_rate(self.optimizer):

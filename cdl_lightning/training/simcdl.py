@@ -16,7 +16,7 @@ from cdl_lightning.training import checkpoints, pretraining
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import DataOptions, Pairs, Positives, ViewSampler
 from cdl_lightning.training.callbacks.runner import PipelineRunner, data_options, missing_callbacks
-from cdl_lightning.training.checkpoints import ranks_of
+from cdl_lightning.training.checkpoints import known_classes, ranks_of
 from cdl_lightning.training.losses import simcdl_loss
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.own_parts import draw_pairs, unpack, unpadded
@@ -249,11 +249,16 @@ class SimCDL(LightningModule):
         loss = simcdl_loss(codes, pairs, self.layer, settings)
         rows, n_ranks = pairs.rows, self.trainer.world_size
         self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
-        if self._scored.classes is not None and len(rows.labelled()):
+        is_classifier = self._scored.classes is not None and known_classes(self) is not None
+        if is_classifier and len(rows.labelled()):
             known = rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
             known, model = known.labelled(), self._scored
             right = model.predict_proba(model.block_of(known)).argmax(1) == known.targets
             accuracy = right.sum() / max(len(known), 1)
+            if model.summary.get("refitted") and getattr(
+                self.trainer.datamodule, "gives_held_out", 0
+            ):
+                accuracy = model.summary["held_out"]["value"]  # From before it learned these rows.
             size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
             self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)
         return {"rows": rows}

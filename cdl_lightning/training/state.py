@@ -1,11 +1,9 @@
 """What a task plans, and the one thing that changes during a fit. Nothing here needs a Trainer."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -225,7 +223,7 @@ class DataFingerprint:
     held_out: list[int] | None = None
 
     @classmethod
-    def of(cls, dataset: Dataset, split: Split, steps: Preprocessing | None) -> DataFingerprint:
+    def of(cls, dataset: Dataset, split: Split, steps: Preprocessing | None) -> Self:
         names = repr(None if dataset.classes is None else dataset.classes.tolist()).encode()
         repeats, steps = dataset.checksum is not None, steps or Preprocessing()
         width = dataset.schema.n_features
@@ -237,7 +235,7 @@ class DataFingerprint:
             split.held_out.index.tolist() if repeats else None,
         )
 
-    def difference(self, other: DataFingerprint) -> str | None:
+    def difference(self, other: Self) -> str | None:
         """The first way in which this run differs from ``other``, in words."""
         for name, text in {
             "size": f"other data: {other.size}, not {self.size}",

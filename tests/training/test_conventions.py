@@ -270,3 +270,14 @@ def test_a_trainer_takes_any_optimiser_and_scheduler(trainer, wine, settings):
     else:
         with pytest.raises(ValueError, match="needs a Trainer"):
             recipe.assemble(data).fit_quietly()
+
+
+def test_a_refitted_model_is_not_tested_on_rows_that_it_has_learned(trainer):
+    rng = np.random.default_rng(0)
+    data = cdl.VectorDataModule(rng.standard_normal((300, 40)), rng.integers(2, size=300))
+    module = cdl.SimCDL(cdl.DictionaryLayer(40, 300, cdl.OMP(1)))
+    fit = trainer(cdl.AtomAssignment(), cdl.KSVDRefinement(2, refit=True), max_epochs=0)
+    fit.fit(module, data)
+    assert fit.test(module, data, verbose=False)[0]["test_accuracy"] < 0.8
+    with pytest.raises(ValueError, match="no row has one of the model's classes"):
+        fit.test(module, cdl.VectorDataModule(rng.standard_normal((9, 40)), ["a"] * 9))

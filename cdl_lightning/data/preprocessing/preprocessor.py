@@ -1,10 +1,8 @@
 """Which steps to take, and those steps once they are fitted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,10 +41,10 @@ class Preprocessor:
     def find(self, kind: type[S]) -> S | None:
         return next((step for step in self.steps if isinstance(step, kind)), None)
 
-    def then(self, step: Step) -> Preprocessor:
+    def then(self, step: Step) -> Self:
         return replace(self, steps=(*self.steps, step))
 
-    def without(self, kind: type[Step]) -> Preprocessor:
+    def without(self, kind: type[Step]) -> Self:
         return replace(self, steps=tuple(s for s in self.steps if not isinstance(s, kind)))
 
     def __call__(

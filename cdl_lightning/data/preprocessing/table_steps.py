@@ -101,7 +101,8 @@ class Deviations(Step):
         others = torch.where((x - centre).abs() > 1e-12 * centre.abs(), x - centre, torch.nan)
         n_others, gap = (~others.isnan()).sum(0), others.nanmean(0)
         two_valued = ~((others - gap).abs() > 1e-9 * gap.abs()).any(0) & (n_others > 0)
-        step = gap.abs() / _step_sizes(x, n_others / (~x.isnan()).sum(0), two_valued)
+        share = n_others / (~x.isnan()).sum(0)
+        step = gap.abs() / (1 + rarity(share, 1 - share).square()).sqrt()
         varies = two_valued | (n_others > min(3, len(x) // 100))  # A few stray cells do not count.
         spread = torch.where(two_valued, step, spread).nan_to_num() * varies
         scores = ((tame - centre) / spread).nan_to_num(0, 0, 0)
@@ -134,22 +135,6 @@ class Deviations(Step):
     def _bent(self, scores: Tensor, slopes: Tensor) -> Tensor:
         within = scores.clamp(*self.ends)
         return within + (scores - within) * torch.where(scores < within, slopes[0], slopes[1])
-
-
-def _step_sizes(x: Tensor, rarer_shares: Tensor, two_valued: Tensor) -> Tensor:
-    """For columns of two values. Neighbours that are one category, one-hot, count as one column."""
-    sizes, start = (1 + rarity(rarer_shares, 1 - rarer_shares).square()).sqrt(), 0
-    is_flag, rows = two_valued & ((x == 0) | (x == 1) | x.isnan()).all(0), x[:2000].nan_to_num()
-    total = torch.zeros(len(rows))
-    for end in range(1, x.shape[1] + 1):
-        if not is_flag[end - 1]:
-            start, total = end, 0 * total
-        elif (total := total + rows[:, end - 1]).max() > 1:
-            start, total = end - 1, rows[:, end - 1]
-        elif total.mean() > 0.99 and end - start > 1:
-            shares = x[:, start:end].nanmean(0)
-            sizes[start:end] = (0.5 + rarity(shares, shares.max()).square()).sqrt()
-    return sizes
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """The stage that trains the classes' atoms against each other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,11 +1,9 @@
 """Choosing a classifier's preprocessing, size and decision rule, by cross-validation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -97,7 +95,7 @@ def choose_classifier(
 
 
 def _best_by_residuals(
-    trial: _Trial, preprocessing: Preprocessing | None, progress: bool
+    trial: "_Trial", preprocessing: Preprocessing | None, progress: bool
 ) -> tuple[Choice, _Result]:
     """By Brier score: first with the classes' own rows as atoms, then with fewer, learned ones."""
     results: dict[Choice, _Result] = {}
@@ -131,9 +129,7 @@ class _Trial:
         self.edges = edge_features(raw, shape) if has_edges(shape) else None
 
     @classmethod
-    def on_sample(
-        cls, rows: Rows, schema: Schema, seed: int, sparsity: int | None
-    ) -> _Trial | None:
+    def on_sample(cls, rows: Rows, schema: Schema, seed: int, sparsity: int | None) -> Self | None:
         """None if fewer than two classes have a row to spare."""
         rng = numpy_stream(seed, "selection")
         usable = rng.permutation(np.flatnonzero(np.bincount(rows.targets) > 1))[:_CLASSES]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,8 +51,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     if (is_narrow or (data.has_mixed_units(dataset) and not has_vectors)) and not pretrains:
         data = data.filled(preprocessing=Preprocessing(centre=True, scale="columns", impute=True))
         result = replace(plan_features(dataset, data, recipe, progress), steps=0)
-        stages = recipe.refinement(3), partial(cluster_table, k=k)
-        return replace(result, stages=stages, evaluate=summarise)
+        own = recipe.refinement(3), partial(cluster_table, k=k)
+        return replace(result, stages=own, evaluate=summarise)
     n_atoms = recipe.n_atoms or (4 * k if k and 128 < 4 * k <= n_rows // 2 else None)
     result = plan_features(dataset, data, replace(recipe, n_atoms=n_atoms), progress)
     stages, steps = (*result.stages, partial(cluster_codes, k=k)), min(result.steps, _STEPS)
@@ -157,7 +158,7 @@ def _set_head(state: FitState, head: Classifier, coefficients: Tensor, intercept
 
     def set_to(order: Tensor) -> None:
         fitted = {"coefficients": coefficients[:, order], "intercept": intercept[order]}
-        own = {name: state.ranks.collect(tensor)[0] for name, tensor in fitted.items()}
+        own: dict[str, Any] = state.ranks.collect(fitted)[0]
         classes = tuple(range(len(own["intercept"])))
         state.head = replace(head, classes=classes, temperature=1.0, **own)
 

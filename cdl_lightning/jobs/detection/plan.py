@@ -147,7 +147,11 @@ def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
 
 def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | None, ndarray]:
     """Lowers the scores of a mode with more rows than are to be flagged, if it takes the alarms."""
-    modes, found, n_alarms = list(_modes(raw, max(share, _LEAST_GROUP))), [], share * len(raw)
+    modes, found, n_alarms = (
+        list(_modes(raw, max(share, _LEAST_GROUP))),
+        list[tuple](),
+        share * len(raw),
+    )
     holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
     for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
         allowed = np.maximum(1.5 * holds.mean(1), _GROUP_ALARMS)

@@ -5,8 +5,6 @@ mean by ``inv(P[b, b]) @ P[b] @ (x - m)``. A category's indicators are one such 
 the nearest of a few local Gaussians, and the errors of several bags of them are averaged.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,7 +51,7 @@ class Relations:
 
     def relative_errors(self, x: Tensor, sources: Tensor) -> Tensor:
         """(rows, input columns), where ``sources`` has the input column of each of x's."""
-        return _sizes(self.errors(x), x, sources) / self.usual_errors
+        return _sizes(self.errors(x), x, sources) / torch.as_tensor(self.usual_errors)
 
 
 def fit_relations(

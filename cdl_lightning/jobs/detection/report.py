@@ -46,7 +46,7 @@ def _by_reason(names: Sequence[object], reasons: Sequence[Explanation]) -> str:
     for number, reason in enumerate(reasons):
         groups.setdefault(_kind_of(reason[0]) if reason else str(reason), []).append(number)
     lines = [
-        (kind, len(own), ", ".join(str(names[n]) for n in own[:3]), reasons[own[0]])
+        (kind, len(own), ", ".join(str(names[n]) for n in own[:3]), str(reasons[own[0]]))
         for kind, own in sorted(groups.items(), key=lambda group: -len(group[1]))
     ]
     if rest := lines[_LISTED_ROWS:]:

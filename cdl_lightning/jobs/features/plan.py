@@ -45,8 +45,8 @@ def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress:
     n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, usual)
     sparsity, refinement = default_sparsity(2 * width, n_atoms), recipe.refinement(0)
     if isinstance(recipe.coder, OMP) and recipe.coder.non_negative and not asked:
-        stages = refinement, learn_readable_atoms, revive_unused_atoms
-        return Plan(data, n_atoms, sparsity, stages, evaluate_reconstruction)
+        readable = refinement, learn_readable_atoms, revive_unused_atoms
+        return Plan(data, n_atoms, sparsity, readable, evaluate_reconstruction)
     most_steps = min(1500, math.ceil(_ROWS_SEEN / data.rows_per_step))
     pretraining = Pretraining(
         temperature=0.2,

@@ -1,10 +1,8 @@
 """How a recording is cut into windows, and what is measured of each."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from numpy import ndarray
@@ -69,11 +67,11 @@ class Windowing:
     """Whether the rows had no usual step, and were taken one after another."""
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Windowing:
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
         """The inverse of ``asdict``, by way of JSON."""
         views = tuple(WindowView(**view) for view in plain["views"])
-        channels = Schema.from_plain(plain["channels"])
-        return cls(**with_tuples(plain) | {"views": views, "channels": channels})
+        parts: dict[str, Any] = {"views": views, "channels": Schema.from_plain(plain["channels"])}
+        return cls(**with_tuples(plain) | parts)
 
     @property
     def longest(self) -> int:

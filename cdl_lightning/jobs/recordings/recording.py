@@ -1,11 +1,9 @@
 """A recording that can be read any number of times, and its rows' places on an even grid."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
@@ -46,7 +44,7 @@ class Recording:
     is_uneven: bool = False
     notes: tuple[str, ...] = ()
 
-    def placed(self, known: Windowing | None = None) -> Recording:
+    def placed(self, known: Windowing | None = None) -> Self:
         """With its ``places``. ``known`` is a model's, whose rate the recording must have."""
         if self.times is None or self.places is not None:
             return self._at_rate(self.step, known)
@@ -69,7 +67,7 @@ class Recording:
         placed = replace(self, places=places, gaps=gaps, is_uneven=is_uneven, notes=notes)
         return placed._at_rate(step, known)
 
-    def _at_rate(self, step: float | None, known: Windowing | None) -> Recording:
+    def _at_rate(self, step: float | None, known: Windowing | None) -> Self:
         if known and known.step and step:
             # A model of format 2 may count typed durations in milli-, micro- or nanoseconds.
             units = (1,) if known.channels.durations_in_seconds else (1, 1e3, 1e6, 1e9)
@@ -87,7 +85,7 @@ class Recording:
         _, kinds, counts = np.unique(times, return_inverse=True, return_counts=True)
         repeated, seen, clashes = counts[kinds] > 1, dict[int, ndarray](), []
         for rows, block in self.numbered() if repeated.any() else ():
-            for row in np.flatnonzero(repeated[rows]):
+            for row in np.flatnonzero(repeated[rows]).tolist():
                 values = block.rows[row].astype(float)
                 first = seen.setdefault(kinds[rows.start + row], values)
                 if (np.abs(first - values) > 0).any():
@@ -121,7 +119,7 @@ class Recording:
     @cached_property
     def n_steps(self) -> int:
         """The places that have a row."""
-        return self.n_rows if self.places is None else np.count_nonzero(np.bincount(self.places))
+        return self.n_rows if self.places is None else int((np.bincount(self.places) > 0).sum())
 
     def lengths(self, start: int, stop: int) -> ndarray:
         """The steps that each of these places stands for."""
@@ -148,8 +146,9 @@ class Recording:
             return self.array
         check_size(self.name, self.length, self.channels.n_features)
         grid = np.full((self.length, self.channels.n_features), np.nan)
+        places = self.of_rows(np.arange(self.length))
         for rows, block in self.numbered():
-            np.fmax.at(grid, rows if self.places is None else self.places[rows], block.rows)
+            np.fmax.at(grid, places[rows], block.rows)
         return grid
 
     def of_rows(self, on_grid: ndarray) -> ndarray:
@@ -175,7 +174,7 @@ class Recording:
         for block in self.blocks():
             yield slice(done, done := done + len(block.rows)), block
 
-    def __deepcopy__(self, memo: dict) -> Recording:
+    def __deepcopy__(self, memo: dict) -> Self:
         return self
 
 

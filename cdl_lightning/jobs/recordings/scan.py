@@ -86,7 +86,7 @@ class Scan:
         self.n_judged += ((changes >= 0) & (changes != len(CHANGES) - 1)).sum(1)
         # A run is flagged from its start, though only its length makes it unusual.
         is_run = change >= FIRST_RUN
-        for end in np.flatnonzero(is_run & ~np.append(is_run[1:], False)):
+        for end in np.flatnonzero(is_run & ~np.append(is_run[1:], False)).tolist():
             length = int(steps.statistics[RUNS + change[end] - FIRST_RUN, channels[end], end])
             stop = first + end + 1
             covered = self.recording.lengths(max(stop - length, 0), stop)[::-1].cumsum()

@@ -1,12 +1,10 @@
 """A recording as a Dataset, whose rows are windows that are cut when they are asked for."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -75,9 +73,9 @@ class Windows:
         self.firsts = np.cumsum([0, *map(len, self.starts)])
         self.shape = (int(self.firsts[-1]), MOST_VALUES + 1)
 
-    @staticmethod
-    def of(rows: Rows) -> Windows:
-        assert isinstance(rows.source, Windows)
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        assert isinstance(rows.source, cls)
         return rows.source
 
     def __len__(self) -> int:

@@ -5,10 +5,9 @@ each column. With K the rows' kernel with the prototypes and Kp that among the p
 coefficients A minimise ``||Y - K A||^2 + ridge * trace(A' Kp A)`` for centred one-hot labels Y.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ class MaternKernel:
     """The noise that the labels are taken to have."""
 
     @classmethod
-    def plain(cls, x: Tensor) -> MaternKernel:
+    def plain(cls, x: Tensor) -> Self:
         """Equal column weights, for a typical distance of about 1.4."""
         weight = math.sqrt(1 / max(float(x.var(0, correction=0).sum()), 1e-12))
         return cls(x.new_full(x.shape[1:], weight), x.new_tensor(0.1))

@@ -17,6 +17,7 @@ class KSVDRefinement(Stage):
 
     After an ``AtomAssignment`` each class's atoms are refined on its own rows, and otherwise all
     atoms on all rows. Afterwards ``errors`` holds the relative error at the start of each pass.
+    An atom that ends as a copy of one row is blended with its neighbours, for privacy.
 
     Args:
         n_iter: Passes over the rows.

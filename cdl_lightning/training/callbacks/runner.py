@@ -1,7 +1,5 @@
 """``Stage``, and the callback that runs a Trainer's stages once pretraining ends."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
