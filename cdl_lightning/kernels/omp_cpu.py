@@ -1,7 +1,6 @@
 """The driver of OMP on the CPU: it picks a form, and shares blocks of rows among the threads."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.kernels import omp_direct, omp_gram, omp_residual, products, screening, threads
+from cdl_lightning.kernels import omp_direct, omp_gram, omp_residual, products, threads
 from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
@@ -76,31 +75,28 @@ def _gram_pays(x: Tensor, atoms: Tensor, rules: Rules) -> bool:
     # Multiply-adds per atom. Filling the matrix, and reading the basis, are bound by memory.
     with_gram = n_atoms * (n_features / 2 + 24) + n_rows * (sparsity - 1) * sparsity
     without = max(n_rows, TILE_ROWS) * (sparsity - 1) * (n_features + 16)
-    return with_gram < without * (0.6 if screening.pays(atoms.numpy(), n_rows * sparsity, 1) else 1)
+    return with_gram < without
 
 
-def by_gram(
-    signals: Tensor, dictionary: Tensor, _: Tensor | None, rules: Rules
-) -> tuple[Tensor, Tensor]:
+def by_gram(signals: Tensor, dictionary: Tensor, _: object, rules: Rules) -> tuple[Tensor, Tensor]:
     sparsity, tolerance, signed = rules
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
     panels = products.pack(atoms)
     gram = products.gram(atoms, panels)
-    scorer = _Scorer(atoms, screening.pays(atoms, len(x), sparsity), panels)
-    settings = (signed, _squared(tolerance), rounding_noise(dictionary), scorer.slack)
+    settings = signed, _squared(tolerance), rounding_noise(dictionary)
     strip = STRIP_VECTORS * BYTES // x.itemsize
     # Small dictionaries take many blocks at once, or the calls from Python would dominate.
     grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // (gram[0].nbytes + atoms[0].nbytes)))
 
     def work(spans: threads.Spans) -> None:
-        score, rows = scorer.for_thread(grain), np.arange(grain)
+        block, rows = products.scratch(grain, len(atoms), x.dtype), np.arange(grain)
         basis = aligned((gram.shape[1] // strip, sparsity * strip), x.dtype)
         factor = np.empty((sparsity + 1, sparsity), x.dtype)
         for start, stop in spans:
             part, codes = x[start:stop], (indices[start:stop], values[start:stop])
-            block = score(part, rows[: len(part)])
-            omp_gram.code_block(part, block, atoms, gram, *settings, basis, factor, *codes)
+            products.correlate(part, rows[: len(part)], panels, 0, block)
+            omp_gram.code_block(part, block, gram, *settings, basis, factor, *codes)
 
     cost = len(x) * (atoms.size + sparsity * (sparsity * gram.shape[1] + 2000))
     threads.share(work, len(x), grain, cost)
@@ -113,15 +109,15 @@ def by_residual(
     sparsity, tolerance, signed = rules
     x, atoms = signals.numpy(), dictionary.numpy()
     indices, values = _blank_codes(x, sparsity)
-    scorer = _Scorer(atoms, screening.pays(atoms, len(x) * sparsity, 1))
-    settings = (signed, _squared(tolerance), rounding_noise(dictionary), scorer.slack)
+    panels = products.pack(atoms)
+    settings = signed, _squared(tolerance), rounding_noise(dictionary)
     squares = None if mask is None else products.pack(dictionary.square().numpy())
     seen = np.empty((0, x.shape[1]), bool) if mask is None else mask.numpy()
     wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
     grain = _grain(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
 
     def work(spans: threads.Spans) -> None:
-        score, floors = scorer.for_thread(grain), np.empty(grain)
+        block, floors = products.scratch(grain, len(atoms), x.dtype), np.empty(grain)
         weights = products.scratch(0 if mask is None else grain, len(atoms), x.dtype)
         basis = aligned((grain * sparsity, x.shape[1]), x.dtype)
         factor = np.empty((grain * sparsity, sparsity), x.dtype)
@@ -134,37 +130,13 @@ def by_residual(
             given = (atoms, visible, weights, floors, *settings)
             state = (residual, basis, factor, indices[start:stop], values[start:stop])
             for step in range(sparsity):
-                block = score(residual, active)
+                products.correlate(residual, active, panels, 0, block)
                 active = active[: omp_residual.step_block(step, active, block, *given, *state)]
                 if not len(active):
                     break
 
     threads.share(work, len(x), grain, cost=len(x) * sparsity * (atoms.size + 2000))
     return torch.from_numpy(indices), torch.from_numpy(values)
-
-
-class _Scorer:
-    """Products of rows with every atom: exact, or screened with an error of up to ``slack``."""
-
-    def __init__(self, atoms: ndarray, screened: bool, panels: ndarray | None = None) -> None:
-        self.atoms, self.slack = atoms, screening.slack(atoms.shape[1]) if screened else None
-        if screened:
-            panels = screening.pack(atoms)
-        self.panels = products.pack(atoms) if panels is None else panels
-
-    def for_thread(self, n_rows: int) -> Callable[[ndarray, ndarray], ndarray]:
-        block = products.scratch(n_rows, len(self.atoms), self.atoms.dtype)
-        rounded = screening.scratch(n_rows if self.slack else 0, self.atoms.shape[1])
-
-        def score(x: ndarray, rows: ndarray) -> ndarray:
-            if self.slack:
-                screening.round_rows(x, rows, rounded)
-            products.correlate(
-                rounded.view(np.int32) if self.slack else x, rows, self.panels, 0, block
-            )
-            return block
-
-        return score
 
 
 def _blank_codes(x: ndarray, sparsity: int) -> tuple[ndarray, ndarray]:

@@ -15,7 +15,6 @@ from cdl_lightning.kernels import pursuit, simd
 from cdl_lightning.kernels.jit import kernel, loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
 from cdl_lightning.kernels.pursuit import size_of, winner_in_strip
-from cdl_lightning.kernels.screening import LENGTH, next_rival
 from cdl_lightning.kernels.simd import Vector, fma, if_greater, lanes, load, sizes, splat, store
 
 # Strips times steps.
@@ -26,36 +25,23 @@ _PREPARING_FROM = 128
 def code_block(
     x: ndarray,
     products: ndarray,
-    atoms: ndarray,
     gram: ndarray,
     signed: bool,
     tolerance: float,
     noise: float,
-    slack: float | None,
     basis: ndarray,
     factor: ndarray,
     indices: ndarray,
     values: ndarray,
 ) -> None:
-    """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten).
-
-    ``slack`` is None if the products are exact, or else their error after screening.
-    """
+    """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten)."""
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
         left = pursuit.energy(x, i)
         length = np.sqrt(left)
-        if slack is not None:
-            unit = x.dtype.type(length / LENGTH**2)
-            for j in range(products.shape[1] - lanes(x)):
-                products[i, j] *= unit
         atom, size = pursuit.strongest(products, i, signed)[0], np.intp(0)
         second = prepared = np.intp(-1)
         while tolerance < left < np.inf:
-            if slack is not None:
-                atom = _verify(
-                    x, products, i, atoms, atom, slack * length, basis, values, size, signed
-                )
             if not size_of(products[i, atom], signed) > noise * length:
                 break
             pivot = gram[atom, atom]
@@ -150,31 +136,3 @@ def _strip(rows: ndarray, i: int, j: int) -> tuple[Vector, ...]:
 def _plus(sums: tuple[Vector, ...], w: Vector, row: tuple[Vector, ...]) -> tuple[Vector, ...]:
     a, b, c, d = sums
     return fma(w, row[0], a), fma(w, row[1], b), fma(w, row[2], c), fma(w, row[3], d)
-
-
-@loop
-def _verify(
-    x: ndarray,
-    products: ndarray,
-    i: int,
-    atoms: ndarray,
-    atom: int,
-    error: float,
-    basis: ndarray,
-    coordinates: ndarray,
-    size: int,
-    signed: bool,
-) -> int:
-    """The truly best atom, given the best by screened products. Those it checks become exact."""
-    strip, rival, start, top = STRIP_VECTORS * lanes(x), atom, np.intp(0), -np.inf
-    while 0 <= rival < len(atoms):
-        if rival != atom or start == 0:
-            exact = pursuit.dot(x, i, atoms, rival)
-            for k in range(size):
-                exact -= coordinates[i, k] * basis[rival // strip, k * strip + rival % strip]
-            products[i, rival] = exact
-            if size_of(exact, signed) > top:
-                atom, top = rival, size_of(exact, signed)
-        rival = next_rival(products, i, start, top, error, products[:0], i, signed)
-        start = rival + 1
-    return atom

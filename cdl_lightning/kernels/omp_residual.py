@@ -9,8 +9,7 @@ from numpy import ndarray
 
 from cdl_lightning.kernels import pursuit
 from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import dot, energy, size_of, strongest
-from cdl_lightning.kernels.screening import LENGTH, next_rival
+from cdl_lightning.kernels.pursuit import energy, strongest
 from cdl_lightning.kernels.simd import lanes
 
 
@@ -35,7 +34,6 @@ def step_block(
     signed: bool,
     tolerance: float,
     noise: float,
-    slack: float | None,
     residual: ndarray,
     basis: ndarray,
     factor: ndarray,
@@ -45,7 +43,6 @@ def step_block(
     """Give each ``active`` row one more atom; move the unfinished to the front and count them.
 
     ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
-    ``slack`` is None if the products are exact, or else their error after screening.
     """
     sparsity, n_left = values.shape[1], 0
     for position in range(len(active)):
@@ -58,10 +55,6 @@ def step_block(
             for j in range(products.shape[1] - lanes(products)):
                 products[position, j] *= weights[i, j]
         atom, score = strongest(products, position, signed) if left < np.inf else (0, 0.0)
-        if slack is not None and floors[i] ** 2 < left < np.inf:
-            atom, score = _verify(
-                residual, i, products, position, atoms, atom, weights, slack, left, signed
-            )
         if score > floors[i] and left > max(tolerance, floors[i] ** 2):
             _copy_visible(atoms, atom, visible, i, basis, first + step)
             if pursuit.orthonormalise(basis, first, step, noise, factor):
@@ -76,34 +69,6 @@ def step_block(
             if not left < np.inf:
                 values[i, 0] = np.nan
     return n_left
-
-
-@loop
-def _verify(
-    residual: ndarray,
-    i: int,
-    scores: ndarray,
-    position: int,
-    atoms: ndarray,
-    atom: int,
-    weights: ndarray,
-    slack: float,
-    left: float,
-    signed: bool,
-) -> tuple[int, float]:
-    """The truly best atom and its score, given the best by screened ``scores``."""
-    per_unit, rival, start, top = LENGTH**2 / np.sqrt(left), atom, np.intp(0), -np.inf
-    while 0 <= rival < len(atoms):
-        if rival != atom or start == 0:
-            exact = size_of(dot(residual, i, atoms, rival), signed)
-            exact *= weights[i, rival] if len(weights) else 1
-            if exact > top:
-                atom, top = rival, exact
-        rival = next_rival(
-            scores, position, start, top * per_unit, slack * LENGTH**2, weights, i, signed
-        )
-        start = rival + 1
-    return atom, top
 
 
 @loop

@@ -106,7 +106,6 @@ def _tile(
 
 @loop
 def _deposit(out: ndarray, i: int, column: int, left: Vector, right: Vector, begin: int) -> None:
-    left, right = simd.as_float(left), simd.as_float(right)
     if begin:
         left = simd.add(left, load(out, i, column))
         right = simd.add(right, load(out, i, column + lanes(out)))

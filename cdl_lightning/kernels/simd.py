@@ -18,7 +18,6 @@ from numba.extending import intrinsic, models, register_model
 _FEATURES = config.CPU_FEATURES
 _FEATURES = (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES).split(",")
 BYTES = 64 if "+avx512f" in _FEATURES else 32
-HAS_INTEGER_PAIRS = "+avx2" in _FEATURES
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -145,27 +144,10 @@ add, subtract, multiply, divide = map(_lanewise, ("fadd", "fsub", "fmul", "fdiv"
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """``a * b + c``. An int32 lane is a pair of int16, and both of its products are added."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if a.dtype != types.int32:
-            return _call(builder, "fmuladd.{}", a, args[0].type, args)
-        # The compiler turns this pattern into one instruction, pmaddwd.
-        halves, wide = (ir.VectorType(ir.IntType(bits), 2 * a.count) for bits in (16, 32))
-        both = builder.mul(*(builder.sext(builder.bitcast(v, halves), wide) for v in args[:2]))
-        picks = (ir.Constant(args[0].type, list(range(i, 2 * a.count, 2))) for i in (0, 1))
-        even, odd = (builder.shuffle_vector(both, both, pick) for pick in picks)
-        return builder.add(builder.add(even, odd), args[2])
-
-    return a(a, b, c), build
-
-
-@intrinsic
-def as_float(_: Any, a: Any) -> Any:
-    if a.dtype != types.int32:
-        return a(a), lambda _, __, ___, args: args[0]
-    kind = ir.VectorType(ir.FloatType(), a.count)
-    return Vector(types.float32)(a), lambda _, builder, __, args: builder.sitofp(args[0], kind)
+    """``a * b + c``."""
+    return a(a, b, c), lambda _, builder, __, args: _call(
+        builder, "fmuladd.{}", a, args[0].type, args
+    )
 
 
 @intrinsic

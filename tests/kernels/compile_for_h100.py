@@ -8,26 +8,11 @@ from cdl_lightning.kernels.omp_triton import pursue
 
 if __name__ == "__main__":
     for kind in ("fp32", "fp64"):
-        for has_gram in (True, False):
-            constants = {
-                "HAS_GRAM": has_gram,
-                "SIGNED": kind == "fp32",
-                "ATOMS": 256,
-                "FEATURES": 16,
-                "SLOTS": 8,
-            }
+        for signed in (True, False):
+            constants = {"SIGNED": signed, "ATOMS": 256, "SLOTS": 8}
             signature = dict.fromkeys(pursue.arg_names, f"*{kind}")
-            signature |= {
-                "indices": "*i64",
-                "n": "i32",
-                "m": "i32",
-                "sparsity": "i32",
-                "noise": "fp32",
-            }
+            signature |= {"indices": "*i64", "n": "i32", "sparsity": "i32", "noise": "fp32"}
             signature |= dict.fromkeys(constants, "constexpr")
-            kernel = triton.compile(
-                ASTSource(pursue, signature, constants), GPUTarget("cuda", 90, 32)
-            )
-            print(
-                kind, has_gram, ".target sm_90" in kernel.asm["ptx"], len(kernel.asm["cubin"]) > 0
-            )
+            source = ASTSource(pursue, signature, constants)
+            kernel = triton.compile(source, GPUTarget("cuda", 90, 32))
+            print(kind, signed, ".target sm_90" in kernel.asm["ptx"], len(kernel.asm["cubin"]) > 0)

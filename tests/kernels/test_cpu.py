@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.kernels import omp_cpu, omp_torch, products, screening, simd, threads
+from cdl_lightning.kernels import omp_cpu, omp_torch, products, simd, threads
 from cdl_lightning.kernels.omp_torch import Rules
 
 
@@ -51,9 +51,9 @@ def test_the_paths_for_narrow_vectors_give_the_same_codes():
     if simd.BYTES == 32:
         pytest.skip("every other test runs those paths here")
     program = (
-        "import torch; from cdl_lightning.kernels import omp_cpu, omp_torch, screening, simd;"
+        "import torch; from cdl_lightning.kernels import omp_cpu, omp_torch, simd;"
         "torch.manual_seed(0); x, d = torch.randn(200, 301), torch.randn(900, 301); "
-        "d /= d.norm(dim=1, keepdim=True); screening.pays = lambda *_: True;"
+        "d /= d.norm(dim=1, keepdim=True);"
         "want = omp_torch.omp(x, d, None, omp_torch.Rules(12))[0];"
         "got = omp_cpu.by_gram(x, d, None, omp_torch.Rules(12))[0],"
         "omp_cpu.from_weight(x[:1], d, 12, None).indices;"
@@ -62,28 +62,6 @@ def test_the_paths_for_narrow_vectors_give_the_same_codes():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | haswell)
     assert printed.split() == [b"32", b"True", b"True"]
-
-
-@pytest.mark.parametrize("form", ["gram", "residual", "masked"])
-@pytest.mark.parametrize(("spread", "signed"), [(1.0, True), (3e-4, True), (3e-4, False)])
-def test_screening_changes_no_choice_even_among_nearly_equal_atoms(
-    monkeypatch, form, spread, signed
-):
-    atoms = torch.nn.functional.normalize(unit(50, 531).repeat(4, 1) + spread * unit(200, 531))
-    mask = torch.rand(150, 531) > 0.3 if form == "masked" else None
-    x = (
-        torch.randn(150, 531)
-        * 10 ** torch.linspace(-6, 6, 150)[:, None]
-        * (1 if mask is None else mask)
-    )
-    x[0] = 0
-    solve, results = omp_cpu.by_gram if form == "gram" else omp_cpu.by_residual, []
-    for screened in (False, True):
-        monkeypatch.setattr(screening, "pays", lambda *_, screened=screened: screened)
-        results.append(solve(x, atoms, mask, Rules(4, None, signed)))
-    same = (results[0][0] == results[1][0]).all(1)
-    assert same.float().mean() > 0.97  # The rest are ties within float32's own rounding.
-    torch.testing.assert_close(results[0][1][same], results[1][1][same], rtol=1e-4, atol=0)
 
 
 def test_the_gram_matrix_equals_numpy():
