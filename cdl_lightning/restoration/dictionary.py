@@ -18,9 +18,8 @@ from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.kernels.patches import accumulate
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
-from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.picture import Picture, Shape
 
-Shape = tuple[int, int]
 _TRAINING_PATCHES = 40_000
 
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.restoration.dictionary import Canvas, Patches, Shape
-from cdl_lightning.restoration.picture import Picture, flat
+from cdl_lightning.restoration.dictionary import Canvas, Patches
+from cdl_lightning.restoration.picture import Picture, Shape, flat
 
 # These trade smoothing against detail in images with coloured noise. Larger values smooth more.
 # The factor on the measured power, and the most that brightness may raise that power.

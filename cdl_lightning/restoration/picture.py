@@ -18,7 +18,8 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.restoration.dictionary import Shape
+
+Shape = tuple[int, int]
 
 _TILE_SIDE = 512
 # One more than a JPEG block, which can be flat in a noisy picture.
