@@ -48,6 +48,11 @@ class Codes:
         signals = F.embedding_bag(indices, atoms, per_sample_weights=values.to(atoms), mode="sum")
         return signals.reshape(*self.values.shape[:-1], atoms.shape[1])
 
+    def residual(self, x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
+        """What is left of the rows that were coded; zero where they are hidden."""
+        left = self.decode(atoms).neg_().add_(x)
+        return left if mask is None else left.mul_(mask)
+
     def usage(self) -> Tensor:
         """How many rows use each atom."""
         used = (self.values != 0).flatten().long()

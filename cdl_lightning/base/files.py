@@ -86,9 +86,7 @@ def one_writer(path: Path) -> Iterator[None]:
                     raise
                 held.enter_context(SoftFileLock(f"{lock}-owner", timeout=0))
         except Timeout:
-            raise ValueError(
-                f"another command is writing {path}; wait, or choose another --out"
-            ) from None
+            raise ValueError(f"another command is writing {path}; wait for it to end") from None
         try:
             yield
         finally:

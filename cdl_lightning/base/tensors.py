@@ -36,30 +36,8 @@ def is_traced() -> bool:
 
 def unit_rows(rows: Tensor) -> Tensor:
     """Rows scaled to length 1. A zero row stays zero, and its gradient is zero too."""
-    if not is_traced() and rows.requires_grad and torch.is_grad_enabled():
-        return _UnitRows.apply(rows)
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return rows * (1 / torch.where(norms > 0, norms, torch.inf))
-
-
-class _UnitRows(torch.autograd.Function):
-    """Written out because autograd's own backward makes four times as many passes."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        scale = torch.where(norms > 0, 1 / norms, 0)
-        unit = rows * scale
-        ctx.save_for_backward(unit, scale)
-        return unit
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        unit, scale = ctx.saved_tensors
-        product = grad * unit
-        along = product.sum(-1, keepdim=True)
-        return torch.addcmul(grad, unit, along, value=-1, out=product).mul_(scale)
 
 
 def chunk_rows(row_size: int, least: int = 1) -> int:

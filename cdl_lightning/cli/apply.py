@@ -17,11 +17,10 @@ from numpy import ndarray
 
 from cdl_lightning import reading
 from cdl_lightning.base import checks
-from cdl_lightning.base.files import atomic, output_file
+from cdl_lightning.base.files import atomic
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import is_typed, layout_of, write_answers, write_sparse
-from cdl_lightning.coders import OMP
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.features.report import Strongest, meanings_table
@@ -36,34 +35,10 @@ from cdl_lightning.report.summary import shown, write_page
 Columns = dict[str, Any]
 # Answers are made for this many cells of output at a time.
 _BLOCK_CELLS = 2**19
-_SMALL_FILE, _SMALL_WORK = 2**17, 1e9
 
 
 def predict(options: Namespace) -> None:
-    with output_file(options.out, options.overwrite, Path(options.data)):
-        _predict(options)
-
-
-def encode(options: Namespace) -> None:
-    with output_file(options.out, options.overwrite, Path(options.data)):
-        _encode(options)
-
-
-def _load(options: Namespace) -> Model:
-    """Plain torch is done with a small job before the compiled kernels would be loaded."""
-    model, data = storage.load(options.model), Path(options.data)
-    coder, size = model.dictionary.coder, data.stat().st_size if data.is_file() else _SMALL_FILE
-    if type(coder) is not OMP or not coder.sparsity or size >= _SMALL_FILE:
-        return model
-    # At most: a number takes two bytes, and meets each atom in each step.
-    if size / 2 * len(model.dictionary.weight) * coder.sparsity > _SMALL_WORK:
-        return model
-    dictionary = replace(model.dictionary, coder=replace(coder, backend="torch"))
-    return replace(model, dictionary=dictionary)
-
-
-def _predict(options: Namespace) -> None:
-    model = _load(options)
+    model = storage.load(options.model)
     if model.head is None:
         raise ValueError(
             f"{options.model} was trained for '{model.task}' and makes no predictions: use "
@@ -110,7 +85,7 @@ def _labels(model: Model, options: Namespace, ranked: int | None, block: Block) 
     assert model.classes is not None
     best = (probabilities := model.predict_proba(block)).argmax(1)
     columns = {"label": model.classes.astype(str)[best].tolist()}
-    columns = {"cluster": best.astype(float)} if model.task == "cluster" else columns
+    columns = {"cluster": best.astype(object)} if model.task == "cluster" else columns
     columns["probability"] = probabilities.max(1)
     for number, name in enumerate(model.classes):
         if options.details or number == ranked:
@@ -142,8 +117,8 @@ def _reasons(model: Model, block: Block, index: ndarray) -> list[str]:
     return reasons.tolist()
 
 
-def _encode(options: Namespace) -> None:
-    model = _load(options)
+def encode(options: Namespace) -> None:
+    model = storage.load(options.model)
     if options.out and options.out.suffix.lower() == ".npz":
         parts = (model.encode(block) for block in checked_blocks(model, options, _BLOCK_CELLS))
         return write_sparse(options.out, parts)
@@ -240,26 +215,25 @@ def new_blocks(model: Model, path: str, layout: Layout, whole: bool = False) -> 
 
 
 def test(options: Namespace) -> None:
-    with output_file(options.out, options.overwrite, Path(options.data)):
-        model, path = storage.load(options.model), options.data
-        layout = replace(layout_of(options), label=options.label, with_labels=True)
-        if windowing := getattr(model.head, "windowing", None):
-            from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
+    model, path = storage.load(options.model), options.data
+    layout = replace(layout_of(options), label=options.label, with_labels=True)
+    if windowing := getattr(model.head, "windowing", None):
+        from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 
-            recording = read_recording(path, layout_of(options), windowing)
-            layout = replace(layout, schema=recording.channels, id=recording.channels.id_column)
-            labels = None if is_recording(path) else reading.read(path, layout).labels
-            scores = model.evaluate(recording, labels)
-        else:
-            (block,) = new_blocks(model, path, layout, whole=True)
-            scores, labels = model.evaluate(block, block.labels), block.labels
-        if labels is None:
-            print(f"{path} has no labels; name their column with --data.label.", file=sys.stderr)
-        for name, value in scores.items():
-            print(f"{name:<24}{_in_words(value)}")
-        if options.out:
-            with atomic(options.out) as draft:
-                draft.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+        recording = read_recording(path, layout_of(options), windowing)
+        layout = replace(layout, schema=recording.channels, id=recording.channels.id_column)
+        labels = None if is_recording(path) else reading.read(path, layout).labels
+        scores = model.evaluate(recording, labels)
+    else:
+        (block,) = new_blocks(model, path, layout, whole=True)
+        scores, labels = model.evaluate(block, block.labels), block.labels
+    if labels is None:
+        print(f"{path} has no labels; name their column with --data.label.", file=sys.stderr)
+    for name, value in scores.items():
+        print(f"{name:<29}{_in_words(value)}")
+    if options.out:
+        with atomic(options.out) as draft:
+            draft.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
 
 
 def _in_words(value: float | dict[str, float]) -> str:
@@ -269,25 +243,24 @@ def _in_words(value: float | dict[str, float]) -> str:
 
 
 def atoms(options: Namespace) -> None:
-    with output_file(options.out, options.overwrite, Path(options.data)):
-        model, top = storage.load(options.model), checks.whole("--top", options.top)
-        is_page = options.out and options.out.suffix.lower() in (".html", ".htm")
-        pictured = is_page and model.schema.image_shape and not options.text
-        texts = (column.name for column in model.schema.table or () if column.reason == FREE_TEXT)
-        options.id = options.text or options.id or next(texts, None)
-        strongest = Strongest(len(model.dictionary.weight), top)
-        for block in checked_blocks(model, options, 2**16):
-            if options.text and not block.ids:
-                raise ValueError(f"{options.data} is an array, and has no column for --text")
-            numbers = range(strongest.n_rows + 1, strongest.n_rows + len(block.rows) + 1)
-            strongest.add(model.encode(block), block.rows if pictured else block.ids or numbers)
-        if is_page:
-            title = f"The atoms in {Path(options.data).name}"
-            write_page(options.out, title, meanings_table(strongest.ranked(), model.schema))
-            return print(f"Wrote {options.out}", file=sys.stderr)
-        lines = (
-            (atom, round(share, 4), *map(str, items), *[""] * (top - len(items)))
-            for atom, share, items in strongest.ranked()
-        )
-        header = "atom", "share_of_rows", *(f"strongest_{n}" for n in range(1, top + 1))
-        write_answers(options.out, [header, *lines])  # type: ignore[list-item]
+    model, top = storage.load(options.model), checks.whole("--top", options.top)
+    is_page = options.out and options.out.suffix.lower() in (".html", ".htm")
+    pictured = is_page and model.schema.image_shape and not options.text
+    texts = (column.name for column in model.schema.table or () if column.reason == FREE_TEXT)
+    options.id = options.text or options.id or next(texts, None)
+    strongest = Strongest(len(model.dictionary.weight), top)
+    for block in checked_blocks(model, options, 2**16):
+        if options.text and not block.ids:
+            raise ValueError(f"{options.data} is an array, and has no column for --text")
+        numbers = range(strongest.n_rows + 1, strongest.n_rows + len(block.rows) + 1)
+        strongest.add(model.encode(block), block.rows if pictured else block.ids or numbers)
+    if is_page:
+        title = f"The atoms in {Path(options.data).name}"
+        write_page(options.out, title, meanings_table(strongest.ranked(), model.schema))
+        return print(f"Wrote {options.out}", file=sys.stderr)
+    lines = (
+        (atom, round(share, 4), *map(str, items), *[""] * (top - len(items)))
+        for atom, share, items in strongest.ranked()
+    )
+    header = "atom", "share_of_rows", *(f"strongest_{n}" for n in range(1, top + 1))
+    write_answers(options.out, [header, *lines])  # type: ignore[list-item]

@@ -1,18 +1,20 @@
 """``cdl fit``: LightningCLI over a recipe and a data module."""
 
+import logging
 import os
 import pickle
 import shlex
 import sys
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.cli import (
     LightningArgumentParser,
     LightningCLI,
@@ -25,7 +27,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
-from cdl_lightning.cli.quiet import PretrainingBar, quiet_lightning
+from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
 from cdl_lightning.jobs.recipe import TASKS, Recipe
 from cdl_lightning.jobs.sequences.plan import suits_better
@@ -240,3 +242,43 @@ class _ConfigWriter(Callback):
         for callback in trainer.checkpoint_callbacks:  # So that any stopped run can go on.
             if isinstance(callback, RunCheckpoints) and trainer.ckpt_path is None:
                 callback.save_last(trainer)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and notices, and put the settings back afterwards."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+class PretrainingBar(ProgressBar):
+    """Lightning's own bars start again with each epoch, and here an epoch can be one step."""
+
+    def disable(self) -> None:
+        """Nothing to do: only rank 0 ever shows the bar."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        total, done = trainer.estimated_stepping_batches, trainer.global_step
+        total = max(total, done)
+        self._bar = bar(None, "pretraining", trainer.is_global_zero, total=total, initial=done)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        if curve := pl_module.curves.get("train_loss"):
+            self._bar.set_postfix_str(f"loss {curve[-1][1]:.3f}", refresh=False)
+        self._bar.update(trainer.global_step - self._bar.n)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()

@@ -7,9 +7,11 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from cdl_lightning import __version__
+from cdl_lightning.base.files import output_file
 from cdl_lightning.cli import signals
 
 _TABLE = "a .csv, .tsv, .xlsx or .parquet file; by default standard output"
@@ -57,7 +59,10 @@ def _run(argv: list[str]) -> None:
         return fit(argv[1:])
     options = _parser().parse_args(argv or ["--help"])
     module = importlib.import_module(f"cdl_lightning.cli.{options.module}")
-    getattr(module, options.command)(options)
+    with ExitStack() as held:
+        if options.module == "apply":  # The others claim outputs that depend on their options.
+            held.enter_context(output_file(options.out, options.overwrite, Path(options.data)))
+        getattr(module, options.command)(options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -39,14 +39,9 @@ def inpaint(options: Namespace) -> None:
             marks = marks[..., :3].mean(2) if marks.shape[2] > 2 else marks[..., 0]
         seen = picture.known(marks)
         if seen.all():
-            raise ValueError(
-                f"{options.mask} hides nothing: make it black (or 0) where values are missing"
-            )
+            raise ValueError(f"{options.mask} hides nothing: make missing values black (0) in it")
         if seen.shape not in (shape, shape[: 1 if settings["signal"] else 2]):
-            raise ValueError(
-                f"{options.mask} has shape {seen.shape}, but {options.input} has {shape}: they "
-                "must match"
-            )
+            raise ValueError(f"the mask has shape {seen.shape}, but {options.input} has {shape}")
         print(f"Filling in {1 - np.mean(seen):.1%} of the values", flush=True)
         _write(replace(media, values=inpainting.inpaint(media.values, seen, **settings)), out)
 
@@ -87,9 +82,7 @@ def _read(path: Path) -> Media:
 def _check_target(media: Media, source: Path, out: Path) -> None:
     """Refuse, before the work is done, a result that could not be written as ``source`` was."""
     if isinstance(media, PictureFile) and media.converted_from:
-        raise ValueError(
-            f"{source} is in {media.converted_from}, which is not written; convert it to RGB first"
-        )
+        raise ValueError(f"{source} is in {media.converted_from}; convert it to RGB first")
     fits = not _is_array(source) or _is_usual_picture(media.values)
     allowed = {".npy", *(media.suffixes() if fits else ())}
     if out.suffix.lower() not in allowed:

@@ -67,7 +67,7 @@ def _step_lines(scan: Scan) -> Iterator[Line]:
         assert block.ids is not None
         yield from zip(
             map(str, block.ids),
-            np.where(flagged, "anomaly", np.where(causes >= 0, "normal", "")).tolist(),
+            np.array(["", "normal", "anomaly"])[scan.verdicts[places]].tolist(),
             scan.scores[places].tolist(),
             np.where(flagged, names[causes // len(CHANGES)], "").tolist(),
             *block.kept.values(),

@@ -97,9 +97,10 @@ def _write_parquet(path: Path, lines: Iterator[Line]) -> int:
         return pa.table([pa.array(cells, from_pandas=True) for cells in columns], names)
 
     table = following()
-    with ParquetWriter(path, table.schema) as writer:
+    types = (pa.float64() if kind == pa.null() else kind for kind in table.schema.types)
+    with ParquetWriter(path, pa.schema(zip(names, types, strict=True))) as writer:
         while len(table):
-            writer.write_table(table)
+            writer.write_table(table.cast(writer.schema))
             n_rows, table = n_rows + len(table), following()
     return n_rows
 

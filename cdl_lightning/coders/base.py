@@ -65,9 +65,8 @@ def support_gradients(
     with torch.autocast(x.device.type, enabled=False):
         v = _solve_on_supports(atoms, visible, indices, z != 0, grad)
         u = Codes(indices, v, len(atoms)).decode(atoms)
-        r = x - Codes(indices, z, len(atoms)).decode(atoms)
-        if visible is not None:
-            u, r = u * visible, r * visible
+        u = u if visible is None else u * visible
+        r = Codes(indices, z, len(atoms)).residual(x, mask, atoms)
         sum_by_atom = summing_by_atom(indices, len(atoms))
         return u, sum_by_atom(v, r).sub_(sum_by_atom(z, u))
 

@@ -56,7 +56,7 @@ class BasisPursuit(Coder):
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         codes = _follow_path(signals, atoms, mask, 0.0, False, self.max_iter)
-        left = (signals - codes.decode(atoms)).detach() * (1 if mask is None else mask)
+        left = codes.residual(signals.detach(), mask, atoms.detach())
         if missed := int((left.norm(dim=1) > 1e-3 * signals.detach().norm(dim=1)).sum()):
             note = f"basis pursuit did not converge to an exact code for {missed} of {len(signals)}"
             advice = "if the atoms do not span them, use Lasso"

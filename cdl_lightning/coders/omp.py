@@ -1,7 +1,9 @@
 """The greedy coders: orthogonal matching pursuit, and plain matching pursuit."""
 
+import functools
+import importlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +11,77 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
-from cdl_lightning.base.tensors import is_traced
-from cdl_lightning.coders import backends
-from cdl_lightning.coders.base import Coder, with_gradient
+from cdl_lightning.base.tensors import is_traced, require_finite
+from cdl_lightning.coders.base import Coder, support_gradients, with_gradient
 from cdl_lightning.kernels import omp_torch
-from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_noise
+from cdl_lightning.kernels.omp_torch import (
+    Rules,
+    inverse_visible_norms,
+    recode_negative,
+    rounding_noise,
+)
+
+
+def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str) -> Codes:
+    if backend == "auto":
+        backend = "numba" if x.is_cpu else "torch"
+    if backend == "numba" and not x.is_cpu:
+        raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
+    x, atoms, mask = x.contiguous(), atoms.contiguous(), None if mask is None else mask.contiguous()
+    indices, values = module_of(backend).omp(x, atoms, mask, rules)
+    codes = Codes(indices, values, len(atoms))
+    if not rules.signed:
+        recode_negative(x, atoms, mask, rules, codes)
+    return codes
+
+
+@functools.cache
+def module_of(backend: str) -> Any:
+    name = "cpu" if backend == "numba" else backend
+    return importlib.import_module(f"cdl_lightning.kernels.omp_{name}")
+
+
+@torch.library.custom_op("cdl_lightning::omp", mutates_args=())
+def traced_omp(
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    x, atoms = x.detach(), atoms.detach()
+    require_finite(x)
+    with torch.autocast(x.device.type, enabled=False):
+        codes = omp(x, atoms, mask, Rules(sparsity, tolerance, signed), backend)
+    return codes.indices, codes.values
+
+
+@torch.library.custom_op("cdl_lightning::support_gradients", mutates_args=())
+def _gradients(
+    grad: Tensor, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    return support_gradients(grad.contiguous(), x, atoms, mask, indices, values)
+
+
+def _omp_shapes(x: Tensor, atoms: Tensor, mask: Any, sparsity: int, *_: Any) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape[0], sparsity, dtype=torch.long), x.new_empty(x.shape[0], sparsity)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+
+
+def _backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(grad, *ctx.saved_tensors), *[None] * 5
+
+
+traced_omp.register_fake(_omp_shapes)
+traced_omp.register_autograd(_backward, setup_context=_save)
+_gradients.register_fake(
+    lambda _, x, atoms, *rest: (x.new_empty(x.shape), x.new_empty(atoms.shape))
+)
 
 
 @dataclass
@@ -59,12 +127,12 @@ class OMP(Coder):
                 raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
             return Codes(*omp_torch.pursue(signals, atoms, mask, rules), n_atoms)
         if is_traced():
-            indices, values = backends.traced_omp(signals, atoms, mask, *rules, self.backend)
+            indices, values = traced_omp(signals, atoms, mask, *rules, self.backend)
             return Codes(indices, values, n_atoms)
         x, dictionary = signals.detach(), atoms.detach()
 
         def code(rows: Tensor, seen: Tensor | None) -> Codes:
-            return backends.omp(rows, dictionary, seen, rules, self.backend)
+            return omp(rows, dictionary, seen, rules, self.backend)
 
         # With only a tolerance, rows are given every slot, and the unused ones are cut off.
         codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, sparsity)
@@ -74,7 +142,7 @@ class OMP(Coder):
         """The codes on ``weight``'s unit rows, with no checks or copies ahead; or None."""
         if not (self.sparsity and self.backend in ("auto", "numba") and not self.non_negative):
             return None
-        return backends.module_of("numba").from_weight(x, weight, self.sparsity, self.tolerance)
+        return module_of("numba").from_weight(x, weight, self.sparsity, self.tolerance)
 
 
 @dataclass

@@ -114,9 +114,7 @@ def union(*bases: Any) -> Tensor:
     """The atoms of all ``bases``, one after another."""
     parts = [as_tensor(basis) for basis in bases]
     if not parts or any(part.ndim != 2 or part.shape[1] != parts[0].shape[1] for part in parts):
-        raise ValueError(
-            f"a union needs atoms of one length, got {[tuple(p.shape) for p in parts]}"
-        )
+        raise ValueError(f"a union needs atoms of one length, got {[p.shape[1:] for p in parts]}")
     return torch.cat(parts)
 
 

@@ -70,8 +70,7 @@ RIDGE = 0.1
 
 
 def residual(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
-    left = x - code_with(coder, x, atoms, mask).decode(atoms)
-    return left if mask is None else left * mask
+    return code_with(coder, x, atoms, mask).residual(x, mask, atoms)
 
 
 def group_residuals(

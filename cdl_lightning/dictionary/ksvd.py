@@ -59,8 +59,7 @@ def ksvd_step(
     codes, dead_zone = code_with(coder, x, atoms, mask), (0.0, 0.0)
     if isinstance(coder, Lasso):
         dead_zone = -math.inf if coder.non_negative else -coder.alpha, coder.alpha
-    residual = codes.decode(atoms).neg_().add_(x)
-    residual = (residual if mask is None else residual.mul_(mask)).cpu()
+    residual = codes.residual(x, mask, atoms).cpu()
     error = torch.linalg.vector_norm(residual, dim=1).double().square().sum()
     before = torch.stack([error, codes.values.abs().sum().to(error)])
     new = atoms.cpu().contiguous().clone()
@@ -68,24 +67,14 @@ def ksvd_step(
     slots = np.flatnonzero(values)
     # NumPy sorts small integer types by radix.
     owners = codes.indices.cpu().flatten().numpy()[slots].astype(np.min_scalar_type(len(new)))
-    energies = np.zeros(len(new))
-    ksvd.sweep(
-        new.numpy(),
-        residual.numpy(),
-        None if mask is None else mask.to(new).contiguous().numpy(),
-        values,
-        np.append(0, np.bincount(owners, minlength=len(new)).cumsum()),
-        slots[owners.argsort(kind="stable")],
-        np.zeros(len(new)) if inertia is None else inertia.cpu().double().numpy(),
-        None if push is None else push.to(new).contiguous().numpy(),
-        dead_zone,
-        positive,
-        _EXACT_ROUNDS if exact else 1,
-        (10 * torch.finfo(new.dtype).eps) ** 2,
-        np.empty((4, new.shape[1]), values.dtype),
-        np.empty_like(values),
-        energies,
-    )
+    starts = np.append(0, np.bincount(owners, minlength=len(new)).cumsum())
+    energies, work = np.zeros(len(new)), np.empty((4, new.shape[1]), values.dtype)
+    held = np.zeros(len(new)) if inertia is None else inertia.cpu().double().numpy()
+    by_atom = new.numpy(), starts, slots[owners.argsort(kind="stable")], held, energies
+    seen, pushed = (None if t is None else t.to(new).contiguous().numpy() for t in (mask, push))
+    rounds, settled = _EXACT_ROUNDS if exact else 1, (10 * torch.finfo(new.dtype).eps) ** 2
+    state = residual.numpy(), values, np.empty_like(values), work
+    ksvd.sweep(state, by_atom, seen, pushed, (dead_zone, positive, rounds, settled))
     errors = torch.linalg.vector_norm(residual, dim=1).double().square()
     return Sweep(new.to(x.device), torch.from_numpy(energies), errors, before)
 
@@ -93,7 +82,7 @@ def ksvd_step(
 def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> float:
     """The rows' mean of ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
     codes, alpha = code_with(coder, x, atoms, mask), coder.alpha if isinstance(coder, Lasso) else 0
-    left = (x - codes.decode(atoms)) * (1 if mask is None else mask)
+    left = codes.residual(x, mask, atoms)
     return float(left.double().square().sum() / 2 + alpha * codes.values.abs().sum()) / len(x)
 
 

@@ -45,9 +45,7 @@ class DictionaryLayer(nn.Module):
         n_atoms = min(max(2 * n_features, 16), 1024) if n_atoms is None else n_atoms
         shape = checks.whole("n_atoms", n_atoms), n_features
         if n_atoms * n_features > MAX_NUMBERS:
-            raise ValueError(
-                f"n_atoms={n_atoms} of {n_features} features is over {MAX_NUMBERS:,} numbers"
-            )
+            raise ValueError(f"n_atoms={n_atoms} x {n_features} is over {MAX_NUMBERS:,} numbers")
         self._adopt(unit_rows(torch.randn(shape, generator=generator)), coder)
         self._random_start = _row_checksums(self.weight)
 
@@ -88,6 +86,8 @@ class DictionaryLayer(nn.Module):
 
     @torch.no_grad()
     def set_atoms(self, atoms: Tensor) -> None:
+        if atoms.shape != self.weight.shape:
+            raise ValueError(f"expected atoms of {self.weight.shape}, got {atoms.shape}")
         self.weight.copy_(unit_rows(atoms))
 
     @torch.no_grad()
@@ -176,12 +176,7 @@ def _visible(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def _as_kernel_rows(x: Any, weight: Tensor) -> Tensor | None:
     """One row or several as a matrix, if a compiled kernel can read them and the atoms in place."""
-    if (
-        is_traced()
-        or tensors.is_sparse(x)
-        or not 1 <= x.ndim <= 2
-        or x.shape[-1] != weight.shape[1]
-    ):
+    if is_traced() or tensors.is_sparse(x) or x.ndim > 2 or x.shape[-1:] != weight.shape[1:]:
         return None
     if isinstance(x, np.ndarray):
         if not (x.flags.carray and x.dtype in (np.float32, np.float64)):

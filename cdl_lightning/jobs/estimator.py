@@ -51,7 +51,8 @@ class DictionaryEstimator(ModelEstimator):
         self, dataset: Dataset, dtype: np.dtype, val_fraction: float | None = None, **settings: Any
     ) -> None:
         options = DataOptions(val_fraction=val_fraction, seed=seed_from(self.random_state))
-        self._fit_model(dataset, options, n_atoms=self.n_atoms, sparsity=self.sparsity, **settings)
+        sizes = {"n_atoms": self.n_atoms, "sparsity": self.sparsity}
+        self._fit_model(dataset, options, **sizes | settings)
         self.components_ = self.model_.atoms.numpy().astype(dtype)
 
     def _training_rows(self, x: Any) -> Block:

@@ -21,12 +21,7 @@ from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import coder_text
 from cdl_lightning.training.batches import DataOptions, Positives
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.pretraining import (
-    OptimizerChoice,
-    Pretraining,
-    ScheduleChoice,
-    has_own_rate,
-)
+from cdl_lightning.training.pretraining import OptimizerChoice, Pretraining, ScheduleChoice
 from cdl_lightning.training.stages import refine_atoms
 from cdl_lightning.training.state import Plan
 from cdl_lightning.training.without_trainer import fit_without_trainer
@@ -41,6 +36,7 @@ _OWN_SETTINGS = {
     "classify": ("assignment", "contrast_steps"),
     "detect": ("contamination", "novelty"),
     "cluster": ("n_clusters",),
+    "reconstruct": ("positive",),
 }
 
 
@@ -75,6 +71,7 @@ class Recipe:
         pair_noise: How much of the difference within another pair is added to a view, at most.
         pretrain_sparsity: OMP's sparsity during pretraining only.
         n_clusters: For the task "cluster".
+        positive: For the task "reconstruct": the atoms have no negative entry.
     """
 
     task: str | None = None
@@ -102,6 +99,7 @@ class Recipe:
     pair_noise: float | None = None
     pretrain_sparsity: int | None = None
     n_clusters: int | None = None
+    positive: bool = False
 
     def __post_init__(self) -> None:
         for name in ("n_atoms", "sparsity", "n_clusters", "steps", "refine_iter", "contrast_steps"):
@@ -154,11 +152,9 @@ class Recipe:
         n_iter = 0 if self.fixed else n_iter if self.refine_iter is None else self.refine_iter
         unused = self.changed("penalty", "refine_method")
         if unused and not n_iter and self.refine_iter != 0:
-            raise ValueError(
-                f"this run has no K-SVD, so it does not use {' or '.join(unused)}: leave it out, "
-                "or set refine_iter"
-            )
-        settings = Refinement(n_iter, self.refine_method, penalty=self.penalty, **usual)
+            raise ValueError(f"this run has no K-SVD to use {' or '.join(unused)}: set refine_iter")
+        own = self.changed("penalty", "positive")
+        settings = Refinement(n_iter, self.refine_method, **own, **usual)
         return partial(refine_atoms, settings=settings, refit=refit)
 
     def _layer_and_plan(
@@ -179,7 +175,7 @@ class Recipe:
             )
         layer, given = plan.layer or self._layer(dataset, plan), self.changed(*PRETRAINING)
         given.pop("negatives", None)
-        if has_own_rate(self.optimizer):
+        if Pretraining.has_own_rate(self.optimizer):
             given["learning_rate"] = self.learning_rate
         start = "random" if self.starts_from("random") else plan.pretraining.start
         chosen = {
@@ -198,9 +194,9 @@ class Recipe:
         allowed = list(catalog.TASKS[dataset.kind])
         usual = "classify" if dataset.classes is not None and "classify" in allowed else allowed[0]
         if (task := self.task or usual) not in allowed:
+            tasks = " or ".join(map(repr, allowed))
             raise ValueError(
-                f"{dataset.name} is read as {dataset.kind!r}, for which the task must be "
-                + " or ".join(map(repr, allowed))
+                f"{dataset.name} is read as {dataset.kind!r}: the task must be {tasks}"
             )
         self._refuse_other_tasks_settings(task)
         if isinstance(self.penalty, ITDB) and task not in ("classify", "detect"):
@@ -210,9 +206,9 @@ class Recipe:
     def _refuse_other_tasks_settings(self, task: str) -> None:
         for other, names in _OWN_SETTINGS.items():
             if other != task and (unused := self.changed(*names)):
+                listed = " or ".join(unused)
                 raise ValueError(
-                    f"the task '{task}' does not use {' or '.join(unused)}: leave it out, or "
-                    f"choose the task '{other}'"
+                    f"the task '{task}' does not use {listed}; the task '{other}' does"
                 )
 
     def _layer(self, dataset: Dataset, plan: Plan) -> DictionaryLayer:
@@ -249,12 +245,6 @@ class Run:
             return settings | {"max_epochs": 0, "limit_val_batches": 0}
         every = {"check_val_every_n_epoch": None, "val_check_interval": math.ceil(self.steps / 10)}
         return settings | every | {"max_steps": self.steps}
-
-    def fit_quietly(self) -> Model:
-        """Trains on the CPU, printing nothing and writing no files."""
-        module, data = self.module, self.data
-        given = data.dataset, data.options, module.plan, module.negatives
-        return fit_without_trainer(module.layer, *given)
 
 
 def steps_for(n_rows: int, options: DataOptions, most: int, epochs: int) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.kernels import products, simd, threads
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
 from cdl_lightning.kernels.omp_cpu import MAX_GRAM_BYTES
 from cdl_lightning.kernels.omp_torch import rounding_noise
 from cdl_lightning.kernels.pursuit import dot, keep_best, strongest, winner
@@ -36,7 +36,7 @@ def lasso(
     # A path takes some tens of atoms, so a few rows need fewer products than a Gram matrix has.
     fits = mask is None and n_atoms**2 * dtype.itemsize <= MAX_GRAM_BYTES
     gram = products.gram(atoms, panels) if fits and 200 * len(signals) > n_atoms else None
-    settings = (alpha, bool(non_negative), max_iter, rounding_noise(dictionary))
+    rules = gram is not None, alpha, bool(non_negative), max_iter, rounding_noise(dictionary)
     failures: list[int] = []
 
     def code(rows: Tensor, seen: Tensor | None) -> Codes:
@@ -49,13 +49,13 @@ def lasso(
             block = products.scratch(grain, n_atoms, dtype)
             wide = products.scratch(3, n_atoms, dtype)
             table = products.scratch(width, n_atoms, dtype) if gram is None else gram
-            slim, factor = np.empty((4, width)), np.empty((width, width))
             places, masked = np.empty(width, np.int64), np.empty((1, n_features), dtype)
+            room = wide, np.empty((4, width)), np.empty((width, width)), places, masked
             for start, stop in spans:
                 products.correlate(x, np.arange(start, stop), panels, 0, block)
-                given = (block, table, gram is not None, atoms, visible[start:stop], *settings)
+                given = table, atoms, visible[start:stop]
                 codes = indices[start:stop], values[start:stop]
-                failures.append(code_block(*given, wide, slim, factor, places, masked, *codes))
+                failures.append(code_block(block, given, rules, room, codes))
 
         threads.share(work, len(x), grain, cost=len(x) * (atoms.size + 200 * n_atoms))
         return Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)
@@ -64,29 +64,14 @@ def lasso(
 
 
 @kernel
-def code_block(
-    products: ndarray,
-    table: ndarray,
-    has_gram: bool,
-    atoms: ndarray,
-    visible: ndarray,
-    alpha: float,
-    non_negative: bool,
-    max_iter: int,
-    noise: float,
-    wide: ndarray,
-    slim: ndarray,
-    factor: ndarray,
-    places: ndarray,
-    masked: ndarray,
-    indices: ndarray,
-    values: ndarray,
-) -> int:
+def code_block(products: ndarray, given: Arrays, rules: tuple, room: Arrays, out: Arrays) -> int:
     """Code each row of ``products``; return how many did not reach the optimum.
 
     Row ``places[k]`` of ``table`` holds the k-th active atom's products with all atoms. It is the
     Gram matrix, or without one (``has_gram`` False) scratch that is filled as atoms join.
     """
+    (table, atoms, visible), (has_gram, alpha, non_negative, max_iter, noise) = given, rules
+    (wide, slim, factor, places, masked), (indices, values) = room, out
     failed = 0
     for i in range(len(values)):
         support, size = indices[i], np.intp(0)  # With a literal, numba compiles each part twice.
@@ -123,7 +108,7 @@ def code_block(
                 _masked_products(atoms, joiner, visible, i, masked, table, places[size])
             sign = 1.0 if wide[_CORRELATION, joiner] > walked * wide[_SLOPE, joiner] else -1.0
             wide[_FREE, joiner] = 0
-            size = _join(joiner, sign, table, support, places, size, factor, slim, noise)
+            size = _join(joiner, sign, table, support, size, room, noise)
         limit = alpha * 1.001 + 1000 * noise * top * (1 if alpha == 0 else 0.01)
         _combine(table, places, slim[_VALUE, :size], wide, 0.0)
         failed += not done or not _optimal(products, i, wide, limit, non_negative)
@@ -198,17 +183,10 @@ def _next_to_leave(slim: ndarray, size: int) -> tuple[int, float]:
 
 @loop
 def _join(
-    atom: int,
-    sign: float,
-    table: ndarray,
-    support: ndarray,
-    places: ndarray,
-    size: int,
-    factor: ndarray,
-    slim: ndarray,
-    noise: float,
+    atom: int, sign: float, table: ndarray, support: ndarray, size: int, room: Arrays, noise: float
 ) -> int:
     """Add a row to the Cholesky factor, unless the support already spans the atom."""
+    _, slim, factor, places, _ = room
     square = np.float64(table[places[size], atom])
     pivot, half = square, sign
     for k in range(size):

@@ -5,8 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+import numpy
 from numba.core.caching import FunctionCache
 
+Arrays = tuple[numpy.ndarray, ...]
 # Sums may be reordered, so that they vectorise; infinity and NaN keep their meaning.
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 # Kernels allocate nothing, so they need not count references, which is slow to run and to compile.

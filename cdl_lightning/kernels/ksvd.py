@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
 from cdl_lightning.kernels.pursuit import dot
 
 # Rows of the work array.
@@ -12,23 +12,9 @@ _OLD, _NEW, _PREVIOUS, _WEIGHT = range(4)
 
 @kernel
 def sweep(
-    atoms: ndarray,
-    residual: ndarray,
-    visible: ndarray | None,
-    values: ndarray,
-    starts: ndarray,
-    slots: ndarray,
-    inertia: ndarray,
-    push: ndarray | None,
-    dead_zone: tuple[float, float],
-    positive: bool,
-    rounds: int,
-    settled: float,
-    work: ndarray,
-    fitted: ndarray,
-    energies: ndarray,
+    state: Arrays, by_atom: Arrays, visible: ndarray | None, push: ndarray | None, rules: tuple
 ) -> None:
-    """Refit each atom and its coefficients in turn, keeping ``residual`` up to date.
+    """Refit each atom and its coefficients in turn, keeping the residual up to date.
 
     Atom j's slots in the flat codes ``values`` are ``slots[starts[j]:starts[j + 1]]``.
     F is the residual of the rows that use atom d, with d's part added back. One round of
@@ -38,7 +24,8 @@ def sweep(
 
     For the lasso, ``x`` is soft-thresholded: it loses its part within ``dead_zone``.
     """
-    width = len(values) // max(len(residual), 1)
+    (_, values, fitted, work), (atoms, starts, slots, inertia, energies) = state, by_atom
+    dead_zone, positive, rounds, settled = rules
     for j in range(len(atoms)):
         users = slots[starts[j] : starts[j + 1]]
         if len(users) == 0:
@@ -48,8 +35,7 @@ def sweep(
         for k in range(len(users)):
             fitted[k] = values[users[k]]
         for turn in range(rounds):
-            held = inertia[j]
-            energies[j] = _fit_atom(residual, visible, values, users, width, fitted, held, work)
+            energies[j] = _fit_atom(state, visible, users, inertia[j])
             if push is not None:
                 for f in range(atoms.shape[1]):
                     work[_NEW, f] -= push[j, f]
@@ -57,7 +43,7 @@ def sweep(
                 for f in range(atoms.shape[1]):
                     work[_NEW, f] = max(work[_NEW, f], 0)
             last = _normalise(work) <= settled or turn == rounds - 1
-            _fit_values(residual, visible, values, users, width, fitted, work, dead_zone, last)
+            _fit_values(state, visible, users, dead_zone, last)
             if last:
                 break
         for f in range(atoms.shape[1]):
@@ -65,20 +51,13 @@ def sweep(
 
 
 @loop
-def _fit_atom(
-    residual: ndarray,
-    visible: ndarray | None,
-    values: ndarray,
-    users: ndarray,
-    width: int,
-    fitted: ndarray,
-    inertia: float,
-    work: ndarray,
-) -> float:
+def _fit_atom(state: Arrays, visible: ndarray | None, users: ndarray, inertia: float) -> float:
     """The least-squares atom for the coefficients ``fitted``, entry by entry; returns their energy.
 
     ``inertia`` is the weight of earlier mini-batches, which vote for the atom as it was.
     """
+    residual, values, fitted, work = state
+    width = len(values) // len(residual)
     n_features, energy, overlap = work.shape[1], 0.0, 0.0
     for f in range(n_features):
         work[_PREVIOUS, f], work[_NEW, f], work[_WEIGHT, f] = work[_NEW, f], 0, 0
@@ -113,17 +92,11 @@ def _normalise(work: ndarray) -> float:
 
 @loop
 def _fit_values(
-    residual: ndarray,
-    visible: ndarray | None,
-    values: ndarray,
-    users: ndarray,
-    width: int,
-    fitted: ndarray,
-    work: ndarray,
-    dead_zone: tuple[float, float],
-    commit: bool,
+    state: Arrays, visible: ndarray | None, users: ndarray, dead_zone: tuple, commit: bool
 ) -> None:
     """The best coefficients for the new atom. ``commit`` also updates the residual."""
+    residual, values, fitted, work = state
+    width = len(values) // len(residual)
     zero, one = work.dtype.type(0), work.dtype.type(1)
     overlap, square = dot(work, _OLD, work, _NEW), one
     for k in range(len(users)):

@@ -46,7 +46,7 @@ def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | Non
         def work(spans: threads.Spans) -> None:
             room = [np.zeros(shape, rows.dtype) for shape in shapes]
             for a, b in spans:
-                omp_direct.code_rows(rows[a:b], *given, *room, indices[a:b], values[a:b])
+                omp_direct.code_rows(rows[a:b], *given, (*room, indices[a:b], values[a:b]))
 
         threads.share(work, len(rows), 1 if cost > _DIRECT_WORK else len(rows) + 1, cost)
         codes = Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)
@@ -96,7 +96,7 @@ def by_gram(signals: Tensor, dictionary: Tensor, _: object, rules: Rules) -> tup
         for start, stop in spans:
             part, codes = x[start:stop], (indices[start:stop], values[start:stop])
             products.correlate(part, rows[: len(part)], panels, 0, block)
-            omp_gram.code_block(part, block, gram, *settings, basis, factor, *codes)
+            omp_gram.code_block(part, block, gram, settings, (basis, factor, *codes))
 
     cost = len(x) * (atoms.size + sparsity * (sparsity * gram.shape[1] + 2000))
     threads.share(work, len(x), grain, cost)
@@ -127,11 +127,11 @@ def by_residual(
             if squares is not None:
                 products.correlate(visible, active, squares, 0, weights)
                 omp_residual.invert_norms(weights[: len(active)], float(np.finfo(x.dtype).eps))
-            given = (atoms, visible, weights, floors, *settings)
-            state = (residual, basis, factor, indices[start:stop], values[start:stop])
+            state = floors, residual, basis, factor, indices[start:stop], values[start:stop]
+            given = (atoms, visible, weights), settings, state
             for step in range(sparsity):
                 products.correlate(residual, active, panels, 0, block)
-                active = active[: omp_residual.step_block(step, active, block, *given, *state)]
+                active = active[: omp_residual.step_block(step, active, block, *given)]
                 if not len(active):
                     break
 

@@ -4,27 +4,18 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels import pursuit
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
 from cdl_lightning.kernels.pursuit import dot, energy, project_out, strongest
 from cdl_lightning.kernels.simd import fma, lanes, load, load_rest, splat, summed
 
 
 @kernel
-def code_rows(
-    x: ndarray,
-    weight: ndarray,
-    tolerance: float,
-    noise: float,
-    work: ndarray,
-    factor: ndarray,
-    scores: ndarray,
-    indices: ndarray,
-    values: ndarray,
-) -> None:
+def code_rows(x: ndarray, weight: ndarray, tolerance: float, noise: float, state: Arrays) -> None:
     """The atoms are ``weight``'s rows over their lengths.
 
     ``work`` is room for a basis and a residual; ``scores``, of zeros, for products and scales.
     """
+    work, factor, scores, indices, values = state
     sparsity, last, quarter, passes = values.shape[1], len(weight) - 1, (len(weight) + 3) // 4, 0
     for i in range(len(x)):
         for f in range(x.shape[1]):

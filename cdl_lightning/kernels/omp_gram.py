@@ -12,9 +12,9 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels import pursuit, simd
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
-from cdl_lightning.kernels.pursuit import size_of, winner_in_strip
+from cdl_lightning.kernels.pursuit import Stopping, size_of, winner_in_strip
 from cdl_lightning.kernels.simd import Vector, fma, if_greater, lanes, load, sizes, splat, store
 
 # Strips times steps.
@@ -23,18 +23,10 @@ _PREPARING_FROM = 128
 
 @kernel
 def code_block(
-    x: ndarray,
-    products: ndarray,
-    gram: ndarray,
-    signed: bool,
-    tolerance: float,
-    noise: float,
-    basis: ndarray,
-    factor: ndarray,
-    indices: ndarray,
-    values: ndarray,
+    x: ndarray, products: ndarray, gram: ndarray, rules: Stopping, state: Arrays
 ) -> None:
     """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten)."""
+    (signed, tolerance, noise), (basis, factor, indices, values) = rules, state
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
         left = pursuit.energy(x, i)

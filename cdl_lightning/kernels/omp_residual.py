@@ -8,8 +8,8 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels import pursuit
-from cdl_lightning.kernels.jit import kernel, loop
-from cdl_lightning.kernels.pursuit import energy, strongest
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
+from cdl_lightning.kernels.pursuit import Stopping, energy, strongest
 from cdl_lightning.kernels.simd import lanes
 
 
@@ -24,26 +24,14 @@ def invert_norms(squares: ndarray, eps: float) -> None:
 
 @kernel
 def step_block(
-    step: int,
-    active: ndarray,
-    products: ndarray,
-    atoms: ndarray,
-    visible: ndarray,
-    weights: ndarray,
-    floors: ndarray,
-    signed: bool,
-    tolerance: float,
-    noise: float,
-    residual: ndarray,
-    basis: ndarray,
-    factor: ndarray,
-    indices: ndarray,
-    values: ndarray,
+    step: int, active: ndarray, products: ndarray, given: Arrays, rules: Stopping, state: Arrays
 ) -> int:
     """Give each ``active`` row one more atom; move the unfinished to the front and count them.
 
     ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
     """
+    (atoms, visible, weights), (signed, tolerance, noise) = given, rules
+    floors, residual, basis, factor, indices, values = state
     sparsity, n_left = values.shape[1], 0
     for position in range(len(active)):
         i = active[position]

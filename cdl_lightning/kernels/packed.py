@@ -2,13 +2,13 @@
 
 A row's first byte is the number of its weight. Each slot then takes a field of bits, which is an
 atom's number followed by a level's. Row k of ``fields`` holds slot k's first byte, the shift from
-there, the field's mask, and the level's bits.
+there, the field's mask, and the level's bits. A ``codec`` is the fields, levels and weights.
 """
 
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import kernel, loop, scalar_kernel
+from cdl_lightning.kernels.jit import Arrays, kernel, loop, scalar_kernel
 from cdl_lightning.kernels.pursuit import strongest
 from cdl_lightning.kernels.simd import any_greater, fma, lanes, load, multiply, splat, store
 
@@ -43,26 +43,18 @@ def _add_row(left: ndarray, i: int, gram: ndarray, atom: int, value: float) -> N
 
 
 @scalar_kernel
-def scan_one(
-    codes: ndarray,
-    fields: ndarray,
-    levels: ndarray,
-    weights: ndarray,
-    table: ndarray,
-    first: int,
-    scores: ndarray,
-    rows: ndarray,
-) -> None:
+def scan_one(codes: ndarray, codec: Arrays, table: ndarray, first: int, best: Arrays) -> None:
     """``table`` has one query's products with the atoms, then with the mean."""
+    (fields, _, weights), (scores, rows) = codec, best
     last = len(codes) - 1
     for i in range(0, len(codes), 4):  # Four rows' sums stay in registers.
         four = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
         a = b = c = d = table[-1]
         for k in range(len(fields)):
-            a += _term(codes, four[0], fields, k, levels, table)
-            b += _term(codes, four[1], fields, k, levels, table)
-            c += _term(codes, four[2], fields, k, levels, table)
-            d += _term(codes, four[3], fields, k, levels, table)
+            a += _term(codes, four[0], k, codec, table)
+            b += _term(codes, four[1], k, codec, table)
+            c += _term(codes, four[2], k, codec, table)
+            d += _term(codes, four[3], k, codec, table)
         for row in range(i, four[3] + 1):
             score = (a, b, c, d)[row - i] * weights[codes[np.uintp(row), 0]]
             if score > scores[0, 0]:
@@ -70,32 +62,23 @@ def scan_one(
 
 
 @loop
-def _term(
-    codes: ndarray, i: int, fields: ndarray, k: int, levels: ndarray, table: ndarray
-) -> float:
-    atom, level = _slot(codes, i, fields, k, levels)
+def _term(codes: ndarray, i: int, k: int, codec: Arrays, table: ndarray) -> float:
+    atom, level = _slot(codes, i, k, codec)
     return table[atom] * level
 
 
 @kernel
 def scan_many(
-    codes: ndarray,
-    fields: ndarray,
-    levels: ndarray,
-    weights: ndarray,
-    table: ndarray,
-    work: ndarray,
-    first: int,
-    scores: ndarray,
-    rows: ndarray,
+    codes: ndarray, codec: Arrays, table: ndarray, work: ndarray, first: int, best: Arrays
 ) -> None:
     """The same with a column of ``table`` for each query. ``work[0]`` holds the scores to beat."""
+    (fields, _, weights), (scores, rows) = codec, best
     v, mean = lanes(table), len(table) - 1
     for i in range(len(codes)):
         a, b = load(table, mean, 0), load(table, mean, v)
         c, d = load(table, mean, 2 * v), load(table, mean, 3 * v)
         for k in range(len(fields)):
-            atom, level = _slot(codes, i, fields, k, levels)
+            atom, level = _slot(codes, i, k, codec)
             value = splat(level, table)
             a, b = fma(value, load(table, atom, 0), a), fma(value, load(table, atom, v), b)
             c, d = fma(value, load(table, atom, 2 * v), c), fma(value, load(table, atom, 3 * v), d)
@@ -111,10 +94,9 @@ def scan_many(
 
 
 @loop
-def _slot(
-    codes: ndarray, i: int, fields: ndarray, k: int, levels: ndarray
-) -> tuple[np.uintp, float]:
+def _slot(codes: ndarray, i: int, k: int, codec: Arrays) -> tuple[np.uintp, float]:
     """The atom and the value in slot k of row i."""
+    fields, levels, _ = codec
     field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
     return np.uintp(field >> bits), levels[k, np.uintp(field & (1 << bits) - 1)]
 

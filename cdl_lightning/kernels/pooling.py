@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import kernel
+from cdl_lightning.kernels.jit import Arrays, kernel
 
 # For each atom: its positive wins, negative wins and strength in each quarter of the sequence; its
 # largest and smallest response; and for each half, how often the response passes each threshold.
@@ -11,21 +11,13 @@ QUARTERS, EXTREMES, PASSES = 0, 12, 14
 
 
 @kernel
-def pool(
-    x: ndarray,
-    lengths: ndarray,
-    filters: ndarray,
-    dilation: int,
-    thresholds: ndarray,
-    padded: ndarray,
-    responses: ndarray,
-    out: ndarray,
-) -> None:
+def pool(x: ndarray, lengths: ndarray, scale: tuple, work: Arrays, out: ndarray) -> None:
     """``x`` is (samples, channels, time), and ``filters`` (dictionaries, atoms, channels, taps).
 
     In each dictionary the atom with the largest absolute response wins a position. Beyond its
     ends a sequence repeats its last value. ``padded`` and ``responses`` are work arrays.
     """
+    (filters, dilation, thresholds), (padded, responses) = scale, work
     n_dictionaries, n_atoms, n_channels, n_taps = filters.shape
     margin, zero = n_taps // 2 * dilation, np.float32(0)
     for i in range(len(x)):

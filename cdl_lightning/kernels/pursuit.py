@@ -8,6 +8,9 @@ from cdl_lightning.kernels.jit import loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
 from cdl_lightning.kernels.simd import Vector, add, fma, if_greater, lanes, load, sizes, splat
 
+# Whether codes are signed, the squared tolerance, and the size of rounding errors.
+Stopping = tuple[bool, float, float]
+
 
 @loop
 def size_of(product: float, signed: bool) -> float:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.jit import Arrays, kernel, loop
 
 SHAPE, ROUGHNESS, AMPLITUDE, LEVEL = range(4)
 # A view, as the kernels take it. Its three members' atoms begin at the first three ``bounds``.
@@ -116,14 +116,10 @@ def _nearest(
 
 @kernel
 def nearest_atoms(
-    rows: ndarray,
-    atoms: ndarray,
-    bounds: ndarray,
-    work: ndarray,
-    residuals: ndarray,
-    chosen: ndarray,
+    rows: ndarray, atoms: ndarray, bounds: ndarray, work: ndarray, out: Arrays
 ) -> None:
     """(rows, members): each member's residual, and the atom that it chose."""
+    residuals, chosen = out
     for i in range(len(rows)):
         for m in range(3):
             residuals[i, m], chosen[i, m] = _nearest(rows[i], atoms, bounds[m], bounds[m + 1], work)
@@ -131,16 +127,7 @@ def nearest_atoms(
 
 @kernel
 def score_steps(
-    signals: ndarray,
-    first: int,
-    low: int,
-    views: ndarray,
-    atoms: ndarray,
-    spreads: ndarray,
-    rule: tuple[bool, bool, int],
-    work: ndarray,
-    scores: ndarray,
-    causes: ndarray,
+    signals: ndarray, first: int, low: int, model: tuple, work: ndarray, out: Arrays
 ) -> None:
     """Scores the steps from ``low`` on of ``signals`` (channels, steps), which begin at ``first``.
 
@@ -149,6 +136,7 @@ def score_steps(
     window counts for the steps from its last on; and if not 0, the length of the stretches by
     which a window is judged only by the member that has not seen it.
     """
+    (views, atoms, spreads, rule), (scores, causes) = model, out
     (clean, causal, stretch), n, length = rule, scores.shape[1], signals.shape[1]
     sums, counts, means, n_views, highest = work[4], work[5], work[6], work[7], work[8]
     means[:n], n_views[:n], highest[:n] = 0, 0, -1

@@ -189,9 +189,7 @@ class Model:
             if self.head is not None:
                 names = ("predict", "predict_proba", "anomaly_score", "explain", "intervals")
                 advice = "use " + " or ".join(n for n in names if hasattr(self.head, n))
-            raise ValueError(
-                f"this model was trained for '{self.task}' and has no {name}: {advice}"
-            )
+            raise ValueError(f"this model, trained for '{self.task}', has no {name}: {advice}")
         return getattr(self.head, name)(self, *arguments)
 
     def _require_rows(self, answers: str) -> None:

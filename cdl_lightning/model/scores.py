@@ -99,9 +99,7 @@ def _is_anomaly(names: ndarray) -> ndarray:
         return np.array(keys) == "-1"
     if keys and ({"0", *_NORMAL_WORDS} & set(keys) or set(keys) <= {"1", *_ANOMALY_WORDS}):
         return ~np.isin(keys, ["0", *_NORMAL_WORDS])
-    raise ValueError(
-        f"the labels {keys[:5]} do not show the anomalies: label the other rows 0 or 'normal'"
-    )
+    raise ValueError(f"the labels {keys[:5]} do not show the anomalies: call the others 'normal'")
 
 
 def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: Any) -> dict[str, Any]:
@@ -109,8 +107,7 @@ def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: Any) -
     parts, error, energy = [], 0.0, 0.0
     for x, mask in blocks:
         parts.append(code_with(coder, x, atoms, mask))
-        left = x - parts[-1].decode(atoms)
-        error += float((left if mask is None else left * mask).square().sum())
+        error += float(parts[-1].residual(x, mask, atoms).square().sum())
         energy += float(x.square().sum())
     codes = Codes.collect(parts, sum(map(len, parts)))
     result = {

@@ -49,9 +49,7 @@ def load(path: files.Location, coder: Coder | None = None, encoder: Any = None) 
     try:
         return assemble(*_read(files.local_copy(path)), coder, encoder)
     except (safetensors.SafetensorError, pickle.UnpicklingError) as error:
-        raise ValueError(
-            f"{path} is cut off, or is not a model file; use a run's {MODEL_FILE}"
-        ) from error
+        raise ValueError(f"{path} is cut off, or is not a model file ({MODEL_FILE})") from error
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}); train or copy it again") from error
     except ValueError as error:

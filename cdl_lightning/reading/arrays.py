@@ -73,9 +73,7 @@ def _label_file(path: Path, layout: Layout) -> tuple[Path | None, ndarray | None
     beside = (path if path.is_dir() else path.parent) / layout.label
     file = beside if beside.is_file() else Path(layout.label)
     if not file.is_file():
-        raise ValueError(
-            f"with the rows in {path}, --data.label is an .npy file; {file} is not there"
-        )
+        raise ValueError(f"for {path}, --data.label is an .npy file; {file} is not there")
     return file, np.array(map_npy(file))
 
 
@@ -114,9 +112,7 @@ def read_npz(path: Path, layout: Layout) -> Block:
             try:
                 return file[key]
             except ValueError:
-                raise ValueError(
-                    f"{path}: {key!r} must be numbers or text, not Python objects"
-                ) from None
+                raise ValueError(f"{path}: {key!r} holds Python objects, not numbers") from None
 
         return _choose(path, shapes, fetch, layout)
 

@@ -118,9 +118,7 @@ def as_rows(array: Any, source: object = "x") -> Block:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{source} must hold real numbers, not {array.dtype}")
     if array.ndim < 2 or 0 in array.shape:
-        raise ValueError(
-            f"{source} must have shape (rows, features) and some rows, got {array.shape}"
-        )
+        raise ValueError(f"{source} must have shape (rows, features), and rows: got {array.shape}")
     check_size(str(source), 0, math.prod(array.shape[1:]))
     image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4))
     shape = tuple(array.shape[1:])
@@ -154,9 +152,7 @@ class Names:
         places = self._places.get(fold(name), [])
         places = [place for place in places if self.names[place] == name] or places
         if len(places) > 1:
-            raise ValueError(
-                f"{self.path} has {len(places)} {self.kind}s named {name!r}; rename one"
-            )
+            raise ValueError(f"{self.path} has {len(places)} {self.kind}s named {name!r}")
         return places[0] if places else None
 
     def split(self, text: str) -> list[str]:

@@ -95,9 +95,7 @@ def read_arff(file: TextFile) -> Source:
         except (ValueError, IndexError) as error:
             raise ValueError(f"{file.path}, line {number}: this is not ARFF ({error})") from error
     if not rows:
-        raise ValueError(
-            f"{file.path} has no rows: it needs @attribute lines, @data, and then rows"
-        )
+        raise ValueError(f"{file.path} has no rows: it needs @attribute lines, @data and rows")
     columns = [from_values(cells) for cells in zip(*rows, strict=True)]
     for c, kind in enumerate(kinds):
         if isinstance(kind, list):

@@ -23,22 +23,16 @@ _STAGES = (
 )
 
 
-def _figure(height: float, n_panels: int = 1, width: float = _WIDTH) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(width, height), layout="constrained")
-    panels = figure.subplots(1, n_panels, squeeze=False)[0]
-    for panel in panels:
-        panel.spines[["top", "right"]].set_visible(False)
-    return figure, panels
-
-
-def figure_grid(count: int, across: int, height: float, **settings: Any) -> tuple[Figure, Any]:
+def figure_grid(
+    count: int, across: int, height: float, width: float = _WIDTH, **settings: Any
+) -> tuple[Figure, Any]:
     """``count`` panels, in rows of this height."""
     down = math.ceil(count / across)
-    figure = Figure(figsize=(_WIDTH, 0.4 + down * height), layout="constrained")
+    figure = Figure(figsize=(width, 0.4 + down * height), layout="constrained")
     panels = figure.subplots(down, across, squeeze=False, **settings).ravel()
     for number, panel in enumerate(panels):
         panel.spines[["top", "right"]].set_visible(False)
-        panel.tick_params(labelsize=8)
+        panel.tick_params(labelsize=9)
         panel.set_visible(number < count)
     return figure, panels[:count]
 
@@ -82,13 +76,13 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
     across = min(len(chosen), 16)
     mosaic = pictures.atom_mosaic(model, chosen, x, across)
     if mosaic is not None:
-        figure, (panel,) = _figure(min(12, _WIDTH * mosaic.shape[0] / mosaic.shape[1]))
+        figure, (panel,) = figure_grid(1, 1, min(12, _WIDTH * mosaic.shape[0] / mosaic.shape[1]))
         panel.imshow(mosaic, interpolation="nearest")
         panel.axis("off")
         return figure
     chosen = pictures.some_atoms(model, 60)
     profiles = pictures.atom_profiles(model, chosen)
-    figure, (panel,) = _figure(2.4 + min(0.08 * len(chosen), 4))
+    figure, (panel,) = figure_grid(1, 1, 2.4 + min(0.08 * len(chosen), 4))
     _heat(panel, profiles, "weight, after preprocessing", signed=True)
     if (columns := model.schema.columns) and model.preprocessor.keeps_columns:
         places, first = np.unique(model.preprocessor.sources, return_index=True)
@@ -103,7 +97,7 @@ def atoms_figure(model: Model, x: Any = None) -> Figure:
 def curves_figure(curves: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
     """The loss or error of each stage, from ``module.curves``."""
     stages = [stage for stage in _STAGES if any(curves.get(name) for name in stage[1])]
-    figure, panels = _figure(3.0, max(len(stages), 1))
+    figure, panels = figure_grid(len(stages) or 1, len(stages) or 1, 2.6)
     for panel, (labels, names) in zip(panels, stages, strict=False):
         kinds = ("training rows", BLUE), ("held-out rows", ORANGE)
         for name, (rows, colour) in zip(names, kinds, strict=False):
@@ -123,7 +117,7 @@ def coherence_figure(model: Model) -> Figure:
     chosen = pictures.some_atoms(model, 256)
     atoms = model.atoms
     cosines = (atoms[chosen] @ atoms[chosen].T).abs().numpy()
-    figure, (matrix, spread) = _figure(3.6, 2)
+    figure, (matrix, spread) = figure_grid(2, 2, 3.2)
     _heat(matrix, cosines, "|cosine|")
     matrix.set(xlabel="atom", ylabel="atom")
     spread.hist(cosines[np.triu_indices(len(chosen), 1)], bins=50, range=(0, 1), color=BLUE)
@@ -140,12 +134,12 @@ def usage_figure(model: Model, x: Any, y: Any = None) -> Figure:
     chosen = pictures.some_atoms(model, 256)
     used = (model.encode(x).to_dense()[:, chosen] != 0).numpy()
     if y is None:
-        figure, (panel,) = _figure(2.6)
+        figure, (panel,) = figure_grid(1, 1, 2.6)
         panel.stairs(np.sort(used.mean(0))[::-1], fill=True, color=BLUE)
         panel.set(xlabel="atoms, most used first", ylabel="share of rows")
         return figure
     classes, targets = np.unique(np.asarray(y), return_inverse=True)
-    figure, (panel,) = _figure(1.8 + min(0.16 * len(classes), 5))
+    figure, (panel,) = figure_grid(1, 1, 1.8 + min(0.16 * len(classes), 5))
     shares = np.stack([used[targets == c].mean(0) for c in range(len(classes))])
     _heat(panel, shares, "share of rows")
     _name_ticks(panel.yaxis, np.arange(len(classes)), classes.tolist())
@@ -159,7 +153,7 @@ def confusion_figure(model: Model) -> Figure:
     counts = np.array(_held_out(model, "confusion"))
     assert model.classes is not None
     side = float(np.clip(2.6 + 0.3 * len(counts), 4, 8))
-    figure, (panel,) = _figure(side, width=side + 1)
+    figure, (panel,) = figure_grid(1, 1, side, width=side + 1)
     _heat(panel, counts, "rows")
     for row, column in np.argwhere(counts) if len(counts) <= _MOST_TICKS else ():
         colour = "white" if counts[row, column] > counts.max() / 2 else "black"
@@ -173,7 +167,7 @@ def confusion_figure(model: Model) -> Figure:
 
 def scores_figure(model: Model) -> Figure:
     """A detector's scores of its training rows, each held out, and its threshold."""
-    figure, (panel,) = _figure(3.0)
+    figure, (panel,) = figure_grid(1, 1, 3.0)
     counts, edges = _held_out(model, "score_counts"), _held_out(model, "score_edges")
     panel.stairs(counts, edges, fill=True, color=BLUE)
     threshold = vars(model.head)["threshold"]

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -26,16 +26,10 @@ Curves = Mapping[str, Sequence[tuple[int, float]]]
 _TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
 
 
-class HasDataset(Protocol):
-    """Such as a VectorDataModule."""
-
-    dataset: Dataset
-
-
 def write_report(
-    model: Model, path: str | os.PathLike[str], data: HasDataset, curves: Curves | None = None
+    model: Model, path: str | os.PathLike[str], data: Any, curves: Curves | None = None
 ) -> None:
-    """Write the report of a model that was trained on ``data``."""
+    """Write the report of a model that was trained on the VectorDataModule ``data``."""
     facts = data_facts(data.dataset, most=1000) | {"Task": model.task}
     for name, value in model.summary.get("chosen", {}).items():
         facts[_TITLES.get(name, name.replace("_", " ").capitalize())] = value

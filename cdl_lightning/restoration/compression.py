@@ -44,9 +44,7 @@ def compress(
     tame.hide_wild()
     atoms, shape = given_atoms(dictionary, tame, patch)
     if sparsity > math.prod(shape):
-        raise ValueError(
-            f"sparsity={sparsity} cannot exceed the {math.prod(shape)} values of a block"
-        )
+        raise ValueError(f"sparsity={sparsity} cannot exceed a block's {math.prod(shape)} values")
     if atoms is None:
         atoms = learn_atoms(tame, shape, OMP(max(1, min(sparsity - 1, 12))), n_iter=6)
     # Patch dictionaries are usually learned without the mean, so a flat atom is always on offer.

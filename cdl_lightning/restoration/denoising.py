@@ -12,15 +12,8 @@ from cdl_lightning.coders import OMP
 from cdl_lightning.kernels import threads
 from cdl_lightning.kernels.patches import distances
 from cdl_lightning.restoration import noise
-from cdl_lightning.restoration.dictionary import (
-    Canvas,
-    Patches,
-    Shape,
-    centred,
-    given_atoms,
-    learn_atoms,
-    smooth_fill,
-)
+from cdl_lightning.restoration.dictionary import Canvas, Patches, centred, given_atoms, learn_atoms
+from cdl_lightning.restoration.picture import Shape, smooth_fill
 
 # OMP stops when the residual is ``gain`` times the noise's expected norm (Elad and Aharon), and
 # ``ridge`` scales the penalty in a group. Larger values smooth more.

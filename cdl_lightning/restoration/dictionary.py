@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, unit_rows
@@ -71,21 +70,6 @@ class Canvas:
         return (self.total + weight * base) / (self.count + weight)
 
 
-def smooth_fill(total: Tensor, weight: Tensor, level: Tensor) -> Tensor:
-    """Push-pull interpolation: gaps take their values from a half-size image, filled likewise.
-
-    ``total`` is the values times their ``weight``; ``level`` serves if nothing is known at all.
-    """
-    if total.numel() == 1:
-        return torch.where(weight > 0, total / weight, level)
-    half = F.avg_pool2d(torch.stack([total, weight]), 2, ceil_mode=True, divisor_override=1)
-    coarse = smooth_fill(half[0] / half[1].clamp_min(1), half[1].clamp_max(1), level)
-    guess = F.interpolate(coarse[None, None], total.shape, mode="bilinear")[0]
-    for _ in range(8):  # Averaging with the neighbours brings the gaps towards a harmonic fill.
-        guess = F.avg_pool2d(F.pad(total + (1 - weight) * guess, (1, 1, 1, 1), "replicate"), 3, 1)
-    return total + (1 - weight) * guess[0]
-
-
 def centred(patches: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Patches less the mean of their known values, zero where hidden; and those means."""
     if mask is None:
@@ -106,9 +90,7 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
         return bases.by_name(dictionary, patch[1] if patch[0] == 1 else patch, patches), patch
     if isinstance(dictionary, str | os.PathLike):
         if not os.path.exists(dictionary):
-            raise ValueError(
-                f"{dictionary} is neither a model file nor a basis ({', '.join(bases.NAMES)})"
-            )
+            raise ValueError(f"{dictionary} is neither a model file nor a basis in {bases.NAMES}")
         dictionary = storage.load(dictionary)
     dictionary = getattr(dictionary, "model_", dictionary)
     steps = dictionary.preprocessor.steps if isinstance(dictionary, Model) else ()
@@ -121,9 +103,7 @@ def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Te
     if math.prod(patch) != size:
         raise ValueError(f"atoms of {size} values are not square grey patches")
     if any(p > n for p, n in zip(patch, picture.values.shape, strict=False)):
-        raise ValueError(
-            f"the input is smaller than the dictionary's patches of {patch[0]}x{patch[1]}"
-        )
+        raise ValueError(f"the input is smaller than the atoms' patches of {patch[0]}x{patch[1]}")
     return atoms, patch
 
 

@@ -8,15 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.coders import OMP
-from cdl_lightning.restoration.dictionary import (
-    Canvas,
-    Patches,
-    centred,
-    given_atoms,
-    learn_atoms,
-    smooth_fill,
-)
-from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.dictionary import Canvas, Patches, centred, given_atoms, learn_atoms
+from cdl_lightning.restoration.picture import Picture, smooth_fill
 
 # Known values for each coefficient: with fewer, a code fits them and misses the hidden ones.
 _KNOWN_PER_ATOM = 6

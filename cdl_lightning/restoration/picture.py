@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
@@ -25,9 +26,7 @@ _TILE_SIDE = 512
 # One more than a JPEG block, which can be flat in a noisy picture.
 _FLAT_SIDE = 9
 # Brightness and two colour differences. It is orthonormal, so noise keeps its level.
-OPPONENT = torch.nn.functional.normalize(
-    torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float64)
-)
+OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]], dtype=torch.float64))
 
 
 class Picture:
@@ -41,9 +40,7 @@ class Picture:
         self._device = data.device if isinstance(data, Tensor) else None
         self.array = array = np.asarray(data.detach().cpu() if self._device else data)
         if array.dtype.kind not in "iuf" or not array.size:
-            raise ValueError(
-                f"expected an array of numbers, got {array.dtype} of shape {array.shape}"
-            )
+            raise ValueError(f"expected an array of numbers, got {array.dtype} {array.shape}")
         self.signal = signal or array.ndim == 1
         if array.ndim not in ((1, 2) if self.signal else (2, 3)) or array.shape[2:] > (4,):
             raise ValueError(
@@ -51,10 +48,7 @@ class Picture:
                 f"got shape {array.shape}"
             )
         if self.signal and array.ndim == 2 and array.shape[1] > len(array):
-            raise ValueError(
-                f"a signal is (length, channels), but shape {array.shape} has more channels than "
-                "samples: transpose it"
-            )
+            raise ValueError(f"a signal is (length, channels), got {array.shape}: transpose it")
         self.values = self._view(array)
         self.colour = not self.signal and self.values.shape[2] == 3
         self.seen = None if seen is None else self._mask(seen)
@@ -97,16 +91,12 @@ class Picture:
         if mask.shape != self.array.shape and mask.shape[:-1] == size and not self.signal:
             mask = self._view(mask).mean(2)
         if mask.shape not in (size, self.array.shape):
-            raise ValueError(
-                f"the mask has shape {mask.shape}, but the input has {size}: they must match"
-            )
+            raise ValueError(f"the mask has shape {mask.shape}, but the input has {size}")
         mask = known(self._view(mask))
         if (mask == mask[..., :1]).all():
             mask = mask[..., :1]
         if not mask.any((0, 1)).all():
-            raise ValueError(
-                "the mask hides everything: it must be True (white) where values are known"
-            )
+            raise ValueError("the mask hides everything: make known values True (white) in it")
         return np.broadcast_to(mask, self.values.shape)
 
     def patch_shape(self, side: int | None) -> Shape:
@@ -237,3 +227,18 @@ def wild(values: ndarray, seen: ndarray | None) -> ndarray:
             company = ndimage.convolve(far.view(np.uint8), around, mode="constant")
             result[..., channel] = swamping | (far & (company <= 4))
     return result
+
+
+def smooth_fill(total: Tensor, weight: Tensor, level: Tensor) -> Tensor:
+    """Push-pull interpolation: gaps take their values from a half-size image, filled likewise.
+
+    ``total`` is the values times their ``weight``; ``level`` serves if nothing is known at all.
+    """
+    if total.numel() == 1:
+        return torch.where(weight > 0, total / weight, level)
+    half = F.avg_pool2d(torch.stack([total, weight]), 2, ceil_mode=True, divisor_override=1)
+    coarse = smooth_fill(half[0] / half[1].clamp_min(1), half[1].clamp_max(1), level)
+    guess = F.interpolate(coarse[None, None], total.shape, mode="bilinear")[0]
+    for _ in range(8):  # Averaging with the neighbours brings the gaps towards a harmonic fill.
+        guess = F.avg_pool2d(F.pad(total + (1 - weight) * guess, (1, 1, 1, 1), "replicate"), 3, 1)
+    return total + (1 - weight) * guess[0]

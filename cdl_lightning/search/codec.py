@@ -150,9 +150,9 @@ class Codec:
             room[0, :n_queries] = -np.inf
             for start, stop in spans:
                 if size == 1:
-                    packed.scan_one(codes[start:stop], *given, table.ravel(), start, *best)
+                    packed.scan_one(codes[start:stop], given, table.ravel(), start, best)
                 else:
-                    packed.scan_many(codes[start:stop], *given, table, room, start, *best)
+                    packed.scan_many(codes[start:stop], given, table, room, start, best)
             found.append(best)
 
         threads.share(work, len(codes), _SPAN, cost=10 * len(codes) * len(self.fields))

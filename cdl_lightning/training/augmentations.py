@@ -13,15 +13,14 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import seeded, torch_stream
 from cdl_lightning.base.tensors import as_tensor, unit_rows, working_dtype
 
-View = tuple[Tensor, Tensor | None]
+Mask = Tensor | None
+View = tuple[Tensor, Mask]
 
 
 class Augmentation:
     """Maps rows, their mask and a random generator to new rows and a new mask."""
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         return x, mask
 
 
@@ -38,9 +37,7 @@ class Rotation(Augmentation):
     def __post_init__(self) -> None:
         self.degrees = checks.within("degrees", self.degrees)
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         if x.shape[1] < 2:
             return x, mask
         u, v = _draw(torch.randn, x, generator, 2, *x.shape)
@@ -65,9 +62,7 @@ class Cutout(Augmentation):
     def __post_init__(self) -> None:
         self.share = checks.within("share", self.share, below=1)
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         n_hidden = min(round(self.share * x.shape[1]), x.shape[1] - 1)
         if not n_hidden:
             return x, mask
@@ -88,9 +83,7 @@ class Noise(Augmentation):
     def __post_init__(self) -> None:
         self.level = checks.within("level", self.level)
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         rms = torch.linalg.vector_norm(x, dim=1, keepdim=True) / math.sqrt(x.shape[1])
         sigma = self.level * rms * _draw(torch.rand, x, generator, len(x), 1)
         return x.addcmul(_draw(torch.randn, x, generator, *x.shape), sigma), mask
@@ -105,9 +98,7 @@ class Blur(Augmentation):
     def __post_init__(self) -> None:
         self.sigma = checks.positive("sigma", self.sigma)
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         side = torch.exp(-0.5 / (self.sigma * _draw(torch.rand, x, generator, len(x), 1)) ** 2)
 
         def smooth(rows: Tensor) -> Tensor:
@@ -129,9 +120,7 @@ class Compose(Augmentation):
     steps: Sequence[Augmentation | Callable]
     shape: tuple[int, ...] = (-1,)
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         for step in self.steps:
             if isinstance(step, Augmentation):
                 x, mask = step(x, mask, generator)

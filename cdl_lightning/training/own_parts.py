@@ -41,9 +41,7 @@ def unpack(batch: Any) -> Batch:
     parts = batch if isinstance(batch, list | tuple) else [batch]
     if len(parts) > 2 or not isinstance(parts[0], Tensor | ndarray) or parts[0].ndim < 2:
         found = ", ".join(str(getattr(part, "shape", type(part).__name__)) for part in parts[:4])
-        raise ValueError(
-            f"a loader must yield x or (x, y), with a batch of samples as x, but it gave {found}"
-        )
+        raise ValueError(f"a loader must yield x or (x, y), with a batch as x, but it gave {found}")
     x, y = as_tensor(parts[0]).detach().cpu(), parts[1] if len(parts) == 2 else None
     x = x.float() if x.dtype == torch.bfloat16 else x
     if torch.is_tensor(y):
@@ -267,10 +265,8 @@ def restore_run(module: Any, checkpoint: dict[str, Any]) -> None:
 def _only_layer(module: LightningModule) -> DictionaryLayer:
     layers = layers_in(module)
     if len(layers) != 1:
-        raise ValueError(
-            f"the stages need a module with one DictionaryLayer, but {type(module).__name__} "
-            f"has {len(layers)}"
-        )
+        found = f"{type(module).__name__} has {len(layers)}"
+        raise ValueError(f"the stages need a module with one DictionaryLayer, but {found}")
     return layers[0]
 
 

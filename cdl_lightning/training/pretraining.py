@@ -55,10 +55,18 @@ class Pretraining:
         if not callable(self.schedule):
             checks.one_of("schedule", self.schedule, "cosine", "constant")
 
+    @staticmethod
+    def has_own_rate(optimizer: Any) -> bool:
+        """Whether it is a function that takes no ``lr``, or has one bound to it."""
+        if not callable(optimizer):
+            return False
+        is_bound = "lr" in getattr(optimizer, "keywords", ())
+        return is_bound or "lr" not in inspect.signature(optimizer).parameters
+
     def for_layer(self, layer: DictionaryLayer) -> Self:
         """Checked against the layer, and with the default learning rate for its width."""
         self.coder(layer)
-        if self.learning_rate is not None or has_own_rate(self.optimizer):
+        if self.learning_rate is not None or self.has_own_rate(self.optimizer):
             return self
         return replace(self, learning_rate=0.05 / math.sqrt(layer.n_features))
 
@@ -69,17 +77,15 @@ class Pretraining:
         if not isinstance(layer.coder, OMP):
             raise ValueError(f"pretrain_sparsity needs OMP, but the coder is {layer.coder!r}")
         if self.pretrain_sparsity > min(layer.n_atoms, layer.n_features):
-            raise ValueError(
-                f"pretrain_sparsity={self.pretrain_sparsity} cannot exceed n_atoms={layer.n_atoms} "
-                f"or n_features={layer.n_features}"
-            )
+            sizes = f"n_atoms={layer.n_atoms} or n_features={layer.n_features}"
+            raise ValueError(f"pretrain_sparsity={self.pretrain_sparsity} cannot exceed {sizes}")
         return replace(layer.coder, sparsity=self.pretrain_sparsity)
 
     def build_optimizer(self, parameters: Iterable[Tensor], fused: bool = True) -> Optimizer:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         if not callable(self.optimizer):
             return _OPTIMIZERS[self.optimizer](trained, self.learning_rate, fused=fused)
-        rate = {} if has_own_rate(self.optimizer) else {"lr": self.learning_rate}
+        rate = {} if self.has_own_rate(self.optimizer) else {"lr": self.learning_rate}
         optimizer = self.optimizer(trained, **rate)
         if not rate and self.learning_rate is not None:
             for group in optimizer.param_groups:
@@ -88,14 +94,6 @@ class Pretraining:
 
     def rate_factor(self, step: int, n_steps: float) -> float:
         return cosine_decay(step, n_steps) if self.schedule == "cosine" else 1
-
-
-def has_own_rate(optimizer: Any) -> bool:
-    """Whether it is a function that takes no ``lr``, or has one bound to it."""
-    if not callable(optimizer):
-        return False
-    is_bound = "lr" in getattr(optimizer, "keywords", ())
-    return is_bound or "lr" not in inspect.signature(optimizer).parameters
 
 
 class Schedule(LRScheduler):

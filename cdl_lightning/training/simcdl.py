@@ -255,9 +255,8 @@ class SimCDL(LightningModule):
             known, model = known.labelled(), self._scored
             right = model.predict_proba(model.block_of(known)).argmax(1) == known.targets
             accuracy = right.sum() / max(len(known), 1)
-            if model.summary.get("refitted") and getattr(
-                self.trainer.datamodule, "gives_held_out", 0
-            ):
+            is_held_out = getattr(self.trainer.datamodule, "gives_held_out", False)  # type: ignore[attr-defined]
+            if is_held_out and model.summary.get("refitted"):
                 accuracy = model.summary["held_out"]["value"]  # From before it learned these rows.
             size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
             self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)

@@ -11,13 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.dictionary.groups import (
-    assign_atoms,
-    atoms_by_group,
-    blend_copies,
-    count_usage,
-    share_atoms,
-)
+from cdl_lightning.dictionary import groups as grouping
 from cdl_lightning.dictionary.ksvd import Refinement, objective, positive_part, refine
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
@@ -61,7 +55,7 @@ def class_quotas(n_atoms: int, class_sizes: np.ndarray, method: str) -> np.ndarr
             f"n_atoms={n_atoms} is over the {MAX_HUNGARIAN_ATOMS:,} that the Hungarian method "
             "takes, as it needs a square table of them; use 'greedy'"
         )
-    return share_atoms(n_atoms, class_sizes)
+    return grouping.share_atoms(n_atoms, class_sizes)
 
 
 def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) -> Tensor:
@@ -69,9 +63,11 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     rows, ranks = state.rows.labelled(), state.ranks
     share = rows[ranks.share(len(rows))]
-    usage = ranks.sum(count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas)))
+    usage = ranks.sum(
+        grouping.count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas))
+    )
     relative = usage.numpy() / np.bincount(rows.targets, rows.weights)[:, None]
-    groups = torch.from_numpy(assign_atoms(relative, quotas, method))
+    groups = torch.from_numpy(grouping.assign_atoms(relative, quotas, method))
     if state.is_refitting and state.head:  # The calibration stays.
         state.head = replace(state.head, groups=groups)
     else:
@@ -97,7 +93,7 @@ def refine_atoms(
     groups = [(torch.arange(len(atoms)), state.rows)]
     if by_group and state.head is not None:
         rows = state.group_rows or state.rows.by_class()
-        groups = list(zip(atoms_by_group(state.head.groups), rows, strict=True))
+        groups = list(zip(grouping.atoms_by_group(state.head.groups), rows, strict=True))
     elif state.plan.task is None and state.head is None:
         state.task = "reconstruct"
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, ranks)
@@ -111,7 +107,7 @@ def refine_atoms(
                 break
     blended = torch.zeros_like(atoms)
     for own, own_rows in groups[ranks.index :: ranks.size]:
-        blended[own] = blend_copies(atoms[own], own_rows)
+        blended[own] = grouping.blend_copies(atoms[own], own_rows)
     state.layer.set_atoms(ranks.sum(positive_part(blended) if settings.positive else blended))
     state.chosen["refine_method"] = settings.method
     if settings.penalty is not None:
@@ -125,7 +121,7 @@ def usage_shares(state: FitState) -> Tensor | None:
         return None
     rows = rows.sample(state.stream("monitor"), _PROVISIONAL_ROWS)
     rows = rows.preprocessed(state.to_layer(state.ranks.device))
-    counts = count_usage([rows], state.atoms(), state.layer.coder, len(classes))
+    counts = grouping.count_usage([rows], state.atoms(), state.layer.coder, len(classes))
     sizes = np.bincount(rows.targets, minlength=len(classes)).clip(1)
     return counts / torch.from_numpy(sizes)[:, None]
 
@@ -138,6 +134,8 @@ def provisional_classifier(state: FitState) -> Model:
         return state.model
     if (usage := usage_shares(state)) is None:
         return state.model
-    quotas = share_atoms(n_atoms, np.full(len(classes), n_atoms))
-    groups = assign_atoms(usage.numpy(), quotas, "hungarian" if n_atoms <= 2000 else "greedy")
+    quotas = grouping.share_atoms(n_atoms, np.full(len(classes), n_atoms))
+    groups = grouping.assign_atoms(
+        usage.numpy(), quotas, "hungarian" if n_atoms <= 2000 else "greedy"
+    )
     return replace(state.model, head=Classifier(torch.from_numpy(groups), tuple(classes.tolist())))

@@ -22,8 +22,8 @@ def main() -> None:
         for seed in range(options.seeds):
             for _, *rows in sets:
                 data = cdl.VectorDataModule(rows[0], batch_size=16, val_fraction=0.0, seed=seed)
-                run = cdl.Recipe("features", 128, 8, negatives=source()).assemble(data)
-                scores.append(probe_model(run.fit_quietly(), *rows))
+                recipe = cdl.Recipe("features", 128, 8, negatives=source())
+                scores.append(probe_model(recipe.fit_quietly(data.dataset, data.options), *rows))
         columns = [*(scores[i :: len(sets)] for i in range(len(sets))), scores]
         table.add(name, *(harness.spread(column, options.seeds) for column in columns))
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer, seed_everything
 from sklearn.metrics import roc_auc_score
 
 import cdl_lightning as cdl
-from cdl_lightning.cli.quiet import quiet_lightning
+from cdl_lightning.cli.fit import quiet_lightning
 
 SPARSITY, PASSES, NORMAL_ATOMS = 5, 10, 40
 PAPER = {"start": "random", "optimizer": "sgd", "learning_rate": 1e-3, "schedule": "constant"}

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 import cdl_lightning as cdl
-from cdl_lightning.cli.quiet import quiet_lightning
+from cdl_lightning.cli.fit import quiet_lightning
 
 FEATURES, ATOMS, BATCH = 504, 1520, 128
 

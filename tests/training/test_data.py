@@ -62,11 +62,11 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
         Recipe(n_atoms=50, sparsity=3, steps=10, contrast_steps=20),
         cdl.Preprocessing(unit=True),
     )
-    expected = recipe.assemble(cdl.VectorDataModule(x, y, preprocessing=steps)).fit_quietly()
+    data = cdl.VectorDataModule(x, y, preprocessing=steps)
+    expected = recipe.fit_quietly(data.dataset, data.options)
     monkeypatch.setattr("cdl_lightning.data.rows._CACHE_ELEMENTS", 0)
-    model = recipe.assemble(
-        cdl.VectorDataModule(source, label="y.npy", preprocessing=steps)
-    ).fit_quietly()
+    data = cdl.VectorDataModule(source, label="y.npy", preprocessing=steps)
+    model = recipe.fit_quietly(data.dataset, data.options)
     torch.testing.assert_close(model.atoms, expected.atoms)
     assert (model.predict(digits[2]) == digits[3]).mean() > 0.93
 

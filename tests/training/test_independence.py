@@ -33,13 +33,10 @@ def test_a_data_module_serves_each_run_as_a_new_one_would(wine, first, second):
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 @pytest.mark.parametrize("task", ["features", "reconstruct", "classify", "detect"])
 def test_a_quiet_fit_equals_a_trainer_s(trainer, wine, task, optimizer):
-    def assemble():
-        recipe = cdl.Recipe(task, n_atoms=12, steps=7, optimizer=optimizer, refine_iter=2)
-        return recipe.assemble(cdl.VectorDataModule(*wine[:2], 32))
-
-    run = assemble()
+    recipe = cdl.Recipe(task, n_atoms=12, steps=7, optimizer=optimizer, refine_iter=2)
+    run = recipe.assemble(cdl.VectorDataModule(*wine[:2], 32))
     trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, run.data)
-    quiet = assemble().fit_quietly()
+    quiet = recipe.fit_quietly(run.data.dataset, run.data.options)
     assert torch.equal(quiet.atoms, run.module.model.atoms)
     assert quiet.summary == run.module.model.summary
 

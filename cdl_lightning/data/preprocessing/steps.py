@@ -10,15 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
-from cdl_lightning.data.statistics import (
-    MIN_SIDE,
-    column_moments,
-    edge_features,
-    has_edges,
-    n_edge_features,
-    principal_axes,
-    shortened,
-)
+from cdl_lightning.data import statistics
 
 _MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
 
@@ -52,16 +44,15 @@ class Edges(Step):
     keeps_columns = False
 
     def __post_init__(self) -> None:
-        if not has_edges(self.image_shape):
-            raise ValueError(
-                f"edges needs images of {MIN_SIDE}x{MIN_SIDE} or more: set image_shape"
-            )
+        if not statistics.has_edges(self.image_shape):
+            side = statistics.MIN_SIDE
+            raise ValueError(f"edges needs images of {side}x{side} or more: set image_shape")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return edge_features(x, self.image_shape)
+        return statistics.edge_features(x, self.image_shape)
 
     def n_outputs(self, n_inputs: int) -> int:
-        return n_edge_features(self.image_shape)
+        return statistics.n_edge_features(self.image_shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +64,7 @@ class Standardise(Step):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        mean, spread = column_moments(x)
+        mean, spread = statistics.column_moments(x)
         skip = list(settings["skip"])
         mean[skip] = spread[skip] = 0
         if settings["scale"] == "common":
@@ -113,9 +104,9 @@ class Impute(Step):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        mean = column_moments(x := x[:: -(-len(x) // 1000)])[0]
-        x = shortened((x - mean).nan_to_num())
-        axes, variances = principal_axes(x, _IMPUTING_AXES)
+        mean = statistics.column_moments(x := x[:: -(-len(x) // 1000)])[0]
+        x = statistics.shortened((x - mean).nan_to_num())
+        axes, variances = statistics.principal_axes(x, _IMPUTING_AXES)
         noise = (1.05 * x.square().mean(0).sum() - variances.sum()) / x.shape[1]
         return cls(mean, axes * (variances / noise).sqrt()[:, None])
 
@@ -148,13 +139,13 @@ class Whiten(Step):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        x = unit_rows(x.nan_to_num()) if settings["of_unit_rows"] else shortened(x.nan_to_num())
+        x = (unit_rows if settings["of_unit_rows"] else statistics.shortened)(x.nan_to_num())
         if targets is None:
             targets = torch.zeros(len(x), dtype=torch.long)
         x, targets = x[targets >= 0], targets[targets >= 0]
         x = x - class_means(x, targets)[targets]
         step = -(-len(x) // 2048) if x.shape[1] > 2048 else 1  # Keeps the eigenproblem small.
-        directions, variances = principal_axes(x[::step], _MOST_DIRECTIONS)
+        directions, variances = statistics.principal_axes(x[::step], _MOST_DIRECTIONS)
         return cls(settings["ridge"], directions, variances / x.square().mean())
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -37,10 +37,10 @@ _CATEGORY_WEIGHT = 1 / 1.4
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
     k, schema, n_rows = recipe.n_clusters, dataset.schema, len(dataset.rows.distinct())
     if k and k > min(n_rows, MOST_CLUSTERS):
-        raise ValueError(
-            f"n_clusters={k} is more than the {n_rows:,} different rows (n_samples={n_rows}), or "
-            f"the limit of {MOST_CLUSTERS:,}"
+        limit = (
+            f"the {n_rows:,} different rows (n_samples={n_rows})" if k > n_rows else MOST_CLUSTERS
         )
+        raise ValueError(f"n_clusters={k} is more than {limit}")
     data = data.filled(val_fraction=0.0)
     if dataset.kind == "sequences":
         result = sequences.plan_atoms(dataset, data, recipe)
@@ -55,8 +55,8 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
         return replace(result, stages=own, evaluate=summarise)
     n_atoms = recipe.n_atoms or (4 * k if k and 128 < 4 * k <= n_rows // 2 else None)
     result = plan_features(dataset, data, replace(recipe, n_atoms=n_atoms), progress)
-    stages, steps = (*result.stages, partial(cluster_codes, k=k)), min(result.steps, _STEPS)
-    return replace(result, stages=stages, steps=steps, evaluate=summarise)
+    stages: tuple = (*result.stages, partial(cluster_codes, k=k))
+    return replace(result, stages=stages, steps=min(result.steps, _STEPS), evaluate=summarise)
 
 
 def cluster_table(state: FitState, k: int | None) -> None:
@@ -65,7 +65,8 @@ def cluster_table(state: FitState, k: int | None) -> None:
     sources = torch.arange(x.shape[1])
     if steps.keeps_columns:
         sources[: len(steps.sources)] = steps.sources
-    x = x.clamp(*x.quantile(torch.tensor([0.01, 0.99]), 0, interpolation="nearest"))
+    wild = min(max(5 / len(x), 0.002), 0.01)  # So few rows are no cluster.
+    x = x.clamp(*x.quantile(torch.tensor([wild, 1 - wild]), 0, interpolation="nearest"))
     discrete = partition.discrete_columns(x, sources)
     weights = torch.where(discrete, _discrete_weights(x, sources), 1)
     x *= weights

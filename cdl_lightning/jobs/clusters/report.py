@@ -35,7 +35,8 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     text = "Similar rows lie close together, by t-SNE. The gaps between clusters are not to scale."
     yield "A map of the rows", text, _map(x[some].numpy(), labels[some])
     sizes, lines, typical = model.summary["chosen"]["cluster_sizes"], [], {}
-    has_columns = not schema.image_shape and not getattr(head, "uses_codes", True)
+    is_embedded = getattr(head, "uses_codes", 0) and (dataset.texts or not schema.columns)
+    has_columns = dataset.kind == "rows" and not (schema.image_shape or is_embedded)
     names = dataset.texts or dataset.ids or range(1, len(dataset.rows) + 1)
     for cluster in np.unique(labels)[:_LISTED].tolist():
         own = np.flatnonzero(labels == cluster)

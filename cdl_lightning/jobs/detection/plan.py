@@ -16,6 +16,7 @@ from torch import Tensor
 from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import in_words
 from cdl_lightning.data.split import folds
 from cdl_lightning.dictionary.groups import atoms_by_group, data_start
 from cdl_lightning.jobs.detection.head import Detector, cells_of
@@ -29,6 +30,8 @@ from cdl_lightning.training.state import FitState, Plan
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
 # The share of the alarms that a group may take, if it has fewer of the rows.
 _GROUP_ALARMS = 0.25
+# In usual gaps between quantiles: how far a dense mode reaches, and a mode as wide as the bulk.
+_REACHES = np.array([5, 100])
 # By how much a relation's error must stand out more than a residual, if training is contaminated
 # and if it is clean. The large members of a clean detector see mild breaks themselves.
 _HANDICAPS = 0.7, 3.0
@@ -129,16 +132,22 @@ def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Mea
     if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
         threshold = threshold_for(as_fitted, contamination)
     state.head = replace(head, threshold=threshold)
-    return {"contamination": contamination, "held_out": result}
+    groups = [] if head.discounts is None else head.discounts.tolist()
+    notes = state.dataset.all_notes + [
+        f"Many rows have {model.schema.title_of(int(c))} near {in_words(model.schema, int(c), v)}, "
+        "so that group counts as usual, and only its oddest rows are flagged."
+        for c, v in {c: round((low + high) / 2, 3) for c, low, high, _ in groups}.items()
+    ]
+    return {"contamination": contamination, "held_out": result, "notes": notes}
 
 
 def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
     """Each level or separate mode that holds ``least`` to half of the rows: column, low, high."""
     for column, values in enumerate(np.sort(raw, 0).T):
         values = values[~np.isnan(values)]
-        if len(quantiles := values[:: max(1, len(values) // 200)]) > 2:
-            gaps = np.diff(quantiles, append=np.inf)
-            ends = np.flatnonzero(gaps > 2 * (reach := 5 * np.median(gaps)))
+        gaps = np.diff(quantiles := values[:: max(1, len(values) // 200)], append=np.inf)
+        for reach in np.unique(_REACHES * np.median(gaps)) if len(gaps) > 2 else ():
+            ends = np.flatnonzero(gaps > 2 * reach)
             lows, highs = quantiles[np.append(0, ends[:-1] + 1)] - reach, quantiles[ends] + reach
             shares = (values.searchsorted(highs, "right") - values.searchsorted(lows)) / len(raw)
             for mode in np.flatnonzero((least < shares) & (shares < 0.5)):
@@ -147,11 +156,8 @@ def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
 
 def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | None, ndarray]:
     """Lowers the scores of a mode with more rows than are to be flagged, if it takes the alarms."""
-    modes, found, n_alarms = (
-        list(_modes(raw, max(share, _LEAST_GROUP))),
-        list[tuple](),
-        share * len(raw),
-    )
+    modes, n_alarms = list(_modes(raw, max(share, _LEAST_GROUP))), share * len(raw)
+    found: list[tuple] = []
     holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
     for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
         allowed = np.maximum(1.5 * holds.mean(1), _GROUP_ALARMS)

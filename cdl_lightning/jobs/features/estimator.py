@@ -1,6 +1,6 @@
 """Sparse codes as a scikit-learn transformer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,7 +10,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
@@ -18,16 +17,6 @@ from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.features.plan import MOST_ATOMS
-from cdl_lightning.jobs.recipe import Recipe
-from cdl_lightning.training.batches import DataOptions
-
-
-@dataclass
-class _Recipe(Recipe):
-    positive_dict: bool = False
-
-    def refinement(self, n_iter: int, refit: bool = False, **usual: Any) -> Any:
-        return super().refinement(n_iter, refit, positive=self.positive_dict, **usual)
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -95,16 +84,12 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         start = "data" if self.dict_init is None else check_array(self.dict_init, dtype=np.float32)
         if self.dict_init is not None and self.n_atoms not in (None, len(start)):
             raise ValueError(f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}")
-        recipe = _Recipe(self.task, n_atoms, self.sparsity, self.coder, start, steps=self.steps)
-        recipe.positive_dict = self.positive_dict
-        if max_iter is not None:
-            recipe.refine_iter = checks.whole("max_iter", max_iter, least=0)
+        n_iter = None if max_iter is None else checks.whole("max_iter", max_iter, least=0)
+        settings = {"task": self.task, "n_atoms": n_atoms, "coder": self.coder, "start": start}
+        settings |= {"steps": self.steps, "refine_iter": n_iter, "positive": self.positive_dict}
         held_out = 0.1 if self.task == "reconstruct" and max_iter is None else 0.0
-        dataset, seed = Dataset.checked(x), seed_from(self.random_state)
-        checks.warn(dataset.all_notes)
-        self.model_ = recipe.fit_quietly(dataset, DataOptions(val_fraction=held_out, seed=seed))
-        self.summary_, self._n_features_out = self.model_.summary, len(self.model_.atoms)
-        self.components_ = self.model_.atoms.numpy().astype(float_type(x))
+        self._train(Dataset.checked(x), float_type(x), held_out, **settings)
+        self._n_features_out = len(self.components_)
         chosen, coder = self.summary_["chosen"], self.model_.dictionary.coder
         self.n_iter_ = chosen["refinement_passes"] or chosen["pretraining_steps"]
         self._ksvd = MiniBatchKSVD(coder, Refinement(positive=self.positive_dict))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.checks import warn
@@ -32,7 +31,7 @@ class SeriesHead(Calibration):
     def predict(self, model: Model, x: Any, mask: Any = None) -> ndarray:
         """-1 for an anomaly, 1 for a normal row, and 0 for one with no value to judge."""
         scan = self._scan_and_warn(model, x, mask)
-        return scan.recording.of_rows(np.where(scan.flagged, -1, scan.causes >= 0))
+        return scan.recording.of_rows(scan.verdicts).astype(int)
 
     def intervals(self, model: Model, x: Any) -> list[Interval]:
         return [Interval(*line[:4]) for line in self._scan_and_warn(model, x).lines()]

@@ -120,10 +120,8 @@ def _in_memory(x: Any, layout: Layout, near: float | None) -> Recording:
 
 def _array(name: str, x: ndarray, ids: Any = None, rate: int | None = None) -> Recording:
     if x.dtype.kind not in "biuf" or x.ndim not in (1, 2) or not x.size:
-        raise ValueError(
-            f"{name} must hold real numbers, as (time,) or (time, channels), but it is "
-            f"{x.shape} of {x.dtype}"
-        )
+        found = f"{x.shape} of {x.dtype}"
+        raise ValueError(f"{name} must hold real numbers, as (time,) or (time, channels): {found}")
     x = x.reshape(len(x), -1)
     schema, size = Schema(x.shape[1:]), max(1, _BLOCK_CELLS // x.shape[1])
     for start in range(0, len(x), size):

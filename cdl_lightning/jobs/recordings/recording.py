@@ -24,6 +24,12 @@ def moves_for(passed: Any) -> Any:
     return np.floor(passed + 0.25).clip(1, LONGEST_HOLE + 2)
 
 
+def gaps_before(places: ndarray, passed: ndarray) -> ndarray:
+    """``Recording.gaps``, given the rows' places and the steps that passed before each."""
+    wide = passed + 0.25 >= LONGEST_HOLE + 2
+    return np.stack([places[wide] - 1, (passed[wide] + 0.25).astype(int) - LONGEST_HOLE])
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     name: str
@@ -60,9 +66,7 @@ class Recording:
             notes += (f"{self.name} has no usual time step: its rows follow one another.",)
         passed /= step
         ordered = np.append(0, np.cumsum(moves_for(passed) * (passed > 0), dtype=np.int64))
-        wide = np.flatnonzero(passed + 0.25 >= LONGEST_HOLE + 2)
-        gaps = np.stack([ordered[wide + 1] - 1, (passed[wide] + 0.25).astype(int) - LONGEST_HOLE])
-        places = np.empty_like(ordered)
+        places, gaps = np.empty_like(ordered), gaps_before(ordered[1:], passed)
         places[order] = ordered
         placed = replace(self, places=places, gaps=gaps, is_uneven=is_uneven, notes=notes)
         return placed._at_rate(step, known)

@@ -54,6 +54,7 @@ class Scan:
         self.recording, self.head, self.windowing = recording, head, head.windowing
         self.scores = np.zeros(recording.length, np.float32)
         self.causes = np.full(recording.length, -1, np.int16)
+        self._is_empty = np.zeros(recording.length, bool)
         self.n_judged = np.zeros(self.windowing.channels.n_features, int)
         tracer, size, self._done, read = self._tracer(atoms), chunk_steps(head), 0, 0
         for piece in chain(recording.pieces(), [None]):
@@ -83,6 +84,7 @@ class Scan:
         self._done += len(total)
         self.scores[first : self._done] = total
         self.causes[first : self._done] = np.where(change < 0, -1, channels * len(CHANGES) + change)
+        self._is_empty[first : self._done] = (steps.statistics[-1] > 0).all(0)
         self.n_judged += ((changes >= 0) & (changes != len(CHANGES) - 1)).sum(1)
         # A run is flagged from its start, though only its length makes it unusual.
         is_run = change >= FIRST_RUN
@@ -101,6 +103,11 @@ class Scan:
     def flagged(self) -> ndarray:
         return self.scores > np.float64(self.head.threshold)
 
+    @cached_property
+    def verdicts(self) -> ndarray:
+        """-1 for an anomaly, 1 for a normal step, and 0 for one with no value to judge."""
+        return np.where(self.flagged, -1, (self.causes >= 0) & ~self._is_empty).astype(np.int8)
+
     @property
     def notes(self) -> list[str]:
         """The reader's, and on the channels that missing samples left unjudged."""
@@ -111,7 +118,7 @@ class Scan:
             "as samples are missing there."
             for c in np.flatnonzero(20 * unjudged >= recording.n_steps).tolist()
         ]
-        if n_rows := int((recording.of_rows(self.causes) < 0).sum()):
+        if n_rows := int((recording.of_rows(self.verdicts) == 0).sum()):
             notes.append(f"{n_rows:,} of the {recording.n_rows:,} rows could not be judged.")
         return [*recording.notes, *notes]
 

@@ -148,13 +148,13 @@ class Tracer:
         head, low, longest = self.head, self.head.history, self.head.windowing.longest
         scores, aspects = np.zeros((len(signals), n)), np.full((len(signals), n), -1, np.int8)
         model = head.table, self.atoms, head.spreads.numpy(), self.rule
-        grain = max(_GRAIN, 8 * longest)
+        grain, most_atoms = max(_GRAIN, 8 * longest), np.diff(head.table["bounds"]).max()
 
         def work(spans: threads.Spans) -> None:
-            scratch = np.empty((9, max(min(grain, n), longest, self.atoms.shape[0], 128)))
+            scratch = np.empty((9, max(min(grain, n), longest, len(self.atoms), most_atoms)))
             for start, stop in spans:
                 out = scores[:, start:stop].copy(), aspects[:, start:stop].copy()
-                windows.score_steps(signals, self.done - low, low + start, *model, scratch, *out)
+                windows.score_steps(signals, self.done - low, low + start, model, scratch, out)
                 scores[:, start:stop], aspects[:, start:stop] = out
 
         threads.share(work, n, grain, cost=n * len(head.table) * 2000)

@@ -17,10 +17,9 @@ from cdl_lightning.base.files import Location
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.jobs.recordings.limits import HISTORY, Stretches
 from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.recording import moves_for
+from cdl_lightning.jobs.recordings.recording import gaps_before, moves_for
 from cdl_lightning.jobs.recordings.scan import Interval, chunk_steps
 from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Tracer
-from cdl_lightning.kernels.windows import LONGEST_HOLE
 from cdl_lightning.model import storage
 from cdl_lightning.reading import Layout
 
@@ -49,8 +48,8 @@ class Watcher:
         """The latest rows' hashes and times. No row is new that is as old as ``_oldest``."""
         self._oldest = self._clock = -np.inf if head.last_time is None else head.last_time
         self._labels: deque[Any] = deque(maxlen=HISTORY)
-        self._open: dict[int, tuple[int, Interval]] = {}
-        """For each channel within an alarm: its last flagged step, and the alarm so far."""
+        self._open: dict[int, tuple[int, bool, Interval]] = {}
+        """For a channel in an alarm: its last flagged step, whether it is raised, and the alarm."""
         self._last_raised, self._n_rows, self.n_repeated = -head.history, 0, 0
         if state is not None:
             self._restore(state)
@@ -76,19 +75,17 @@ class Watcher:
         x = np.concatenate([block.rows for block in blocks]).astype(float)
         labels: Any = [label for block in blocks for label in block.ids]  # type: ignore[union-attr]
         passed = np.ones(len(x))
-        if recording.times is None or not windowing.step:
-            recording.placed(windowing)
-            if recording.times is None:
-                labels = (self._n_rows + np.arange(len(x))) * (recording.step or 1)
-        else:
+        recording.placed(windowing)  # Refuses another rate.
+        if recording.times is None:
+            labels = ((self._n_rows + np.arange(len(x))) * (recording.step or 1)).tolist()
+        elif windowing.step:
             new, passed = self._new_rows(x, recording.times, windowing.step)
             x, labels = x[new], [labels[row] for row in new]
         self._n_rows += len(x)
         places = np.cumsum(moves_for(passed), dtype=int) - 1
         grid = np.full((places[-1] + 1 if len(x) else 0, x.shape[1]), np.nan)
-        lengths, wide = np.ones(len(grid)), passed + 0.25 >= LONGEST_HOLE + 2
-        grid[places] = x
-        lengths[places[wide] - 1] = (passed[wide] + 0.25).astype(int) - LONGEST_HOLE
+        lengths, (ends, spans) = np.ones(len(grid)), gaps_before(places, passed)
+        grid[places], lengths[ends] = x, spans
         # A place with no row is known by the next row's time.
         labels = iter([labels[row] for row in places.searchsorted(np.arange(len(grid)))])
         self._tracer.extend(grid, lengths)
@@ -125,15 +122,18 @@ class Watcher:
             order, now = np.argsort(-own[:, t], kind="stable"), len(known) - len(total) + t
             for c in order[: max(1, (own[:, t] > head.threshold).sum())].tolist():
                 score, change = float(np.float32(total[t])), CHANGES[changes[c, t]]
-                step, alarm = self._open.get(c, (None, None))
+                step, is_raised, alarm = self._open.get(c, (None, False, None))
                 if alarm is None or not self._is_open(step, first + t):
                     start = known[max(now - _REACHES.get(change, 12), 0)]
                     alarm = Interval(start, known[now], score, head.windowing.channels.name_of(c))
-                    if not self._is_open(self._last_raised, first + t):  # Else it is that event.
-                        found.append((*alarm, change))
-                        self._last_raised = first + t
+                    is_raised = False
                 alarm = alarm._replace(end=known[now], score=max(score, alarm.score))
-                self._open[c] = first + t, alarm
+                # Soon after another channel's alarm, it is part of that event, unless it lasts.
+                if not is_raised and not self._is_open(self._last_raised, first + t):
+                    found.append((*alarm, change))
+                    self._last_raised = first + t
+                is_raised |= self._last_raised == first + t
+                self._open[c] = first + t, is_raised, alarm
         if stretches:
             stretches.add(steps.statistics)
         if stretches and stretches.filled == stretches.length:
@@ -151,7 +151,7 @@ class Watcher:
 
     def _lasting(self) -> dict[int, Interval]:
         now = self._tracer.done
-        return {c: alarm for c, (step, alarm) in self._open.items() if self._is_open(step, now)}
+        return {c: own[2] for c, own in self._open.items() if self._is_open(own[0], now)}
 
     def _is_open(self, flagged: Any, now: int) -> bool:
         return now - flagged <= self._quiet
@@ -166,7 +166,7 @@ class Watcher:
             "times": [self._oldest, self._clock],
             "seen": list(self._seen.items()),
             "labels": list(map(_plain, self._labels)),
-            "open": [[c, step, *map(_plain, alarm)] for c, (step, alarm) in self._open.items()],
+            "open": [[c, *own[:2], *map(_plain, own[2])] for c, own in self._open.items()],
             "stretch": stretches and [stretches.length, stretches.filled],
         }
         arrays = {"grid": tracer.grid, "runs": tracer.runs}
@@ -194,7 +194,8 @@ class Watcher:
         self._oldest, self._clock = header["times"]
         self._seen = dict(header["seen"])
         self._labels.extend(map(_label, header["labels"]))
-        self._open = {c: (step, Interval(*map(_label, rest))) for c, step, *rest in header["open"]}
+        for channel, step, is_raised, *alarm in header["open"]:
+            self._open[channel] = step, is_raised, Interval(*map(_label, alarm))
         if header["stretch"]:
             tracer.set_limits(Stretches(arrays["maxima"], *header["stretch"]))
 
@@ -207,7 +208,7 @@ def _as_rows(rows: Any, channels: Any) -> Any:
     """One row may come as a number, a list of the channels' values, or a row of a frame."""
     if hasattr(rows, "iloc") and rows.ndim == 1 and rows.index.isin(channels.columns or ()).any():
         return rows.to_frame().T.infer_objects()
-    if hasattr(rows, "columns") or hasattr(rows, "to_frame"):
+    if isinstance(rows, str | os.PathLike) or hasattr(rows, "columns") or hasattr(rows, "to_frame"):
         return rows
     is_one_row = np.shape(rows) in ((), (channels.n_features,))
     return np.reshape(rows, (1, -1)) if is_one_row else rows

@@ -148,10 +148,10 @@ class Windows:
 def nearest_atoms(rows: ndarray, atoms: Tensor, members: Sequence[Tensor]) -> Sequence[ndarray]:
     """(rows, members): each of a view's members' residual, and the atom that it chose."""
     own, first = torch.cat(list(members)), int(members[0][0])
-    residuals, chosen = np.empty((len(rows), N_FOLDS)), np.empty((len(rows), N_FOLDS), np.int64)
+    found = np.empty((len(rows), N_FOLDS)), np.empty((len(rows), N_FOLDS), np.int64)
     bounds, work = np.cumsum([0, *map(len, members)]), np.empty((2, len(own)))
-    kernels.nearest_atoms(rows, atoms[own].T.contiguous().numpy(), bounds, work, residuals, chosen)
-    return residuals, chosen + first
+    kernels.nearest_atoms(rows, atoms[own].T.contiguous().numpy(), bounds, work, found)
+    return found[0], found[1] + first
 
 
 def windowed(recording: Recording, window: int | None, seed: int) -> Dataset:

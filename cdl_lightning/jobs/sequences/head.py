@@ -21,7 +21,7 @@ from cdl_lightning.kernels import threads
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary, Model
 from cdl_lightning.reading import Layout, from_memory
-from cdl_lightning.training.augmentations import Augmentation, View
+from cdl_lightning.training.augmentations import Augmentation, Mask, View
 
 # The atoms that compete for a position; the windows that they start from; the positions of a view.
 COMPETING, _WINDOWS, _POSITIONS = 8, 1024, 32
@@ -156,9 +156,7 @@ class Crop(Augmentation):
     share: float = 0.03
     noise: float = 0.02
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None = None, generator: Generator | None = None
-    ) -> View:
+    def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         x = x.unflatten(1, (-1, self.n_channels))
         seen = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.view(x.shape)
         first, last = visible_span(seen)
@@ -239,8 +237,8 @@ class SequenceHead(Classifier, Scales):
             for rows in (slice(*span) for span in spans):
                 for scale, dilation in enumerate(2 * dilations):
                     signal = signals[scale // len(dilations)]
-                    given = signal[rows], lengths[rows].numpy(), banks[scale]
-                    pool(*given, dilation, thresholds[scale], padded, responses, out[scale, rows])
+                    own, room = (banks[scale], dilation, thresholds[scale]), (padded, responses)
+                    pool(signal[rows], lengths[rows].numpy(), own, room, out[scale, rows])
 
         threads.share(work, n_samples, 8, cost=x.numel() * atoms.numel() / n_channels)
         return torch.from_numpy(out).movedim(0, 1).flatten(1, 2)

@@ -43,7 +43,8 @@ def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
     lines = []
     for group, own in enumerate(atoms_by_group(head.groups)[:_MOST_ATOMS]):
         similarities = head.kernel(x[torch.from_numpy(rows.targets == group), :-1], prototypes[own])
-        chosen = _covering(similarities, min(3, max(1, _MOST_ATOMS // len(head.classes))))
+        commonest = similarities.argmax(1).bincount(minlength=len(own)).argsort(descending=True)
+        chosen = commonest[: min(3, max(1, _MOST_ATOMS // len(head.classes)))]
         counts = similarities[:, chosen].argmax(1).bincount(minlength=len(chosen))
         shares = counts / max(len(similarities), 1)
         for atom, share in zip(own[chosen].tolist(), shares.tolist(), strict=True):
@@ -51,12 +52,3 @@ def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
     names = model.schema.columns or [column.name for column in model.schema.sources]
     header = (f"{names[place]} ({head.importance[place]:.0%})" for place in shown)
     return html_table(["class", "of its rows", *header], lines)
-
-
-def _covering(similarities: torch.Tensor, count: int) -> list[int]:
-    """Greedily, the atoms (columns) that bring each row closest to one of them."""
-    chosen, reached = list[int](), torch.zeros_like(similarities[:, :1])
-    for _ in range(count):
-        chosen.append(int(similarities.maximum(reached).sum(0).argmax()))
-        reached = reached.maximum(similarities[:, chosen[-1:]])
-    return list(dict.fromkeys(chosen))

@@ -206,9 +206,8 @@ def _log_hyperparameters(trainer: Trainer, module: Any) -> None:
     if hasattr(module, "view_sampler"):
         settings |= vars(module.settings) | {"negatives": module.negatives}
         settings["pretrain_sparsity"] = settings["pretrain_sparsity"] or settings["sparsity"]
-        settings["learning_rate"] = (
-            settings["learning_rate"] or trainer.optimizers[0].defaults["lr"]
-        )
+        if not settings["learning_rate"]:
+            settings["learning_rate"] = trainer.optimizers[0].defaults["lr"]
     settings |= {k: _in_words(v) for k, v in settings.items() if not isinstance(v, int | float)}
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if not isinstance(logger, TensorBoardLogger):
