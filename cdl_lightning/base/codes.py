@@ -45,6 +45,8 @@ class Codes:
         """The signals that these codes stand for, with no dense codes in between."""
         width = self.values.shape[-1]
         indices, values = self.indices.reshape(-1, width), self.values.reshape(-1, width)
+        if atoms.dtype == torch.float64 and len(atoms) < 32 * width:  # The bags are then slow.
+            return self.to_dense().to(atoms) @ atoms
         signals = F.embedding_bag(indices, atoms, per_sample_weights=values.to(atoms), mode="sum")
         return signals.reshape(*self.values.shape[:-1], atoms.shape[1])
 

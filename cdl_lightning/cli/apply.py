@@ -23,13 +23,11 @@ from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import is_typed, layout_of, write_answers, write_sparse
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.jobs.detection.head import Detector
-from cdl_lightning.jobs.features.report import Strongest, meanings_table
 from cdl_lightning.model import storage
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.columns.guessing import FREE_TEXT
-from cdl_lightning.report.summary import shown, write_page
 
 # Each is a list of text, or an array of numbers.
 Columns = dict[str, Any]
@@ -238,11 +236,14 @@ def test(options: Namespace) -> None:
 
 def _in_words(value: float | dict[str, float]) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{shown(name)}: {share:.3f}" for name, share in value.items())
+        return ", ".join(f"{name!r}: {share:.3f}" for name, share in value.items())
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
 
 def atoms(options: Namespace) -> None:
+    from cdl_lightning.jobs.features.report import Strongest, meanings_table
+    from cdl_lightning.report.summary import write_page
+
     model, top = storage.load(options.model), checks.whole("--top", options.top)
     is_page = options.out and options.out.suffix.lower() in (".html", ".htm")
     pictured = is_page and model.schema.image_shape and not options.text

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -232,7 +232,7 @@ class MiniBatchKSVD:
         if n_batches > 1:
             rows = rows[numpy_stream(seed, "refinement", *position).permutation(n_rows)]
         sums, penalty = torch.zeros(2, dtype=torch.float64), self.settings.penalty
-        generator = torch_stream(seed, "penalty", *position)
+        generator: Any = penalty and torch_stream(seed, "penalty", *position)
         for index in np.array_split(row_numbers(n_rows), n_batches) if n_rows else ():
             rivals = atoms if others is None else others
             push = None if penalty is None else penalty.push(atoms, rivals, generator)

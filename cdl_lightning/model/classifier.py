@@ -139,7 +139,6 @@ def calibrate(
     by which class weights will shift the answers, or they would overturn every one.
     """
     from scipy.optimize import minimize
-    from scipy.special import log_softmax
 
     rows, doubt = np.arange(len(targets)), 1 / (len(targets) + 2) / odds
     logits = (logits - logits.max(1, keepdims=True)).astype(float)
@@ -148,18 +147,19 @@ def calibrate(
     aims[rows, wrong.argmax(1)], aims[rows, targets] = doubt, 1 - doubt
     shares = class_sizes / class_sizes.sum()
     counts = np.bincount(targets, row_weights, logits.shape[1])
-    weights = (row_weights * shares[targets] / counts[targets])[:, None]
+    aims *= (weights := row_weights * shares[targets] / counts[targets])[:, None]
     prior = np.log(shares / shares.max())
     # For a class with no held-out row, this makes the mean of its probability its share.
     absent = float((shares * prior)[counts == 0].sum())
 
     def loss(parameters: ndarray) -> tuple[float, ndarray]:
         scaled, multiple = logits * np.exp(-parameters[0]), parameters[1]
-        logs = log_softmax(scaled + multiple * prior, axis=1)
-        excess, pull = weights * (np.exp(logs) - aims), 0.1 * doubt * multiple
-        value = -(weights * aims * logs).sum() + (pull - absent) * multiple
+        ratios, pull = np.exp(logs := scaled + multiple * prior), 0.1 * doubt * multiple
+        totals = np.einsum("nc->n", ratios)  # Not BLAS, whose threads would compete with torch's.
+        excess = ratios * (weights / totals)[:, None] - aims
+        value = (weights * np.log(totals)).sum() - (aims * logs).sum()
         slopes = -(excess * scaled).sum(), (excess * prior).sum() + 2 * pull - absent
-        return value, np.array(slopes)
+        return value + (pull - absent) * multiple, np.array(slopes)
 
     start = np.log(np.clip(logits.std(), 1e-3, 10)), 0.5
 

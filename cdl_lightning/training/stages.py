@@ -21,8 +21,8 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
-# Early stopping asks that two passes lower the held-out objective by this share.
-_TOLERANCE = 0.001
+# A pass must lower the held-out objective by this share for each of its batches, up to a limit.
+_GAIN, _MOST_GAIN = 0.0025, 0.02
 
 
 @torch.no_grad()
@@ -84,7 +84,7 @@ def refine_atoms(
     if not state.is_refitting:
         state.chosen["refinement_passes"] = 0
     elif settings.stops_early:
-        settings = replace(settings, n_iter=state.chosen["refinement_passes"] // 2)
+        settings = replace(settings, n_iter=-(-state.chosen["refinement_passes"] // 4))
     if not settings.n_iter:
         return
     if refit:
@@ -103,7 +103,8 @@ def refine_atoms(
         if settings.stops_early and not state.is_refitting:
             loss = objective(*held_out.load(atoms), atoms, state.layer.coder)
             losses.append(ranks.first(torch.tensor(loss, dtype=torch.float64)))
-            if len(losses) > 2 and losses[-1] >= (1 - _TOLERANCE) * losses[-3]:
+            gain = min(_GAIN * len(state.rows) / (settings.batch_size or 1), _MOST_GAIN)
+            if len(losses) > 1 and (1 - gain) * losses[-2] <= losses[-1]:
                 break
     blended = torch.zeros_like(atoms)
     for own, own_rows in groups[ranks.index :: ranks.size]:

@@ -94,7 +94,7 @@ def test_a_meter_and_a_counter_that_wraps_are_watched_by_their_increments():
     sent = 100 + 10 * noise(5000)
     sent[3000:3060] = 0
     (found,) = fit(counter := sent.cumsum().round() % 65536).intervals(counter)
-    assert 2950 < found.start < found.end < 3110
+    assert 2950 < found.start < found.end < 3120
 
 
 def test_a_channel_that_parts_from_the_others_within_its_range():

@@ -12,12 +12,16 @@ import pytest
 
 import cdl_lightning as cdl
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.jobs.recordings.reading import read_recording
+from cdl_lightning.jobs.recordings import reading
 from cdl_lightning.reading import Layout, from_memory, read
 from cdl_lightning.reading.columns.guessing import RISING
 
 HOURS = pd.date_range("2024-03-01", periods=600, freq="h")
 NOISE = np.random.default_rng(0).normal(size=600).round(3)
+
+
+def read_recording(source, layout, known=None):
+    return reading.read_recording(source, layout, known).placed(known)
 
 
 @pytest.fixture(params=["csv", "xlsx", "parquet", "frame"])

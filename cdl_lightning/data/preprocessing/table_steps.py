@@ -125,7 +125,7 @@ class Deviations(Step):
         away = x.double() - self.centre
         changed = away.sign() * (away.abs() > 1e-6 * self.centre.abs()) + 0 * away
         scores = self._bent(away / self.spread, self.slopes)
-        scores = self.softness * (scores / self.softness).asinh()
+        scores = self.softness * torch.from_numpy(np.arcsinh((scores / self.softness).numpy()))
         return torch.where(self.spread > 0, scores, changed * unheard_of(x.shape[1])).to(x)
 
     def invert(self, x: Tensor) -> Tensor:

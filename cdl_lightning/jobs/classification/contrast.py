@@ -18,7 +18,7 @@ from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.model.classifier import Classifier, is_clearly_lower
+from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.training.evaluation import best_on_validation
 from cdl_lightning.training.state import FitState
 
@@ -36,8 +36,8 @@ def contrast_residuals(state: FitState, steps: int) -> None:
     state.chosen |= {"contrast_steps": 0, "joint_share": head.joint_share}
     if not steps:
         return
-    start, best = best_on_validation(state, [head], 0)[0], (0, state.atoms(), head)
-    least, every = start.mean(), -(-steps // _VALIDATIONS)
+    least, best = best_on_validation(state, [head], 0)[0].mean(), (0, state.atoms(), head)
+    every = -(-steps // _VALIDATIONS)
     # The loss trains each class's own code, which changes what the joint one adds.
     shares = dict.fromkeys([head.joint_share, 0.0, 0.5])
     heads = [replace(head, joint_share=share) for share in shares]
@@ -48,7 +48,7 @@ def contrast_residuals(state: FitState, steps: int) -> None:
         scores, winner = best_on_validation(state, heads, step)
         if scores.mean() <= least:
             best, least = (step, state.atoms(), winner), scores.mean()
-        elif 2 * step >= steps and not best[0] and is_clearly_lower(start, scores):
+        elif 2 * step >= steps and not best[0]:
             break
     state.chosen["contrast_steps"], atoms, state.head = best
     state.chosen["joint_share"] = best[2].joint_share

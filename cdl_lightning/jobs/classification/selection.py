@@ -28,7 +28,7 @@ from cdl_lightning.training.batches import DataOptions
 
 MOST_ATOMS_PER_CLASS = 128
 # The choice is made on a sample, so that its cost does not grow with the data.
-_ROWS, _CLASSES, _ELEMENTS = 2400, 40, 2**22
+_ROWS, _CLASSES, _ELEMENTS, _ONE_FOLD = 2400, 40, 2**22, 2000
 _SPARSITIES, _JOINT_SHARES = (1, 3, 10), (0.0, 0.5, 1.0)
 _WHITENING, _SMALLER_SIZES = (None, 3.0, 0.3), (24, 6, 1)
 _FINALISTS = 2
@@ -122,7 +122,8 @@ class _Trial:
     def __init__(self, rows: Rows, fold: Tensor, schema: Schema, sparsity: int | None) -> None:
         raw, targets = rows.raw(), torch.from_numpy(rows.targets).unique(return_inverse=True)[1]
         self.raw, self.targets, self.sparsity = raw, targets, sparsity
-        self.tests = [fold == number for number in fold.unique()]
+        tested = fold.unique()[: 1 if len(raw) > _ONE_FOLD else None]
+        self.tests = [fold == number for number in tested]
         self.has_gaps = bool(raw.isnan().any())
         self.largest_class = int(targets.bincount().max())
         self.schema, shape = schema, schema.image_shape

@@ -14,7 +14,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.groups import blend_copies
-from cdl_lightning.dictionary.ksvd import ksvd_step, mini_batch_size, positive_part, refill
+from cdl_lightning.dictionary.ksvd import ksvd_step, positive_part, refill
 from cdl_lightning.dictionary.layer import default_sparsity
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.jobs.recipe import Recipe, steps_for
@@ -65,7 +65,7 @@ def plan_reconstruction(dataset: Dataset, data: DataOptions, recipe: Recipe, _: 
     data = data.filled(preprocessing=Preprocessing(), augment=[])
     n_rows, width = len(dataset.rows), data.n_features(dataset)
     n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, min(MOST_ATOMS, 4 * width, n_rows // 4))
-    batch = mini_batch_size(n_atoms)
+    batch = max(1024, n_atoms)  # Atoms that few rows use in a batch move far, and so improve fast.
     stops_early = recipe.refine_iter is None and len(data.split(dataset).held_out) > 0
     n_iter = max(1, min(round(300 * batch / n_rows), 100 if stops_early else 30))
     is_trained = not recipe.fixed and (recipe.steps or recipe.refine_iter != 0)

@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import chunk_rows, class_means
+from cdl_lightning.base.tensors import class_means
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Dictionary
 
 # A prototype is the mean of at least this many rows.
 FEWEST_ROWS = 3
+_CACHED_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,9 @@ class MaternKernel:
     def __call__(self, x: Tensor, others: Tensor) -> Tensor:
         x, others = x * self.column_weights.to(x), others * self.column_weights.to(x)
         squares = x.square().sum(1, keepdim=True) + others.square().sum(1)
-        squares = torch.addmm(squares, x, others.T, alpha=-2)
-        distances = squares.clamp_min(8 * torch.finfo(x.dtype).eps).sqrt()
-        return (1 + distances) * (-distances).exp()
+        squares = squares.addmm_(x, others.T, alpha=-2).clamp_min_(8 * torch.finfo(x.dtype).eps)
+        decay = (distances := squares.sqrt_()).neg().exp_()
+        return decay.addcmul(distances, decay)
 
     def coefficients(
         self, x: Tensor, labels: Tensor, prototypes: Tensor, weights: Tensor
@@ -47,7 +48,7 @@ class MaternKernel:
         """(atoms, classes), for ``labels`` whose weighted mean is zero."""
         prototypes = prototypes.double()
         gram, sums = self(prototypes, prototypes).mul_(float(self.ridge)), 0 * labels[:1].double()
-        parts = (part.double().split(chunk_rows(len(prototypes))) for part in (x, labels, weights))
+        parts = (part.double().split(_CACHED_ROWS) for part in (x, labels, weights))
         for block, targets, weight in zip(*parts, strict=True):
             similarities = self(block, prototypes)
             weighted = similarities.T * weight
@@ -110,4 +111,5 @@ class PrototypeClassifier(Classifier):
 
     def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
         prototypes = prototypes_of(dictionary.atoms, x[0, -1] if len(x) else 1)
-        return self.kernel(x[:, :-1], prototypes) @ self.coefficients + self.intercept
+        parts = (self.kernel(rows, prototypes) for rows in x[:, :-1].split(_CACHED_ROWS))
+        return torch.cat([part @ self.coefficients for part in parts]) + self.intercept

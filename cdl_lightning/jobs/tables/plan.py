@@ -69,8 +69,8 @@ def _enough(own: Rows, everyone: Rows, quota: int, rng: np.random.Generator) -> 
 def learn_metric(state: FitState, steps: int) -> None:
     """Learns a weight for each column, which is kept unless the held-out rows are clearly worse."""
     steps = state.chosen.setdefault("contrast_steps", steps)
-    if not steps:
-        return
+    if not steps or (state.is_refitting and len(state.rows) > steps * _WEIGHING_ROWS / 2):
+        return  # Among many rows, the held-out ones would not change the metric.
     plain, rng = _head(state), state.stream("contrast")
     descent = contrast_columns(state.rows.labelled(), len(plain.classes), steps, rng)
     *_, kernel = state.track(descent, steps, "contrast_loss")
