@@ -41,7 +41,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def fit(x: Any, y: Any, seed: int, steps: Any = None, **settings: Any) -> cdl.Model:
     data = cdl.VectorDataModule(x, y, preprocessing=settings.pop("preprocessing", None), seed=seed)
-    return cdl.Recipe(steps=steps, **settings).assemble(data).fit_quietly()
+    return cdl.Recipe(steps=steps, **settings).fit_quietly(data.dataset, data.options)
 
 
 def stages(data: Path, seed: int) -> Cells:

@@ -48,7 +48,7 @@ def scores(train: Any, test: Any, settings: dict[str, Any]) -> Any:
 
     rows, new = windows(train), windows(test)
     data = cdl.VectorDataModule(rows[:: -(-len(rows) // 4000)], augment=signal_view, val_fraction=0)
-    model = cdl.Recipe("reconstruct", 256, 3, **settings).assemble(data).fit_quietly()
+    model = cdl.Recipe("reconstruct", 256, 3, **settings).fit_quietly(data.dataset, data.options)
     left = np.linalg.norm(new - model.decode(model.encode(new)), axis=1)
     return uniform_filter1d(np.pad(left, (span // 2, (span - 1) // 2)), span)
 

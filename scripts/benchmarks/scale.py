@@ -33,7 +33,7 @@ def prepare(job: str, folder: Path) -> Callable[[], object]:
 
     def fit(labels: str | None = None, **settings: object) -> cdl.Model:
         data = cdl.VectorDataModule(folder / "shards", label=labels)
-        return cdl.Recipe(**settings).assemble(data).fit_quietly()
+        return cdl.Recipe(**settings).fit_quietly(data.dataset, data.options)
 
     if "atoms" in job:
         wide = "50,000" in job

@@ -1,6 +1,11 @@
 """Test accuracy and time on sequences, beside MiniRocket; and what K-SVD and the contrast earn."""
 
+import csv
 import importlib.util
+import shutil
+import subprocess
+import sys
+import tempfile
 
 import harness
 
@@ -34,7 +39,27 @@ def minirocket(x, y, new, truth, seed):
 
 def variant(x, y, new, truth, seed, **settings):
     data = cdl.VectorDataModule(x, y, sequences=True, seed=seed)
-    return 100 * np.mean(cdl.Recipe(**settings).assemble(data).fit_quietly().predict(new) == truth)
+    model = cdl.Recipe(**settings).fit_quietly(data.dataset, data.options)
+    return 100 * np.mean(model.predict(new) == truth)
+
+
+def sounds(data, seeds):
+    """Through the command line."""
+    table = harness.Table("spoken digits: seed", "accuracy", "seconds of `cdl fit`")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.unpack_archive(data / "files" / "spoken_digits.zip", folder)
+
+        def command(words):
+            arguments = [sys.executable, "-m", "cdl_lightning", *words.split()]
+            return subprocess.check_output(arguments, cwd=folder, text=True)
+
+        for seed in seeds:
+            fit = f"fit --data.path train --out run{seed} --seed_everything {seed}"
+            seconds = harness.timed(command, fit)[1]
+            answers = list(csv.DictReader(command(f"predict run{seed} test").splitlines()))
+            right = [row["file"].split("/")[0] == row["label"] for row in answers]
+            table.add(seed, 100 * float(np.mean(right)), seconds)
+    table.add_mean()
 
 
 def main():
@@ -55,6 +80,7 @@ def main():
             cells += [float(scores.mean()), float(seconds.min())]
         table.add(name, *cells)
     table.add_mean()
+    sounds(given.data, seeds)
     starts = {"random": {"start": "random", "steps": 0}, "K-SVD": {"steps": 0}, "then NT-Xent": {}}
     table = harness.Table("atoms for each scale", *starts)
     for n_atoms in (4, 32) if given.ablation else ():

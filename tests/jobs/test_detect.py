@@ -154,3 +154,13 @@ def test_a_customer_s_name_is_no_reason():
     detector = fit(frame := frame.assign(items=rng.poisson(3, 8000)), False)
     worst = frame.iloc[np.argsort(detector.score_samples(frame))[:50]]
     assert sum(reason[0].column == "name" for reason in detector.explain(worst)) <= 2
+
+
+def test_a_far_group_as_wide_as_the_bulk_takes_few_alarms_and_keeps_its_rank():
+    x = normal(6000, 4)
+    x[::14, 3] += 30
+    detector, in_group = fit(x, False), np.arange(6000) % 14 == 0
+    scores, is_flagged = -detector.score_samples(x), detector.predict(x) == -1
+    assert in_group[is_flagged].mean() < 0.4 and 0.03 < is_flagged.mean() < 0.07
+    assert np.median(scores[in_group]) > np.quantile(scores[~in_group], 0.9)
+    assert "large group, by column 3" in detector.summary_["chosen"]

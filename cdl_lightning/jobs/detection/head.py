@@ -114,9 +114,10 @@ class Detector(Head, Relations):
         scores = self.member_scores(model, raw, rows).mean(1)
         if self.centres is not None:
             scores = scores.maximum(self._relation_scores(model, rows).amax(1))
+        least = scores.clamp_max(0.999 * self.threshold)  # A discount spares a flag, and no more.
         for column, low, high, factor in () if self.discounts is None else self.discounts.tolist():
             scores[(low <= raw[:, int(column)]) & (raw[:, int(column)] <= high)] *= factor
-        return scores.masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
+        return scores.maximum(least).masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
 
     @cached_property
     def _padded_members(self) -> Tensor:

@@ -29,12 +29,12 @@ from cdl_lightning.training.state import FitState, Plan
 
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
 # The share of the alarms that a group may take, if it has fewer of the rows.
-_GROUP_ALARMS = 0.25
+_GROUP_ALARMS = 0.28
 # In usual gaps between quantiles: how far a dense mode reaches, and a mode as wide as the bulk.
 _REACHES = np.array([5, 100])
 # By how much a relation's error must stand out more than a residual, if training is contaminated
 # and if it is clean. The large members of a clean detector see mild breaks themselves.
-_HANDICAPS = 0.7, 3.0
+_HANDICAPS = 0.65, 4.0
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
@@ -57,7 +57,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     share = float(recipe.contamination or USUAL_CONTAMINATION)
     assign = partial(assign_to_members, sizes=sizes, bags=max(48, 4 * max(sizes)), restart=restart)
     stages = assign, recipe.refinement(3, trim=0.0 if recipe.novelty else 0.25)
-    evaluate = partial(evaluate_detector, contamination=share, clean=recipe.novelty)
+    evaluate = partial(evaluate_detector, share=share, clean=recipe.novelty)
     return Plan(data, sum(sizes), 1, stages, evaluate)
 
 
@@ -99,7 +99,7 @@ def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> l
     return bags[:n_bags]
 
 
-def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Measured:
+def evaluate_detector(state: FitState, share: float, clean: bool) -> Measured:
     """Fits the relations, discounts large groups, and sets the threshold."""
     model, rows = state.model, state.split.train.sample(state.stream("evaluation"), _JUDGED_ROWS)
     rows = rows[~rows.raw().isnan().all(1).numpy()]
@@ -109,36 +109,35 @@ def evaluate_detector(state: FitState, contamination: float, clean: bool) -> Mea
     # Each row is scored by the members that have not seen it, and equal rows get one score.
     unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.group_rows or []], 1)
     unseen |= ~unseen.any(1, keepdims=True)
-    _, first, kinds = np.unique(row_hashes(raw.numpy()), return_index=True, return_inverse=True)
+    kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
     scores = np.average(head.member_scores(model, raw, preprocessed), 1, unseen)
     scores = (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
     if model.preprocessor.keeps_columns and not model.schema.image_shape:
+        # Rows count as often as they stand, over the number of copies that is usual.
+        order, step = kinds.argsort(), int(rows.usual_repeats())
         sources = model.preprocessor.sources
-        cells = cells_of(preprocessed, sources)[first]
+        cells, kinds = cells_of(preprocessed, sources)[order[::step]], order.argsort() // step
         relations, errors = fit_relations(cells, sources, state.stream("relations"))
         if relations.centres is not None:
             intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
             head = replace(head, **vars(relations), relation_line=line)
             scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
-        discounts, scores = _discounted(raw.numpy(), scores, contamination)
-        head = replace(head, discounts=discounts)
+        discounts, scores = (None, scores) if clean else _discounted(raw.numpy(), scores, share)
+        head = replace(head, discounts=discounts, threshold=0.0)
     interval = median_interval(scores, len(np.unique(rows.groups)))
     result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
     counts, edges = np.histogram(scores, bins=60)
     result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
-    threshold, asked = threshold_for(scores, contamination), contamination * len(rows)
+    threshold, asked = threshold_for(scores, share), share * len(rows)
     # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
     as_fitted = scores if clean else head.scores(model, raw, preprocessed).numpy()
     if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
-        threshold = threshold_for(as_fitted, contamination)
+        threshold = threshold_for(as_fitted, share)
     state.head = replace(head, threshold=threshold)
-    groups = [] if head.discounts is None else head.discounts.tolist()
-    notes = state.dataset.all_notes + [
-        f"Many rows have {model.schema.title_of(int(c))} near {in_words(model.schema, int(c), v)}, "
-        "so that group counts as usual, and only its oddest rows are flagged."
-        for c, v in {c: round((low + high) / 2, 3) for c, low, high, _ in groups}.items()
-    ]
-    return {"contamination": contamination, "held_out": result, "notes": notes}
+    for c, low, high, _ in () if head.discounts is None else head.discounts.tolist():
+        usual = in_words(model.schema, int(c), round((low + high) / 2, 3))
+        state.chosen[f"large group, by {model.schema.title_of(int(c))}"] = f"around {usual}"
+    return {"contamination": share, "held_out": result}
 
 
 def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:

@@ -18,7 +18,8 @@ from cdl_lightning.kernels import threads
 _BAGS, _COMPONENTS, _ROWS, _FEWEST_ROWS, _WIDEST = 8, 16, 4000, 100, 256
 # The share of the rows that the second fit leaves out; and the rows' worth of pooled covariance.
 _TRIM, _POOLED_ROWS = 0.03, 10
-_RIDGE, _LEAST_ERROR = 1e-3, 0.05
+# With a little of the covariance between clusters, a relation among all rows holds in each.
+_BETWEEN, _RIDGE, _LEAST_ERROR = 0.15, 1e-3, 0.2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,6 +101,8 @@ def _gaussians(x: Tensor, weights: Tensor, centres: Tensor, sources: Tensor) -> 
     scatters = torch.stack([(offsets * m[..., None]).mT @ offsets for m in members.unbind(1)], 1)
     pooled, prior = scatters.sum(1, keepdim=True) / x.shape[1], _POOLED_ROWS + x.shape[2]
     covariances = ((scatters + prior * pooled) / (counts[..., None] + prior)).double()
+    apart = (centres - (weights[..., None] * x).mean(1, keepdim=True)) * counts.sqrt()
+    covariances += _BETWEEN * (apart.mT @ apart)[:, None] / x.shape[1]
     precisions = torch.linalg.inv(covariances + _RIDGE * torch.eye(x.shape[2]))
     blocks = precisions * (sources[:, None] == sources)
     return centres, torch.linalg.solve(blocks, precisions).float().contiguous()
