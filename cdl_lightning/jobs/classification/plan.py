@@ -38,12 +38,10 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     pretrains = bool(recipe.asked_of_pretraining(data))
     data = data.filled(val_fraction=0.2, augment=[Noise()])
     dataset.class_sizes()  # Refuses labels that cannot be learned.
-    split, shape = data.split(dataset), dataset.schema.image_shape
+    split, schema, shape = data.split(dataset), dataset.schema, dataset.schema.image_shape
     asks_for_residuals = recipe.changed("start", *_OF_RESIDUALS) or recipe.steps or pretrains
     may_be_table = not (asks_for_residuals or data.preprocessing or shape)
-    choice, accuracy = choose_classifier(
-        split.train, dataset.schema, data, recipe.sparsity, may_be_table, progress
-    )
+    choice, accuracy = choose_classifier(split.train, schema, data, recipe, may_be_table, progress)
     for_graph = Preprocessing(edges=has_edges(shape), impute=not has_edges(shape))
     if choice.is_table or data.has_mixed_units(dataset):
         for_graph = tables.PREPROCESSING

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple, Self
 
@@ -21,6 +22,7 @@ from cdl_lightning.data.split import folds
 from cdl_lightning.data.statistics import edge_features, has_edges, has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.plan import PREPROCESSING
 from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
@@ -57,36 +59,33 @@ class _Result(NamedTuple):
 
 
 def choose_classifier(
-    rows: Rows,
-    schema: Schema,
-    data: DataOptions,
-    sparsity: int | None,
-    may_be_table: bool,
-    progress: bool,
+    rows: Rows, schema: Schema, data: DataOptions, recipe: Recipe, may_be_table: bool, shown: bool
 ) -> tuple[Choice, float]:
-    """The choice and its cross-validated accuracy. Given preprocessing or sparsity is kept.
+    """The choice and its cross-validated accuracy. Given preprocessing and sizes are kept.
 
     The look of the columns decides between prototypes and residuals, unless the other kind is
     clearly better.
     """
     rows = rows.labelled().distinct().thinned(numpy_stream(data.seed, "weights"))
+    sparsity, size = recipe.sparsity, recipe.n_atoms and -(-recipe.n_atoms // len(rows.by_class()))
+    by_residuals = partial(_best_by_residuals, size=size, progress=shown)
     trial, preprocessing = _Trial.on_sample(rows, schema, data.seed, sparsity), data.preprocessing
     table = Choice(PREPROCESSING, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
         return Choice(plain, sparsity=sparsity or 1), 0.0
     if not may_be_table:
-        choice, result = _best_by_residuals(trial, preprocessing, progress)
+        choice, result = by_residuals(trial, preprocessing)
     elif trial.looks_like_table():
         choice, result = table, trial.score_prototypes()
         # Prototypes cannot see what only a row's direction shows.
         rivals = trial.score([_DIRECTION], [MOST_ATOMS_PER_CLASS]).values()
         if any(is_clearly_lower(rival.losses, result.losses) for rival in rivals):
-            rival, outcome = _best_by_residuals(trial, None, progress)
+            rival, outcome = by_residuals(trial, None)
             if 1.5 * outcome.losses.mean() < result.losses.mean():
                 choice, result = rival, outcome
     else:
-        choice, result = _best_by_residuals(trial, None, progress)
+        choice, result = by_residuals(trial, None)
         if is_clearly_lower((outcome := trial.score_prototypes()).losses, result.losses):
             choice, result = table, outcome
     if not preprocessing and trial.has_gaps and not choice.preprocessing.edges:
@@ -95,13 +94,13 @@ def choose_classifier(
 
 
 def _best_by_residuals(
-    trial: "_Trial", preprocessing: Preprocessing | None, progress: bool
+    trial: "_Trial", preprocessing: Preprocessing | None, size: int | None, progress: bool
 ) -> tuple[Choice, _Result]:
     """By Brier score: first with the classes' own rows as atoms, then with fewer, learned ones."""
     results: dict[Choice, _Result] = {}
     families = [[preprocessing]] if preprocessing else trial.families()
     for family in bar(families, "choosing", progress):
-        results |= trial.score(family, [MOST_ATOMS_PER_CLASS])
+        results |= trial.score(family, [size or MOST_ATOMS_PER_CLASS])
 
     def loss(choice: Choice) -> float:
         return results[choice].losses.mean()
@@ -110,7 +109,7 @@ def _best_by_residuals(
     # On narrow rows trials are cheap, and few atoms often beat many in another preprocessing.
     finalists = list(ranked)[: _FINALISTS * (3 if trial.raw.shape[1] < 40 else 1)]
     sizes = [n for n in _SMALLER_SIZES if (trial.sparsity or 1) <= n < trial.largest_class / 2]
-    for steps in bar(finalists if sizes else [], "choosing", progress):
+    for steps in bar(finalists if sizes and not size else [], "choosing", progress):
         results |= trial.score([steps], sizes)
     limit = min(map(loss, results)) * (1 + _TIE_SHARE) + _TIE
     close = [choice for choice in results if loss(choice) <= limit]

@@ -122,7 +122,7 @@ def evaluate_detector(state: FitState, share: float, clean: bool) -> Measured:
             intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
             head = replace(head, **vars(relations), relation_line=line)
             scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
-        discounts, scores = (None, scores) if clean else _discounted(raw.numpy(), scores, share)
+        discounts, scores = _discounted(raw.numpy(), scores, share)
         head = replace(head, discounts=discounts, threshold=0.0)
     interval = median_interval(scores, len(np.unique(rows.groups)))
     result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
@@ -159,7 +159,7 @@ def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | N
     found: list[tuple] = []
     holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
     for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
-        allowed = np.maximum(1.5 * holds.mean(1), _GROUP_ALARMS)
+        allowed = np.maximum(3 * holds.mean(1), _GROUP_ALARMS)
         excess = holds[:, scores >= np.quantile(scores, 1 - share)].mean(1) / allowed
         if excess[worst := excess.argmax()] < 1.15:
             break

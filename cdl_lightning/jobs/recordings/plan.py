@@ -36,7 +36,7 @@ _LEAST_TAIL = 0.5
 # With no share to flag, the threshold is this many tails over the median score.
 _MARGIN = 1.5
 # Channels are related if the others predict one of them within this share of its spread.
-_RELATED = 0.6
+_RELATED = 0.67
 
 
 def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
