@@ -1,15 +1,18 @@
 """What replacing a file keeps, and how writing fails."""
 
 import errno
+import math
 import os
 import stat
 from pathlib import Path
 
 import numpy as np
 import pytest
+from pyarrow.parquet import read_table
 
 import cdl_lightning as cdl
 from cdl_lightning.base.files import atomic, one_writer
+from cdl_lightning.cli import tables
 
 resource = pytest.importorskip("resource", reason="modes, links and limits are those of POSIX")
 
@@ -94,3 +97,9 @@ def test_a_full_disk_gives_one_line_that_names_the_file(command, out, arguments)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_parquet_column_may_begin_empty(monkeypatch, tmp_path):
+    monkeypatch.setattr(tables, "_PARQUET_CELLS", 2)
+    tables.write_answers(tmp_path / "a.parquet", [("x",), *[(math.nan,)] * 3, (1.5,)])
+    assert read_table(tmp_path / "a.parquet")["x"].to_pylist() == [None, None, None, 1.5]

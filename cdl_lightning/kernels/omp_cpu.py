@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.kernels import omp_direct, omp_gram, omp_residual, products, threads
+from cdl_lightning.kernels import omp_gram, omp_residual, products, threads
 from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.simd import BYTES, aligned
@@ -46,7 +46,7 @@ def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | Non
         def work(spans: threads.Spans) -> None:
             room = [np.zeros(shape, rows.dtype) for shape in shapes]
             for a, b in spans:
-                omp_direct.code_rows(rows[a:b], *given, (*room, indices[a:b], values[a:b]))
+                omp_residual.code_rows(rows[a:b], *given, (*room, indices[a:b], values[a:b]))
 
         threads.share(work, len(rows), 1 if cost > _DIRECT_WORK else len(rows) + 1, cost)
         codes = Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)

@@ -53,7 +53,7 @@ def fit(x, y, n_atoms, per_class, start, seed):
 def measure(x, y, new, truth, per_class, start, seed):
     classes = np.unique(y)
     module, errors = fit(x, y, per_class * len(classes), per_class, start, seed)
-    coherence = cdl.metrics.MeanCoherence()(module.model.atoms)
+    coherence = cdl.metrics.overlaps(module.model.atoms)[1]
     accuracy = (module.model.predict(new) == truth).mean()
     # Detection: one dictionary for half of the classes; the others are the anomalies.
     normal = np.random.default_rng(seed).permutation(classes)[: len(classes) // 2]

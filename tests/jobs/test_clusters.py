@@ -140,3 +140,11 @@ def test_embeddings_are_described_by_their_typical_texts(command):
         r"<tr><td>\d<td>100<td>50%<td>(.*)", Path("run/report.html").read_text("utf-8")
     )
     assert sorted(line.count("cats") for line in lines) == [0, 3]
+
+
+def test_a_small_far_segment_gets_its_own_cluster():
+    x = np.random.default_rng(0).standard_normal((3000, 4))
+    x[:1500, 0] += 8
+    x[:24, 1] += 50
+    labels = cdl.DictionaryClusterer(3, 0).fit_predict(x)
+    assert np.flatnonzero(labels == 2).tolist() == list(range(24))

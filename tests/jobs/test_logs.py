@@ -176,3 +176,23 @@ def test_single_values_and_a_state_of_bounded_size():
 
 
 KEY = "cdl_lightning_watcher"
+
+
+def test_a_lasting_fault_soon_after_another_channel_s_alarm_is_raised():
+    later = noise((600, 2), 1)
+    later[100, 0], later[110:, 1] = 50, 900
+    alarms = fit(noise((2000, 2))).watch().update(later)
+    assert [alarm.channel for alarm in alarms] == [0, 1] and alarms[1].start <= 110
+
+
+def test_a_watcher_refuses_another_rate(daily):
+    detector, later = daily
+    with pytest.raises(ValueError, match="resample"):
+        detector.watch().update(later[:400:4])
+
+
+def test_a_row_with_no_values_is_not_called_normal():
+    x = noise((2000, 2))
+    detector = fit(x)
+    x[500:503] = np.nan
+    assert detector.predict(x)[498:505].tolist() == [1, 1, 0, 0, 0, 1, 1]

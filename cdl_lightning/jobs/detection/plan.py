@@ -29,7 +29,7 @@ from cdl_lightning.training.state import FitState, Plan
 
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
 # The share of the alarms that a group may take, if it has fewer of the rows.
-_GROUP_ALARMS = 0.28
+_GROUP_ALARMS = 0.25
 # In usual gaps between quantiles: how far a dense mode reaches, and a mode as wide as the bulk.
 _REACHES = np.array([5, 100])
 # By how much a relation's error must stand out more than a residual, if training is contaminated
@@ -159,7 +159,7 @@ def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | N
     found: list[tuple] = []
     holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
     for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
-        allowed = np.maximum(3 * holds.mean(1), _GROUP_ALARMS)
+        allowed = np.maximum(2.4 * holds.mean(1), _GROUP_ALARMS)
         excess = holds[:, scores >= np.quantile(scores, 1 - share)].mean(1) / allowed
         if excess[worst := excess.argmax()] < 1.15:
             break

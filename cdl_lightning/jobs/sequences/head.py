@@ -65,6 +65,9 @@ class Scales:
         both = torch.cat([values, values - x[samples, (times - 1).maximum(first)]])
         return both.mT.flatten(3).flatten(1, 2)
 
+    def random_windows(self, x: Tensor, seen: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.windows(x, seen, torch.from_numpy(rng.random((len(x), -(-_WINDOWS // len(x))))))
+
     def filters(self, atoms: Tensor) -> Tensor:
         """(scales, atoms, channels * taps): the atoms as they act on windows before whitening."""
         by_scale = atoms.float().unflatten(0, (len(self.whitening), -1))
@@ -75,10 +78,6 @@ def visible_span(seen: Tensor) -> tuple[Tensor, Tensor]:
     """The first and the last time step of each sample that has a value."""
     steps = seen.any(2).int()
     return steps.argmax(1), steps.shape[1] - 1 - steps.flip(1).argmax(1)
-
-
-def random_windows(scales: Scales, x: Tensor, seen: Tensor, rng: np.random.Generator) -> Tensor:
-    return scales.windows(x, seen, torch.from_numpy(rng.random((len(x), -(-_WINDOWS // len(x))))))
 
 
 def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
@@ -93,7 +92,7 @@ def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
     mean_free = torch.kron(torch.eye(n_channels), torch.eye(n_taps) - 1 / n_taps)
     scales = Scales(centre, spread, dilations, mean_free[None])
     x, seen = scales.standardised(raw.nan_to_num().flatten(1), seen.flatten(1))
-    windows = random_windows(scales, x, seen, rng) @ mean_free
+    windows = scales.random_windows(x, seen, rng) @ mean_free
     windows = torch.stack([shortened(scale, 20) for scale in windows])
     variances, axes = torch.linalg.eigh(windows.mT @ windows / windows.shape[1])
     ridge = 0.1 * variances.mean(1, keepdim=True) + 1e-12

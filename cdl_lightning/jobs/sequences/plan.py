@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +15,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
 from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Recipe, steps_for
-from cdl_lightning.jobs.sequences.head import (
-    Crop,
-    Scales,
-    SequenceHead,
-    SequenceLayer,
-    outline,
-    random_windows,
-    unbroken,
-)
+from cdl_lightning.jobs.sequences.head import Crop, SequenceHead, SequenceLayer, outline, unbroken
 from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.jobs.tables.head import centred_one_hot
 from cdl_lightning.training.batches import DataOptions
@@ -93,10 +86,10 @@ def fit_ridge(state: FitState) -> None:
 
 def blank_head(state: FitState, atoms: Tensor, classes: tuple) -> SequenceHead:
     """With all that the features need, and no coefficients yet."""
-    scales: Scales = state.layer.scales  # type: ignore[assignment]
+    scales: Any = state.layer.scales
     rng, filters = state.stream("features"), scales.filters(atoms)
     x, mask = state.rows.sample(rng, _SAMPLED).load()
-    windows = random_windows(scales, *scales.standardised(x, mask), rng)
+    windows = scales.random_windows(*scales.standardised(x, mask), rng)
     responses = np.sort((filters @ windows.mT).flatten(0, 1).numpy())
     places = (np.arange(4) + rng.random((len(atoms), 1))) / 4 * responses.shape[1]
     n_channels, n_steps = len(scales.centre), state.dataset.schema.shape[0]
