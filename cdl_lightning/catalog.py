@@ -24,7 +24,7 @@ READERS = ("jobs.sequences.reading:read_dataset", "jobs.recordings.windows:read_
 HEADS = {
     "Classifier": "model.classifier:Classifier",
     "PrototypeClassifier": "jobs.tables.head:PrototypeClassifier",
-    "Clusters": "jobs.clusters.head:Clusters",
+    "Clusters": "jobs.clusters.partition:Clusters",
     "Detector": "jobs.detection.head:Detector",
     "SequenceHead": "jobs.sequences.head:SequenceHead",
     "SeriesHead": "jobs.recordings.head:SeriesHead",

@@ -13,14 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, cli
 from lightning.pytorch.callbacks import Callback, ProgressBar
-from lightning.pytorch.cli import (
-    LightningArgumentParser,
-    LightningCLI,
-    LRSchedulerCallable,
-    OptimizerCallable,
-)
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -69,7 +63,7 @@ def _check_checkpoint(path: str) -> None:
         raise ValueError(f"{path} is missing, or no checkpoint of cdl fit; {advice}") from error
 
 
-class FitCLI(LightningCLI):
+class FitCLI(cli.LightningCLI):
     """The ``model`` section is a Recipe, since the module's sizes are chosen from the data."""
 
     def __init__(self, arguments: list[str], held: ExitStack) -> None:
@@ -92,7 +86,7 @@ class FitCLI(LightningCLI):
             },
         )
 
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+    def add_core_arguments_to_parser(self, parser: cli.LightningArgumentParser) -> None:
         add = parser.add_argument
         usual = "By default classify with labels, else features."
         add("--task", type=str | None, help=f"{', '.join(TASKS)}. {usual}")
@@ -102,8 +96,8 @@ class FitCLI(LightningCLI):
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y", "group", "n_views"})
         add("--data.group", type=str | None, help="The column whose rows stay together in splits.")
         parser.add_class_arguments(Recipe, "model", skip={"task"})
-        add("--optimizer", type=OptimizerCallable | None, help="Any of torch.optim.")
-        add("--lr_scheduler", type=LRSchedulerCallable | None, help="Stepped after each batch.")
+        add("--optimizer", type=cli.OptimizerCallable | None, help="Any of torch.optim.")
+        add("--lr_scheduler", type=cli.LRSchedulerCallable | None, help="Stepped after each batch.")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({"trainer.devices": 1})  # More would change the global batch.
 

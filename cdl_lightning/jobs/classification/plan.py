@@ -59,17 +59,13 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     if choice.is_table:
         result = tables.plan(data, recipe, sizes, width)
     else:
-        result = _by_residuals(data, recipe, choice, sizes, width, pretrains)
+        result = _by_residuals(data, recipe, choice, sizes, width)
+        result = result if pretrains else replace(result, steps=0)
     return replace(result, pseudo_labels=pseudo_labels, chosen={**result.chosen, **chosen})
 
 
 def _by_residuals(
-    data: DataOptions,
-    recipe: Recipe,
-    choice: Choice,
-    sizes: np.ndarray,
-    width: int,
-    pretrains: bool,
+    data: DataOptions, recipe: Recipe, choice: Choice, sizes: np.ndarray, width: int
 ) -> Plan:
     most, n_rows = max(len(sizes), min(MOST_ATOMS, MOST_NUMBERS // width)), int(sizes.sum())
     # Held-out rows count, as the last refinement learns from them too.
@@ -90,6 +86,6 @@ def _by_residuals(
     )
     rate = 0.02 / math.sqrt(width)
     pretraining = Pretraining(positives="class", reconstruction=10.0, learning_rate=rate)
-    steps = steps_for(n_rows, data, 100, epochs=10) if pretrains else 0
+    steps = steps_for(n_rows, data, 100, epochs=10)
     chosen = {"classifier": "the smallest residual of a class's atoms"}
     return Plan(data, n_atoms, sparsity, stages, None, pretraining, steps, chosen=chosen)

@@ -17,7 +17,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import principal_axes
 from cdl_lightning.dictionary.neighbours import best_metric
 from cdl_lightning.jobs.clusters import partition
-from cdl_lightning.jobs.clusters.head import Clusters
+from cdl_lightning.jobs.clusters.partition import Clusters
 from cdl_lightning.jobs.features.plan import plan_features
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.jobs.sequences import plan as sequences

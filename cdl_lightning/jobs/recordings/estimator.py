@@ -49,9 +49,8 @@ class SeriesDetector(ModelEstimator):
         options = DataOptions(seed=seed_from(self.random_state))
         dataset = windowed(recording, self.window, options.seed)
         self._fit_model(dataset, options, task="detect", **settings)
-        self.window_ = self.model_.require(SeriesHead).windowing.window
-        self.n_features_in_ = recording.channels.n_features
-        self.offset_ = -self.model_.require(SeriesHead).threshold
+        head, self.n_features_in_ = self.model_.require(SeriesHead), recording.channels.n_features
+        self.window_, self.offset_ = head.windowing.window, -head.threshold
         return self
 
     def score_samples(self, X: Any) -> ndarray:
