@@ -14,6 +14,7 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Schema, in_words, rounded
 from cdl_lightning.data.statistics import column_moments, principal_axes, without_wild_cells
+from cdl_lightning.jobs.clusters.partition import Clusters
 from cdl_lightning.jobs.features.report import examples
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, figure_grid
@@ -26,8 +27,9 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     rng, schema, head = numpy_stream(0, "report"), model.schema, model.head
     rows = dataset.rows.sample(rng, _ROWS if dataset.kind == "rows" else _MAPPED)
     raw, labels = rows.raw().double(), model.predict(model.block_of(rows))
-    if dataset.kind == "rows":
-        x = head.features(model.dictionary, *model.preprocess(raw))  # type: ignore[union-attr]
+    if isinstance(head, Clusters):  # A column that tells no clusters apart must not split the map.
+        x = head.features(model.dictionary, *model.preprocess(raw))
+        x = x if head.uses_codes else x * (head.coefficients.norm(dim=1) + 1e-9).sqrt()
     else:
         x = head.features(model.dictionary.atoms, *model.preprocess(raw))[0]  # type: ignore[union-attr]
     x = (x := x.float() - x.float().mean(0)) @ principal_axes(x, 50)[0].T
