@@ -140,17 +140,16 @@ def _non_negative(
         chosen = F.embedding(indices[live], atoms).double()
         chosen = chosen if mask is None else chosen * mask[live, None]
         used |= F.one_hot(free, sparsity).bool()
-        values[live] = _refit(
-            chosen @ chosen.mT, (chosen @ x[live, :, None])[..., 0], values[live], used
-        )
+        values[live] = _refit(chosen, x[live], values[live], used)
         residual = x[live] - (values[live, None] @ chosen)[:, 0]
     order = (values == 0).int().argsort(dim=1, stable=True)
     values = (values.gather(1, order) * scale).to(atoms)
     return indices.gather(1, order) * (values > 0), values
 
 
-def _refit(gram: Tensor, products: Tensor, values: Tensor, used: Tensor) -> Tensor:
+def _refit(chosen: Tensor, x: Tensor, values: Tensor, used: Tensor) -> Tensor:
     """Move toward the least-squares values, dropping each atom whose value reaches zero."""
+    gram, products = chosen @ chosen.mT, (chosen @ x[..., None])[..., 0]
     rows = torch.arange(len(values), device=values.device)
     while len(rows):
         own, old = used[rows], values[rows]

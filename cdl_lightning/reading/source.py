@@ -91,12 +91,12 @@ def _from_pandas(series: Any) -> Cells:
     kind = str(series.dtype)
     series = series.dt.to_timestamp() if kind.startswith("period") else series
     if kind == "category":
-        levels = pa.array(map(parsing.spelled, series.cat.categories), pa.string())
-        codes = series.cat.codes.to_numpy()
+        levels = pa.array(map(parsing.spelled, series.array.categories), pa.string())
+        codes = series.array.codes
         return pa.chunked_array([pa.DictionaryArray.from_arrays(codes, levels, mask=codes < 0)])
     if kind == "object" or kind.startswith(("Sparse", "interval")):
         return from_values(series.tolist())
-    cells = pa.array(series, from_pandas=True)
+    cells = pa.array(series.values if kind == "float64" else series, from_pandas=True)
     return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
 
 

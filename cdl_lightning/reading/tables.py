@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -214,20 +214,18 @@ class _Reading:
         roles, n_rows = self.roles, len(columns[self.wanted[0]])
         if self.needs is None:
             self.needs = self._guess(columns)
-        labels, groups = (
-            None if c is None else parsing.as_text(columns[c]).to_pylist()
-            for c in (roles.label, roles.group)
-        )
+        textual = roles.label, roles.group, self.text, *roles.keep
+        texts: Any = {c: parsing.as_text(columns[c]).to_pylist() for c in textual if c is not None}
         ids = parsing.joined_text([columns[c] for c in roles.id]).to_pylist() if roles.id else None
         parts, unseen, width = [], dict[tuple[int, int], str](), 0
         for need in self.needs:
             try:
-                values, texts = self.convert(need.column, _cells(columns[need.place], need))
+                values, levels = self.convert(need.column, _cells(columns[need.place], need))
             except CellError as error:
                 self.problems.setdefault(need.place, error)
                 continue
             parts.append(values)
-            unseen |= {(row, width): text for row, text in texts.items()}
+            unseen |= {(row, width): text for row, text in levels.items()}
             width += len(need.column.features)
         self._report()
         check_size(self.source.title, n_rows * self.limited, width)
@@ -237,9 +235,9 @@ class _Reading:
         id_column = ",".join(roles.names.names[c] or "id" for c in roles.id) or None
         schema = Schema.of_table(self.table, id_column)
         schema = replace(schema, decimal_comma=self.numbers.decimal == ",", label_column=label)
-        captions = None if self.text is None else parsing.as_text(columns[self.text]).to_pylist()
+        labels, groups, captions = map(texts.get, textual[:3])
+        kept = {roles.names.names[c]: texts[c] for c in roles.keep}
         rows = side_by_side(parts, n_rows)
-        kept = {roles.names.names[c]: parsing.as_text(columns[c]).to_pylist() for c in roles.keep}
         return Block(rows, schema, labels, ids, notes, unseen, captions, groups, kept)
 
     def _guess(self, columns: Columns) -> list[Need]:

@@ -1,7 +1,6 @@
 """The plans and stages of the two tasks that need no labels and give only codes."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -56,7 +55,7 @@ def plan_features(dataset: Dataset, data: DataOptions, recipe: Recipe, progress:
     )
     steps = steps_for(len(data.split(dataset).train), data, most_steps, epochs=150)
     is_trained = not recipe.fixed and (recipe.steps != 0 or recipe.refine_iter)
-    stages = _and_revival(refinement, is_trained)
+    stages = (refinement, revive_unused_atoms) if is_trained else (refinement,)
     return Plan(data, n_atoms, sparsity, stages, None, pretraining, steps)
 
 
@@ -70,13 +69,9 @@ def plan_reconstruction(dataset: Dataset, data: DataOptions, recipe: Recipe, _: 
     n_iter = max(1, min(round(300 * batch / n_rows), 100 if stops_early else 30))
     is_trained = not recipe.fixed and (recipe.steps or recipe.refine_iter != 0)
     refinement = recipe.refinement(n_iter, refit=True, batch_size=batch, stops_early=stops_early)
-    stages = _and_revival(refinement, is_trained)
+    stages = (refinement, revive_unused_atoms) if is_trained else (refinement,)
     pretraining = Pretraining(reconstruction=10.0)
     return Plan(data, n_atoms, default_sparsity(width, n_atoms), stages, None, pretraining)
-
-
-def _and_revival(refinement: Callable, is_trained: object) -> tuple[Callable, ...]:
-    return (refinement, revive_unused_atoms) if is_trained else (refinement,)
 
 
 def learn_readable_atoms(state: FitState) -> None:

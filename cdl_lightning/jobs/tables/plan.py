@@ -118,6 +118,7 @@ def contrast_columns(
     sources = rows.preprocessor.sources
     shared = sources.bincount()[sources] > 1
     columns, logs = torch.zeros(2, len(sources)), torch.zeros(3)
+    sharpness = 2 + 1.5 * math.log(n_classes)  # It gives the logits about the right size.
 
     def kernel() -> MaternKernel:
         own = columns[0] + columns[1, sources] * shared
@@ -129,7 +130,7 @@ def contrast_columns(
         sample = sample[rng.permutation(len(sample))[: 2 * _WEIGHING_ROWS]]
         labels, intercept = head.centred_one_hot(sample.targets, n_classes)
         estimates = kernel().leave_one_out(sample.load(columns)[0][:, :-1], labels)
-        logits = (estimates + intercept) * _sharpness(n_classes) * logs[2].exp()
+        logits = (estimates + intercept) * sharpness * logs[2].exp()
         pull = _COLUMN_PULL * columns.square().sum() + _SCALE_PULL * logs[:2].square().sum()
         return F.cross_entropy(logits, torch.from_numpy(sample.targets)) + pull / worth
 
@@ -137,8 +138,3 @@ def contrast_columns(
         with torch.no_grad():
             reached = kernel()
         yield reached, value
-
-
-def _sharpness(n_classes: int) -> float:
-    """Turns estimates of one-hot labels into logits of about the right size."""
-    return 2 + 1.5 * math.log(n_classes)
