@@ -21,8 +21,8 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
-# A pass must lower the held-out objective by this share for each of its batches, up to a limit.
-_GAIN, _MOST_GAIN = 0.0025, 0.02
+# A pass must lower the held-out objective by this share for each row an atom, up to a limit.
+_GAIN, _MOST_GAIN = 0.0001, 0.02
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ def refine_atoms(
         if settings.stops_early and not state.is_refitting:
             loss = objective(*held_out.load(atoms), atoms, state.layer.coder)
             losses.append(ranks.first(torch.tensor(loss, dtype=torch.float64)))
-            gain = min(_GAIN * len(state.rows) / (settings.batch_size or 1), _MOST_GAIN)
+            gain = min(_GAIN * len(state.rows) / len(atoms), _MOST_GAIN)
             if len(losses) > 1 and (1 - gain) * losses[-2] <= losses[-1]:
                 break
     blended = torch.zeros_like(atoms)

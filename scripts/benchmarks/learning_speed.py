@@ -45,11 +45,18 @@ def race(
     """``DictionaryLearner`` with its defaults, and ``spams.trainDL`` with the ``peer`` settings."""
     table = harness.Table(title, "seconds", "on held-out rows", "time / ours", digits=2)
     learner = cdl.DictionaryLearner(n_atoms, task="reconstruct", random_state=0, coder=coder)
-    ours = harness.best_of(3, learner.fit, train)[1]
+    ours = harness.best_of(2, learner.fit, train)[1]
     table.add("`DictionaryLearner`", ours, score(learner.components_), 1.0)
     peer |= {"K": n_atoms, "numThreads": torch.get_num_threads(), "verbose": False}
-    atoms, seconds = harness.best_of(3, spams.trainDL, np.asfortranarray(train.T), **peer)
+    atoms, seconds = harness.best_of(2, spams.trainDL, np.asfortranarray(train.T), **peer)
     table.add("`spams.trainDL`", seconds, score(atoms.T), seconds / ours)
+    for n_passes in range(1, learner.n_iter_):  # The fewest that do as well as SPAMS.
+        short = harness.timed(learner.set_params(max_iter=n_passes).fit, train)[1]
+        if float(reached := score(learner.components_)) <= float(score(atoms.T)):
+            table.add(
+                f"`max_iter={n_passes}`", short, reached, f"SPAMS / this: {seconds / short:.1f}"
+            )
+            break
     return table
 
 
