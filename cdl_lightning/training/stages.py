@@ -83,8 +83,9 @@ def refine_atoms(
     """K-SVD for each group of atoms on its own rows, or with no groups on all rows."""
     if not state.is_refitting:
         state.chosen["refinement_passes"] = 0
-    elif settings.stops_early:
-        settings = replace(settings, n_iter=-(-state.chosen["refinement_passes"] // 4))
+    elif settings.stops_early:  # A new run remembers nothing, so small batches would undo much.
+        n_iter, size = -(-state.chosen["refinement_passes"] // 4), 8 * (settings.batch_size or 0)
+        settings = replace(settings, n_iter=n_iter, batch_size=size or None)
     if not settings.n_iter:
         return
     if refit:
