@@ -56,7 +56,7 @@ def jobs(data: Path, share: float) -> Iterator[tuple[Any, ...]]:
     peer = HistGradientBoostingClassifier(random_state=0)
     yield "classify", cdl.DictionaryClassifier(0), peer, x[:n], y[:n], x[n:]
     x, y, new, _ = harness.classification_set(data, "usps")
-    few = slice(int(len(x) * share))
+    few = slice(None, None, round(1 / share))
     yield "images", cdl.DictionaryClassifier(0), SVC(C=100), x[few], y[few], new
     x = make_blobs(5 * n, 30, centers=8, cluster_std=4, random_state=0)[0]
     yield "detect", cdl.DictionaryDetector(random_state=0), IsolationForest(), x, None, x

@@ -23,6 +23,7 @@ from cdl_lightning.jobs.recordings.scoring import Steps, Tracer
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows, nearest_atoms
 from cdl_lightning.training.batches import DataOptions
 from cdl_lightning.training.evaluation import Measured
+from cdl_lightning.training.pretraining import Pretraining
 from cdl_lightning.training.state import FitState, Plan
 
 # The most atoms of a member, if the recording is clean and if it is not.
@@ -53,7 +54,7 @@ def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) ->
     stages = partial(assign_to_members, sizes=sizes, bags=bags), recipe.refinement(3)
     evaluate = partial(evaluate_series, contamination=recipe.contamination, clean=recipe.novelty)
     chosen = {"preprocessing": "the shape, roughness, amplitude and level of windows"}
-    return Plan(data, sum(sizes), 1, stages, evaluate, chosen=chosen)
+    return Plan(data, sum(sizes), 1, stages, evaluate, Pretraining(start="random"), chosen=chosen)
 
 
 def evaluate_series(state: FitState, contamination: float | None, clean: bool) -> Measured:

@@ -1,4 +1,4 @@
-"""A recording as a Dataset, whose rows are windows that are cut when they are asked for."""
+"""A recording as a Dataset, whose rows are a bounded sample of its windows."""
 
 import os
 import zlib
@@ -71,6 +71,7 @@ class Windows:
         views = tuple(self.views)
         self.windowing = replace(plain, window=self.window, views=views, seasons=seasons)
         self.firsts = np.cumsum([0, *map(len, self.starts)])
+        self._rows = [rows.astype(np.float32) for rows in map(self.rows_of, views, self.starts)]
         self.shape = (int(self.firsts[-1]), MOST_VALUES + 1)
 
     @classmethod
@@ -85,10 +86,8 @@ class Windows:
         out = np.zeros((len(index), self.shape[1]), np.float32)
         numbers = np.searchsorted(self.firsts, index, side="right") - 1
         for number in np.unique(numbers):
-            view, own = self.views[number], numbers == number
-            starts = self.starts[number][index[own] - self.firsts[number]]
-            rows = self.rows_of(view, starts)
-            out[own, : rows.shape[1]] = rows
+            rows, own = self._rows[number], numbers == number
+            out[own, : rows.shape[1]] = rows[index[own] - self.firsts[number]]
         return out
 
     def rows_of(self, view: WindowView, starts: ndarray) -> ndarray:
