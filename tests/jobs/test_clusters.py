@@ -148,3 +148,11 @@ def test_a_small_far_segment_gets_its_own_cluster():
     x[:24, 1] += 50
     labels = cdl.DictionaryClusterer(3, 0).fit_predict(x)
     assert np.flatnonzero(labels == 2).tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_useless_column_does_not_add_clusters(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((450, 3))
+    x[:, :2] += np.array([[0, 0], [6, 9], [12, 3]])[rng.integers(3, size=450)]
+    assert cdl.DictionaryClusterer(random_state=0).fit(x).n_clusters_ == 3

@@ -196,3 +196,11 @@ def test_a_row_with_no_values_is_not_called_normal():
     detector = fit(x)
     x[500:503] = np.nan
     assert detector.predict(x)[498:505].tolist() == [1, 1, 0, 0, 0, 1, 1]
+
+
+def test_a_failed_sensor_raises_no_alarm_on_its_healthy_partner():
+    common = np.convolve(noise(3100), np.hanning(101) / 6, "valid")[:, None]
+    x = common * [1, 2] + 0.1 * noise((3000, 2), 1)
+    x[2700:, 1] = 60 + noise(300)
+    alarms = fit(x[:2400]).watch().update(x[2400:])
+    assert [alarm.channel for alarm in alarms if alarm.end >= 300] == [1]

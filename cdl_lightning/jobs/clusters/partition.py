@@ -70,9 +70,10 @@ def ranked_counts(
     counts = [k] if k else [c for c in _CANDIDATES if c <= max(len(x) // _FEWEST_ROWS, 2)]
     cuts, variety = _cuts(points, x, counts, rng)
     null_cuts, null_variety = _cuts(null, null_x, counts, rng)
-    chance = 3 / len(x)  # A few edges more or less mean nothing.
-    ratios = (cuts / variety + chance) / (null_cuts / null_variety + chance)
-    found = map(Candidate, counts, ratios.tolist(), ((1 - ratios) * variety).tolist())
+    # A few edges more or less mean nothing.
+    ratios = (cuts / variety + 3 / len(x)) / (null_cuts / null_variety + 3 / len(x))
+    merits = (1 - ratios) ** (3 if x is points else 1) * variety  # Few columns cut cheaply.
+    found = map(Candidate, counts, ratios.tolist(), merits.tolist())
     return sorted(found, key=lambda candidate: -candidate.merit)
 
 

@@ -69,8 +69,7 @@ def cluster_table(state: FitState, k: int | None) -> None:
     x = x.clamp(*x.quantile(torch.tensor([wild, 1 - wild]), 0, interpolation="nearest"))
     discrete = partition.discrete_columns(x, sources)
     weights = torch.where(discrete, _discrete_weights(x, sources), 1)
-    x *= weights
-    null = partition.without_clusters(x, state.stream("null"), sources, discrete)
+    null = partition.without_clusters(x.mul_(weights), state.stream("null"), sources, discrete)
     coefficients, intercept = _nearest_mean(x, _labels(state, x, x, null, null, k))
     _set_head(state, _head(state, uses_codes=False), weights[:, None] * coefficients, intercept)
 

@@ -129,7 +129,9 @@ class Watcher:
                     is_raised = False
                 alarm = alarm._replace(end=known[now], score=max(score, alarm.score))
                 # Soon after another channel's alarm, it is part of that event, unless it lasts.
-                if not is_raised and not self._is_open(self._last_raised, first + t):
+                others = (at for other, (at, up, _) in self._open.items() if up and other != c)
+                latest = max([self._last_raised, *(others if change == "relation" else ())])
+                if not is_raised and not self._is_open(latest, first + t):
                     found.append((*alarm, change))
                     self._last_raised = first + t
                 is_raised |= self._last_raised == first + t
@@ -201,7 +203,7 @@ class Watcher:
 
 
 # How many steps before its first flagged one an alarm begins; for windows, the shortest span.
-_REACHES = {"value": 0, "jump": 3, "season": 3, "relation": 7, "gap": 31, "frozen": 31, "idle": 31}
+_REACHES = {"value": 0, "jump": 3, "season": 3, "relation": 7, "gap": 9, "frozen": 31, "idle": 31}
 
 
 def _as_rows(rows: Any, channels: Any) -> Any:
@@ -221,6 +223,5 @@ def _plain(label: Any) -> Any:
 
 
 def _label(plain: Any) -> Any:
-    if not isinstance(plain, dict):
-        return plain
-    return (datetime if "T" in plain["date"] else date).fromisoformat(plain["date"])
+    text = plain["date"] if isinstance(plain, dict) else None
+    return (datetime if "T" in text else date).fromisoformat(text) if text else plain
