@@ -41,7 +41,7 @@ def inpaint(options: Namespace) -> None:
         if seen.all():
             raise ValueError(f"{options.mask} hides nothing: make missing values black (0) in it")
         if seen.shape not in (shape, shape[: 1 if settings["signal"] else 2]):
-            raise ValueError(f"the mask has shape {seen.shape}, but {options.input} has {shape}")
+            raise ValueError(f"{options.mask} has shape {seen.shape}, but the input has {shape}")
         print(f"Filling in {1 - np.mean(seen):.1%} of the values", flush=True)
         _write(replace(media, values=inpainting.inpaint(media.values, seen, **settings)), out)
 

@@ -246,6 +246,12 @@ class Run:
         every = {"check_val_every_n_epoch": None, "val_check_interval": math.ceil(self.steps / 10)}
         return settings | every | {"max_steps": self.steps}
 
+    def fit_quietly(self) -> Model:
+        """Trains on the CPU, printing nothing and writing no files."""
+        module, data = self.module, self.data
+        given = data.dataset, data.options, module.plan, module.negatives
+        return fit_without_trainer(module.layer, *given)
+
 
 def steps_for(n_rows: int, options: DataOptions, most: int, epochs: int) -> int:
     """``most`` steps, or on few rows just so many ``epochs``."""

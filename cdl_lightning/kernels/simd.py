@@ -145,9 +145,7 @@ add, subtract, multiply, divide = map(_lanewise, ("fadd", "fsub", "fmul", "fdiv"
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """``a * b + c``."""
-    return a(a, b, c), lambda _, builder, __, args: _call(
-        builder, "fmuladd.{}", a, args[0].type, args
-    )
+    return a(a, b, c), lambda _, code, __, args: _call(code, "fmuladd.{}", a, args[0].type, args)
 
 
 @intrinsic

@@ -98,7 +98,8 @@ def test_a_state_continues_the_recording_and_a_killed_run_loses_no_alarm(run, co
         command("predict", run, "b.csv", "--state=w.safetensors")
     second = table(command("predict", run, "b.csv", "--state=w.safetensors"))
     assert list(second) == ["start", "end", "score", "channel", "change"]
-    assert second.channel.tolist() == ["'=<b>heat"] and len(first) <= 1
+    assert second.channel.tolist() == ["'=<b>heat"]
+    assert (first.start <= str(later.when[5])).all()  # Both channels jump at the seam.
     assert str(later.when[1980]) < second.start[0] <= second.end[0] < str(later.when[2030])
     assert table(command("predict", run, "b.csv", "--state=w.safetensors")).empty
     with pytest.raises(SystemExit, match="not the state of a watcher"):

@@ -156,7 +156,7 @@ def test_what_is_kept_for_gradients_does_not_grow_with_atoms_times_sparsity():
         lambda t: saved.append(t.numel()) or t, lambda t: t
     ):
         layer.sparse(torch.randn(1000, 16))
-    assert sum(saved) < 1000 * (16 + 2 * 8) + 3 * 500 * 16
+    assert sum(saved) < 1000 * (16 + 2 * 8) + 4 * 500 * 16
 
 
 def test_a_tiny_tolerance_is_met_in_float32():

@@ -166,7 +166,7 @@ def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
 def test_a_date_and_a_time_in_two_columns(saved, days, times):
     source = saved(pd.DataFrame({"Date": days, "Time": times, "x": NOISE}))
     recording = read_recording(source, Layout(id="date, time"))
-    assert (recording.step, recording.places) == (3600, None)
+    assert recording.step == 3600 and (np.diff(recording.places) == 1).all()
     assert (recording.channels.id_column, recording.channels.columns) == ("Date,Time", ("x",))
 
 

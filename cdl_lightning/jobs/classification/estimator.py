@@ -100,9 +100,8 @@ def _weighted_dataset(block: Block, sample_weight: Any, groups: Any) -> Dataset:
 
     def only(order: ndarray) -> Dataset:
         ids = block.ids and [block.ids[row] for row in order.tolist()]
-        part = replace(
-            block, rows=Reordered(block.rows, order), labels=block.labels[order], ids=ids
-        )
+        rows = Reordered(block.rows, order)
+        part = replace(block, rows=rows, labels=block.labels[order], ids=ids)
         return Dataset.checked(part, "x", None, None if groups is None else groups[order])
 
     rows = (dataset := only(kept := np.flatnonzero(weights))).rows

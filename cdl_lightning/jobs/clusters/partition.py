@@ -105,12 +105,6 @@ def _lloyd(x: Tensor, centres: Tensor, steps: int = 4) -> Tensor:
     return labels
 
 
-def discrete_columns(x: Tensor, sources: Tensor) -> Tensor:
-    """Those of few values, where ``sources`` has the input column behind each."""
-    n_values = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
-    return torch.isin(sources, sources[n_values <= min(12, len(x) // 10)])
-
-
 def without_clusters(
     x: Tensor,
     rng: np.random.Generator,

@@ -67,7 +67,8 @@ def cluster_table(state: FitState, k: int | None) -> None:
         sources[: len(steps.sources)] = steps.sources
     wild = min(max(5 / len(x), 0.002), 0.01)  # So few rows are no cluster.
     x = x.clamp(*x.quantile(torch.tensor([wild, 1 - wild]), 0, interpolation="nearest"))
-    discrete = partition.discrete_columns(x, sources)
+    n_values = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
+    discrete = torch.isin(sources, sources[n_values <= min(12, len(x) // 10)])
     weights = torch.where(discrete, _discrete_weights(x, sources), 1)
     null = partition.without_clusters(x.mul_(weights), state.stream("null"), sources, discrete)
     coefficients, intercept = _nearest_mean(x, _labels(state, x, x, null, null, k))
