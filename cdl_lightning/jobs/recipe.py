@@ -152,7 +152,7 @@ class Recipe:
         n_iter = 0 if self.fixed else n_iter if self.refine_iter is None else self.refine_iter
         unused = self.changed("penalty", "refine_method")
         if unused and not n_iter and self.refine_iter != 0:
-            raise ValueError(f"this run has no K-SVD to use {' or '.join(unused)}: set refine_iter")
+            raise ValueError(f"this run does not use {' or '.join(unused)}: set refine_iter")
         own = self.changed("penalty", "positive")
         settings = Refinement(n_iter, self.refine_method, **own, **usual)
         return partial(refine_atoms, settings=settings, refit=refit)

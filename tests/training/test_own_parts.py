@@ -208,7 +208,8 @@ def test_test_and_predict_use_the_trained_model_on_every_row(trainer, digits):
     module, run, data = cdl.SimCDL(layer()), trainer(*stages()), None
     run.fit(module, data := cdl.VectorDataModule(x, y, preprocessing=steps))
     expected = module.model.predict(new)
-    for source in (cdl.VectorDataModule(new, truth), td.DataLoader(pairs(new, truth), 100)):
+    own = td.DataLoader(pairs(new, truth), batch_size=100)
+    for source in (cdl.VectorDataModule(new, truth), own):
         (result,) = run.test(module, source, verbose=False)
         assert result["test_accuracy"] == pytest.approx((expected == truth).mean())
         assert np.array_equal(np.concatenate(run.predict(module, source)), expected)
