@@ -162,5 +162,5 @@ def test_a_far_group_as_wide_as_the_bulk_takes_few_alarms_and_keeps_its_rank():
     detector, in_group = fit(x, False), np.arange(6000) % 14 == 0
     scores, is_flagged = -detector.score_samples(x), detector.predict(x) == -1
     assert in_group[is_flagged].mean() < 0.4 and 0.03 < is_flagged.mean() < 0.07
-    assert np.median(scores[in_group]) > np.quantile(scores[~in_group], 0.9)
+    assert scores[in_group].min() > 0.99 * -detector.offset_
     assert "large group, by column 3" in detector.summary_["chosen"]
