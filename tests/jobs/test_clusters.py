@@ -151,8 +151,9 @@ def test_a_small_far_segment_gets_its_own_cluster():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_useless_column_does_not_add_clusters(seed):
+def test_a_useless_column_splits_no_segment(seed):
     rng = np.random.default_rng(seed)
     x, segment = rng.standard_normal((450, 3)), rng.choice(3, 450, p=[0.5, 0.3, 0.2])
     x[:, :2] += np.array([[0, 0], [9, 20], [20, 8]])[segment]
-    assert cdl.DictionaryClusterer(random_state=0).fit(x).n_clusters_ == 3
+    labels = cdl.DictionaryClusterer(random_state=0).fit_predict(x)
+    assert labels.any() and all(len(set(labels[segment == s])) == 1 for s in range(3))

@@ -72,7 +72,7 @@ def ranked_counts(
     null_cuts, null_variety = _cuts(null, null_x, counts, rng)
     # A few edges more or less mean nothing.
     ratios = (cuts / variety + 3 / len(x)) / (null_cuts / null_variety + 3 / len(x))
-    merits = (1 - ratios) ** (3 if x is points else 1) * variety  # Few columns cut cheaply.
+    merits = (1 - ratios) ** (5 if x is points else 1) * variety  # Few columns cut cheaply.
     found = map(Candidate, counts, ratios.tolist(), merits.tolist())
     return sorted(found, key=lambda candidate: -candidate.merit)
 
