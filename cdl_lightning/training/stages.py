@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.dictionary import groups as grouping
+from cdl_lightning.dictionary.groups import (
+    assign_atoms,
+    atoms_by_group,
+    blend_copies,
+    count_usage,
+    share_atoms,
+)
 from cdl_lightning.dictionary.ksvd import Refinement, objective, positive_part, refine
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
@@ -21,7 +27,7 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
-# A pass must lower the held-out objective by this share for each row an atom, up to a limit.
+# Early stopping: a pass must gain the first share times rows / atoms, or at most the second.
 _GAIN, _MOST_GAIN = 0.0001, 0.02
 
 
@@ -55,7 +61,7 @@ def class_quotas(n_atoms: int, class_sizes: np.ndarray, method: str) -> np.ndarr
             f"n_atoms={n_atoms} is over the {MAX_HUNGARIAN_ATOMS:,} that the Hungarian method "
             "takes, as it needs a square table of them; use 'greedy'"
         )
-    return grouping.share_atoms(n_atoms, class_sizes)
+    return share_atoms(n_atoms, class_sizes)
 
 
 def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) -> Tensor:
@@ -63,11 +69,9 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     rows, ranks = state.rows.labelled(), state.ranks
     share = rows[ranks.share(len(rows))]
-    usage = ranks.sum(
-        grouping.count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas))
-    )
+    usage = ranks.sum(count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas)))
     relative = usage.numpy() / np.bincount(rows.targets, rows.weights)[:, None]
-    groups = torch.from_numpy(grouping.assign_atoms(relative, quotas, method))
+    groups = torch.from_numpy(assign_atoms(relative, quotas, method))
     if state.is_refitting and state.head:  # The calibration stays.
         state.head = replace(state.head, groups=groups)
     else:
@@ -83,7 +87,7 @@ def refine_atoms(
     """K-SVD for each group of atoms on its own rows, or with no groups on all rows."""
     if not state.is_refitting:
         state.chosen["refinement_passes"] = 0
-    elif settings.stops_early:  # A new run remembers nothing, so small batches would undo much.
+    elif settings.stops_early:  # The refit starts without inertia, so it needs large batches.
         n_iter, size = -(-state.chosen["refinement_passes"] // 4), 8 * (settings.batch_size or 0)
         settings = replace(settings, n_iter=n_iter, batch_size=size or None)
     if not settings.n_iter:
@@ -94,7 +98,7 @@ def refine_atoms(
     groups = [(torch.arange(len(atoms)), state.rows)]
     if by_group and state.head is not None:
         rows = state.group_rows or state.rows.by_class()
-        groups = list(zip(grouping.atoms_by_group(state.head.groups), rows, strict=True))
+        groups = list(zip(atoms_by_group(state.head.groups), rows, strict=True))
     elif state.plan.task is None and state.head is None:
         state.task = "reconstruct"
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, ranks)
@@ -109,7 +113,7 @@ def refine_atoms(
                 break
     blended = torch.zeros_like(atoms)
     for own, own_rows in groups[ranks.index :: ranks.size]:
-        blended[own] = grouping.blend_copies(atoms[own], own_rows)
+        blended[own] = blend_copies(atoms[own], own_rows)
     state.layer.set_atoms(ranks.sum(positive_part(blended) if settings.positive else blended))
     state.chosen["refine_method"] = settings.method
     if settings.penalty is not None:
@@ -123,7 +127,7 @@ def usage_shares(state: FitState) -> Tensor | None:
         return None
     rows = rows.sample(state.stream("monitor"), _PROVISIONAL_ROWS)
     rows = rows.preprocessed(state.to_layer(state.ranks.device))
-    counts = grouping.count_usage([rows], state.atoms(), state.layer.coder, len(classes))
+    counts = count_usage([rows], state.atoms(), state.layer.coder, len(classes))
     sizes = np.bincount(rows.targets, minlength=len(classes)).clip(1)
     return counts / torch.from_numpy(sizes)[:, None]
 
@@ -136,8 +140,6 @@ def provisional_classifier(state: FitState) -> Model:
         return state.model
     if (usage := usage_shares(state)) is None:
         return state.model
-    quotas = grouping.share_atoms(n_atoms, np.full(len(classes), n_atoms))
-    groups = grouping.assign_atoms(
-        usage.numpy(), quotas, "hungarian" if n_atoms <= 2000 else "greedy"
-    )
+    quotas = share_atoms(n_atoms, np.full(len(classes), n_atoms))
+    groups = assign_atoms(usage.numpy(), quotas, "hungarian" if n_atoms <= 2000 else "greedy")
     return replace(state.model, head=Classifier(torch.from_numpy(groups), tuple(classes.tolist())))

@@ -1,7 +1,7 @@
 """k-means on points that are averaged over their kNN graph, the choice of k, and the head.
 
 A partition is judged by the share of the graph's edges that it cuts, over that share for rows with
-no clusters: a gap statistic. The chosen k maximises ``(1 - that ratio) * (1 - sum(shares ** 2))``.
+no clusters: a gap statistic. The chosen k has a low ratio and a high ``1 - sum(shares ** 2)``.
 """
 
 from collections.abc import Sequence
@@ -66,13 +66,14 @@ def ranked_counts(
     """The numbers of clusters, the best first; or just ``k``.
 
     ``x`` is what is clustered, and its ``points`` give the graph. The ``null`` has no clusters.
+    A table's ``x`` is its ``points``. There a useless column cuts few edges, so cuts count more.
     """
     counts = [k] if k else [c for c in _CANDIDATES if c <= max(len(x) // _FEWEST_ROWS, 2)]
     cuts, variety = _cuts(points, x, counts, rng)
     null_cuts, null_variety = _cuts(null, null_x, counts, rng)
     # A few edges more or less mean nothing.
     ratios = (cuts / variety + 3 / len(x)) / (null_cuts / null_variety + 3 / len(x))
-    merits = (1 - ratios) ** (5 if x is points else 1) * variety  # Few columns cut cheaply.
+    merits = (1 - ratios) ** (5 if x is points else 1) * variety
     found = map(Candidate, counts, ratios.tolist(), merits.tolist())
     return sorted(found, key=lambda candidate: -candidate.merit)
 

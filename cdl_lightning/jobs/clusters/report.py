@@ -44,7 +44,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
         own = np.flatnonzero(labels == cluster)
         own = own[np.argsort(-(unit_rows(x[own]) @ x[own].mean(0)).numpy())[:8]]
         items = raw[own].numpy() if schema.image_shape else [names[i] for i in rows.index[own[:3]]]
-        described = [_differences(schema, raw, torch.from_numpy(labels == cluster))] * has_columns
+        described = [_differences(schema, raw, labels == cluster)] if has_columns else []
         share, typical[cluster] = f"{sizes[cluster] / sum(sizes):.0%}", raw[own[:3]]
         pictured = examples(list(items), schema)
         lines.append([cluster, f"{sizes[cluster]:,}", share, *described, pictured])
@@ -79,7 +79,7 @@ def _map(x: ndarray, labels: ndarray) -> Figure:
     return figure
 
 
-def _differences(schema: Schema, raw: torch.Tensor, own: torch.Tensor) -> Html:
+def _differences(schema: Schema, raw: torch.Tensor, own: ndarray) -> Html:
     """The columns in which the rows ``own`` differ most from all, in standard deviations."""
     (means, spreads), found = column_moments(raw), []
     own_means = without_wild_cells(raw)[own].nanmean(0)

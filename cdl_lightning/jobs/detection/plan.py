@@ -30,7 +30,7 @@ from cdl_lightning.training.state import FitState, Plan
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
 # The share of the alarms that a group may take, if it has fewer of the rows.
 _GROUP_ALARMS = 0.25
-# In usual gaps between quantiles: how far a dense mode reaches, and a mode as wide as the bulk.
+# A mode's margin, in median gaps between quantiles: if it is narrow, and if as wide as the bulk.
 _REACHES = np.array([5, 100])
 # By how much a relation's error must stand out more than a residual, if training is contaminated
 # and if it is clean. The large members of a clean detector see mild breaks themselves.
@@ -123,7 +123,7 @@ def evaluate_detector(state: FitState, share: float, clean: bool) -> Measured:
             head = replace(head, **vars(relations), relation_line=line)
             scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
         discounts, scores = _discounted(raw.numpy(), scores, share)
-        head = replace(head, discounts=discounts, threshold=0.0)
+        head = replace(head, discounts=discounts, threshold=0.0)  # At 0, discounts apply in full.
     interval = median_interval(scores, len(np.unique(rows.groups)))
     result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
     counts, edges = np.histogram(scores, bins=60)

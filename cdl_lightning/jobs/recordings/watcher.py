@@ -129,7 +129,7 @@ class Watcher:
                     is_raised = False
                 alarm = alarm._replace(end=known[now], score=max(score, alarm.score))
                 # Soon after another channel's alarm, it is part of that event, unless it lasts.
-                others = (at for other, (at, up, _) in self._open.items() if up and other != c)
+                others = (last for k, (last, raised, _) in self._open.items() if raised and k != c)
                 latest = max([self._last_raised, *(others if change == "relation" else ())])
                 if not is_raised and not self._is_open(latest, first + t):
                     found.append((*alarm, change))
