@@ -7,6 +7,7 @@ from .coders import Coder as Coder
 from .coders import ConvergenceWarning as ConvergenceWarning
 from .coders import Lasso as Lasso
 from .coders import MatchingPursuit as MatchingPursuit
+from .coders import ShortlistOMP as ShortlistOMP
 from .data.preprocessing import Preprocessing as Preprocessing
 from .dictionary import bases as bases
 from .dictionary import metrics as metrics

@@ -35,7 +35,7 @@ def omp(request, monkeypatch):
         pytest.skip("no GPU")
     if name in ("gram", "residual"):
         monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._gram_pays", lambda *_: name == "gram")
-        monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._direct_pays", lambda *_: False)
+        monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._in_place_pays", lambda *_: False)
     backend = "numba" if name in ("direct", "gram", "residual") else name.split()[0]
     device = "cuda" if CUDA and name in ("triton", "torch on cuda") else "cpu"
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import chunk_rows
+from cdl_lightning.base.tensors import chunk_rows, working_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +34,14 @@ class Codes:
         return dense.scatter_add_(-1, self.indices, self.values)
 
     def to_csr(self) -> Any:
-        """As a SciPy sparse matrix."""
+        """As a SciPy sparse matrix, which is on the CPU."""
         from scipy.sparse import csr_matrix
 
-        used = self.values != 0
-        places = used.nonzero()[:, 0].numpy(), self.indices[used].numpy()
-        return csr_matrix((self.values[used].numpy(), places), (len(self), self.n_atoms))
+        indices = self.indices.cpu().numpy()
+        values = self.values.detach().cpu().to(working_dtype(self.values.dtype)).numpy()
+        used = values != 0
+        places = used.nonzero()[0], indices[used]
+        return csr_matrix((values[used], places), (len(self), self.n_atoms))
 
     def decode(self, atoms: Tensor) -> Tensor:
         """The signals that these codes stand for, with no dense codes in between."""
@@ -103,7 +105,10 @@ def in_chunks(
     return Codes.collect(parts, len(x))
 
 
-def summing_by_atom(indices: Tensor, n_atoms: int) -> Callable[[Tensor, Tensor], Tensor]:
+SumByAtom = Callable[[Tensor, Tensor], Tensor]
+
+
+def summing_by_atom(indices: Tensor, n_atoms: int) -> SumByAtom:
     """Computes ``dense(indices, weights).T @ rows``, sparse and in a fixed order of summation."""
     flat = indices.flatten()
     if flat.is_cpu and n_atoms <= 2**15:  # NumPy sorts these by radix, many times as fast.

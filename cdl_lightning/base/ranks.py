@@ -28,6 +28,16 @@ class Ranks:
         torch.distributed.all_reduce(total)
         return total.to(tensor.device)
 
+    def count(self, number: int) -> int:
+        """The sum of the ranks' whole numbers."""
+        return number if self.size == 1 else int(self.sum(torch.tensor(number)))
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's ``tensor``, along a new first axis. All must have one shape."""
+        slots = tensor.new_zeros(self.size, *tensor.shape)
+        slots[self.index] = tensor
+        return self.sum(slots)
+
     def first(self, tensor: Tensor) -> Tensor:
         """Rank 0's ``tensor``, on every rank."""
         return self.sum(tensor if self.index == 0 else torch.zeros_like(tensor))

@@ -24,6 +24,19 @@ def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     return data if dtype is None else data.to(dtype)
 
 
+def as_mask(mask: Any) -> Tensor:
+    """Booleans, from booleans or from zeros and ones."""
+    mask = as_tensor(mask)
+    if mask.dtype != torch.bool and not is_traced():
+        others = mask[(mask != 0) & (mask != 1)]
+        if len(others):
+            raise ValueError(
+                f"mask holds {float(others[0]):g}, but it is no weight: give True or 1 where an "
+                "entry is observed, and False or 0 where it is hidden"
+            )
+    return mask.bool()
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Coders and losses compute in float32, or in float64 when given it."""
     return torch.float64 if dtype == torch.float64 else torch.float32

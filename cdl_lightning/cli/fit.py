@@ -23,6 +23,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
+from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.jobs.recipe import TASKS, Recipe
 from cdl_lightning.jobs.sequences.plan import suits_better
 from cdl_lightning.jobs.sequences.reading import as_sequences
@@ -37,6 +38,9 @@ from cdl_lightning.training.checkpoints import LAST, RunCheckpoints, writes_file
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.simcdl import SimCDL
 
+# A smaller dictionary, or fewer rows, stay on the CPU unless a device is asked for.
+_GPU_NUMBERS = 2**19
+_GPU_ROWS = 10_000
 _LENGTH_SETTINGS = (
     "max_epochs",
     "max_steps",
@@ -142,7 +146,8 @@ class FitCLI(cli.LightningCLI):
         if run.steps and not own_length and chosen.val_check_interval is None:
             settings["check_val_every_n_epoch"] = None
         if chosen.accelerator == "auto":  # The compiled CPU kernels are the path for all but CUDA.
-            settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+            wants_gpu = chosen.devices != 1 or _gpu_pays(run.module.layer, len(data.dataset.rows))
+            settings["accelerator"] = "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
         if chosen.logger in (None, True):
             settings["logger"] = TensorBoardLogger(work, LOGS)
         own = chosen.callbacks if isinstance(chosen.callbacks, list) else [chosen.callbacks]
@@ -212,6 +217,11 @@ class FitCLI(cli.LightningCLI):
             print(f"\nStopped, but the model is in {folder.work / MODEL_FILE}", file=sys.stderr)
         else:
             folder.discard()
+
+
+def _gpu_pays(layer: DictionaryLayer, n_rows: int) -> bool:
+    """A GPU takes hundreds of launches for a step that the CPU's kernels do in one call."""
+    return layer.weight.numel() >= _GPU_NUMBERS and n_rows >= _GPU_ROWS
 
 
 def _is_first_rank() -> bool:

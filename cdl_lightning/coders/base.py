@@ -1,13 +1,16 @@
 """What a coder is."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import fields, is_dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes, summing_by_atom
+from cdl_lightning.base.precision import full_float32
 
 
 class Coder(ABC):
@@ -23,6 +26,35 @@ class Coder(ABC):
 
     def check(self, n_features: int, n_atoms: int) -> None:  # noqa: B027
         """Raise ValueError for sizes that this coder cannot serve."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """A dataclass's settings, so that scikit-learn can search over ``coder__alpha``."""
+        names = [field.name for field in fields(self)] if is_dataclass(self) else []
+        return {name: getattr(self, name) for name in names}
+
+    def set_params(self, **settings: Any) -> Self:
+        known = self.get_params()
+        if unknown := sorted(settings.keys() - known.keys()):
+            raise ValueError(f"{self!r} has no setting {unknown[0]!r}; it has {', '.join(known)}")
+        vars(self).update(vars(type(self)(**known | settings)))  # A new one checks the values.
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
+        """A shortcut on the CPU: the codes on ``weight``'s unit rows, with no copy of those.
+
+        The rows have not been checked, and one that is not finite gets NaN for its first value.
+        None means that there is no shortcut.
+        """
+        return None
+
+
+def require_sparsity_fits(sparsity: int, n_features: int, n_atoms: int) -> None:
+    for name, limit in (("n_atoms", n_atoms), ("n_features", n_features)):
+        if sparsity > limit:
+            raise ValueError(f"sparsity={sparsity} cannot exceed {name}={limit}")
 
 
 def code_with(coder: Coder, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
@@ -62,7 +94,7 @@ def support_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Those of ``x`` and of the atoms."""
     visible = None if mask is None else mask.to(x.dtype)
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast(x.device.type, enabled=False), full_float32(x):
         v = _solve_on_supports(atoms, visible, indices, z != 0, grad)
         u = Codes(indices, v, len(atoms)).decode(atoms)
         u = u if visible is None else u * visible

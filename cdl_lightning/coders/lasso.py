@@ -22,7 +22,9 @@ class Lasso(Coder):
     Choose it when codes should change smoothly with the input, or be non-negative.
 
     Args:
-        alpha: In the units of x. It is scikit-learn's ``alpha`` times the number of features.
+        alpha: In the units of x. It equals the ``alpha`` of scikit-learn's ``sparse_encode``
+            and ``DictionaryLearning``, and that of its ``linear_model.Lasso`` times the number of
+            features.
         non_negative: Keep every coefficient at or above zero.
         max_iter: The most changes of a row's support; by default enough for any usual path.
     """

@@ -12,12 +12,11 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.base.tensors import is_traced, require_finite
-from cdl_lightning.coders.base import Coder, support_gradients, with_gradient
+from cdl_lightning.coders.base import Coder, require_sparsity_fits, support_gradients, with_gradient
 from cdl_lightning.kernels import omp_torch
 from cdl_lightning.kernels.omp_torch import (
     Rules,
     inverse_visible_norms,
-    recode_negative,
     rounding_noise,
 )
 
@@ -31,8 +30,20 @@ def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: st
     indices, values = module_of(backend).omp(x, atoms, mask, rules)
     codes = Codes(indices, values, len(atoms))
     if not rules.signed:
-        recode_negative(x, atoms, mask, rules, codes)
+        _recode_negative(x, atoms, mask, rules, backend, codes)
     return codes
+
+
+def _recode_negative(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str, codes: Codes
+) -> None:
+    """Replaces, in place, each code that has a negative value. Most have none."""
+    rows = (codes.values < 0).any(1).nonzero()[:, 0]
+    if len(rows):
+        solve = module_of(backend).non_negative if backend == "numba" else omp_torch.non_negative
+        indices, values = solve(x[rows], atoms, None if mask is None else mask[rows], rules)
+        codes.indices[rows] = indices
+        codes.values[rows] = values
 
 
 @functools.cache
@@ -114,9 +125,8 @@ class OMP(Coder):
         self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
 
     def check(self, n_features: int, n_atoms: int) -> None:
-        for name, limit in (("n_atoms", n_atoms), ("n_features", n_features)):
-            if self.sparsity is not None and self.sparsity > limit:
-                raise ValueError(f"sparsity={self.sparsity} cannot exceed {name}={limit}")
+        if self.sparsity is not None:
+            require_sparsity_fits(self.sparsity, n_features, n_atoms)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         n_atoms, n_features = atoms.shape
@@ -139,10 +149,10 @@ class OMP(Coder):
         return with_gradient(codes, signals, atoms, mask)
 
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
-        """The codes on ``weight``'s unit rows, with no checks or copies ahead; or None."""
-        if not (self.sparsity and self.backend in ("auto", "numba") and not self.non_negative):
+        if not self.sparsity or self.backend not in ("auto", "numba") or self.non_negative:
             return None
-        return module_of("numba").from_weight(x, weight, self.sparsity, self.tolerance)
+        rules = Rules(min(self.sparsity, *weight.shape), self.tolerance)
+        return module_of("numba").from_weight(x, weight, rules)
 
 
 @dataclass

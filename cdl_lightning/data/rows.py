@@ -131,6 +131,13 @@ class Rows:
         chunks = self.at(row_numbers(len(self.source))).chunks()
         return self.changed(_cache=stack([chunk.load() for chunk in chunks]))
 
+    def on(self, device: torch.device) -> Self:
+        """With the preprocessed rows kept on this device, if they are kept at all."""
+        if self._cache is None:
+            return self
+        x, mask = self._cache
+        return self.changed(_cache=(x.to(device), None if mask is None else mask.to(device)))
+
     def raw(self) -> Tensor:
         """NaN where missing."""
         rows = as_tensor(self.source[self.index])
@@ -142,7 +149,7 @@ class Rows:
         if self._cache is None:
             x, mask = self.preprocessor(self.raw())
         else:
-            index = torch.from_numpy(self.index)
+            index = torch.from_numpy(self.index).to(self._cache[0].device)
             x, mask = self._cache[0].index_select(0, index), self._cache[1]
             mask = None if mask is None else mask.index_select(0, index)
         if like is None:

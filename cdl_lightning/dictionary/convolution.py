@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.precision import full_float32
 from cdl_lightning.base.tensors import unit_rows, working_dtype
 from cdl_lightning.kernels.convolution import compiled_rounds, torch_rounds
 
@@ -15,12 +16,15 @@ _MAX_ROUNDS = 1000  # Some tens are usual. The limit keeps the time linear under
 
 def cross_correlations(atoms: Tensor) -> Tensor:
     """Entry (k, lag, j) is the product of atom k with atom j, ``lag - length + 1`` steps later."""
-    return F.conv1d(atoms, atoms, padding=atoms.shape[2] - 1).mT.contiguous()
+    with full_float32(atoms):
+        return F.conv1d(atoms, atoms, padding=atoms.shape[2] - 1).mT.contiguous()
 
 
 def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> tuple[Tensor, list[tuple]]:
     """The scores that are left, (batch, padded time, n_atoms), and each round's picks in them."""
-    length, products = atoms.shape[2], F.conv1d(x, atoms).mT
+    length = atoms.shape[2]
+    with full_float32(x):
+        products = F.conv1d(x, atoms).mT
     unit = threshold or products.abs().amax((1, 2), keepdim=True) / 4
     padding = 0, 0, length, length + -products.shape[1] % (2 * length)
     scores = F.pad(products.div_(unit), padding, value=torch.nan).contiguous()

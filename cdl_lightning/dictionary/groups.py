@@ -113,8 +113,8 @@ def blend(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
     return (1 - joint_share) * error_logits(separate) + joint_share * error_logits(joint)
 
 
-def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
-    """``atoms``, replaced as far as they go by different rows, blended with their nearest.
+def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator, blends: bool = True) -> Tensor:
+    """``atoms``, replaced as far as they go by different rows; if it ``blends``, with their nearest.
 
     The classes give equally many, as they will own equally many.
     """
@@ -127,8 +127,9 @@ def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator) -> Tensor:
     else:
         chosen = rng.choice(len(rows), min(len(rows), len(atoms)), replace=False)
     start = unit_rows(rows[chosen].load(atoms)[0])
-    others = rows.sample(rng, 2000).index
-    start = blend_copies(start, rows.at(np.union1d(rows.index[chosen], others)))
+    if blends:
+        others = rows.sample(rng, 2000).index
+        start = blend_copies(start, rows.at(np.union1d(rows.index[chosen], others)))
     start = torch.cat([start, atoms[len(start) :]])
     return torch.where(start.any(1, keepdim=True), start, atoms)
 

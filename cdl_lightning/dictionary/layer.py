@@ -1,5 +1,6 @@
 """The dictionary as a torch module."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from cdl_lightning.base import checks, tensors
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_traced, unit_rows, working_dtype
-from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.coders import BUILT_IN, OMP, Coder, code_with
 
 MAX_NUMBERS = 2**31
 
@@ -101,16 +102,20 @@ class DictionaryLayer(nn.Module):
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""
-        x, weight = self.entry(_as_array(x)), self.weight
-        if mask is None and type(self.coder) is OMP:
-            rows = _as_kernel_rows(x, weight)
-            codes = None if rows is None else self.coder.encode_unchecked(rows, weight.detach())
-            if codes is not None and x.ndim == 1:
-                return Codes(codes.indices[0], codes.values[0], self.n_atoms)
-            if codes is not None:
-                return codes
+        x = self.entry(_as_array(x))
+        if mask is None and (codes := self._shortcut(x)) is not None:
+            return codes
         with torch.no_grad():
             return self._code(x, mask, self.coder)
+
+    def _shortcut(self, x: Any) -> Codes | None:
+        """A built-in coder's codes on the weight as it is; None if the usual path must serve."""
+        weight = self.weight.detach()
+        rows = _as_kernel_rows(x, weight) if type(self.coder) in BUILT_IN else None
+        codes = None if rows is None else self.coder.encode_unchecked(rows, weight)
+        if codes is None or math.isnan(codes.values.numpy()[:, 0].max(initial=0)):
+            return None
+        return codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
 
     def sparse(self, x: Any, mask: Any = None, coder: Coder | None = None) -> Codes:
         """Compact codes whose values carry gradients. ``coder`` stands in for the layer's own."""
@@ -120,7 +125,7 @@ class DictionaryLayer(nn.Module):
         if x.shape[-1:] != (self.n_features,):
             raise ValueError(f"expected rows of {self.n_features} features, got {tuple(x.shape)}")
         if mask is not None:
-            mask = as_tensor(mask, torch.bool).to(self.weight.device)
+            mask = tensors.as_mask(mask).to(self.weight.device)
             if mask.shape not in (x.shape, x.shape[-1:]):
                 raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {tuple(x.shape)}")
             mask = mask.expand(x.shape).reshape(-1, self.n_features)

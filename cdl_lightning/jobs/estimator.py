@@ -35,8 +35,11 @@ class ModelEstimator(BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, for ``cdl.load`` and ``cdl predict``."""
-        check_is_fitted(self, "model_")
+        self._require_model()
         storage.save(self.model_, path)
+
+    def _require_model(self) -> None:
+        check_is_fitted(self, "model_")
 
 
 class DictionaryEstimator(ModelEstimator):
@@ -53,13 +56,29 @@ class DictionaryEstimator(ModelEstimator):
         options = DataOptions(val_fraction=val_fraction, seed=seed_from(self.random_state))
         sizes = {"n_atoms": self.n_atoms, "sparsity": self.sparsity}
         self._fit_model(dataset, options, **sizes | settings)
-        self.components_ = self.model_.atoms.numpy().astype(dtype)
+        self._publish_atoms(dtype)
 
-    def _training_rows(self, x: Any) -> Block:
-        return from_memory(self._checked(x, ensure_min_samples=2), Layout(kinds=self.kinds))
+    def _publish_atoms(self, dtype: np.dtype) -> None:
+        self.components_ = self.model_.atoms.numpy().astype(dtype)
+        self.components_.flags.writeable = False
+        self._published = self.components_
+
+    def _follow_changes(self) -> None:
+        if self.components_ is not self._published:
+            raise ValueError(
+                f"components_ was replaced, but a {type(self).__name__}'s answers are calibrated "
+                "for the atoms that it learned: fit it again"
+            )
+
+    def _require_model(self) -> None:
+        super()._require_model()
+        self._follow_changes()
+
+    def _training_rows(self, x: Any, fewest: int = 2) -> Block:
+        return from_memory(self._checked(x, ensure_min_samples=fewest), Layout(kinds=self.kinds))
 
     def _new_rows(self, x: Any) -> Block:
-        check_is_fitted(self, "model_")
+        self._require_model()
         return self.model_.read(self._checked(x, reset=False))
 
     def _checked(self, x: Any, reset: bool = True, **rules: Any) -> Any:

@@ -14,8 +14,8 @@ from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary import bases
-from cdl_lightning.dictionary.ksvd import Refinement
 from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
+from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import coder_text
@@ -148,14 +148,19 @@ class Recipe:
         return isinstance(self.start, str) and self.start in names
 
     def refinement(self, n_iter: int, refit: bool = False, **usual: Any) -> Callable[..., None]:
-        """The K-SVD stage: the user's settings, over those that the task finds usual."""
+        """The K-SVD stage."""
+        return partial(
+            refine_atoms, settings=self.refinement_settings(n_iter, **usual), refit=refit
+        )
+
+    def refinement_settings(self, n_iter: int, **usual: Any) -> Refinement:
+        """The user's settings, over those that the task finds usual."""
         n_iter = 0 if self.fixed else n_iter if self.refine_iter is None else self.refine_iter
         unused = self.changed("penalty", "refine_method")
         if unused and not n_iter and self.refine_iter != 0:
             raise ValueError(f"this run does not use {' or '.join(unused)}: set refine_iter")
         own = self.changed("penalty", "positive")
-        settings = Refinement(n_iter, self.refine_method, **own, **usual)
-        return partial(refine_atoms, settings=settings, refit=refit)
+        return Refinement(n_iter, self.refine_method, **own, **usual)
 
     def _layer_and_plan(
         self, dataset: Dataset, options: DataOptions, show_progress: bool

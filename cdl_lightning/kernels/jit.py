@@ -1,12 +1,16 @@
 """The compiler settings that every CPU kernel shares."""
 
+import functools
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.extending import overload, register_jitable
 
 Arrays = tuple[numpy.ndarray, ...]
 # Sums may be reordered, so that they vectorise; infinity and NaN keep their meaning.
@@ -15,8 +19,26 @@ _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_mo
 _OPTIONS |= {"_nrt": False, "no_cfunc_wrapper": True}
 
 
-class _ForgivingCache(FunctionCache):
-    """A cache only saves time: if its files are damaged or cannot be written, compile again."""
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class _KernelCache(FunctionCache):
+    """A cache only saves time: if its files are damaged or cannot be written, compile again.
+
+    Numba checks a cache against the kernel's own file, but a kernel includes the loops of others.
+    So this one is stamped with the source of the whole folder.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = IndexDataCacheFile(
+            self.cache_path, self._impl.filename_base, source_stamp=_source_digest()
+        )
 
     def load_overload(self, *key: Any) -> Any:
         try:
@@ -35,7 +57,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """An entry point: compiled on first use, and cached on disk."""
     compiled = numba.njit(**_OPTIONS | options)(function)
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache can be written.
-        compiled._cache = _ForgivingCache(function)
+        compiled._cache = _KernelCache(function)
     return compiled
 
 
@@ -44,6 +66,32 @@ def scalar_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel(function, fastmath={"contract"})
 
 
+def allocating_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One that may make arrays."""
+    return kernel(function, _nrt=True)
+
+
+def shared(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function that an allocating kernel may call too."""
+    return register_jitable(function)
+
+
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def by_class(versions: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+    """A loop with a version for each class of its first argument, which is a NamedTuple.
+
+    The version is chosen at compile time. All must have the same names for their arguments.
+    """
+
+    def dispatch(*arguments: Any) -> Any:
+        return versions[type(arguments[0])](*arguments)
+
+    @overload(dispatch, jit_options=_OPTIONS, strict=False)
+    def choose(*arguments: Any) -> Callable[..., Any]:
+        return versions[arguments[0].instance_class]
+
+    return dispatch

@@ -1,4 +1,7 @@
-"""The driver of OMP on the CPU: it picks a form, and shares blocks of rows among the threads."""
+"""The driver of OMP on the CPU: it picks a form, and shares blocks of rows among the threads.
+
+All forms give the same codes, up to rounding.
+"""
 
 import math
 
@@ -8,146 +11,270 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.kernels import omp_gram, omp_residual, products, threads
+from cdl_lightning.kernels import (
+    omp_gram,
+    omp_non_negative,
+    omp_residual,
+    omp_screened,
+    omp_torch,
+    products,
+    threads,
+)
+from cdl_lightning.kernels.correlators import Block, Correlator, InPlace, Packed, Rounded
+from cdl_lightning.kernels.masks import NO_MASKS, MaskReader
 from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
-from cdl_lightning.kernels.simd import BYTES, aligned
+from cdl_lightning.kernels.pursuit import Slots, Stopping
+from cdl_lightning.kernels.simd import BYTES, HAS_INTEGER_PAIRS, aligned
 
 MAX_GRAM_BYTES = 2**30
 # The residual form keeps an orthonormal basis for each row of a block; this bounds their total.
 _BASIS_BYTES = 2**23
-# Fewer multiply-adds than this take less time than packing the atoms.
-_DIRECT_WORK = 5e6
-# A Gram matrix of fewer costs next to nothing, and small jobs then compile only this one form.
+# A Gram matrix of fewer multiply-adds costs next to nothing, and small jobs then compile one form.
 _SMALL_GRAM = 4e6
+# Atoms of more numbers than this do not stay in a core's cache.
+_CACHED_NUMBERS = 2**21
+# So many rows show whether the screened form suits a batch.
+_TRIAL_ROWS = 12
 
 
 def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
-    """Indices and values of the codes, by whichever form needs less work.
+    """Indices and values of the codes on unit atoms, by whichever form needs less work.
 
     A row that is not finite gets NaN for its first value.
     """
-    form = by_gram if mask is None and _gram_pays(x, atoms, rules) else by_residual
-    return form(x, atoms, mask, rules)
-
-
-def from_weight(x: Tensor, weight: Tensor, sparsity: int, tolerance: float | None) -> Codes | None:
-    """Signed codes on the unit rows of ``weight``; None if a row is not finite."""
-    (n_atoms, n_features), rows = weight.shape, x.numpy()
-    sparsity = min(sparsity, n_atoms, n_features)
-    cost = len(rows) * sparsity * n_atoms * (n_features + 32)
-    if _direct_pays(len(rows), cost):
-        indices, values = _blank_codes(rows, sparsity)
-        n_scores = products.padded(n_atoms, rows.dtype)
-        shapes = (sparsity + 1, n_features), (sparsity, sparsity), (2, n_scores)
-        given = weight.numpy(), _squared(tolerance), rounding_noise(weight)
-
-        def work(spans: threads.Spans) -> None:
-            room = [np.zeros(shape, rows.dtype) for shape in shapes]
-            for a, b in spans:
-                omp_residual.code_rows(rows[a:b], *given, (*room, indices[a:b], values[a:b]))
-
-        threads.share(work, len(rows), 1 if cost > _DIRECT_WORK else len(rows) + 1, cost)
-        codes = Codes(torch.from_numpy(indices), torch.from_numpy(values), n_atoms)
+    rows = x.numpy()
+    stopping = _stopping(rules, atoms)
+    codes = blank_codes(rows, rules.sparsity)
+    if mask is None and _gram_pays(rows, len(atoms), rules):
+        _by_gram(rows, atoms.numpy(), stopping, codes)
     else:
-        codes = Codes(*omp(x, unit_rows(weight), None, Rules(sparsity, tolerance)), n_atoms)
-        values = codes.values.numpy()
-    return None if math.isnan(values[:, 0].max(initial=0)) else codes
+        _by_residual(rows, atoms.numpy(), mask, stopping, codes)
+    return torch.from_numpy(codes.indices), torch.from_numpy(codes.values)
 
 
-def _direct_pays(n_rows: int, cost: int) -> bool:
-    return cost < _DIRECT_WORK or n_rows <= threads.count()
+def from_weight(x: Tensor, weight: Tensor, rules: Rules) -> Codes | None:
+    """Signed codes on the unit rows of ``weight``, which is not copied; None if that would pay."""
+    rows = x.numpy()
+    atoms = weight.numpy()
+    if _gram_pays(rows, len(atoms), rules):
+        return None
+    codes = blank_codes(rows, rules.sparsity)
+    _by_residual(rows, atoms, None, _stopping(rules, weight), codes)
+    return Codes(torch.from_numpy(codes.indices), torch.from_numpy(codes.values), len(atoms))
 
 
-def _gram_pays(x: Tensor, atoms: Tensor, rules: Rules) -> bool:
-    sparsity, tolerance, _ = rules
-    (n_atoms, n_features), n_rows = atoms.shape, x.shape[0]
-    if n_atoms**2 * atoms.element_size() > MAX_GRAM_BYTES or not n_rows:
+def blank_codes(x: ndarray, sparsity: int) -> Slots:
+    return Slots(np.zeros((len(x), sparsity), np.int64), np.zeros((len(x), sparsity), x.dtype))
+
+
+def rows_per_block(n_rows: int, most: int) -> int:
+    """Whole tiles, about ``most``, and equally many blocks for each thread."""
+    n_blocks = threads.count() * -(-n_rows // (max(most, 1) * threads.count()))
+    return TILE_ROWS * max(1, -(-n_rows // (TILE_ROWS * max(n_blocks, 1))))
+
+
+def correlator_for(atoms: ndarray, n_rows: int, n_passes: int, may_round: bool) -> Correlator:
+    """The one with which ``n_passes`` over the atoms take the least time."""
+    if _in_place_pays(n_rows, n_passes):
+        return InPlace.of(atoms)
+    if may_round and _rounding_pays(*atoms.shape):
+        return Rounded.of(atoms)
+    return Packed.of(atoms)
+
+
+def _stopping(rules: Rules, atoms: Tensor) -> Stopping:
+    tolerance = float(rules.tolerance) ** 2 if rules.tolerance else -math.inf
+    return Stopping(rules.signed, tolerance, rounding_noise(atoms))
+
+
+def _in_place_pays(n_rows: int, n_passes: int) -> bool:
+    """Packing takes as long as some tens of products, and its tiles are six rows high."""
+    return n_rows <= TILE_ROWS or n_rows * n_passes <= 100
+
+
+def _rounding_pays(n_atoms: int, n_features: int) -> bool:
+    """Whether halving a row's products outweighs rounding it, and checking the choice."""
+    return HAS_INTEGER_PAIRS and n_atoms * n_features > 40 * (n_atoms + n_features)
+
+
+def _gram_pays(x: ndarray, n_atoms: int, rules: Rules) -> bool:
+    n_rows, n_features = x.shape
+    if _in_place_pays(n_rows, rules.sparsity) or n_atoms**2 * x.itemsize > MAX_GRAM_BYTES:
         return False
-    if tolerance:
+    if rules.tolerance:
         # The Gram form finds the residual's energy by subtraction, which hides a tiny residual.
-        largest = float(torch.linalg.vector_norm(x, dim=1).max())
-        if tolerance**2 < 300 * torch.finfo(x.dtype).eps * largest**2:
+        largest = float(torch.linalg.vector_norm(torch.from_numpy(x), dim=1).max())
+        if rules.tolerance**2 < 300 * np.finfo(x.dtype).eps * largest**2:
             return False
     if n_atoms**2 * n_features < _SMALL_GRAM:
         return True
-    # Multiply-adds per atom. Filling the matrix, and reading the basis, are bound by memory.
-    with_gram = n_atoms * (n_features / 2 + 24) + n_rows * (sparsity - 1) * sparsity
-    without = max(n_rows, TILE_ROWS) * (sparsity - 1) * (n_features + 16)
-    return with_gram < without
+    # Cycles per atom. A step of the Gram form waits for memory, and the others for arithmetic.
+    per_product = n_features * x.itemsize / (2 * BYTES)
+    later_steps = n_rows * (rules.sparsity - 1)
+    per_step = (rules.sparsity + 30 * min(1, n_atoms / 3000)) * x.itemsize / 120
+    with_gram = n_atoms * (per_product / 2 + 1) + later_steps * per_step
+    if x.dtype == np.float32 and _rounding_pays(n_atoms, n_features):
+        per_product /= 2
+    orthogonalising = (rules.sparsity * n_features / 6 + 400) / n_atoms
+    return with_gram < later_steps * (per_product + 0.3 + orthogonalising)
 
 
-def by_gram(signals: Tensor, dictionary: Tensor, _: object, rules: Rules) -> tuple[Tensor, Tensor]:
-    sparsity, tolerance, signed = rules
-    x, atoms = signals.numpy(), dictionary.numpy()
-    indices, values = _blank_codes(x, sparsity)
+def _screening_pays(x: ndarray, n_atoms: int, sparsity: int) -> bool:
+    """It halves the products and shortens the passes, but must check each choice. In cycles."""
+    n_features = x.shape[1]
+    saved = n_atoms * (n_features / BYTES + sparsity * (sparsity - 4) / 150)
+    added = sparsity * (0.25 * n_features + 6 * sparsity + 250)
+    return HAS_INTEGER_PAIRS and x.dtype == np.float32 and len(x) >= 100 and saved > added
+
+
+def _by_gram(x: ndarray, atoms: ndarray, stopping: Stopping, codes: Slots) -> None:
     panels = products.pack(atoms)
     gram = products.gram(atoms, panels)
-    settings = signed, _squared(tolerance), rounding_noise(dictionary)
+    if not _screening_pays(x, len(atoms), codes.values.shape[1]):
+        return _plain(x, panels, gram, stopping, codes)
+    table = Rounded.of(atoms)
+    is_coded = np.zeros(len(x), bool)
+    _screened(x[:_TRIAL_ROWS], table, gram, stopping, codes, is_coded)
+    if is_coded.sum() <= _TRIAL_ROWS // 2:
+        codes.indices.fill(0)
+        codes.values.fill(0)
+        return _plain(x, panels, gram, stopping, codes)
+    _screened(x, table, gram, stopping, codes, is_coded)
+    if not is_coded.all():
+        given_up = x[~is_coded]
+        rest = blank_codes(given_up, codes.values.shape[1])
+        _plain(given_up, panels, gram, stopping, rest)
+        codes.indices[~is_coded] = rest.indices
+        codes.values[~is_coded] = rest.values
+
+
+def _plain(x: ndarray, panels: ndarray, gram: ndarray, stopping: Stopping, codes: Slots) -> None:
+    sparsity = codes.values.shape[1]
     strip = STRIP_VECTORS * BYTES // x.itemsize
+    n_strips = gram.shape[1] // strip
     # Small dictionaries take many blocks at once, or the calls from Python would dominate.
-    grain = _grain(len(x), max(BLOCK_ROWS, 2**18 // (gram[0].nbytes + atoms[0].nbytes)))
+    row_bytes = x.itemsize * (gram.shape[1] + x.shape[1])
+    grain = rows_per_block(len(x), max(BLOCK_ROWS, 2**18 // row_bytes))
 
     def work(spans: threads.Spans) -> None:
-        block, rows = products.scratch(grain, len(atoms), x.dtype), np.arange(grain)
-        basis = aligned((gram.shape[1] // strip, sparsity * strip), x.dtype)
+        block = products.scratch(grain, n_strips * strip, x.dtype)
+        rows = np.arange(grain)
+        basis = aligned((n_strips, sparsity * strip), x.dtype)
         factor = np.empty((sparsity + 1, sparsity), x.dtype)
         for start, stop in spans:
-            part, codes = x[start:stop], (indices[start:stop], values[start:stop])
-            products.correlate(part, rows[: len(part)], panels, 0, block)
-            omp_gram.code_block(part, block, gram, settings, (basis, factor, *codes))
+            part = x[start:stop]
+            state = (basis, factor, codes.indices[start:stop], codes.values[start:stop])
+            omp_gram.code_block(part, rows[: len(part)], panels, block, gram, stopping, state)
 
-    cost = len(x) * (atoms.size + sparsity * (sparsity * gram.shape[1] + 2000))
-    threads.share(work, len(x), grain, cost)
-    return torch.from_numpy(indices), torch.from_numpy(values)
+    cost = len(x) * (panels.size + sparsity * (sparsity * gram.shape[1] + 2000))
+    threads.share(work, len(x), grain, cost, TILE_ROWS)
 
 
-def by_residual(
-    signals: Tensor, dictionary: Tensor, mask: Tensor | None, rules: Rules
-) -> tuple[Tensor, Tensor]:
-    sparsity, tolerance, signed = rules
-    x, atoms = signals.numpy(), dictionary.numpy()
-    indices, values = _blank_codes(x, sparsity)
-    panels = products.pack(atoms)
-    settings = signed, _squared(tolerance), rounding_noise(dictionary)
-    squares = None if mask is None else products.pack(dictionary.square().numpy())
-    seen = np.empty((0, x.shape[1]), bool) if mask is None else mask.numpy()
-    wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
-    grain = _grain(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
+def _screened(
+    x: ndarray, table: Rounded, gram: ndarray, stopping: Stopping, codes: Slots, is_coded: ndarray
+) -> None:
+    sparsity = codes.values.shape[1]
+    grain = rows_per_block(len(x), BLOCK_ROWS)
 
     def work(spans: threads.Spans) -> None:
-        block, floors = products.scratch(grain, len(atoms), x.dtype), np.empty(grain)
-        weights = products.scratch(0 if mask is None else grain, len(atoms), x.dtype)
-        basis = aligned((grain * sparsity, x.shape[1]), x.dtype)
-        factor = np.empty((grain * sparsity, sparsity), x.dtype)
+        block = Block.of(table, grain)
+        scratch = omp_screened.Scratch.of(gram, sparsity)
         for start, stop in spans:
-            residual, active = x[start:stop].copy(), np.arange(stop - start)
-            visible = seen[start:stop].astype(x.dtype)
-            if squares is not None:
-                products.correlate(visible, active, squares, 0, weights)
-                omp_residual.invert_norms(weights[: len(active)], float(np.finfo(x.dtype).eps))
-            state = floors, residual, basis, factor, indices[start:stop], values[start:stop]
-            given = (atoms, visible, weights), settings, state
-            for step in range(sparsity):
-                products.correlate(residual, active, panels, 0, block)
-                active = active[: omp_residual.step_block(step, active, block, *given)]
-                if not len(active):
-                    break
+            omp_screened.code_block(
+                x[start:stop],
+                np.arange(stop - start),
+                table,
+                gram,
+                stopping,
+                block,
+                scratch,
+                codes.between(start, stop),
+                is_coded[start:stop],
+            )
 
-    threads.share(work, len(x), grain, cost=len(x) * sparsity * (atoms.size + 2000))
-    return torch.from_numpy(indices), torch.from_numpy(values)
-
-
-def _blank_codes(x: ndarray, sparsity: int) -> tuple[ndarray, ndarray]:
-    return np.zeros((len(x), sparsity), np.int64), np.zeros((len(x), sparsity), x.dtype)
+    cost = len(x) * (table.atoms.size + sparsity**2 * gram.shape[1])
+    threads.share(work, len(x), grain, cost, TILE_ROWS)
 
 
-def _squared(tolerance: float | None) -> float:
-    return float(tolerance) ** 2 if tolerance else -np.inf
+def _by_residual(
+    x: ndarray, atoms: ndarray, mask: Tensor | None, stopping: Stopping, codes: Slots
+) -> None:
+    sparsity = codes.values.shape[1]
+    if mask is None and _in_place_pays(len(x), sparsity):
+        return _in_place(x, atoms, stopping, codes)
+    table = correlator_for(atoms, len(x), sparsity, may_round=x.dtype == np.float32)
+    wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
+    grain = rows_per_block(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
+    masks = MaskReader(mask, atoms)
+
+    def work(spans: threads.Spans) -> None:
+        block = Block.of(table, grain)
+        progress = omp_residual.blank_progress(atoms, grain, sparsity)
+        for start, stop in spans:
+            omp_residual.code_block(
+                x[start:stop],
+                table,
+                masks.block(start, stop, x.dtype),
+                stopping,
+                block,
+                progress,
+                codes.between(start, stop),
+            )
+
+    threads.share(work, len(x), grain, len(x) * sparsity * (atoms.size + 2000), TILE_ROWS)
 
 
-def _grain(n_rows: int, most: int) -> int:
-    """Rows in a block: whole tiles, about ``most``, and equally many blocks for each thread."""
-    n_blocks = threads.count() * -(-n_rows // (max(most, 1) * threads.count()))
-    return TILE_ROWS * max(1, -(-n_rows // (TILE_ROWS * max(n_blocks, 1))))
+def _in_place(x: ndarray, atoms: ndarray, stopping: Stopping, codes: Slots) -> None:
+    sparsity = codes.values.shape[1]
+    # Reading an atom takes as long as multiplying it with a few rows.
+    n_threads = threads.n_threads(max(len(x), 2) * sparsity * atoms.size)
+    if n_threads == 1 or not len(x):
+        n_scores = products.padded(len(atoms), x.dtype)
+        return omp_residual.code_in_place(x, atoms, n_scores, stopping, codes)
+    table = InPlace.of(atoms)
+    block = Block.of(table, len(x))
+    progress = omp_residual.blank_progress(atoms, len(x), sparsity)
+    counters = np.zeros(4, np.int64)
+    omp_residual.begin(x, stopping, progress)
+
+    def work(_: threads.Spans) -> None:
+        masks = NO_MASKS[x.dtype]
+        omp_residual.code_together(
+            table, masks, stopping, block, progress, codes, n_threads, counters
+        )
+
+    threads.share(work, n_threads, 1, cost=math.inf)
+
+
+def non_negative(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
+) -> tuple[Tensor, Tensor]:
+    """Indices and values by Lawson and Hanson's method."""
+    rows = x.numpy()
+    dictionary = atoms.numpy()
+    has_gram = mask is None and _gram_pays(rows, len(atoms), rules)
+    if not has_gram and dictionary.size > _CACHED_NUMBERS:
+        # The kernel would read all atoms for each step of each row, and torch once for all rows.
+        return omp_torch.non_negative(x, atoms, mask, rules)
+    panels = products.pack(dictionary)
+    gram = products.gram(dictionary, panels) if has_gram else dictionary[:0]
+    masks = MaskReader(mask, dictionary)
+    stopping = _stopping(rules, atoms)
+    codes = blank_codes(rows, rules.sparsity)
+    grain = rows_per_block(len(rows), BLOCK_ROWS)
+
+    def work(spans: threads.Spans) -> None:
+        block = products.scratch(grain, len(atoms), rows.dtype)
+        scratch = omp_non_negative.Scratch.of(dictionary, rules.sparsity)
+        for start, stop in spans:
+            products.correlate(rows, np.arange(start, stop), panels, 0, block)
+            problem = omp_non_negative.Problem(
+                rows[start:stop], dictionary, masks.block(start, stop, rows.dtype), gram, block
+            )
+            omp_non_negative.code_block(problem, stopping, scratch, codes.between(start, stop))
+
+    threads.share(
+        work, len(rows), grain, cost=len(rows) * rules.sparsity * (dictionary.size + 2000)
+    )
+    return torch.from_numpy(codes.indices), torch.from_numpy(codes.values)

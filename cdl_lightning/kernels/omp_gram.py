@@ -13,9 +13,15 @@ from numpy import ndarray
 
 from cdl_lightning.kernels import pursuit, simd
 from cdl_lightning.kernels.jit import Arrays, kernel, loop
-from cdl_lightning.kernels.products import STRIP_VECTORS
+from cdl_lightning.kernels.products import (
+    STRIP_VECTORS,
+    correlate,
+    fma_four,
+    four_zeros,
+    load_strip,
+)
 from cdl_lightning.kernels.pursuit import Stopping, size_of, winner_in_strip
-from cdl_lightning.kernels.simd import Vector, fma, if_greater, lanes, load, sizes, splat, store
+from cdl_lightning.kernels.simd import fma, if_greater, lanes, load, sizes, splat, store
 
 # Strips times steps.
 _PREPARING_FROM = 128
@@ -23,9 +29,16 @@ _PREPARING_FROM = 128
 
 @kernel
 def code_block(
-    x: ndarray, products: ndarray, gram: ndarray, rules: Stopping, state: Arrays
+    x: ndarray,
+    rows: ndarray,
+    panels: ndarray,
+    products: ndarray,
+    gram: ndarray,
+    rules: Stopping,
+    state: Arrays,
 ) -> None:
-    """Code the rows of ``x``, given their ``products`` with the atoms (which are overwritten)."""
+    """Codes ``x``, whose row numbers are ``rows``. ``products`` is room for theirs with the atoms."""
+    correlate(x, rows, panels, np.intp(0), products)
     (signed, tolerance, noise), (basis, factor, indices, values) = rules, state
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)
     for i in range(len(x)):
@@ -89,18 +102,19 @@ def _advance(
         # The Gram matrix's row comes from far away: ask for it early, and use it last.
         for line in range(0, width, 64 * v // simd.BYTES):
             simd.prefetch(gram, atom, j + (-8 if backwards else 8) * width + line)
-        sums = others = (zero, zero, zero, zero)  # Four hide the latency of a multiply-add.
+        sums = others = four_zeros(gram)
         if prepared >= 0:
             for k in range(step):
-                row = _strip(basis, strip, k * width)
-                sums = _plus(sums, splat(factor[step, k], gram), row)
-                others = _plus(others, splat(factor[len(factor) - 1, k], gram), row)
+                row = load_strip(basis, strip, k * width)
+                sums = fma_four(splat(factor[step, k], gram), row, sums)
+                others = fma_four(splat(factor[len(factor) - 1, k], gram), row, others)
             for place in range(STRIP_VECTORS):
                 store(basis, strip, o + width + place * v, others[place])
         else:
-            sums = _strip(basis, strip, o) if ready else sums
+            sums = load_strip(basis, strip, o) if ready else sums
             for k in range(step - 1 if ready else 0, step):
-                sums = _plus(sums, splat(factor[step, k], gram), _strip(basis, strip, k * width))
+                row = load_strip(basis, strip, k * width)
+                sums = fma_four(splat(factor[step, k], gram), row, sums)
         top = zero
         for known in sums:
             part = simd.multiply(simd.subtract(load(gram, atom, j), known), scale)
@@ -115,16 +129,3 @@ def _advance(
         return atom, -1
     lesser = if_greater(splat(highest, gram), best, best, zero)
     return atom, winner_in_strip(products, i, lesser, at, signed)[0]
-
-
-@loop
-def _strip(rows: ndarray, i: int, j: int) -> tuple[Vector, ...]:
-    v = lanes(rows)
-    a, b = load(rows, i, j), load(rows, i, j + v)
-    return a, b, load(rows, i, j + 2 * v), load(rows, i, j + 3 * v)
-
-
-@loop
-def _plus(sums: tuple[Vector, ...], w: Vector, row: tuple[Vector, ...]) -> tuple[Vector, ...]:
-    a, b, c, d = sums
-    return fma(w, row[0], a), fma(w, row[1], b), fma(w, row[2], c), fma(w, row[3], d)

@@ -1,127 +1,199 @@
 """OMP from the residuals, with no Gram matrix.
 
-In ``step_block`` rows advance together, so that each step is one matrix product. That serves masks,
-small batches and large dictionaries. ``code_rows`` reads a layer's weights in place, for few rows.
+A block of rows advances together, so that each step is one matrix product. That serves masks,
+small batches and large dictionaries.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels import pursuit
-from cdl_lightning.kernels.jit import Arrays, kernel, loop
-from cdl_lightning.kernels.pursuit import Stopping, dot, energy, project_out, strongest
-from cdl_lightning.kernels.simd import fma, lanes, load, load_rest, splat, summed
+from cdl_lightning.kernels import correlators, pursuit, simd
+from cdl_lightning.kernels.correlators import Block, Correlator, InPlace
+from cdl_lightning.kernels.jit import allocating_kernel, kernel, loop, shared
+from cdl_lightning.kernels.masks import Masks
+from cdl_lightning.kernels.products import STRIP_VECTORS, load_strip
+from cdl_lightning.kernels.pursuit import Slots, Stopping, dot, energy, size_of
+
+
+class Progress(NamedTuple):
+    """How far a block of rows has come. Row i has ``sparsity`` rows of ``basis`` and ``factor``."""
+
+    residual: ndarray
+    floors: ndarray
+    """The size below which a row's products are rounding error."""
+    basis: ndarray
+    """The chosen atoms, orthonormalised."""
+    factor: ndarray
+    active: ndarray
+    """The unfinished rows come first."""
+    group_tops: ndarray
+    rivals: ndarray
+
+
+@shared
+def blank_progress(atoms: ndarray, n_rows: int, sparsity: int) -> Progress:
+    n_atoms, n_features = atoms.shape
+    return Progress(
+        residual=np.empty((n_rows, n_features), atoms.dtype),
+        floors=np.empty(n_rows),
+        basis=np.empty((n_rows * sparsity, n_features), atoms.dtype),
+        factor=np.empty((n_rows * sparsity, sparsity), atoms.dtype),
+        active=np.empty(n_rows, np.intp),
+        group_tops=np.empty((1, STRIP_VECTORS * simd.BYTES // atoms.itemsize), atoms.dtype),
+        rivals=np.empty(n_atoms + 1, np.intp),
+    )
+
+
+@allocating_kernel
+def code_in_place(x: ndarray, atoms: ndarray, n_scores: int, rules: Stopping, codes: Slots) -> None:
+    """``code_block`` for a few rows, where making its arguments in Python would take as long."""
+    table = InPlace(atoms, np.zeros(n_scores, x.dtype), 0.0)
+    block = Block(np.empty((len(x), n_scores), x.dtype), np.empty((0, 0), np.int32))
+    progress = blank_progress(atoms, len(x), codes.values.shape[1])
+    code_block(x, table, Masks(x[:0], x[:0]), rules, block, progress, codes)
 
 
 @kernel
-def invert_norms(squares: ndarray, eps: float) -> None:
-    """Squared norms to ``1 / norm``; 0 for an atom that is all but hidden."""
-    one, zero = squares.dtype.type(1), squares.dtype.type(0)
-    for i in range(len(squares)):
-        for j in range(squares.shape[1]):
-            squares[i, j] = one / np.sqrt(squares[i, j]) if squares[i, j] > eps else zero
+def code_block(
+    x: ndarray,
+    table: Correlator,
+    masks: Masks,
+    rules: Stopping,
+    block: Block,
+    progress: Progress,
+    codes: Slots,
+) -> None:
+    begin(x, rules, progress)
+    n_active = len(x)
+    step = np.intp(0)
+    while n_active:
+        correlators.correlate(table, progress.residual, progress.active[:n_active], block, step)
+        n_active = advance(step, n_active, table, masks, rules, block, progress, codes)
+        step += 1
+
+
+# The counters of ``code_together``.
+_CLAIMED, _FINISHED, _STEP, _N_ACTIVE = range(4)
 
 
 @kernel
-def step_block(
-    step: int, active: ndarray, products: ndarray, given: Arrays, rules: Stopping, state: Arrays
-) -> int:
-    """Give each ``active`` row one more atom; move the unfinished to the front and count them.
+def code_together(
+    table: InPlace,
+    masks: Masks,
+    rules: Stopping,
+    block: Block,
+    progress: Progress,
+    codes: Slots,
+    n_spans: int,
+    counters: ndarray,
+) -> None:
+    """``code_block`` for several threads at once, as a few rows wait for memory.
 
-    ``visible`` (the mask) and ``weights`` (inverse visible norms) have no rows without a mask.
+    Call ``begin`` first, and give four counters of zero. Each thread claims the next span of atoms
+    of some step, and waits for that step. The one that finishes a step's last span advances the
+    rows. So no thread waits for one that has not started.
     """
-    (atoms, visible, weights), (signed, tolerance, noise) = given, rules
-    floors, residual, basis, factor, indices, values = state
-    sparsity, n_left = values.shape[1], 0
-    for position in range(len(active)):
-        i = active[position]
-        first, size = i * sparsity, step
-        left = energy(residual, i)
-        if step == 0:
-            floors[i] = noise * np.sqrt(left)
-        if len(weights):
-            for j in range(products.shape[1] - lanes(products)):
-                products[position, j] *= weights[i, j]
-        atom, score = strongest(products, position, signed) if left < np.inf else (0, 0.0)
-        if score > floors[i] and left > max(tolerance, floors[i] ** 2):
-            _copy_visible(atoms, atom, visible, i, basis, first + step)
-            if pursuit.orthonormalise(basis, first, step, noise, factor):
-                indices[i, step] = atom
-                values[i, step] = pursuit.project_out(residual, i, basis, first + step)
+    n_atoms = len(table.atoms)
+    grain = 4 * -(-n_atoms // (4 * n_spans))
+    while True:
+        step, span = divmod(simd.fetch_add(counters, _CLAIMED, 1), n_spans)
+        while simd.fetch_add(counters, _STEP, 0) < step:
+            pass
+        n_active = counters[_N_ACTIVE] if step else len(progress.active)
+        if not n_active:
+            return
+        start = min(span * grain, n_atoms)
+        stop = min(start + grain, n_atoms)
+        active = progress.active[:n_active]
+        correlators.correlate_span(
+            table, progress.residual, active, block.scores, start, stop, step
+        )
+        if simd.fetch_add(counters, _FINISHED, 1) % n_spans == n_spans - 1:
+            n_active = advance(step, n_active, table, masks, rules, block, progress, codes)
+            counters[_N_ACTIVE] = n_active
+            simd.fetch_add(counters, _STEP, 1 if n_active else 2**62)
+
+
+@kernel
+def begin(x: ndarray, rules: Stopping, progress: Progress) -> None:
+    for i in range(len(x)):
+        pursuit.copy_row(x, i, progress.residual, i)
+        progress.floors[i] = rules.noise * np.sqrt(energy(x, i))
+        progress.active[i] = i
+
+
+@kernel
+def advance(
+    step: int,
+    n_active: int,
+    table: Correlator,
+    masks: Masks,
+    rules: Stopping,
+    block: Block,
+    progress: Progress,
+    codes: Slots,
+) -> int:
+    """Gives each active row one more atom, by the block's scores. Counts those that go on."""
+    sparsity = codes.values.shape[1]
+    n_unfinished = 0
+    for position in range(n_active):
+        i = progress.active[position]
+        first = i * sparsity
+        floor = progress.floors[i]
+        error = energy(progress.residual, i)
+        size = step
+        if max(rules.tolerance, floor**2) < error < np.inf:
+            atom, score = _best_atom(table, masks, rules.signed, block, position, progress, i)
+            scale = table.scales[atom]
+            pursuit.copy_atom(
+                table.atoms, atom, scale, masks.visible, i, progress.basis, first + step
+            )
+            if score > floor and pursuit.orthonormalise(
+                progress.basis, first, step, rules.noise, progress.factor
+            ):
+                coordinate = pursuit.project_out(progress.residual, i, progress.basis, first + step)
+                codes.indices[i, step] = atom
+                codes.values[i, step] = coordinate
                 size += 1
         if step < size < sparsity:
-            active[n_left] = i
-            n_left += 1
+            progress.active[n_unfinished] = i
+            n_unfinished += 1
         else:
-            pursuit.back_substitute(factor, first, size, values, i)
-            if not left < np.inf:
-                values[i, 0] = np.nan
-    return n_left
+            pursuit.back_substitute(progress.factor, first, size, codes.values, i)
+            if not error < np.inf:
+                codes.values[i, 0] = np.nan
+    return n_unfinished
 
 
 @loop
-def _copy_visible(atoms: ndarray, j: int, visible: ndarray, i: int, out: ndarray, k: int) -> None:
-    if len(visible):
-        for f in range(atoms.shape[1]):
-            out[k, f] = atoms[j, f] * visible[i, f]
-    else:
-        for f in range(atoms.shape[1]):
-            out[k, f] = atoms[j, f]
-
-
-@kernel
-def code_rows(x: ndarray, weight: ndarray, tolerance: float, noise: float, state: Arrays) -> None:
-    """The atoms are ``weight``'s rows over their lengths.
-
-    ``work`` is room for a basis and a residual; ``scores``, of zeros, for products and scales.
-    """
-    work, factor, scores, indices, values = state
-    sparsity, last, quarter, passes = values.shape[1], len(weight) - 1, (len(weight) + 3) // 4, 0
-    for i in range(len(x)):
-        for f in range(x.shape[1]):
-            work[sparsity, f] = x[i, f]
-        left, size = energy(x, i), np.intp(0)
-        floor = noise * np.sqrt(left)
-        while size < sparsity and left > max(tolerance, floor**2):
-            for turn in range(quarter):
-                # Each pass starts where the last one ended, which is still in cache.
-                j = quarter - 1 - turn if passes % 2 else turn
-                half = min(j + 2 * quarter, last)
-                four = j, min(j + quarter, last), half, min(half + quarter, last)
-                found = _dots(work, sparsity, weight, four)
-                for k in range(4):
-                    scores[0, np.uintp(four[k])] = found[k]
-                if not passes:
-                    for j in four:
-                        scores[1, j] = dot(weight, j, weight, j)
-            for j in range(0 if passes else len(weight)):
-                scores[1, j] = x.dtype.type(1) / np.sqrt(scores[1, j]) if scores[1, j] > 0 else 0
-            passes += 1
-            for j in range(len(weight)):
-                scores[0, j] *= scores[1, j]
-            atom, top = strongest(scores, np.intp(0), np.bool_(True))
-            for f in range(x.shape[1]):
-                work[size, f] = weight[atom, f] * scores[1, atom]
-            if not (top > floor and pursuit.orthonormalise(work, np.intp(0), size, noise, factor)):
-                break
-            indices[i, size], values[i, size] = atom, project_out(work, sparsity, work, size)
-            left, size = energy(work, sparsity), size + 1
-        pursuit.back_substitute(factor, np.intp(0), size, values, i)
-        if not left < np.inf:
-            values[i, 0] = np.nan
-
-
-@loop
-def _dots(x: ndarray, i: int, rows: ndarray, four: tuple[int, ...]) -> tuple[float, ...]:
-    """Four streams of memory at once."""
-    a = b = c = d = splat(0, x)
-    whole = x.shape[1] - x.shape[1] % lanes(x)
-    for f in range(0, whole, lanes(x)):
-        part = load(x, i, f)
-        a, b = fma(part, load(rows, four[0], f), a), fma(part, load(rows, four[1], f), b)
-        c, d = fma(part, load(rows, four[2], f), c), fma(part, load(rows, four[3], f), d)
-    if (f := whole) < x.shape[1]:
-        part = load_rest(x, i, f)
-        a, b = fma(part, load_rest(rows, four[0], f), a), fma(part, load_rest(rows, four[1], f), b)
-        c, d = fma(part, load_rest(rows, four[2], f), c), fma(part, load_rest(rows, four[3], f), d)
-    return summed(a), summed(b), summed(c), summed(d)
+def _best_atom(
+    table: Correlator,
+    masks: Masks,
+    signed: bool,
+    block: Block,
+    position: int,
+    progress: Progress,
+    i: int,
+) -> tuple[int, float]:
+    """The atom that best matches the residual of row ``i``, and its exact score."""
+    if not table.slack and not len(masks.weights):
+        return pursuit.strongest(block.scores, position, signed)
+    tops = progress.group_tops
+    pursuit.bound_scores(block.scores, position, table.slack, masks.weights, i, signed, tops)
+    a, b, c, d = load_strip(tops, 0, 0)
+    bar = simd.largest(simd.maximum(simd.maximum(a, b), simd.maximum(c, d)))
+    n_rivals = pursuit.columns_at_least(
+        block.scores, position, bar, len(table.atoms), progress.rivals
+    )
+    best_atom = 0
+    best_score = 0.0
+    for atom in progress.rivals[:n_rivals]:
+        score = size_of(dot(progress.residual, i, table.atoms, atom), signed) * table.scales[atom]
+        if len(masks.weights):
+            score *= masks.weights[i, atom]
+        if score > best_score:
+            best_atom = atom
+            best_score = score
+    return best_atom, best_score

@@ -1,16 +1,19 @@
 """OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.precision import full_float32
 
 # Numbers held at once for a chunk of rows.
 _CHUNK_ELEMENTS = 2**26
+# Non-negative OMP may drop atoms again. It takes at most so many for each slot.
+TURNS_PER_SLOT = 3
 
 
 class Rules(NamedTuple):
@@ -21,6 +24,9 @@ class Rules(NamedTuple):
     signed: bool = True
 
 
+Pursuit = Callable[[Tensor, Tensor, Tensor | None, Rules], tuple[Tensor, Tensor]]
+
+
 def rounding_noise(atoms: Tensor) -> float:
     """The relative size below which an inner product of these atoms is rounding error.
 
@@ -29,32 +35,28 @@ def rounding_noise(atoms: Tensor) -> float:
     return (8 + math.sqrt(atoms.shape[1])) * torch.finfo(atoms.dtype).eps
 
 
-def full_product(a: Tensor, b: Tensor, for_gpu: bool = False) -> Tensor:
-    """``a @ b``, in float64 where TF32 is on: its rounding would pass for a residual to explain."""
-    if (for_gpu or a.is_cuda) and not torch.compiler.is_compiling():
-        matmul = torch.backends.cuda.matmul
-        setting = getattr(matmul, "fp32_precision", None)  # From torch 2.9 on.
-        if matmul.allow_tf32 if setting is None else setting == "tf32":
-            return (a.double() @ b.double()).to(a.dtype)
-    return a @ b
-
-
 def inverse_visible_norms(atoms: Tensor, mask: Tensor) -> Tensor:
     """One over each atom's norm on each row's visible entries; 0 where it has next to none."""
-    squares = full_product(mask.to(atoms.dtype), atoms.square().T)
+    with full_float32(atoms):
+        squares = mask.to(atoms.dtype) @ atoms.square().T
     return torch.where(squares > torch.finfo(atoms.dtype).eps, squares.rsqrt(), 0)
-
-
-def row_chunks(x: Tensor, atoms: Tensor, sparsity: int) -> list[slice]:
-    step = max(1, _CHUNK_ELEMENTS // (3 * len(atoms) + 3 * sparsity * x.shape[1]))
-    return [slice(start, start + step) for start in range(0, max(len(x), 1), step)]
 
 
 def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
     """Indices and values of the codes. Nothing here waits for the device."""
-    chunks = row_chunks(x, atoms, rules.sparsity)
-    parts = [pursue(x[rows], atoms, None if mask is None else mask[rows], rules) for rows in chunks]
-    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+    return _in_chunks(pursue, x, atoms, mask, rules)
+
+
+def _in_chunks(
+    code: Pursuit, x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
+) -> tuple[Tensor, Tensor]:
+    step = max(1, _CHUNK_ELEMENTS // (3 * len(atoms) + 3 * rules.sparsity * x.shape[1]))
+    parts = []
+    with full_float32(x):
+        for start in range(0, max(len(x), 1), step):
+            rows = slice(start, start + step)
+            parts.append(code(x[rows], atoms, None if mask is None else mask[rows], rules))
+    return torch.cat([indices for indices, _ in parts]), torch.cat([values for _, values in parts])
 
 
 def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
@@ -73,7 +75,7 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple
     floor = noise * _energy(left[:, :width]).sqrt()
     active, basis, indices = floor > 0, None, []
     for k in range(sparsity):
-        scores = full_product(left[:, :width], atoms.T)
+        scores = left[:, :width] @ atoms.T
         scores = scores.abs() if signed else scores
         score, chosen = (scores if weights is None else scores * weights).max(1, keepdim=True)
         atom = F.embedding(chosen[:, 0], atoms)
@@ -82,8 +84,8 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple
         atom = torch.cat([atom, F.pad(torch.ones_like(floor), (k, sparsity - k - 1))], 1)
         for _ in range(2):  # Classical Gram-Schmidt needs a second pass to be accurate.
             if basis is not None:
-                part = full_product(atom[:, None, :width], basis[:, :, :width].transpose(1, 2))
-                atom = atom - full_product(part, basis)[:, 0]
+                part = atom[:, None, :width] @ basis[:, :, :width].transpose(1, 2)
+                atom = atom - (part @ basis)[:, 0]
         pivot = _energy(atom[:, :width])
         active = active & (score > floor) & (pivot > noise * before)
         if tolerance:
@@ -99,35 +101,31 @@ def _energy(rows: Tensor) -> Tensor:
     return (rows * rows).sum(1, keepdim=True)
 
 
-def recode_negative(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, codes: Codes
-) -> None:
-    """Replace, in place, each code that has a negative value.
-
-    It is Lawson and Hanson's method, ended at the rules' sparsity: an atom whose value reaches zero
-    leaves its slot to another.
-    """
-    wrong = (codes.values < 0).any(1).nonzero()[:, 0]
-    for part in row_chunks(x[wrong], atoms, 2 * rules.sparsity) if len(wrong) else ():
-        rows = wrong[part]
-        seen = None if mask is None else mask[rows]
-        device = "cpu" if x.is_mps else x.device  # Which has no float64.
-        given = x[rows].to(device), atoms.to(device), None if seen is None else seen.to(device)
-        indices, values = _non_negative(*given, rules.sparsity, rules.tolerance)
-        codes.indices[rows], codes.values[rows] = indices.to(x.device), values.to(x.device)
-
-
-def _non_negative(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, tolerance: float | None
+def non_negative(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
 ) -> tuple[Tensor, Tensor]:
+    """Indices and values by Lawson and Hanson's method, ended at the rules' sparsity.
+
+    An atom whose value reaches zero leaves its slot to another.
+    """
+    device = "cpu" if x.is_mps else x.device  # Which has no float64.
+    mask = None if mask is None else mask.to(device)
+    indices, values = _in_chunks(_lawson_hanson, x.to(device), atoms.to(device), mask, rules)
+    return indices.to(x.device), values.to(x.device)
+
+
+def _lawson_hanson(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
+) -> tuple[Tensor, Tensor]:
+    sparsity, tolerance, _ = rules
     scale = x.abs().amax(1, keepdim=True)
     x, noise = (x / scale).double(), rounding_noise(atoms)
     weights = None if mask is None else inverse_visible_norms(atoms, mask)
     indices = torch.zeros(len(x), sparsity, dtype=torch.long, device=x.device)
     values, live = x.new_zeros(len(x), sparsity), torch.arange(len(x), device=x.device)
     residual, floor = x, noise * x.norm(dim=1)
-    for _ in range(3 * sparsity):
-        scores = full_product(residual.to(atoms), atoms.T)
+    for _ in range(TURNS_PER_SLOT * sparsity):
+        scores = residual.to(atoms) @ atoms.T
         score, best = (scores if weights is None else scores * weights[live]).max(1)
         going = (score > floor[live]) & (values[live] == 0).any(1)
         if tolerance:

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cdl_lightning.base.precision import full_float32
 from cdl_lightning.kernels import omp_torch
-from cdl_lightning.kernels.omp_torch import Rules, full_product, rounding_noise
+from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 
 _MAX_GRAM_ATOMS, _BASIS_ELEMENTS = 16_384, 2**27
 
@@ -86,7 +87,8 @@ def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Te
     if mask is not None or len(atoms) > _MAX_GRAM_ATOMS:
         return omp_torch.omp(x, atoms, mask, rules)
     (sparsity, tolerance, signed), n, noise = rules, len(atoms), rounding_noise(atoms)
-    gram = full_product(atoms, atoms.T, for_gpu=True)
+    with full_float32(x):
+        gram = atoms @ atoms.T
     indices, values = x.new_zeros(len(x), sparsity, dtype=torch.long), x.new_zeros(len(x), sparsity)
     step = max(1, _BASIS_ELEMENTS // (sparsity * n))
     blocks = {"ATOMS": min(triton.next_power_of_2(n), 1024)}
@@ -97,7 +99,8 @@ def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Te
         energy = part.square().sum(1)
         surplus = energy - (tolerance / scale[:, 0]).square() if tolerance else 2 * energy
         factor = torch.eye(sparsity, dtype=x.dtype, device=x.device).repeat(len(part), 1, 1)
-        products = full_product(part, atoms.T, for_gpu=True)
+        with full_float32(x):
+            products = part @ atoms.T
         given = products, gram, noise * energy.sqrt(), surplus
         state = (x.new_empty(len(part), sparsity, n), factor, indices[rows], values[rows])
         with torch.cuda.device_of(x):

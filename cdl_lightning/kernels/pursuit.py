@@ -1,15 +1,45 @@
 """The small loops that the pursuit kernels have in common."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.kernels import simd
 from cdl_lightning.kernels.jit import loop
 from cdl_lightning.kernels.products import STRIP_VECTORS
-from cdl_lightning.kernels.simd import Vector, add, fma, if_greater, lanes, load, sizes, splat
+from cdl_lightning.kernels.simd import (
+    Vector,
+    add,
+    fma,
+    if_greater,
+    lanes,
+    load,
+    sizes,
+    splat,
+    store,
+)
 
-# Whether codes are signed, the squared tolerance, and the size of rounding errors.
-Stopping = tuple[bool, float, float]
+
+class Stopping(NamedTuple):
+    """When a row's pursuit ends before it has filled its slots."""
+
+    signed: bool
+    """If not, it ends when no atom has a positive match."""
+    tolerance: float
+    """The squared norm of a residual that is small enough."""
+    noise: float
+    """The relative size of rounding errors."""
+
+
+class Slots(NamedTuple):
+    """The codes of some rows."""
+
+    indices: ndarray
+    values: ndarray
+
+    def between(self, start: int, stop: int) -> "Slots":
+        return Slots(self.indices[start:stop], self.values[start:stop])
 
 
 @loop
@@ -122,3 +152,98 @@ def project_out(vectors: ndarray, i: int, basis: ndarray, k: int) -> float:
     for f in range(vectors.shape[1]):
         vectors[i, f] -= coordinate * basis[k, f]
     return coordinate
+
+
+@loop
+def columns_at_least(scores: ndarray, i: int, bar: float, n_atoms: int, out: ndarray) -> int:
+    """Lists in ``out`` the atoms whose score in row ``i`` reaches ``bar``, and counts them."""
+    v = lanes(scores)
+    bars = splat(bar, scores)
+    count = 0
+    for column in range(0, n_atoms, STRIP_VECTORS * v):
+        bits = 0
+        for place in range(STRIP_VECTORS):
+            bits |= simd.lanes_at_least(load(scores, i, column + place * v), bars) << place * v
+        while bits:
+            out[count] = column + simd.lowest_bit(bits)
+            count += out[count] < n_atoms
+            bits &= bits - 1
+    return count
+
+
+@loop
+def copy_atom(
+    atoms: ndarray, j: int, scale: float, visible: ndarray, i: int, out: ndarray, k: int
+) -> None:
+    """``out[k]`` becomes ``scale * atoms[j]`` where row ``i`` is visible, and zero elsewhere.
+
+    Without a mask, ``visible`` has no rows.
+    """
+    if len(visible):
+        for f in range(atoms.shape[1]):
+            out[k, f] = scale * atoms[j, f] * visible[i, f]
+    else:
+        for f in range(atoms.shape[1]):
+            out[k, f] = scale * atoms[j, f]
+
+
+@loop
+def copy_row(source: ndarray, i: int, out: ndarray, k: int) -> None:
+    for f in range(source.shape[1]):
+        out[k, f] = source[i, f]
+
+
+@loop
+def subtract_rows(out: ndarray, i: int, rows: ndarray, chosen: ndarray, values: ndarray) -> None:
+    """``out[i] -= values @ rows[chosen]``."""
+    for k in range(len(chosen)):
+        value = out.dtype.type(values[k])
+        row = np.uintp(chosen[k])
+        for f in range(rows.shape[1]):
+            out[i, f] -= value * rows[row, f]
+
+
+@loop
+def bound_scores(
+    scores: ndarray,
+    position: int,
+    slack: float,
+    weights: ndarray,
+    i: int,
+    signed: bool,
+    tops: ndarray,
+) -> None:
+    """Turns a row of products, which are off by up to ``slack``, into upper bounds on the scores.
+
+    A score is a product's size, times its weight in row ``i`` if there are weights. The atoms are
+    dealt into the columns of ``tops``, which get their highest lower bounds.
+    """
+    if len(weights):  # Two loops, since the compiler would keep this test inside one.
+        _bound_scores(scores, position, slack, weights, i, signed, tops, True)
+    else:
+        _bound_scores(scores, position, slack, weights, i, signed, tops, False)
+
+
+@loop
+def _bound_scores(
+    scores: ndarray,
+    position: int,
+    slack: float,
+    weights: ndarray,
+    i: int,
+    signed: bool,
+    tops: ndarray,
+    is_weighted: bool,
+) -> None:
+    v = lanes(scores)
+    doubt = splat(slack, scores)
+    for group in range(0, tops.shape[1], v):
+        top = splat(0, tops)
+        column = group
+        while column < scores.shape[1] - v:
+            size = sizes(load(scores, position, column), signed)
+            weight = load(weights, i, column) if is_weighted else splat(1, scores)
+            store(scores, position, column, simd.multiply(add(size, doubt), weight))
+            top = simd.maximum(simd.multiply(simd.subtract(size, doubt), weight), top)
+            column += tops.shape[1]
+        store(tops, 0, group, top)

@@ -2,10 +2,12 @@
 
 The compiler cannot keep a tile of sums in registers, or fuse an update with an argmax, from
 plain loops. With these few operations the kernels say so themselves, for any CPU and either
-float type. Arrays are two-dimensional and C-contiguous, and nothing checks their bounds.
+float type. A lane of int32 stands for a pair of int16, or for a sum of their products. Arrays
+are two-dimensional and C-contiguous, and nothing checks their bounds.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,18 @@ from numba.extending import intrinsic, models, register_model
 # Those that numba compiles for: this processor's, unless NUMBA_CPU_FEATURES names others.
 _FEATURES = config.CPU_FEATURES
 _FEATURES = (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES).split(",")
-BYTES = 64 if "+avx512f" in _FEATURES else 32
+
+
+def register_bytes(features: list[str]) -> int:
+    """The width of a vector register. Arm's NEON and x86 without AVX have 16 bytes."""
+    if "+avx512f" in features:
+        return 64
+    return 32 if "+avx" in features else 16
+
+
+BYTES = register_bytes(_FEATURES)
+# Whether one instruction multiplies int16 in pairs, at twice the rate of float32.
+HAS_INTEGER_PAIRS = ("+avx512bw" if BYTES == 64 else "+avx2") in _FEATURES
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -53,6 +66,18 @@ def _call(builder: Any, name: str, vector: Vector, result: Any, args: Any, *flag
     kind = ir.FunctionType(result, [arg.type for arg in args])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, args, fastmath=flags)
+
+
+def _pick(builder: Any, vector: Any, chosen: Iterable[int]) -> Any:
+    numbers = list(chosen)
+    order = ir.Constant(ir.VectorType(ir.IntType(32), len(numbers)), numbers)
+    return builder.shuffle_vector(vector, vector, order)
+
+
+def _join(builder: Any, a: Any, b: Any) -> Any:
+    count = 2 * a.type.count
+    order = ir.Constant(ir.VectorType(ir.IntType(32), count), list(range(count)))
+    return builder.shuffle_vector(a, b, order)
 
 
 @intrinsic
@@ -144,8 +169,100 @@ add, subtract, multiply, divide = map(_lanewise, ("fadd", "fsub", "fmul", "fdiv"
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """``a * b + c``."""
-    return a(a, b, c), lambda _, code, __, args: _call(code, "fmuladd.{}", a, args[0].type, args)
+    """``a * b + c``. For pairs of int16, both products are added to the lane of ``c``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if a.dtype != types.int32:
+            return _call(builder, "fmuladd.{}", a, args[0].type, args)
+        # The compiler turns this pattern into one instruction, pmaddwd.
+        halves = ir.VectorType(ir.IntType(16), 2 * a.count)
+        wide = ir.VectorType(ir.IntType(32), 2 * a.count)
+        factors = [builder.sext(builder.bitcast(pairs, halves), wide) for pairs in args[:2]]
+        products = builder.mul(*factors)
+        even = _pick(builder, products, range(0, 2 * a.count, 2))
+        odd = _pick(builder, products, range(1, 2 * a.count, 2))
+        return builder.add(builder.add(even, odd), args[2])
+
+    return a(a, b, c), build
+
+
+@intrinsic
+def as_float(_: Any, a: Any) -> Any:
+    """Sums of int32 as float32. Floats stay as they are."""
+    if a.dtype != types.int32:
+        return a(a), lambda _, __, ___, args: args[0]
+    kind = ir.VectorType(ir.FloatType(), a.count)
+    return Vector(types.float32)(a), lambda _, builder, __, args: builder.sitofp(args[0], kind)
+
+
+@intrinsic
+def round_to_int16(_: Any, a: Any) -> Any:
+    """Pairs whose first halves are these float32, rounded. Their second halves mean nothing."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # From 2**23 to 2**24 the floats are whole numbers, so the sum's last bits are the integer.
+        shifted = builder.fadd(args[0], args[0].type(1.5 * 2**23))
+        return builder.bitcast(shifted, ir.VectorType(ir.IntType(32), a.count))
+
+    return Vector(types.int32)(a), build
+
+
+@intrinsic
+def pair_up(_: Any, a: Any, b: Any) -> Any:
+    """Pairs of the first half of ``a`` and the first half of ``b``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        return builder.or_(builder.and_(args[0], kind(0xFFFF)), builder.shl(args[1], kind(16)))
+
+    return a(a, b), build
+
+
+@intrinsic
+def store_sums(_: Any, array: Any, row: Any, column: Any, four: Any) -> Any:
+    """Stores the sums across the lanes of four vectors, in a third of the steps of ``summed``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        a, b, c, d = cgutils.unpack_tuple(builder, args[3])
+        width = a.type.count
+        sums = _join(builder, _join(builder, a, b), _join(builder, c, d))
+        while width > 1:  # Fold each of the four in half.
+            half = width // 2
+            front = [lane for lane in range(4 * width) if lane % width < half]
+            back = [lane + half for lane in front]
+            sums = builder.fadd(_pick(builder, sums, front), _pick(builder, sums, back))
+            width = half
+        address = builder.bitcast(
+            _address(context, builder, signature, args), sums.type.as_pointer()
+        )
+        builder.store(sums, address, align=1)
+
+    return types.none(array, types.intp, types.intp, four), build
+
+
+@intrinsic
+def lanes_at_least(_: Any, a: Any, b: Any) -> Any:
+    """An integer with a bit for each lane in which ``a >= b``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(">=", *args), ir.IntType(a.count))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.int64(a, b), build
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set."""
+    return bits(bits), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args), *args)
+
+    return a(a, b), build
 
 
 @intrinsic
@@ -191,3 +308,15 @@ def _across_lanes(name: str) -> Any:
 
 
 largest, smallest, summed = map(_across_lanes, ("fmax", "fmin", "fadd"))
+
+
+@intrinsic
+def fetch_add(_: Any, counters: Any, which: Any, amount: Any) -> Any:
+    """Adds to ``counters[which]`` in one step that other threads see; returns what it held."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(counters)(context, builder, args[0])
+        pointer = cgutils.get_item_pointer(context, builder, counters, array, args[1:2])
+        return builder.atomic_rmw("add", pointer, args[2], "seq_cst")
+
+    return counters.dtype(counters, types.intp, counters.dtype), build

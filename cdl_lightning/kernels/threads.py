@@ -7,6 +7,7 @@ which abort after a fork or under two calling threads, are never started.
 
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,15 +22,22 @@ _TeamFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _WORK_PER_THREAD = 3_000_000
 
 
-def share(work: Callable[[Spans], None], n_items: int, grain: int, cost: float) -> None:
+def share(
+    work: Callable[[Spans], None], n_items: int, grain: int, cost: float, unit: int | None = None
+) -> None:
     """Call ``work(spans)`` once in each thread; the threads draw from one queue of spans.
 
     Spans are ``(start, stop)`` pairs of ``grain`` items. ``cost`` is the job's multiply-adds.
+    With a ``unit``, which divides ``grain``, spans shrink by whole units until they are even.
     """
-    queue = [(start, min(start + grain, n_items)) for start in range(0, n_items, grain)]
+    unit = unit or grain
+    n_spans = -(-n_items // grain)
+    n_units = -(-n_items // unit)
+    starts = [unit * (n_units * span // n_spans) for span in range(n_spans)]
+    queue = list(itertools.pairwise([*starts, n_items]))
     spans = iter(queue)
-    n_threads = min(count(), len(queue), int(cost // _WORK_PER_THREAD))
-    if n_threads <= 1:
+    team_size = min(n_threads(cost), len(queue))
+    if team_size <= 1:
         return work(spans)
     errors: list[BaseException] = []
 
@@ -41,12 +49,17 @@ def share(work: Callable[[Spans], None], n_items: int, grain: int, cost: float) 
             queue.clear()
 
     if start_team := _openmp_entry():
-        start_team(_TeamFunction(member), None, n_threads, 0)
+        start_team(_TeamFunction(member), None, team_size, 0)
     else:
-        with ThreadPoolExecutor(n_threads) as pool:
-            pool.map(member, range(n_threads))
+        with ThreadPoolExecutor(team_size) as pool:
+            pool.map(member, range(team_size))
     if errors:
         raise errors[0]
+
+
+def n_threads(cost: float) -> int:
+    """How many threads a job of so many multiply-adds is worth."""
+    return max(1, int(min(count(), cost / _WORK_PER_THREAD)))
 
 
 def count() -> int:

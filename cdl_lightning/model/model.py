@@ -14,7 +14,14 @@ from torch import Tensor, nn
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse, refuse_infinity, unit_rows
+from cdl_lightning.base.tensors import (
+    as_mask,
+    as_tensor,
+    chunk_rows,
+    is_sparse,
+    refuse_infinity,
+    unit_rows,
+)
 from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
@@ -221,7 +228,7 @@ class Model:
         rows = self.read(x).rows
         width = rows.shape[1]
         if mask is not None:
-            mask = as_tensor(mask, torch.bool).cpu()
+            mask = as_mask(mask).cpu()
             if mask.shape[:1] != rows.shape[:1] or mask.numel() != len(rows) * width:
                 raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {rows.shape}")
         step = chunk_rows(max(width, len(self.dictionary.weight) // 4), least=256)

@@ -12,8 +12,9 @@ from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary import bases
-from cdl_lightning.dictionary.ksvd import Refinement, mini_batch_size, refine
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
+from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.kernels.patches import accumulate
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
@@ -128,7 +129,7 @@ def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Te
     if len(rows) < 8 * len(atoms):
         return atoms
     examples = Rows(rows.numpy()).cached()
-    settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), refill=False)
+    settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), moves=False)
     everything = [(torch.arange(len(atoms) - 1), examples)]
     *_, (learned, _) = refine(atoms[1:], coder, everything, settings)
     return torch.cat([atoms[:1], unit_rows(learned)])

@@ -17,7 +17,8 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import blend_copies
-from cdl_lightning.dictionary.ksvd import Refinement, mini_batch_size, refine
+from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
+from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.kernels import packed, products, threads
 from cdl_lightning.kernels.simd import BYTES, aligned
 
@@ -196,7 +197,7 @@ def _atoms(x: Tensor, count: int, sparsity: int, seed: int) -> Tensor:
     atoms[:mixed] = unit_rows(x[:mixed] + 0.5 * x.flip(0)[:mixed] + 1e-3 * atoms[:mixed])
     if mixed < count:
         return atoms
-    rows, settings = Rows(x.numpy()), Refinement(4, batch_size=mini_batch_size(count), refill=False)
+    rows, settings = Rows(x.numpy()), Refinement(4, batch_size=mini_batch_size(count), moves=False)
     *_, (atoms, _) = refine(atoms, OMP(sparsity), [(torch.arange(count), rows)], settings, seed)
     return blend_copies(atoms, rows.sample(numpy_stream(seed, "blending")))
 

@@ -6,15 +6,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
-from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.groups import data_start
-from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
+from cdl_lightning.base.tensors import unit_rows, working_dtype
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.minibatch import StreamLearner, start_from_rows
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
-from cdl_lightning.training.batches import global_seed
+from cdl_lightning.training.callbacks.runner import AvoidMPS
 from cdl_lightning.training.own_parts import unpack
 
 
@@ -26,13 +24,13 @@ class OnlineKSVD(LightningModule):
     Args:
         layer: The dictionary. If its atoms are still random, they start from the first rows.
         batch_size: The rows that are gathered for an update, over all processes; by default four
-            for each atom, and at least 1,024.
+            for each atom, from 1,024 to 8,192.
     """
 
     def __init__(self, layer: DictionaryLayer, batch_size: int | None = None) -> None:
         super().__init__()
         self.layer, self.automatic_optimization = layer, False
-        self.ksvd = MiniBatchKSVD(layer.coder, Refinement(batch_size=batch_size))
+        self.ksvd = StreamLearner(layer.coder, batch_size)
         self.waiting: list[Tensor] = []
         self._starts_from_rows = layer.is_random
 
@@ -46,32 +44,47 @@ class OnlineKSVD(LightningModule):
         if x.shape[-1] != self.layer.n_features:
             raise ValueError(f"expected {self.layer.n_features} features, got shape {x.shape}")
         self.waiting.append(x.flatten(0, -2).clone())  # The loader may reuse its buffer.
-        self._learn(least=self.ksvd.batch_size(self.layer.weight))
-        self.optimizers().step()  # type: ignore[union-attr]
+        n_rows = self.ksvd.batch_size(self.layer.n_atoms)
+        self._learn(least=max(n_rows, self.layer.n_atoms) if self._is_starting else n_rows)
+        self._count_step()
 
     def on_train_epoch_end(self) -> None:
         self._learn(least=1)
 
+    @property
+    def _is_starting(self) -> bool:
+        return self._starts_from_rows and not self.ksvd.rows_seen
+
     def _learn(self, least: int) -> None:
         """Updates the atoms, if the ranks together have gathered at least so many rows."""
         ranks = self.ksvd.ranks = checkpoints.ranks_of(self.trainer)
-        if ranks.sum(torch.tensor(sum(map(len, self.waiting)))) < least:
+        if ranks.count(sum(map(len, self.waiting))) < least:
             return
-        x, atoms, self.waiting = torch.cat(self.waiting), self.layer.atoms.detach(), []
+        weight = self.layer.weight.detach()
+        x = torch.cat([rows.to(weight.device) for rows in self.waiting])
+        self.waiting = []
         with torch.autocast(self.device.type, enabled=False):
-            if self._starts_from_rows and not self.ksvd.rows_seen:
-                first = Rows(torch.cat(ranks.collect(x)))
-                atoms = ranks.first(data_start(atoms, first, numpy_stream(global_seed(), "start")))
-            atoms, scores = self.ksvd.learn(atoms, Rows(x))
+            atoms = unit_rows(weight.to(working_dtype(weight.dtype)))
+            if self._is_starting:
+                everyone = [rows.to(weight.device) for rows in ranks.collect(x)]
+                atoms = ranks.first(start_from_rows(atoms, torch.cat(everyone)))
+            atoms, scores = self.ksvd.learn(atoms, x)
         self.layer.set_atoms(atoms)
         self.log_dict({f"train_{name}": value for name, value in scores.items()}, prog_bar=True)
 
-    def configure_optimizers(self) -> Any:
-        """It changes nothing, but Lightning counts an optimiser's steps as the run's."""
-        return torch.optim.SGD(self.parameters(), lr=0)
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """It trains nothing, but Lightning counts an optimiser's steps as the run's."""
+        self._placeholder = torch.zeros((), device=self.device, requires_grad=True)
+        return torch.optim.SGD([self._placeholder], lr=0)
+
+    def _count_step(self) -> None:
+        if (scaler := self.trainer.scaler) is not None:  # "16-mixed" expects a scaled gradient.
+            scaler.scale(0 * self._placeholder).backward()
+        self.optimizers().step()  # type: ignore[union-attr]
 
     def configure_callbacks(self) -> list[Callback]:
-        return [checkpoints.RunCheckpoints()] if self.trainer.checkpoint_callbacks else []
+        saving = [checkpoints.RunCheckpoints()] if self.trainer.checkpoint_callbacks else []
+        return [AvoidMPS(), *saving]
 
     def on_fit_end(self) -> None:
         checkpoints.write_model(self.trainer, self.model)

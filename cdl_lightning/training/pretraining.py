@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.adam import cosine_decay
-from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.coders import OMP, Coder, ShortlistOMP
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.training.batches import Positives
 
@@ -74,7 +74,7 @@ class Pretraining:
         """The layer's coder, at the sparsity of pretraining."""
         if self.pretrain_sparsity is None:
             return layer.coder
-        if not isinstance(layer.coder, OMP):
+        if not isinstance(layer.coder, OMP | ShortlistOMP):
             raise ValueError(f"pretrain_sparsity needs OMP, but the coder is {layer.coder!r}")
         if self.pretrain_sparsity > min(layer.n_atoms, layer.n_features):
             sizes = f"n_atoms={layer.n_atoms} or n_features={layer.n_features}"

@@ -3,6 +3,7 @@
 Every rank runs each stage. The callbacks call these functions, and so does a fit with no Trainer.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.ranks import Ranks
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import (
     assign_atoms,
     atoms_by_group,
@@ -18,7 +21,8 @@ from cdl_lightning.dictionary.groups import (
     count_usage,
     share_atoms,
 )
-from cdl_lightning.dictionary.ksvd import Refinement, objective, positive_part, refine
+from cdl_lightning.dictionary.minibatch import Refinement
+from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import to_json
@@ -27,8 +31,8 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
-# Early stopping: a pass must gain the first share times rows / atoms, or at most the second.
-_GAIN, _MOST_GAIN = 0.0001, 0.02
+# The tasks whose product is the dictionary itself. All others blend atoms that are copies of rows.
+DICTIONARY_TASKS = ("features", "reconstruct")
 
 
 @torch.no_grad()
@@ -68,6 +72,9 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     """Makes the model a classifier, and returns how often each class used each atom."""
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     rows, ranks = state.rows.labelled(), state.ranks
+    if state.task == "reconstruct":  # K-SVD came first, and left its atoms as it found them.
+        everything = [(torch.arange(state.layer.n_atoms), state.rows)]
+        state.layer.set_atoms(_blended(state.atoms(), everything, ranks))
     share = rows[ranks.share(len(rows))]
     usage = ranks.sum(count_usage(share.chunks(), state.atoms(), state.layer.coder, len(quotas)))
     relative = usage.numpy() / np.bincount(rows.targets, rows.weights)[:, None]
@@ -86,38 +93,40 @@ def refine_atoms(
 ) -> None:
     """K-SVD for each group of atoms on its own rows, or with no groups on all rows."""
     if not state.is_refitting:
-        state.chosen["refinement_passes"] = 0
-    elif settings.stops_early:  # The refit starts without inertia, so it needs large batches.
-        n_iter, size = -(-state.chosen["refinement_passes"] // 4), 8 * (settings.batch_size or 0)
-        settings = replace(settings, n_iter=n_iter, batch_size=size or None)
+        state.chosen["refinement_passes"] = settings.n_iter
     if not settings.n_iter:
         return
     if refit:
         state.request_refit()
-    atoms, ranks = state.atoms(), state.ranks
+    atoms = state.atoms()
     groups = [(torch.arange(len(atoms)), state.rows)]
     if by_group and state.head is not None:
         rows = state.group_rows or state.rows.by_class()
         groups = list(zip(atoms_by_group(state.head.groups), rows, strict=True))
-    elif state.plan.task is None and state.head is None:
-        state.task = "reconstruct"
-    passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, ranks)
-    held_out, losses = state.split.held_out.sample(state.stream("early stopping"), 1000), []
-    for atoms in state.track(passes, settings.n_iter, "refinement_error"):
-        state.chosen["refinement_passes"] += not state.is_refitting
-        if settings.stops_early and not state.is_refitting:
-            loss = objective(*held_out.load(atoms), atoms, state.layer.coder)
-            losses.append(ranks.first(torch.tensor(loss, dtype=torch.float64)))
-            gain = min(_GAIN * len(state.rows) / len(atoms), _MOST_GAIN)
-            if len(losses) > 1 and (1 - gain) * losses[-2] <= losses[-1]:
-                break
-    blended = torch.zeros_like(atoms)
-    for own, own_rows in groups[ranks.index :: ranks.size]:
-        blended[own] = blend_copies(atoms[own], own_rows)
-    state.layer.set_atoms(ranks.sum(positive_part(blended) if settings.positive else blended))
+    else:
+        settings = replace(settings, moves=state.may_move_atoms)
+        if state.plan.task is None and state.head is None:
+            state.task = "reconstruct"
+    passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, state.ranks)
+    (atoms,) = deque(state.track(passes, settings.n_iter, "refinement_error"), maxlen=1)
+    if state.task not in DICTIONARY_TASKS:
+        atoms = _blended(atoms, groups, state.ranks)
+    state.layer.set_atoms(atoms)
+    record_refinement(state, settings)
+
+
+def record_refinement(state: FitState, settings: Refinement) -> None:
     state.chosen["refine_method"] = settings.method
     if settings.penalty is not None:
         state.chosen["penalty"] = repr(settings.penalty)
+
+
+def _blended(atoms: Tensor, groups: list[tuple[Tensor, Rows]], ranks: Ranks) -> Tensor:
+    """For privacy: no atom is a copy of one of its group's rows."""
+    blended = torch.zeros_like(atoms)
+    for members, rows in groups[ranks.index :: ranks.size]:
+        blended[members] = blend_copies(atoms[members], rows)
+    return ranks.sum(blended)
 
 
 def usage_shares(state: FitState) -> Tensor | None:

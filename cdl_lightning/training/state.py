@@ -20,6 +20,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.dictionary.groups import data_start
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.moves import can_judge_atoms
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Dictionary, Head, Model
 from cdl_lightning.model.storage import to_json
@@ -78,6 +79,7 @@ class FitState:
         group_rows: The rows that each group of atoms is refined on, if not those of its class.
         evaluate: Calibrates and scores the model after the last stage.
         chosen: The settings and choices of the run, for the model's summary.
+        has_given_start: Whether the layer came with atoms of the user's.
         held_out_is_unseen: False if a network learned their labels, so that they give no score.
         pretrained: The layer's weight when pretraining ended, from which a resumed run goes on.
         refit_stages: None, until a stage asks for a refit; then that stage and all later ones.
@@ -112,6 +114,7 @@ class FitState:
         self.fingerprint = DataFingerprint.of(dataset, self.split, options.preprocessing)
         self.task, self.evaluate = plan.task or "features", plan.evaluate
         self.chosen = dict(plan.chosen)
+        self.has_given_start = layer is plan.layer or not layer.is_random
         self.head: Head | None = None
         self.group_rows: list[Rows] | None = None
         self.held_out_is_unseen, self.is_refitting = True, False
@@ -137,7 +140,8 @@ class FitState:
             raise ValueError("positives='class' needs labels")
         if layer.is_random and settings.start == "data":
             rows = self.split.train.preprocessed(self.to_layer())
-            layer.set_atoms(data_start(layer.atoms.detach(), rows, self.stream("start")))
+            blends = self.task != "reconstruct"
+            layer.set_atoms(data_start(layer.atoms.detach(), rows, self.stream("start"), blends))
         if not settings.contrastive and self.task == "features":
             self.task, self.evaluate = "reconstruct", None
         pairing = settings.positives, settings.pair_noise, self.split.train
@@ -155,6 +159,13 @@ class FitState:
     def rows(self) -> Rows:
         """What a stage learns from: the training rows, and in a refit the held-out ones too."""
         return self.split.everything if self.is_refitting else self.split.train
+
+    @property
+    def may_move_atoms(self) -> bool:
+        """A few rows cannot show that an atom which the user gave is of no use."""
+        sparsity = getattr(self.layer.coder, "sparsity", None) or 1
+        n_values = len(self.rows.distinct()) * sparsity
+        return not self.has_given_start or can_judge_atoms(n_values, self.layer.n_atoms)
 
     @property
     def model(self) -> Model:

@@ -82,8 +82,8 @@ def patch_learning(data: Path) -> None:
     table = race("patches: error", train, 256, cdl.OMP(8), score, mode=3, lambda1=8, iter=1000)
 
     start = torch.nn.functional.normalize(torch.from_numpy(train[:: len(train) // 256][:256]))
-    sweep, ours = harness.best_of(3, ksvd_step, torch.from_numpy(train), start, cdl.OMP(8))
-    table.add("one AK-SVD iteration", ours, error(sweep.atoms.numpy(), test), 1.0)
+    swept, ours = harness.best_of(3, ksvd_step, torch.from_numpy(train), start, cdl.OMP(8))
+    table.add("one AK-SVD iteration", ours, error(swept.numpy(), test), 1.0)
 
     def peer(n_iter: int) -> np.ndarray:
         settings = {

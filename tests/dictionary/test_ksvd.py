@@ -5,7 +5,10 @@ import torch
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.ksvd import Refinement, ksvd_step, refill, refine
+from cdl_lightning.dictionary.ksvd import sweep
+from cdl_lightning.dictionary.minibatch import Refinement
+from cdl_lightning.dictionary.passes import refine
+from cdl_lightning.dictionary.update import CodedRows
 
 
 def textbook(x, atoms, z, seen, exact):
@@ -37,15 +40,9 @@ def test_a_sweep_equals_the_textbook(exact, masked):
     )
     z = coder(x, atoms, mask).to_dense()
     expected = textbook(x.numpy(), atoms.numpy(), z.numpy(), mask.numpy(), exact)
-    result = ksvd_step(x, atoms, coder, mask if masked else None, exact=exact)
+    result = sweep(atoms, CodedRows.of(x, mask if masked else None, atoms, coder), coder, exact)
     np.testing.assert_allclose(result.atoms, expected[0], atol=1e-9)
-    np.testing.assert_allclose(result.errors, expected[1], atol=1e-9)
-
-
-def test_unused_atoms_take_the_worst_rows_one_each():
-    x, unused = torch.eye(4) * 2, torch.tensor([True, False, True])
-    atoms = refill(torch.full((3, 4), 0.5), unused, x, torch.tensor([1.0, 9, 0, 5]))
-    assert atoms.tolist() == [[0, 1, 0, 0], [0.5] * 4, [0, 0, 0, 1]]
+    np.testing.assert_allclose(result.rows.errors, expected[1], atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +100,12 @@ def test_penalties_part_the_classes_at_any_scale(digits, penalty):
 def test_a_lasso_sweep_is_block_coordinate_descent(non_negative, positive):
     x, atoms = torch.randn(200, 10).double(), unit_rows(torch.rand(14, 10).double() ** 4)
     coder = cdl.Lasso(0.3, non_negative)
-    result, z = ksvd_step(x, atoms, coder, positive=positive), coder(x, atoms).to_dense()
+    result = sweep(atoms, CodedRows.of(x, None, atoms, coder), coder, positive=positive)
+    z = coder(x, atoms).to_dense()
     for j, users in enumerate(z.T != 0):
         f = (x - z @ atoms + z[:, j, None] * atoms[j])[users]
         atoms[j] = unit_rows((z[users, j] @ f).clamp_min(0 if positive else -torch.inf))
         z[users, j] = torch.nn.functional.softshrink(f @ atoms[j], 0.3)
         z = z.relu() if non_negative else z
     torch.testing.assert_close(result.atoms, atoms)
-    torch.testing.assert_close(result.errors, (x - z @ atoms).square().sum(1))
+    torch.testing.assert_close(result.rows.errors, (x - z @ atoms).square().sum(1))

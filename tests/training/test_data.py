@@ -56,8 +56,8 @@ def test_rows_on_disk_give_the_model_that_rows_in_memory_give(
     np.save("y.npy", y)
     for number, part in enumerate(np.array_split(x, 11)):
         np.save(f"shards/part{number}.npy", part)
-    monkeypatch.setattr("cdl_lightning.dictionary.ksvd._FULL_PASS_ELEMENTS", 100)
-    monkeypatch.setattr("cdl_lightning.dictionary.ksvd.mini_batch_size", lambda _: 30)
+    monkeypatch.setattr("cdl_lightning.dictionary.passes.FULL_PASS_ELEMENTS", 100)
+    monkeypatch.setattr("cdl_lightning.dictionary.passes.mini_batch_size", lambda _: 30)
     recipe, steps = (
         Recipe(n_atoms=50, sparsity=3, steps=10, contrast_steps=20),
         cdl.Preprocessing(unit=True),

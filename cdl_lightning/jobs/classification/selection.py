@@ -229,5 +229,5 @@ def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
 def _class_atoms(x: Tensor, mask: Tensor | None, size: int, coder: OMP) -> Tensor:
     atoms = unit_rows(x[:size])
     for _ in range(3 if len(x) > 2 * size else 0):
-        atoms = ksvd_step(x, atoms, coder, mask).atoms
+        atoms = ksvd_step(x, atoms, coder, mask)
     return atoms

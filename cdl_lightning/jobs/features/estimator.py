@@ -1,26 +1,33 @@
 """Sparse codes as a scikit-learn transformer."""
 
+import copy
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
+import torch
 from numpy import ndarray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_array, check_is_fitted
+from sklearn.utils.validation import check_array
 
 from cdl_lightning.base import checks
-from cdl_lightning.coders import Coder
+from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
-from cdl_lightning.dictionary.ksvd import MiniBatchKSVD, Refinement
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.minibatch import StreamLearner
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.features.plan import MOST_ATOMS
+from cdl_lightning.model.model import Dictionary
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
     """Learns a dictionary without labels, and transforms rows into their sparse codes.
+
+    After ``fit``, new ``components_`` of unit length, or a new ``sparsity`` or ``coder``, apply
+    from the next call on.
 
     Args:
         n_atoms: By default up to 128 for "features" and 256 for "reconstruct".
@@ -69,12 +76,15 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         if hasattr(self, "model_"):
             x = self._new_rows(X)
         else:
-            x = self._training_rows(X)
-            self._fit(x, self.n_atoms or min(MOST_ATOMS, 4 * x.schema.n_features), 0)
-        rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
-        atoms, _ = self._ksvd.learn(self.model_.dictionary.weight, rows)
+            x = self._training_rows(X, fewest=1)
+            # This fit only chooses the start and reads the columns, for which it needs two rows.
+            start = replace(x, rows=x.rows[np.zeros(2, int)], ids=None) if len(x.rows) == 1 else x
+            self._fit(start, self.n_atoms or min(MOST_ATOMS, 4 * x.schema.n_features), 0)
+        rows, mask = Rows(x.rows).preprocessed(self.model_.preprocessor).load()
+        raw = rows if mask is None else rows.masked_fill(~mask, torch.nan)
+        atoms, _ = self._stream.learn(self.model_.dictionary.weight, raw)
         self.model_ = replace(self.model_, dictionary=replace(self.model_.dictionary, weight=atoms))
-        self.components_ = self.model_.atoms.numpy().astype(self.components_.dtype)
+        self._publish_atoms(self.components_.dtype)
         return self
 
     def _fit(self, x: Block, n_atoms: int | None, max_iter: int | None) -> Self:
@@ -89,11 +99,45 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         settings |= {"steps": self.steps, "refine_iter": n_iter, "positive": self.positive_dict}
         held_out = 0.1 if self.task == "reconstruct" and max_iter is None else 0.0
         self._train(Dataset.checked(x), float_type(x), held_out, **settings)
-        self._n_features_out = len(self.components_)
-        chosen, coder = self.summary_["chosen"], self.model_.dictionary.coder
+        chosen = self.summary_["chosen"]
         self.n_iter_ = chosen["refinement_passes"] or chosen["pretraining_steps"]
-        self._ksvd = MiniBatchKSVD(coder, Refinement(positive=self.positive_dict))
+        self._begin_stream()
         return self
+
+    def _begin_stream(self) -> None:
+        self._coding = (self.sparsity, copy.deepcopy(self.coder))
+        self._stream = StreamLearner(self.model_.dictionary.coder, positive=self.positive_dict)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _publish_atoms(self, dtype: np.dtype) -> None:
+        super()._publish_atoms(dtype)
+        self.components_ = self._published.copy()  # This one may be changed in place.
+
+    def _follow_changes(self) -> None:
+        """Brings ``model_`` up to date with the atoms and the coder that the user has set."""
+        has_new_coder = (self.sparsity, self.coder) != self._coding
+        if not has_new_coder and np.array_equal(self.components_, self._published):
+            return
+        if self.coder is not None and self.sparsity is not None:
+            raise ValueError("give either sparsity or a coder, which has its own settings")
+        dictionary = self.model_.dictionary
+        atoms = check_array(self.components_, dtype=[np.float64, np.float32])
+        if atoms.shape[1] != dictionary.weight.shape[1]:
+            raise ValueError(
+                f"components_ must have {dictionary.weight.shape[1]} columns, got {atoms.shape[1]}"
+            )
+        if not np.allclose(np.linalg.norm(atoms, axis=1), 1, atol=1e-4):
+            raise ValueError("the rows of components_ must have unit length: normalise them")
+        coder = self.coder or (
+            OMP(self.sparsity) if self.sparsity is not None else dictionary.coder
+        )
+        layer = DictionaryLayer.from_atoms(atoms, coder)
+        self.model_ = replace(self.model_, dictionary=Dictionary.copy_of(layer))
+        self._published = np.array(self.components_)
+        self._begin_stream()
 
     def transform(self, X: Any) -> Any:
         x = self._new_rows(X)
@@ -104,7 +148,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def inverse_transform(self, X: Any) -> ndarray:
         """The rows, in the input's units, that dense or sparse codes stand for."""
-        check_is_fitted(self, "model_")
+        self._require_model()
         codes = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32])
         return self.model_.decode(codes).astype(codes.dtype, copy=False)
 

@@ -117,7 +117,7 @@ class SequenceLayer(DictionaryLayer):
             if n_iter is not None:
                 atoms = unit_rows(scale[rng.integers(len(scale), size=size)] + 1e-3 * atoms)
             for _ in range(n_iter or 0):
-                atoms = ksvd_step(scale, atoms, OMP(1)).atoms
+                atoms = ksvd_step(scale, atoms, OMP(1))
             parts.append(atoms)
         layer: Any = cls.from_atoms(torch.cat(parts), OMP(1))
         layer.scales = scales

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 
-from cdl_lightning.dictionary.ksvd import Refinement
+from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.training.callbacks.atom_assignment import require_assignment
 from cdl_lightning.training.callbacks.runner import Stage

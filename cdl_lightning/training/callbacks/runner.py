@@ -59,7 +59,30 @@ class FunctionStage(Stage):
         self.function(state)
 
 
-class PipelineRunner(Callback):
+class AvoidMPS(Callback):
+    """Keeps a run on the CPU where the Trainer has picked Apple's MPS."""
+
+    _left_device: torch.device | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if trainer.strategy.root_device.type == "mps":
+            rank_zero_info("cdl_lightning runs on the CPU: MPS lacks operators that it needs.")
+            self._left_device = trainer.strategy.root_device
+            trainer.strategy._root_device = torch.device("cpu")  # It has no public setter.
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._release(trainer)
+
+    def _release(self, trainer: Any) -> None:
+        if self._left_device is not None:
+            trainer.strategy._root_device = self._left_device
+        self._left_device = None
+
+
+class PipelineRunner(AvoidMPS):
     """Opens and ends a fit. SimCDL and the stages add it to the Trainer themselves.
 
     It goes first among the callbacks, so all others find ``module.fit_state`` in ``on_fit_start``
@@ -73,17 +96,13 @@ class PipelineRunner(Callback):
         self.writes_model = writes_model
         self._loaders: UserLoaders | None = None
         self._resumed: dict[str, Any] | None = None
-        self._left_device: torch.device | None = None
         self._guard: Any = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is not self)
         if stage == "fit":
             pl_module.fit_state, self._has_trained = None, False
-        if trainer.strategy.root_device.type == "mps":
-            rank_zero_info("cdl_lightning runs on the CPU: MPS lacks operators that it needs.")
-            self._left_device = trainer.strategy.root_device
-            trainer.strategy._root_device = torch.device("cpu")  # It has no public setter.
+        super().setup(trainer, pl_module, stage)
 
     def read_data(
         self, trainer: Any, n_atoms: int, needs_neighbours: bool = False
@@ -160,9 +179,8 @@ class PipelineRunner(Callback):
     def _release(self, trainer: Any) -> None:
         if self._guard is not None:
             self._guard.remove()
-        if self._left_device is not None:
-            trainer.strategy._root_device = self._left_device
-        self._guard = self._left_device = self._resumed = self._loaders = None
+        super()._release(trainer)
+        self._guard = self._resumed = self._loaders = None
 
 
 def callbacks_of(trainer: Any, kind: type) -> list[Any]:

@@ -1,0 +1,65 @@
+"""A greedy coder for wide dictionaries."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.coders.base import Coder, require_sparsity_fits, with_gradient
+from cdl_lightning.kernels import shortlist_torch
+from cdl_lightning.kernels.shortlist_torch import Schedule
+
+
+@dataclass
+class ShortlistOMP(Coder):
+    """Minimises ``||x - z D||`` about as well as OMP, but looks at all atoms only a few times.
+
+    Choose it for thousands of atoms. Each round pools the support so far with the atoms that best
+    match its residual, and chooses a larger support within that pool by orthogonal least squares.
+
+    >>> ShortlistOMP(2)(torch.tensor([[0.5, -2.0, 0.1]]), torch.eye(3)).to_dense()
+    tensor([[ 0.5000, -2.0000,  0.0000]])
+
+    Args:
+        sparsity: The most atoms that a row may use.
+        rounds: The looks at all atoms. Fewer are faster, and leave a larger error.
+        non_negative: Keep every value above zero. An atom that would turn an earlier one's value
+            negative is passed over.
+    """
+
+    sparsity: int
+    rounds: int = 4
+    non_negative: bool = False
+
+    def __post_init__(self) -> None:
+        self.sparsity = checks.whole("sparsity", self.sparsity)
+        self.rounds = checks.whole("rounds", self.rounds)
+        self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
+
+    def check(self, n_features: int, n_atoms: int) -> None:
+        require_sparsity_fits(self.sparsity, n_features, n_atoms)
+
+    def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        x = signals.detach().contiguous()
+        dictionary = atoms.detach().contiguous()
+        if x.is_cpu:
+            codes = self._on_cpu(x, dictionary, mask)
+        else:
+            indices, values = shortlist_torch.pursue(x, dictionary, mask, self._schedule(atoms))
+            codes = Codes(indices, values, len(atoms))
+        return with_gradient(codes, signals, atoms, mask)
+
+    def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes:
+        return self._on_cpu(x, weight, None)
+
+    def _on_cpu(self, x: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
+        from cdl_lightning.kernels import shortlist_cpu
+
+        indices, values = shortlist_cpu.pursue(x, atoms, mask, self._schedule(atoms))
+        return Codes(torch.from_numpy(indices), torch.from_numpy(values), len(atoms))
+
+    def _schedule(self, atoms: Tensor) -> Schedule:
+        sparsity = min(self.sparsity, *atoms.shape)
+        return Schedule.of(sparsity, self.rounds, len(atoms), signed=not self.non_negative)

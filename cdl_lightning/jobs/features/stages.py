@@ -1,0 +1,149 @@
+"""The stages that learn a dictionary with no classes: for a low error, or to be read."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cdl_lightning.base.progress import bar
+from cdl_lightning.base.seeds import torch_stream
+from cdl_lightning.coders import OMP, code_with
+from cdl_lightning.data.rows import Masked
+from cdl_lightning.data.statistics import shortened
+from cdl_lightning.dictionary.ksvd import positive_part
+from cdl_lightning.dictionary.minibatch import Refinement, learning_coder
+from cdl_lightning.dictionary.moves import Splitting, move_atoms
+from cdl_lightning.dictionary.neighbours import Graph, best_metric
+from cdl_lightning.dictionary.passes import FULL_PASS_ELEMENTS, Search, atoms_on_rows, refine
+from cdl_lightning.dictionary.update import CodedRows, update_atoms
+from cdl_lightning.training.stages import record_refinement
+from cdl_lightning.training.state import FitState
+
+# The refit has one pass for so many of the search, or more where a pass has fewer steps than that.
+_PASSES_PER_REFIT = 5
+# The last passes for readable atoms move none, so that all settle.
+_READABLE_PASSES = 8
+_SETTLING_PASSES = 2
+# Their splits are wide, since clusters lie further apart than twins do.
+_READABLE_SPREAD = 0.6
+# Unused atoms look for a place among so many rows for each atom, up to so many times.
+_ROWS_PER_ATOM = 20
+_MOST_TRIES = 20
+
+
+def learn_dictionary(state: FitState, settings: Refinement, stops_early: bool, grows: bool) -> None:
+    """The search on the training rows; and in the refit, some passes in which the atoms settle."""
+    if not state.is_refitting:
+        state.chosen["refinement_passes"] = 0
+    if not settings.n_iter:
+        return
+    state.request_refit()
+    atoms = state.atoms()
+    distinct = state.rows.distinct()
+    if not state.has_given_start and len(distinct) <= len(atoms):
+        atoms = atoms_on_rows(atoms, distinct)
+        grows = False
+    if not state.may_move_atoms:  # An atom that one row uses would take in all of its noise.
+        settings = replace(settings, moves=False, damping=1.0)
+    if state.is_refitting:
+        passes = _settle(state, atoms, settings)
+    else:
+        held_out = state.split.held_out if stops_early else state.rows[:0]
+        search = Search(
+            state.layer.coder,
+            state.rows,
+            held_out,
+            settings,
+            grows,
+            state.options.seed,
+            state.ranks,
+        )
+        passes = search.passes(atoms)
+    for atoms in state.track(passes, settings.n_iter, "refinement_error"):  # noqa: B007
+        if not state.is_refitting:
+            state.chosen["refinement_passes"] += 1
+    state.layer.set_atoms(atoms)
+    record_refinement(state, settings)
+
+
+def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> Iterator[tuple[Tensor, float]]:
+    """Passes in large batches, since the atoms begin them with no inertia."""
+    n_rows = len(state.rows)
+    usual_size = settings.batch_size or n_rows
+    shortening = min(math.ceil(n_rows / usual_size), _PASSES_PER_REFIT)
+    settings = replace(
+        settings,
+        n_iter=math.ceil(state.chosen["refinement_passes"] / shortening),
+        batch_size=max(8 * usual_size, min(n_rows // 2, FULL_PASS_ELEMENTS // atoms.shape[1])),
+    )
+    everything = [(torch.arange(len(atoms)), state.rows.on(atoms.device))]
+    return refine(atoms, state.layer.coder, everything, settings, state.options.seed, state.ranks)
+
+
+def learn_readable_atoms(state: FitState) -> None:
+    """Learns from rows that are half themselves and half their neighbours' mean.
+
+    An atom that is the best match of under half its share of the rows is only a correction to
+    others, and means little. It moves as an unused one does.
+    """
+    atoms = state.atoms()
+    x, mask = _smoothed_rows(state, atoms)
+    coder = learning_coder(state.layer.coder, len(atoms))
+    generator = torch_stream(state.options.seed, "readable")
+    for done in bar(range(_READABLE_PASSES), "refinement", state.shows_progress):
+        if done < _READABLE_PASSES - _SETTLING_PASSES:
+            matches = CodedRows.of(x, mask, atoms, OMP(1, non_negative=True))
+            is_weak = matches.codes.usage() < len(x) / len(atoms) / 2
+            splitting = Splitting(matches.energies, generator, _READABLE_SPREAD)
+            atoms = move_atoms(atoms, matches, is_weak, splitting).atoms
+        coded = CodedRows.of(x, mask, atoms, coder)
+        atoms = update_atoms(atoms, coded, inertia=atoms.new_zeros(len(atoms)))
+        state.log("refinement_error", float(coded.residual.norm() / x.norm().clamp_min(1e-30)))
+    state.layer.set_atoms(state.ranks.first(atoms))
+
+
+def _smoothed_rows(state: FitState, like: Tensor) -> Masked:
+    rng = state.stream("readable")
+    rows = state.rows.distinct().sample(rng)
+    x, mask = rows.load(like)
+    if len(rows) > 2:
+        graph = Graph(best_metric(rows, state.dataset.schema.image_shape, rng)(rows))
+        neighbours = torch.from_numpy(graph.neighbours).to(x.device)
+        observed = 1 if mask is None else F.embedding_bag(neighbours, mask.to(x))
+        x = (x + F.embedding_bag(neighbours, x)) / (1 + observed)
+    return shortened(x if mask is None else x * mask), mask
+
+
+def use_every_atom(state: FitState) -> None:
+    """Moves unused atoms until some training row uses each, if the rows can fill them all."""
+    if not state.may_move_atoms:
+        return
+    atoms = state.atoms()
+    coder = state.layer.coder
+    rows = state.rows.distinct()
+    sample = rows.sample(state.stream("unused atoms"), max(1024, _ROWS_PER_ATOM * len(atoms)))
+    x, mask = sample.load(atoms)
+    coded = CodedRows.of(x, mask, atoms, coder)
+    is_idle = coded.codes.usage() == 0
+    is_used_elsewhere = torch.zeros_like(is_idle)
+    for chunk in rows[~np.isin(rows.index, sample.index)].chunks():
+        if not (is_idle & ~is_used_elsewhere).any():
+            break
+        part, visible = chunk.load(atoms)
+        is_used_elsewhere |= code_with(coder, part, atoms, visible).usage() > 0
+    for _ in range(_MOST_TRIES):
+        is_unused = (coded.codes.usage() == 0) & ~is_used_elsewhere
+        if not is_unused.any() or coded.codes.values.count_nonzero() < len(atoms):
+            break
+        atoms = move_atoms(atoms, coded, is_unused).atoms
+        coded = CodedRows.of(x, mask, atoms, coder)
+    state.layer.set_atoms(state.ranks.first(atoms))
+
+
+def make_positive(state: FitState) -> None:
+    """Goes last, since a start, pretraining or a move may each leave negative entries."""
+    state.layer.set_atoms(positive_part(state.atoms()))
