@@ -5,7 +5,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: $(INSTALLED)
 	@PATH="$(abspath $(BIN)):$$PATH" cdl fit --config configs/digits.yaml
@@ -19,6 +19,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+gpu: $(INSTALLED)
+	PYTHON=$(BIN)/python scripts/check_gpu.sh
 
 install: $(INSTALLED)
 

@@ -25,18 +25,46 @@ def _isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
-@pytest.fixture(params=["direct", "gram", "residual", "torch", "triton", "torch on cuda"])
-def omp(request, monkeypatch):
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not CUDA:
+        pytest.skip("no GPU")
+
+
+# What forces each form of the CPU's kernels, whatever the problem's size.
+FORMS = {
+    "direct": {},
+    "gram": {"_gram_pays": True, "_screening_pays": False},
+    "screened gram": {"_gram_pays": True, "_screening_pays": True},
+    "residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": False},
+    "screened residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": True},
+}
+
+
+@pytest.fixture
+def force_form(monkeypatch):
+    def force(name):
+        for choice, answer in FORMS[name].items():
+            monkeypatch.setattr(f"cdl_lightning.kernels.omp_cpu.{choice}", lambda *_, a=answer: a)
+
+    return force
+
+
+@pytest.fixture(
+    params=[
+        *FORMS,
+        "torch",
+        pytest.param("triton", marks=[pytest.mark.gpu] if CUDA else []),
+        pytest.param("torch on cuda", marks=pytest.mark.gpu),
+    ]
+)
+def omp(request, force_form):
     """Builds a layer on each of OMP's back ends in turn."""
     name = request.param
     if name == "triton" and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
-    if name == "torch on cuda" and not CUDA:
-        pytest.skip("no GPU")
-    if name in ("gram", "residual"):
-        monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._gram_pays", lambda *_: name == "gram")
-        monkeypatch.setattr("cdl_lightning.kernels.omp_cpu._in_place_pays", lambda *_: False)
-    backend = "numba" if name in ("direct", "gram", "residual") else name.split()[0]
+    if name in FORMS:
+        force_form(name)
+    backend = "numba" if name in FORMS else name.split()[0]
     device = "cuda" if CUDA and name in ("triton", "torch on cuda") else "cpu"
 
     def build(atoms, sparsity=None, tolerance=None, **settings):
@@ -86,3 +114,19 @@ def command(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def planted():
+    """Makes random unit atoms, and rows that each sum a few of them, with some noise."""
+
+    def make(n_rows, n_atoms=50, n_features=20, sparsity=3, noise=0.04, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        truth = torch.randn(n_atoms, n_features, generator=generator)
+        truth = torch.nn.functional.normalize(truth)
+        indices = torch.rand(n_rows, n_atoms, generator=generator).topk(sparsity).indices
+        values = torch.randn(n_rows, sparsity, generator=generator)
+        x = cdl.Codes(indices, values, n_atoms).decode(truth)
+        return truth, x + noise * torch.randn(x.shape, generator=generator)
+
+    return make

@@ -29,8 +29,9 @@ class Coder(ABC):
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """A dataclass's settings, so that scikit-learn can search over ``coder__alpha``."""
-        names = [field.name for field in fields(self)] if is_dataclass(self) else []
-        return {name: getattr(self, name) for name in names}
+        if not is_dataclass(self):
+            return {}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def set_params(self, **settings: Any) -> Self:
         known = self.get_params()

@@ -114,7 +114,7 @@ def blend(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
 
 
 def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator, blends: bool = True) -> Tensor:
-    """``atoms``, replaced as far as they go by different rows; if it ``blends``, with their nearest.
+    """``atoms``, replaced as far as they go by different rows, which it ``blends`` with others.
 
     The classes give equally many, as they will own equally many.
     """

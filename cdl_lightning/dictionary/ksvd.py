@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import Coder, Lasso, code_with
+from cdl_lightning.coders import Coder, Lasso
 from cdl_lightning.dictionary.update import CodedRows
 
 _EXACT_ROUNDS = 2000
@@ -78,9 +78,7 @@ def sweep(
 
 def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> float:
     """The rows' mean of ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
-    codes, alpha = code_with(coder, x, atoms, mask), coder.alpha if isinstance(coder, Lasso) else 0
-    left = codes.residual(x, mask, atoms)
-    return float(left.double().square().sum() / 2 + alpha * codes.values.abs().sum()) / len(x)
+    return float(CodedRows.of(x, mask, atoms, coder).losses(coder).mean())
 
 
 def positive_part(atoms: Tensor) -> Tensor:

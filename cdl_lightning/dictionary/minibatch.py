@@ -1,7 +1,7 @@
 """Dictionary learning on one batch after another, and what the atoms remember of earlier ones."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from cdl_lightning.base.tensors import refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, Lasso, MatchingPursuit, ShortlistOMP
 from cdl_lightning.data.preprocessing.preprocessor import masked
 from cdl_lightning.dictionary.ksvd import positive_part, sweep
-from cdl_lightning.dictionary.moves import Splitting, can_judge_atoms, move_atoms
+from cdl_lightning.dictionary.moves import Moves, Splitting, can_judge_atoms, move_atoms
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
 
@@ -43,17 +43,18 @@ def stream_batch_size(n_atoms: int) -> int:
 
 
 def learning_coder(coder: Coder, n_atoms: int) -> Coder:
-    """What stands in for a greedy coder while a wide dictionary learns."""
-    if n_atoms < _SHORTLIST_ATOMS:
+    """What stands in for a greedy coder while atoms learn: a shortlist, just where that pays."""
+    if type(coder) is MatchingPursuit:
+        sparsity = coder.n_iter
+        non_negative = False
+    elif type(coder) is ShortlistOMP or (type(coder) is OMP and not coder.tolerance):
+        sparsity = coder.sparsity or n_atoms
+        non_negative = coder.non_negative
+    else:
         return coder
-    if type(coder) is MatchingPursuit and coder.n_iter >= _SHORTLIST_SPARSITY:
-        return ShortlistOMP(coder.n_iter, _SHORTLIST_ROUNDS)
-    if type(coder) is ShortlistOMP:
-        return replace(coder, rounds=min(coder.rounds, _SHORTLIST_ROUNDS))
-    if type(coder) is OMP and coder.sparsity and not coder.tolerance:
-        shortlist = ShortlistOMP(coder.sparsity, _SHORTLIST_ROUNDS, coder.non_negative)
-        return shortlist if coder.sparsity >= _SHORTLIST_SPARSITY else coder
-    return coder
+    if n_atoms >= _SHORTLIST_ATOMS and sparsity >= _SHORTLIST_SPARSITY:
+        return ShortlistOMP(sparsity, _SHORTLIST_ROUNDS, non_negative)
+    return OMP(sparsity, non_negative=non_negative) if type(coder) is ShortlistOMP else coder
 
 
 @dataclass
@@ -137,20 +138,19 @@ class MiniBatchLearner:
         self.idle_rows = (self.idle_rows.to(atoms.device) + n_rows) * (energies == 0)
         is_unused = self.idle_rows >= min(self.n_rows, _PATIENCE * len(atoms))
         if settings.moves and is_unused.any():
-            atoms, _ = self.move(atoms, fitted, is_unused)
+            atoms = self.accept(move_atoms(atoms, fitted, is_unused))
         return Step(atoms, rows)
 
-    def move(
-        self, atoms: Tensor, rows: CodedRows, is_unused: Tensor, energies: Tensor | None = None
-    ) -> tuple[Tensor, int]:
-        """``move_atoms``, and the number that it changed. Those forget the earlier batches."""
-        splitting = None
-        if energies is not None:
-            splitting = Splitting(energies, torch_stream(0, "moves", self.rows_seen))
-        atoms, is_changed = move_atoms(atoms, rows, is_unused, splitting)
+    def accept(self, moves: Moves) -> Tensor:
+        """The moved atoms. Those that changed forget the earlier batches."""
+        atoms, is_changed = moves
         self.inertia = self.inertia.to(atoms) * ~is_changed
         self.idle_rows = self.idle_rows.to(atoms.device) * ~is_changed
-        return positive_part(atoms) if self.settings.positive else atoms, int(is_changed.sum())
+        return positive_part(atoms) if self.settings.positive else atoms
+
+    def generator(self) -> torch.Generator:
+        """The same on all ranks, and in a resumed run."""
+        return torch_stream(0, "moves", self.rows_seen)
 
     def _is_all_at_once(self, atoms: Tensor) -> bool:
         settings = self.settings
@@ -216,7 +216,8 @@ class StreamLearner(MiniBatchLearner):
             atoms = self._move_if_due(atoms, rows, rows_before)
             variance = (batch - batch.nanmean(0)).square_().nansum()
             sums += torch.stack([rows.errors.sum(), rows.codes.values.abs().sum(), variance])
-        return atoms, self._scores(*self.ranks.sum(sums).tolist(), n_rows)
+        error, l1, spread = self.ranks.sum(sums).tolist()
+        return atoms, self._scores(error, l1, spread, n_rows)
 
     def _memory(self, n_rows: int, atoms: Tensor) -> float:
         # After a small batch, earlier rows make up a full one.
@@ -225,15 +226,28 @@ class StreamLearner(MiniBatchLearner):
 
     def _move_if_due(self, atoms: Tensor, rows: CodedRows, rows_before: int) -> Tensor:
         period = max(_ROWS_PER_MOVE * len(atoms), _BATCHES_PER_MOVE * self.batch_size(len(atoms)))
-        if self.rows_seen // period == rows_before // period:
+        is_due = self.rows_seen // period > rows_before // period
+        if not is_due or not can_judge_atoms(rows.n_values, len(atoms)):
             return atoms
-        n_values = self.ranks.count(int(rows.codes.values.count_nonzero()))
-        if not can_judge_atoms(n_values, len(atoms)):
-            return atoms
+        # A stream may end at any time, so moves must help at once. Half of the batch proposes
+        # them, and the other half judges them.
         rows = rows.tamed()
-        # The inertia spans more rows than this batch, so it knows the rare atoms too.
-        energies = self.inertia * (rows.energies.sum() / self.inertia.sum())
-        return self.move(atoms, rows, torch.zeros_like(energies, dtype=torch.bool), energies)[0]
+        is_judge = _row_hashes(rows.x) & 2**20 > 0
+        moves = self._propose(atoms, rows[~is_judge])
+        if not moves.is_changed.any():
+            return atoms
+        judges = rows[is_judge]
+        coder = learning_coder(self.coder, len(atoms))
+        with_moves = CodedRows.of(judges.x, judges.mask, moves.atoms, coder).losses(coder)
+        without = CodedRows.of(judges.x, judges.mask, atoms, coder).losses(coder)
+        return self.accept(moves) if self.ranks.sum((without - with_moves).sum()) > 0 else atoms
+
+    def _propose(self, atoms: Tensor, rows: CodedRows) -> Moves:
+        # The inertia spans more rows than these, so it knows the rare atoms too. But it is too
+        # small for those that moved lately.
+        remembered = self.inertia * (rows.energies.sum() / self.inertia.sum())
+        splitting = Splitting(torch.maximum(remembered, rows.energies), self.generator())
+        return move_atoms(atoms, rows, torch.zeros_like(remembered, dtype=torch.bool), splitting)
 
     def _scores(self, error: float, l1: float, variance: float, n_rows: int) -> dict[str, float]:
         recent_rows = min(self.rows_seen, self.batch_size(len(self.idle_rows)))
@@ -249,11 +263,15 @@ class StreamLearner(MiniBatchLearner):
 def start_from_rows(atoms: Tensor, raw: Tensor) -> Tensor:
     """``atoms``, replaced as far as they go by different rows, whatever order those come in."""
     rows = raw.to(atoms).nan_to_num(0, 0, 0)
-    bits = rows.float().view(torch.int32)
-    generator = torch_stream(0, "start")
-    factors = torch.randint(2**31, (rows.shape[1],), generator=generator, dtype=torch.int32)
-    hashes = (bits ^ (bits >> 15)).mul_(factors.to(bits.device) | 1).sum(1)
-    hashes, order = hashes.sort()
+    hashes, order = _row_hashes(rows).sort()
     is_new = torch.cat([hashes.new_ones(1, dtype=torch.bool), hashes.diff() != 0])
     chosen = order[is_new & rows.any(1)[order]][: len(atoms)]
     return torch.cat([unit_rows(rows[chosen]), atoms[len(chosen) :]])
+
+
+def _row_hashes(rows: Tensor) -> Tensor:
+    """Random choices by these do not depend on the rows' order, or on which rank has them."""
+    bits = rows.float().view(torch.int32)
+    generator = torch_stream(0, "hashes")
+    factors = torch.randint(2**31, (rows.shape[1],), generator=generator, dtype=torch.int32)
+    return (bits ^ (bits >> 15)).mul_(factors.to(bits.device) | 1).sum(1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import OMP, Coder, Lasso, ShortlistOMP
+from cdl_lightning.coders import OMP, Coder, ShortlistOMP
 from cdl_lightning.data.labels import row_numbers
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.minibatch import (
@@ -20,7 +20,7 @@ from cdl_lightning.dictionary.minibatch import (
     learning_coder,
     mini_batch_size,
 )
-from cdl_lightning.dictionary.moves import can_judge_atoms
+from cdl_lightning.dictionary.moves import Splitting, can_judge_atoms, move_atoms
 from cdl_lightning.dictionary.update import CodedRows
 
 # A full pass holds its rows and their residuals; past this many numbers it goes by mini-batches.
@@ -239,20 +239,18 @@ class Search:
         if (weights := _weights(sample, atoms)) is not None:
             coded = coded.weighted(weights)
         coded = coded.tamed()
-        n_values = self.ranks.count(int(coded.codes.values.count_nonzero()))
-        if not (self.settings.moves and can_judge_atoms(n_values, len(atoms))):
+        if not (self.settings.moves and can_judge_atoms(coded.n_values, len(atoms))):
             return atoms, 0
         is_unused = torch.zeros_like(coded.energies, dtype=torch.bool)
-        return learner.move(atoms, coded, is_unused, coded.energies)
+        moves = move_atoms(atoms, coded, is_unused, Splitting(coded.energies, learner.generator()))
+        return learner.accept(moves), int(moves.is_changed.sum())
 
     def _held_out_loss(self, atoms: Tensor) -> float:
         """The objective on held-out rows, where a few huge ones count no more than the next."""
         rows = self.held_out.sample(numpy_stream(self.seed, "early stopping"), _HELD_OUT_ROWS)
         x, mask = rows.load(atoms)
-        coded = CodedRows.of(x, mask, atoms, learning_coder(self.coder, len(atoms)))
-        losses = coded.errors / 2
-        if isinstance(self.coder, Lasso):
-            losses += self.coder.alpha * coded.codes.values.abs().sum(1)
+        coder = learning_coder(self.coder, len(atoms))
+        losses = CodedRows.of(x, mask, atoms, coder).losses(coder)
         energies = x.square().sum(1)
         ceiling = energies.quantile(0.99, interpolation="lower")
         losses *= torch.where((energies > ceiling) & (ceiling > 0), ceiling / energies, 1)

@@ -19,7 +19,7 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes, SumByAtom, summing_by_atom
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.coders import Coder, Lasso, code_with
 
 _STEPS = 2
 # No row counts for more than this many times the geometric mean of the squared norms.
@@ -65,6 +65,12 @@ class CodedRows:
         is_wild = energies > ceiling
         return self.weighted(torch.where(is_wild, ceiling / energies, 1)) if is_wild.any() else self
 
+    def losses(self, coder: Coder) -> Tensor:
+        """Each row's ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
+        if isinstance(coder, Lasso):
+            return self.errors / 2 + coder.alpha * self.codes.values.abs().sum(1)
+        return self.errors / 2
+
     def sum_by_atom(self, weights: Tensor, rows: Tensor) -> Tensor:
         """``W' rows`` over all ranks, where W holds these weights in the codes' slots."""
         return self.ranks.sum(self._sum_by_atom(weights, rows))
@@ -72,6 +78,11 @@ class CodedRows:
     def total_by_atom(self, weights: Tensor) -> Tensor:
         """For each atom, the sum of the weights in its slots."""
         return self.sum_by_atom(weights, weights.new_ones(len(weights), 1))[:, 0]
+
+    @property
+    def n_values(self) -> int:
+        """The non-zeros in the codes of all ranks."""
+        return self.ranks.count(int(self.codes.values.count_nonzero()))
 
     @cached_property
     def energies(self) -> Tensor:
@@ -126,7 +137,7 @@ def update_atoms(
 def _conjugate_gradients(
     rows: CodedRows, descent: Tensor, damping: Tensor, preconditioner: Tensor
 ) -> Tensor:
-    """About the solution C of ``(Z'Z + diag(damping)) C = descent``; with a mask, for each column."""
+    """Nearly solves ``(Z'Z + diag(damping)) C = descent``; with a mask, for each column."""
     direction = descent * preconditioner
     slope = _inner(descent, direction)
     change = torch.zeros_like(descent)

@@ -64,7 +64,8 @@ class DictionaryEstimator(ModelEstimator):
         self._published = self.components_
 
     def _follow_changes(self) -> None:
-        if self.components_ is not self._published:
+        is_same = self.components_ is self._published  # Unpickling may have parted the two.
+        if not (is_same or np.array_equal(self.components_, self._published)):
             raise ValueError(
                 f"components_ was replaced, but a {type(self).__name__}'s answers are calibrated "
                 "for the atoms that it learned: fit it again"

@@ -46,7 +46,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def of(cls, atoms: ndarray) -> "Packed":
-        panels = products.empty_panels(*atoms.shape, atoms.dtype)
+        panels = products.empty_panels(len(atoms), atoms.shape[1], atoms.dtype)
         table = cls(atoms, _blank_scales(atoms), panels)
         _fill_panels(table)
         return table

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -81,7 +81,7 @@ def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
-def by_class(versions: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+def by_class(versions: Mapping[type, Any]) -> Callable[..., Any]:
     """A loop with a version for each class of its first argument, which is a NamedTuple.
 
     The version is chosen at compile time. All must have the same names for their arguments.

@@ -125,18 +125,18 @@ def _screening_pays(x: ndarray, n_atoms: int, sparsity: int) -> bool:
     n_features = x.shape[1]
     saved = n_atoms * (n_features / BYTES + sparsity * (sparsity - 4) / 150)
     added = sparsity * (0.25 * n_features + 6 * sparsity + 250)
-    return HAS_INTEGER_PAIRS and x.dtype == np.float32 and len(x) >= 100 and saved > added
+    return HAS_INTEGER_PAIRS and len(x) >= 100 and saved > added
 
 
 def _by_gram(x: ndarray, atoms: ndarray, stopping: Stopping, codes: Slots) -> None:
     panels = products.pack(atoms)
     gram = products.gram(atoms, panels)
-    if not _screening_pays(x, len(atoms), codes.values.shape[1]):
+    if x.dtype != np.float32 or not _screening_pays(x, len(atoms), codes.values.shape[1]):
         return _plain(x, panels, gram, stopping, codes)
     table = Rounded.of(atoms)
     is_coded = np.zeros(len(x), bool)
     _screened(x[:_TRIAL_ROWS], table, gram, stopping, codes, is_coded)
-    if is_coded.sum() <= _TRIAL_ROWS // 2:
+    if is_coded[:_TRIAL_ROWS].sum() < min(len(x), _TRIAL_ROWS) / 2:
         codes.indices.fill(0)
         codes.values.fill(0)
         return _plain(x, panels, gram, stopping, codes)

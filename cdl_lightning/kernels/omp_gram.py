@@ -37,7 +37,7 @@ def code_block(
     rules: Stopping,
     state: Arrays,
 ) -> None:
-    """Codes ``x``, whose row numbers are ``rows``. ``products`` is room for theirs with the atoms."""
+    """Codes the ``rows`` of ``x``, which are all. ``products`` is room for those with the atoms."""
     correlate(x, rows, panels, np.intp(0), products)
     (signed, tolerance, noise), (basis, factor, indices, values) = rules, state
     sparsity, strip = values.shape[1], STRIP_VECTORS * lanes(x)

@@ -54,7 +54,7 @@ def empty_panels(n_atoms: int, n_features: int, dtype: np.dtype) -> ndarray:
 
 def pack(atoms: ndarray) -> ndarray:
     """Transpose the atoms in panels two vectors wide, the order in which products read them."""
-    panels = empty_panels(*atoms.shape, atoms.dtype)
+    panels = empty_panels(len(atoms), atoms.shape[1], atoms.dtype)
 
     def work(spans: threads.Spans) -> None:
         for start, stop in spans:

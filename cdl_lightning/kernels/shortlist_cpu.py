@@ -245,8 +245,8 @@ def _fill_pool(
     pool.novelty[0] = 0
     eps = np.finfo(members.dtype).eps
     for j in range(n_members):
-        for later in range(j + 1, n_members):
-            pool.gram[j, np.uintp(later)] = pool.gram[np.uintp(later), j]
+        for other in range(j + 1, n_members):
+            pool.gram[j, np.uintp(other)] = pool.gram[np.uintp(other), j]
         square = pool.gram[j, j]
         pool.products[0, j] = dot(batch.x, i, members, j)
         pool.novelty[0, j] = square

@@ -6,6 +6,7 @@ import argparse
 import os
 import platform
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,8 +14,17 @@ from pathlib import Path
 from typing import Any
 
 _CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-if "avx512f" in _CPU:  # The OpenBLAS inside SPAMS takes new CPUs for old ones, at half the speed.
-    os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+_HAS_AVX512 = "avx512f" in _CPU and "--avx2" not in sys.argv
+if _HAS_AVX512:  # The OpenBLAS inside SPAMS takes new CPUs for old ones, at half the speed.
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
+if "--avx2" in sys.argv:
+    os.environ |= {
+        "OPENBLAS_CORETYPE": "Haswell",
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    }
 warnings.filterwarnings("ignore", module=r"sklearn\.|dictlearn\.")
 
 CLASSIFICATION_SETS = ("yaleb", "usps", "isolet", "coil20", "mnist5k", "digits")
@@ -26,6 +36,10 @@ OMP_SHAPES = [
     (504, 1520, 40, 1200),
     (256, 1024, 32, 5000),
     (768, 4096, 16, 4000),
+    (33, 100, 3, 100000),
+    (144, 577, 12, 10000),
+    (2000, 700, 20, 1500),
+    (100, 3000, 50, 1500),
 ]
 
 
@@ -33,13 +47,14 @@ def options(description: str | None, data: bool = True, **extra: Any) -> argpars
     parser = argparse.ArgumentParser(description=description)
     if data:
         parser.add_argument("--data", type=Path, required=True, help="see docs/benchmarks.md")
+    parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     for name, default in extra.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parsed = parser.parse_args()
     names = [
         line.split(":")[1].strip() for line in _CPU.splitlines() if line.startswith("model name")
     ]
-    vectors = "AVX-512" if "avx512f" in _CPU else "AVX2" if "avx2" in _CPU else platform.machine()
+    vectors = "AVX-512" if _HAS_AVX512 else "AVX2" if "avx2" in _CPU else platform.machine()
     print(f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {vectors}\n")
     return parsed
 
@@ -71,6 +86,19 @@ def grey_images(data: Path) -> dict[str, Any]:
 
     paths = sorted((data / "images").glob("*.png"))
     return {path.stem: np.asarray(Image.open(path).convert("L"), float) for path in paths}
+
+
+def patches(images: dict[str, Any]) -> tuple[Any, Any]:
+    """Mean-free 8 x 8 patches: 10,000 of each image to learn from, and 2,000 to test on."""
+    import numpy as np
+
+    rng = np.random.default_rng(0)
+    parts = []
+    for image in images.values():
+        every = np.lib.stride_tricks.sliding_window_view(image / 255, (8, 8)).reshape(-1, 64)
+        drawn = every[rng.choice(len(every), 12_000, replace=False)].astype(np.float32)
+        parts.append(drawn - drawn.mean(1, keepdims=True))
+    return np.concatenate([p[:10_000] for p in parts]), np.concatenate([p[10_000:] for p in parts])
 
 
 def gaussian_problem(m: int, n: int, n_signals: int) -> tuple[Any, Any]:

@@ -13,19 +13,9 @@ import dictlearn
 import numpy as np
 import spams
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
 import cdl_lightning as cdl
 from cdl_lightning.dictionary.ksvd import ksvd_step
-
-
-def patches(images: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    rng, parts = np.random.default_rng(0), []
-    for image in images.values():
-        every = sliding_window_view(image / 255, (8, 8)).reshape(-1, 64)
-        drawn = every[rng.choice(len(every), 12_000, replace=False)].astype(np.float32)
-        parts.append(drawn - drawn.mean(1, keepdims=True))
-    return np.concatenate([p[:10_000] for p in parts]), np.concatenate([p[10_000:] for p in parts])
 
 
 def error(atoms: np.ndarray, x: np.ndarray, sparsity: int = 8) -> str:
@@ -50,8 +40,8 @@ def race(
     peer |= {"K": n_atoms, "numThreads": torch.get_num_threads(), "verbose": False}
     atoms, seconds = harness.best_of(2, spams.trainDL, np.asfortranarray(train.T), **peer)
     table.add("`spams.trainDL`", seconds, score(atoms.T), seconds / ours)
-    for n_passes in range(1, learner.n_iter_):  # The fewest that do as well as SPAMS.
-        short = harness.timed(learner.set_params(max_iter=n_passes).fit, train)[1]
+    for n_passes in range(1, 2 * learner.n_iter_):  # The fewest that do as well as SPAMS.
+        short = harness.best_of(2, learner.set_params(max_iter=n_passes).fit, train)[1]
         if float(reached := score(learner.components_)) <= float(score(atoms.T)):
             table.add(
                 f"`max_iter={n_passes}`", short, reached, f"SPAMS / this: {seconds / short:.1f}"
@@ -71,13 +61,13 @@ def l1_learning(data: Path) -> None:
         x = np.random.default_rng(0).permutation(x[np.linalg.norm(x, axis=1) > 1e-3])[:20_000]
         return x / np.linalg.norm(x, axis=1, keepdims=True)
 
-    train, test = map(unit_sample, patches(harness.grey_images(data)))
+    train, test = map(unit_sample, harness.patches(harness.grey_images(data)))
     score = partial(lasso_objective, x=test)
     race("l1: objective", train, 128, cdl.Lasso(0.1), score, mode=2, lambda1=0.1, iter=300)
 
 
 def patch_learning(data: Path) -> None:
-    train, test = patches(harness.grey_images(data))
+    train, test = harness.patches(harness.grey_images(data))
     score = partial(error, x=test)
     table = race("patches: error", train, 256, cdl.OMP(8), score, mode=3, lambda1=8, iter=1000)
 

@@ -32,12 +32,17 @@ SWEEP = [
     (1000, 100, 20, 5000),
     (64, 8192, 8, 4000),
     (32, 14000, 4, 2000),
-    (504, 1520, 10, 1),
     (504, 1520, 10, 32),
-    (504, 1520, 40, 1),
+    (64, 256, 8, 100),
+]
+FEW = [
     (64, 256, 8, 1),
     (64, 256, 8, 10),
-    (64, 256, 8, 100),
+    (256, 1024, 32, 4),
+    (504, 1520, 10, 1),
+    (504, 1520, 10, 3),
+    (504, 1520, 40, 1),
+    (768, 4096, 16, 2),
 ]
 MASKED = [(64, 256, 8, 10000), (504, 1520, 5, 256), (504, 1520, 40, 256)]
 
@@ -122,6 +127,7 @@ def main() -> None:
         table.add((m, n, s, n_signals), *times, ratios[-1], *(f"{e:.4f}" for e in errors))
     print(f"\nGeometric mean of the ratios: {geometric_mean(ratios):.1f}")
     against_spams("a fifth hidden", MASKED, hidden=0.2)
+    against_spams("a few signals", FEW)
     if options.sweep:
         against_spams("features, atoms, s, signals", SWEEP)
 

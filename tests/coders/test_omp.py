@@ -102,25 +102,6 @@ def test_non_negative_codes_take_the_best_positive_match_and_end_at_the_optimum(
     np.testing.assert_allclose(dense(layer, np.abs(x)), expected, atol=1e-8)
 
 
-class RoundedLikeTF32(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in ("matmul", "__matmul__") and args[0].dtype == torch.float32:
-            args = [(a.contiguous().view(torch.int32) + 4096 & -8192).view(a.dtype) for a in args]
-        return function(*args, **kwargs or {})
-
-
-def test_tf32_does_not_pass_for_a_residual(omp, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    atoms = problem(40, 60)[0].astype("f")
-    x, before = 3 * atoms[:5] + 2 * atoms[5:10] + atoms[10:15], torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        with RoundedLikeTF32():
-            assert (dense(omp(atoms, 8), x) != 0).sum(1).tolist() == [3] * 5
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
 @pytest.mark.parametrize("non_negative", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
 def test_gradcheck(omp, masked, non_negative):

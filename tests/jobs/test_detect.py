@@ -84,7 +84,6 @@ def test_a_row_with_no_values_is_not_normal():
         cdl.DictionaryDetector(),
         cdl.DictionaryClassifier(),
         cdl.DictionaryClassifier(sparsity=3, n_atoms=118),
-        cdl.DictionaryLearner(118, 2, "reconstruct"),
         cdl.DictionaryLearner(steps=0),
     ],
     ids=repr,

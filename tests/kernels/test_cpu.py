@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -21,47 +22,129 @@ def unit(n, m):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_random_shapes_equal_the_torch_twin(seed):
+def test_random_shapes_equal_the_torch_twin(seed, force_form):
     rng = np.random.default_rng(seed)
     m, n, rows = (int(2 ** rng.uniform(1.6, top)) for top in (9.5, 9.5, 9))
-    s, atoms, x = (
-        int(rng.integers(1, min(m - 1, n, 24) + 1)),
-        unit(n, m).double(),
-        torch.randn(rows, m).double(),
-    )
-    expected = omp_torch.omp(x, atoms, None, Rules(s))
-    for form in (omp_cpu.by_gram, omp_cpu.by_residual):
-        torch.testing.assert_close(form(x, atoms, None, Rules(s)), expected)
-    few = omp_cpu.from_weight(x[:1], atoms * torch.rand(n, 1), s, None)
+    rules = Rules(int(rng.integers(1, min(m - 1, n, 24) + 1)))
+    atoms = torch.nn.functional.normalize(unit(n, m).double())
+    x = torch.randn(rows, m).double()
+    expected = omp_torch.omp(x, atoms, None, rules)
+    few = omp_cpu.from_weight(x[:5], atoms * torch.rand(n, 1), rules)
     torch.testing.assert_close(
-        (few.indices, few.values), [t[:1] for t in expected], atol=1e-6, rtol=1e-5
+        (few.indices, few.values), [t[:5] for t in expected], atol=1e-6, rtol=1e-5
     )
+    for form in ("residual", "gram"):
+        force_form(form)
+        torch.testing.assert_close(omp_cpu.omp(x, atoms, None, rules), expected)
 
 
 @pytest.mark.parametrize("signed", [True, False])
-def test_long_codes_over_many_atoms_equal_the_torch_twin(signed):
+def test_long_codes_over_many_atoms_equal_the_torch_twin(signed, force_form):
     """These are the passes that prepare the runner-up."""
-    x, atoms = torch.randn(20, 90).double(), unit(1500, 90).double()
-    given = x, atoms, None, Rules(40, None, signed)
-    torch.testing.assert_close(omp_cpu.by_gram(*given), omp_torch.omp(*given))
+    force_form("gram")
+    given = torch.randn(20, 90).double(), unit(1500, 90).double(), None, Rules(40, None, signed)
+    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given))
 
 
-def test_the_paths_for_narrow_vectors_give_the_same_codes():
-    """Those of a processor with AVX2 alone, on one that has more."""
-    if simd.BYTES == 32:
-        pytest.skip("every other test runs those paths here")
+def near_twins(n_rows):
+    """Each atom has a twin whose products differ by less than 16 bits can tell."""
+    atoms = unit(150, 61)
+    atoms = torch.nn.functional.normalize(torch.cat([atoms, atoms + 1e-4 * unit(150, 61)]))
+    return torch.randn(n_rows, 61), atoms
+
+
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize(
+    ("form", "masked"),
+    [("screened gram", False), ("screened residual", False), ("screened residual", True)],
+)
+def test_screening_tells_near_twins_apart(form, masked, signed, force_form):
+    force_form(form)
+    x, atoms = near_twins(300)
+    mask = torch.rand(x.shape) > 0.2 if masked else None
+    x = x * mask if masked else x
+    rules = Rules(7, None, signed)
+    expected, _ = omp_torch.omp(x.double(), atoms.double(), mask, rules)
+    # Float32 itself misjudges a few twins. Sixteen bits alone misjudge a third.
+    assert (omp_cpu.omp(x, atoms, mask, rules)[0] == expected).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("n_exact", [5, 190])
+def test_rows_that_screening_gives_up_are_still_coded(n_exact, force_form):
+    """After three atoms nothing is left of these rows, so every atom is a rival."""
+    force_form("screened gram")
+    atoms = unit(400, 80)
+    x = torch.randn(200, 80)
+    x[:n_exact] = 3 * atoms[:n_exact] + 2 * atoms[1 : n_exact + 1] + atoms[2 : n_exact + 2]
+    given = x, atoms, None, Rules(6)
+    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given), atol=1e-4, rtol=0)
+
+
+def test_screening_keeps_values_that_are_larger_than_the_row(force_form):
+    """Such values, of atoms that are alike, do not fit int16 in the row's units."""
+    force_form("screened gram")
+    atoms = torch.nn.functional.normalize(torch.randn(60, 40) + 2)
+    x = torch.randn(200, 40)
+    indices, values = omp_cpu.omp(x, atoms, None, Rules(8))
+    assert (values.abs().amax(1) > 1.1 * x.norm(dim=1)).any()
+    expected, _ = omp_torch.omp(x.double(), atoms.double(), None, Rules(8))
+    assert (indices == expected).float().mean() > 0.995
+
+
+@pytest.mark.parametrize("n_threads", [2, 5])
+def test_threads_that_share_one_row_give_its_code(monkeypatch, n_threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
+    monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
+    atoms = torch.nn.functional.normalize(unit(13, 30).double())
+    x = torch.stack([torch.randn(30).double(), atoms[3], 0 * atoms[0]])
+    given = x, atoms, None, Rules(4)
+    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given))
+
+
+@pytest.mark.parametrize("tolerance", [None, 3.0])
+@pytest.mark.parametrize(("form", "masked"), [("gram", 0), ("residual", 0), ("residual", 0.2)])
+def test_compiled_lawson_hanson_equals_the_torch_twin(form, masked, tolerance, force_form):
+    force_form(form)
+    atoms = torch.nn.functional.normalize(torch.randn(41, 30).double() + 0.7)
+    mask = torch.rand(100, 30) > masked
+    x = (torch.randn(100, 30).double() + 1) * mask
+    given = x, atoms, mask if masked else None, Rules(12, tolerance, False)
+    assert (omp_cpu.omp(*given)[1] < 0).any()
+    ours, twin = (cdl.Codes(*module.non_negative(*given), 41) for module in (omp_cpu, omp_torch))
+    torch.testing.assert_close(ours.to_dense(), twin.to_dense())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names features of x86")
+@pytest.mark.parametrize(
+    ("width", "cpu", "features"), [(32, "haswell", "+avx,+avx2,+fma"), (16, "x86-64", "+sse2")]
+)
+def test_the_paths_for_narrow_vectors_give_the_same_codes(width, cpu, features):
+    """Those of a processor with AVX2 alone, and of one with Arm's 16 bytes."""
+    if width >= simd.BYTES:
+        pytest.skip("this processor has no wider ones")
+    program = Path(__file__).with_name("narrow_vectors.py")
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    printed = subprocess.check_output([sys.executable, program], env=environment, text=True)
+    assert printed.split() == [str(width), "True", "True", "True"]
+
+
+def test_the_tile_fits_arm_s_registers():
+    """Its twelve sums and three operands each take one register, of which Arm has 32."""
+    assert simd.register_bytes(["+neon", "+fp-armv8"]) == 16
+
+
+def test_a_change_to_any_kernel_s_source_renews_the_cache(tmp_path):
+    copy = tmp_path / "cdl_lightning"
+    shutil.copytree(Path(cdl.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     program = (
-        "import torch; from cdl_lightning.kernels import omp_cpu, omp_torch, simd;"
-        "torch.manual_seed(0); x, d = torch.randn(200, 301), torch.randn(900, 301); "
-        "d /= d.norm(dim=1, keepdim=True);"
-        "want = omp_torch.omp(x, d, None, omp_torch.Rules(12))[0];"
-        "got = omp_cpu.by_gram(x, d, None, omp_torch.Rules(12))[0],"
-        "omp_cpu.from_weight(x[:1], d, 12, None).indices;"
-        "print(simd.BYTES, *((g == want[: len(g)]).float().mean().item() > 0.99 for g in got))"
+        "import numpy as np; from cdl_lightning.kernels import correlators as c;"
+        "print(c.Packed.of(np.full((1, 4), 2, 'f')).scales[0])"
     )
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | haswell)
-    assert printed.split() == [b"32", b"True", b"True"]
+    command = [sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True).strip() == "0.25"
+    source = copy / "kernels" / "pursuit.py"
+    source.write_text(source.read_text().replace("return quick", "return 4 * quick"))
+    assert subprocess.check_output(command, text=True).strip() == "0.125"
 
 
 def test_the_gram_matrix_equals_numpy():

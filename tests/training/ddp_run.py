@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
@@ -10,6 +11,10 @@ from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset
 
 import cdl_lightning as cdl
+from cdl_lightning.base.ranks import Ranks
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.minibatch import Refinement
+from cdl_lightning.dictionary.passes import Search
 
 
 def own_parts(x, y, folder):
@@ -89,6 +94,13 @@ def run(folder, n_ranks):
     trainer, _ = fit("global", [refinement], 1)
     seen |= {"usage": assignment.usage, "metrics": monitor.final, "errors": refinement.errors}
     seen["accuracy"] = float((model.predict(x[1001:]) == y[1001:]).mean())
+    ranks = Ranks(trainer.global_rank, n_ranks)
+    rows = Rows(np.where(x == 7, np.nan, x).astype(float))
+    start = torch.nn.functional.normalize(torch.tensor(x[:20]).double())
+    start[1:4] = 0  # Atoms that must move.
+    settings = Refinement(6, batch_size=300, all_at_once=True)
+    search = Search(cdl.OMP(3), rows, rows[:0], settings, grows=True, ranks=ranks)
+    seen["search"] = list(search.passes(start))[-1][0]
     if n_ranks > 1:
         seen["own parts"] = own_parts(torch.tensor(x).float() / 16, torch.tensor(y), folder)
     torch.save(seen, folder / f"rank{trainer.global_rank}.pt")

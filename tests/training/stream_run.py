@@ -15,6 +15,12 @@ def planted(n_rows):
     return truth, cdl.Codes(indices, torch.randn(n_rows, 2, generator=generator), 24).decode(truth)
 
 
+def noisy():
+    """Noise keeps the choices of the coder and of the moves clear of rounding errors."""
+    x = planted(12_000)[1]
+    return x + 0.03 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
+
+
 def online(batch_size=240):
     layer = cdl.DictionaryLayer(20, 24, cdl.OMP(2), torch.Generator().manual_seed(0))
     return cdl.OnlineKSVD(layer, batch_size)
@@ -25,6 +31,6 @@ if __name__ == "__main__":
     settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1}
     trainer = Trainer(default_root_dir=folder, **settings)
     rank = trainer.global_rank  # The ranks' batches differ in size.
-    shard = planted(12_000)[1].view(-1, 100, 20).split([30, 70], 1)[rank]
+    shard = noisy().view(-1, 100, 20).split([30, 70], 1)[rank]
     trainer.fit(module, (batch for batch in shard))
     torch.save((module.layer.weight.data, module.ksvd.rows_seen), f"{folder}/rank{rank}.pt")

@@ -44,6 +44,7 @@ def test_two_ranks_equal_one_process(tmp_path):
     for name in ("gradients", "usage", "classes", "metrics", "accuracy"):
         torch.testing.assert_close(first[name], alone[name], rtol=1e-5, atol=1e-6, msg=name)
     assert first["errors"][-1] == pytest.approx(alone["errors"][-1], rel=0.05)
+    torch.testing.assert_close(first["search"], alone["search"])
     own = first["own parts"]
     assert (
         own["rows"] == 1001
@@ -70,11 +71,15 @@ def test_a_killed_rank_ends_the_run_and_the_run_resumes(tmp_path):
     assert cdl.load("run").summary["held_out"]["value"] > 0.9
 
 
-def test_two_ranks_learn_one_dictionary_from_their_streams(tmp_path):
+def test_two_ranks_learn_one_dictionary_from_their_streams(tmp_path, trainer):
     result = launch(script := SCRIPT.with_name("stream_run.py"), tmp_path)
     assert result.returncode == 0, result.stderr
     (first, n_rows), (second, _) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     truth = runpy.run_path(str(script))["planted"](1)[0]
     assert torch.equal(first, second) and n_rows == 12_000
-    assert ((truth @ first.T).abs().amax(1) > 0.98).sum() >= 20
+    assert ((truth @ first.T).abs().amax(1) > 0.98).sum() == 24
+    alone = runpy.run_path(str(script))["online"]()
+    batches = runpy.run_path(str(script))["noisy"]().view(-1, 100, 20)
+    trainer(max_epochs=1).fit(alone, iter(batches))
+    torch.testing.assert_close(first, alone.layer.weight.data, atol=2e-3, rtol=0)
     assert torch.equal(cdl.load(tmp_path / "lightning_logs/version_0").dictionary.weight, first)

@@ -129,6 +129,29 @@ def test_a_trainer_that_picks_mps_runs_on_the_cpu(monkeypatch, digits):
     assert run.strategy.root_device.type == "mps"
     run.fit(module, cdl.VectorDataModule(digits[0].astype(float), digits[1]))
     assert run.test(module, cdl.VectorDataModule(*digits[2:]))[0]["test_accuracy"] > 0.5
+    online = cdl.OnlineKSVD(cdl.DictionaryLayer(64, 16))
+    Trainer(max_epochs=1).fit(online, iter(torch.tensor(digits[0]).split(300)))
+    assert online.ksvd.rows_seen == 900
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_atoms", "accelerator"),
+    [(300, 8192, "cpu"), (10_000, 64, "cpu"), (10_000, 8192, "cuda")],
+)
+def test_the_command_takes_a_gpu_only_for_a_large_job(
+    command, monkeypatch, n_rows, n_atoms, accelerator
+):
+    class Chosen(BaseException):
+        pass
+
+    def stop(_, **settings):
+        raise Chosen(settings["accelerator"])
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("lightning.pytorch.cli.LightningCLI.instantiate_trainer", stop)
+    np.save("x.npy", np.random.default_rng(0).standard_normal((n_rows, 64), "f"))
+    with pytest.raises(Chosen, match=accelerator):
+        command("fit", "--data.path=x.npy", "--task=reconstruct", f"--model.n_atoms={n_atoms}")
 
 
 def test_the_command_takes_one_device_unless_asked(command, monkeypatch):

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from sklearn.decomposition import MiniBatchDictionaryLearning, sparse_encode
 from sklearn.preprocessing import normalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cdl_lightning as cdl
+from cdl_lightning.dictionary.minibatch import start_from_rows
 
 _parts = runpy.run_path(str(Path(__file__).with_name("stream_run.py")))
 planted, online = _parts["planted"], _parts["online"]
@@ -36,14 +38,14 @@ def error(fitted, x):
     return np.linalg.norm(x - fitted.transform(x) @ fitted.components_) / np.linalg.norm(x)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-true"])
 def test_an_endless_stream_of_tokens_gives_the_planted_atoms(trainer, precision):
     (truth, x), module, held = planted(12_000), online(), []
     watch = LambdaCallback(on_train_batch_end=lambda *_: held.append(len(module.waiting)))
     run = trainer(watch, max_steps=120, log_every_n_steps=7, precision=precision)
     run.fit(module, ((batch, None) for batch in itertools.cycle(x.view(-1, 4, 25, 20))))
     assert module.ksvd.rows_seen == 12_000 and max(held) == 2
-    assert n_found(truth, cdl.load(run.log_dir).atoms) >= 20
+    assert n_found(truth, cdl.load(run.log_dir).atoms) == 24
     assert torch.equal(cdl.load(run.checkpoint_callback.best_model_path).atoms, module.model.atoms)
     curve = EventAccumulator(run.log_dir).Reload().Scalars("train_explained_variance")
     assert len(curve) >= 17 and curve[-1].value > max(0.93, curve[0].value)
@@ -91,7 +93,7 @@ def test_missing_entries_are_left_out_and_bad_rows_are_refused(trainer):
     (truth, x), module = planted(12_000), online()
     x = x.masked_fill(torch.rand(x.shape) < 0.1, torch.nan)
     trainer(max_epochs=1).fit(module, torch.utils.data.DataLoader(x, 240))
-    assert n_found(truth, module.model.atoms) >= 20
+    assert n_found(truth, module.model.atoms) == 24
     for bad, message in ((x[:, :5], "expected 20 features"), (x / 0, "must be finite")):
         with pytest.raises(ValueError, match=message):
             trainer().fit(online(), stream(bad, 240))
@@ -101,7 +103,7 @@ def test_partial_fit_finds_the_planted_atoms_and_needs_no_lightning():
     (truth, x), fitted = planted(30_000), learner(24, 2)
     for part in x.split(500):
         fitted.partial_fit(part.numpy())
-    assert n_found(truth, fitted.components_) >= 20
+    assert n_found(truth, fitted.components_) == 24
     np.testing.assert_allclose(fitted.model_.atoms, fitted.components_, atol=1e-6)
     assert not hasattr(cdl.DictionaryLearner(task="features"), "partial_fit")
     program = "import sys, numpy, cdl_lightning as c; c.DictionaryLearner(task='reconstruct')"
@@ -143,7 +145,7 @@ def test_positive_atoms_have_no_negative_entry_and_are_learned(method):
 def test_passes_stop_when_the_held_out_error_stops_falling(digits):
     x, _, new, _ = digits
     stopped, long = learner(64, 4).fit(x), learner(64, 4, max_iter=40).fit(x)
-    assert 3 <= stopped.n_iter_ < 25 and error(stopped, new) < 1.02 * error(long, new)
+    assert 24 < stopped.n_iter_ < 40 and error(stopped, new) < 1.02 * error(long, new)
 
 
 def test_learning_with_the_lasso_reaches_scikit_learn_s_objective(digits):
@@ -157,3 +159,31 @@ def test_learning_with_the_lasso_reaches_scikit_learn_s_objective(digits):
     peer = MiniBatchDictionaryLearning(32, alpha=0.2, max_iter=8, batch_size=128, random_state=0)
     assert objective(ours.components_) < 1.005 * objective(peer.fit(x).components_)
     assert ours.summary_["lasso_objective"] == pytest.approx(objective(ours.components_), 1e-4)
+
+
+def test_a_stream_trains_under_loss_scaling(trainer):
+    """That of "16-mixed", which Lightning itself would use only on a GPU."""
+    truth, x = planted(12_000)
+    module = online()
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    run = trainer(max_steps=40, plugins=plugin)
+    run.fit(module, stream(x, 240))
+    assert run.global_step == 40 and n_found(truth, module.model.atoms) == 24
+
+
+def test_a_stream_starts_from_different_rows_in_any_order():
+    rows = torch.randn(6, 5)
+    x = torch.cat([rows.repeat(20, 1), torch.zeros(9, 5)])
+    random = torch.nn.functional.normalize(torch.randn(8, 5))
+    start = start_from_rows(random, x)
+    assert torch.equal(start, start_from_rows(random, x.flip(0)))
+    assert n_found(torch.nn.functional.normalize(rows), start[:6]) == 6
+    assert torch.equal(start[6:], random[6:])
+
+
+def test_a_wide_stream_waits_for_a_row_for_each_atom(trainer):
+    module = cdl.OnlineKSVD(cdl.DictionaryLayer(20, 300, cdl.OMP(2)), 100)
+    seen = []
+    watch = LambdaCallback(on_train_batch_end=lambda *_: seen.append(module.ksvd.rows_seen))
+    trainer(watch, max_epochs=1).fit(module, stream(planted(400)[1], 100))
+    assert seen == [0, 0, 300, 400]

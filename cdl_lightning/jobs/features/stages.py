@@ -25,6 +25,10 @@ from cdl_lightning.training.state import FitState
 
 # The refit has one pass for so many of the search, or more where a pass has fewer steps than that.
 _PASSES_PER_REFIT = 5
+# A non-negative factorisation creeps on after the held-out rows can show it. So its refit goes
+# on while a pass lowers the error by this share for each usual batch in it.
+_POSITIVE_GAIN = 5e-5
+_MOST_POSITIVE_PASSES = 300
 # The last passes for readable atoms move none, so that all settle.
 _READABLE_PASSES = 8
 _SETTLING_PASSES = 2
@@ -75,13 +79,21 @@ def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> Iterator[tu
     n_rows = len(state.rows)
     usual_size = settings.batch_size or n_rows
     shortening = min(math.ceil(n_rows / usual_size), _PASSES_PER_REFIT)
+    n_passes = math.ceil(state.chosen["refinement_passes"] / shortening)
     settings = replace(
         settings,
-        n_iter=math.ceil(state.chosen["refinement_passes"] / shortening),
+        n_iter=_MOST_POSITIVE_PASSES if settings.positive else n_passes,
         batch_size=max(8 * usual_size, min(n_rows // 2, FULL_PASS_ELEMENTS // atoms.shape[1])),
     )
     everything = [(torch.arange(len(atoms)), state.rows.on(atoms.device))]
-    return refine(atoms, state.layer.coder, everything, settings, state.options.seed, state.ranks)
+    passes = refine(atoms, state.layer.coder, everything, settings, state.options.seed, state.ranks)
+    least_gain = _POSITIVE_GAIN * math.ceil(n_rows / usual_size)
+    previous_error = math.inf
+    for done, (settled, error) in enumerate(passes, 1):
+        yield settled, error
+        if done >= n_passes and error >= (1 - least_gain) * previous_error:
+            return
+        previous_error = error
 
 
 def learn_readable_atoms(state: FitState) -> None:
@@ -137,7 +149,7 @@ def use_every_atom(state: FitState) -> None:
         is_used_elsewhere |= code_with(coder, part, atoms, visible).usage() > 0
     for _ in range(_MOST_TRIES):
         is_unused = (coded.codes.usage() == 0) & ~is_used_elsewhere
-        if not is_unused.any() or coded.codes.values.count_nonzero() < len(atoms):
+        if not is_unused.any() or coded.n_values < len(atoms):
             break
         atoms = move_atoms(atoms, coded, is_unused).atoms
         coded = CodedRows.of(x, mask, atoms, coder)
