@@ -14,14 +14,13 @@ from cdl_lightning.base.tensors import refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, Lasso, MatchingPursuit, ShortlistOMP
 from cdl_lightning.data.preprocessing.preprocessor import masked
 from cdl_lightning.dictionary.ksvd import positive_part, sweep
-from cdl_lightning.dictionary.moves import Moves, Splitting, can_judge_atoms, move_atoms
+from cdl_lightning.dictionary.moves import Moves, helpful_moves, move_atoms, row_hashes
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
 
 # Of t rows so far, about the last t / forgetting still hold the atoms in place. Passes meet the
 # same rows again, and can afford to forget sooner than a stream.
-_SWEEP_FORGETTING = 20
-_PASS_FORGETTING = 15
+_PASS_FORGETTING = 20
 _STREAM_FORGETTING = 5
 # An atom is unused once this many rows for each atom have passed without it.
 _PATIENCE = 32
@@ -127,7 +126,7 @@ class MiniBatchLearner:
         coder = learning_coder(self.coder, len(atoms))
         rows = self._trimmed(CodedRows.of(x, mask, atoms, coder, self.ranks), weights)
         inertia = (self.inertia.to(atoms) * self._memory(n_rows, atoms)).expand(len(atoms))
-        if self._is_all_at_once(atoms):
+        if settings.method == "approximate" and (settings.all_at_once or not atoms.is_cpu):
             fitted = rows.tamed()
             energies = fitted.energies
             held = inertia + settings.damping * energies.mean()
@@ -152,16 +151,11 @@ class MiniBatchLearner:
         """The same on all ranks, and in a resumed run."""
         return torch_stream(0, "moves", self.rows_seen)
 
-    def _is_all_at_once(self, atoms: Tensor) -> bool:
-        settings = self.settings
-        return settings.method == "approximate" and (settings.all_at_once or not atoms.is_cpu)
-
     def _memory(self, n_rows: int, atoms: Tensor) -> float:
         """The share of their inertia that the atoms keep past a batch of so many rows."""
         if n_rows >= self.n_rows:
             return 0.0
-        forgetting = _PASS_FORGETTING if self._is_all_at_once(atoms) else _SWEEP_FORGETTING
-        return (1 - n_rows / self.rows_seen) ** forgetting
+        return (1 - n_rows / self.rows_seen) ** _PASS_FORGETTING
 
     def _trimmed(self, rows: CodedRows, weights: Tensor | None) -> CodedRows:
         """The weighted rows, without those that are fitted worst."""
@@ -226,28 +220,10 @@ class StreamLearner(MiniBatchLearner):
 
     def _move_if_due(self, atoms: Tensor, rows: CodedRows, rows_before: int) -> Tensor:
         period = max(_ROWS_PER_MOVE * len(atoms), _BATCHES_PER_MOVE * self.batch_size(len(atoms)))
-        is_due = self.rows_seen // period > rows_before // period
-        if not is_due or not can_judge_atoms(rows.n_values, len(atoms)):
+        if self.rows_seen // period == rows_before // period:
             return atoms
-        # A stream may end at any time, so moves must help at once. Half of the batch proposes
-        # them, and the other half judges them.
-        rows = rows.tamed()
-        is_judge = _row_hashes(rows.x) & 2**20 > 0
-        moves = self._propose(atoms, rows[~is_judge])
-        if not moves.is_changed.any():
-            return atoms
-        judges = rows[is_judge]
         coder = learning_coder(self.coder, len(atoms))
-        with_moves = CodedRows.of(judges.x, judges.mask, moves.atoms, coder).losses(coder)
-        without = CodedRows.of(judges.x, judges.mask, atoms, coder).losses(coder)
-        return self.accept(moves) if self.ranks.sum((without - with_moves).sum()) > 0 else atoms
-
-    def _propose(self, atoms: Tensor, rows: CodedRows) -> Moves:
-        # The inertia spans more rows than these, so it knows the rare atoms too. But it is too
-        # small for those that moved lately.
-        remembered = self.inertia * (rows.energies.sum() / self.inertia.sum())
-        splitting = Splitting(torch.maximum(remembered, rows.energies), self.generator())
-        return move_atoms(atoms, rows, torch.zeros_like(remembered, dtype=torch.bool), splitting)
+        return self.accept(helpful_moves(atoms, rows, coder, self.generator(), self.inertia))
 
     def _scores(self, error: float, l1: float, variance: float, n_rows: int) -> dict[str, float]:
         recent_rows = min(self.rows_seen, self.batch_size(len(self.idle_rows)))
@@ -263,15 +239,7 @@ class StreamLearner(MiniBatchLearner):
 def start_from_rows(atoms: Tensor, raw: Tensor) -> Tensor:
     """``atoms``, replaced as far as they go by different rows, whatever order those come in."""
     rows = raw.to(atoms).nan_to_num(0, 0, 0)
-    hashes, order = _row_hashes(rows).sort()
+    hashes, order = row_hashes(rows).sort()
     is_new = torch.cat([hashes.new_ones(1, dtype=torch.bool), hashes.diff() != 0])
     chosen = order[is_new & rows.any(1)[order]][: len(atoms)]
     return torch.cat([unit_rows(rows[chosen]), atoms[len(chosen) :]])
-
-
-def _row_hashes(rows: Tensor) -> Tensor:
-    """Random choices by these do not depend on the rows' order, or on which rank has them."""
-    bits = rows.float().view(torch.int32)
-    generator = torch_stream(0, "hashes")
-    factors = torch.randint(2**31, (rows.shape[1],), generator=generator, dtype=torch.int32)
-    return (bits ^ (bits >> 15)).mul_(factors.to(bits.device) | 1).sum(1)

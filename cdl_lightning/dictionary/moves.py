@@ -11,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
+from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.update import CodedRows
 
 # A gain is measured before the codes adapt to the split, so it counts this many times.
-_OPTIMISM = 6
+_OPTIMISM = 9
 # Splits that together promise under this share of the error are not worth unsettling the atoms.
-_LEAST_PROFIT = 0.02
+_LEAST_PROFIT = 0.005
 _POWER_ITERATIONS = 3
 # A row's residual is laid to the atoms with its largest values.
 _LEADING_SLOTS = 4
@@ -27,6 +29,8 @@ _ATOMS_PER_SPLIT = 6
 _TWINS = 0.7
 # With fewer uses of the average atom, costs and gains are noise.
 _LEAST_USES = 10
+# One in so many rows is kept back to check the moves.
+_ROWS_PER_JUDGE = 4
 
 
 class Splitting(NamedTuple):
@@ -48,6 +52,49 @@ class Moves(NamedTuple):
 def can_judge_atoms(n_values: int, n_atoms: int) -> bool:
     """Whether codes with so many non-zeros in all show which atoms are useful."""
     return n_values >= _LEAST_USES * n_atoms
+
+
+def helpful_moves(
+    atoms: Tensor,
+    rows: CodedRows,
+    coder: Coder,
+    generator: Generator,
+    inertia: Tensor | None = None,
+    least_gain: float = 0.0,
+) -> Moves:
+    """The splits that most of the rows propose, if they lower the objective of the other rows.
+
+    Without that check, moves would go on for ever on data that no dictionary fits exactly.
+
+    Args:
+        inertia: The atoms' energies in earlier batches, which know the rare atoms too.
+        least_gain: The share by which the objective must fall.
+    """
+    no_moves = Moves(atoms, atoms.new_zeros(len(atoms), dtype=torch.bool))
+    if not can_judge_atoms(rows.n_values, len(atoms)):
+        return no_moves
+    is_judge = (row_hashes(rows.x) >> 20) % _ROWS_PER_JUDGE == 0
+    rows = rows.tamed()
+    proposers = rows[~is_judge]
+    energies = proposers.energies
+    if inertia is not None:  # It is too small for atoms that moved lately, hence the maximum.
+        energies = torch.maximum(energies, inertia * (energies.sum() / inertia.sum()))
+    moves = move_atoms(atoms, proposers, no_moves.is_changed, Splitting(energies, generator))
+    if not moves.is_changed.any():
+        return no_moves
+    judges = rows[is_judge]
+    before = CodedRows.of(judges.x, judges.mask, atoms, coder).losses(coder)
+    after = CodedRows.of(judges.x, judges.mask, moves.atoms, coder).losses(coder)
+    before, after = rows.ranks.sum(torch.stack([before.sum(), after.sum()]))
+    return moves if after < (1 - least_gain) * before else no_moves
+
+
+def row_hashes(rows: Tensor) -> Tensor:
+    """Random choices by these do not depend on the rows' order, or on which rank has them."""
+    bits = rows.float().view(torch.int32)
+    generator = torch_stream(0, "hashes")
+    factors = torch.randint(2**31, (rows.shape[1],), generator=generator, dtype=torch.int32)
+    return (bits ^ (bits >> 15)).mul_(factors.to(bits.device) | 1).sum(1)
 
 
 def move_atoms(

@@ -20,7 +20,7 @@ from cdl_lightning.dictionary.minibatch import (
     learning_coder,
     mini_batch_size,
 )
-from cdl_lightning.dictionary.moves import Splitting, can_judge_atoms, move_atoms
+from cdl_lightning.dictionary.moves import helpful_moves
 from cdl_lightning.dictionary.update import CodedRows
 
 # A full pass holds its rows and their residuals; past this many numbers it goes by mini-batches.
@@ -129,19 +129,19 @@ def refine(
 
 # The sparsity grows over half of the steps, but for no longer than so many passes, or steps.
 _GROWTH_PASSES = 6
-_FEWEST_GROWTH_STEPS = 24
+_FEWEST_GROWTH_STEPS = 30
 _MOST_GROWTH_STEPS = 60
 # Moves are judged on so many rows for each atom. They are tried after as many rows, or at least
-# every few passes, and twice as seldom whenever they find nothing.
+# every few passes, and far less often once they have not helped.
 _JUDGING_ROWS = 32
 _MOVE_PASSES = 2
+_BACK_OFF = 4
 # With a set number of passes, the last part has no moves, so that the atoms settle.
 _SETTLING_SHARE = 0.25
 # A pass has stalled if it lowers the objective by under the first share for each of its steps, and
-# by under the second in all. Moves must add the third share to that, within a few steps.
-_GAIN_PER_STEP = 0.001
-_MOST_GAIN = 0.03
-_MOVE_GAIN = 0.005
+# by under the second in all. Moves then get a few steps to take effect.
+_GAIN_PER_STEP = 0.002
+_MOST_GAIN = 0.05
 _STEPS_AFTER_MOVES = 4
 _HELD_OUT_ROWS = 1000
 
@@ -160,9 +160,9 @@ class Timetable:
             return replace(coder, sparsity=1 + (coder.sparsity - 1) * step // self.growth_steps)
         return coder
 
-    def postpone_moves(self, n_moved: int) -> None:
-        if not n_moved:
-            self.period *= 2
+    def postpone_moves(self, has_moved: bool) -> None:
+        if not has_moved:
+            self.period *= _BACK_OFF
         self.next_move += self.period
 
 
@@ -194,27 +194,23 @@ class Search:
         step = 0
         next_check = timetable.growth_steps
         loss = math.inf
-        is_trying_moves = False
         for done in range(self.settings.n_iter):
             for batch in fit.begin(atoms, done):
                 learner.coder = timetable.coder_at(step, self.coder)
                 if timetable.next_move == step <= timetable.last_move:
-                    atoms, n_moved = self._move(learner, atoms, fit.rows)
-                    timetable.postpone_moves(n_moved)
+                    atoms, has_moved = self._move(learner, atoms, fit.rows)
+                    timetable.postpone_moves(has_moved)
                 atoms = fit.step(atoms, batch)
                 step += 1
             yield atoms, _relative_error(self.ranks.sum(fit.sums))
             if not len(self.held_out) or step < next_check:
                 continue
-            goal = (1 - gain - _MOVE_GAIN * is_trying_moves) * loss
+            goal = (1 - gain) * loss
             loss = self._held_out_loss(atoms)
-            has_stalled = loss >= goal
-            if has_stalled and is_trying_moves:
-                return
-            is_trying_moves = has_stalled
-            if has_stalled:
-                atoms, n_moved = self._move(learner, atoms, fit.rows)
-                if not n_moved:
+            if loss >= goal:
+                # Moves cost another pass, so they must give a fair part of what a pass must.
+                atoms, has_moved = self._move(learner, atoms, fit.rows, least_gain=gain / 4)
+                if not has_moved:
                     return
                 next_check = step + _STEPS_AFTER_MOVES
 
@@ -229,7 +225,12 @@ class Search:
             last_move = min(last_move, growth_steps)
         return Timetable(growth_steps, period, next_move=period, last_move=last_move)
 
-    def _move(self, learner: MiniBatchLearner, atoms: Tensor, rows: Rows) -> tuple[Tensor, int]:
+    def _move(
+        self, learner: MiniBatchLearner, atoms: Tensor, rows: Rows, least_gain: float = 0.0
+    ) -> tuple[Tensor, bool]:
+        """The atoms, and whether any moved."""
+        if not self.settings.moves:
+            return atoms, False
         rng = numpy_stream(self.seed, "moves", learner.rows_seen)
         sample = rows.sample(rng, _JUDGING_ROWS * len(atoms))
         sample = sample[self.ranks.share(len(sample))]
@@ -238,12 +239,8 @@ class Search:
         coded = CodedRows.of(*sample.load(atoms), atoms, coder, self.ranks)
         if (weights := _weights(sample, atoms)) is not None:
             coded = coded.weighted(weights)
-        coded = coded.tamed()
-        if not (self.settings.moves and can_judge_atoms(coded.n_values, len(atoms))):
-            return atoms, 0
-        is_unused = torch.zeros_like(coded.energies, dtype=torch.bool)
-        moves = move_atoms(atoms, coded, is_unused, Splitting(coded.energies, learner.generator()))
-        return learner.accept(moves), int(moves.is_changed.sum())
+        moves = helpful_moves(atoms, coded, coder, learner.generator(), least_gain=least_gain)
+        return learner.accept(moves), bool(moves.is_changed.any())
 
     def _held_out_loss(self, atoms: Tensor) -> float:
         """The objective on held-out rows, where a few huge ones count no more than the next."""

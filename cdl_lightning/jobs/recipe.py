@@ -62,7 +62,8 @@ class Recipe:
         negatives: MomentumQueue or MemoryBank, for small batches.
         assignment: How atoms are given to classes.
         refine_iter: Passes of K-SVD.
-        refine_method: AK-SVD or exact K-SVD.
+        refine_method: AK-SVD or exact K-SVD. For "reconstruct" and on a GPU, "approximate"
+            updates all atoms at once.
         penalty: IDL, IDB or ITDB, to keep atoms apart during refinement.
         contamination: The share of rows that a detector flags: by default 0.05, and of a
             recording the steps that stand clear of the rest.

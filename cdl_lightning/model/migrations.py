@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 Contents = tuple[dict[str, Any], dict[str, Tensor]]
 
 
@@ -14,6 +14,7 @@ def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
             f"it has format version {header['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade cdl_lightning"
         )
+    # Format 4 only added a coder, so format 3 needs no step.
     for step in (_from_format_1, _from_format_2)[header["format_version"] - 1 :]:
         header, tensors = step(header, tensors)
     return header, tensors

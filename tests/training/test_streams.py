@@ -145,7 +145,7 @@ def test_positive_atoms_have_no_negative_entry_and_are_learned(method):
 def test_passes_stop_when_the_held_out_error_stops_falling(digits):
     x, _, new, _ = digits
     stopped, long = learner(64, 4).fit(x), learner(64, 4, max_iter=40).fit(x)
-    assert 24 < stopped.n_iter_ < 40 and error(stopped, new) < 1.02 * error(long, new)
+    assert 30 < stopped.n_iter_ < 45 and error(stopped, new) < 1.02 * error(long, new)
 
 
 def test_learning_with_the_lasso_reaches_scikit_learn_s_objective(digits):

@@ -42,8 +42,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         sparse_output: Whether ``transform`` gives a SciPy CSR matrix.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
         dict_init: The atoms to start from, (n_atoms, n_features).
-        max_iter: For "reconstruct": the passes over the rows. By default they stop when the error
-            on held-out rows stops falling. ``n_iter_`` counts them.
+        max_iter: For "reconstruct": the passes over the rows. By default they stop when neither
+            they nor moving atoms lower the error. ``n_iter_`` counts them.
         positive_dict: For "reconstruct": whether the atoms must have no negative entry.
     """
 

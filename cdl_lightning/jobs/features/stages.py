@@ -35,7 +35,7 @@ _SETTLING_PASSES = 2
 # Their splits are wide, since clusters lie further apart than twins do.
 _READABLE_SPREAD = 0.6
 # Unused atoms look for a place among so many rows for each atom, up to so many times.
-_ROWS_PER_ATOM = 20
+_ROWS_PER_ATOM = 4
 _MOST_TRIES = 20
 
 

@@ -17,11 +17,12 @@ class KSVDRefinement(Stage):
 
     After an ``AtomAssignment`` each class's atoms are refined on its own rows, and otherwise all
     atoms on all rows. Afterwards ``errors`` holds the relative error at the start of each pass.
-    An atom that ends as a copy of one row is blended with its neighbours, for privacy.
+    A class's atom that ends as a copy of one row is blended with its neighbours, for privacy.
 
     Args:
         n_iter: Passes over the rows.
-        method: "approximate" (AK-SVD) or "exact" K-SVD.
+        method: "approximate" (AK-SVD) or "exact" K-SVD. On a GPU, "approximate" updates all
+            atoms at once.
         batch_size: Update after every so many rows, which converges much faster on large sets.
             By default a pass is one batch, as long as that fits in about 64 MB.
         penalty: IDL, IDB, ITDB or your own, to keep atoms apart.
