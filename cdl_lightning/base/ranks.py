@@ -30,7 +30,7 @@ class Ranks:
 
     def count(self, number: int) -> int:
         """The sum of the ranks' whole numbers."""
-        return number if self.size == 1 else int(self.sum(torch.tensor(number)))
+        return number if self.size == 1 else int(self.sum(torch.tensor(int(number))))
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's ``tensor``, along a new first axis. All must have one shape."""

@@ -1,12 +1,15 @@
 """Users' arrays as tensors, and the operations on rows that every part needs."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+P = ParamSpec("P")
+T = TypeVar("T")
 # Squares of larger values would overflow float32, in which training runs.
 LARGEST_VALUE = 1e16
 _CHUNK_NUMBERS = 2**21
@@ -45,6 +48,21 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def is_traced() -> bool:
     """Whether a compiler or an exporter is recording, so that no tensor's values can be read."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps ``torch.compile`` out of a driver of kernels, whose buffers it would take for values.
+
+    ``torch.compiler.disable`` alone would import the compiler as soon as it is applied.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -109,7 +127,7 @@ def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | No
     """In raw rows NaN is a missing entry, but infinity, or nearly that, is a mistake."""
     if not raw.numel() or float(raw.abs().amax()) <= LARGEST_VALUE:
         return
-    bad = (raw.abs() > LARGEST_VALUE).nonzero()
+    bad = (raw.to(working_dtype(raw.dtype)).abs() > LARGEST_VALUE).nonzero()
     if len(bad):
         row, column = bad[0].tolist()
         name = repr(columns[column]) if columns else column

@@ -46,8 +46,7 @@ class Coder(ABC):
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
         """A shortcut on the CPU: the codes on ``weight``'s unit rows, with no copy of those.
 
-        The rows have not been checked, and one that is not finite gets NaN for its first value.
-        None means that there is no shortcut.
+        None means that there is no shortcut, or that a row is not finite.
         """
         return None
 

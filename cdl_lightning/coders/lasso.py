@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import untraced
 from cdl_lightning.coders.base import Coder, with_gradient
 
 
@@ -66,6 +67,7 @@ class BasisPursuit(Coder):
         return with_gradient(codes, signals, atoms, mask)
 
 
+@untraced
 def _follow_path(
     signals: Tensor,
     atoms: Tensor,
@@ -85,5 +87,5 @@ def _follow_path(
             break
     if failed:
         note = f"the l1 solver did not converge for {failed} of {len(x)} rows within max_iter"
-        warnings.warn(f"{note}={limit}; raise it, or alpha", ConvergenceWarning, stacklevel=3)
+        warnings.warn(f"{note}={limit}; raise it, or alpha", ConvergenceWarning, stacklevel=4)
     return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))

@@ -1,15 +1,20 @@
 """A greedy coder for wide dictionaries."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import untraced
 from cdl_lightning.coders.base import Coder, require_sparsity_fits, with_gradient
 from cdl_lightning.kernels import shortlist_torch
 from cdl_lightning.kernels.shortlist_torch import Schedule
+
+if TYPE_CHECKING:  # Importing numba takes a while.
+    from cdl_lightning.kernels.pursuit import Slots
 
 
 @dataclass
@@ -41,25 +46,26 @@ class ShortlistOMP(Coder):
     def check(self, n_features: int, n_atoms: int) -> None:
         require_sparsity_fits(self.sparsity, n_features, n_atoms)
 
+    @untraced
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         x = signals.detach().contiguous()
         dictionary = atoms.detach().contiguous()
         if x.is_cpu:
-            codes = self._on_cpu(x, dictionary, mask)
+            indices, values = map(torch.from_numpy, self._on_cpu(x, dictionary, mask))
         else:
-            indices, values = shortlist_torch.pursue(x, dictionary, mask, self._schedule(atoms))
-            codes = Codes(indices, values, len(atoms))
-        return with_gradient(codes, signals, atoms, mask)
+            indices, values = shortlist_torch.pursue(x, dictionary, mask, self.schedule(atoms))
+        return with_gradient(Codes(indices, values, len(atoms)), signals, atoms, mask)
 
-    def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes:
-        return self._on_cpu(x, weight, None)
+    def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
+        from cdl_lightning.kernels.omp_cpu import finite_codes
 
-    def _on_cpu(self, x: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
+        return finite_codes(self._on_cpu(x, weight, None), len(weight))
+
+    def _on_cpu(self, x: Tensor, atoms: Tensor, mask: Tensor | None) -> "Slots":
         from cdl_lightning.kernels import shortlist_cpu
 
-        indices, values = shortlist_cpu.pursue(x, atoms, mask, self._schedule(atoms))
-        return Codes(torch.from_numpy(indices), torch.from_numpy(values), len(atoms))
+        return shortlist_cpu.pursue(x, atoms, mask, self.schedule(atoms))
 
-    def _schedule(self, atoms: Tensor) -> Schedule:
-        sparsity = min(self.sparsity, *atoms.shape)
-        return Schedule.of(sparsity, self.rounds, len(atoms), signed=not self.non_negative)
+    def schedule(self, atoms: Tensor) -> Schedule:
+        """The sizes of the rounds for these atoms."""
+        return Schedule.of(self.sparsity, self.rounds, atoms, signed=not self.non_negative)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.precision import full_float32
-from cdl_lightning.base.tensors import unit_rows, working_dtype
+from cdl_lightning.base.tensors import unit_rows, untraced, working_dtype
 from cdl_lightning.kernels.convolution import compiled_rounds, torch_rounds
 
 _MAX_ROUNDS = 1000  # Some tens are usual. The limit keeps the time linear under any threshold.
@@ -20,6 +20,7 @@ def cross_correlations(atoms: Tensor) -> Tensor:
         return F.conv1d(atoms, atoms, padding=atoms.shape[2] - 1).mT.contiguous()
 
 
+@untraced
 def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> tuple[Tensor, list[tuple]]:
     """The scores that are left, (batch, padded time, n_atoms), and each round's picks in them."""
     length = atoms.shape[2]

@@ -1,6 +1,5 @@
 """The dictionary as a torch module."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -113,9 +112,9 @@ class DictionaryLayer(nn.Module):
         weight = self.weight.detach()
         rows = _as_kernel_rows(x, weight) if type(self.coder) in BUILT_IN else None
         codes = None if rows is None else self.coder.encode_unchecked(rows, weight)
-        if codes is None or math.isnan(codes.values.numpy()[:, 0].max(initial=0)):
-            return None
-        return codes if x.ndim == 2 else Codes(codes.indices[0], codes.values[0], self.n_atoms)
+        if codes is None or x.ndim == 2:
+            return codes
+        return Codes(codes.indices[0], codes.values[0], self.n_atoms)
 
     def sparse(self, x: Any, mask: Any = None, coder: Coder | None = None) -> Codes:
         """Compact codes whose values carry gradients. ``coder`` stands in for the layer's own."""

@@ -14,9 +14,15 @@ from cdl_lightning.base.tensors import refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, Lasso, MatchingPursuit, ShortlistOMP
 from cdl_lightning.data.preprocessing.preprocessor import masked
 from cdl_lightning.dictionary.ksvd import positive_part, sweep
-from cdl_lightning.dictionary.moves import Moves, helpful_moves, move_atoms, row_hashes
+from cdl_lightning.dictionary.moves import (
+    EXACT_FIT,
+    Moves,
+    different_rows,
+    helpful_moves,
+    move_atoms,
+)
 from cdl_lightning.dictionary.penalties import Penalty
-from cdl_lightning.dictionary.update import CodedRows, update_atoms
+from cdl_lightning.dictionary.update import CodedRows, taming_weights, update_atoms
 
 # Of t rows so far, about the last t / forgetting still hold the atoms in place. Passes meet the
 # same rows again, and can afford to forget sooner than a stream.
@@ -27,10 +33,10 @@ _PATIENCE = 32
 # A stream looks for useful moves after this many rows for each atom, and at least so many batches.
 _ROWS_PER_MOVE = 16
 _BATCHES_PER_MOVE = 3
-# From these sizes on, a shortlist of two rounds is faster than exact OMP, and learns as well.
+# With fewer atoms, exact OMP from the Gram matrix is as fast as a shortlist.
 _SHORTLIST_ATOMS = 4096
-_SHORTLIST_SPARSITY = 8
-_SHORTLIST_ROUNDS = 2
+# Two rounds learn as well as OMP if a code spans only a small part of the features.
+_FEATURES_PER_SLOT = 12
 
 
 def mini_batch_size(n_atoms: int) -> int:
@@ -41,8 +47,9 @@ def stream_batch_size(n_atoms: int) -> int:
     return min(mini_batch_size(n_atoms), 8192)
 
 
-def learning_coder(coder: Coder, n_atoms: int) -> Coder:
+def learning_coder(coder: Coder, atoms: Tensor) -> Coder:
     """What stands in for a greedy coder while atoms learn: a shortlist, just where that pays."""
+    n_atoms, n_features = atoms.shape
     if type(coder) is MatchingPursuit:
         sparsity = coder.n_iter
         non_negative = False
@@ -51,9 +58,18 @@ def learning_coder(coder: Coder, n_atoms: int) -> Coder:
         non_negative = coder.non_negative
     else:
         return coder
-    if n_atoms >= _SHORTLIST_ATOMS and sparsity >= _SHORTLIST_SPARSITY:
-        return ShortlistOMP(sparsity, _SHORTLIST_ROUNDS, non_negative)
+    rounds = 2 if n_features >= _FEATURES_PER_SLOT * sparsity else ShortlistOMP.rounds
+    shortlist = ShortlistOMP(sparsity, rounds, non_negative)
+    if _shortlist_pays(shortlist, atoms):
+        return shortlist
     return OMP(sparsity, non_negative=non_negative) if type(coder) is ShortlistOMP else coder
+
+
+def _shortlist_pays(shortlist: ShortlistOMP, atoms: Tensor) -> bool:
+    """Counts inner products. A step of exact OMP costs about half of those with all atoms."""
+    for_pool = 2 * shortlist.schedule(atoms).n_nominees ** 2
+    is_cheaper = shortlist.rounds * (len(atoms) + for_pool) < shortlist.sparsity * len(atoms) / 2
+    return len(atoms) >= _SHORTLIST_ATOMS and is_cheaper
 
 
 @dataclass
@@ -100,11 +116,13 @@ class MiniBatchLearner:
         idle_rows: For each atom, the rows that have passed since one used it.
     """
 
-    def __init__(self, coder: Coder, settings: Refinement, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, coder: Coder, settings: Refinement, ranks: Ranks = ALONE, n_rows: float = math.inf
+    ) -> None:
         self.coder = coder
         self.settings = settings
         self.ranks = ranks
-        self.n_rows = math.inf
+        self.n_rows = n_rows
         self.rows_seen = 0
         self.inertia = torch.zeros(1)
         self.idle_rows = torch.zeros(1, dtype=torch.long)
@@ -123,7 +141,7 @@ class MiniBatchLearner:
         self.rows_seen += n_rows
         if settings.positive:
             atoms = positive_part(atoms)
-        coder = learning_coder(self.coder, len(atoms))
+        coder = learning_coder(self.coder, atoms)
         rows = self._trimmed(CodedRows.of(x, mask, atoms, coder, self.ranks), weights)
         inertia = (self.inertia.to(atoms) * self._memory(n_rows, atoms)).expand(len(atoms))
         if settings.method == "approximate" and (settings.all_at_once or not atoms.is_cpu):
@@ -135,7 +153,7 @@ class MiniBatchLearner:
             atoms, energies, fitted = self._sweep(atoms, rows, inertia, push)
         self.inertia = inertia + energies
         self.idle_rows = (self.idle_rows.to(atoms.device) + n_rows) * (energies == 0)
-        is_unused = self.idle_rows >= min(self.n_rows, _PATIENCE * len(atoms))
+        is_unused = self._find_unused(fitted)
         if settings.moves and is_unused.any():
             atoms = self.accept(move_atoms(atoms, fitted, is_unused))
         return Step(atoms, rows)
@@ -150,6 +168,9 @@ class MiniBatchLearner:
     def generator(self) -> torch.Generator:
         """The same on all ranks, and in a resumed run."""
         return torch_stream(0, "moves", self.rows_seen)
+
+    def _find_unused(self, rows: CodedRows) -> Tensor:
+        return self.idle_rows >= min(self.n_rows, _PATIENCE * len(self.idle_rows))
 
     def _memory(self, n_rows: int, atoms: Tensor) -> float:
         """The share of their inertia that the atoms keep past a batch of so many rows."""
@@ -204,7 +225,9 @@ class StreamLearner(MiniBatchLearner):
             x, mask = masked(batch)
             if not self.rows_seen:  # So that a few first rows cannot overwrite trained atoms.
                 share = 0.1 * batch_size / n_rows / len(atoms)
-                self.inertia = share * self.ranks.sum(x.square().sum())
+                self.inertia = share * self.ranks.sum(
+                    x.square().sum(1) @ taming_weights(x, self.ranks)
+                )
             rows_before = self.rows_seen
             atoms, rows = self.update(atoms, x, mask)
             atoms = self._move_if_due(atoms, rows, rows_before)
@@ -218,11 +241,20 @@ class StreamLearner(MiniBatchLearner):
         to_fill = 1 - n_rows / self.batch_size(len(atoms))
         return max((1 - n_rows / self.rows_seen) ** _STREAM_FORGETTING, to_fill)
 
+    def _find_unused(self, rows: CodedRows) -> Tensor:
+        """An idle atom stays while it is remembered as worth more than a row's error.
+
+        So a stretch of padding, which a few atoms fit exactly, does not wipe out the others.
+        """
+        sums = torch.stack([rows.errors.sum(), torch.linalg.vector_norm(rows.x).square()])
+        error, energy = self.ranks.sum(sums) / self.ranks.count(len(rows.x))
+        return super()._find_unused(rows) & (self.inertia + EXACT_FIT * energy < error)
+
     def _move_if_due(self, atoms: Tensor, rows: CodedRows, rows_before: int) -> Tensor:
         period = max(_ROWS_PER_MOVE * len(atoms), _BATCHES_PER_MOVE * self.batch_size(len(atoms)))
         if self.rows_seen // period == rows_before // period:
             return atoms
-        coder = learning_coder(self.coder, len(atoms))
+        coder = learning_coder(self.coder, atoms)
         return self.accept(helpful_moves(atoms, rows, coder, self.generator(), self.inertia))
 
     def _scores(self, error: float, l1: float, variance: float, n_rows: int) -> dict[str, float]:
@@ -239,7 +271,5 @@ class StreamLearner(MiniBatchLearner):
 def start_from_rows(atoms: Tensor, raw: Tensor) -> Tensor:
     """``atoms``, replaced as far as they go by different rows, whatever order those come in."""
     rows = raw.to(atoms).nan_to_num(0, 0, 0)
-    hashes, order = row_hashes(rows).sort()
-    is_new = torch.cat([hashes.new_ones(1, dtype=torch.bool), hashes.diff() != 0])
-    chosen = order[is_new & rows.any(1)[order]][: len(atoms)]
+    chosen = different_rows(rows)[: len(atoms)]
     return torch.cat([unit_rows(rows[chosen]), atoms[len(chosen) :]])

@@ -16,6 +16,8 @@ from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.update import CodedRows
 
+# A relative squared error this small is rounding.
+EXACT_FIT = 1e-6
 # A gain is measured before the codes adapt to the split, so it counts this many times.
 _OPTIMISM = 9
 # Splits that together promise under this share of the error are not worth unsettling the atoms.
@@ -73,7 +75,7 @@ def helpful_moves(
     no_moves = Moves(atoms, atoms.new_zeros(len(atoms), dtype=torch.bool))
     if not can_judge_atoms(rows.n_values, len(atoms)):
         return no_moves
-    is_judge = (row_hashes(rows.x) >> 20) % _ROWS_PER_JUDGE == 0
+    is_judge = (_row_hashes(rows.x) >> 20) % _ROWS_PER_JUDGE == 0
     rows = rows.tamed()
     proposers = rows[~is_judge]
     energies = proposers.energies
@@ -85,11 +87,19 @@ def helpful_moves(
     judges = rows[is_judge]
     before = CodedRows.of(judges.x, judges.mask, atoms, coder).losses(coder)
     after = CodedRows.of(judges.x, judges.mask, moves.atoms, coder).losses(coder)
-    before, after = rows.ranks.sum(torch.stack([before.sum(), after.sum()]))
-    return moves if after < (1 - least_gain) * before else no_moves
+    sums = torch.stack([before.sum(), after.sum(), judges.x.square().sum()])
+    before, after, energy = rows.ranks.sum(sums)
+    return moves if before - after > least_gain * before + EXACT_FIT * energy else no_moves
 
 
-def row_hashes(rows: Tensor) -> Tensor:
+def different_rows(rows: Tensor) -> Tensor:
+    """The positions of one of each kind of non-zero row, in a random order."""
+    hashes, order = _row_hashes(rows).sort(stable=True)
+    is_new = torch.cat([hashes.new_ones(1, dtype=torch.bool), hashes.diff() != 0])
+    return order[is_new[: len(rows)] & rows.any(1)[order]]
+
+
+def _row_hashes(rows: Tensor) -> Tensor:
     """Random choices by these do not depend on the rows' order, or on which rank has them."""
     bits = rows.float().view(torch.int32)
     generator = torch_stream(0, "hashes")
@@ -119,28 +129,14 @@ def move_atoms(
 
 
 def _split(atoms: Tensor, rows: CodedRows, splitting: Splitting) -> Moves:
-    """Pairs the cheapest atoms with those that gain most from a split.
-
-    Dropping an atom costs its energy times ``1 - c ** 2``, where c is the cosine with its twin,
-    the nearest other atom.
-    """
-    energies = splitting.energies
-    cosines, twins = nearest(atoms, atoms, 1, signed=False, skip_self=True)
-    cosines = cosines[:, 0]
-    twins = twins[:, 0]
-    costs = energies * (1 - cosines.square()).clamp_min(0)
+    """Pairs the cheapest atoms with those that gain most from a split."""
     gains, directions = _gains(atoms, rows, splitting.generator)
-    most = max(1, len(atoms) // _ATOMS_PER_SPLIT, int((energies == 0).sum()))
-    by_cost = costs.argsort(stable=True)
-    rank = by_cost.argsort()
-    needs_twin = (cosines > _TWINS) & (energies > 0)
-    may_drop = (rank < 2 * most) & ~(needs_twin & (rank[twins] < rank))
-    may_drop &= costs < _OPTIMISM * gains.max()
-    dropped = by_cost[may_drop[by_cost]][:most]
+    gains *= _OPTIMISM
+    dropped, costs, twins = _cheapest(atoms, splitting.energies, gains.max())
     gains[dropped] = 0
-    gains[twins[dropped[needs_twin[dropped]]]] = 0
+    gains[twins] = 0
     best_gains, split = gains.topk(len(dropped))
-    profits = (_OPTIMISM * best_gains - costs[dropped]).clamp_min(0)
+    profits = (best_gains - costs).clamp_min(0)
     pays = (profits > 0) & (profits.sum() > _LEAST_PROFIT * rows.ranks.sum(rows.errors.sum()))
     dropped = dropped[pays]
     split = split[pays]
@@ -148,8 +144,28 @@ def _split(atoms: Tensor, rows: CodedRows, splitting: Splitting) -> Moves:
     moved = atoms.clone()
     moved[dropped] = unit_rows(atoms[split] - offsets)
     moved[split] = unit_rows(atoms[split] + offsets)
-    is_changed = torch.zeros_like(may_drop).index_fill_(0, torch.cat([dropped, split]), True)
-    return Moves(moved, is_changed)
+    is_changed = atoms.new_zeros(len(atoms), dtype=torch.bool)
+    return Moves(moved, is_changed.index_fill_(0, torch.cat([dropped, split]), True))
+
+
+def _cheapest(atoms: Tensor, energies: Tensor, most_cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The atoms that may be dropped, cheapest first; their costs; and the twins that must stay.
+
+    Dropping an atom costs its energy times ``1 - c ** 2``, where c is the cosine with its twin,
+    the nearest other atom.
+    """
+    cosines, twins = nearest(atoms, atoms, 1, signed=False, skip_self=True)
+    cosines = cosines[:, 0]
+    twins = twins[:, 0]
+    costs = energies * (1 - cosines.square()).clamp_min(0)
+    count = max(1, len(atoms) // _ATOMS_PER_SPLIT, int((energies == 0).sum()))
+    by_cost = costs.argsort(stable=True)
+    places = by_cost.argsort()
+    needs_twin = (cosines > _TWINS) & (energies > 0)
+    has_cheaper_twin = needs_twin & (places[twins] < places)
+    may_drop = (places < 2 * count) & (costs < most_cost) & ~has_cheaper_twin
+    dropped = by_cost[may_drop[by_cost]][:count]
+    return dropped, costs[dropped], twins[dropped[needs_twin[dropped]]]
 
 
 def _gains(atoms: Tensor, rows: CodedRows, generator: Generator) -> tuple[Tensor, Tensor]:

@@ -20,8 +20,8 @@ from cdl_lightning.dictionary.minibatch import (
     learning_coder,
     mini_batch_size,
 )
-from cdl_lightning.dictionary.moves import helpful_moves
-from cdl_lightning.dictionary.update import CodedRows
+from cdl_lightning.dictionary.moves import different_rows, helpful_moves
+from cdl_lightning.dictionary.update import CodedRows, taming_weights
 
 # A full pass holds its rows and their residuals; past this many numbers it goes by mini-batches.
 FULL_PASS_ELEMENTS = 2**24
@@ -39,7 +39,9 @@ class Passes:
         self.rows = rows
         self.seed = seed
         self.position = position
-        learner.n_rows = len(rows)
+        self.sums = torch.zeros(2)
+        """This rank's squared residuals and squared rows in the present pass."""
+        self._generator: torch.Generator | None = None
 
     def n_batches(self, atoms: Tensor) -> int:
         size = self.learner.settings.batch_size
@@ -50,7 +52,6 @@ class Passes:
     def begin(self, atoms: Tensor, number: int) -> list[Rows]:
         """This rank's part of each batch of a pass."""
         self.sums = atoms.new_zeros(2)
-        """This rank's squared residuals and squared rows in this pass."""
         if self.learner.settings.penalty is not None:
             self._generator = torch_stream(self.seed, "penalty", number, self.position)
         rows = self.rows
@@ -64,7 +65,8 @@ class Passes:
     def step(self, atoms: Tensor, batch: Rows, others: Tensor | None = None) -> Tensor:
         """``others`` are the atoms of the other groups, from which a penalty keeps these apart."""
         push = None
-        if (penalty := self.learner.settings.penalty) is not None:
+        penalty = self.learner.settings.penalty
+        if penalty is not None and self._generator is not None:
             push = penalty.push(atoms, atoms if others is None else others, self._generator)
         x, mask = batch.load(atoms)
         atoms, rows = self.learner.update(atoms, x, mask, _weights(batch, x), push)
@@ -81,11 +83,21 @@ def _relative_error(sums: Tensor) -> float:
     return math.sqrt(error / energy) if energy else 0.0
 
 
-def atoms_on_rows(atoms: Tensor, rows: Rows) -> Tensor:
-    """With an atom for each row, the rows themselves are the optimum. They repeat to fill up."""
-    x = rows.load(atoms)[0]
-    x = x[x.any(1)]
-    return unit_rows(x[torch.arange(len(atoms)) % len(x)]) if len(x) else atoms
+def rows_if_few(atoms: Tensor, rows: Rows) -> Tensor | None:
+    """The different rows as atoms, which leaves no error; None if they are too many.
+
+    They repeat to fill up, since a class must not keep atoms that are foreign to it.
+    """
+    different = atoms[:0]
+    step = max(2 * len(atoms), 256)
+    for start in range(0, len(rows), step):
+        x = torch.cat([different, rows[start : start + step].load(atoms)[0]])
+        different = x[different_rows(x).sort().values]
+        if len(different) > len(atoms):
+            return None
+    if not len(different):
+        return None
+    return unit_rows(different[torch.arange(len(atoms)) % len(different)])
 
 
 def refine(
@@ -104,10 +116,11 @@ def refine(
     is_single = len(groups) == 1
     group_ranks = ranks if is_single else ALONE
     numbers = [0] if is_single else range(ranks.index, len(groups), ranks.size)
-    fits = [
-        Passes(MiniBatchLearner(coder, settings, group_ranks), groups[number][1], seed, number)
-        for number in numbers
-    ]
+    fits = []
+    for number in numbers:
+        rows = groups[number][1]
+        learner = MiniBatchLearner(coder, settings, group_ranks, len(rows))
+        fits.append(Passes(learner, rows, seed, number))
     for done in range(settings.n_iter):
         refined = torch.zeros_like(atoms)
         sums = atoms.new_zeros(2)
@@ -117,8 +130,6 @@ def refine(
             if settings.penalty is not None and not is_single:
                 others = atoms[atoms.new_ones(len(atoms)).index_fill_(0, members, 0).bool()]
             group = atoms[members]
-            if settings.moves and not done and len(fit.rows) <= len(group):
-                group = atoms_on_rows(group, fit.rows)
             for batch in fit.begin(group, done):
                 group = fit.step(group, batch, others)
             refined[members] = group
@@ -186,7 +197,7 @@ class Search:
 
     def passes(self, atoms: Tensor) -> Iterator[tuple[Tensor, float]]:
         """After each pass, yields the atoms and the relative error with which it coded the rows."""
-        learner = MiniBatchLearner(self.coder, self.settings, self.ranks)
+        learner = MiniBatchLearner(self.coder, self.settings, self.ranks, len(self.rows))
         fit = Passes(learner, self.rows.on(atoms.device), self.seed)
         n_batches = fit.n_batches(atoms)
         timetable = self._timetable(len(atoms), n_batches)
@@ -235,7 +246,7 @@ class Search:
         sample = rows.sample(rng, _JUDGING_ROWS * len(atoms))
         sample = sample[self.ranks.share(len(sample))]
         # At the full sparsity, since an atom that is idle now may be needed as the codes grow.
-        coder = learning_coder(self.coder, len(atoms))
+        coder = learning_coder(self.coder, atoms)
         coded = CodedRows.of(*sample.load(atoms), atoms, coder, self.ranks)
         if (weights := _weights(sample, atoms)) is not None:
             coded = coded.weighted(weights)
@@ -243,12 +254,9 @@ class Search:
         return learner.accept(moves), bool(moves.is_changed.any())
 
     def _held_out_loss(self, atoms: Tensor) -> float:
-        """The objective on held-out rows, where a few huge ones count no more than the next."""
+        """The objective on held-out rows, among which a wild one is weighted down."""
         rows = self.held_out.sample(numpy_stream(self.seed, "early stopping"), _HELD_OUT_ROWS)
         x, mask = rows.load(atoms)
-        coder = learning_coder(self.coder, len(atoms))
+        coder = learning_coder(self.coder, atoms)
         losses = CodedRows.of(x, mask, atoms, coder).losses(coder)
-        energies = x.square().sum(1)
-        ceiling = energies.quantile(0.99, interpolation="lower")
-        losses *= torch.where((energies > ceiling) & (ceiling > 0), ceiling / energies, 1)
-        return float(self.ranks.first(losses.sum()))
+        return float(self.ranks.first(losses @ taming_weights(x)))

@@ -22,8 +22,21 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder, Lasso, code_with
 
 _STEPS = 2
-# No row counts for more than this many times the geometric mean of the squared norms.
-_WILD_ENERGY = 1000
+# No row counts for more than this many usual ones.
+_WILD_ENERGY = 50
+# The usual energy is a mean, of energies that are clipped at this many times their geometric mean.
+_CLIPPED_ENERGY = 1000
+
+
+def taming_weights(x: Tensor, ranks: Ranks = ALONE) -> Tensor:
+    """1 for every row but a wild one. It takes only sums, so any division among ranks will do."""
+    energies = torch.linalg.vector_norm(x, dim=1).square()
+    is_counted = energies > 0
+    logs = torch.where(is_counted, energies, 1).log()
+    total, count = ranks.sum(torch.stack([logs.sum(), is_counted.sum()]))
+    clipped = energies.clamp_max(_CLIPPED_ENERGY * (total / count).exp())
+    ceiling = _WILD_ENERGY * ranks.sum(clipped.sum()) / count
+    return torch.where(energies > ceiling, ceiling / energies, 1)
 
 
 @dataclass(frozen=True)
@@ -57,13 +70,8 @@ class CodedRows:
 
     def tamed(self) -> Self:
         """The same rows, but a wild one is weighted down, so that the others still count."""
-        energies = torch.linalg.vector_norm(self.x, dim=1).square()
-        is_counted = energies > 0
-        logs = torch.where(is_counted, energies, 1).log()
-        total, count = self.ranks.sum(torch.stack([logs.sum(), is_counted.sum()]))
-        ceiling = _WILD_ENERGY * (total / count).exp()
-        is_wild = energies > ceiling
-        return self.weighted(torch.where(is_wild, ceiling / energies, 1)) if is_wild.any() else self
+        weights = taming_weights(self.x, self.ranks)
+        return self.weighted(weights) if self.ranks.sum((weights < 1).sum()) else self
 
     def losses(self, coder: Coder) -> Tensor:
         """Each row's ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
@@ -119,10 +127,11 @@ def update_atoms(
     multiplier = torch.linalg.vecdot(descent, atoms).clamp_min_(0)[:, None]
     descent.addcmul_(multiplier, atoms, value=-1)
     damping = inertia[:, None] + multiplier
-    if rows.mask is None:
-        diagonal = rows.energies[:, None] + damping
+    if rows.ranks.count(rows.mask is not None):  # All ranks must add sums of one shape.
+        visible = torch.ones_like(rows.x) if rows.mask is None else rows.mask.to(values)
+        diagonal = rows.sum_by_atom(values.square(), visible) + damping
     else:
-        diagonal = rows.sum_by_atom(values.square(), rows.mask.to(values)) + damping
+        diagonal = rows.energies[:, None] + damping
     preconditioner = _ratio(torch.ones_like(diagonal), diagonal)
     if positive:  # An entry that presses against zero stays there.
         preconditioner = preconditioner * ((atoms > 0) | (descent > 0))

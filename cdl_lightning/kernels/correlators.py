@@ -155,16 +155,16 @@ _convert = by_class({Packed: _scale_atom, Rounded: _round_atom})
 
 @kernel
 def correlate_span(
-    table: InPlace, x: ndarray, rows: ndarray, scores: ndarray, start: int, stop: int, turn: int
+    table: InPlace, x: ndarray, rows: ndarray, scores: ndarray, start: int, stop: int, n_passes: int
 ) -> None:
     """The products with the atoms from ``start``, a multiple of four, to ``stop``."""
     atoms = table.atoms
     n_groups = (stop - start + 3) // 4
     for group in range(n_groups):
         # Each pass starts where the last one ended, which is still in cache.
-        first = start + 4 * (n_groups - 1 - group if turn % 2 else group)
+        first = start + 4 * (n_groups - 1 - group if n_passes % 2 else group)
         products.correlate_four(x, rows, atoms, first, scores)
-        if turn == 0:
+        if n_passes == 0:
             for j in range(first, min(first + 4, stop)):
                 table.scales[j] = inverse_length(atoms, j)
     scales = table.scales[start:stop]
@@ -176,31 +176,33 @@ def correlate_span(
             row[len(scales) :] = 0
 
 
-def _in_place(table: InPlace, x: ndarray, rows: ndarray, block: Block, turn: int) -> None:
-    correlate_span(table, x, rows, block.scores, np.intp(0), len(table.atoms), turn)
+def _in_place(table: InPlace, x: ndarray, rows: ndarray, block: Block, n_passes: int) -> None:
+    correlate_span(table, x, rows, block.scores, np.intp(0), len(table.atoms), n_passes)
 
 
-def _packed(table: Packed, x: ndarray, rows: ndarray, block: Block, turn: int) -> None:
+def _packed(table: Packed, x: ndarray, rows: ndarray, block: Block, n_passes: int) -> None:
     products.correlate(x, rows, table.panels, np.intp(0), block.scores)
 
 
-def _rounded(table: Rounded, x: ndarray, rows: ndarray, block: Block, turn: int) -> None:
+def _rounded(table: Rounded, x: ndarray, rows: ndarray, block: Block, n_passes: int) -> None:
     for i in rows:
         _round_row(x, i, x.dtype.type(inverse_length(x, i)), block.pairs, i)
     products.correlate(block.pairs, rows, table.panels, np.intp(0), block.scores)
 
 
-# Fills ``block.scores[i]`` for ``x[rows[i]]``. ``turn`` counts the calls for these rows.
+# Fills ``block.scores[i]`` for ``x[rows[i]]``. ``n_passes`` counts these rows' earlier calls.
 correlate = by_class({InPlace: _in_place, Packed: _packed, Rounded: _rounded})
 
 
-def correlate_together(table: InPlace, x: ndarray, rows: ndarray, block: Block, turn: int) -> None:
+def correlate_together(
+    table: InPlace, x: ndarray, rows: ndarray, block: Block, n_passes: int
+) -> None:
     """``correlate``, with the atoms divided among the threads: few rows wait for memory."""
     n_atoms = len(table.atoms)
 
     def work(spans: threads.Spans) -> None:
         for start, stop in spans:
-            correlate_span(table, x, rows, block.scores, start, stop, turn)
+            correlate_span(table, x, rows, block.scores, start, stop, n_passes)
 
     grain = 4 * -(-n_atoms // (4 * threads.count()))
     threads.share(work, n_atoms, grain, cost=4 * table.atoms.size)

@@ -11,6 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.kernels import (
     omp_gram,
     omp_non_negative,
@@ -21,6 +22,7 @@ from cdl_lightning.kernels import (
     threads,
 )
 from cdl_lightning.kernels.correlators import Block, Correlator, InPlace, Packed, Rounded
+from cdl_lightning.kernels.jit import kernel
 from cdl_lightning.kernels.masks import NO_MASKS, MaskReader
 from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
@@ -54,14 +56,31 @@ def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Te
 
 
 def from_weight(x: Tensor, weight: Tensor, rules: Rules) -> Codes | None:
-    """Signed codes on the unit rows of ``weight``, which is not copied; None if that would pay."""
+    """Signed codes on the unit rows of ``weight``; None if a row is not finite."""
     rows = x.numpy()
     atoms = weight.numpy()
-    if _gram_pays(rows, len(atoms), rules):
-        return None
+    stopping = _stopping(rules, weight)
     codes = blank_codes(rows, rules.sparsity)
-    _by_residual(rows, atoms, None, _stopping(rules, weight), codes)
-    return Codes(torch.from_numpy(codes.indices), torch.from_numpy(codes.values), len(atoms))
+    if _gram_pays(rows, len(atoms), rules):
+        _by_gram(rows, unit_rows(weight).numpy(), stopping, codes)
+    else:
+        _by_residual(rows, atoms, None, stopping, codes)
+    return finite_codes(codes, len(atoms))
+
+
+def finite_codes(codes: Slots, n_atoms: int) -> Codes | None:
+    """None if a kernel has marked some row as not finite."""
+    if _has_marked_row(codes.values):
+        return None
+    return Codes(torch.from_numpy(codes.indices), torch.from_numpy(codes.values), n_atoms)
+
+
+@kernel
+def _has_marked_row(values: ndarray) -> bool:
+    n_marked = 0
+    for i in range(len(values)):
+        n_marked += np.isnan(values[i, 0])
+    return n_marked > 0
 
 
 def blank_codes(x: ndarray, sparsity: int) -> Slots:
@@ -109,7 +128,8 @@ def _gram_pays(x: ndarray, n_atoms: int, rules: Rules) -> bool:
             return False
     if n_atoms**2 * n_features < _SMALL_GRAM:
         return True
-    # Cycles per atom. A step of the Gram form waits for memory, and the others for arithmetic.
+    # Cycles per atom, fitted to timings; a poor choice costs only time.
+    # A step of the Gram form waits for memory, and the others for arithmetic.
     per_product = n_features * x.itemsize / (2 * BYTES)
     later_steps = n_rows * (rules.sparsity - 1)
     per_step = (rules.sparsity + 30 * min(1, n_atoms / 3000)) * x.itemsize / 120

@@ -26,6 +26,7 @@ class Scratch(NamedTuple):
     vector: ndarray
     """A residual or an atom, where the row is visible."""
     only_row: ndarray
+    """[0]: the rows of ``vector`` that a product takes."""
 
     @classmethod
     def of(cls, atoms: ndarray, sparsity: int) -> "Scratch":

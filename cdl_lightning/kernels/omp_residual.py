@@ -76,6 +76,8 @@ def code_block(
 
 # The counters of ``code_together``.
 _CLAIMED, _FINISHED, _STEP, _N_ACTIVE = range(4)
+# Added when the rows are done, so that no thread goes on waiting for a later step.
+_ALL_STEPS = 2**62
 
 
 @kernel
@@ -113,7 +115,7 @@ def code_together(
         if simd.fetch_add(counters, _FINISHED, 1) % n_spans == n_spans - 1:
             n_active = advance(step, n_active, table, masks, rules, block, progress, codes)
             counters[_N_ACTIVE] = n_active
-            simd.fetch_add(counters, _STEP, 1 if n_active else 2**62)
+            simd.fetch_add(counters, _STEP, 1 if n_active else _ALL_STEPS)
 
 
 @kernel
@@ -146,13 +148,7 @@ def advance(
         size = step
         if max(rules.tolerance, floor**2) < error < np.inf:
             atom, score = _best_atom(table, masks, rules.signed, block, position, progress, i)
-            scale = table.scales[atom]
-            pursuit.copy_atom(
-                table.atoms, atom, scale, masks.visible, i, progress.basis, first + step
-            )
-            if score > floor and pursuit.orthonormalise(
-                progress.basis, first, step, rules.noise, progress.factor
-            ):
+            if score > floor and _extend_basis(table, atom, masks, i, first, step, rules, progress):
                 coordinate = pursuit.project_out(progress.residual, i, progress.basis, first + step)
                 codes.indices[i, step] = atom
                 codes.values[i, step] = coordinate
@@ -165,6 +161,23 @@ def advance(
             if not error < np.inf:
                 codes.values[i, 0] = np.nan
     return n_unfinished
+
+
+@loop
+def _extend_basis(
+    table: Correlator,
+    atom: int,
+    masks: Masks,
+    i: int,
+    first: int,
+    step: int,
+    rules: Stopping,
+    progress: Progress,
+) -> bool:
+    """False if row ``i``'s basis, which begins at ``first``, already spans the atom."""
+    basis = progress.basis
+    pursuit.copy_atom(table.atoms, atom, table.scales[atom], masks.visible, i, basis, first + step)
+    return pursuit.orthonormalise(basis, first, step, rules.noise, progress.factor)
 
 
 @loop

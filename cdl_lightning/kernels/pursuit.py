@@ -77,7 +77,10 @@ def winner_in_strip(
 
 @loop
 def strongest(products: ndarray, i: int, signed: bool) -> tuple[int, float]:
-    """The column of the largest size in row ``i``, and that size."""
+    """The column of the largest size in row ``i``, and that size.
+
+    If the size is 0, the column may lie in the padding.
+    """
     v = lanes(products)
     best = at = splat(0.0, products)
     for column in range(0, products.shape[1] - v, STRIP_VECTORS * v):
@@ -91,17 +94,23 @@ def strongest(products: ndarray, i: int, signed: bool) -> tuple[int, float]:
 
 @loop
 def dot(a: ndarray, i: int, b: ndarray, j: int) -> float:
-    v, width, f = lanes(a), a.shape[1], 0
-    even = odd = splat(0, a)
-    while f + 2 * v <= width:
-        even = fma(load(a, i, f), load(b, j, f), even)
-        odd = fma(load(a, i, f + v), load(b, j, f + v), odd)
-        f += 2 * v
-    if f + v <= width:
-        even, f = fma(load(a, i, f), load(b, j, f), even), f + v
+    """It reads the four quarters of each row at once, which hides the wait for memory."""
+    v = lanes(a)
+    width = a.shape[1]
+    quarter = width // (4 * v) * v
+    first = second = third = fourth = splat(0, a)
+    for f in range(0, quarter, v):
+        first = fma(load(a, i, f), load(b, j, f), first)
+        second = fma(load(a, i, f + quarter), load(b, j, f + quarter), second)
+        third = fma(load(a, i, f + 2 * quarter), load(b, j, f + 2 * quarter), third)
+        fourth = fma(load(a, i, f + 3 * quarter), load(b, j, f + 3 * quarter), fourth)
+    f = 4 * quarter
+    while f + v <= width:
+        first = fma(load(a, i, f), load(b, j, f), first)
+        f += v
     if f < width:
-        odd = fma(simd.load_rest(a, i, f), simd.load_rest(b, j, f), odd)
-    return simd.summed(add(even, odd))
+        second = fma(simd.load_rest(a, i, f), simd.load_rest(b, j, f), second)
+    return simd.summed(add(add(first, second), add(third, fourth)))
 
 
 @loop

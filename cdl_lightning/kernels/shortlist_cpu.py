@@ -43,13 +43,15 @@ class Pool(NamedTuple):
     members: ndarray
     """The unit atoms, where the row is visible."""
     numbers: ndarray
+    """0, 1, 2, ...: the rows of ``members`` that a product takes."""
     gram: ndarray
     products: ndarray
     """Of each member with the residual."""
     novelty: ndarray
     """Each member's squared length outside the chosen span."""
-    limits: ndarray
-    """Each member's least novelty, and its least product."""
+    least_novelty: ndarray
+    least_products: ndarray
+    """A member must exceed these two to be chosen."""
     gains: ndarray
     basis: ndarray
     """Row k has each member's product with the k-th orthonormalised choice."""
@@ -68,7 +70,8 @@ class Pool(NamedTuple):
             gram=np.zeros((size, width), x.dtype),
             products=np.zeros((1, width), x.dtype),
             novelty=np.zeros((1, width), x.dtype),
-            limits=np.zeros((2, width), x.dtype),
+            least_novelty=np.zeros((1, width), x.dtype),
+            least_products=np.zeros((1, width), x.dtype),
             gains=np.zeros((1, width), x.dtype),
             basis=np.zeros((sparsity, width), x.dtype),
             factor=np.zeros((sparsity, sparsity), x.dtype),
@@ -113,11 +116,11 @@ def pursue(signals: Tensor, atoms: Tensor, mask: Tensor | None, schedule: Schedu
                 residual=unit_rows.copy(),
                 codes=codes.between(start, stop),
             )
-            for turn, size in enumerate(schedule.sizes):
+            for n_passes, size in enumerate(schedule.sizes):
                 if isinstance(table, InPlace):
-                    correlators.correlate_together(table, batch.residual, rows, block, turn)
+                    correlators.correlate_together(table, batch.residual, rows, block, n_passes)
                 else:
-                    _correlate(table, batch.residual, rows, block, turn)
+                    _correlate(table, batch.residual, rows, block, n_passes)
                 _choose_afresh(batch, size, table, block.scores, rules, shortlist, pool)
             codes.values[start:stop] *= lengths
 
@@ -127,8 +130,8 @@ def pursue(signals: Tensor, atoms: Tensor, mask: Tensor | None, schedule: Schedu
 
 
 @kernel
-def _correlate(table: Correlator, x: ndarray, rows: ndarray, block: Block, turn: int) -> None:
-    correlators.correlate(table, x, rows, block, turn)
+def _correlate(table: Correlator, x: ndarray, rows: ndarray, block: Block, n_passes: int) -> None:
+    correlators.correlate(table, x, rows, block, n_passes)
 
 
 @kernel
@@ -250,8 +253,8 @@ def _fill_pool(
         square = pool.gram[j, j]
         pool.products[0, j] = dot(batch.x, i, members, j)
         pool.novelty[0, j] = square
-        pool.limits[0, j] = max(LEAST_NOVELTY * square, eps)
-        pool.limits[1, j] = noise * np.sqrt(square)
+        pool.least_novelty[0, j] = max(LEAST_NOVELTY * square, eps)
+        pool.least_products[0, j] = noise * np.sqrt(square)
 
 
 @loop
@@ -286,8 +289,10 @@ def _find_gains(pool: Pool, signed: bool) -> None:
         product = simd.sizes(load(pool.products, 0, j), signed)
         novelty = load(pool.novelty, 0, j)
         gain = simd.divide(simd.multiply(product, product), novelty)
-        gain = simd.if_greater(novelty, load(pool.limits, 0, j), gain, zero)
-        store(pool.gains, 0, j, simd.if_greater(product, load(pool.limits, 1, j), gain, zero))
+        gain = simd.if_greater(novelty, load(pool.least_novelty, 0, j), gain, zero)
+        store(
+            pool.gains, 0, j, simd.if_greater(product, load(pool.least_products, 0, j), gain, zero)
+        )
 
 
 @loop

@@ -18,6 +18,11 @@ from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_nois
 # An atom needs this share of its squared length outside the chosen span. With less, its value
 # would be huge, and made of rounding errors.
 LEAST_NOVELTY = 1e-4
+# A round nominates twice the sparsity. Among fewer features than these, the strongest atoms are
+# much alike, so it nominates more in proportion, up to an eighth of the atoms and a fixed limit.
+_FEWEST_NOMINEES = 8
+_AMPLE_FEATURES = 384
+_MOST_EXTENDED = 256
 # Numbers held at once for a chunk of rows. A GPU needs large chunks to hide its launches.
 _CHUNK_ELEMENTS = 2**26
 _GPU_CHUNK_ELEMENTS = 2**29
@@ -31,10 +36,14 @@ class Schedule(NamedTuple):
     signed: bool
 
     @classmethod
-    def of(cls, sparsity: int, rounds: int, n_atoms: int, signed: bool) -> "Schedule":
+    def of(cls, sparsity: int, rounds: int, atoms: Tensor, signed: bool) -> "Schedule":
+        n_atoms, n_features = atoms.shape
+        sparsity = min(sparsity, n_atoms, n_features)
         rounds = min(rounds, sparsity)
         sizes = tuple(-(-sparsity * done // rounds) for done in range(1, rounds + 1))
-        return cls(sizes, min(max(2 * sparsity, 8), n_atoms), signed)
+        usual = max(2 * sparsity, _FEWEST_NOMINEES)
+        extended = min(usual * _AMPLE_FEATURES // n_features, n_atoms // 8, _MOST_EXTENDED)
+        return cls(sizes, min(max(usual, extended), n_atoms), signed)
 
 
 def pursue(

@@ -22,7 +22,7 @@ from cdl_lightning.dictionary.groups import (
     share_atoms,
 )
 from cdl_lightning.dictionary.minibatch import Refinement
-from cdl_lightning.dictionary.passes import refine
+from cdl_lightning.dictionary.passes import refine, rows_if_few
 from cdl_lightning.model.classifier import Classifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import to_json
@@ -31,7 +31,7 @@ from cdl_lightning.training.state import FitState
 
 MAX_HUNGARIAN_ATOMS = 20_000
 _PROVISIONAL_ROWS = 2048
-# The tasks whose product is the dictionary itself. All others blend atoms that are copies of rows.
+# The tasks whose product is the dictionary itself. For all others, K-SVD blends copies of rows.
 DICTIONARY_TASKS = ("features", "reconstruct")
 
 
@@ -107,6 +107,13 @@ def refine_atoms(
         settings = replace(settings, moves=state.may_move_atoms)
         if state.plan.task is None and state.head is None:
             state.task = "reconstruct"
+    if len(groups) > 1 or not state.has_given_start:
+        for members, group_rows in groups:
+            if (
+                len(group_rows) <= len(members)
+                and (exact := rows_if_few(atoms[members], group_rows)) is not None
+            ):
+                atoms[members] = exact
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, state.ranks)
     (atoms,) = deque(state.track(passes, settings.n_iter, "refinement_error"), maxlen=1)
     if state.task not in DICTIONARY_TASKS:

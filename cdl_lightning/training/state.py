@@ -164,8 +164,10 @@ class FitState:
     def may_move_atoms(self) -> bool:
         """A few rows cannot show that an atom which the user gave is of no use."""
         sparsity = getattr(self.layer.coder, "sparsity", None) or 1
-        n_values = len(self.rows.distinct()) * sparsity
-        return not self.has_given_start or can_judge_atoms(n_values, self.layer.n_atoms)
+        n_rows = len(self.rows.distinct())
+        n_atoms = self.layer.n_atoms
+        has_enough_rows = n_rows > n_atoms and can_judge_atoms(n_rows * sparsity, n_atoms)
+        return has_enough_rows or not self.has_given_start
 
     @property
     def model(self) -> Model:

@@ -17,8 +17,10 @@ def measure(atoms: np.ndarray, x: np.ndarray, coder: cdl.Coder) -> tuple[float, 
 
 def main() -> None:
     data = harness.options(__doc__).data
+    patches = harness.patches(harness.grey_images(data))
     cases = [
-        ("patches", harness.patches(harness.grey_images(data)), 256, 8),
+        ("patches", patches, 256, 8),
+        ("patches", patches, 4096, 12),
         ("usps", harness.classification_set(data, "usps")[::2], 1024, 8),
         ("banking77", harness.classification_set(data, "banking77")[::2], 2048, 16),
         ("cifar10", harness.classification_set(data, "cifar10")[::2], 4096, 32),

@@ -157,3 +157,9 @@ def test_a_tiny_tolerance_is_met_in_float32():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         cdl.OMP(**settings)
+
+
+def test_no_positive_match_reads_no_atom_beyond_the_last():
+    """The rows are so wide that such a read would leave the process's memory."""
+    atoms = torch.nn.functional.normalize(torch.rand(3, 50_000))
+    assert not cdl.OMP(2, non_negative=True)(-torch.rand(1, 50_000), atoms).values.any()

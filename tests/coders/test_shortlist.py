@@ -5,6 +5,7 @@ from torch.func import functional_call
 
 import cdl_lightning as cdl
 from cdl_lightning.kernels import shortlist_torch
+from cdl_lightning.kernels.pursuit import Slots
 
 
 @pytest.fixture(params=["in place", "packed", "rounded", "torch"])
@@ -14,8 +15,8 @@ def shortlist(request, monkeypatch, force_form):
 
         def twin(coder, x, weight, mask):
             atoms = torch.nn.functional.normalize(weight, eps=1e-30)
-            indices, values = shortlist_torch.pursue(x, atoms, mask, coder._schedule(atoms))
-            return cdl.Codes(indices, values, len(atoms))
+            indices, values = shortlist_torch.pursue(x, atoms, mask, coder.schedule(atoms))
+            return Slots(indices.numpy(), values.numpy())
 
         monkeypatch.setattr(cdl.ShortlistOMP, "_on_cpu", twin)
     elif request.param != "in place":
@@ -33,7 +34,7 @@ def written_out(x, atoms, sizes, non_negative):
     support, residual = [], x
     for size in sizes:
         scores = atoms @ residual / lengths
-        nominees = np.argsort(-(scores if non_negative else np.abs(scores)))[: 2 * sizes[-1]]
+        nominees = np.argsort(-(scores if non_negative else np.abs(scores)))[: len(atoms) // 8]
         pool = {*support, *(j for j in nominees if not non_negative or scores[j] > 1e-9)}
         support, values, residual = [], [], x
         for _ in range(size):
@@ -83,7 +84,7 @@ def test_reaches_omp_s_error_on_real_rows(digits, non_negative):
 
     exact = error(cdl.OMP(8, non_negative=non_negative))
     assert error(cdl.ShortlistOMP(8, non_negative=non_negative)) < 1.01 * exact
-    assert error(cdl.ShortlistOMP(8, 1, non_negative)) > 1.2 * exact
+    assert error(cdl.ShortlistOMP(8, 1, non_negative)) > 1.1 * exact
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -132,3 +133,13 @@ def test_bad_settings_and_rows_are_named():
     x[1, 2] = torch.inf
     with pytest.raises(ValueError, match="row 1, column 2 is inf"):
         cdl.DictionaryLayer(8, 20, cdl.ShortlistOMP(2)).encode(x)
+
+
+def test_many_atoms_among_few_features_get_a_longer_list():
+    atoms, x = (torch.tensor(part) for part in problem(48, 4096, 200))
+
+    def error(coder):
+        return coder(x, atoms).residual(x, None, atoms).square().sum()
+
+    assert error(cdl.ShortlistOMP(8)) < 1.01 * error(cdl.OMP(8))
+    assert cdl.ShortlistOMP(32).schedule(torch.empty(4096, 768)).n_nominees == 64

@@ -52,3 +52,10 @@ def test_onnxruntime_gives_the_same_codes(layer, masked):
     session = onnxruntime.InferenceSession("layer.onnx")
     feed = {spec.name: t.numpy() for spec, t in zip(session.get_inputs(), given, strict=True)}
     np.testing.assert_allclose(session.run(None, feed)[0], layer(*given).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("coder", [cdl.ShortlistOMP(4), cdl.Lasso(0.5)], ids=repr)
+def test_other_compiled_coders_stay_out_of_the_graph(coder):
+    layer = cdl.DictionaryLayer(24, 300, coder)
+    x = torch.randn(200, 24)
+    torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x), layer(x))

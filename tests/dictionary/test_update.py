@@ -9,7 +9,7 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.ksvd import objective
 from cdl_lightning.dictionary.minibatch import MiniBatchLearner, Refinement, learning_coder
-from cdl_lightning.dictionary.moves import Splitting, move_atoms
+from cdl_lightning.dictionary.moves import Moves, Splitting, helpful_moves, move_atoms
 from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
 
@@ -117,17 +117,49 @@ def test_one_of_two_twins_splits_the_atom_that_lies_between_two(planted):
         (cdl.ShortlistOMP(16), 8192, cdl.ShortlistOMP(16, 2)),
         (cdl.ShortlistOMP(16), 512, cdl.OMP(16)),
         (cdl.OMP(16), 512, cdl.OMP(16)),
+        (cdl.OMP(32), 32768, cdl.ShortlistOMP(32, 4)),
         (cdl.OMP(2), 8192, cdl.OMP(2)),
         (cdl.OMP(16, tolerance=0.1), 8192, cdl.OMP(16, tolerance=0.1)),
         (cdl.Lasso(0.1), 8192, cdl.Lasso(0.1)),
     ],
 )
 def test_learners_take_the_greedy_coder_that_pays(coder, n_atoms, expected):
-    assert learning_coder(coder, n_atoms) == expected
+    assert learning_coder(coder, torch.empty(n_atoms, 200)) == expected
 
 
 def test_a_wide_dictionary_learns_without_exact_omp(monkeypatch):
     monkeypatch.setattr(cdl.OMP, "__call__", None)
-    atoms = unit_rows(torch.randn(4096, 16))
-    step = MiniBatchLearner(cdl.OMP(8), Refinement()).update(atoms, torch.randn(50, 16), None)
+    atoms = unit_rows(torch.randn(4096, 400))
+    step = MiniBatchLearner(cdl.OMP(8), Refinement()).update(atoms, torch.randn(50, 400), None)
     assert not torch.equal(step.atoms, atoms)
+
+
+def test_moves_that_do_not_help_other_rows_are_not_made(digits):
+    x = torch.tensor(digits[0])
+    atoms = torch.tensor(cdl.DictionaryLearner(40, 5, "reconstruct", 0).fit(digits[0]).components_)
+    rows = CodedRows.of(x, None, atoms, cdl.OMP(5))
+    generator = torch.Generator().manual_seed(0)
+    nothing = torch.zeros(40, dtype=torch.bool)
+    assert move_atoms(atoms, rows, nothing, Splitting(rows.energies, generator)).is_changed.any()
+    assert torch.equal(helpful_moves(atoms, rows, cdl.OMP(5), generator).atoms, atoms)
+
+
+def test_moved_atoms_forget_the_earlier_batches():
+    learner = MiniBatchLearner(cdl.OMP(1), Refinement())
+    learner.inertia = torch.tensor([4.0, 5.0])
+    learner.accept(Moves(torch.eye(2), torch.tensor([True, False])))
+    assert learner.inertia.tolist() == [0, 5]
+
+
+def test_entries_that_press_against_zero_do_not_steer_the_others():
+    """So the update is the one that the rows would give without that column."""
+    x, _, atoms = problem()
+    atoms = unit_rows(atoms.abs() + 1)
+    x = torch.rand(80, 14).double() @ atoms + 0.01 * x
+    coder = cdl.OMP(3, non_negative=True)
+    expected = update_atoms(atoms, CodedRows.of(x, None, atoms, coder), torch.ones(14), None, True)
+    wider = torch.nn.functional.pad(atoms, (0, 1))
+    rows = CodedRows.of(torch.nn.functional.pad(x, (0, 1), value=-9), None, wider, coder)
+    torch.testing.assert_close(
+        update_atoms(wider, rows, torch.ones(14), None, True)[:, :-1], expected
+    )

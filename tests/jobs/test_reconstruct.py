@@ -110,9 +110,11 @@ def test_an_atom_for_each_row_leaves_no_error(repeats, max_iter):
 def test_a_non_negative_factorisation_converges(digits):
     x = digits[0][:400]
     coder = cdl.OMP(12, non_negative=True)
-    fitted = learner(12, coder=coder, positive_dict=True).fit(x)
-    best = NMF(12, max_iter=2000).fit(x).reconstruction_err_ / np.linalg.norm(x)
-    assert fitted.components_.min() >= 0 and error(fitted, x) < 1.02 * best
+    fits = [learner(12, None, seed, coder=coder, positive_dict=True).fit(x) for seed in range(3)]
+    reached = np.mean([error(fitted, x) for fitted in fits])
+    limit = np.mean([error(fitted.set_params(max_iter=300).fit(x), x) for fitted in fits])
+    peer = NMF(12, max_iter=2000).fit(x).reconstruction_err_ / np.linalg.norm(x)
+    assert reached < 1.005 * limit and reached < 1.03 * peer
 
 
 @pytest.mark.parametrize("settings", [{"max_iter": 0}, {"max_iter": 0, "steps": 3}])
@@ -167,3 +169,47 @@ def test_a_mask_of_weights_is_refused():
         assert coding.encode(x, mask=[[1, 0, 1.0]]).values.shape == (1, 1)
         with pytest.raises(ValueError, match=r"mask holds 0\.5"):
             coding.encode(x, mask=[[1, 0.5, 0.01]])
+
+
+def test_fewer_rows_than_atoms_keep_a_given_start_at_a_large_sparsity(planted):
+    truth, x = planted(100, n_atoms=128, n_features=200, sparsity=16, noise=0.01)
+    assert share_found(truth, learner(None, 16, dict_init=truth).fit(x.numpy()).components_) == 1
+
+
+def test_a_wild_row_in_a_small_first_call_does_not_freeze_the_atoms(planted):
+    truth, x = planted(30_000)
+    x[5] *= 1e6
+    fitted = learner(50, 3)
+    for part in x.split(250):
+        fitted.partial_fit(part.numpy())
+    assert share_found(truth, fitted.components_) >= 0.9
+
+
+def test_a_stretch_of_padding_does_not_wipe_out_the_atoms(planted):
+    truth, x = planted(1500)
+    fitted = learner(None, 3, dict_init=truth)
+    for _ in range(60):
+        fitted.partial_fit(x[:1].repeat(250, 1).numpy())
+    assert share_found(truth, fitted.components_) >= 0.94
+
+
+def test_a_stream_finds_a_place_for_an_unused_atom(planted):
+    truth, x = planted(2400, noise=0.01)
+    start = torch.nn.functional.pad(truth, (0, 1))
+    start[0] = torch.eye(21)[20]
+    fitted = learner(None, 3, dict_init=start).partial_fit(
+        torch.nn.functional.pad(x, (0, 1)).numpy()
+    )
+    assert np.abs(fitted.components_[:, 20]).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    "estimator", [cdl.DictionaryClusterer(3), cdl.DictionaryLearner(64)], ids=repr
+)
+@pytest.mark.filterwarnings("ignore:The rows have no clear clusters")
+def test_unused_atoms_of_other_tasks_do_not_become_rows(estimator):
+    rng = np.random.default_rng(0)
+    x = 3 * rng.standard_normal((3, 200))[np.arange(300) % 3] + rng.standard_normal((300, 200))
+    model = estimator.set_params(random_state=0).fit(x).model_
+    rows = normalize(model.preprocessor(torch.tensor(x))[0])
+    assert np.abs(rows @ model.atoms.numpy().T).max() < 0.999

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     atoms = torch.nn.functional.normalize(torch.randn(1900, 301))
     rules = omp_torch.Rules(16)
     expected = omp_torch.omp(x, atoms, None, rules)[0]
-    shortlisted = x[:50], atoms, None, shortlist_torch.Schedule.of(8, 4, len(atoms), True)
+    shortlisted = x[:50], atoms, None, shortlist_torch.Schedule.of(8, 4, atoms, True)
     print(
         simd.BYTES,
         agree(omp_cpu.omp(x, atoms, None, rules)[0], expected),

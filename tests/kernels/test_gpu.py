@@ -25,7 +25,7 @@ def test_the_torch_path_never_reads_a_value():
     x, atoms = torch.empty(9, 20, device="meta"), torch.empty(30, 20, device="meta")
     mask = torch.empty(9, 20, dtype=torch.bool, device="meta")
     assert omp_torch.omp(x, atoms, mask, omp_torch.Rules(4, 0.1))[1].shape == (9, 4)
-    schedule = shortlist_torch.Schedule.of(4, 2, 30, signed=False)
+    schedule = shortlist_torch.Schedule.of(4, 2, atoms, signed=False)
     assert shortlist_torch.pursue(x, atoms, mask, schedule)[1].shape == (9, 4)
 
 

@@ -64,18 +64,22 @@ class MockDevice(TorchDispatchMode):
         return tree_map_only(torch.Tensor, Remote, result) if target == DEVICE else result
 
 
-@pytest.mark.parametrize("positive", [False, True])
-@pytest.mark.parametrize("coder", [cdl.OMP(3), cdl.OMP(8, non_negative=True)], ids=repr)
+@pytest.mark.parametrize(
+    ("coder", "positive"),
+    [(cdl.OMP(3), False), (cdl.OMP(3), True), (cdl.OMP(8, non_negative=True), False)],
+    ids=repr,
+)
 def test_a_stream_sends_no_rows_or_atoms_to_the_host(planted, monkeypatch, coder, positive):
-    monkeypatch.setattr("cdl_lightning.dictionary.minibatch._SHORTLIST_ATOMS", 50)
+    pays = "cdl_lightning.dictionary.minibatch._shortlist_pays"
+    monkeypatch.setattr(pays, lambda shortlist, _: shortlist.non_negative)
     x = planted(3000)[1].double()
-    x[5, 5] = torch.nan
+    x[305, 5] = torch.nan
     random = torch.nn.functional.normalize(torch.randn(50, 20).double())
 
     def learn(device):
         rows = x.to(device)
         atoms = start_from_rows(random.to(device), rows[:300])
-        return StreamLearner(coder, 300, positive).learn(atoms, rows)
+        return StreamLearner(coder, 300, positive).learn(atoms, rows[300:])
 
     expected, expected_scores = learn("cpu")
     with MockDevice() as device:

@@ -18,6 +18,7 @@ def planted(n_rows):
 def noisy():
     """Noise keeps the choices of the coder and of the moves clear of rounding errors."""
     x = planted(12_000)[1]
+    x[5, 5] = torch.nan  # Only one rank has a mask for this batch.
     return x + 0.03 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
 
 

@@ -187,3 +187,10 @@ def test_a_wide_stream_waits_for_a_row_for_each_atom(trainer):
     watch = LambdaCallback(on_train_batch_end=lambda *_: seen.append(module.ksvd.rows_seen))
     trainer(watch, max_epochs=1).fit(module, stream(planted(400)[1], 100))
     assert seen == [0, 0, 300, 400]
+
+
+def test_a_value_beyond_half_precision_is_named(trainer):
+    x = planted(480)[1]
+    x[300, 2] = 1e5
+    with pytest.raises(ValueError, match="column 2 is inf"):
+        trainer(precision="16-true").fit(online(), stream(x, 240))

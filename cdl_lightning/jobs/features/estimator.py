@@ -91,9 +91,13 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         checks.one_of("task", self.task, "features", "reconstruct")
         if self.task == "features" and (max_iter is not None or self.positive_dict):
             raise ValueError("max_iter and positive_dict need task='reconstruct'")
-        start = "data" if self.dict_init is None else check_array(self.dict_init, dtype=np.float32)
+        start: Any = "data"
+        if self.dict_init is not None:
+            start = check_array(self.dict_init, dtype=np.float32, input_name="dict_init")
         if self.dict_init is not None and self.n_atoms not in (None, len(start)):
-            raise ValueError(f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}")
+            raise ValueError(
+                f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}; each row is one"
+            )
         n_iter = None if max_iter is None else checks.whole("max_iter", max_iter, least=0)
         settings = {"task": self.task, "n_atoms": n_atoms, "coder": self.coder, "start": start}
         settings |= {"steps": self.steps, "refine_iter": n_iter, "positive": self.positive_dict}
@@ -122,9 +126,11 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         if not has_new_coder and np.array_equal(self.components_, self._published):
             return
         if self.coder is not None and self.sparsity is not None:
-            raise ValueError("give either sparsity or a coder, which has its own settings")
+            raise ValueError("the coder has its own settings: set sparsity=None beside it")
         dictionary = self.model_.dictionary
-        atoms = check_array(self.components_, dtype=[np.float64, np.float32])
+        atoms = check_array(
+            self.components_, dtype=[np.float64, np.float32], input_name="components_"
+        )
         if atoms.shape[1] != dictionary.weight.shape[1]:
             raise ValueError(
                 f"components_ must have {dictionary.weight.shape[1]} columns, got {atoms.shape[1]}"

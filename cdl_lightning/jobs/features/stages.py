@@ -18,7 +18,7 @@ from cdl_lightning.dictionary.ksvd import positive_part
 from cdl_lightning.dictionary.minibatch import Refinement, learning_coder
 from cdl_lightning.dictionary.moves import Splitting, move_atoms
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
-from cdl_lightning.dictionary.passes import FULL_PASS_ELEMENTS, Search, atoms_on_rows, refine
+from cdl_lightning.dictionary.passes import FULL_PASS_ELEMENTS, Search, refine, rows_if_few
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
 from cdl_lightning.training.stages import record_refinement
 from cdl_lightning.training.state import FitState
@@ -27,7 +27,7 @@ from cdl_lightning.training.state import FitState
 _PASSES_PER_REFIT = 5
 # A non-negative factorisation creeps on after the held-out rows can show it. So its refit goes
 # on while a pass lowers the error by this share for each usual batch in it.
-_POSITIVE_GAIN = 5e-5
+_POSITIVE_GAIN = 1e-4
 _MOST_POSITIVE_PASSES = 300
 # The last passes for readable atoms move none, so that all settle.
 _READABLE_PASSES = 8
@@ -41,45 +41,48 @@ _MOST_TRIES = 20
 
 def learn_dictionary(state: FitState, settings: Refinement, stops_early: bool, grows: bool) -> None:
     """The search on the training rows; and in the refit, some passes in which the atoms settle."""
-    if not state.is_refitting:
-        state.chosen["refinement_passes"] = 0
-    if not settings.n_iter:
-        return
-    state.request_refit()
     atoms = state.atoms()
-    distinct = state.rows.distinct()
-    if not state.has_given_start and len(distinct) <= len(atoms):
-        atoms = atoms_on_rows(atoms, distinct)
-        grows = False
+    if settings.n_iter and not state.has_given_start:
+        exact = rows_if_few(atoms, state.rows)
+        if exact is not None:
+            atoms = exact
+            grows = False
     if not state.may_move_atoms:  # An atom that one row uses would take in all of its noise.
         settings = replace(settings, moves=False, damping=1.0)
     if state.is_refitting:
-        passes = _settle(state, atoms, settings)
+        _settle(state, atoms, settings)
     else:
-        held_out = state.split.held_out if stops_early else state.rows[:0]
-        search = Search(
-            state.layer.coder,
-            state.rows,
-            held_out,
-            settings,
-            grows,
-            state.options.seed,
-            state.ranks,
-        )
-        passes = search.passes(atoms)
-    for atoms in state.track(passes, settings.n_iter, "refinement_error"):  # noqa: B007
-        if not state.is_refitting:
-            state.chosen["refinement_passes"] += 1
-    state.layer.set_atoms(atoms)
+        _search(state, atoms, settings, stops_early, grows)
+
+
+def _search(
+    state: FitState, atoms: Tensor, settings: Refinement, stops_early: bool, grows: bool
+) -> None:
+    state.chosen["refinement_passes"] = 0
+    if not settings.n_iter:
+        return
+    state.request_refit()
     record_refinement(state, settings)
+    search = Search(
+        coder=state.layer.coder,
+        rows=state.rows,
+        held_out=state.split.held_out if stops_early else state.rows[:0],
+        settings=settings,
+        grows=grows,
+        seed=state.options.seed,
+        ranks=state.ranks,
+    )
+    for learned in state.track(search.passes(atoms), settings.n_iter, "refinement_error"):
+        state.chosen["refinement_passes"] += 1
+        state.layer.set_atoms(learned)
 
 
-def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> Iterator[tuple[Tensor, float]]:
+def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> None:
     """Passes in large batches, since the atoms begin them with no inertia."""
     n_rows = len(state.rows)
     usual_size = settings.batch_size or n_rows
-    shortening = min(math.ceil(n_rows / usual_size), _PASSES_PER_REFIT)
-    n_passes = math.ceil(state.chosen["refinement_passes"] / shortening)
+    usual_batches = math.ceil(n_rows / usual_size)
+    n_passes = math.ceil(state.chosen["refinement_passes"] / min(usual_batches, _PASSES_PER_REFIT))
     settings = replace(
         settings,
         n_iter=_MOST_POSITIVE_PASSES if settings.positive else n_passes,
@@ -87,13 +90,23 @@ def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> Iterator[tu
     )
     everything = [(torch.arange(len(atoms)), state.rows.on(atoms.device))]
     passes = refine(atoms, state.layer.coder, everything, settings, state.options.seed, state.ranks)
-    least_gain = _POSITIVE_GAIN * math.ceil(n_rows / usual_size)
-    previous_error = math.inf
-    for done, (settled, error) in enumerate(passes, 1):
-        yield settled, error
-        if done >= n_passes and error >= (1 - least_gain) * previous_error:
+    if settings.positive:
+        passes = _until_flat(passes, n_passes, _POSITIVE_GAIN * usual_batches)
+    for settled in state.track(passes, settings.n_iter, "refinement_error"):
+        state.layer.set_atoms(settled)
+
+
+def _until_flat(
+    passes: Iterator[tuple[Tensor, float]], fewest: int, gain: float
+) -> Iterator[tuple[Tensor, float]]:
+    """Ends the passes once the later half of them has gained under this share for each."""
+    errors = []
+    for atoms, error in passes:
+        yield atoms, error
+        errors.append(error)
+        half = len(errors) // 2
+        if len(errors) >= max(fewest, 2) and error >= (1 - gain * half) * errors[-1 - half]:
             return
-        previous_error = error
 
 
 def learn_readable_atoms(state: FitState) -> None:
@@ -104,7 +117,7 @@ def learn_readable_atoms(state: FitState) -> None:
     """
     atoms = state.atoms()
     x, mask = _smoothed_rows(state, atoms)
-    coder = learning_coder(state.layer.coder, len(atoms))
+    coder = learning_coder(state.layer.coder, atoms)
     generator = torch_stream(state.options.seed, "readable")
     for done in bar(range(_READABLE_PASSES), "refinement", state.shows_progress):
         if done < _READABLE_PASSES - _SETTLING_PASSES:
@@ -131,7 +144,11 @@ def _smoothed_rows(state: FitState, like: Tensor) -> Masked:
 
 
 def use_every_atom(state: FitState) -> None:
-    """Moves unused atoms until some training row uses each, if the rows can fill them all."""
+    """Moves unused atoms until some training row uses each, if the rows can fill them all.
+
+    An unused atom first becomes a row's residual, and takes in more of the row with each try. A
+    whole row would draw others away from the learned atoms, and would be stored in the model.
+    """
     if not state.may_move_atoms:
         return
     atoms = state.atoms()
@@ -147,11 +164,15 @@ def use_every_atom(state: FitState) -> None:
             break
         part, visible = chunk.load(atoms)
         is_used_elsewhere |= code_with(coder, part, atoms, visible).usage() > 0
-    for _ in range(_MOST_TRIES):
+    is_positive = bool((atoms >= 0).all())
+    for done in range(_MOST_TRIES):
         is_unused = (coded.codes.usage() == 0) & ~is_used_elsewhere
         if not is_unused.any() or coded.n_values < len(atoms):
             break
-        atoms = move_atoms(atoms, coded, is_unused).atoms
+        places = coded.residual.lerp(x, done / _MOST_TRIES)
+        atoms = move_atoms(atoms, replace(coded, x=places), is_unused).atoms
+        if is_positive:
+            atoms = positive_part(atoms)
         coded = CodedRows.of(x, mask, atoms, coder)
     state.layer.set_atoms(state.ranks.first(atoms))
 
