@@ -34,7 +34,8 @@ def pytest_runtest_setup(item):
 FORMS = {
     "direct": {},
     "gram": {"_gram_pays": True, "_screening_pays": False},
-    "screened gram": {"_gram_pays": True, "_screening_pays": True},
+    "screened gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": False},
+    "rounded gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": True},
     "residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": False},
     "screened residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": True},
 }

@@ -71,6 +71,12 @@ class Rounded(NamedTuple):
         _fill_panels(table)
         return table
 
+    def gram(self) -> ndarray:
+        """The products of the atoms with each other, each off by at most ``slack``."""
+        n_panels = len(self.panels)
+        pairs = self.panels.reshape(n_panels, _n_pairs(self.atoms.shape[1]), -1).transpose(0, 2, 1)
+        return products.gram(pairs.reshape(-1, pairs.shape[2])[: len(self.atoms)], self.panels)
+
 
 Correlator = InPlace | Packed | Rounded
 

@@ -12,11 +12,12 @@ from numpy import ndarray
 
 from cdl_lightning.kernels import simd
 from cdl_lightning.kernels.jit import loop
-from cdl_lightning.kernels.simd import fma, lanes, load, splat, store
+from cdl_lightning.kernels.products import STRIP_VECTORS, fma_four, four_zeros, load_strip
+from cdl_lightning.kernels.simd import lanes, splat, store
 
 
 class Fit(NamedTuple):
-    """One row's support. Vectors are matrices of one row, padded to whole registers."""
+    """One row's support. Vectors are matrices of one row, padded to whole strips."""
 
     atoms: ndarray
     products: ndarray
@@ -33,7 +34,7 @@ class Fit(NamedTuple):
 
     @classmethod
     def of(cls, sparsity: int) -> "Fit":
-        width = sparsity + -sparsity % (simd.BYTES // 8)
+        width = sparsity + -sparsity % (STRIP_VECTORS * simd.BYTES // 8)
         return cls(
             atoms=np.zeros(sparsity, np.intp),
             products=np.zeros(sparsity),
@@ -82,9 +83,13 @@ def truncate(fit: Fit, size: int) -> None:
 
 @loop
 def _combine(weights: ndarray, i: int, matrix: ndarray, size: int, out: ndarray, k: int) -> None:
-    """``out[k, :size] = weights[i, :size] @ matrix[:size, :size]``, in whole registers."""
-    for column in range(0, size, lanes(matrix)):
-        total = splat(0, matrix)
+    """``out[k, :size] = weights[i, :size] @ matrix[:size, :size]``, in whole strips."""
+    v = lanes(matrix)
+    for column in range(0, size, STRIP_VECTORS * v):
+        totals = four_zeros(matrix)
         for row in range(size):
-            total = fma(splat(weights[i, row], matrix), load(matrix, row, column), total)
-        store(out, k, column, total)
+            totals = fma_four(
+                splat(weights[i, row], matrix), load_strip(matrix, row, column), totals
+            )
+        for place in range(STRIP_VECTORS):
+            store(out, k, column + place * v, totals[place])

@@ -3,6 +3,7 @@
 All forms give the same codes, up to rounding.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -24,6 +25,7 @@ from cdl_lightning.kernels import (
 from cdl_lightning.kernels.correlators import Block, Correlator, InPlace, Packed, Rounded
 from cdl_lightning.kernels.jit import kernel
 from cdl_lightning.kernels.masks import NO_MASKS, MaskReader
+from cdl_lightning.kernels.omp_screened import Gram
 from cdl_lightning.kernels.omp_torch import Rules, rounding_noise
 from cdl_lightning.kernels.products import BLOCK_ROWS, STRIP_VECTORS, TILE_ROWS
 from cdl_lightning.kernels.pursuit import Slots, Stopping
@@ -144,29 +146,43 @@ def _screening_pays(x: ndarray, n_atoms: int, sparsity: int) -> bool:
     """It halves the products and shortens the passes, but must check each choice. In cycles."""
     n_features = x.shape[1]
     saved = n_atoms * (n_features / BYTES + sparsity * (sparsity - 4) / 150)
-    added = sparsity * (0.25 * n_features + 6 * sparsity + 250)
+    added = sparsity * (0.6 * n_features + 3 * sparsity + 150)
     return HAS_INTEGER_PAIRS and len(x) >= 100 and saved > added
 
 
+def _rounded_gram_pays(n_rows: int, n_atoms: int, sparsity: int) -> bool:
+    """It saves half of the matrix's time, but the rows must compute their own exact entries."""
+    return n_atoms**2 / BYTES > 0.2 * n_rows * sparsity**2
+
+
 def _by_gram(x: ndarray, atoms: ndarray, stopping: Stopping, codes: Slots) -> None:
-    panels = products.pack(atoms)
-    gram = products.gram(atoms, panels)
-    if x.dtype != np.float32 or not _screening_pays(x, len(atoms), codes.values.shape[1]):
-        return _plain(x, panels, gram, stopping, codes)
+    sparsity = codes.values.shape[1]
+
+    @functools.cache
+    def exact() -> tuple[ndarray, ndarray]:
+        panels = products.pack(atoms)
+        return panels, products.gram(atoms, panels)
+
+    if x.dtype != np.float32 or not _screening_pays(x, len(atoms), sparsity):
+        return _plain(x, *exact(), stopping, codes)
     table = Rounded.of(atoms)
+    is_rounded = _rounded_gram_pays(len(x), len(atoms), sparsity)
+    gram = Gram.rounded(table) if is_rounded else Gram.exact(exact()[1])
     is_coded = np.zeros(len(x), bool)
     _screened(x[:_TRIAL_ROWS], table, gram, stopping, codes, is_coded)
-    if is_coded[:_TRIAL_ROWS].sum() < min(len(x), _TRIAL_ROWS) / 2:
-        codes.indices.fill(0)
-        codes.values.fill(0)
-        return _plain(x, panels, gram, stopping, codes)
-    _screened(x, table, gram, stopping, codes, is_coded)
-    if not is_coded.all():
-        given_up = x[~is_coded]
-        rest = blank_codes(given_up, codes.values.shape[1])
-        _plain(given_up, panels, gram, stopping, rest)
-        codes.indices[~is_coded] = rest.indices
-        codes.values[~is_coded] = rest.values
+    if is_coded[:_TRIAL_ROWS].mean() >= 0.5:
+        _screened(x, table, gram, stopping, codes, is_coded)
+    del gram
+    given_up = x[~is_coded]
+    if not len(given_up):
+        return
+    rest = blank_codes(given_up, sparsity)
+    if is_rounded and not _gram_pays(given_up, len(atoms), Rules(sparsity)):
+        _by_residual(given_up, atoms, None, stopping, rest)
+    else:
+        _plain(given_up, *exact(), stopping, rest)
+    codes.indices[~is_coded] = rest.indices
+    codes.values[~is_coded] = rest.values
 
 
 def _plain(x: ndarray, panels: ndarray, gram: ndarray, stopping: Stopping, codes: Slots) -> None:
@@ -192,14 +208,14 @@ def _plain(x: ndarray, panels: ndarray, gram: ndarray, stopping: Stopping, codes
 
 
 def _screened(
-    x: ndarray, table: Rounded, gram: ndarray, stopping: Stopping, codes: Slots, is_coded: ndarray
+    x: ndarray, table: Rounded, gram: Gram, stopping: Stopping, codes: Slots, is_coded: ndarray
 ) -> None:
     sparsity = codes.values.shape[1]
     grain = rows_per_block(len(x), BLOCK_ROWS)
 
     def work(spans: threads.Spans) -> None:
         block = Block.of(table, grain)
-        scratch = omp_screened.Scratch.of(gram, sparsity)
+        scratch = omp_screened.Scratch.of(gram.entries, sparsity)
         for start, stop in spans:
             omp_screened.code_block(
                 x[start:stop],
@@ -213,7 +229,7 @@ def _screened(
                 is_coded[start:stop],
             )
 
-    cost = len(x) * (table.atoms.size + sparsity**2 * gram.shape[1])
+    cost = len(x) * (table.atoms.size + sparsity**2 * len(table.atoms))
     threads.share(work, len(x), grain, cost, TILE_ROWS)
 
 
@@ -224,13 +240,14 @@ def _by_residual(
     if mask is None and _in_place_pays(len(x), sparsity):
         return _in_place(x, atoms, stopping, codes)
     table = correlator_for(atoms, len(x), sparsity, may_round=x.dtype == np.float32)
-    wanted = max(BLOCK_ROWS // 2, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
+    wanted = max(BLOCK_ROWS, 2**18 // (x.itemsize * (len(atoms) + sparsity * x.shape[1])))
     grain = rows_per_block(len(x), min(wanted, _BASIS_BYTES // (sparsity * atoms[0].nbytes)))
     masks = MaskReader(mask, atoms)
 
     def work(spans: threads.Spans) -> None:
         block = Block.of(table, grain)
         progress = omp_residual.blank_progress(atoms, grain, sparsity)
+        progress = progress._replace(basis=aligned(progress.basis.shape, x.dtype))
         for start, stop in spans:
             omp_residual.code_block(
                 x[start:stop],

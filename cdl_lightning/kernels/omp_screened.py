@@ -23,6 +23,26 @@ from cdl_lightning.kernels.simd import fma, lanes, load, splat, store
 # residual is then too small for 16 bits, and exact products with all atoms cost less.
 _ATOMS_PER_RIVAL = 16
 _RIVALS_PER_SLOT = 3
+# So many entries of G are asked for ahead of their use.
+_PREFETCHED = 512
+
+
+class Gram(NamedTuple):
+    """G, exact or from the rounded atoms. The latter takes half the time, and suits short codes."""
+
+    entries: ndarray
+    scale: float
+    """Times this, an entry is in the units of a rounded atom."""
+    slack: float
+    """In those units, a bound on an entry's error before it is rounded."""
+
+    @classmethod
+    def exact(cls, entries: ndarray) -> "Gram":
+        return cls(entries, LENGTH, 0.0)
+
+    @classmethod
+    def rounded(cls, table: Rounded) -> "Gram":
+        return cls(table.gram(), 1 / LENGTH, table.slack / LENGTH)
 
 
 class Scratch(NamedTuple):
@@ -35,6 +55,8 @@ class Scratch(NamedTuple):
     """-z, rounded."""
     scores: ndarray
     rivals: ndarray
+    overlaps: ndarray
+    """A rival's exact products with the support, and with itself."""
 
     @classmethod
     def of(cls, gram: ndarray, sparsity: int) -> "Scratch":
@@ -46,6 +68,7 @@ class Scratch(NamedTuple):
             value_pairs=np.zeros(n_pairs, np.int32),
             scores=simd.aligned((1, gram.shape[1]), gram.dtype),
             rivals=np.empty(gram.shape[1], np.intp),
+            overlaps=np.empty(sparsity, np.float32),
         )
 
 
@@ -54,7 +77,7 @@ def code_block(
     x: ndarray,
     rows: ndarray,
     table: Rounded,
-    gram: ndarray,
+    gram: Gram,
     rules: Stopping,
     block: Block,
     scratch: Scratch,
@@ -76,7 +99,7 @@ def _code_row(
     x: ndarray,
     i: int,
     table: Rounded,
-    gram: ndarray,
+    gram: Gram,
     rules: Stopping,
     products: ndarray,
     scratch: Scratch,
@@ -95,7 +118,7 @@ def _code_row(
     for size in range(sparsity):
         if error <= rules.tolerance:
             return size
-        unit, slack = _round_values(fit, size, length, overlap, scratch.value_pairs)
+        unit, slack = _round_values(fit, size, length, overlap, gram.slack, scratch.value_pairs)
         top = _screen(products, i, gram, size, unit, rules.signed, scratch)
         slack += table.slack
         n_rivals = pursuit.columns_at_least(scratch.scores, 0, top - 2 * slack, n_atoms, rivals)
@@ -103,10 +126,14 @@ def _code_row(
         for k in range(n_rivals):
             if scratch.scores[0, rivals[k]] == top:
                 rivals[0], rivals[k] = rivals[k], rivals[0]
+        # The leader's row of G comes from far away, and the next pass most likely begins with it.
+        _prefetch(gram, rivals[0], max(0, n_atoms - _PREFETCHED) if size % 2 else 0, _PREFETCHED)
         score = 0.0
         for atom in rivals[:n_rivals]:
             if (scratch.scores[0, atom] + slack) * length >= score * LENGTH**2:
-                score = _challenge(x, i, table.atoms, gram, atom, score, rules.signed, fit, size)
+                score = _challenge(
+                    x, i, table.atoms, gram, atom, score, rules.signed, scratch, size
+                )
                 allowance -= 1
                 if allowance < 0:
                     return -1
@@ -120,11 +147,11 @@ def _code_row(
 
 @loop
 def _round_values(
-    fit: Fit, size: int, length: float, overlap: float, pairs: ndarray
+    fit: Fit, size: int, length: float, overlap: float, gram_slack: float, pairs: ndarray
 ) -> tuple[float, float]:
     """Rounds -z in the units of a rounded row, or in larger ones if int16 needs them.
 
-    Returns that unit, and a bound on the error of ``z G[S]``. Rounding G moves each entry by up to
+    Returns that unit, and a bound on the error of ``z G[S]``. Each entry of G is off by its slack and
     a half. Rounding z by e moves the fit by ``|e D[S]|``, which is at most ``|e|`` times the root
     of G[S, S]'s largest eigenvalue, and that eigenvalue is at most ``1 + sqrt(overlap)``.
     """
@@ -142,12 +169,14 @@ def _round_values(
         moved += (np.rint(value) - value) ** 2
     entries[size] = 0
     unit = largest / length
-    return unit, unit * (0.51 * total + 1.01 * LENGTH * np.sqrt(moved * (1 + np.sqrt(overlap))))
+    return unit, unit * (
+        (0.51 + gram_slack) * total + 1.01 * LENGTH * np.sqrt(moved * (1 + np.sqrt(overlap)))
+    )
 
 
 @loop
 def _screen(
-    products: ndarray, i: int, gram: ndarray, size: int, unit: float, signed: bool, scratch: Scratch
+    products: ndarray, i: int, gram: Gram, size: int, unit: float, signed: bool, scratch: Scratch
 ) -> float:
     """Fills ``scratch.scores`` with the sizes of ``x D' - z G[S]``, and returns the largest.
 
@@ -155,35 +184,39 @@ def _screen(
     may wrap around on the way, but end within int32, as ``z G[S]`` is the product of two vectors.
     """
     pairs = scratch.gram_pairs
+    scale = splat(gram.scale, products)
     v = lanes(pairs)
     width = STRIP_VECTORS * v
     newest = scratch.fit.atoms[max(size - 1, 0)]
     n_earlier = (size - 1) // 2
     backwards = size % 2 == 0  # Each pass starts where the last one ended, which is still in cache.
-    top = splat(0, gram)
+    top = splat(0, products)
     for turn in range(len(pairs)):
         strip = len(pairs) - 1 - turn if backwards else turn
         first = strip * width
         sums = four_zeros(pairs)
         if size:
-            for line in range(0, width, 16):
-                simd.prefetch(gram, newest, first + (-512 if backwards else 512) + line)
+            ahead = first - _PREFETCHED if backwards else first + _PREFETCHED
+            if 0 <= ahead < gram.entries.shape[1]:
+                _prefetch(gram, newest, ahead, width)
             for k in range(n_earlier):
                 values = splat(scratch.value_pairs[k], pairs)
                 sums = fma_four(values, load_strip(pairs, strip, k * width), sums)
             slot = n_earlier * width
             for place in range(0, width, v):
-                entries = simd.multiply(load(gram, newest, first + place), splat(LENGTH, gram))
+                entries = simd.multiply(load(gram.entries, newest, first + place), scale)
                 rounded = simd.round_to_int16(entries)
-                if size % 2 == 0:
+                if backwards:
                     rounded = simd.pair_up(load(pairs, strip, slot + place), rounded)
                 store(pairs, strip, slot + place, rounded)
             values = splat(scratch.value_pairs[n_earlier], pairs)
             sums = fma_four(values, load_strip(pairs, strip, slot), sums)
-        strip_top = splat(0, gram)
+        strip_top = splat(0, products)
         for place in range(STRIP_VECTORS):
             column = first + place * v
-            product = fma(simd.as_float(sums[place]), splat(unit, gram), load(products, i, column))
+            product = fma(
+                simd.as_float(sums[place]), splat(unit, products), load(products, i, column)
+            )
             score = simd.sizes(product, signed)
             store(scratch.scores, 0, column, score)
             strip_top = simd.maximum(score, strip_top)
@@ -192,29 +225,42 @@ def _screen(
 
 
 @loop
+def _prefetch(gram: Gram, atom: int, first: int, count: int) -> None:
+    for line in range(0, count, 16):
+        simd.prefetch(gram.entries, atom, first + line)
+
+
+@loop
 def _challenge(
     x: ndarray,
     i: int,
     atoms: ndarray,
-    gram: ndarray,
+    gram: Gram,
     atom: int,
     best_score: float,
     signed: bool,
-    fit: Fit,
+    scratch: Scratch,
     size: int,
 ) -> float:
     """Puts the atom at position ``size`` if its exact score is better; returns the best score."""
-    row = np.uintp(atom)
-    for k in range(size):
-        simd.prefetch(gram, atom, fit.atoms[k])
+    overlaps = scratch.overlaps
+    fit = scratch.fit
+    if gram.slack:
+        for k in range(size):
+            overlaps[k] = dot(atoms, atom, atoms, fit.atoms[k])
+        overlaps[size] = dot(atoms, atom, atoms, atom)
+    else:
+        for k in range(size):
+            overlaps[k] = gram.entries[np.uintp(atom), np.uintp(fit.atoms[k])]
+        overlaps[size] = gram.entries[atom, atom]
     product = np.float64(dot(x, i, atoms, atom))
     remaining = product
     for k in range(size):
-        remaining -= fit.values[0, k] * gram[row, np.uintp(fit.atoms[k])]
+        remaining -= fit.values[0, k] * overlaps[k]
     if size_of(remaining, signed) <= best_score:
         return best_score
     fit.atoms[size] = atom
     fit.products[size] = product
     for k in range(size + 1):
-        fit.gram[size, k] = gram[row, np.uintp(fit.atoms[k])]
+        fit.gram[size, k] = overlaps[k]
     return size_of(remaining, signed)

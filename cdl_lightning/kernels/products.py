@@ -65,9 +65,12 @@ def pack(atoms: ndarray) -> ndarray:
 
 
 def gram(atoms: ndarray, panels: ndarray) -> ndarray:
-    """All inner products between atoms. Half are computed, and the rest mirrored."""
+    """All inner products between atoms. Half are computed, and the rest mirrored.
+
+    For pairs of int16 they are float32.
+    """
     n_atoms = len(atoms)
-    out = scratch(n_atoms, n_atoms, atoms.dtype)
+    out = scratch(n_atoms, n_atoms, np.dtype(f"f{atoms.itemsize}"))
     width = 2 * BYTES // atoms.itemsize
 
     def work(spans: threads.Spans) -> None:

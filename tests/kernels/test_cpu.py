@@ -56,7 +56,12 @@ def near_twins(n_rows):
 @pytest.mark.parametrize("signed", [True, False])
 @pytest.mark.parametrize(
     ("form", "masked"),
-    [("screened gram", False), ("screened residual", False), ("screened residual", True)],
+    [
+        ("screened gram", False),
+        ("rounded gram", False),
+        ("screened residual", False),
+        ("screened residual", True),
+    ],
 )
 def test_screening_tells_near_twins_apart(form, masked, signed, force_form):
     force_form(form)
@@ -70,9 +75,10 @@ def test_screening_tells_near_twins_apart(form, masked, signed, force_form):
 
 
 @pytest.mark.parametrize("n_exact", [5, 190])
-def test_rows_that_screening_gives_up_are_still_coded(n_exact, force_form):
+@pytest.mark.parametrize("form", ["screened gram", "rounded gram"])
+def test_rows_that_screening_gives_up_are_still_coded(form, n_exact, force_form):
     """After three atoms nothing is left of these rows, so every atom is a rival."""
-    force_form("screened gram")
+    force_form(form)
     atoms = unit(400, 80)
     x = torch.randn(200, 80)
     x[:n_exact] = 3 * atoms[:n_exact] + 2 * atoms[1 : n_exact + 1] + atoms[2 : n_exact + 2]
