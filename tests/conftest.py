@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
 
 # What forces each form of the CPU's kernels, whatever the problem's size.
 FORMS = {
-    "direct": {},
+    "direct": {"_gram_pays": False, "_in_place_pays": True},
     "gram": {"_gram_pays": True, "_screening_pays": False},
     "screened gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": False},
     "rounded gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": True},
@@ -44,7 +44,7 @@ FORMS = {
 @pytest.fixture
 def force_form(monkeypatch):
     def force(name):
-        for choice, answer in FORMS[name].items():
+        for choice, answer in ({"_in_place_pays": False} | FORMS[name]).items():
             monkeypatch.setattr(f"cdl_lightning.kernels.omp_cpu.{choice}", lambda *_, a=answer: a)
 
     return force

@@ -63,7 +63,9 @@ def from_weight(x: Tensor, weight: Tensor, rules: Rules) -> Codes | None:
     atoms = weight.numpy()
     stopping = _stopping(rules, weight)
     codes = blank_codes(rows, rules.sparsity)
-    if _gram_pays(rows, len(atoms), rules):
+    if _in_place_pays(len(rows), rules.sparsity):
+        _in_place(rows, atoms, stopping, codes)
+    elif _gram_pays(rows, len(atoms), rules):
         _by_gram(rows, unit_rows(weight).numpy(), stopping, codes)
     else:
         _by_residual(rows, atoms, None, stopping, codes)
@@ -121,7 +123,7 @@ def _rounding_pays(n_atoms: int, n_features: int) -> bool:
 
 def _gram_pays(x: ndarray, n_atoms: int, rules: Rules) -> bool:
     n_rows, n_features = x.shape
-    if _in_place_pays(n_rows, rules.sparsity) or n_atoms**2 * x.itemsize > MAX_GRAM_BYTES:
+    if not n_rows or n_atoms**2 * x.itemsize > MAX_GRAM_BYTES:
         return False
     if rules.tolerance:
         # The Gram form finds the residual's energy by subtraction, which hides a tiny residual.
@@ -130,6 +132,8 @@ def _gram_pays(x: ndarray, n_atoms: int, rules: Rules) -> bool:
             return False
     if n_atoms**2 * n_features < _SMALL_GRAM:
         return True
+    if _in_place_pays(n_rows, rules.sparsity):
+        return False
     # Cycles per atom, fitted to timings; a poor choice costs only time.
     # A step of the Gram form waits for memory, and the others for arithmetic.
     per_product = n_features * x.itemsize / (2 * BYTES)

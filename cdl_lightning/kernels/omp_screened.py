@@ -151,9 +151,9 @@ def _round_values(
 ) -> tuple[float, float]:
     """Rounds -z in the units of a rounded row, or in larger ones if int16 needs them.
 
-    Returns that unit, and a bound on the error of ``z G[S]``. Each entry of G is off by its slack and
-    a half. Rounding z by e moves the fit by ``|e D[S]|``, which is at most ``|e|`` times the root
-    of G[S, S]'s largest eigenvalue, and that eigenvalue is at most ``1 + sqrt(overlap)``.
+    Returns that unit, and a bound on the error of ``z G[S]``. Each entry of G is off by its slack
+    and a half. Rounding z by e moves the fit by ``|e D[S]|``, which is at most ``|e|`` times the
+    root of G[S, S]'s largest eigenvalue, and that eigenvalue is at most ``1 + sqrt(overlap)``.
     """
     largest = length
     for k in range(size):

@@ -98,7 +98,8 @@ def test_screening_keeps_values_that_are_larger_than_the_row(force_form):
 
 
 @pytest.mark.parametrize("n_threads", [2, 5])
-def test_threads_that_share_one_row_give_its_code(monkeypatch, n_threads):
+def test_threads_that_share_one_row_give_its_code(monkeypatch, n_threads, force_form):
+    force_form("direct")
     monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
     monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
     atoms = torch.nn.functional.normalize(unit(13, 30).double())
