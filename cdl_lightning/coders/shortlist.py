@@ -30,8 +30,7 @@ class ShortlistOMP(Coder):
     Args:
         sparsity: The most atoms that a row may use.
         rounds: The looks at all atoms. Fewer are faster, and leave a larger error.
-        non_negative: Keep every value above zero. An atom that would turn an earlier one's value
-            negative is passed over.
+        non_negative: Keep every value above zero.
     """
 
     sparsity: int

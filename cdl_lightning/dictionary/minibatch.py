@@ -24,10 +24,10 @@ from cdl_lightning.dictionary.moves import (
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.dictionary.update import CodedRows, taming_weights, update_atoms
 
-# Of t rows so far, about the last t / forgetting still hold the atoms in place. Passes meet the
-# same rows again, and can afford to forget sooner than a stream.
-_PASS_FORGETTING = 20
-_STREAM_FORGETTING = 5
+# Of t rows so far, about the last t / forgetting still hold the atoms in place. Passes that meet
+# the same rows again can afford to forget sooner than a stream.
+FAST_FORGETTING = 20
+SLOW_FORGETTING = 5
 # An atom is unused once this many rows for each atom have passed without it.
 _PATIENCE = 32
 # A stream looks for useful moves after this many rows for each atom, and at least so many batches.
@@ -112,6 +112,7 @@ class MiniBatchLearner:
 
     Attributes:
         n_rows: The rows in a pass; a stream has no end.
+        forgetting: How fast the inertia fades in a pass.
         inertia: Each atom's sum of squared values in earlier batches, which fades.
         idle_rows: For each atom, the rows that have passed since one used it.
     """
@@ -123,6 +124,7 @@ class MiniBatchLearner:
         self.settings = settings
         self.ranks = ranks
         self.n_rows = n_rows
+        self.forgetting = FAST_FORGETTING
         self.rows_seen = 0
         self.inertia = torch.zeros(1)
         self.idle_rows = torch.zeros(1, dtype=torch.long)
@@ -176,7 +178,7 @@ class MiniBatchLearner:
         """The share of their inertia that the atoms keep past a batch of so many rows."""
         if n_rows >= self.n_rows:
             return 0.0
-        return (1 - n_rows / self.rows_seen) ** _PASS_FORGETTING
+        return (1 - n_rows / self.rows_seen) ** self.forgetting
 
     def _trimmed(self, rows: CodedRows, weights: Tensor | None) -> CodedRows:
         """The weighted rows, without those that are fitted worst."""
@@ -239,7 +241,7 @@ class StreamLearner(MiniBatchLearner):
     def _memory(self, n_rows: int, atoms: Tensor) -> float:
         # After a small batch, earlier rows make up a full one.
         to_fill = 1 - n_rows / self.batch_size(len(atoms))
-        return max((1 - n_rows / self.rows_seen) ** _STREAM_FORGETTING, to_fill)
+        return max((1 - n_rows / self.rows_seen) ** SLOW_FORGETTING, to_fill)
 
     def _find_unused(self, rows: CodedRows) -> Tensor:
         """An idle atom stays while it is remembered as worth more than a row's error.

@@ -15,6 +15,8 @@ from cdl_lightning.coders import OMP, Coder, ShortlistOMP
 from cdl_lightning.data.labels import row_numbers
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.minibatch import (
+    FAST_FORGETTING,
+    SLOW_FORGETTING,
     MiniBatchLearner,
     Refinement,
     learning_coder,
@@ -147,7 +149,7 @@ _MOST_GROWTH_STEPS = 60
 _JUDGING_ROWS = 32
 _MOVE_PASSES = 2
 _BACK_OFF = 4
-# With a set number of passes, the last part has no moves, so that the atoms settle.
+# With a set number of passes, the last part has no moves and a long memory, so that atoms settle.
 _SETTLING_SHARE = 0.25
 # A pass has stalled if it lowers the objective by under the first share for each of its steps, and
 # by under the second in all. Moves then get a few steps to take effect.
@@ -159,9 +161,10 @@ _HELD_OUT_ROWS = 1000
 
 @dataclass
 class Timetable:
-    """When the sparsity grows and when atoms move, in steps of one batch."""
+    """When the sparsity grows, and when atoms move and settle, in steps of one batch."""
 
     growth_steps: int
+    settling_step: int
     period: int
     next_move: int
     last_move: int
@@ -211,6 +214,8 @@ class Search:
                 if timetable.next_move == step <= timetable.last_move:
                     atoms, has_moved = self._move(learner, atoms, fit.rows)
                     timetable.postpone_moves(has_moved)
+                is_steady = done == 0 or step >= timetable.settling_step
+                learner.forgetting = SLOW_FORGETTING if is_steady else FAST_FORGETTING
                 atoms = fit.step(atoms, batch)
                 step += 1
             yield atoms, _relative_error(self.ranks.sum(fit.sums))
@@ -231,10 +236,11 @@ class Search:
         usual = np.clip(_GROWTH_PASSES * n_batches, _FEWEST_GROWTH_STEPS, _MOST_GROWTH_STEPS)
         growth_steps = min(n_steps // 2, int(usual)) if self.grows else 0
         period = math.ceil(n_batches * min(_MOVE_PASSES, _JUDGING_ROWS * n_atoms / len(self.rows)))
-        last_move = int((1 - _SETTLING_SHARE) * n_steps) - period
+        settling_step = int((1 - _SETTLING_SHARE) * n_steps)
+        last_move = settling_step - period
         if len(self.held_out):
             last_move = min(last_move, growth_steps)
-        return Timetable(growth_steps, period, next_move=period, last_move=last_move)
+        return Timetable(growth_steps, settling_step, period, next_move=period, last_move=last_move)
 
     def _move(
         self, learner: MiniBatchLearner, atoms: Tensor, rows: Rows, least_gain: float = 0.0

@@ -160,14 +160,13 @@ def _choose_afresh(
     """One round: each row gets a new code of up to ``size`` atoms, and its residual."""
     indices, values = batch.codes
     for i in range(len(batch.x)):
-        if pursuit.energy(batch.residual, i) <= rules.noise**2:
-            continue
         n_members = 0
         for k in range(size):
-            if values[i, k] != 0:
+            if size_of(values[i, k], rules.signed) > 0:
                 pool.atoms[n_members] = indices[i, k]
                 n_members += 1
-        for k in range(_nominate(batch, i, table, scores, rules, shortlist)):
+        is_fitted = pursuit.energy(batch.residual, i) <= rules.noise**2
+        for k in range(0 if is_fitted else _nominate(batch, i, table, scores, rules, shortlist)):
             pool.atoms[n_members] = shortlist.atoms[k]
             n_members += 1
         _fill_pool(batch, i, table, rules.noise, pool, n_members)
@@ -260,6 +259,7 @@ def _fill_pool(
 @loop
 def _select(pool: Pool, n_members: int, size: int, signed: bool, codes: Slots, i: int) -> int:
     """Orthogonal least squares. Row ``i`` of ``codes`` gets places in the pool, and values."""
+    keeps_positive = not signed and size == codes.values.shape[1]
     for k in range(size):
         _find_gains(pool, signed)
         while True:
@@ -271,7 +271,7 @@ def _select(pool: Pool, n_members: int, size: int, signed: bool, codes: Slots, i
                 pool.factor[k, earlier] = pool.basis[earlier, place]
             pool.factor[k, k] = 1 / np.sqrt(pool.novelty[0, place])
             pool.coordinates[0, k] = pool.products[0, place] * pool.factor[k, k]
-            if signed or _solve(pool, k + 1, codes.values, i):
+            if not keeps_positive or _solve(pool, k + 1, codes.values, i):
                 break
             codes.values[i, k] = 0
             pool.gains[0, place] = 0  # It would turn an earlier value negative.

@@ -3,6 +3,9 @@
 Each round correlates the residual with all atoms, and pools the strongest with the support so far.
 The round's atoms are then chosen afresh within that pool, by orthogonal least squares: the next is
 the one that lowers the error most, which is ``(r . d) ** 2 / |d outside the chosen span| ** 2``.
+
+A non-negative code takes only positive matches. An atom whose value a later one turns negative
+leaves the pool after that round; in the last round, the later one is passed over instead.
 """
 
 from typing import NamedTuple
@@ -19,9 +22,9 @@ from cdl_lightning.kernels.omp_torch import inverse_visible_norms, rounding_nois
 # would be huge, and made of rounding errors.
 LEAST_NOVELTY = 1e-4
 # A round nominates twice the sparsity. Among fewer features than these, the strongest atoms are
-# much alike, so it nominates more in proportion, up to an eighth of the atoms and a fixed limit.
+# much alike, so it nominates more, up to an eighth of the atoms and a fixed limit.
 _FEWEST_NOMINEES = 8
-_AMPLE_FEATURES = 384
+_AMPLE_FEATURES = 256
 _MOST_EXTENDED = 256
 # Numbers held at once for a chunk of rows. A GPU needs large chunks to hide its launches.
 _CHUNK_ELEMENTS = 2**26
@@ -42,7 +45,7 @@ class Schedule(NamedTuple):
         rounds = min(rounds, sparsity)
         sizes = tuple(-(-sparsity * done // rounds) for done in range(1, rounds + 1))
         usual = max(2 * sparsity, _FEWEST_NOMINEES)
-        extended = min(usual * _AMPLE_FEATURES // n_features, n_atoms // 8, _MOST_EXTENDED)
+        extended = min(usual * _AMPLE_FEATURES**2 // n_features**2, n_atoms // 8, _MOST_EXTENDED)
         return cls(sizes, min(max(usual, extended), n_atoms), signed)
 
 
@@ -78,18 +81,20 @@ def _pursue_chunk(x: Tensor, atoms: Tensor, mask: Tensor | None, schedule: Sched
             scores.mul_(weights)
         strengths, nominees = scores.topk(schedule.n_nominees)
         pool = torch.cat([indices, nominees], 1)
-        is_member = torch.cat([values != 0, strengths > floor], 1)
+        is_member = torch.cat(
+            [values != 0 if schedule.signed else values > 0, strengths > floor], 1
+        )
         members = F.embedding(pool, atoms).mul_(is_member[:, :, None])
         if mask is not None:
             members.mul_(mask[:, None])
-        places, values = _select(x, members, size, floor, schedule.signed)
+        places, values = _select(x, members, size, floor, schedule)
         indices = pool.gather(1, places) * (values != 0)
         residual = Codes(indices, values, len(atoms)).residual(x, mask, atoms)
     return Codes(indices, values * scale, len(atoms))
 
 
 def _select(
-    x: Tensor, members: Tensor, size: int, floor: Tensor, signed: bool
+    x: Tensor, members: Tensor, size: int, floor: Tensor, schedule: Schedule
 ) -> tuple[Tensor, Tensor]:
     """Orthogonal least squares within each row's pool: the places of the chosen, and their values.
 
@@ -100,6 +105,7 @@ def _select(
     with full_float32(x):
         gram = members @ members.mT
         products = (members @ x[:, :, None])[:, :, 0]
+    keeps_positive = not schedule.signed and size == schedule.sizes[-1]
     n_rows, pool_size = products.shape
     squares = gram.diagonal(dim1=1, dim2=2)
     least_novelty = (LEAST_NOVELTY * squares).clamp_min(torch.finfo(x.dtype).eps)
@@ -112,9 +118,10 @@ def _select(
     for k in range(size):
         new_values = products / novelty
         is_open = (novelty > least_novelty) & (products.abs() > least_product)
-        if not signed:
-            stays_positive = values[:, :k, None] > new_values[:, None] * shares[:, :k]
-            is_open &= (products > 0) & stays_positive.all(1)
+        if not schedule.signed:
+            is_open &= products > 0
+        if keeps_positive:
+            is_open &= (values[:, :k, None] > new_values[:, None] * shares[:, :k]).all(1)
         gain, place = torch.where(is_open, products * new_values, 0).max(1, keepdim=True)
         inverse_length = torch.where(gain > 0, novelty.gather(1, place).rsqrt(), 0)
         column = place[:, None].expand(-1, k, 1)
@@ -131,4 +138,4 @@ def _select(
         values[:, :k] -= value * chosen_shares[:, :, 0]
         values[:, k : k + 1] = value
         places[:, k : k + 1] = place
-    return places, values if signed else values.clamp_min(0)
+    return places, values.clamp_min(0) if keeps_positive else values

@@ -31,17 +31,20 @@ def shortlist(request, monkeypatch, force_form):
 def written_out(x, atoms, sizes, non_negative):
     """Each choice tries every member of the pool by least squares."""
     lengths = np.linalg.norm(atoms, axis=1)
-    support, residual = [], x
+    support, values, residual = [], [], x
     for size in sizes:
         scores = atoms @ residual / lengths
         nominees = np.argsort(-(scores if non_negative else np.abs(scores)))[: len(atoms) // 8]
-        pool = {*support, *(j for j in nominees if not non_negative or scores[j] > 1e-9)}
+        kept = [
+            j for j, value in zip(support, values, strict=True) if not non_negative or value > 0
+        ]
+        pool = {*kept, *(j for j in nominees if not non_negative or scores[j] > 1e-9)}
         support, values, residual = [], [], x
         for _ in range(size):
             tries = []
             for atom in pool - set(support):
                 z = np.linalg.lstsq(atoms[[*support, atom]].T, x)[0]
-                if not non_negative or z.min() > 0:
+                if not non_negative or (z.min() if size == sizes[-1] else z[-1]) > 0:
                     tries.append((np.linalg.norm(x - z @ atoms[[*support, atom]]), atom, z))
             if tries:
                 _, atom, values = min(tries)

@@ -10,7 +10,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.ksvd import objective
 from cdl_lightning.dictionary.minibatch import MiniBatchLearner, Refinement, learning_coder
 from cdl_lightning.dictionary.moves import Moves, Splitting, helpful_moves, move_atoms
-from cdl_lightning.dictionary.passes import refine
+from cdl_lightning.dictionary.passes import Search, refine
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
 
 
@@ -163,3 +163,17 @@ def test_entries_that_press_against_zero_do_not_steer_the_others():
     torch.testing.assert_close(
         update_atoms(wider, rows, torch.ones(14), None, True)[:, :-1], expected
     )
+
+
+def test_a_single_pass_averages_over_many_batches(planted, monkeypatch):
+    truth, x = planted(20_000, noise=0.1)
+    rows = Rows(x.numpy())
+
+    def distance():
+        settings = Refinement(1, batch_size=200, all_at_once=True)
+        ((atoms, _),) = Search(cdl.OMP(3), rows, rows[:0], settings, grows=False).passes(truth)
+        return (atoms - truth).norm()
+
+    steady = distance()
+    monkeypatch.setattr("cdl_lightning.dictionary.passes.SLOW_FORGETTING", 20)
+    assert steady < 0.8 * distance()

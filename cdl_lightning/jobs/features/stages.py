@@ -23,7 +23,7 @@ from cdl_lightning.dictionary.update import CodedRows, update_atoms
 from cdl_lightning.training.stages import record_refinement
 from cdl_lightning.training.state import FitState
 
-# The refit has one pass for so many of the search, or more where a pass has fewer steps than that.
+# The refit has one pass for so many of the search.
 _PASSES_PER_REFIT = 5
 # A non-negative factorisation creeps on after the held-out rows can show it. So its refit goes
 # on while a pass lowers the error by this share for each usual batch in it.
@@ -82,7 +82,7 @@ def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> None:
     n_rows = len(state.rows)
     usual_size = settings.batch_size or n_rows
     usual_batches = math.ceil(n_rows / usual_size)
-    n_passes = math.ceil(state.chosen["refinement_passes"] / min(usual_batches, _PASSES_PER_REFIT))
+    n_passes = math.ceil(state.chosen["refinement_passes"] / _PASSES_PER_REFIT)
     settings = replace(
         settings,
         n_iter=_MOST_POSITIVE_PASSES if settings.positive else n_passes,
