@@ -121,7 +121,7 @@ def main() -> None:
             )[1]
             peers[2] = harness.best_of(1, sparse_encode, x.numpy(), atoms.numpy(), **arguments)[1]
         errors = error(codes, x, atoms), error(answer, x, atoms)
-        assert abs(errors[0] / errors[1] - 1) < 0.05, f"the answers differ: {errors}"
+        assert abs(errors[0] - errors[1]) < 0.01, f"the answers differ: {errors}"
         ratios.append(min(peers) / seconds)
         times = (1e3 * t for t in (seconds, floor, *peers))
         table.add((m, n, s, n_signals), *times, ratios[-1], *(f"{e:.4f}" for e in errors))
