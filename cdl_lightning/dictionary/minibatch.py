@@ -227,9 +227,8 @@ class StreamLearner(MiniBatchLearner):
             x, mask = masked(batch)
             if not self.rows_seen:  # So that a few first rows cannot overwrite trained atoms.
                 share = 0.1 * batch_size / n_rows / len(atoms)
-                self.inertia = share * self.ranks.sum(
-                    x.square().sum(1) @ taming_weights(x, self.ranks)
-                )
+                energy = x.square().sum(1) @ taming_weights(x, self.ranks)
+                self.inertia = share * self.ranks.sum(energy)
             rows_before = self.rows_seen
             atoms, rows = self.update(atoms, x, mask)
             atoms = self._move_if_due(atoms, rows, rows_before)

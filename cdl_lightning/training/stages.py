@@ -108,18 +108,22 @@ def refine_atoms(
         if state.plan.task is None and state.head is None:
             state.task = "reconstruct"
     if len(groups) > 1 or not state.has_given_start:
-        for members, group_rows in groups:
-            if (
-                len(group_rows) <= len(members)
-                and (exact := rows_if_few(atoms[members], group_rows)) is not None
-            ):
-                atoms[members] = exact
+        _give_few_rows_an_atom_each(atoms, groups)
     passes = refine(atoms, state.layer.coder, groups, settings, state.options.seed, state.ranks)
     (atoms,) = deque(state.track(passes, settings.n_iter, "refinement_error"), maxlen=1)
     if state.task not in DICTIONARY_TASKS:
         atoms = _blended(atoms, groups, state.ranks)
     state.layer.set_atoms(atoms)
     record_refinement(state, settings)
+
+
+def _give_few_rows_an_atom_each(atoms: Tensor, groups: list[tuple[Tensor, Rows]]) -> None:
+    for members, rows in groups:
+        if len(rows) > len(members):
+            continue
+        exact = rows_if_few(atoms[members], rows)
+        if exact is not None:
+            atoms[members] = exact
 
 
 def record_refinement(state: FitState, settings: Refinement) -> None:

@@ -150,7 +150,7 @@ def test_tf32_does_not_pass_for_a_residual(tf32, coder):
 def test_tf32_adds_no_events_to_a_convolution(tf32):
     layer = cdl.ConvDictionaryLayer(1, 2, 16, threshold=0.01)
     events = torch.zeros(1, 2, 4000)
-    events[0, 0, ::50] = 1000
+    events[0, 0, ::50] = 1000 * (1 + torch.rand(80))
     x = layer.decode(events).detach()
     with tf32, torch.no_grad():
         assert layer(x).count_nonzero() == 80
