@@ -1,6 +1,8 @@
 """Dictionary learning on one batch after another, and what the atoms remember of earlier ones."""
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -212,16 +214,26 @@ class StreamLearner(MiniBatchLearner):
     def batch_size(self, n_atoms: int) -> int:
         return self.settings.batch_size or stream_batch_size(n_atoms)
 
-    @torch.no_grad()
     def learn(self, atoms: Tensor, raw: Tensor) -> tuple[Tensor, dict[str, float]]:
         """The atoms after the next rows, and scores of each row before it was learned.
 
         NaN in ``raw`` is a missing entry.
         """
-        n_rows = self.ranks.count(len(raw))
+        return self.learn_lazily(atoms, len(raw), lambda part: raw[part])
+
+    @torch.no_grad()
+    def learn_lazily(
+        self, atoms: Tensor, count: int, read: Callable[[slice], Tensor]
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The same for ``count`` rows, of which only one batch at a time is read."""
+        n_rows = self.ranks.count(count)
         batch_size = self.batch_size(len(atoms))
         sums = atoms.new_zeros(3)
-        for batch in raw.tensor_split(n_rows // batch_size or 1):
+        n_batches = n_rows // batch_size or 1
+        size, n_longer = divmod(count, n_batches)
+        starts = [done * size + min(done, n_longer) for done in range(n_batches + 1)]
+        for start, stop in itertools.pairwise(starts):
+            batch = read(slice(start, stop))
             refuse_infinity(batch)
             batch = batch.to(atoms).contiguous()
             x, mask = masked(batch)

@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
+from cdl_lightning.data.rows import Rows
 
 
 def learner(n_atoms=None, sparsity=None, seed=0, **settings):
@@ -213,3 +214,27 @@ def test_unused_atoms_of_other_tasks_do_not_become_rows(estimator):
     model = estimator.set_params(random_state=0).fit(x).model_
     rows = normalize(model.preprocessor(torch.tensor(x))[0])
     assert np.abs(rows @ model.atoms.numpy().T).max() < 0.999
+
+
+def test_partial_fit_keeps_its_memory_with_a_coder_of_the_user_s(planted):
+    class Own(cdl.Coder):
+        def __call__(self, signals, atoms, mask):
+            return cdl.OMP(3)(signals, atoms, mask)
+
+    truth, x = planted(900)
+    own = learner(coder=Own(), dict_init=truth)
+    built_in = learner(coder=cdl.OMP(3), dict_init=truth)
+    for part in x.split(300):
+        own.partial_fit(part.numpy())
+        built_in.partial_fit(part.numpy())
+    np.testing.assert_array_equal(own.components_, built_in.components_)
+
+
+def test_partial_fit_reads_one_batch_at_a_time(planted, monkeypatch):
+    x = planted(5000)[1].numpy()
+    fitted = learner(50, 3).partial_fit(x[:100])
+    sizes = []
+    load = Rows.load
+    monkeypatch.setattr(Rows, "load", lambda rows: sizes.append(len(rows)) or load(rows))
+    fitted.partial_fit(x)
+    assert sizes == [1250] * 4

@@ -1,6 +1,5 @@
 """Sparse codes as a scikit-learn transformer."""
 
-import copy
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -80,9 +79,13 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             # This fit only chooses the start and reads the columns, for which it needs two rows.
             start = replace(x, rows=x.rows[np.zeros(2, int)], ids=None) if len(x.rows) == 1 else x
             self._fit(start, self.n_atoms or min(MOST_ATOMS, 4 * x.schema.n_features), 0)
-        rows, mask = Rows(x.rows).preprocessed(self.model_.preprocessor).load()
-        raw = rows if mask is None else rows.masked_fill(~mask, torch.nan)
-        atoms, _ = self._stream.learn(self.model_.dictionary.weight, raw)
+        rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
+
+        def read(part: slice) -> torch.Tensor:
+            batch, mask = rows[part].load()
+            return batch if mask is None else batch.masked_fill(~mask, torch.nan)
+
+        atoms, _ = self._stream.learn_lazily(self.model_.dictionary.weight, len(rows), read)
         self.model_ = replace(self.model_, dictionary=replace(self.model_.dictionary, weight=atoms))
         self._publish_atoms(self.components_.dtype)
         return self
@@ -109,8 +112,13 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         return self
 
     def _begin_stream(self) -> None:
-        self._coding = (self.sparsity, copy.deepcopy(self.coder))
+        self._coding = self._describe_coding()
         self._stream = StreamLearner(self.model_.dictionary.coder, positive=self.positive_dict)
+
+    def _describe_coding(self) -> tuple[object, ...]:
+        """The coder itself and not a copy, since a user's own may equal nothing but itself."""
+        settings = self.coder.get_params() if isinstance(self.coder, Coder) else None
+        return self.sparsity, self.coder, settings
 
     @property
     def _n_features_out(self) -> int:
@@ -122,7 +130,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def _follow_changes(self) -> None:
         """Brings ``model_`` up to date with the atoms and the coder that the user has set."""
-        has_new_coder = (self.sparsity, self.coder) != self._coding
+        has_new_coder = self._describe_coding() != self._coding
         if not has_new_coder and np.array_equal(self.components_, self._published):
             return
         if self.coder is not None and self.sparsity is not None:
