@@ -121,7 +121,7 @@ def _advance(
             store(basis, strip, o, part)
             remaining = fma(minus, part, load(products, i, j))
             store(products, i, j, remaining)
-            top = if_greater(sizes(remaining, signed), top, sizes(remaining, signed), top)
+            top = simd.maximum(sizes(remaining, signed), top)
             o, j = o + v, j + v
         best, at = pursuit.keep_best(best, at, top, strip * width)
     atom, highest = winner_in_strip(products, i, best, at, signed)

@@ -51,7 +51,7 @@ def size_of(product: float, signed: bool) -> float:
 @loop
 def keep_best(best: Vector, at: Vector, score: Vector, column: int) -> tuple[Vector, Vector]:
     """One step of an argmax in which each lane remembers its best score and its column."""
-    return if_greater(score, best, score, best), if_greater(score, best, splat(column, at), at)
+    return simd.maximum(score, best), if_greater(score, best, splat(column, at), at)
 
 
 @loop
@@ -87,7 +87,7 @@ def strongest(products: ndarray, i: int, signed: bool) -> tuple[int, float]:
         top = sizes(load(products, i, column), signed)
         for later in range(1, STRIP_VECTORS):
             score = sizes(load(products, i, column + later * v), signed)
-            top = if_greater(score, top, score, top)
+            top = simd.maximum(score, top)
         best, at = keep_best(best, at, top, column)
     return winner_in_strip(products, i, best, at, signed)
 
