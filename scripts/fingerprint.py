@@ -200,7 +200,7 @@ def patterns() -> Results:
 
 def search() -> Results:
     for bytes_per_row in (8, 32):
-        index = cdl.SparseIndex(bytes_per_row=bytes_per_row).fit(DIGITS)
+        index = cdl.SparseIndex(bytes_per_row, random_state=0).fit(DIGITS)
         index.add(DIGITS)
         yield f"{bytes_per_row} bytes", np.stack(index.search(NEW_ROWS, k=5))
 
