@@ -9,7 +9,8 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import untraced
-from cdl_lightning.coders.base import Coder, with_gradient
+from cdl_lightning.coders.base import Coder
+from cdl_lightning.coders.gradient import with_gradient
 
 
 class ConvergenceWarning(UserWarning):

@@ -12,7 +12,8 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
 from cdl_lightning.base.tensors import is_traced, require_finite
-from cdl_lightning.coders.base import Coder, require_sparsity_fits, support_gradients, with_gradient
+from cdl_lightning.coders.base import Coder, require_sparsity_fits
+from cdl_lightning.coders.gradient import support_gradients, with_gradient
 from cdl_lightning.kernels import omp_torch
 from cdl_lightning.kernels.omp_torch import (
     Rules,

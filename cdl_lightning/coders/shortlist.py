@@ -9,7 +9,8 @@ from torch import Tensor
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import untraced
-from cdl_lightning.coders.base import Coder, require_sparsity_fits, with_gradient
+from cdl_lightning.coders.base import Coder, require_sparsity_fits
+from cdl_lightning.coders.gradient import with_gradient
 from cdl_lightning.kernels import shortlist_torch
 from cdl_lightning.kernels.shortlist_torch import Schedule
 

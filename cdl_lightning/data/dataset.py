@@ -11,11 +11,11 @@ from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
+from cdl_lightning.data.images import guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
 from cdl_lightning.data.split import grouped
-from cdl_lightning.data.statistics import guess_image_shape
 
 _AS_ASKED = ("ignored", "the rows' index")
 

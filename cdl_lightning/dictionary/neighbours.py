@@ -10,9 +10,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import nearest, unit_rows
+from cdl_lightning.data.images import edge_features, has_edges
 from cdl_lightning.data.preprocessing.steps import Edges
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.statistics import edge_features, has_edges, principal_axes
+from cdl_lightning.data.statistics import principal_axes
 
 _NEAREST, _JUDGED_ROWS = 10, 1500
 # Leading principal axes; the power of its variance by which each is divided; and a head start. The

@@ -4,8 +4,8 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.ndimage import gaussian_filter
 
+from cdl_lightning.data.images import edge_features, guess_image_shape
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.statistics import edge_features, guess_image_shape
 
 
 @pytest.mark.parametrize("n_rows", [60, 9])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
-from cdl_lightning.data import statistics
+from cdl_lightning.data import images, statistics
 
 _MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
 
@@ -44,15 +44,15 @@ class Edges(Step):
     keeps_columns = False
 
     def __post_init__(self) -> None:
-        if not statistics.has_edges(self.image_shape):
-            side = statistics.MIN_SIDE
+        if not images.has_edges(self.image_shape):
+            side = images.MIN_SIDE
             raise ValueError(f"edges needs images of {side}x{side} or more: set image_shape")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return statistics.edge_features(x, self.image_shape)
+        return images.edge_features(x, self.image_shape)
 
     def n_outputs(self, n_inputs: int) -> int:
-        return statistics.n_edge_features(self.image_shape)
+        return images.n_edge_features(self.image_shape)
 
 
 @dataclass(frozen=True, eq=False)

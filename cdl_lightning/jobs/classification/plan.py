@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.images import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.statistics import has_edges
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
 from cdl_lightning.jobs.classification.pseudo_labels import pseudo_label
 from cdl_lightning.jobs.classification.selection import Choice, choose_classifier

@@ -14,12 +14,13 @@ from cdl_lightning.base.progress import bar
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
+from cdl_lightning.data.images import edge_features, has_edges
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import folds
-from cdl_lightning.data.statistics import edge_features, has_edges, has_mixed_units
+from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
 from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.jobs.recipe import Recipe

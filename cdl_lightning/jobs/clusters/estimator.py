@@ -8,7 +8,7 @@ from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.statistics import MIN_SIDE
+from cdl_lightning.data.images import MIN_SIDE
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.sequences import reading
 
