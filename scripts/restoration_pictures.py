@@ -9,19 +9,38 @@ from sklearn.datasets import load_sample_image
 
 import cdl_lightning as cdl
 
+# The top left corner of the square that is cut from the photograph.
+FIRST_ROW = 40
+FIRST_COLUMN = 70
+NOISE_SIGMA = 25
+OBSERVED_SHARE = 0.3
+SPARSITIES = (1, 2, 4, 8, 16, 24)
+# Each curve's label, and its ``dictionary`` argument.
+DICTIONARIES = {
+    "Fourier": "fourier",
+    "DCT": "dct",
+    "Haar": "haar",
+    "PCA": "pca",
+    "learned, 256 atoms": None,
+}
+DOTS_PER_INCH = 110
+
 
 def before_and_after(photo: np.ndarray) -> Figure:
+    """The photograph with noise and with holes, each beside its restoration, with their PSNR."""
     rng = np.random.default_rng(0)
-    noisy, seen = photo + 25 * rng.standard_normal(photo.shape), rng.random(photo.shape[:2]) < 0.3
-    holed = photo * seen[..., None]
+    noisy = photo + NOISE_SIGMA * rng.standard_normal(photo.shape)
+    mask = rng.random(photo.shape[:2]) < OBSERVED_SHARE
+    holed = photo * mask[..., None]
     panels = {
-        "noise of sigma 25": noisy,
+        f"noise of sigma {NOISE_SIGMA}": noisy,
         "denoised": cdl.denoise(noisy),
-        "70% of pixels hidden": holed,
-        "inpainted": cdl.inpaint(holed, seen),
+        f"{1 - OBSERVED_SHARE:.0%} of pixels hidden": holed,
+        "inpainted": cdl.inpaint(holed, mask),
     }
+
     figure = Figure(figsize=(11, 3.1), layout="constrained")
-    for axes, (title, image) in zip(figure.subplots(1, 4), panels.items(), strict=True):
+    for axes, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         psnr = 10 * np.log10(255**2 / np.mean((image - photo) ** 2))
         axes.imshow(image.clip(0, 255) / 255)
         axes.set_title(f"{title}: {psnr:.1f} dB")
@@ -30,18 +49,15 @@ def before_and_after(photo: np.ndarray) -> Figure:
 
 
 def error_against_coefficients(grey: np.ndarray) -> Figure:
-    figure, counts = Figure(figsize=(6.5, 4), layout="constrained"), (1, 2, 4, 8, 16, 24)
+    """For each dictionary, the error of ``cdl.compress`` as more coefficients are kept."""
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
-    names = {
-        "Fourier": "fourier",
-        "DCT": "dct",
-        "Haar": "haar",
-        "PCA": "pca",
-        "learned, 256 atoms": None,
-    }
-    for label, dictionary in names.items():
-        errors = [np.std(cdl.compress(grey, k, dictionary=dictionary).image - grey) for k in counts]
-        axes.plot(counts, errors, marker="o", label=label)
+    for label, dictionary in DICTIONARIES.items():
+        errors = []
+        for sparsity in SPARSITIES:
+            approximation = cdl.compress(grey, sparsity, dictionary=dictionary).image
+            errors.append(np.std(approximation - grey))
+        axes.plot(SPARSITIES, errors, marker="o", label=label)
     axes.set(xlabel="coefficients kept in each 8x8 block", ylabel="RMS error, of 255", ylim=0)
     axes.legend(frameon=False)
     return figure
@@ -53,11 +69,15 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=256, help="of the square that is used")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    photo = load_sample_image("china.jpg")[40:, 70:][: options.side, : options.side].astype(float)
-    before_and_after(photo).savefig(
-        options.out / "restoration.jpg", dpi=110, pil_kwargs={"quality": 90}
-    )
-    error_against_coefficients(photo.mean(2)).savefig(options.out / "compression.png", dpi=110)
+
+    rows = slice(FIRST_ROW, FIRST_ROW + options.side)
+    columns = slice(FIRST_COLUMN, FIRST_COLUMN + options.side)
+    photo = load_sample_image("china.jpg")[rows, columns].astype(float)
+
+    figure = before_and_after(photo)
+    figure.savefig(options.out / "restoration.jpg", dpi=DOTS_PER_INCH, pil_kwargs={"quality": 90})
+    figure = error_against_coefficients(photo.mean(2))
+    figure.savefig(options.out / "compression.png", dpi=DOTS_PER_INCH)
 
 
 if __name__ == "__main__":

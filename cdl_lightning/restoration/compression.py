@@ -1,20 +1,27 @@
 """Keeping only the best few coefficients of each block."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.coders import OMP
-from cdl_lightning.restoration.dictionary import Canvas, Patches, given_atoms, learn_atoms
-from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.dictionary import DictionaryLike, learn_atoms, resolve_dictionary
+from cdl_lightning.restoration.patches import Canvas, PatchGrid
+from cdl_lightning.restoration.picture import Masked, Picture, PictureLike, Shape
+from cdl_lightning.restoration.tiles import map_tiles
+
+_LEARNING_PASSES = 6
+_MOST_LEARNING_SPARSITY = 12
 
 
 class Compressed(NamedTuple):
-    image: Any
+    image: ndarray | Tensor
     """The approximation, in the input's units, shape and type."""
     psnr: float
     """In dB. The peak is the range of 8- and 16-bit integers, or else of the input's values."""
@@ -24,10 +31,10 @@ class Compressed(NamedTuple):
 
 @torch.no_grad()
 def compress(
-    image: Any,
+    image: PictureLike,
     sparsity: int = 8,
     *,
-    dictionary: Any = None,
+    dictionary: DictionaryLike | None = None,
     patch: int | None = None,
     signal: bool = False,
     progress: bool | None = None,
@@ -38,36 +45,105 @@ def compress(
         sparsity: The coefficients kept for each block of each channel.
         image, dictionary, patch, signal, progress: As for ``denoise``.
     """
-    picture, coder = Picture(image, signal), OMP(sparsity)
+    picture = Picture(image, signal)
     picture.low = 0.0  # A shift would change which coefficients are the largest.
-    tame = Picture(image, signal)
-    tame.hide_wild()
-    atoms, shape = given_atoms(dictionary, tame, patch)
-    if sparsity > math.prod(shape):
-        raise ValueError(f"sparsity={sparsity} cannot exceed a block's {math.prod(shape)} values")
+    coder = OMP(sparsity)
+    atoms, block_shape = _block_dictionary(image, signal, dictionary, patch, sparsity)
+    block_coder = _BlockCoder(coder, atoms, block_shape)
+
+    approximation = map_tiles(
+        picture,
+        block_coder.approximate,
+        margin=0,
+        title="compressing",
+        progress=progress,
+        alignment=max(block_shape),
+    )
+    return Compressed(
+        image=approximation,
+        psnr=psnr(image, approximation, signal),
+        share=block_coder.n_coefficients / picture.values.size,
+    )
+
+
+def _block_dictionary(
+    image: PictureLike,
+    signal: bool,
+    dictionary: DictionaryLike | None,
+    block_side: int | None,
+    sparsity: int,
+) -> tuple[Tensor, Shape]:
+    """The user's atoms or learned ones, after a constant atom; and the shape of a block."""
+    # Wild values are coded like any others, but must not shape the dictionary.
+    picture = Picture(image, signal)
+    picture.hide_wild_values()
+
+    atoms, block_shape = resolve_dictionary(dictionary, picture, block_side)
+    n_values = math.prod(block_shape)
+    if sparsity > n_values:
+        raise ValueError(f"sparsity={sparsity} cannot exceed a block's {n_values} values")
     if atoms is None:
-        atoms = learn_atoms(tame, shape, OMP(max(1, min(sparsity - 1, 12))), n_iter=6)
-    # Patch dictionaries are usually learned without the mean, so a flat atom is always on offer.
-    found, kept = torch.cat([torch.full_like(atoms[:1], atoms.shape[1] ** -0.5), atoms]), []
+        # Learning sees centred patches, and one coefficient of a block goes to its mean.
+        learning_sparsity = max(1, min(sparsity - 1, _MOST_LEARNING_SPARSITY))
+        atoms = learn_atoms(picture, block_shape, OMP(learning_sparsity), _LEARNING_PASSES)
 
-    def restore(planes: Tensor, _: object) -> Tensor:
-        grid = Patches(planes.shape[1:], shape)
-        canvases, corners = [Canvas(grid) for _ in planes], grid.corners(stride=max(shape))
-        for plane, canvas in zip(planes, canvases, strict=True):
-            codes = coder(grid.cut(plane, corners), found)
-            kept.append(int(codes.values.count_nonzero()))
-            canvas.add(codes.decode(found), corners)
-        return torch.stack([canvas.mean() for canvas in canvases])
-
-    result = picture.map_tiles(restore, 0, "compressing", progress, multiple=max(shape))
-    return Compressed(result, psnr(image, result, signal), sum(kept) / picture.values.size)
+    # Patch dictionaries are usually learned without the mean, so a constant atom is always added.
+    constant_atom = torch.full_like(atoms[:1], n_values**-0.5)
+    return torch.cat([constant_atom, atoms]), block_shape
 
 
-def psnr(image: Any, approximation: Any, signal: bool = False) -> float:
-    """In dB, as in ``Compressed``."""
+@dataclass
+class _BlockCoder:
+    """Approximates tiles block by block, and counts the non-zero coefficients that this takes."""
+
+    coder: OMP
+    atoms: Tensor
+    block_shape: Shape
+    n_coefficients: int = 0
+
+    def approximate(self, planes: Masked) -> Tensor:
+        """Each plane as decoded from its blocks' codes. Only the last blocks can overlap."""
+        grid = PatchGrid(planes.values.shape[1:], self.block_shape)
+        corners = grid.corners(stride=max(self.block_shape))
+
+        approximations = []
+        for plane in planes.values:
+            codes = self.coder(grid.cut(plane, corners), self.atoms)
+            self.n_coefficients += int(codes.values.count_nonzero())
+            canvas = Canvas(grid)
+            canvas.add(codes.decode(self.atoms), corners)
+            approximations.append(canvas.mean())
+        return torch.stack(approximations)
+
+
+def psnr(image: PictureLike, approximation: PictureLike, signal: bool = False) -> float:
+    """The peak signal-to-noise ratio in dB, ``10 log10(peak² / mean squared error)``.
+
+    The peak is the range of 8- and 16-bit integers, or else of the image's values.
+
+    Args:
+        image: The original. Its alpha is not compared.
+        approximation: An array of the same shape.
+        signal: Whether to read 2-D arrays as (length, channels).
+    """
     original = Picture(image, signal)
-    a, b = original.values, Picture(approximation, signal).values
-    parts = [slice(i, i + chunk_rows(len(a))) for i in range(0, a.shape[1], chunk_rows(len(a)))]
-    error = sum(float(np.square(a[:, p].astype(float) - b[:, p]).sum()) for p in parts) / a.size
-    peak = 256**a.itemsize - 1 if a.dtype.kind != "f" and a.itemsize <= 2 else original.span
-    return 10 * math.log10(peak**2 / error) if error else math.inf
+    error = _mean_squared_error(original.values, Picture(approximation, signal).values)
+    if error == 0:
+        return math.inf
+
+    dtype = original.values.dtype
+    peak = original.span
+    if dtype.kind != "f" and dtype.itemsize <= 2:
+        peak = 256**dtype.itemsize - 1
+    return 10 * math.log10(peak**2 / error)
+
+
+def _mean_squared_error(x: ndarray, y: ndarray) -> float:
+    """The mean of ``(x - y)²``, summed over bands of columns so that no whole copy is made."""
+    band_width = chunk_rows(len(x))
+    band_errors = []
+    for start in range(0, x.shape[1], band_width):
+        band = slice(start, start + band_width)
+        difference = x[:, band].astype(float) - y[:, band]
+        band_errors.append(float(np.square(difference).sum()))
+    return sum(band_errors) / x.size

@@ -1,40 +1,50 @@
 """Removing noise, white or coloured."""
 
 import math
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.coders import OMP
-from cdl_lightning.kernels import threads
-from cdl_lightning.kernels.patches import distances
-from cdl_lightning.restoration import noise
-from cdl_lightning.restoration.dictionary import Canvas, Patches, centred, given_atoms, learn_atoms
-from cdl_lightning.restoration.picture import Shape, smooth_fill
+from cdl_lightning.restoration import coloured_noise, fourier, noise, similar_patches
+from cdl_lightning.restoration.dictionary import DictionaryLike, learn_atoms, resolve_dictionary
+from cdl_lightning.restoration.interpolation import smooth_fill
+from cdl_lightning.restoration.patches import Canvas, PatchGrid, centre
+from cdl_lightning.restoration.picture import Masked, Picture, PictureLike, Shape
+from cdl_lightning.restoration.tiles import map_tiles
 
-# OMP stops when the residual is ``gain`` times the noise's expected norm (Elad and Aharon), and
-# ``ridge`` scales the penalty in a group. Larger values smooth more.
-_WHITE_GAIN, _WHITE_RIDGE = 1.15, 0.8
-_COLOURED_GAIN, _COLOURED_RIDGE = 1.06, 1.4
-# How far, in pixels, similar patches are sought; in a signal, in samples.
-_REACH, _SIGNAL_REACH = 20, 800
-_GROUP_SIZE, _GROUPS_AT_ONCE = 90, 64
+
+class _Smoothing(NamedTuple):
+    """How strongly the two estimates smooth. Larger values smooth more."""
+
+    gain: float
+    """OMP stops when the residual is this times the noise's expected norm (Elad and Aharon)."""
+    ridge: float
+    """The factor on the noise's covariance in the penalty of a group of similar patches."""
+
+
+_USUAL_SMOOTHING = _Smoothing(gain=1.15, ridge=0.8)
+# This is for images with coloured noise. A signal gets the usual smoothing with any noise.
+_COLOURED_IMAGE_SMOOTHING = _Smoothing(gain=1.06, ridge=1.4)
+_LEARNING_PASSES = 8
+# Whitening treats no direction as having less than this share of the noise's variance.
+_LEAST_RELATIVE_VARIANCE = 1e-4
 
 
 @torch.no_grad()
 def denoise(
-    image: Any,
+    image: PictureLike,
     sigma: float | None = None,
     *,
-    dictionary: Any = None,
+    dictionary: DictionaryLike | None = None,
     patch: int | None = None,
     grouped: bool = True,
     signal: bool = False,
     progress: bool | None = None,
-) -> Any:
+) -> ndarray | Tensor:
     """The image or 1-D signal without its noise, in the input's units, shape and type.
 
     The noise's spectrum is measured. Every patch is whitened and coded with OMP down to the noise
@@ -53,121 +63,127 @@ def denoise(
         progress: Whether to show a bar; by default only for input of several tiles.
     """
     picture = noise.noisy_part(image, signal)
-    spectra = noise.measure_noise(picture, None if sigma is None else checks.within("sigma", sigma))
-    atoms, shape = given_atoms(dictionary, picture, patch)
-    if not len(spectra):
-        return image.clone() if isinstance(image, Tensor) else picture.array.copy()
-    white = spectra.shape[1] == 1
-    gain, ridge = (_WHITE_GAIN, _WHITE_RIDGE) if white else (_COLOURED_GAIN, _COLOURED_RIDGE)
-    coarse, fine = noise.split(spectra)
-    size, level = math.prod(shape), math.sqrt(spectra.mean())
+    if sigma is not None:
+        sigma = checks.within("sigma", sigma)
+    spectra = noise.measure_noise(picture, sigma)
+    atoms, patch_shape = resolve_dictionary(dictionary, picture, patch)
+    if len(spectra) == 0:  # No plane has any noise.
+        if isinstance(image, Tensor):
+            return image.clone()
+        return picture.array.copy()
+
     if atoms is None:
-        coder = OMP(max(1, size // 2), tolerance=_WHITE_GAIN * level * math.sqrt(size))
-        atoms = learn_atoms(picture, shape, coder, n_iter=8)
-    group_shape = picture.patch_shape(48 if picture.signal else 7)
-    covariances = gain**2 * noise.patch_covariances(fine, shape)
-    ridges = ridge * noise.patch_covariances(fine, group_shape)
-
-    def restore(planes: Tensor, seen: Tensor | None) -> Tensor:
-        if seen is not None:
-            planes = torch.stack(list(map(_bridged, planes, seen, fine)))
-        grid, power = Patches(planes.shape[1:], shape), noise.local_power(planes[0], spectra[0])
-        planes = torch.stack(list(map(noise.wiener_filter, planes, coarse)))
-        parts = zip(planes, covariances, strict=True)
-        pilot = torch.stack([_code_patches(*part, power, grid, atoms) for part in parts])
-        return _code_groups(planes, pilot, ridges, power, group_shape) if grouped else pilot
-
-    margin = max(shape) + (_SIGNAL_REACH if picture.signal else _REACH)
-    keep = None if picture.seen is None else ~picture.seen
-    return picture.map_tiles(restore, margin, "denoising", progress, keep=keep)
+        atoms = _learn_from_noisy_patches(picture, patch_shape, spectra)
+    denoiser = _Denoiser(spectra, atoms, patch_shape, similar_patches.patch_shape(picture), grouped)
+    return map_tiles(
+        picture,
+        denoiser.denoise_tile,
+        margin=max(patch_shape) + similar_patches.search_radius(picture.is_signal),
+        title="denoising",
+        progress=progress,
+        unchanged=None if picture.mask is None else ~picture.mask,
+    )
 
 
-def _bridged(plane: Tensor, seen: Tensor, spectrum: Tensor) -> Tensor:
-    """Hidden parts filled smoothly and made as noisy as the rest, so that no edge is coded."""
-    size = [n + k - 1 for n, k in zip(plane.shape, spectrum.shape, strict=True)]
-    white = torch.randn(size, generator=torch.Generator().manual_seed(0))
-    kernel = torch.fft.fftshift(torch.fft.ifft2(spectrum.sqrt()).real)
-    grain = torch.conv2d(white[None], kernel[None, None])[0]
-    return torch.where(seen, plane, smooth_fill(plane, seen.to(plane), plane.mean()) + grain)
+def _learn_from_noisy_patches(picture: Picture, patch_shape: Shape, spectra: Tensor) -> Tensor:
+    """Learn atoms from codes that stop at the noise's norm, as if the noise were white."""
+    n_values = math.prod(patch_shape)
+    sigma = math.sqrt(spectra.mean())
+    tolerance = _USUAL_SMOOTHING.gain * sigma * math.sqrt(n_values)
+    coder = OMP(max(1, n_values // 2), tolerance=tolerance)
+    return learn_atoms(picture, patch_shape, coder, _LEARNING_PASSES)
 
 
-def _code_patches(
-    plane: Tensor, covariance: Tensor, power: Tensor, grid: Patches, atoms: Tensor
-) -> Tensor:
-    """OMP on whitened patches and atoms, in which the noise has the same level everywhere."""
-    variances, directions = torch.linalg.eigh(covariance / covariance[0, 0])
-    whitening = directions * variances.clamp_min(1e-4).rsqrt() @ directions.T
-    whitened = atoms @ whitening
-    norms = whitened.norm(dim=1, keepdim=True)
-    coder = OMP(max(1, len(covariance) // 2), tolerance=math.sqrt(covariance.trace()))
-    canvas = Canvas(grid)
-    for corners in grid.batches(stride=1):
-        patches, means = centred(grid.cut(plane, corners), None)
-        levels = grid.cut(power, corners).mean(1, keepdim=True).sqrt()
-        codes = coder(patches @ whitening / levels, whitened / norms).trimmed()
-        canvas.add(codes.decode(atoms / norms).mul_(levels).add_(means), corners)
-    return canvas.mean()
+class _Denoiser:
+    """What all the tiles of one picture are denoised with.
 
-
-def _code_groups(
-    noisy: Tensor, pilot: Tensor, covariances: Tensor, power: Tensor, patch: Shape
-) -> Tensor:
-    """A better estimate, by coding over one another the patches that are alike in the pilot.
-
-    With P a group's centred pilot patches as rows, Y its noisy ones, and C the noise's covariance
-    over a patch's n values times its local ``power``, the estimate is ``P (P'P + n C)^-1 P' Y``.
-    The idea is that of the second step of Herbreteau and Kervrann's NL-Ridge.
+    Args:
+        spectra: The noise's power spectrum in each plane.
+        atoms: The dictionary of the first estimate.
+        patch_shape: The shape of its atoms.
+        group_shape: The shape of the patches that the second estimate groups.
+        grouped: False stops after the first estimate.
     """
-    grid = Patches(noisy.shape[1:], patch)
-    canvases = [Canvas(grid) for _ in noisy]
-    batches = grid.corners(stride=4 if patch[0] > 1 else 16).split(_GROUPS_AT_ONCE)
-    results: dict[int, tuple[Tensor, list[tuple[Tensor, Tensor]]]] = {}
 
-    def work(spans: threads.Spans, first: int) -> None:
-        for number, _ in spans:
-            members = _similar(pilot[0], grid, batches[first + number])
-            local = power.take(members + grid.offsets.median()).mean(1)[:, None, None]
-            planes = zip(noisy, pilot, covariances, strict=True)
-            cuts = ((grid.cut(y, members), grid.cut(p, members), c) for y, p, c in planes)
-            parts = [_ridge(y, p, local * c) for y, p, c in cuts]
-            results[number] = members, parts
+    def __init__(
+        self, spectra: Tensor, atoms: Tensor, patch_shape: Shape, group_shape: Shape, grouped: bool
+    ) -> None:
+        self.spectra = spectra
+        self.atoms = atoms
+        self.patch_shape = patch_shape
+        self.group_shape = group_shape
+        self.grouped = grouped
+        self.coarse_spectra, self.fine_spectra = fourier.split_by_scale(spectra)
 
-    # Torch solves small systems one after another, so each thread takes whole batches. They are
-    # added up in order, which keeps the result the same from run to run.
-    at_once = 4 * threads.count()
-    for first in range(0, len(batches), at_once):
-        n_batches = min(at_once, len(batches) - first)
-        threads.share(partial(work, first=first), n_batches, 1, cost=1e8 * n_batches)
-        for members, parts in map(results.pop, range(n_batches)):
-            for canvas, (estimates, weights) in zip(canvases, parts, strict=True):
-                canvas.add(estimates.flatten(0, 1), members.flatten(), weights.flatten())
-    return torch.stack([canvas.mean() for canvas in canvases])
+        if fourier.is_two_dimensional(spectra):
+            smoothing = _COLOURED_IMAGE_SMOOTHING
+        else:
+            smoothing = _USUAL_SMOOTHING
+        patch_covariances = fourier.patch_covariances(self.fine_spectra, patch_shape)
+        self.stopping_covariances = smoothing.gain**2 * patch_covariances
+        group_covariances = fourier.patch_covariances(self.fine_spectra, group_shape)
+        self.ridge_penalties = smoothing.ridge * group_covariances
+
+    def denoise_tile(self, tile: Masked) -> Tensor:
+        """Filter out the coarse noise, code every patch, and then code similar patches together."""
+        planes = tile.values
+        if tile.mask is not None:
+            planes = torch.stack(list(map(_fill_with_noise, planes, tile.mask, self.fine_spectra)))
+        local_power = coloured_noise.local_power(planes[0], self.spectra[0])
+        planes = torch.stack(list(map(fourier.wiener_filter, planes, self.coarse_spectra)))
+
+        pilot_planes = [
+            self._code_patches(plane, covariance, local_power)
+            for plane, covariance in zip(planes, self.stopping_covariances, strict=True)
+        ]
+        pilot = torch.stack(pilot_planes)
+        if not self.grouped:
+            return pilot
+        return similar_patches.code_groups(
+            planes, pilot, self.ridge_penalties, local_power, self.group_shape
+        )
+
+    def _code_patches(self, plane: Tensor, covariance: Tensor, local_power: Tensor) -> Tensor:
+        """The first estimate of a plane: the mean of its overlapping patches' sparse codes.
+
+        OMP stops at the norm that noise of this ``covariance`` has, which includes the gain.
+        Patches and atoms are whitened, and each patch is divided by its local noise level, so that
+        one tolerance suits every direction and every patch. The codes are decoded with the atoms
+        as they were before whitening.
+        """
+        whitening = _whitening_matrix(covariance)
+        whitened_atoms = self.atoms @ whitening
+        norms = whitened_atoms.norm(dim=1, keepdim=True)
+        coding_atoms = whitened_atoms / norms
+        decoding_atoms = self.atoms / norms
+        n_values = len(covariance)
+        coder = OMP(max(1, n_values // 2), tolerance=math.sqrt(covariance.trace()))
+
+        grid = PatchGrid(plane.shape, self.patch_shape)
+        canvas = Canvas(grid)
+        for corners in grid.corner_batches(stride=1):
+            patches, means = centre(grid.cut(plane, corners))
+            noise_levels = grid.cut(local_power, corners).mean(1, keepdim=True).sqrt()
+            codes = coder(patches @ whitening / noise_levels, coding_atoms).trimmed()
+            canvas.add(codes.decode(decoding_atoms).mul_(noise_levels).add_(means), corners)
+        return canvas.mean()
 
 
-def _similar(plane: Tensor, grid: Patches, references: Tensor) -> Tensor:
-    """For each reference, the corners of its nearest patches, itself among them."""
-    width, reach = grid.shape[1], _REACH if grid.shape[0] > 1 else _SIGNAL_REACH
-    room = [n - p + 1 for n, p in zip(grid.shape, grid.patch, strict=True)]
-    down, across = (min(2 * reach, n) for n in room)
-    rows, columns = references // width, references % width
-    top = (rows - reach).clamp(0, room[0] - down)
-    left = (columns - reach).clamp(0, room[1] - across)
-    windows, out = top * width + left, plane.new_empty(len(references), down, across)
-    flat, offsets = plane.contiguous().view(-1).numpy(), grid.offsets.numpy()
-    distances(flat, width, references.numpy(), windows.numpy(), offsets, out.numpy())
-    out[torch.arange(len(out)), rows - top, columns - left] = -1
-    _, nearest = out.flatten(1).topk(min(_GROUP_SIZE, down * across), largest=False, sorted=False)
-    return windows[:, None] + nearest // across * width + nearest % across
+def _whitening_matrix(covariance: Tensor) -> Tensor:
+    """``(C / σ²)^(-1/2)``, which turns stationary noise into white noise of the same variance."""
+    variances, directions = torch.linalg.eigh(covariance / covariance[0, 0])
+    return directions * variances.clamp_min(_LEAST_RELATIVE_VARIANCE).rsqrt() @ directions.T
 
 
-def _ridge(noisy: Tensor, pilot: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """The groups' estimates, and weights inverse to the noise that is left in each."""
-    size, n_values = noisy.shape[1:]
-    pilot = pilot - pilot.mean(1, keepdim=True)
-    gram = torch.baddbmm(covariance, pilot.mT, pilot, beta=n_values)
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    # This keeps float32 from failing at frequencies that have next to no noise.
-    diagonal += 1e-6 * diagonal.sum(1, keepdim=True)
-    half = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), pilot.mT, upper=False)
-    mixing = (half.mT @ half).add_(1 / size)
-    return mixing @ noisy, 1 / torch.linalg.vector_norm(mixing, dim=2).square()
+def _fill_with_noise(plane: Tensor, mask: Tensor, spectrum: Tensor) -> Tensor:
+    """Fill the hidden parts smoothly and add noise of this spectrum, so that no edge is coded."""
+    # The convolution takes the kernel's size, less one, off each side's length.
+    padded_height = plane.shape[0] + spectrum.shape[0] - 1
+    padded_width = plane.shape[1] + spectrum.shape[1] - 1
+    generator = torch.Generator().manual_seed(0)
+    white_noise = torch.randn(padded_height, padded_width, generator=generator)
+    colouring_kernel = torch.fft.fftshift(torch.fft.ifft2(spectrum.sqrt()).real)
+    matching_noise = torch.conv2d(white_noise[None], colouring_kernel[None, None])[0]
+
+    smooth = smooth_fill(plane, mask.to(plane), fallback=plane.mean())
+    return torch.where(mask, plane, smooth + matching_noise)

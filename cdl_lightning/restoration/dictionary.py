@@ -1,13 +1,14 @@
-"""An input's patches, and the dictionary that codes them."""
+"""The dictionary that codes a picture's patches: the user's own, or one learned from them."""
 
 import math
 import os
-from typing import Any
+from typing import NamedTuple, Protocol, TypeGuard
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cdl_lightning.base.tensors import chunk_rows, unit_rows
+from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
 from cdl_lightning.data.rows import Rows
@@ -15,121 +16,146 @@ from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
 from cdl_lightning.dictionary.passes import refine
-from cdl_lightning.kernels.patches import accumulate
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
+from cdl_lightning.restoration.patches import centre
 from cdl_lightning.restoration.picture import Picture, Shape
 
-_TRAINING_PATCHES = 40_000
+_MOST_TRAINING_PATCHES = 40_000
+# A learned dictionary has this many atoms for each value of a patch: 256 for 8 x 8.
+_OVERCOMPLETENESS = 4
+# With fewer training patches for each atom than this, nothing is learned.
+_FEWEST_PATCHES_PER_ATOM = 8
+# A patch is learned from only if more than this share of it is observed.
+_LEAST_OBSERVED_SHARE = 0.1
 
 
-class Patches:
-    """The patches of planes of one ``shape``. A 1-D signal is a plane of height 1.
+class _FittedEstimator(Protocol):
+    model_: Model
 
-    >>> plane, grid = torch.arange(160.0).view(8, 20), Patches((8, 20), (8, 8))
-    >>> canvas, corners = Canvas(grid), grid.corners(stride=5)
-    >>> canvas.add(grid.cut(plane, corners), corners)
-    >>> torch.equal(canvas.mean(), plane)
-    True
+
+class _AtomHolder(Protocol):
+    """A layer, a model, or anything else that has atoms."""
+
+    @property
+    def atoms(self) -> Tensor: ...
+
+
+# What a user may pass as ``dictionary``. Text names a basis or a model's file.
+DictionaryLike = str | os.PathLike[str] | ArrayLike | Tensor | _AtomHolder | _FittedEstimator
+
+
+class PatchDictionary(NamedTuple):
+    atoms: Tensor | None
+    """(atoms, values of a patch), or None if they are still to be learned."""
+    patch_shape: Shape
+
+
+def resolve_dictionary(
+    dictionary: DictionaryLike | None, picture: Picture, patch_side: int | None
+) -> PatchDictionary:
+    """The atoms that the user's ``dictionary`` stands for, and the shape of their patches.
+
+    A basis is built for ``patch_side``. Ready-made atoms bring their own size.
     """
-
-    def __init__(self, shape: tuple[int, ...], patch: Shape) -> None:
-        self.shape, self.patch = shape, patch
-        self.offsets = torch.arange(patch[0] * shape[1]).view(-1, shape[1])[:, : patch[1]].flatten()
-
-    def corners(self, stride: int) -> Tensor:
-        """Every ``stride``-th start, and the last possible one, so that the border is covered."""
-        sides = zip(self.shape, self.patch, strict=True)
-        rows, columns = (torch.tensor([*range(0, n - p, min(stride, p)), n - p]) for n, p in sides)
-        return (rows[:, None] * self.shape[1] + columns).flatten()
-
-    def batches(self, stride: int) -> tuple[Tensor, ...]:
-        return self.corners(stride).split(chunk_rows(len(self.offsets)))
-
-    def cut(self, plane: Tensor, corners: Tensor) -> Tensor:
-        flat, width = plane.contiguous().view(-1), self.shape[1]
-        n_corners = len(flat) - int(self.offsets[-1])
-        windows = flat.as_strided((n_corners, *self.patch), (1, width, 1))
-        return windows[corners].flatten(-2)
-
-
-class Canvas:
-    """A weighted mean of overlapping patches."""
-
-    def __init__(self, grid: Patches) -> None:
-        self.grid = grid
-        self.total, self.count = torch.zeros(2, *grid.shape, dtype=torch.float32)
-
-    def add(self, patches: Tensor, corners: Tensor, weights: Tensor | None = None) -> None:
-        weights = patches.new_ones(len(patches)) if weights is None else weights
-        sums = self.total.view(-1), self.count.view(-1)
-        arrays = patches, weights, corners, self.grid.offsets, *sums
-        accumulate(*(array.contiguous().numpy() for array in arrays))
-
-    def mean(self, base: Tensor | float = 0.0, weight: Tensor | float = 0.0) -> Tensor:
-        """The mean, in which ``base`` takes part with ``weight``."""
-        return (self.total + weight * base) / (self.count + weight)
-
-
-def centred(patches: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Patches less the mean of their known values, zero where hidden; and those means."""
-    if mask is None:
-        means = patches.mean(-1, keepdim=True)
-        return patches - means, means
-    n_known = mask.sum(-1, keepdim=True).clamp_min(1)
-    means = torch.where(mask, patches, 0).sum(-1, keepdim=True) / n_known
-    return torch.where(mask, patches - means, 0), means
-
-
-def given_atoms(dictionary: Any, picture: Picture, side: int | None) -> tuple[Tensor | None, Shape]:
-    """The atoms that ``dictionary`` stands for (None: to be learned), and their patch's shape."""
-    patch = picture.patch_shape(side)
+    patch_shape = picture.patch_shape(patch_side)
     if dictionary is None:
-        return None, patch
-    if isinstance(dictionary, str) and set(dictionary.lower().split("+")) <= set(bases.NAMES):
-        patches = centred(*picture.sample(patch, _TRAINING_PATCHES))[0].flatten(0, 1)
-        return bases.by_name(dictionary, patch[1] if patch[0] == 1 else patch, patches), patch
-    if isinstance(dictionary, str | os.PathLike):
-        if not os.path.exists(dictionary):
-            raise ValueError(f"{dictionary} is neither a model file nor a basis in {bases.NAMES}")
-        dictionary = storage.load(dictionary)
-    dictionary = getattr(dictionary, "model_", dictionary)
-    steps = dictionary.preprocessor.steps if isinstance(dictionary, Model) else ()
-    if not all(map(_keeps_patches, steps)):
+        return PatchDictionary(None, patch_shape)
+    if isinstance(dictionary, str) and _is_basis_name(dictionary):
+        return PatchDictionary(_build_basis(dictionary, picture, patch_shape), patch_shape)
+
+    atoms = _unit_atoms(dictionary)
+    return PatchDictionary(atoms, _patch_shape_of_atoms(atoms, picture))
+
+
+def _is_basis_name(name: str) -> bool:
+    return all(part in bases.NAMES for part in name.lower().split("+"))
+
+
+def _build_basis(name: str, picture: Picture, patch_shape: Shape) -> Tensor:
+    """The basis of this name. That of "pca" is fitted to the picture's centred patches."""
+    sample = picture.sample_planes(patch_shape, _MOST_TRAINING_PATCHES)
+    patches = centre(sample.values, sample.mask).patches.flatten(0, 1)
+    height, width = patch_shape
+    size = width if height == 1 else patch_shape
+    return bases.by_name(name, size, patches)
+
+
+def _unit_atoms(source: DictionaryLike) -> Tensor:
+    """The atoms of a model's file, an estimator, a model, a layer or an array, in float32."""
+    if isinstance(source, str | os.PathLike):
+        if not os.path.exists(source):
+            raise ValueError(f"{source} is neither a model file nor a basis in {bases.NAMES}")
+        source = storage.load(source)
+    if _is_fitted_estimator(source):
+        source = source.model_
+    if isinstance(source, Model) and not all(map(_keeps_patches, source.preprocessor.steps)):
         raise ValueError("the model's atoms are not patches: train it with --task reconstruct")
-    layer = DictionaryLayer.from_atoms(getattr(dictionary, "atoms", dictionary))
-    atoms = layer.atoms.detach().cpu().float()
-    size = atoms.shape[1]
-    patch = (1, size) if picture.signal else (math.isqrt(size), math.isqrt(size))
-    if math.prod(patch) != size:
-        raise ValueError(f"atoms of {size} values are not square grey patches")
-    if any(p > n for p, n in zip(patch, picture.values.shape, strict=False)):
-        raise ValueError(f"the input is smaller than the atoms' patches of {patch[0]}x{patch[1]}")
-    return atoms, patch
+
+    atoms = source.atoms if _holds_atoms(source) else source
+    return DictionaryLayer.from_atoms(atoms).atoms.detach().cpu().float()
+
+
+def _is_fitted_estimator(source: object) -> TypeGuard[_FittedEstimator]:
+    """The estimators' classes are in a higher layer, which this one may not import."""
+    return hasattr(source, "model_")
+
+
+def _holds_atoms(source: object) -> TypeGuard[_AtomHolder]:
+    return hasattr(source, "atoms")
 
 
 def _keeps_patches(step: Step) -> bool:
+    """Whether atoms that were learned after this preprocessing step are still patches."""
     if isinstance(step, Standardise):
         return step.spread is None or len(step.spread.unique()) == 1
     return isinstance(step, Compress | UnitLength)
 
 
-def learn_atoms(picture: Picture, patch: Shape, coder: Coder, n_iter: int) -> Tensor:
-    """K-SVD on the input's own mean-free patches, from an overcomplete DCT.
+def _patch_shape_of_atoms(atoms: Tensor, picture: Picture) -> Shape:
+    """The atoms' shape as patches: a stretch of a signal, or a square of an image."""
+    n_values = atoms.shape[1]
+    if picture.is_signal:
+        height = 1
+        width = n_values
+    else:
+        height = width = math.isqrt(n_values)
 
-    Where there are too few patches to learn from, the DCT stays as it is.
+    if height * width != n_values:
+        raise ValueError(f"atoms of {n_values} values are not square grey patches")
+    if height > picture.values.shape[0] or width > picture.values.shape[1]:
+        raise ValueError(f"the input is smaller than the atoms' patches of {height}x{width}")
+    return height, width
+
+
+def learn_atoms(picture: Picture, patch_shape: Shape, coder: Coder, n_iter: int) -> Tensor:
+    """Run ``n_iter`` passes of K-SVD on the picture's centred patches, from an overcomplete DCT.
+
+    The DCT's first atom is constant, and is not learned. If there are too few patches to learn
+    from, the DCT is returned as it is.
     """
-    sides = [side for side in patch if side > 1] or [1]
-    atoms = bases.dct(sides, math.prod(sides) * 4)
-    patches, mask = picture.sample(patch, _TRAINING_PATCHES)
-    rows = centred(patches, mask)[0]
-    if mask is not None:
-        rows = rows.masked_fill(~mask, torch.nan)[mask.float().mean(2) > 0.1]
-    rows = rows.flatten(0, -2)
-    if len(rows) < 8 * len(atoms):
-        return atoms
-    examples = Rows(rows.numpy()).cached()
-    settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(atoms)), moves=False)
-    everything = [(torch.arange(len(atoms) - 1), examples)]
-    *_, (learned, _) = refine(atoms[1:], coder, everything, settings)
-    return torch.cat([atoms[:1], unit_rows(learned)])
+    sides = [side for side in patch_shape if side > 1]
+    if not sides:  # The picture is a single pixel.
+        sides = [1]
+    dct = bases.dct(sides, math.prod(sides) * _OVERCOMPLETENESS)
+    patches = _training_patches(picture, patch_shape)
+    if len(patches) < _FEWEST_PATCHES_PER_ATOM * len(dct):
+        return dct
+
+    constant_atom = dct[:1]
+    atoms = dct[1:]
+    one_group = [(torch.arange(len(atoms)), Rows(patches.numpy()).cached())]
+    settings = Refinement(n_iter, batch_size=2 * mini_batch_size(len(dct)), moves=False)
+    *_, last_pass = refine(atoms, coder, one_group, settings)
+    learned_atoms, _ = last_pass
+    return torch.cat([constant_atom, unit_rows(learned_atoms)])
+
+
+def _training_patches(picture: Picture, patch_shape: Shape) -> Tensor:
+    """Random centred patches of all planes, as rows, with NaN where a value is hidden."""
+    sample = picture.sample_planes(patch_shape, _MOST_TRAINING_PATCHES)
+    patches = centre(sample.values, sample.mask).patches
+    if sample.mask is None:
+        return patches.flatten(0, 1)
+    is_usable = sample.mask.float().mean(2) > _LEAST_OBSERVED_SHARE
+    return patches.masked_fill(~sample.mask, torch.nan)[is_usable]

@@ -15,47 +15,43 @@ from PIL import Image, ImageCms
 def test_depth_channels_and_alpha_are_kept(command, suffix, dtype, channels):
     if (suffix, dtype, channels) == ("tif", "u2", 2):
         pytest.skip("Pillow does not open 16-bit grey TIFF with alpha")
+    has_alpha = channels in (2, 4)
     unit = np.iinfo(dtype).max / 255
-    image = (
-        np.random.default_rng(0)
-        .normal(120 * unit, 10 * unit, (21, 27, channels))
-        .astype(dtype)
-        .squeeze()
-    )
-    layout = (
-        {"extrasample": 2, "photometric": 1 + (channels > 2)}
-        if suffix == "tif" and channels in (2, 4)
-        else {}
-    )
-    imagecodecs.imwrite(f"in.{suffix}", image, codec={"tif": "tiff"}.get(suffix, suffix), **layout)
+    values = np.random.default_rng(0).normal(120 * unit, 10 * unit, (21, 27, channels))
+    image = values.astype(dtype).squeeze()
+    tags = {}
+    if suffix == "tif" and has_alpha:
+        # In TIFF's terms, the alpha is unassociated (2), and the colours are RGB (2) or grey (1).
+        tags = {"extrasample": 2, "photometric": 2 if channels == 4 else 1}
+    imagecodecs.imwrite(f"in.{suffix}", image, codec="tiff" if suffix == "tif" else suffix, **tags)
+
     command("denoise", f"in.{suffix}", "--sigma", 10 * unit)
     result = np.atleast_3d(imagecodecs.imread(f"in-denoised.{suffix}"))
-    assert result.dtype == dtype and result.shape == (21, 27, channels)
-    assert result[..., 0].std() < 3 * unit and result[..., 0].mean() == pytest.approx(
-        120 * unit, rel=0.02
-    )
-    if channels in (2, 4):
+    assert result.dtype == dtype
+    assert result.shape == (21, 27, channels)
+    assert result[..., 0].std() < 3 * unit
+    assert result[..., 0].mean() == pytest.approx(120 * unit, rel=0.02)
+    if has_alpha:
         np.testing.assert_array_equal(result[..., -1], image[..., -1])
 
 
 @pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "FLOAT"])
 def test_sound(command, subtype):
     clean = 0.5 * np.sin(np.arange(3000)[:, None] / [7, 11])
-    soundfile.write(
-        "in.wav", clean + np.random.default_rng(0).normal(0, 0.05, clean.shape), 8000, subtype
-    )
+    noisy = clean + np.random.default_rng(0).normal(0, 0.05, clean.shape)
+    soundfile.write("in.wav", noisy, 8000, subtype)
+
     assert "Estimated noise" in command("denoise", "in.wav", "--out", "out.wav")
     result, rate = soundfile.read("out.wav")
-    assert (
-        rate == 8000
-        and soundfile.info("out.wav").subtype == subtype
-        and (result - clean).std() < 0.02
-    )
+    assert rate == 8000
+    assert soundfile.info("out.wav").subtype == subtype
+    assert (result - clean).std() < 0.02
 
 
 def test_hum_is_removed_or_the_command_says_that_nothing_was(command):
     time = np.arange(8000) / 8000
-    hum, beeps = 0.2 * np.sin(100 * np.pi * time), np.sin(3000 * time) * np.sin(12 * time).clip(0)
+    hum = 0.2 * np.sin(100 * np.pi * time)
+    beeps = np.sin(3000 * time) * np.sin(12 * time).clip(0)
     soundfile.write("hum.wav", hum + 0.5 * beeps, 8000)
     assert "nothing" not in command("denoise", "hum.wav", "--dictionary", "dct")
     assert (soundfile.read("hum-denoised.wav")[0] - 0.5 * beeps).std() < 0.2 * hum.std()
@@ -64,18 +60,16 @@ def test_hum_is_removed_or_the_command_says_that_nothing_was(command):
 
 
 def test_inpaint_compress_and_their_errors(command):
-    image, seen = (
-        np.add.outer(np.arange(32), 3 * np.arange(40)).astype("u1"),
-        np.ones((32, 40), bool),
-    )
-    seen[10:13] = False
-    for name, array in {"in": image * seen, "mask": seen, "small": seen[:20]}.items():
+    image = np.add.outer(np.arange(32), 3 * np.arange(40)).astype("u1")
+    mask = np.ones((32, 40), bool)
+    mask[10:13] = False
+    for name, array in {"in": image * mask, "mask": mask, "small": mask[:20]}.items():
         Image.fromarray(array).save(f"{name}.png")
     command("inpaint", "in.png", "--mask", "mask.png", "--out", "out.png")
     assert np.abs(np.asarray(Image.open("out.png"), int) - image).max() <= 3
-    assert "Kept 6.2% of the coefficients: PSNR" in command(
-        "compress", "out.png", "--sparsity=4", "--dictionary=haar"
-    )
+    printed = command("compress", "out.png", "--sparsity=4", "--dictionary=haar")
+    assert "Kept 6.2% of the coefficients: PSNR" in printed
+
     for name in ("broken.png", "broken.wav"):
         Path(name).write_text("hello")
     before = {path: path.read_bytes() for path in Path().iterdir()}
@@ -95,9 +89,11 @@ def test_inpaint_compress_and_their_errors(command):
 def test_compress_clips_loud_sound_and_prints_the_figure_of_the_file(command, subtype):
     soundfile.write("in.wav", 0.98 * np.sign(np.sin(np.arange(3000) / 9)), 8000, subtype)
     printed = command("compress", "in.wav", "--out=out.wav", "--dictionary=dct")
-    before, after = (soundfile.read(name)[0] for name in ("in.wav", "out.wav"))
+    before, _ = soundfile.read("in.wav")
+    after, _ = soundfile.read("out.wav")
     psnr = 10 * np.log10(np.ptp(before) ** 2 / np.mean((before - after[: len(before)]) ** 2))
-    assert f"PSNR {psnr:.2f} dB" in printed and psnr > 15
+    assert f"PSNR {psnr:.2f} dB" in printed
+    assert psnr > 15
 
 
 def test_a_grey_picture_stored_as_rgb_is_denoised_and_keeps_its_profile(command):
@@ -106,7 +102,8 @@ def test_a_grey_picture_stored_as_rgb_is_denoised_and_keeps_its_profile(command)
     Image.fromarray(grey).convert("RGB").save("in.png", icc_profile=profile)
     command("denoise", "in.png", "--out=out.tif")
     with Image.open("out.tif") as result:
-        assert result.info["icc_profile"] == profile and np.asarray(result).std() < 2
+        assert result.info["icc_profile"] == profile
+        assert np.asarray(result).std() < 2
     with pytest.raises(SystemExit, match=r"out\.bmp could not keep.*profile"):
         command("denoise", "in.png", "--out=out.bmp")
 

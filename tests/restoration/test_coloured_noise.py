@@ -25,14 +25,17 @@ def blurred(shape, width=0.8, seed=0):
     return grain / grain.std()
 
 
-def gain(noisy, clean, where=..., **settings):
-    """In dB."""
-    result = cdl.denoise(noisy, **{"dictionary": "dct"} | settings)
-    return 20 * np.log10((noisy - clean)[where].std() / (result - clean)[where].std())
+def gain(noisy, clean, where=..., dictionary="dct", **settings):
+    """By how many dB denoising lowers the error in the region ``where``."""
+    result = cdl.denoise(noisy, dictionary=dictionary, **settings)
+    error_before = (noisy - clean)[where].std()
+    error_after = (result - clean)[where].std()
+    return 20 * np.log10(error_before / error_after)
 
 
 def is_white(values):
-    return noise.measure_noise(noise.noisy_part(values, signal=False)).shape[1:] == (1, 1)
+    spectra = noise.measure_noise(noise.noisy_part(values, signal=False))
+    return spectra.shape[1:] == (1, 1)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -56,8 +59,12 @@ def test_noise_that_grows_with_brightness():
 
 
 def test_bars_a_wild_pixel_and_grey_as_rgb():
+    def with_bars_as_rgb(grey):
+        return np.dstack([np.pad(grey, ((30, 30), (0, 0)))] * 3)
+
     noisy = GREY + 8 * blurred(GREY.shape)
-    awkward, clean = (np.dstack([np.pad(x, ((30, 30), (0, 0)))] * 3) for x in (noisy, GREY))
+    awkward = with_bars_as_rgb(noisy)
+    clean = with_bars_as_rgb(GREY)
     awkward[70, 40] = clean[70, 40] = 1e9
     assert gain(awkward, clean) > gain(noisy, GREY) - 0.5
 
@@ -80,7 +87,8 @@ def test_texture_with_white_noise_is_not_coloured_noise(slope, sigma):
 @pytest.mark.parametrize("sigma", [0, 5])
 @pytest.mark.filterwarnings("ignore:Next to nothing")
 def test_a_page_full_of_small_text(size, sigma):
-    page, rng = Image.new("L", (160, 160), 220), np.random.default_rng(0)
+    page = Image.new("L", (160, 160), 220)
+    rng = np.random.default_rng(0)
     for top in range(0, 160, size + 1):
         line = "".join(rng.choice(list("etaoinshrdlucmfwypTA   "), 60))
         ImageDraw.Draw(page).text((0, top), line, 30, ImageFont.load_default(size))
@@ -96,7 +104,7 @@ def test_sparse_line_art_is_returned_unchanged():
 
 
 @pytest.mark.parametrize(
-    ("disturbance", "least"),
+    ("disturbance", "least_gain"),
     [
         (0.5 * np.sin(100 * np.pi * TIME), 15),
         (sum(0.3 * np.sin(100 * np.pi * k * TIME) / k for k in (1, 3, 5)), 6),
@@ -104,8 +112,8 @@ def test_sparse_line_art_is_returned_unchanged():
     ],
     ids=["hum", "buzz", "rumble"],
 )
-def test_steady_noise_under_speech(disturbance, least):
-    assert gain(SPEECH + disturbance, SPEECH, grouped=False) > least
+def test_steady_noise_under_speech(disturbance, least_gain):
+    assert gain(SPEECH + disturbance, SPEECH, grouped=False) > least_gain
 
 
 @pytest.mark.parametrize(

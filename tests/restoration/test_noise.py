@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from sklearn.datasets import load_sample_image
 
 import cdl_lightning as cdl
-from cdl_lightning.restoration import picture
+from cdl_lightning.restoration import masks
 from cdl_lightning.restoration.noise import estimate_noise
 
 COLOUR = load_sample_image("flower.jpg")[140:236, 190:286].astype(float)
@@ -24,15 +24,17 @@ def denoise(image, sigma=None, **settings):
 
 
 @pytest.fixture(scope="module")
-def plain():
+def plain_psnr():
+    """The PSNR of the denoised grey picture, with nothing awkward added."""
     return psnr(denoise(NOISY))
 
 
 @pytest.mark.parametrize("sigma", [None, 20])
 @pytest.mark.parametrize("tint", [(1, 1, 1), (1.2, 1, 0.75)])
-def test_channels_that_share_their_noise(plain, tint, sigma):
+def test_channels_that_share_their_noise(plain_psnr, tint, sigma):
     result = denoise(NOISY[..., None] * tint, sigma) / tint
-    assert psnr(result, CLEAN[..., None]) > plain - 0.3 and np.ptp(result, 2).max() < 1e-3
+    assert psnr(result, CLEAN[..., None]) > plain_psnr - 0.3
+    assert np.ptp(result, 2).max() < 1e-3
 
 
 def test_each_channel_of_a_signal_has_its_own_level():
@@ -42,11 +44,11 @@ def test_each_channel_of_a_signal_has_its_own_level():
 
 
 @pytest.mark.parametrize("filler", [0, 128, -1e30])
-def test_bars_stay_and_change_nothing(plain, filler):
+def test_bars_stay_and_change_nothing(plain_psnr, filler):
     framed = np.pad(NOISY, ((48, 48), (10, 0)), constant_values=filler)
     assert estimate_noise(framed) == pytest.approx(20, rel=0.05)
     result = cdl.denoise(framed)
-    assert psnr(result[48:-48, 10:]) > plain - 0.3
+    assert psnr(result[48:-48, 10:]) > plain_psnr - 0.3
     assert (result[framed == filler] == filler).all()
 
 
@@ -56,26 +58,27 @@ def test_noise_that_is_cut_off_is_not_measured():
 
 
 @pytest.mark.parametrize("value", [1e3, 1e9, -3e38])
-def test_wild_pixels_stay_and_change_nothing(plain, value):
-    image, places = NOISY.astype("f4"), ([0, 40, 41, 70], [0, 50, 50, 9])
+def test_wild_pixels_stay_and_change_nothing(plain_psnr, value):
+    image = NOISY.astype("f4")
+    places = ([0, 40, 41, 70], [0, 50, 50, 9])
     image[places] = value
     result = denoise(image)
     np.testing.assert_array_equal(result[places], image[places])
     result[places] = CLEAN[places]
-    assert psnr(result) > plain - 0.3
+    assert psnr(result) > plain_psnr - 0.3
 
 
 def test_a_small_bright_object_is_not_wild():
     image = NOISY.copy()
     image[30:34, 30:34] += 5000
-    assert not picture.wild(image[..., None], None).any()
+    assert not masks.wild_values(image[..., None], None).any()
 
 
 def test_flat_regions_are_found_across_bands(monkeypatch):
-    monkeypatch.setattr(picture, "chunk_rows", lambda _, least: least)
+    monkeypatch.setattr(masks, "chunk_rows", lambda _, least: least)
     signal = NOISE.reshape(1, -1, 1)[:, :1000].copy()
     signal[:, 250:340] = signal[:, 500:600] = 0
-    np.testing.assert_array_equal(picture.flat(signal), signal == 0)
+    np.testing.assert_array_equal(masks.flat_regions(signal), signal == 0)
 
 
 @pytest.mark.parametrize("quality", [30, 50])

@@ -1,0 +1,179 @@
+"""Denoising's second estimate: groups of similar patches are coded over one another.
+
+The first estimate, called the pilot, says which patches are similar and how to combine them. The
+idea is that of the second step of Herbreteau and Kervrann's NL-Ridge.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cdl_lightning.kernels import threads
+from cdl_lightning.kernels.patches import distances
+from cdl_lightning.restoration.patches import Canvas, PatchGrid
+from cdl_lightning.restoration.picture import Picture, Shape
+
+_PATCH_SIDE = 7
+_SIGNAL_PATCH_LENGTH = 48
+# Each group is built around a reference patch. The references lie this far apart.
+_REFERENCE_STRIDE = 4
+_SIGNAL_REFERENCE_STRIDE = 16
+# How far from its reference, in pixels or samples, a group's patches are sought.
+_SEARCH_RADIUS = 20
+_SIGNAL_SEARCH_RADIUS = 800
+_PATCHES_PER_GROUP = 90
+
+_GROUPS_PER_BATCH = 64
+# The results of this many batches for each thread are held in memory at once.
+_BATCHES_PER_THREAD = 4
+# The cost of a batch in multiply-adds, from which ``threads.share`` chooses the number of threads.
+_BATCH_COST = 1e8
+# This share of a system's trace is added to its diagonal. It keeps float32 from failing at
+# frequencies that have next to no noise.
+_JITTER = 1e-6
+
+
+class _Estimates(NamedTuple):
+    """The estimates of one plane's patches in a batch of groups."""
+
+    patches: Tensor
+    corners: Tensor
+    weights: Tensor
+
+
+def code_groups(
+    noisy: Tensor, pilot: Tensor, penalties: Tensor, local_power: Tensor, patch_shape: Shape
+) -> Tensor:
+    """A better estimate of the planes: the weighted mean of all groups' estimates of their patches.
+
+    Args:
+        noisy: (planes, height, width).
+        pilot: Their first estimate. Its first plane, which is brightness, chooses the groups.
+        penalties: For each plane, the ridge penalty: a multiple of the noise's covariance between
+            the values of a patch.
+        local_power: (height, width), the factor on that covariance at each pixel.
+        patch_shape: The shape of the patches that are grouped.
+    """
+    grid = PatchGrid(noisy.shape[1:], patch_shape)
+    stride = _REFERENCE_STRIDE if grid.patch_height > 1 else _SIGNAL_REFERENCE_STRIDE
+    reference_batches = grid.corners(stride).split(_GROUPS_PER_BATCH)
+
+    def estimate_batch(references: Tensor) -> list[_Estimates]:
+        corners = _find_similar_patches(pilot[0], grid, references)
+        centres = corners + grid.offsets.median()
+        group_power = local_power.take(centres).mean(1)[:, None, None]
+        plane_estimates = []
+        for noisy_plane, pilot_plane, penalty in zip(noisy, pilot, penalties, strict=True):
+            combinations = _ridge_combinations(
+                grid.cut(pilot_plane, corners), group_power * penalty
+            )
+            plane_estimates.append(_combine(combinations, grid.cut(noisy_plane, corners), corners))
+        return plane_estimates
+
+    canvases = [Canvas(grid) for _ in noisy]
+    for plane_estimates in _map_in_threads(estimate_batch, reference_batches):
+        for canvas, estimates in zip(canvases, plane_estimates, strict=True):
+            canvas.add(estimates.patches, estimates.corners, estimates.weights)
+    return torch.stack([canvas.mean() for canvas in canvases])
+
+
+def patch_shape(picture: Picture) -> Shape:
+    """The shape of the patches that are grouped in this picture."""
+    if picture.is_signal:
+        return picture.patch_shape(_SIGNAL_PATCH_LENGTH)
+    return picture.patch_shape(_PATCH_SIDE)
+
+
+def search_radius(is_signal: bool) -> int:
+    """How far from a reference patch its group is sought, in pixels or samples."""
+    return _SIGNAL_SEARCH_RADIUS if is_signal else _SEARCH_RADIUS
+
+
+def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor) -> Tensor:
+    """The corners of the patches most like each reference, as (references, patches of a group).
+
+    They are sought in a window of corners around the reference, which is moved inwards at the
+    plane's border. The reference is always among them.
+    """
+    radius = search_radius(is_signal=grid.height == 1)
+    n_corner_rows = grid.height - grid.patch_height + 1
+    n_corner_columns = grid.width - grid.patch_width + 1
+    window_height = min(2 * radius, n_corner_rows)
+    window_width = min(2 * radius, n_corner_columns)
+
+    rows = references // grid.width
+    columns = references % grid.width
+    first_rows = (rows - radius).clamp(0, n_corner_rows - window_height)
+    first_columns = (columns - radius).clamp(0, n_corner_columns - window_width)
+    window_corners = first_rows * grid.width + first_columns
+
+    squared_distances = plane.new_empty(len(references), window_height, window_width)
+    distances(
+        plane.contiguous().view(-1).numpy(),
+        grid.width,
+        references.numpy(),
+        window_corners.numpy(),
+        grid.offsets.numpy(),
+        squared_distances.numpy(),
+    )
+    # The reference must win even against patches that are equal to it.
+    squared_distances[
+        torch.arange(len(references)), rows - first_rows, columns - first_columns
+    ] = -1
+
+    group_size = min(_PATCHES_PER_GROUP, window_height * window_width)
+    nearest = squared_distances.flatten(1).topk(group_size, largest=False, sorted=False).indices
+    return window_corners[:, None] + nearest // window_width * grid.width + nearest % window_width
+
+
+def _ridge_combinations(pilot_patches: Tensor, penalties: Tensor) -> Tensor:
+    """For each group of k patches, the (k, k) matrix that estimates them from the noisy ones.
+
+    With P the group's pilot patches as rows less their mean patch, C its penalty and n the values
+    of a patch, it is ``P (P'P + n C)^-1 P' + 1/k``. The last term puts the mean patch back.
+
+    Args:
+        pilot_patches: (groups, k, n).
+        penalties: (groups, n, n).
+    """
+    group_size, n_values = pilot_patches.shape[1:]
+    centred = pilot_patches - pilot_patches.mean(1, keepdim=True)
+    system = torch.baddbmm(penalties, centred.mT, centred, beta=n_values)
+    diagonal = system.diagonal(dim1=1, dim2=2)
+    diagonal += _JITTER * diagonal.sum(1, keepdim=True)
+
+    # With the system factored as L L', the matrix is H'H for H = L^-1 P'.
+    half = torch.linalg.solve_triangular(torch.linalg.cholesky(system), centred.mT, upper=False)
+    return (half.mT @ half).add_(1 / group_size)
+
+
+def _combine(combinations: Tensor, noisy_patches: Tensor, corners: Tensor) -> _Estimates:
+    """Estimate each patch from its group, with a weight inverse to the noise that remains in it."""
+    patches = combinations @ noisy_patches
+    remaining_noise = torch.linalg.vector_norm(combinations, dim=2).square()
+    return _Estimates(patches.flatten(0, 1), corners.flatten(), 1 / remaining_noise.flatten())
+
+
+def _map_in_threads(
+    estimate: Callable[[Tensor], list[_Estimates]], batches: Sequence[Tensor]
+) -> Iterator[list[_Estimates]]:
+    """Yield ``estimate(batch)`` for each batch in order, computing several at a time in threads.
+
+    Torch solves small systems one after another, so each thread takes whole batches. The fixed
+    order keeps the sum of the results the same from run to run.
+    """
+    results: dict[int, list[_Estimates]] = {}
+    batches_per_round = _BATCHES_PER_THREAD * threads.count()
+    for first in range(0, len(batches), batches_per_round):
+        numbers = range(first, min(first + batches_per_round, len(batches)))
+
+        def work(spans: threads.Spans, numbers: range = numbers) -> None:
+            for start, stop in spans:
+                for number in numbers[start:stop]:
+                    results[number] = estimate(batches[number])
+
+        threads.share(work, len(numbers), grain=1, cost=_BATCH_COST * len(numbers))
+        for number in numbers:
+            yield results.pop(number)
