@@ -1,10 +1,13 @@
-"""Packed codes: learning, choosing and scanning them.
+"""Turning a unit row into a code of a few bytes, and back.
 
-A code is a weight, and slots of an atom and a quantised value.
+A code's first byte is the index of the row's weight in ``WEIGHTS``. Its slots follow, packed
+without gaps from the lowest bit up. Each is a field of bits: the index of an atom in the high
+ones, and the index of a level, which is that atom's quantised coefficient, in the low ones.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,217 +15,181 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.seeds import numpy_stream, torch_stream
-from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
-from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.groups import blend_copies
-from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
-from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.kernels import packed, products, threads
-from cdl_lightning.kernels.simd import BYTES, aligned
 
-# What a row's first byte stands for: 0.26 to 3.8, and finest near 1, where exact codes are.
-WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 256))).astype(np.float32)
-WEIGHT_BITS, MOST_LEVEL_BITS = 8, 8
-# A row's weight is cosine(code, row) ** _CAUTION / |code|, so badly coded rows score lower.
-_CAUTION = 0.7
-_SWEEPS, _SPAN = 2, 2**14
-# Queries are scanned for in batches, unless there are fewer than _FEW.
-_BATCH, _FEW = packed.QUERY_VECTORS * BYTES // 4, 3
-_MOST_ATOM_BITS, _MOST_NUMBERS = 12, 2**23
-# Candidates for the mean number of bits in a slot's level. Wide rows do best with few.
-_VALUE_BITS = (2.3, 3.5, 5.5, 8)
-_JUDGING_ROWS = 600
+WEIGHT_BITS = 8
+MOST_LEVEL_BITS = 8
+# The weights run from 0.26 to 3.8, and are finest near 1, where those of exact codes are.
+WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 2**WEIGHT_BITS))).astype(np.float32)
+
+# A row's weight is cosine(decoded, row) ** this / |decoded|, so badly coded rows score lower.
+_COSINE_EXPONENT = 0.7
+# After OMP, every slot is chosen again this many times.
+_IMPROVEMENT_SWEEPS = 2
+# A field is read as part of a little-endian word of four bytes, in which it starts at most 7 bits
+# from the bottom.
+_WORD_BYTES = 4
+_WORD_DTYPE = "<u4"
+_MOST_FIELD_BITS = 8 * _WORD_BYTES - 7
+
+
+class Slots(NamedTuple):
+    """The content of some rows' slots. Both arrays are (rows, slots)."""
+
+    atom_indices: ndarray
+    level_indices: ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """A row is about ``mean + sum(levels[k, pick[k]] * atoms[atom[k]] for k in slots)``."""
+    """A row is about ``mean + Σ levels[k, level_indices[k]] * atoms[atom_indices[k]]``.
+
+    Attributes:
+        n_bytes: The size of a code.
+        mean: (features,).
+        atoms: (atoms, features), of unit length. Their number is a power of two.
+        level_bits: (slots,), the number of bits in each slot's level.
+        levels: (slots, most levels), signed. A slot with fewer levels repeats its first.
+    """
 
     n_bytes: int
     mean: Tensor
     atoms: Tensor
     level_bits: Tensor
-    """The number of bits in each slot's level."""
     levels: Tensor
-    """(slots, most levels), signed. A slot with fewer repeats its first."""
 
     def __post_init__(self) -> None:
         """Check every size here, because the kernels check no bounds."""
-        bits, floats = self.level_bits, (self.mean, self.atoms, self.levels)
-        if not (
-            all(t.dtype == torch.float32 and t.isfinite().all() for t in floats)
-            and self.atoms.shape == (2**self.atom_bits, len(self.mean))
-            and 1 <= int(bits.min()) <= int(bits.max()) <= min(MOST_LEVEL_BITS, 25 - self.atom_bits)
-            and self.levels.shape == (len(bits), 2 ** int(bits.max()))
-            and max(32, WEIGHT_BITS + int((bits + self.atom_bits).sum())) <= 8 * self.n_bytes
-        ):
+        if not (self._has_valid_dictionary() and self._has_valid_fields()):
             raise ValueError("its parts do not fit each other")
+
+    def _has_valid_dictionary(self) -> bool:
+        """Whether all numbers are finite float32, and every possible atom index has an atom."""
+        for tensor in (self.mean, self.atoms, self.levels):
+            if tensor.dtype != torch.float32 or not tensor.isfinite().all():
+                return False
+        return self.atoms.shape == (2**self.atom_bits, self.n_features)
+
+    def _has_valid_fields(self) -> bool:
+        """Whether each field fits in a word, all fit in a code, and each index has a level."""
+        fewest_level_bits = int(self.level_bits.min())
+        most_level_bits = int(self.level_bits.max())
+        code_bits = WEIGHT_BITS + int((self.level_bits + self.atom_bits).sum())
+        return (
+            fewest_level_bits >= 1
+            and most_level_bits <= MOST_LEVEL_BITS
+            and most_level_bits + self.atom_bits <= _MOST_FIELD_BITS
+            and self.levels.shape == (len(self.level_bits), 2**most_level_bits)
+            and self.n_bytes >= _WORD_BYTES
+            and code_bits <= 8 * self.n_bytes
+        )
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mean)
 
     @property
     def atom_bits(self) -> int:
+        """The number of bits in an atom's index."""
         return len(self.atoms).bit_length() - 1
 
     @cached_property
     def fields(self) -> ndarray:
-        """Each slot's first byte, shift, mask and level bits, for ``kernels.packed``."""
-        bits = self.level_bits.numpy()
-        widths = bits + self.atom_bits
-        offsets = WEIGHT_BITS + widths.cumsum() - widths
-        first = np.minimum(offsets // 8, self.n_bytes - 4)
-        return np.stack([first, offsets - 8 * first, 2**widths - 1, bits], 1).astype(np.uint32)
+        """Where each slot lies in a code, as (slots, 4) for ``kernels.packed``.
+
+        The columns are the first byte of the word that holds the field, the field's shift in that
+        word, its bit mask, and its number of level bits. No word reaches past the code's end.
+        """
+        level_bits = self.level_bits.numpy()
+        field_bits = level_bits + self.atom_bits
+        first_bits = WEIGHT_BITS + field_bits.cumsum() - field_bits
+        first_bytes = np.minimum(first_bits // 8, self.n_bytes - _WORD_BYTES)
+        shifts = first_bits - 8 * first_bytes
+        bit_masks = 2**field_bits - 1
+        return np.stack([first_bytes, shifts, bit_masks, level_bits], axis=1).astype(np.uint32)
 
     @cached_property
-    def table(self) -> Tensor:
-        """The atoms and then the mean, with which a query is multiplied."""
+    def atoms_and_mean(self) -> Tensor:
+        """The atoms and then the mean, as the rows with which a query is multiplied."""
         return torch.cat([self.atoms, self.mean[None]])
 
     def encode(self, x: Tensor) -> ndarray:
-        atoms, picks = self.choose(x)
-        made = self.decode(atoms, picks)
-        length = made.norm(dim=1).clamp_min(1e-9)
-        weight = ((made * x).sum(1) / length).clamp_min(0) ** _CAUTION / length
-        out = np.zeros((len(x), self.n_bytes), np.uint8)
-        out[:, 0] = np.searchsorted(np.sqrt(WEIGHTS[1:] * WEIGHTS[:-1]), weight.numpy())
-        for k, (byte, shift, _, bits) in enumerate(self.fields.tolist()):
-            word = ((atoms[:, k] << bits | picks[:, k]) << shift).astype("<u4")
-            out[:, byte : byte + 4] |= word.view(np.uint8).reshape(-1, 4)
-        return out
-
-    def errors(self, codes: ndarray) -> ndarray:
-        """Each row's coding error, 1 - cosine(code, row) ** 2, recovered from its weight."""
-        return 1 - np.linalg.norm(self.unpack(codes), axis=1).clip(1e-2, 1) ** (2 / _CAUTION)
+        """The codes of these unit rows, as (rows, n_bytes) bytes."""
+        slots = self.choose_slots(x)
+        codes = np.zeros((len(x), self.n_bytes), np.uint8)
+        codes[:, 0] = _weight_indices(x, self.decode(slots))
+        for k, (first_byte, shift, _, level_bits) in enumerate(self.fields.tolist()):
+            field = (slots.atom_indices[:, k] << level_bits) | slots.level_indices[:, k]
+            words = (field << shift).astype(_WORD_DTYPE)
+            word_bytes = words.view(np.uint8).reshape(-1, _WORD_BYTES)
+            codes[:, first_byte : first_byte + _WORD_BYTES] |= word_bytes
+        return codes
 
     def unpack(self, codes: ndarray) -> ndarray:
-        """The weighted rows whose products with a query are their scores."""
-        first, shift, mask, bits = self.fields.T.astype(np.int64)
-        words = np.ascontiguousarray(codes[:, first[:, None] + np.arange(4)]).view("<u4")[..., 0]
-        slots = words >> shift & mask
-        return self.decode(slots >> bits, slots % 2**bits).numpy() * WEIGHTS[codes[:, :1]]
+        """The decoded rows times their weights. Their products with a query are the scores."""
+        first_bytes, shifts, bit_masks, level_bits = self.fields.T.astype(np.int64)
+        word_bytes = codes[:, first_bytes[:, None] + np.arange(_WORD_BYTES)]
+        words = np.ascontiguousarray(word_bytes).view(_WORD_DTYPE)[..., 0]
+        fields = (words >> shifts) & bit_masks
+        slots = Slots(atom_indices=fields >> level_bits, level_indices=fields % 2**level_bits)
+        return self.decode(slots).numpy() * WEIGHTS[codes[:, :1]]
 
-    def choose(self, x: Tensor) -> tuple[ndarray, ndarray]:
-        """Each slot's atom and level: OMP's, the largest first, and then improved one by one."""
-        centred = x - self.mean
-        codes = by_size(OMP(len(self.levels))(centred, self.atoms))
-        atoms = codes.indices.numpy()
-        picks = (codes.values[:, :, None] - self.levels).abs_().argmin(2).numpy()
-        residual, dictionary = (x - self.decode(atoms, picks)).numpy(), self.atoms.numpy()
-        panels = products.pack(dictionary)
-        gram = products.gram(dictionary, panels)
+    def coding_errors(self, codes: ndarray) -> ndarray:
+        """Each row's coding error, ``1 - cosine(decoded, row)²``, from its code alone.
 
-        def work(spans: threads.Spans) -> None:
-            left = products.scratch(products.BLOCK_ROWS, len(dictionary), residual.dtype)
-            for start, stop in spans:
-                products.correlate(residual, np.arange(start, stop), panels, 0, left)
-                own = atoms[start:stop], picks[start:stop]
-                packed.improve(left, gram, self.levels.numpy(), _SWEEPS, *own)
+        By the weight's definition, an unpacked row has the length ``cosine ** _COSINE_EXPONENT``.
+        """
+        lengths = np.linalg.norm(self.unpack(codes), axis=1).clip(1e-2, 1)
+        return 1 - lengths ** (2 / _COSINE_EXPONENT)
 
-        threads.share(work, len(x), products.BLOCK_ROWS, len(x) * dictionary.size)
-        return atoms, picks
-
-    def decode(self, atoms: ndarray, picks: ndarray) -> Tensor:
-        values = self.levels[torch.arange(len(self.levels)), torch.from_numpy(picks)]
-        codes = Codes(torch.from_numpy(atoms), values, len(self.atoms))
+    def decode(self, slots: Slots) -> Tensor:
+        """The rows that these slots stand for, without their weights."""
+        slot_numbers = torch.arange(len(self.levels))
+        coefficients = self.levels[slot_numbers, torch.from_numpy(slots.level_indices)]
+        codes = Codes(torch.from_numpy(slots.atom_indices), coefficients, len(self.atoms))
         return codes.decode(self.atoms) + self.mean
 
-    def best_rows(self, codes: ndarray, queries: Tensor, k: int) -> tuple[ndarray, ndarray]:
-        """Each query's k highest scores and their rows, best first."""
-        scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), int)
-        size = _BATCH if len(queries) >= _FEW else 1
-        for own in (slice(start, start + size) for start in range(0, len(queries), size)):
-            inner = (
-                np.einsum("af,qf->aq", self.table.numpy(), queries[own].numpy())
-                if size == 1
-                else (self.table @ queries[own].T).numpy()
-            )
-            scores[own], rows[own] = ranked(*self._scan(codes, inner, size, k), k)
-        return scores, rows
+    def choose_slots(self, x: Tensor) -> Slots:
+        """Fill the slots with OMP's atoms and the nearest levels, and then improve each in turn."""
+        codes = ordered_omp(x - self.mean, self.atoms, n_slots=len(self.levels))
+        nearest_levels = (codes.values[:, :, None] - self.levels).abs_().argmin(2)
+        slots = Slots(codes.indices.numpy(), nearest_levels.numpy())
+        self._improve_in_place(slots, residual=(x - self.decode(slots)).numpy())
+        return slots
 
-    def _scan(self, codes: ndarray, inner: ndarray, size: int, k: int) -> tuple[ndarray, ndarray]:
-        """Each thread's best rows, side by side. ``inner`` is the table times the queries."""
-        n_queries, table, found = inner.shape[1], aligned((len(inner), size), inner.dtype), []
-        table[:, :n_queries], table[:, n_queries:] = inner, 0
-        given = self.fields, self.levels.numpy(), WEIGHTS
+    def _improve_in_place(self, slots: Slots, residual: ndarray) -> None:
+        """Give each slot in turn the atom and level that fit best while the others stay fixed."""
+        atoms = self.atoms.numpy()
+        levels = self.levels.numpy()
+        panels = products.pack(atoms)
+        gram = products.gram(atoms, panels)
 
         def work(spans: threads.Spans) -> None:
-            best = np.full((n_queries, k), -np.inf, np.float32), np.full((n_queries, k), -1)
-            room = np.full((2, size), np.inf, np.float32)
-            room[0, :n_queries] = -np.inf
+            correlations = products.scratch(products.BLOCK_ROWS, len(atoms), residual.dtype)
             for start, stop in spans:
-                if size == 1:
-                    packed.scan_one(codes[start:stop], given, table.ravel(), start, best)
-                else:
-                    packed.scan_many(codes[start:stop], given, table, room, start, best)
-            found.append(best)
+                products.correlate(residual, np.arange(start, stop), panels, 0, correlations)
+                atom_indices = slots.atom_indices[start:stop]
+                level_indices = slots.level_indices[start:stop]
+                packed.improve(
+                    correlations, gram, levels, _IMPROVEMENT_SWEEPS, atom_indices, level_indices
+                )
 
-        threads.share(work, len(codes), _SPAN, cost=10 * len(codes) * len(self.fields))
-        return np.hstack([scores for scores, _ in found]), np.hstack([rows for _, rows in found])
-
-
-def ranked(scores: ndarray, rows: ndarray, k: int) -> tuple[ndarray, ndarray]:
-    """The k best of each query's candidates. Ties go to the earlier row."""
-    order = np.lexsort((rows, -scores))[:, :k]
-    return np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1)
+        n_rows = len(residual)
+        threads.share(work, n_rows, grain=products.BLOCK_ROWS, cost=n_rows * atoms.size)
 
 
-def by_size(codes: Codes) -> Codes:
+def ordered_omp(x: Tensor, atoms: Tensor, n_slots: int) -> Codes:
+    """OMP's codes with the largest coefficient first, so that each slot has its own usual size."""
+    codes = OMP(n_slots)(x, atoms)
     order = codes.values.abs().argsort(dim=1, descending=True, stable=True)
     return Codes(codes.indices.gather(1, order), codes.values.gather(1, order), codes.n_atoms)
 
 
-def learn_codec(x: Tensor, n_bytes: int, seed: int) -> tuple[Codec, ndarray]:
-    """A codec for these unit rows, and its coding errors on those that were held out."""
-    x = x[numpy_stream(seed, "order").permutation(len(x))]
-    mean, n_held = x.mean(0), min(_JUDGING_ROWS, len(x) // 10)
-    most = min(len(x) * 0.6, _MOST_NUMBERS / x.shape[1], 64 * x.shape[1])
-    atom_bits = int(np.clip(np.log2(most), 6, _MOST_ATOM_BITS))
-    room, widest = 8 * n_bytes - WEIGHT_BITS, min(x.shape[1], 2**atom_bits)
-    counts = sorted({int(np.clip(room / (atom_bits + bits), 1, widest)) for bits in _VALUE_BITS})
-    atoms = _atoms(x[n_held:] - mean, 2**atom_bits, int(np.clip(counts[-1] // 3, 1, 16)), seed)
-    # Training rows get sparser codes than new rows. Both will be stored, so both set the levels.
-    judged = x[: max(n_held + n_held // 3, min(len(x), 100))]
-    codecs = []
-    for n_slots in counts:
-        values = by_size(OMP(n_slots)(judged - mean, atoms)).values.abs().numpy()
-        codecs.append(Codec(n_bytes, mean, atoms, *_levels(values, room - n_slots * atom_bits)))
-    best = min(codecs, key=lambda c: float((c.decode(*c.choose(judged)) - judged).norm()))
-    return best, best.errors(best.encode(x[:n_held]))
-
-
-def _atoms(x: Tensor, count: int, sparsity: int, seed: int) -> Tensor:
-    """K-SVD from mixtures of rows. With too few rows, random atoms fill up the mixtures."""
-    atoms = unit_rows(torch.randn(count, x.shape[1], generator=torch_stream(seed, "atoms")))
-    mixed = min(count, int(len(x) / 1.5))
-    atoms[:mixed] = unit_rows(x[:mixed] + 0.5 * x.flip(0)[:mixed] + 1e-3 * atoms[:mixed])
-    if mixed < count:
-        return atoms
-    rows, settings = Rows(x.numpy()), Refinement(4, batch_size=mini_batch_size(count), moves=False)
-    *_, (atoms, _) = refine(atoms, OMP(sparsity), [(torch.arange(count), rows)], settings, seed)
-    return blend_copies(atoms, rows.sample(numpy_stream(seed, "blending")))
-
-
-def _levels(sizes: ndarray, n_bits: int) -> tuple[Tensor, Tensor]:
-    """Each slot has a bit for its sign. The others go, one by one, where they save most error."""
-    fits = [[_lloyd(column, 2**bits) for bits in range(MOST_LEVEL_BITS)] for column in sizes.T]
-    errors = np.array([[error for _, error in slot] for slot in fits])
-    gains = np.pad(-np.diff(errors), ((0, 0), (0, 1)), constant_values=-np.inf)
-    slots, spent = np.arange(len(fits)), np.zeros(len(fits), int)
-    for _ in range(min(n_bits - len(fits), (MOST_LEVEL_BITS - 1) * len(fits))):
-        spent[gains[slots, spent].argmax()] += 1
-    levels = np.empty((len(fits), 2 << spent.max()), np.float32)
-    for k, own in enumerate(fits[k][spent[k]][0] for k in slots):
-        levels[k], levels[k, : 2 * len(own)] = own[0], np.append(own, -own)
-    return torch.from_numpy(spent + 1), torch.from_numpy(levels)
-
-
-def _lloyd(values: ndarray, count: int) -> tuple[ndarray, float]:
-    """The levels of a Lloyd-Max quantiser of ``values``, and its mean squared error."""
-    share = (np.arange(count) + 0.5) / count
-    evenly = np.interp(share, (0, 1), (values.min(), values.max()))
-    levels = (np.quantile(values, share) + evenly) / 2
-    for _ in range(8):
-        nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
-        sums, sizes = np.bincount(nearest, values, count), np.bincount(nearest, None, count)
-        levels = (sums + levels) / (sizes + 1)
-    return levels, float(np.mean((values - levels[nearest]) ** 2))
+def _weight_indices(x: Tensor, decoded: Tensor) -> ndarray:
+    """For each unit row, the index of the entry of ``WEIGHTS`` nearest in ratio to its weight."""
+    lengths = decoded.norm(dim=1).clamp_min(1e-9)
+    cosines = (decoded * x).sum(1) / lengths
+    weights = cosines.clamp_min(0) ** _COSINE_EXPONENT / lengths
+    geometric_midpoints = np.sqrt(WEIGHTS[1:] * WEIGHTS[:-1])
+    return np.searchsorted(geometric_midpoints, weights.numpy())

@@ -3,12 +3,11 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, Protocol, Self, TypeGuard
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -16,88 +15,210 @@ from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory
 
-Names = tuple[str, ...] | None
+ColumnNames = tuple[str, ...]
+
+# Each call of the encoder computes the atoms' Gram matrix, so it gets several usual chunks at once.
+CHUNKS_PER_ENCODING = 4
+
+_LABEL_NAMES = ("label", "class", "target")
+# Columns that are unlike the rest are left out if they are at most this share of all.
+_MOST_ODD_SHARE = 0.25
+# A column of whole numbers counts as such only if more than this share of it is not zero.
+_LEAST_NONZERO_SHARE = 0.1
 
 
-def read_vectors(x: Any, columns: Names = None, width: int | None = None) -> tuple[Any, Names]:
-    """Rows that an array of row numbers can index, and their columns' names if they have some."""
-    if hasattr(x, "iloc") and any(isinstance(name, str) for name in getattr(x, "columns", ())):
-        x = x.rename(columns=str)
-    if not (isinstance(x, Block) or hasattr(x, "columns") or is_sparse(x)):
-        x = x if torch.is_tensor(x) else np.asarray(x)
-        if x.ndim == 1 and len(x):  # One vector, or a column of them.
-            x = x[:, None] if x.dtype == object and any(map(np.ndim, x)) else x[None]
-    if not isinstance(x, Block):
-        if x.shape[:1] == (0,):
-            return np.empty((0, width or 0)), None
-        block = from_memory(x)
-        schema = vector_schema(block, "x", columns, width)
-        x = from_memory(x, Layout(schema=schema)) if schema else block
-    table = x.schema.table or ()
-    return x.rows, tuple(column.name for column in table if column.kind == "number") or None
+class RowSource(Protocol):
+    """Rows that are read by an array of their numbers, such as an array or a memory map."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row_numbers: ndarray, /) -> ndarray: ...
 
 
-def vector_schema(block: Block, title: str, columns: Names, width: int | None) -> Schema | None:
-    """A table's column of lists; else the index's ``columns``; else its columns of numbers."""
+class Vectors(NamedTuple):
+    rows: RowSource
+    columns: ColumnNames | None
+    """The names of the features, if each was a column of a table."""
+
+
+class _PandasFrame(Protocol):
+    """What is used of pandas's DataFrame, which is recognised without importing pandas."""
+
+    columns: Iterable[object]
+
+    def rename(self, *, columns: Callable[[object], str]) -> Self: ...
+
+
+def read_vectors(
+    x: object, columns: ColumnNames | None = None, n_features: int | None = None
+) -> Vectors:
+    """The vectors in what a user passed.
+
+    Args:
+        x: An array, a tensor, a sparse matrix, a frame, a column of vectors, one vector, or a
+            ``Block`` that has been read already.
+        columns, n_features: Those of the index, if it has been fitted.
+    """
+    if isinstance(x, Block):
+        return _vectors_of_block(x)
+    data = _as_frame_or_matrix(x)
+    if np.shape(data)[:1] == (0,):  # type: ignore[call-overload]
+        return Vectors(np.empty((0, n_features or 0)), None)
+
+    # A table is read twice: to learn what its columns hold, and then only for those of the vector.
+    block = from_memory(data)
+    schema = vector_schema(block, "x", columns, n_features)
+    if schema is not None:
+        block = from_memory(data, Layout(schema=schema))
+    return _vectors_of_block(block)
+
+
+def _as_frame_or_matrix(x: object) -> object:
+    """``x`` in a form that has one row for each vector, as ``from_memory`` needs."""
+    if _is_pandas_frame(x) and any(isinstance(name, str) for name in x.columns):
+        return x.rename(columns=str)  # The columns are matched by name only if all names are text.
+    is_frame = hasattr(x, "columns")  # Of pandas, polars or Arrow.
+    if is_frame or is_sparse(x):
+        return x
+
+    array = x if isinstance(x, Tensor) else np.asarray(x)
+    if array.ndim != 1 or len(array) == 0:
+        return array
+    is_column_of_vectors = array.dtype == object and any(np.ndim(cell) for cell in array)
+    if is_column_of_vectors:
+        return array[:, None]
+    return array[None]  # It is a single vector.
+
+
+def _is_pandas_frame(x: object) -> TypeGuard[_PandasFrame]:
+    return hasattr(x, "iloc") and hasattr(x, "columns")
+
+
+def _vectors_of_block(block: Block) -> Vectors:
+    table = block.schema.table or ()
+    names = tuple(column.name for column in table if column.kind == "number")
+    return Vectors(block.rows, names or None)
+
+
+def vector_schema(
+    block: Block, source: str, columns: ColumnNames | None, n_features: int | None
+) -> Schema | None:
+    """The schema that reads only the vectors of a table, or None if the block is no table.
+
+    The vector is the table's column of lists; or else the index's own ``columns``; or else the
+    table's columns of numbers. The reader's notes are passed on as warnings.
+
+    Args:
+        block: Some rows, read with all their columns.
+        source: What messages call the input.
+        columns, n_features: Those of the index, if it has been fitted. If it has not, a warning
+            lists the columns that are left out.
+    """
     for note in block.notes:
         warnings.warn(note, stacklevel=4)
-    if not (table := block.schema.table):
+    table = block.schema.table
+    if not table:
         return None
-    used = [column for column in table if column.kind == "vector"]
-    if len(used) > 1:
-        names = " and ".join(repr(column.name) for column in used)
-        raise ValueError(f"{title} has vectors in {names}: leave out all but one (--ignore)")
-    used = used or [Column(name) for name in columns or ()] or _coordinates(block, width)
-    if not used:
-        raise ValueError(f"{title} has no vectors: no column holds numbers, or lists of them")
-    if width is None and (others := [repr(c.name) for c in table if c not in used]):
-        warnings.warn(f"Not part of the vectors: {', '.join(others)}", stacklevel=4)
-    schema = Schema.of_table(tuple(used), block.schema.id_column)
+
+    list_columns = [column for column in table if column.kind == "vector"]
+    if len(list_columns) > 1:
+        names = " and ".join(repr(column.name) for column in list_columns)
+        raise ValueError(f"{source} has vectors in {names}: leave out all but one (--ignore)")
+    if list_columns:
+        vector_columns = list_columns
+    elif columns:
+        vector_columns = [Column(name) for name in columns]
+    else:
+        vector_columns = _coordinate_columns(block, n_features)
+    if not vector_columns:
+        raise ValueError(f"{source} has no vectors: no column holds numbers, or lists of them")
+
+    if n_features is None:
+        unused_names = [repr(column.name) for column in table if column not in vector_columns]
+        if unused_names:
+            warnings.warn(f"Not part of the vectors: {', '.join(unused_names)}", stacklevel=4)
+    schema = Schema.of_table(tuple(vector_columns), block.schema.id_column)
     return replace(schema, decimal_comma=block.schema.decimal_comma)
 
 
-def _coordinates(block: Block, width: int | None) -> list[Column]:
-    """The columns of numbers, without a label and without the few that are unlike the rest."""
+def _coordinate_columns(block: Block, n_features: int | None) -> list[Column]:
+    """The columns of numbers, without a label and without the few that are unlike the rest.
+
+    If there are just ``n_features`` columns of numbers, all are coordinates.
+    """
     sources = block.schema.sources
-    places = [place for place, column in enumerate(sources) if column.kind == "number"]
-    if len(places) in (0, width):
-        return [sources[place] for place in places]
-    x = np.nan_to_num(block.rows[:, places])
-    stems = [re.sub(r"\d+", "#", sources[place].name.lower()) for place in places]
-    counts, left_out = Counter(stems), np.isin(stems, ("label", "class", "target"))
-    unnumbered = np.array([counts[stem] == 1 for stem in stems])
-    whole = (x == x.round()).all(0) & ((x != 0).mean(0) > 0.1)
-    for odd in (unnumbered, whole):
-        if odd.mean() <= 0.25:
-            left_out |= odd
-    return [sources[place] for place in np.compress(~left_out, places)]
+    positions = [position for position, column in enumerate(sources) if column.kind == "number"]
+    columns = [sources[position] for position in positions]
+    if not columns or len(columns) == n_features:
+        return columns
+
+    # The names of a numbered series, such as e0 to e383, share their pattern, e#.
+    patterns = [re.sub(r"\d+", "#", column.name.lower()) for column in columns]
+    pattern_counts = Counter(patterns)
+    is_outside_series = np.array([pattern_counts[pattern] == 1 for pattern in patterns])
+
+    x = np.nan_to_num(block.rows[:, positions])
+    is_whole = (x == x.round()).all(0) & ((x != 0).mean(0) > _LEAST_NONZERO_SHARE)
+
+    is_left_out = np.isin(patterns, _LABEL_NAMES)
+    for is_odd in (is_outside_series, is_whole):
+        if is_odd.mean() <= _MOST_ODD_SHARE:
+            is_left_out |= is_odd
+    return [columns[i] for i in np.flatnonzero(~is_left_out)]
 
 
-def id_texts(ids: Any) -> list[str]:
+def id_texts(ids: Iterable[object]) -> list[str]:
+    """The ids as text, from a list, an array, a tensor or a frame's column. None may be missing."""
     from cdl_lightning.reading.columns.parsing import spelled
 
-    if isinstance(ids, str | bytes | set) or getattr(ids, "ndim", 1) != 1:
+    is_one_dimensional = getattr(ids, "ndim", 1) == 1
+    if isinstance(ids, str | bytes | set) or not is_one_dimensional:
         raise ValueError("ids must be a list with an id for each row")
-    values = (v.item() if torch.is_tensor(v) else v for v in ids)
-    texts = [spelled(v.as_py() if hasattr(v, "as_py") else v) or "" for v in values]
-    if "" in texts:
-        raise ValueError(f"row {texts.index('')} has no id; give an id for each row")
+
+    texts = []
+    for row, value in enumerate(ids):
+        if isinstance(value, Tensor):
+            value = value.item()
+        elif hasattr(value, "as_py"):  # It is one of Arrow's scalars.
+            value = value.as_py()
+        text = spelled(value)
+        if not text:
+            raise ValueError(f"row {row} has no id; give an id for each row")
+        texts.append(text)
     return texts
 
 
-def unit_chunks(rows: Any, numbers: ndarray | None = None, what: str = "row") -> Iterator[Tensor]:
-    """The rows with these numbers, by default all, in float32 and scaled to length 1."""
-    numbers = np.arange(len(rows)) if numbers is None else numbers
-    step = 4 * chunk_rows(rows.shape[1])  # Each chunk that is encoded pays for a Gram matrix.
-    for start in range(0, max(len(numbers), 1), step):
-        x = np.asarray(rows[numbers[start : start + step]], float)
-        yield as_tensor(directions(x, numbers[start:], what))
+def unit_chunks(
+    rows: RowSource, row_numbers: ndarray | None = None, noun: str = "row"
+) -> Iterator[Tensor]:
+    """Yield the rows with these numbers, by default all, in float32 and scaled to length 1.
+
+    There is at least one chunk, even if it is empty. ``noun`` is what messages call a row.
+    """
+    if row_numbers is None:
+        row_numbers = np.arange(len(rows))
+    chunk_size = CHUNKS_PER_ENCODING * chunk_rows(rows.shape[1])
+    for start in range(0, max(len(row_numbers), 1), chunk_size):
+        chunk_numbers = row_numbers[start : start + chunk_size]
+        x = np.asarray(rows[chunk_numbers], float)
+        yield as_tensor(unit_vectors(x, chunk_numbers, noun))
 
 
-def directions(x: ndarray, numbers: Sequence[int] | ndarray, what: str) -> ndarray:
+def unit_vectors(x: ndarray, row_numbers: Sequence[int] | ndarray, noun: str) -> ndarray:
+    """The rows in float32 and scaled to length 1. One that is zero or not finite is refused.
+
+    The message names that row by ``noun`` and its entry in ``row_numbers``.
+    """
     largest = np.abs(x).max(1, keepdims=True)
-    if len(bad := np.flatnonzero(~np.isfinite(largest) | (largest == 0))):
-        problem = "is all zeros" if largest[bad[0], 0] == 0 else "has a missing or infinite value"
-        raise ValueError(f"{what} {numbers[bad[0]]} {problem}, so it has no cosine: leave it out")
+    invalid_rows = np.flatnonzero(~np.isfinite(largest) | (largest == 0))
+    if len(invalid_rows):
+        row = invalid_rows[0]
+        problem = "is all zeros" if largest[row, 0] == 0 else "has a missing or infinite value"
+        raise ValueError(f"{noun} {row_numbers[row]} {problem}, so it has no cosine: leave it out")
+
+    # Dividing by the largest entry first keeps huge and tiny rows within float32.
     x = (x / largest).astype(np.float32)
     return x / np.linalg.norm(x, axis=1, keepdims=True)

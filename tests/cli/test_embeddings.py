@@ -39,13 +39,15 @@ def test_index_add_and_search(frame, command):
     with pytest.raises(SystemExit, match="exists"):
         command("index", "rest.parquet", "--out", "index.safetensors")
     command("index", "rest.parquet", "--out", "index.safetensors", "--add")
-    found = table(command("search", "index.safetensors", "queries.npy", "--k", 4))
-    assert found[found["rank"] == 1].match.tolist() == ["doc-3", "doc-550"] and len(found) == 8
+    matches = table(command("search", "index.safetensors", "queries.npy", "--k", 4))
+    assert matches[matches["rank"] == 1].match.tolist() == ["doc-3", "doc-550"]
+    assert len(matches) == 8
     exact = table(
         command("search", "index.safetensors", "rest.parquet", "--rerank", "rows.parquet")
     )
     first = exact[exact["rank"] == 1]
-    assert (first["query"] == first.match).all() and np.allclose(first.score, 1)
+    assert (first["query"] == first.match).all()
+    assert np.allclose(first.score, 1)
     with pytest.raises(SystemExit, match="is an index"):
         command("predict", "index.safetensors", "rest.parquet")
 
@@ -55,9 +57,8 @@ def test_the_columns_of_queries_are_matched_by_name(frame, command):
     wide.to_csv("rows.csv", index=False)
     wide.iloc[[9, 400], ::-1].to_csv("queries.csv", index=False)
     command("index", "rows.csv", "--out", "index.safetensors", "--bytes", 16)
-    assert table(
-        command("search", "index.safetensors", "queries.csv", "--k", 1)
-    ).match.tolist() == [9, 400]
+    matches = table(command("search", "index.safetensors", "queries.csv", "--k", 1))
+    assert matches.match.tolist() == [9, 400]
 
 
 def test_lists_in_a_csv_one_query_and_a_column_that_dwarfs_the_others(frame, command):
@@ -75,45 +76,30 @@ def test_the_sample_is_from_all_over_a_sorted_file(monkeypatch):
     monkeypatch.setattr(search, "sample_size", lambda width: 500)
     monkeypatch.setattr(search, "chunk_rows", lambda size: 1)
     blocks = (Block(rows, None) for rows in np.arange(9900.0).reshape(99, 100, 1))
-    assert np.histogram(search._sample(blocks), 5, (0, 9900))[0] == pytest.approx([100] * 5, abs=25)
+    counts, _ = np.histogram(search._uniform_sample(blocks), 5, (0, 9900))
+    assert counts == pytest.approx([100] * 5, abs=25)
 
 
 def test_atoms_are_shown_by_their_strongest_texts(frame, command):
     coder = '{"class_path": "OMP", "init_args": {"sparsity": 3, "non_negative": true}}'
-    command(
-        "fit",
-        "--data.path",
-        "rows.parquet",
-        "--model.n_atoms",
-        12,
-        "--model.coder",
-        coder,
-        "--out",
-        "run",
-    )
+    model_options = ["--model.n_atoms", 12, "--model.coder", coder]
+    command("fit", "--data.path", "rows.parquet", *model_options, "--out", "run")
     atoms = table(command("atoms", "run", "rows.parquet", "--text", "text", "--top", 3))
     z = cdl.load("run").encode(np.stack(frame.embedding)).to_dense().numpy()[:, atoms.atom]
     assert atoms.strongest_1.str.lstrip("'").tolist() == frame.text[z.argmax(0)].tolist()
     np.testing.assert_allclose(atoms.share_of_rows, (z > 0).mean(0), rtol=1e-3)
     topics = atoms.filter(like="strongest").map(lambda text: text.split()[0])
-    assert (topics.nunique(axis=1) == 1).all() and "'=card" in topics.values
+    assert (topics.nunique(axis=1) == 1).all()
+    assert "'=card" in topics.values
     page = Path("run/report.html").read_text()
-    assert "&lt;b&gt;loan&lt;/b&gt; question" in page and "<b>loan" not in page
+    assert "&lt;b&gt;loan&lt;/b&gt; question" in page
+    assert "<b>loan" not in page
 
 
 def test_atoms_of_images_are_shown_by_pictures(command):
     np.save("digits.npy", load_digits().images[:300])
-    command(
-        "fit",
-        "--data.path",
-        "digits.npy",
-        "--task",
-        "reconstruct",
-        "--model.n_atoms",
-        9,
-        "--out",
-        "run",
-    )
+    model_options = ["--task", "reconstruct", "--model.n_atoms", 9]
+    command("fit", "--data.path", "digits.npy", *model_options, "--out", "run")
     command("atoms", "run", "digits.npy", "--out", "atoms.html")
     assert Path("atoms.html").read_text().count("data:image/png") == 9
 

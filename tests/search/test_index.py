@@ -23,11 +23,15 @@ from cdl_lightning.search.codec import WEIGHTS, Codec
 
 
 def clustered(n_rows, seed):
-    centres, rng = np.random.default_rng(0).standard_normal((30, 48)), np.random.default_rng(seed)
+    """Rows around 30 centres, which are the same for every seed."""
+    centres = np.random.default_rng(0).standard_normal((30, 48))
+    rng = np.random.default_rng(seed)
     return centres[rng.integers(30, size=n_rows)] + 0.5 * rng.standard_normal((n_rows, 48)) + 0.3
 
 
-SAMPLE, ROWS, QUERIES = clustered(1500, 1), clustered(2000, 2), clustered(70, 3)
+SAMPLE = clustered(1500, 1)
+ROWS = clustered(2000, 2)
+QUERIES = clustered(70, 3)
 COSINES = normalize(QUERIES) @ normalize(ROWS).T
 
 
@@ -47,20 +51,22 @@ def index():
 
 def unpacked(index, codes):
     """The rows that the bytes stand for, read with Python's own integers."""
-    codec, made = index.codec, []
-    for row in codes:
-        bits, total = int.from_bytes(row[1:].tobytes(), "little"), codec.mean.clone()
-        for levels, width in zip(codec.levels, codec.level_bits.tolist(), strict=True):
-            bits, pick = divmod(bits, 2**width)
-            bits, atom = divmod(bits, len(codec.atoms))
-            total += levels[pick] * codec.atoms[atom]
-        made.append(total.numpy() * WEIGHTS[row[0]])
-    return np.array(made)
+    codec = index.codec
+    rows = []
+    for code in codes:
+        bits = int.from_bytes(code[1:].tobytes(), "little")
+        row = codec.mean.clone()
+        for levels, level_bits in zip(codec.levels, codec.level_bits.tolist(), strict=True):
+            bits, level_index = divmod(bits, 2**level_bits)
+            bits, atom_index = divmod(bits, len(codec.atoms))
+            row += levels[level_index] * codec.atoms[atom_index]
+        rows.append(row.numpy() * WEIGHTS[code[0]])
+    return np.array(rows)
 
 
 @pytest.mark.parametrize(("n_bytes", "n_queries"), [(4, 2), (7, 70), (24, 1), (24, 70)])
 def test_the_scan_is_exact_over_just_the_bytes_that_are_saved(n_bytes, n_queries, monkeypatch):
-    monkeypatch.setattr("cdl_lightning.search.codec._SPAN", 170)
+    monkeypatch.setattr("cdl_lightning.search.scan._ROWS_PER_SPAN", 170)
     index = fitted(n_bytes).add(ROWS[:300]).add(ROWS[300:400])
     index.save("index.safetensors")
     saved = safetensors.torch.load_file("index.safetensors")
@@ -73,20 +79,25 @@ def test_the_scan_is_exact_over_just_the_bytes_that_are_saved(n_bytes, n_queries
 
 
 def test_more_bytes_recall_more_and_reranking_is_exact(index):
-    small, large = (recall(fitted(n).add(ROWS).search(QUERIES)[1]) for n in (8, 64))
+    recall_at_8_bytes = recall(fitted(8).add(ROWS).search(QUERIES)[1])
+    recall_at_64_bytes = recall(fitted(64).add(ROWS).search(QUERIES)[1])
     scores, rows = index.search(QUERIES)
-    assert 0.3 < small < recall(rows) - 0.15 and recall(rows) > 0.7 and large > 0.95
+    assert 0.3 < recall_at_8_bytes < recall(rows) - 0.15
+    assert recall(rows) > 0.7
+    assert recall_at_64_bytes > 0.95
     assert np.abs(scores - np.take_along_axis(COSINES, rows, 1)).mean() < 0.02
+
     scores, rows = index.search(QUERIES, rerank=ROWS)
     assert recall(rows) == 1
     np.testing.assert_allclose(scores, -np.sort(-COSINES)[:, :10], atol=1e-6)
 
 
 def test_improving_slot_by_slot_lowers_the_error(index, monkeypatch):
-    x, codec = torch.tensor(normalize(ROWS)).float(), index.codec
-    improved = (codec.decode(*codec.choose(x)) - x).norm()
-    monkeypatch.setattr("cdl_lightning.search.codec._SWEEPS", 0)
-    assert improved < 0.99 * (codec.decode(*codec.choose(x)) - x).norm()
+    x = torch.tensor(normalize(ROWS)).float()
+    codec = index.codec
+    improved = (codec.decode(codec.choose_slots(x)) - x).norm()
+    monkeypatch.setattr("cdl_lightning.search.codec._IMPROVEMENT_SWEEPS", 0)
+    assert improved < 0.99 * (codec.decode(codec.choose_slots(x)) - x).norm()
 
 
 def test_parts_scales_and_types_change_nothing_and_equal_rows_come_in_order(index):
@@ -100,7 +111,9 @@ def test_parts_scales_and_types_change_nothing_and_equal_rows_come_in_order(inde
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_loaded_index_answers_alike_keeps_its_ids_and_grows(index, mapped, monkeypatch):
-    monkeypatch.setattr("cdl_lightning.search.index._COPIED_BYTES", 2**24 * (not mapped))
+    monkeypatch.setattr(
+        "cdl_lightning.search.index_file._LEAST_MAPPED_BYTES", 0 if mapped else 2**24
+    )
     index.save("index.safetensors")
     loaded = cdl.load("index.safetensors")
     np.testing.assert_array_equal(loaded.search(QUERIES), index.search(QUERIES))
@@ -128,7 +141,8 @@ def test_a_frame_s_columns_are_matched_by_name_also_after_saving_twice():
 
 
 def test_a_damaged_file_is_refused(index):
-    index.save(path := Path("index.safetensors"))
+    path = Path("index.safetensors")
+    index.save(path)
     whole = path.read_bytes()
     for broken, message in ((whole[:-5], "cut off"), (whole[:-1] + b"!", "checksum")):
         path.write_bytes(broken)
@@ -137,7 +151,9 @@ def test_a_damaged_file_is_refused(index):
 
 
 def test_bad_input_is_named_and_stores_nothing(index):
-    holed, zero, ids = ROWS[:3].copy(), ROWS[:3] * [[1], [1], [0]], list("abc")
+    ids = list("abc")
+    zero = ROWS[:3] * [[1], [1], [0]]
+    holed = ROWS[:3].copy()
     holed[1, 4] = np.nan
     for call, message in (
         (lambda: index.search(QUERIES[:, :5]), "queries have 5 features, but the index has 48"),
@@ -168,19 +184,26 @@ def test_few_or_narrow_rows_find_themselves(shape):
 
 
 def test_threads_that_add_and_save_lose_no_row(monkeypatch):
-    index, together = fitted(), Barrier(4)
+    index = fitted()
+    barrier = Barrier(4)
     encode = Codec.encode
-    monkeypatch.setattr(Codec, "encode", lambda *given: (encode(*given), together.wait(60))[0])
 
-    def add(start):
+    def encode_and_wait_for_the_other_threads(codec, x):
+        codes = encode(codec, x)
+        barrier.wait(60)
+        return codes
+
+    def add_and_save(start):
         index.add(ROWS[start : start + 50], range(start, start + 50)).save("index.safetensors")
 
+    monkeypatch.setattr(Codec, "encode", encode_and_wait_for_the_other_threads)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(add, range(0, 400, 50)))
-    for whole in (index, cdl.load("index.safetensors"), pickle.loads(pickle.dumps(index))):
-        assert len(whole) == 400
-        found = whole.ids(whole.search(ROWS[:400], 1)[1][:, 0])
-        assert found.tolist() == [str(n) for n in range(400)]
+        list(pool.map(add_and_save, range(0, 400, 50)))
+
+    for version in (index, cdl.load("index.safetensors"), pickle.loads(pickle.dumps(index))):
+        assert len(version) == 400
+        nearest_ids = version.ids(version.search(ROWS[:400], 1)[1][:, 0])
+        assert nearest_ids.tolist() == [str(n) for n in range(400)]
 
 
 def test_a_copy_grows_on_its_own():
@@ -194,7 +217,7 @@ def test_a_copy_grows_on_its_own():
 def test_a_file_that_would_not_open_is_not_written():
     index = fitted().add(ROWS[:3], list("abc"))
     index.save("index.safetensors")
-    index._append(index._codes[:0], b"d", np.array([4]))
+    index._append(index._codes[:0], [b"d"])
     with pytest.raises(ValueError, match="3 rows but 4 ids"):
         index.save("index.safetensors")
     assert len(cdl.load("index.safetensors")) == 3
@@ -203,11 +226,18 @@ def test_a_file_that_would_not_open_is_not_written():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("n_new", [0, 1])
 def test_a_file_is_no_longer_mapped_when_it_is_replaced(monkeypatch, n_new):
-    monkeypatch.setattr("cdl_lightning.search.index._COPIED_BYTES", 5000)
+    monkeypatch.setattr("cdl_lightning.search.index_file._LEAST_MAPPED_BYTES", 5000)
     cdl.SparseIndex(random_state=0).fit(ROWS[:60, :4]).add(ROWS[:, :4], range(2000)).save("small")
-    loaded, path, maps = cdl.load("small"), os.path.abspath("small"), Path("/proc/self/maps")
-    assert path in maps.read_text()
-    monkeypatch.setattr(Path, "replace", lambda *_: path not in maps.read_text() or 1 / 0)
+
+    def is_mapped():
+        return os.path.abspath("small") in Path("/proc/self/maps").read_text()
+
+    def replace_unless_mapped(draft, target):
+        assert not is_mapped()
+
+    loaded = cdl.load("small")
+    assert is_mapped()
+    monkeypatch.setattr(Path, "replace", replace_unless_mapped)
     loaded.add(ROWS[:n_new, :4], range(n_new)).save("small")
 
 
@@ -224,7 +254,9 @@ def test_a_file_is_no_longer_mapped_when_it_is_replaced(monkeypatch, n_new):
 )
 def test_a_column_that_is_no_coordinate_is_left_out_with_a_warning(name, values, prefix):
     frame = pd.DataFrame(ROWS[:300])
-    frame = (frame.add_prefix(prefix) if prefix else frame).assign(**{name: values})
+    if prefix:
+        frame = frame.add_prefix(prefix)
+    frame[name] = values
     with pytest.warns(UserWarning, match=f"Not part of the vectors: '{name}'"):
         index = cdl.SparseIndex(random_state=0).fit(frame)
     index.add(frame).add(frame[:0])
@@ -240,7 +272,8 @@ def test_named_measurements_and_counts_are_all_coordinates():
 
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
 def test_a_column_of_vectors_is_read_alone_or_in_its_frame(index, library):
-    module, cells = pytest.importorskip(library), {"id": range(70), "vector": QUERIES.tolist()}
+    module = pytest.importorskip(library)
+    cells = {"id": range(70), "vector": QUERIES.tolist()}
     frame = module.table(cells) if library == "pyarrow" else module.DataFrame(cells)
     for queries in (frame, frame["vector"]):
         np.testing.assert_array_equal(index.search(queries), index.search(QUERIES))
@@ -248,24 +281,34 @@ def test_a_column_of_vectors_is_read_alone_or_in_its_frame(index, library):
 
 
 def test_ids_of_any_container_are_plain_text_and_missing_ones_are_refused():
-    index, numbers = fitted(), torch.arange(2)
+    index = fitted()
+    numbers = torch.arange(2)
     for ids in (numbers, list(numbers), pa.array([0, 1]), pd.Series([0.0, 1.0]), [b"0", b"1"]):
-        assert index.add(ROWS[:2], ids).ids([len(index) - 2, len(index) - 1]).tolist() == ["0", "1"]
+        index.add(ROWS[:2], ids)
+        assert index.ids([len(index) - 2, len(index) - 1]).tolist() == ["0", "1"]
     for kind in (list, pd.Series, pa.array, lambda ids: pd.Series(ids, dtype="string")):
         with pytest.raises(ValueError, match="row 1 has no id"):
             index.add(ROWS[:2], kind(["a", None]))
 
 
+def remove_held_out_errors(path):
+    """Rewrite an index's file without that tensor, and with a checksum that matches."""
+    text, tensors = storage.read_tensors(path, storage.INDEX_KEY)
+    header = json.loads(text)
+    del tensors["held_out_errors"]
+    del header["checksum"]
+    header["checksum"] = storage.checksum(header, tensors)
+    storage.write_tensors(path, storage.INDEX_KEY, json.dumps(header), tensors)
+
+
 @pytest.mark.parametrize("has_errors", [True, False])
 def test_rows_that_are_coded_badly_are_refused_or_reported(has_errors):
     rng = np.random.default_rng(0)
-    old, new = (rng.standard_normal((1200, 8)) @ rng.standard_normal((8, 128)) for _ in range(2))
+    old = rng.standard_normal((1200, 8)) @ rng.standard_normal((8, 128))
+    new = rng.standard_normal((1200, 8)) @ rng.standard_normal((8, 128))
     cdl.SparseIndex(random_state=0).fit(old[:800]).add(old[:800]).save("index.safetensors")
     if not has_errors:
-        text, tensors = storage.read_tensors("index.safetensors", storage.INDEX_KEY)
-        del tensors["held_out_errors"], (header := json.loads(text))["checksum"]
-        header["checksum"] = storage.checksum(header, tensors)
-        storage.write_tensors("index.safetensors", storage.INDEX_KEY, json.dumps(header), tensors)
+        remove_held_out_errors("index.safetensors")
     index = cdl.load("index.safetensors")
     for rows in (new, np.vstack([old[800:], new[:50]])):
         with pytest.raises(ValueError, match=r"rows are unlike.*together"):
@@ -283,5 +326,5 @@ def test_the_coding_error_is_measured_and_a_large_one_is_reported():
     x = torch.tensor(normalize(np.random.default_rng(0).standard_normal((300, 200)))).float()
     with pytest.warns(UserWarning, match="codes lose"):
         codec = cdl.SparseIndex(8, random_state=0).fit(x).codec
-    expected = 1 - torch.cosine_similarity(codec.decode(*codec.choose(x)), x) ** 2
-    np.testing.assert_allclose(codec.errors(codec.encode(x)), expected, atol=0.03)
+    expected = 1 - torch.cosine_similarity(codec.decode(codec.choose_slots(x)), x) ** 2
+    np.testing.assert_allclose(codec.coding_errors(codec.encode(x)), expected, atol=0.03)

@@ -1,0 +1,129 @@
+"""An index's file: named tensors in safetensors, under a JSON header with version and checksum."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from cdl_lightning.base import files
+from cdl_lightning.model import storage
+from cdl_lightning.search.codec import Codec
+from cdl_lightning.search.learning import MOST_HELD_OUT_ROWS
+from cdl_lightning.search.vectors import ColumnNames
+
+FORMAT_VERSION = 1
+# A tensor of this size or more stays mapped into memory when a file is opened. Others are copied.
+_LEAST_MAPPED_BYTES = 2**24
+
+# A header's fields, as JSON has them.
+Header = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class IndexContents:
+    """Everything that an index's file holds.
+
+    Attributes:
+        codec: The dictionary and the layout of a code.
+        columns: The names of the features, if the index was fitted on a table.
+        codes: (rows, bytes), one code for each row.
+        id_text: The bytes of all ids in UTF-8, one after another.
+        id_ends: Where each row's id ends in ``id_text``. It is empty if the rows have no ids.
+        held_out_errors: The coding errors of the rows that were held out from the fit.
+    """
+
+    codec: Codec
+    columns: ColumnNames | None
+    codes: ndarray
+    id_text: ndarray
+    id_ends: ndarray
+    held_out_errors: ndarray
+
+
+def write_index(path: files.Location, contents: IndexContents) -> None:
+    """Write the file atomically."""
+    _check_rows(contents.codec, contents.codes, contents.id_ends)
+    tensors = {
+        "mean": contents.codec.mean,
+        "atoms": contents.codec.atoms,
+        "level_bits": contents.codec.level_bits,
+        "levels": contents.codec.levels,
+        "codes": torch.from_numpy(contents.codes),
+        "id_text": torch.from_numpy(contents.id_text),
+        "id_ends": torch.from_numpy(contents.id_ends),
+        "held_out_errors": torch.from_numpy(contents.held_out_errors),
+    }
+    header_text = _format_header({"columns": contents.columns}, tensors)
+    storage.write_tensors(path, storage.INDEX_KEY, header_text, tensors)
+
+
+def read_index(path: files.Location) -> IndexContents:
+    """Read and check the file. Its large arrays stay mapped into memory."""
+    header_text, tensors = storage.read_tensors(path, storage.INDEX_KEY)
+    header = _parse_header(header_text, tensors)
+    for name, tensor in tensors.items():
+        if tensor.nbytes < _LEAST_MAPPED_BYTES:
+            tensors[name] = tensor.clone()
+
+    codes = tensors["codes"].numpy()
+    codec = _read_codec(tensors, n_bytes=codes.shape[1])
+    id_text = tensors.get("id_text", torch.empty(0, dtype=torch.uint8)).numpy()
+    id_ends = tensors.get("id_ends", torch.empty(0, dtype=torch.int64)).numpy()
+    _check_rows(codec, codes, id_ends)
+
+    if "held_out_errors" in tensors:
+        held_out_errors = tensors["held_out_errors"].numpy()
+    else:  # Evenly spaced stored rows then stand in for the held-out ones.
+        step = len(codes) // MOST_HELD_OUT_ROWS + 1
+        held_out_errors = codec.coding_errors(codes[::step])
+    return IndexContents(
+        codec=codec,
+        columns=tuple(header["columns"]) if header["columns"] else None,
+        codes=codes,
+        id_text=id_text,
+        id_ends=id_ends,
+        held_out_errors=held_out_errors,
+    )
+
+
+def _format_header(fields: Header, tensors: storage.Tensors) -> str:
+    """The header's text: the format's version, the fields, and a checksum of those and the data."""
+    header = {"format_version": FORMAT_VERSION, **fields}
+    checksum = storage.checksum(header, tensors)
+    return json.dumps({**header, "checksum": checksum})
+
+
+def _parse_header(text: str, tensors: storage.Tensors) -> Header:
+    """The header without its checksum, once its version and that checksum have been checked."""
+    header = json.loads(text)
+    if header["format_version"] > FORMAT_VERSION:
+        raise ValueError("its format is newer than this release: upgrade cdl_lightning")
+    stored_checksum = header.pop("checksum")
+    if stored_checksum != storage.checksum(header, tensors):
+        raise ValueError("its checksum does not match")
+    return header
+
+
+def _read_codec(tensors: storage.Tensors, n_bytes: int) -> Codec:
+    """The codec, with copies of its tensors, so that it never keeps the file mapped."""
+    return Codec(
+        n_bytes=n_bytes,
+        mean=tensors["mean"].clone(),
+        atoms=tensors["atoms"].clone(),
+        level_bits=tensors["level_bits"].clone(),
+        levels=tensors["levels"].clone(),
+    )
+
+
+def _check_rows(codec: Codec, codes: ndarray, id_ends: ndarray) -> None:
+    """Check that the codes fit the codec, and that every row has an id or none has.
+
+    Writing and reading both check this, so every file that is written can be opened.
+    """
+    if codes.dtype != np.uint8 or codes.shape[1:] != (codec.n_bytes,):
+        raise ValueError("the index's codes do not match its dictionary")
+    if len(id_ends) not in (0, len(codes)):
+        raise ValueError(f"the index has {len(codes):,} rows but {len(id_ends):,} ids")
