@@ -1,8 +1,10 @@
-"""CSV and its relatives. We find the dialect and the header, and pyarrow parses the rows."""
+"""CSV and its relatives. We find the dialect and the header, and pyarrow parses the rows.
 
-import csv
-import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+pyarrow is fast, but cannot read uneven rows, spaces that align columns or precede a quote, or
+cells of several lines. From the first block with any of these, Python's csv module takes over.
+"""
+
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -10,181 +12,190 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from cdl_lightning.reading import source
-from cdl_lightning.reading.columns.parsing import as_text, flags, holds, looks_numeric
-from cdl_lightning.reading.layout import Layout, fold
-from cdl_lightning.reading.source import HEAD_ROWS, Batch, Record, Source
-from cdl_lightning.reading.text import MAX_LINE, TextFile
+from cdl_lightning.reading.columns.parsing import Cells, as_mask, as_text, may_contain
+from cdl_lightning.reading.dialect import (
+    OpenQuote,
+    detect_dialect,
+    detect_word_vectors,
+    first_records,
+    split_records,
+)
+from cdl_lightning.reading.header import Header, Record, find_header, usual_width
+from cdl_lightning.reading.layout import Layout, default_names, normalise_name
+from cdl_lightning.reading.source import Batch, Source
+from cdl_lightning.reading.text import MAX_LINE_LENGTH, TextFile
 
+# The number of cells in a block for pyarrow. A block of Python's strings has a quarter as many.
 _BLOCK_CELLS = 2**20
+# The length that is assumed for a cell, to turn a number of cells into one of characters.
+_CHARACTERS_PER_CELL = 8
+_MOST_BLOCK_CHARACTERS = 2**26
 
 
 class DelimitedTable(Source):
+    """A text file whose cells are separated by commas, semicolons, tabs, bars or spaces."""
+
     def __init__(self, file: TextFile, layout: Layout) -> None:
-        self.file, self.title, self.notes = file, str(file.path), file.notes
-        headed = layout.header or layout.named & set(map(fold, "".join(file.head[:1]).split()))
-        vectors = None if headed else _word_vectors(file.head)
-        self.quoted = vectors is None
-        if vectors:
-            names, self.index = None, [0]
-            self.separator, self.first_line, width = vectors
+        self.file = file
+        self.title = str(file.path)
+
+        word_vectors = None
+        if not _is_known_to_have_header(file, layout):
+            word_vectors = detect_word_vectors(file.head)
+        if word_vectors is not None:
+            self.dialect = word_vectors.dialect
+            self.index_columns = [0]
+            header = Header(names=None, first_data_line=word_vectors.first_data_line)
+            width = word_vectors.width
         else:
-            self.separator = max(",;\t| ", key=lambda mark: _plausibility(file.head, mark))
-            rows = list(islice(_records(file.head, self.separator), HEAD_ROWS))
-            names, self.first_line, notes = source.find_header(self.title, rows, layout)
-            self.notes += notes
-            width = source.usual_width([cells for _, cells in rows])
-            if names and self._has_row_names(len(names), rows):
-                names.insert(0, "")
-        self.names, self.headerless = names or source.numbered(width), names is None
-        self.usual_decimal = None if self.separator == ";" else "."
+            self.dialect = detect_dialect(file.head)
+            records = first_records(file.head, self.dialect)
+            header = find_header(self.title, records, layout)
+            width = usual_width([record.cells for record in records])
+            if header.names and self._has_row_names(header, records):
+                header.names.insert(0, "")
+
+        self.names = header.names or default_names(width)
+        self.headerless = header.names is None
+        self.first_data_line = header.first_data_line
+        self.notes = file.notes + header.notes
+        if self.dialect.separator == ";":  # Semicolons often go with decimal commas.
+            self.usual_decimal = None
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
-        done = yield from self._regular(columns)
-        if done is None:
+        is_aligned_with_spaces = self.dialect.separator == " " and self.dialect.has_quoting
+        if is_aligned_with_spaces:
+            yield from self._python_batches(columns, first_row=0)
             return
-        records, width = islice(self._rows(), done, None), len(self.names)
-        while block := list(islice(records, max(1, _BLOCK_CELLS // 4 // width))):
-            for line, cells in block:
-                if len(cells) < width or any(map(str.strip, cells[width:])):
-                    raise ValueError(
-                        f"{self.title}, line {line}: {len(cells)} cells where the header has "
-                        f"{width}; mend or remove it, and quote cells holding {self.separator!r}"
-                    )
-            yield [pa.chunked_array([[row[c] for _, row in block]], pa.string()) for c in columns]
 
-    def place(self, row: int) -> str:
-        return f"line {next(islice(self._rows(), row, None))[0]}"
+        n_rows_read = 0
+        for text in self._text_blocks():
+            table = self._parse_with_arrow(text)
+            if table is None:
+                yield from self._python_batches(columns, first_row=n_rows_read)
+                return
+            n_rows_read += len(table)
+            yield [table.column(position) for position in columns]
 
-    def _regular(self, columns: Sequence[int]) -> Generator[Batch, None, int | None]:
-        """As far as pyarrow can go. If that is not the end, returns the number of rows read.
+    def locate_row(self, row: int) -> str:
+        record = next(islice(self._data_records(), row, None))
+        return f"line {record.line}"
 
-        It stops at uneven rows, spaces that align or precede a quote, and cells of several lines.
-        """
-        if self.separator == " " and self.quoted:
-            return 0
-        done, size = 0, max(8 * _BLOCK_CELLS, min(2**26, 8 * len(self.names) ** 2))
+    def _has_row_names(self, header: Header, records: list[Record]) -> bool:
+        """Whether each row starts with a name that has no place in the header, as R writes them."""
+        rows = [record.cells for record in records if record.line >= header.first_data_line]
+        n_names = len(header.names or ())
+        has_extra_cell = all(len(row) == n_names + 1 for row in rows)
+        fills_last_cell = any(row[-1] for row in rows)  # Or else lines only end with a separator.
+        first_cells_differ = len({row[0] for row in rows}) == len(rows)
+
+        header_line = self.file.head[header.first_data_line - 2]
+        is_in_style_of_r = self.dialect.separator in " \t" or header_line.startswith('"')
+        return has_extra_cell and fills_last_cell and first_cells_differ and is_in_style_of_r
+
+    def _text_blocks(self) -> Iterator[str]:
+        """Yield the text below the header, in blocks of whole lines."""
+        # Up to a limit, the blocks of a wide table have about as many rows as columns.
+        square_block = min(_MOST_BLOCK_CHARACTERS, _CHARACTERS_PER_CELL * len(self.names) ** 2)
+        block_characters = max(_CHARACTERS_PER_CELL * _BLOCK_CELLS, square_block)
         with self.file.open() as file:
-            for _ in range(self.first_line - 1):
+            for _ in range(self.first_data_line - 1):
                 file.readline()
-            while text := file.read(size):
-                if (table := self._parse(text + file.readline(MAX_LINE))) is None:
-                    return done
-                done += len(table)
-                yield [table.column(c) for c in columns]
-        return None
+            while text := file.read(block_characters):
+                yield text + file.readline(MAX_LINE_LENGTH)
 
-    def _parse(self, text: str) -> pa.Table | None:
-        quotes, width = self.quoted and '"' in text, len(self.names)
+    def _parse_with_arrow(self, text: str) -> pa.Table | None:
+        """Parse a block into columns of text, or return None if it needs Python's csv module."""
         if "\0" in text:
             return None
-        types = {f"f{c}": pa.string() for c in range(width)}
+        has_quotes = self.dialect.has_quoting and '"' in text
+        width = len(self.names)
         try:
-            size = max(2**20, 2048 * width)
-            table = arrow_csv.read_csv(
-                pa.BufferReader(text.encode()),
-                arrow_csv.ReadOptions(autogenerate_column_names=True, block_size=size),
-                arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
-                arrow_csv.ConvertOptions(
-                    column_types=types, null_values=[""], strings_can_be_null=True
-                ),
-            )
+            table = _read_csv(text, self.dialect.separator, width, has_quotes)
         except pa.ArrowInvalid:
             return None
-        columns = table.columns
-        if len(columns) < width or any(c.null_count < len(c) for c in columns[width:]):
+
+        all_columns = table.columns
+        columns = all_columns[:width]
+        has_surplus_cells = any(cells.null_count < len(cells) for cells in all_columns[width:])
+        if len(columns) < width or has_surplus_cells:
             return None
-        texts = columns[:width] if quotes else []
-        if any(holds(cells, b"\n", b"\r") for cells in texts):
+        if has_quotes and self._may_have_misread_quotes(text, columns):
             return None
-        if any(holds(cells, b'"') for cells in texts) and f'{self.separator} "' in text:
-            return None
-        blank = np.ones(len(table), bool)
-        for cells in columns[:width]:
-            blank &= flags(pc.equal(as_text(cells), ""))
-            if not blank.any():
-                return table
-        return table.filter(~blank)
+        return _drop_blank_rows(table, columns)
 
-    def _rows(self) -> Iterator[Record]:
-        records = _records(self.file.lines(), self.separator, self.quoted, self.title)
-        return (record for record in records if record[0] >= self.first_line)
+    def _may_have_misread_quotes(self, text: str, columns: list[Cells]) -> bool:
+        """Whether a cell spans lines, or kept its quotes because a space preceded them."""
+        if any(may_contain(cells, b"\n", b"\r") for cells in columns):
+            return True
+        kept_quotes = any(may_contain(cells, b'"') for cells in columns)
+        return kept_quotes and f'{self.dialect.separator} "' in text
 
-    def _has_row_names(self, n_names: int, rows: list[Record]) -> bool:
-        """R's write.table gives them no place in the header."""
-        below = [cells for line, cells in rows if line >= self.first_line]
-        longer = all(len(cells) == n_names + 1 for cells in below) and any(c[-1] for c in below)
-        like_r = self.separator in " \t" or self.file.head[self.first_line - 2].startswith('"')
-        return longer and like_r and len({cells[0] for cells in below}) == len(below)
+    def _python_batches(self, columns: Sequence[int], first_row: int) -> Iterator[Batch]:
+        """Read the data rows from ``first_row`` on with Python's csv module."""
+        records = islice(self._data_records(), first_row, None)
+        block_rows = max(1, _BLOCK_CELLS // 4 // len(self.names))
+        while block := list(islice(records, block_rows)):
+            self._refuse_uneven_rows(block)
+            rows = [record.cells for record in block]
+            yield [pa.chunked_array([[row[i] for row in rows]], pa.string()) for i in columns]
 
+    def _refuse_uneven_rows(self, records: list[Record]) -> None:
+        """Refuse a row with too few cells, or with values beyond the last column."""
+        width = len(self.names)
+        for line, cells in records:
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                raise ValueError(
+                    f"{self.title}, line {line}: {len(cells)} cells where the header has {width}; "
+                    f"mend or remove it, and quote cells holding {self.dialect.separator!r}"
+                )
 
-def _records(
-    lines: Iterable[str], separator: str, quoted: bool = True, title: str | None = None
-) -> Iterator[Record]:
-    """Line numbers and cells of the rows that are not blank. Without ``title``, a lenient trial."""
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        for line in lines:
-            line = line if quoted or separator != " " else line.replace("\t", " ")
-            taken.append(line.strip(" \t\r\n") if separator == " " else line)
-            yield taken[-1]
-
-    quote = '"' if quoted else None
-    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, quotechar=quote)
-    try:
-        while (cells := _next_row(reader)) is not None:
-            if title and len(taken) > 1:
-                _next_row(csv.reader(taken, reader.dialect, strict=True))
-                if len(cells) > 2 and all(t.count(separator) == len(cells) - 1 for t in taken):
-                    raise csv.Error("one cell holds the rows below it")
-            if any(map(str.strip, cells)):
-                yield reader.line_num, cells
-            taken.clear()
-    except csv.Error as error:
-        if title:
-            line = reader.line_num - len(taken) + 1
-            raise ValueError(f"{title}, line {line}: a quote is left open ({error})") from error
+    def _data_records(self) -> Iterator[Record]:
+        """Yield the rows below the header that are not blank."""
+        try:
+            for record in split_records(self.file.lines(), self.dialect, strict=True):
+                if record.line >= self.first_data_line:
+                    yield record
+        except OpenQuote as error:
+            message = f"{self.title}, line {error.line}: a quote is left open ({error})"
+            raise ValueError(message) from error
 
 
-def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    """The limit on a cell's length is the whole process's, so it is raised only for this call."""
-    limit = csv.field_size_limit(MAX_LINE)
-    try:
-        return next(reader, None)
-    finally:
-        csv.field_size_limit(limit)
+def _is_known_to_have_header(file: TextFile, layout: Layout) -> bool:
+    """Whether the user said so, or a word of the first line is one of the expected names."""
+    if layout.header:
+        return True
+    if not file.head:
+        return False
+    first_words = file.head[0].split()
+    return not layout.expected_names.isdisjoint(map(normalise_name, first_words))
 
 
-def _plausibility(head: list[str], separator: str) -> tuple[float, int]:
-    """The right separator cuts rows of one width into cells, many of which are numbers."""
-    rows = [cells for _, cells in islice(_records(head, separator), HEAD_ROWS)]
-    width = source.usual_width(rows) if rows else 0
-    cells = [cell for row in rows if len(row) == width for cell in row[:200]]
-    # A number beside another separator is a sign of a wrong cut: 13,7;1,6 would give "7;1".
-    other = r"[,;\t|]" if separator == " " else r"^\d.*[;\t]|[;\t]-?\d+$"
-    merit = sum((looks_numeric(c) and c[-1] != ",") or -bool(re.search(other, c)) for c in cells)
-    if any(re.fullmatch(r"\[-?\d[-+.\de]*", cell) for cell in cells):  # A list is one cell.
-        return -1, 0
-    share = merit / max(len(cells), 1) + 0.5 * (width > 1 and separator != " ")
-    return share * sum(len(row) == width for row in rows), width if share > 0 else 0
+def _read_csv(text: str, separator: str, width: int, has_quotes: bool) -> pa.Table:
+    """Parse lines with pyarrow. The first ``width`` columns stay text, with null for ""."""
+    return arrow_csv.read_csv(
+        pa.BufferReader(text.encode()),
+        read_options=arrow_csv.ReadOptions(
+            autogenerate_column_names=True,
+            block_size=max(2**20, 2048 * width),  # pyarrow's own blocks must each hold a whole row.
+        ),
+        parse_options=arrow_csv.ParseOptions(
+            delimiter=separator,
+            quote_char='"' if has_quotes else False,
+        ),
+        convert_options=arrow_csv.ConvertOptions(
+            column_types={f"f{position}": pa.string() for position in range(width)},
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
 
 
-def _word_vectors(head: list[str]) -> tuple[str, int, int] | None:
-    """If each line is a token and its numbers: the separator, first line and number of cells."""
-    lines = [line.rstrip(" \t\r\n") for line in head[:HEAD_ROWS] if line.strip()]
-    separator = "\t" if lines and lines[-1].count("\t") > 1 else " "
-    rows = [re.split(f"[\t{separator}]", line) for line in lines]
-    if len(rows) < 2 or len(rows[-1]) < 3:
-        return None
-    counted = bool(re.fullmatch(rf"\d+\s{len(rows[-1]) - 1}", lines[0]))
-    rows = rows[counted:]
-    tokens = [row[0] for row in rows]
-    number = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.I).fullmatch
-    if not all(len(row) == len(rows[0]) and all(map(number, row[1:200])) for row in rows):
-        return None
-    if separator == "\t" and not counted and source.is_header(rows[0], rows[1:]):
-        return None
-    words = sum(not looks_numeric(t) and not re.search(r'\d[,;]|^".+"$', t) for t in tokens)
-    different = len(set(tokens)) == len(tokens) and 2 * words > len(tokens)
-    return (separator, 1 + counted, len(rows[0])) if counted or different else None
+def _drop_blank_rows(table: pa.Table, columns: list[Cells]) -> pa.Table:
+    """Drop the rows that are blank in all ``columns``. Usually the first shows that none is."""
+    is_blank = np.ones(len(table), bool)
+    for cells in columns:
+        is_blank &= as_mask(pc.equal(as_text(cells), ""))
+        if not is_blank.any():
+            return table
+    return table.filter(~is_blank)

@@ -1,4 +1,4 @@
-"""Picks the reader for a path."""
+"""Picks the reader for a path. The readers of tables import pyarrow, and so are imported late."""
 
 from __future__ import annotations
 
@@ -10,119 +10,179 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cdl_lightning.base import checks
 from cdl_lightning.data.schema import Block, Column, Schema
-from cdl_lightning.reading import arrays, pictures, text
+from cdl_lightning.reading import arrays, matlab, svmlight
+from cdl_lightning.reading.image_folder import IMAGE_SUFFIXES, ImageFolder
 from cdl_lightning.reading.layout import Layout, natural_order
+from cdl_lightning.reading.text import PACKED_SUFFIXES, TextFile
 
 if TYPE_CHECKING:
     from cdl_lightning.reading.source import Source
 
-_BUILT_IN = ("digits", "wine", "iris", "breast_cancer")
-_REFUSED = re.compile(
+_BUILT_IN_PREFIX = "sklearn:"
+_BUILT_IN_NAMES = ("digits", "wine", "iris", "breast_cancer")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls")
+# Formats that are refused by name. A file of any other unknown suffix is tried as text.
+_REFUSED_SUFFIX = re.compile(
     r"\.(ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
     r"|avro|db|sqlite3?|rds|rdata|sav|dta|sas7bdat|xml|html?|ya?ml|pdf|docx?|tar|tgz|7z|rar|zst"
     r"|flac|ogg|mp3|mp4)"
 )
-_PARQUET = (".parquet", ".pq", ".parq")
+# The number of values in a streamed block of an array.
 _BLOCK_CELLS = 2**20
 
 
 def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
-    """A whole data set. Rows in .npy files stay on disk, mapped into memory."""
-    layout, file = layout or Layout(), Path(path)
-    if str(path).startswith("sklearn:"):
-        return layout.check_groups(_built_in(str(path).removeprefix("sklearn:")), path)
-    with _naming(file):
-        found = _open(file, layout)
-        if found is None or isinstance(found, Block):
-            return layout.check_groups(found or pictures.read_images(file, layout), file)
+    """Read a whole data set. Rows in .npy files stay on disk, mapped into memory.
+
+    Args:
+        path: A file, a folder, or a built-in data set such as ``sklearn:digits``.
+        layout: How to read it. By default everything is recognised from the file.
+    """
+    layout = layout or Layout()
+    if str(path).startswith(_BUILT_IN_PREFIX):
+        block = _load_built_in(str(path))
+        layout.check_groups(block, path)
+        return block
+
+    file = Path(path)
+    with _errors_naming(file):
+        contents = _open(file, layout)
+        if isinstance(contents, ImageFolder):
+            contents = contents.read()
+        if isinstance(contents, Block):
+            layout.check_groups(contents, file)
+            return contents
+
         from cdl_lightning.reading.tables import read_table
 
-        return read_table(found, layout)
+        return read_table(contents, layout)
 
 
 def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
-    """Consecutive blocks of rows. Text tables, Parquet, .npy and images are never held whole."""
+    """Yield consecutive blocks of rows. Text tables, Parquet, .npy and images are never held whole.
+
+    Args:
+        path: A file, a folder, or a built-in data set such as ``sklearn:digits``.
+        layout: How to read it, usually with the schema of a trained model.
+    """
     file = Path(path)
-    with _naming(file):
-        found = read(path) if str(path).startswith("sklearn:") else _open(file, layout)
-        if found is None:
-            yield from pictures.stream_images(file, layout)
-        elif isinstance(found, Block):
-            rows, step = found.rows, max(1, _BLOCK_CELLS // found.rows.shape[1])
-            for start in range(0, len(rows), step):
-                part = rows[np.arange(start, min(start + step, len(rows)))]
-                yield Block(part, found.schema, notes=() if start else found.notes)
+    with _errors_naming(file):
+        if str(path).startswith(_BUILT_IN_PREFIX):
+            yield from _split_rows(_load_built_in(str(path)))
+            return
+
+        contents = _open(file, layout)
+        if isinstance(contents, ImageFolder):
+            yield from contents.stream()
+        elif isinstance(contents, Block):
+            yield from _split_rows(contents)
         else:
             from cdl_lightning.reading.tables import stream_table
 
-            yield from stream_table(found, layout)
+            yield from stream_table(contents, layout)
 
 
-def _open(path: Path, layout: Layout) -> Block | Source | None:
-    """The rows of an array, the columns of a table, or None for images."""
+def _split_rows(block: Block) -> Iterator[Block]:
+    """Yield an array's rows in dense blocks, without labels. The first block has the notes."""
+    n_rows = len(block.rows)
+    block_rows = max(1, _BLOCK_CELLS // block.rows.shape[1])
+    for start in range(0, n_rows, block_rows):
+        row_indices = np.arange(start, min(start + block_rows, n_rows))
+        notes = block.notes if start == 0 else ()
+        yield Block(block.rows[row_indices], block.schema, notes=notes)
+
+
+def _open(path: Path, layout: Layout) -> Block | Source | ImageFolder:
+    """Open ``path`` as the rows of an array, the columns of a table, or images."""
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such file or folder; check the path")
-    suffix = path.suffix.lower()
-    shards = sorted(path.glob("[!.]*.npy"), key=natural_order)
-    if shards or (suffix == ".npy" and path.is_file()):
-        return arrays.read_npy(path, shards, layout)
-    if parts := _parquet_files(path):
-        from cdl_lightning.reading.parquet import ParquetTable
+    if path.is_dir():
+        return _open_folder(path, layout)
 
-        return ParquetTable(path, sorted(parts, key=natural_order), layout)
-    if path.is_dir() or suffix in pictures.SUFFIXES:
-        return None
+    suffix = path.suffix.lower()
     if suffix == ".wav":
         raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
-    if suffix in arrays.VECS:
+    if suffix in IMAGE_SUFFIXES:
+        return ImageFolder(path, layout)
+    if suffix == ".npy" and path.is_file():
+        return arrays.read_npy(path, layout)
+    if suffix in arrays.VECS_DTYPES:
         return arrays.read_vecs(path, layout)
-    if suffix in (".npz", ".mat"):
-        return (arrays.read_npz if suffix == ".npz" else arrays.read_mat)(path, layout)
-    if suffix in (".xlsx", ".xlsm", ".xlsb", ".xls"):
+    if suffix == ".npz":
+        return arrays.read_npz(path, layout)
+    if suffix == ".mat":
+        return matlab.read_mat(path, layout)
+    if suffix in _PARQUET_SUFFIXES:
+        from cdl_lightning.reading.parquet import ParquetTable
+
+        return ParquetTable(path, [path], layout)
+    if suffix in _WORKBOOK_SUFFIXES:
         from cdl_lightning.reading.workbook import Sheet
 
         return Sheet(path, layout)
     return _open_text(path, layout)
 
 
-def _open_text(path: Path, layout: Layout) -> Block | Source:
-    from cdl_lightning.reading import delimited, records
+def _open_folder(folder: Path, layout: Layout) -> Block | Source | ImageFolder:
+    """Open a folder as .npy shards if it has any, or else as Parquet, or else as images."""
+    shards = sorted(folder.glob("[!.]*.npy"), key=natural_order)
+    if shards:
+        return arrays.read_shards(folder, shards, layout)
 
-    packed = path.suffix.lower() in text.OPENERS
-    suffix = (Path(path.stem) if packed else path).suffix.lower()
+    parquet_files = _find_parquet_files(folder)
+    if parquet_files:
+        from cdl_lightning.reading.parquet import ParquetTable
+
+        return ParquetTable(folder, parquet_files, layout)
+    return ImageFolder(folder, layout)
+
+
+def _find_parquet_files(folder: Path) -> list[Path]:
+    """List the Parquet files at any depth, less those under names that start with . or _."""
+    files = []
+    for file in folder.rglob("*"):
+        if file.suffix.lower() in _PARQUET_SUFFIXES and file.is_file():
+            is_hidden = any(name.startswith((".", "_")) for name in file.relative_to(folder).parts)
+            if not is_hidden:
+                files.append(file)
+    return sorted(files, key=natural_order)
+
+
+def _open_text(path: Path, layout: Layout) -> Block | Source:
+    """Recognise a text format by its suffix or by its first lines."""
+    from cdl_lightning.reading import arff, delimited, json_table
+
+    suffix = path.suffix.lower()
+    if suffix in PACKED_SUFFIXES:
+        suffix = Path(path.stem).suffix.lower()
     if suffix == ".ts":
         raise ValueError(f"{path}: .ts files (sktime's time series) are not read as tables")
-    if _REFUSED.fullmatch(suffix):
+    if _REFUSED_SUFFIX.fullmatch(suffix):
         raise ValueError(
             f"{path}: {suffix} files are not read; save it as CSV, .xlsx, Parquet, .npy or .npz"
         )
-    file = text.TextFile(path, layout.encoding)
-    first = next((line.strip() for line in file.head if line.strip()[:1] not in "%"), "")
-    if suffix == ".arff" or first.lower().startswith("@relation"):
-        return records.read_arff(file)
-    if suffix in (".json", ".jsonl", ".ndjson") or first.startswith('{"'):
-        return records.JsonTable(file)
-    if suffix in (".svm", ".svmlight", ".libsvm") or arrays.is_svmlight(file.head):
-        return arrays.read_svmlight(file, layout)
+
+    file = TextFile(path, layout.encoding)
+    first_line = next(filter(arff.has_content, map(str.strip, file.head)), "")
+    if suffix == ".arff" or first_line.lower().startswith("@relation"):
+        return arff.read_arff(file)
+    if suffix in (".json", ".jsonl", ".ndjson") or first_line.startswith('{"'):
+        return json_table.JsonTable(file)
+    if suffix in (".svm", ".svmlight", ".libsvm") or svmlight.is_svmlight(file.head):
+        return svmlight.read_svmlight(file, layout)
     return delimited.DelimitedTable(file, layout)
 
 
-def _parquet_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path] * (path.suffix.lower() in _PARQUET)
-    files = (file for file in path.rglob("*") if file.suffix.lower() in _PARQUET and file.is_file())
-    return [f for f in files if not any(p[0] in "._" for p in f.relative_to(path).parts)]
-
-
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Decompressors and parsers report damage without saying in which file."""
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Add the path to errors that lack it, as those of decompressors and parsers do."""
     try:
         yield
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
@@ -132,13 +192,16 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} cannot be read ({error}); {advice}") from error
 
 
-def _built_in(name: str) -> Block:
+def _load_built_in(path: str) -> Block:
+    """Load one of the data sets that come with scikit-learn, given as ``sklearn:NAME``."""
     from sklearn import datasets
 
-    checks.one_of("a built-in data set", name, *_BUILT_IN)
-    bunch: Any = getattr(datasets, f"load_{name}")()
-    labels = bunch.target_names[bunch.target]
+    name = path.removeprefix(_BUILT_IN_PREFIX)
+    checks.one_of("a built-in data set", name, *_BUILT_IN_NAMES)
+    bunch = getattr(datasets, f"load_{name}")()
+
     if name == "digits":
-        return Block(bunch.data, Schema((64,), image_shape=(8, 8)), labels)
-    columns = tuple(map(str, bunch.feature_names))
-    return Block(bunch.data, Schema.of_table(tuple(map(Column, columns))), labels)
+        schema = Schema((64,), image_shape=(8, 8))
+    else:
+        schema = Schema.of_table(tuple(Column(str(feature)) for feature in bunch.feature_names))
+    return Block(bunch.data, schema, labels=bunch.target_names[bunch.target])

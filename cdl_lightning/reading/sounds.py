@@ -9,57 +9,80 @@ from numpy import ndarray
 from cdl_lightning.base.files import atomic
 
 MAX_SAMPLES = 2**30
+
+# The encodings that can be written, by the names that libsndfile gives to these subtypes.
 _PCM_BITS = {"PCM_U8": 8, "PCM_S8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32}
-_FLOATS = {"FLOAT": "float32", "DOUBLE": "float64"}
-# libsndfile writes these from 16-bit samples, and lets louder ones wrap round.
+_FLOAT_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _CODECS = ("ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM", "GSM610")
 
 
 @dataclass(frozen=True)
 class SoundFile:
+    """A sound, with all that is needed to write it as it was encoded."""
+
     values: ndarray
     """(length,) or (length, channels): integers for PCM, and else floats with full scale at 1."""
     rate: int
+    """Samples per second."""
     subtype: str
+    """libsndfile's name for the encoding, such as "PCM_16"."""
     format: str = "WAV"
 
     def full_scale(self) -> ndarray:
-        """The values from -1 to 1, whatever their encoding."""
-        bits = _PCM_BITS.get(self.subtype)
-        if not bits:
+        """Return the values on a scale from -1 to 1, whatever their encoding."""
+        if self.subtype not in _PCM_BITS:
             return self.values
+        bits = _PCM_BITS[self.subtype]
         return np.multiply(self.values, 2.0 ** (1 - bits), dtype=np.float32)
 
     def suffixes(self) -> set[str]:
-        """Of the formats that can hold this sound."""
-        return {".wav"} if self.subtype in (*_PCM_BITS, *_FLOATS, *_CODECS) else set()
+        """Return the suffixes of the sound formats in which this sound can be written."""
+        if self.subtype in (*_PCM_BITS, *_FLOAT_DTYPES, *_CODECS):
+            return {".wav"}
+        return set()
 
 
 def read_sound(path: Path) -> SoundFile:
+    """Read the WAV file at ``path``, with its samples in the file's own units."""
     import soundfile
 
     try:
         info = soundfile.info(path)
         if info.frames * info.channels > MAX_SAMPLES:
             raise ValueError(f"{path} has more than {MAX_SAMPLES:,} samples; split it")
-        bits = _PCM_BITS.get(info.subtype, 0)
-        kind = "int32" if bits > 16 else "int16" if bits else _FLOATS.get(info.subtype, "float32")
-        values = soundfile.read(path, dtype=kind)[0]
+        values, _ = soundfile.read(path, dtype=_sample_dtype(info.subtype))
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} cannot be read as a WAV file ({error.error_string})") from error
-    if bits:  # libsndfile fills the integer's top bits.
-        values >>= 8 * values.itemsize - bits
-    return SoundFile(values, info.samplerate, info.subtype, info.format)
+
+    if info.subtype in _PCM_BITS:
+        values >>= _spare_bits(values, info.subtype)
+    return SoundFile(values, rate=info.samplerate, subtype=info.subtype, format=info.format)
 
 
 def write_sound(sound: SoundFile, path: Path) -> None:
-    """Values that the encoding cannot hold are clipped."""
+    """Write ``sound`` to ``path``. Values that its encoding cannot hold are clipped."""
     import soundfile
 
     values = sound.values
-    if bits := _PCM_BITS.get(sound.subtype):
-        values = values.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) << 8 * values.itemsize - bits
-    elif sound.subtype not in _FLOATS:
-        values = (values * 2**15).round().clip(1 - 2**15, 2**15 - 1).astype("int16")
+    if sound.subtype in _PCM_BITS:
+        full_scale = 2 ** (_PCM_BITS[sound.subtype] - 1)
+        values = values.clip(-full_scale, full_scale - 1) << _spare_bits(values, sound.subtype)
+    elif sound.subtype not in _FLOAT_DTYPES:
+        # libsndfile's codecs work from 16-bit samples, and would let louder ones wrap round.
+        full_scale = 2**15
+        values = (values * full_scale).round().clip(1 - full_scale, full_scale - 1).astype("int16")
+
     with atomic(path) as draft:
         soundfile.write(draft, values, sound.rate, sound.subtype, format=sound.format)
+
+
+def _sample_dtype(subtype: str) -> str:
+    """Return the smallest dtype in which libsndfile gives this encoding's samples exactly."""
+    if subtype in _PCM_BITS:
+        return "int32" if _PCM_BITS[subtype] > 16 else "int16"
+    return _FLOAT_DTYPES.get(subtype, "float32")
+
+
+def _spare_bits(values: ndarray, subtype: str) -> int:
+    """Count the low bits that are empty when libsndfile puts a sample in an integer's top bits."""
+    return 8 * values.itemsize - _PCM_BITS[subtype]

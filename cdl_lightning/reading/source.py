@@ -1,208 +1,174 @@
-"""What every format of table offers: named columns, for which a header may have to be found."""
+"""What every format of table offers, which is named columns; and tables that are in memory."""
+
+from __future__ import annotations
 
 import re
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile, pairwise, takewhile, zip_longest
-from operator import not_
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
-import numpy as np
 import pyarrow as pa
+from numpy import ndarray
 
-from cdl_lightning.reading.columns import dates, parsing
-from cdl_lightning.reading.columns.parsing import Cells, from_values, looks_numeric
-from cdl_lightning.reading.layout import Layout, fold, is_numbered
+from cdl_lightning.reading.columns import dates
+from cdl_lightning.reading.columns.parsing import Cells, from_values, spelled
+from cdl_lightning.reading.layout import Layout, default_names, normalise_name
 
-Batch = list[Cells]
-HEAD_ROWS = 100
-Record = tuple[int, list[str]]
-# The names if there are any, the line on which the data start, and notes.
-Header = tuple[list[str] | None, int, tuple[str, ...]]
-_AMOUNT = re.compile(r"(^|\s)[-+<>]?\d+(?![\d/^])|^#.*[!?]$")
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Some columns of consecutive rows.
+Batch: TypeAlias = list[Cells]
+
+# How the metadata of a pandas Period states its frequency.
+_PERIOD_FREQUENCY = re.compile(rb'"freq": "\d*([A-Za-z]+)')
 
 
-class Source:
-    """Named columns, a batch of rows at a time. Formats that can be streamed override batches."""
+class Source(ABC):
+    """A table of any format: named columns, which are read a batch of rows at a time."""
 
+    title: str
+    """What messages call the table."""
+    names: list[str]
+    """The names of its columns."""
     notes: tuple[str, ...] = ()
-    index: Sequence[int] = ()
-    """The columns that the format itself marks as the rows' names."""
+    """What was assumed in order to read it, for the run to say."""
+    index_columns: Sequence[int] = ()
+    """The positions of the columns that the format itself marks as the rows' names."""
     headerless = False
+    """Whether the table had no names, so that ``names`` are the default ones."""
     in_memory = False
+    """Whether the caller gave the table as an object, and not as a file."""
     usual_decimal: str | None = "."
+    """The decimal mark to assume when no cell shows it; None if nothing should be assumed."""
 
-    def __init__(self, title: str, names: list[str], columns: Batch, *notes: str) -> None:
-        self.title, self.names, self.columns, self.notes = title, names, columns, self.notes + notes
+    @abstractmethod
+    def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        """Yield the cells of the columns at these positions, in that order."""
+
+    def locate_row(self, row: int) -> str:
+        """Say where a person finds the data row of this index."""
+        return f"row {row + 1}"
+
+
+class LoadedTable(Source):
+    """A file's table that was read whole, and so is one batch."""
+
+    def __init__(
+        self, title: str, names: list[str], columns: Batch, notes: tuple[str, ...]
+    ) -> None:
+        self.title = title
+        self.names = names
+        self.notes = notes
+        self._columns = columns
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
-        """The cells of the columns at these places, in that order."""
-        yield [self.columns[c] for c in columns]
-
-    def place(self, row: int) -> str:
-        """Where a person finds the row of this number."""
-        return f"row {row + (not self.in_memory)}"
-
-
-def numbered(width: int) -> list[str]:
-    return [f"column_{i + 1}" for i in range(width)]
-
-
-def plain_columns(table: pa.Table, layout: Layout) -> pa.Table:
-    """Extension types become what they store, and a struct's fields columns such as ``a.b``."""
-    for c, field in enumerate(table.schema):
-        cells, about = table.column(c), (field.metadata or {}).get(b"ARROW:extension:metadata", b"")
-        if isinstance(field.type, pa.BaseExtensionType):
-            about = getattr(field.type, "__arrow_ext_serialize__", bytes)()
-            cells = cells.cast(field.type.storage_type)
-        period = re.search(rb'"freq": "\d*([A-Za-z]+)', about)
-        if period and not any(k.name == field.name and k.kind == "number" for k in layout.table):
-            cells = dates.from_periods(cells, period[1].decode())
-        if cells.type != field.type:
-            table = table.set_column(c, field.name, cells)
-    nested = any(map(pa.types.is_struct, table.schema.types))
-    return plain_columns(table.flatten(), layout) if nested else table
+        yield [self._columns[position] for position in columns]
 
 
 class Frame(Source):
-    title, in_memory = "x", True
+    """A table that the caller holds in memory.
 
-    def __init__(self, x: Any, names: list[str] | None, layout: Layout) -> None:
-        if hasattr(x, "iloc") and names:  # An index is no column, unless it is asked for by name.
-            absent = layout.named - set(map(fold, names))
-            if levels := [name for name in x.index.names if fold(str(name or "")) in absent]:
-                x, names = x.reset_index(levels), [*map(str, levels), *names]
-        elif not hasattr(x, "iloc") and not isinstance(x, np.ndarray):
-            x = plain_columns(x.to_arrow() if hasattr(x, "to_arrow") else pa.table(x), layout)
-            names = x.column_names
-        self.x, self.names, self.headerless = x, names or numbered(x.shape[1]), names is None
+    Args:
+        x: A pandas, polars or Arrow frame, or a two-dimensional array of objects.
+        names: The names of its columns, or None to take the columns by position.
+        layout: How to read it.
+    """
+
+    title = "x"
+    in_memory = True
+
+    def __init__(
+        self, x: pd.DataFrame | pa.Table | ndarray, names: list[str] | None, layout: Layout
+    ) -> None:
+        self.x: pd.DataFrame | pa.Table = x
+        if _is_pandas(x):
+            if names:
+                self.x, names = _index_as_columns(x, names, layout)
+        elif not isinstance(x, ndarray):
+            table = x.to_arrow() if hasattr(x, "to_arrow") else pa.table(x)
+            self.x = simplify_columns(table, layout)
+            names = self.x.column_names
+
+        self.names = names or default_names(self.x.shape[1])
+        self.headerless = names is None
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
         if isinstance(self.x, pa.Table):
-            yield [self.x.column(c) for c in columns]
-        elif isinstance(self.x, np.ndarray):
-            yield [from_values(self.x[:, c].tolist()) for c in columns]
+            yield [self.x.column(position) for position in columns]
+        elif isinstance(self.x, ndarray):
+            yield [from_values(self.x[:, position].tolist()) for position in columns]
         else:
-            series = [values for _, values in self.x.items()]
-            yield [_from_pandas(series[c]) for c in columns]
+            all_series = [series for _, series in self.x.items()]
+            yield [_from_pandas(all_series[position]) for position in columns]
+
+    def locate_row(self, row: int) -> str:
+        """Count from 0, as the caller does."""
+        return f"row {row}"
 
 
-def _from_pandas(series: Any) -> Cells:
-    kind = str(series.dtype)
-    series = series.dt.to_timestamp() if kind.startswith("period") else series
-    if kind == "category":
-        levels = pa.array(map(parsing.spelled, series.array.categories), pa.string())
+def _is_pandas(x: object) -> TypeGuard[pd.DataFrame]:
+    """Recognise a pandas frame without importing pandas."""
+    return hasattr(x, "iloc")
+
+
+def _index_as_columns(
+    frame: pd.DataFrame, names: list[str], layout: Layout
+) -> tuple[pd.DataFrame, list[str]]:
+    """Turn the index levels that ``layout`` names into columns, and return the new names too."""
+    absent = layout.expected_names - set(map(normalise_name, names))
+    levels = [level for level in frame.index.names if normalise_name(str(level or "")) in absent]
+    if not levels:
+        return frame, names
+    return frame.reset_index(levels), [*map(str, levels), *names]
+
+
+def _from_pandas(series: pd.Series) -> Cells:
+    """Convert a pandas column, including the types that Arrow would refuse or leave opaque."""
+    dtype = str(series.dtype)
+    if dtype == "category":
+        levels = pa.array(map(spelled, series.array.categories), pa.string())
         codes = series.array.codes
         return pa.chunked_array([pa.DictionaryArray.from_arrays(codes, levels, mask=codes < 0)])
-    if kind == "object" or kind.startswith(("Sparse", "interval")):
+    if dtype == "object" or dtype.startswith(("Sparse", "interval")):
         return from_values(series.tolist())
-    cells = pa.array(series.values if kind == "float64" else series, from_pandas=True)
-    return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+
+    if dtype.startswith("period"):
+        series = series.dt.to_timestamp()
+    values = series.values if dtype == "float64" else series
+    cells = pa.array(values, from_pandas=True)
+    if isinstance(cells, pa.ChunkedArray):
+        return cells
+    return pa.chunked_array([cells])
 
 
-def usual_width(rows: list[list[str]]) -> int:
-    """The number of cells in most rows, where a wider row counts for more."""
-    counts = Counter(map(len, rows))
-    return max(counts, key=lambda width: counts[width] * width)
+def simplify_columns(table: pa.Table, layout: Layout) -> pa.Table:
+    """Replace extension types by what they store, and structs by columns such as ``a.b``."""
+    for position, field in enumerate(table.schema):
+        cells = _unwrap_extension(table.column(position), field, layout)
+        if cells.type != field.type:
+            table = table.set_column(position, field.name, cells)
+
+    if any(map(pa.types.is_struct, table.schema.types)):
+        return simplify_columns(table.flatten(), layout)
+    return table
 
 
-def find_header(title: str, rows: list[Record], layout: Layout) -> Header:
-    """Titles and prose above the header are passed over, and so are rows of units below it."""
-    if not rows:
-        raise ValueError(f"{title} has no rows")
-    table, wanted = [cells for _, cells in rows], layout.named
-    width, numeric = usual_width(table), _numeric_columns(table[len(table) // 2 :])
-    used = len({i for cells in table for i, cell in enumerate(cells[:width]) if cell})
-    full = [i for i, cells in enumerate(table) if _is_full(cells, used)] or [0]
-    matches = [len(wanted & set(map(fold, cells))) if wanted else 0 for cells in table]
-    named = [i for i in full if 2 * matches[i] >= len(wanted) > 0]
-    start = max(named, key=matches.__getitem__) if named else _likeliest(rows, full, numeric, width)
-    (line, cells), below, header = rows[start], table[start + 1 :], layout.header
-    if header is None:
-        header = bool(named) or is_header(cells, below, is_numbered(layout.needed))
-        if not header and start > 0 and not rows[start - 1][1][0].startswith("#"):
-            raise ValueError(
-                f"{title}, line {rows[start - 1][0]}: this may be a title, or a header or "
-                f"row with fewer cells than the {width} below it; remove or complete the line"
-            )
-    if not header:
-        return None, line if layout.header is None else 1, ()
-    names, notes = [name.strip() for name in cells], []
-    if names[0] == "#" and len(names) == width + 1:  # As numpy.savetxt writes a header.
-        del names[0]
-    while len(names) > 1 and not names[-1] and not any(any(r[len(names) - 1 :]) for r in below):
-        names.pop()
-    if not named and not all(names[1:]):
-        notes.append(f"{title}: line {line} was taken as the header, but leaves columns unnamed.")
-    if layout.needed:
-        trained = {fold(c.name) for c in layout.table if c.kind in ("number", "left out")}
-        numeric -= {i for i, name in enumerate(names) if fold(name) in wanted - trained}
-    for i in takewhile(lambda i: _are_units(below[i], below[i + 1 :], numeric), range(len(below))):
-        line, units = rows[start + 1 + i]
-        notes.append(
-            f"{title}: line {line} was passed over as units ({' '.join(units).strip():.40})."
-        )
-    return names, line + 1, tuple(notes)
+def _unwrap_extension(cells: Cells, field: pa.Field, layout: Layout) -> Cells:
+    """Return what an extension type stores, and for pandas Periods the times at which they start.
 
+    Periods stay ordinals for a model that was trained on them as numbers.
+    """
+    # An extension that is not registered with Arrow shows only in the field's metadata.
+    metadata = (field.metadata or {}).get(b"ARROW:extension:metadata", b"")
+    if isinstance(field.type, pa.BaseExtensionType):
+        cells = cells.cast(field.type.storage_type)
+    if isinstance(field.type, pa.ExtensionType):  # It is defined in Python, as pandas's are.
+        metadata = field.type.__arrow_ext_serialize__()
 
-def _is_full(cells: list[str], used: int) -> bool:
-    """Over half of its cells are filled, or all but the first ones, as above an unnamed index."""
-    return 2 * sum(map(bool, cells)) > used or (not cells[0] and all(dropwhile(not_, cells)))
-
-
-def _is_word(cell: str) -> bool:
-    return not looks_numeric(cell) and cell.strip().lower() not in parsing.MISSING
-
-
-def _numeric_columns(rows: list[list[str]]) -> set[int]:
-    """Those with at least as many numbers as words."""
-    columns = enumerate(zip_longest(*rows[:20], fillvalue=""))
-    return {i for i, c in columns if sum(map(looks_numeric, c)) >= max(1, sum(map(_is_word, c)))}
-
-
-def _likeliest(rows: list[Record], full: list[int], numeric: set[int], width: int) -> int:
-    """Of the rows above the data, the one with the most different words."""
-    merits, least = {}, min(sum(map(bool, cells)) for _, cells in rows[len(rows) // 2 :])
-    for i in full:
-        (line, cells), own = rows[i], rows[i][1][:width]
-        n_numbers = sum(looks_numeric(cell) for c, cell in enumerate(cells) if c in numeric)
-        if 2 * n_numbers > len(numeric) and sum(map(bool, cells)) >= least:
-            break
-        after_blank = i > 0 and line > rows[i - 1][0] + 1
-        if i == full[0] or (not n_numbers and (numeric or after_blank)):
-            n_words = len(set(filter(_is_word, own))) + (not own[0]) - any(cells[width:])
-            merits[i] = n_words, after_blank and bool(numeric)
-    return max(merits, key=merits.__getitem__, default=full[0])
-
-
-def _are_units(cells: list[str], below: list[list[str]], numeric: set[int]) -> bool:
-    """Words above numbers, in a row that has nothing in common with the data."""
-    words = {i: cell for i, cell in enumerate(cells) if _is_word(cell)}
-    amounts = sum(bool(_AMOUNT.search(word)) for word in words.values())
-    if not numeric & words.keys() or 2 * amounts >= len(words) or any(map(looks_numeric, cells)):
-        return False
-    return not any(row[i : i + 1] == [words[i]] for row in below[1:] for i in words)
-
-
-def is_header(cells: list[str], below: list[list[str]], trained_without: bool = False) -> bool:
-    """Text above a column of numbers; or rising numbers, such as 0, 1, 2 or wavelengths."""
-    words = [i for i, cell in enumerate(cells) if _is_word(cell)]
-    numbers = [cell.strip() for cell in cells if looks_numeric(cell)]
-    if not words:
-        if len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]:
-            return True
-        return len(numbers) >= 10 and _rises(cells) and not any(map(_rises, below[:10]))
-    under = {i: [row[i] for row in below if i < len(row)] for i in words}
-    repeated = sum(cells[i] in under[i] for i in words)
-    numeric = any(cells[i] not in under[i] for i in _numeric_columns(below) & set(words))
-    if numeric or trained_without:
-        return numeric
-    if not numbers:
-        return 2 * repeated <= len(words) or any(looks_numeric(c) for r in below for c in r)
-    years = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers) and len(numbers) > 1
-    return years and not repeated and _rises(numbers)
-
-
-def _rises(cells: list[str]) -> bool:
-    text = [cell.replace(",", ".") for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)]
-    return len(text) >= len(cells) - 1 and all(float(a) < float(b) for a, b in pairwise(text))
+    frequency = _PERIOD_FREQUENCY.search(metadata)
+    if frequency is None:
+        return cells
+    if any(column.name == field.name and column.kind == "number" for column in layout.table):
+        return cells
+    return dates.from_periods(cells, frequency[1].decode())

@@ -52,7 +52,7 @@ def test_a_workbook_with_a_cover_sheet_and_a_title():
 
 
 def test_json_records_whose_keys_and_types_vary(monkeypatch):
-    monkeypatch.setattr("cdl_lightning.reading.records._BLOCK_ROWS", 1)
+    monkeypatch.setattr("cdl_lightning.reading.json_table._BLOCK_ROWS", 1)
     records = [
         {"a": 1, "v": [1, 2]},
         {"v": [0.5, 3], "a": "2.5", "b": {"c": 4}},

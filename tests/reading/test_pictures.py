@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from cdl_lightning.reading.layout import Layout
-from cdl_lightning.reading.pictures import PictureFile, read_images, read_picture, write_picture
+from cdl_lightning.reading import Layout, read
+from cdl_lightning.reading.pictures import PictureFile, read_picture, write_picture
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
@@ -48,7 +48,7 @@ def tiff(path, values, **changes):
 
 
 def rows(path, shape=None):
-    return read_images(Path(path), Layout(image_shape=shape)).rows
+    return read(Path(path), Layout(image_shape=shape)).rows
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -82,7 +82,7 @@ def test_pictures_are_read_upright(orientation, dtype, channels):
     expected = values.reshape(24, *channels)[np.asarray(ImageOps.exif_transpose(places))]
     for name in ("a.tif", "a.png"):
         np.testing.assert_array_equal(read_picture(Path(name)).values, expected)
-        assert read_images(Path(name), Layout()).schema.image_shape == expected.shape
+        assert read(Path(name), Layout()).schema.image_shape == expected.shape
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
