@@ -63,9 +63,7 @@ class Roles:
             self.excluded[self.group] = "the rows' group"
         id_and_label = {*self.id, self.label}
         self.schema_columns = [i for i in range(len(source.names)) if i not in id_and_label]
-        self.keep = [
-            self.names.require(name, "--keep") for name in self.names.split(layout.keep or "")
-        ]
+        self.keep = self._require_all(layout.keep, "--keep")
 
         # A training frame's id column stays in the schema, as left out. Its cells are read all the
         # same, because ids that repeat are groups.

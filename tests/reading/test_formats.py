@@ -157,6 +157,13 @@ def test_row_names_from_r():
     assert data.rows.tolist() == [[1.5, 2], [3, 4]] and data.ids == ["r 1", "r 2"]
 
 
+def test_an_unnamed_index_is_not_copied_unless_it_is_asked_for():
+    path = written(",a,b\n0,1.5,2\n1,3,4\n")
+    assert read(path).ids == ["0", "1"]
+    assert read(path).kept == {}
+    assert read(path, Layout(keep="b")).kept == {"b": ["2", "4"]}
+
+
 def test_no_header_and_then_no_label():
     schema = read(written("a,1.5,red\nb,2,red\na,3,blue\n"), Layout(label="column_1")).schema
     assert (
