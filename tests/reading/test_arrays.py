@@ -8,7 +8,8 @@ from scipy.io import savemat
 from cdl_lightning import reading
 from cdl_lightning.data.schema import Schema
 
-X, Y = np.arange(15.0).reshape(5, 3), np.array([0, 1, 1, 2, 0])
+X = np.arange(15.0).reshape(5, 3)
+Y = np.array([0, 1, 1, 2, 0])
 
 
 @pytest.mark.parametrize("suffix", ["mat", "npz"])
@@ -26,17 +27,14 @@ def test_named_arrays(suffix, arrays, layout):
     savemat("d.mat", arrays)
     np.savez("d.npz", **arrays)
     data = reading.read(f"d.{suffix}", layout)
-    assert data.rows.tolist() == X.tolist() and list(map(repr, data.labels.tolist())) == list(
-        "01120"
-    )
+    assert data.rows.tolist() == X.tolist()
+    assert list(map(repr, data.labels.tolist())) == list("01120")  # They are integers, not floats.
 
 
 def test_new_rows_are_oriented_by_the_model_s_width():
     np.save("x.npy", X.T)
-    assert (
-        next(reading.stream("x.npy", reading.Layout(schema=Schema((3,))))).rows.tolist()
-        == X.tolist()
-    )
+    (block,) = reading.stream("x.npy", reading.Layout(schema=Schema((3,))))
+    assert block.rows.tolist() == X.tolist()
 
 
 def test_bad_files_are_named_and_nothing_is_unpickled():
@@ -82,11 +80,9 @@ def test_a_folder_of_images_of_mixed_sizes_and_depths():
         Image.fromarray(np.full(shape, value)).save(Path("d", name))
     Path("d/cat/._c.png").write_text("left by a Mac")
     data = reading.read("d")
-    assert (
-        data.schema.image_shape == (6, 9)
-        and data.labels == ["007", "007", "cat", ""]
-        and (data.rows == 51).all()
-    )
+    assert data.schema.image_shape == (6, 9)
+    assert data.labels == ["007", "007", "cat", ""]
+    assert (data.rows == 51).all()
     Path("d/cat/broken.png").write_text("not an image")
     with pytest.raises(ValueError, match=r"broken\.png cannot be read"):
         reading.read("d")

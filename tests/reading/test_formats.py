@@ -43,7 +43,8 @@ def test_a_workbook_with_a_cover_sheet_and_a_title():
         sheet.append(row)
     book.save("t.xlsx")
     data = read("t.xlsx", Layout(label="y"))
-    assert data.rows.tolist() == [[1.5, 1, 0], [2, 2, 1]] and "'data'" in data.notes[0]
+    assert data.rows.tolist() == [[1.5, 1, 0], [2, 2, 1]]
+    assert "'data'" in data.notes[0]
     assert (data.ids, data.labels) == (["7", "08"], ["1", "b"])
     sheet["C5"] = "#DIV/0!"
     book.save("t.xlsx")
@@ -71,17 +72,23 @@ def test_json_records_whose_keys_and_types_vary(monkeypatch):
 
 def test_arff():
     head = "% note\n@relation r\n@attribute 'a b' numeric\n@attribute c {1,2}\n"
-    rest = "@attribute d date yyyy-MM-dd\n@attribute y {é,n}\n@data\n"
-    name = written(head + rest + "1.5,2,2024-01-01,é\n?,1,2023-01-01,n\n", "t.arff")
+    tail = "@attribute d date yyyy-MM-dd\n@attribute y {é,n}\n@data\n"
+    name = written(head + tail + "1.5,2,2024-01-01,é\n?,1,2023-01-01,n\n", "t.arff")
     data = read(name, Layout(label="y"))
     np.testing.assert_array_equal(data.rows, [[1.5, 1, 2024, 0], [np.nan, 0, 2023, 6]])
     assert data.labels == ["é", "n"]
 
 
+def test_an_unquoted_arff_name_may_hold_a_comma():
+    text = "@relation r\n@attribute a,b numeric\n@attribute c numeric\n@data\n1,2\n3,4\n"
+    assert read(written(text, "t.arff")).schema.columns == ("a,b", "c")
+
+
 @pytest.mark.parametrize("first", [0, 1])
 def test_svmlight_keeps_its_numbering_for_new_rows(first):
     data = read(written(f"+1 {first}:2 {first + 2}:3\n-1 {first + 1}:4\n"))
-    assert data.rows[ALL[:2]].tolist() == [[2, 0, 3], [0, 4, 0]] and list(data.labels) == [1, -1]
+    assert data.rows[ALL[:2]].tolist() == [[2, 0, 3], [0, 4, 0]]
+    assert list(data.labels) == [1, -1]
     assert streamed(written(f"0 {first + 1}:5\n"), data.schema) == [[0, 5, 0]]
 
 
@@ -90,7 +97,8 @@ def test_word_vectors(top, end):
     tokens = ["the", '"', "2008", '12"']
     lines = (" ".join([token, *map(str, row)]) + end for token, row in zip(tokens, X, strict=True))
     data = read(written(top + "".join(lines)))
-    assert data.rows.tolist() == X.tolist() and data.ids == tokens
+    assert data.rows.tolist() == X.tolist()
+    assert data.ids == tokens
     assert streamed("t.txt", data.schema) == X.tolist()
 
 
@@ -115,15 +123,20 @@ def test_partitioned_parquet_with_a_named_index():
 
 def test_matlab_v73():
     with h5py.File("t.mat", "w", userblock_size=512) as file:
-        file["X"], file["y"], matrix = X.T, [[1.0, 2, 2, 1]], sparse.csc_array(X)
+        file["X"] = X.T
+        file["y"] = [[1.0, 2, 2, 1]]
+        matrix = sparse.csc_array(X)
         group = file.create_group("S")
         group.attrs["MATLAB_sparse"] = 4
-        group["data"], group["ir"], group["jc"] = matrix.data, matrix.indices, matrix.indptr
+        group["data"] = matrix.data
+        group["ir"] = matrix.indices
+        group["jc"] = matrix.indptr
     with Path("t.mat").open("r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
     for key in (None, "S"):
         data = read("t.mat", Layout(key=key))
-        assert data.rows[ALL].tolist() == X.tolist() and data.labels.tolist() == [1, 2, 2, 1]
+        assert data.rows[ALL].tolist() == X.tolist()
+        assert data.labels.tolist() == [1, 2, 2, 1]
 
 
 def test_matlab_beside_a_string_object():
@@ -154,7 +167,8 @@ def test_a_fortran_ordered_stack_stays_mapped():
 
 def test_row_names_from_r():
     data = read(written('"a" "b"\n"r 1" 1.5 2\n"r 2" 3 4\n'))
-    assert data.rows.tolist() == [[1.5, 2], [3, 4]] and data.ids == ["r 1", "r 2"]
+    assert data.rows.tolist() == [[1.5, 2], [3, 4]]
+    assert data.ids == ["r 1", "r 2"]
 
 
 def test_an_unnamed_index_is_not_copied_unless_it_is_asked_for():
@@ -166,14 +180,14 @@ def test_an_unnamed_index_is_not_copied_unless_it_is_asked_for():
 
 def test_no_header_and_then_no_label():
     schema = read(written("a,1.5,red\nb,2,red\na,3,blue\n"), Layout(label="column_1")).schema
-    assert (
-        streamed(written("4,blue\n"), schema) == streamed(written("a,4,blue\n"), schema) == [[4, 1]]
-    )
+    assert streamed(written("4,blue\n"), schema) == [[4, 1]]
+    assert streamed(written("a,4,blue\n"), schema) == [[4, 1]]
 
 
 def test_an_id_column_beside_the_named_one_is_no_feature():
     data = read(written("uid,id,x\na,5,1\nb,3,2\n"), Layout(id="uid"))
-    assert data.schema.columns == ("x",) and data.ids == ["a", "b"]
+    assert data.schema.columns == ("x",)
+    assert data.ids == ["a", "b"]
 
 
 @pytest.mark.parametrize("separator", ",;\t")
@@ -181,19 +195,21 @@ def test_a_table_of_text_alone(separator):
     data = read(
         written("home town|pet\nNew York|a cat\nLos Angeles|a cat\n".replace("|", separator))
     )
-    assert data.schema.columns == ("home town", "pet") and data.rows.tolist() == [[1, 0], [0, 0]]
+    assert data.schema.columns == ("home town", "pet")
+    assert data.rows.tolist() == [[1, 0], [0, 0]]
 
 
 @pytest.mark.parametrize("cells", [8, 2**20])
 def test_quotes_that_close_and_that_do_not(monkeypatch, cells):
     monkeypatch.setattr("cdl_lightning.reading.delimited._BLOCK_CELLS", cells)
-    rows, layout = "1.5,2,a\n,,\n" * 30, Layout(label="y")
+    rows = "1.5,2,a\n,,\n" * 30
+    layout = Layout(label="y")
     data = read(written(f'x,z,y\n{rows}7,2,"two\nlines"\n{rows}'), layout)
     assert data.rows[:, 0].tolist() == [1.5] * 30 + [7] + [1.5] * 30
     assert data.labels[30].split() == ["two", "lines"]
-    for rest in (rows, f'{rows}8,2,"b\n', f'{rows}8,2,b"\n'):
+    for below in (rows, f'{rows}8,2,"b\n', f'{rows}8,2,b"\n'):
         with pytest.raises(ValueError, match="line 62: a quote is left open"):
-            read(written(f'x,z,y\n{rows}7,2,"a\n{rest}'), layout)
+            read(written(f'x,z,y\n{rows}7,2,"a\n{below}'), layout)
     with pytest.raises(ValueError, match="line 62, column 'x'"):
         streamed(written(f"x,z,y\n{rows}oops,2,a\n"), data.schema)
 
@@ -202,7 +218,8 @@ def test_an_assumed_encoding_is_named():
     Path("t.csv").write_bytes("x,y\n1,żółć\n2,b\n".encode("cp1250"))
     assert "windows-1252" in read("t.csv").notes[0]
     data = read("t.csv", Layout(label="y", encoding="cp1250"))
-    assert data.labels[0] == "żółć" and not data.notes
+    assert data.labels[0] == "żółć"
+    assert not data.notes
 
 
 @pytest.mark.parametrize(("separator", "mark"), [",.", ";,"])
@@ -215,4 +232,5 @@ def test_columns_that_change_their_look_far_down(monkeypatch, separator, mark):
     expected = [*usual, [1200.5, 1, np.nan], *usual]
     np.testing.assert_array_equal(data.rows, expected)
     np.testing.assert_array_equal(streamed("t.txt", data.schema), [*expected, [np.nan] * 3])
-    assert data.labels[29:32] == ["NA", "b", "NA"] and data.schema.table[1].levels == ("1", "3+")
+    assert data.labels[29:32] == ["NA", "b", "NA"]
+    assert data.schema.table[1].levels == ("1", "3+")

@@ -51,14 +51,17 @@ def read(request):
 )
 def test_kinds(read, cells, kind, reason):
     data = read({"c": cells, "x": NOISE})
-    assert data.schema.table[0].kind == kind and reason in data.schema.table[0].reason
-    assert data.rows.shape == (N, data.schema.n_features) and (data.rows[:, -1] == NOISE).all()
+    assert data.schema.table[0].kind == kind
+    assert reason in data.schema.table[0].reason
+    assert data.rows.shape == (N, data.schema.n_features)
+    assert (data.rows[:, -1] == NOISE).all()
 
 
 def test_options_override_the_guess(read):
     columns = {"n": range(N), "zip": cycle(10, 20, 20), "a": NOISE, "b": NOISE, "id": NOISE}
     data = read(columns, kinds={"N": "number", "zip": "category"}, ignore=["a, b"])
-    assert data.schema.columns == ("n", "zip") and data.rows[:2].tolist() == [[0, 1], [1, 0]]
+    assert data.schema.columns == ("n", "zip")
+    assert data.rows[:2].tolist() == [[0, 1], [1, 0]]
     with pytest.raises(ValueError, match=r"'n' is a row counter.*--data\.kinds"):
         read({"n": range(N)})
     with pytest.raises(ValueError, match="must be one of"):
@@ -124,7 +127,8 @@ def test_money_and_percentages(read):
 @pytest.mark.parametrize("kind", [list, pd.Categorical])
 def test_common_levels_that_differ_only_in_case_stay_apart(read, levels, kind):
     data = read({"c": kind(cycle(*levels)), "x": NOISE})
-    assert data.schema.table[0].levels == levels and data.rows[:3, 0].tolist() == [0, 1, 2]
+    assert data.schema.table[0].levels == levels
+    assert data.rows[:3, 0].tolist() == [0, 1, 2]
     assert read({"c": [levels[1].swapcase()], "x": 1}, schema=data.schema).rows[0, 0] == UNSEEN
 
 
@@ -138,13 +142,15 @@ def test_a_category_keeps_all_of_a_thousand_levels(read):
     cells = [f"shop{i}" for i in [*range(1000), *range(1000), *RNG.integers(1000, size=1000)]]
     cells[-1] = "user1234"  # What stands once may name a person.
     data = read({"c": cells, "x": 1})
-    assert len(data.schema.table[0].levels) == 1000 and list(data.unseen.values()) == ["user1234"]
+    assert len(data.schema.table[0].levels) == 1000
+    assert list(data.unseen.values()) == ["user1234"]
 
 
 def test_many_unseen_levels_are_noted(read):
     data = read({"sex": cycle("Male", "Female"), "x": NOISE})
     (note,) = read({"sex": cycle("M", "F", "Male"), "x": NOISE}, schema=data.schema).notes
-    assert "'sex' has unseen levels in 67% of the rows" in note and not data.notes
+    assert "'sex' has unseen levels in 67% of the rows" in note
+    assert not data.notes
     assert not read({"sex": ["M", *["Male"] * 59], "x": NOISE}, schema=data.schema).notes
 
 
@@ -154,7 +160,8 @@ def test_a_stream_notes_the_share_of_the_whole_file_once(monkeypatch):
     pd.DataFrame({"sex": ["M"] * 15 + ["Male"] * 45, "x": NOISE}).to_csv("t.csv", index=False)
     blocks = list(reading.stream("t.csv", reading.Layout(schema=schema)))
     (note,) = (note for block in blocks for note in block.notes)
-    assert len(blocks) > 2 and "25%" in note
+    assert len(blocks) > 2
+    assert "25%" in note
 
 
 @pytest.mark.parametrize("id", [None, "who"])

@@ -45,7 +45,8 @@ def test_frames_keep_every_row(frame):
 
 
 def test_new_rows_by_position():
-    layout, x = Layout(schema=SCHEMA), np.array([[2.5, 1.0]])
+    layout = Layout(schema=SCHEMA)
+    x = np.array([[2.5, 1.0]])
     assert from_memory(x, layout).rows is x
     objects = np.array([["any", 2.5, "B"]], object)
     for rows in ([[9, 2.5, 1]], objects, objects[:, 1:], objects.tolist(), pd.DataFrame(objects)):
@@ -62,7 +63,8 @@ def test_a_model_of_arrays_takes_a_frame_s_columns_as_they_come():
 
 def test_sparse_rows_are_dense_a_block_at_a_time():
     rows = from_memory(sparse.eye_array(10**6, 10**5)).rows
-    assert len(rows) == 10**6 and rows[np.array([7, 2])].argmax(1).tolist() == [7, 2]
+    assert len(rows) == 10**6
+    assert rows[np.array([7, 2])].argmax(1).tolist() == [7, 2]
 
 
 def test_complex_numbers_are_refused():

@@ -60,7 +60,8 @@ def test_reading_what_was_written_gives_it_back(seed):
         tags = {"icc_profile": PROFILE, "dpi": (254, 127)} if rng.random() < 0.6 else {}
         picture = PictureFile(values, tags)
         for suffix in sorted(picture.suffixes() - {".jpg", ".jpeg"}):
-            write_picture(picture, path := Path(f"picture{suffix}"))
+            path = Path(f"picture{suffix}")
+            write_picture(picture, path)
             back = read_picture(path)
             np.testing.assert_array_equal(back.values, values, strict=True, err_msg=suffix)
             assert back.tags.get("icc_profile") == tags.get("icc_profile")
@@ -72,10 +73,8 @@ def test_reading_what_was_written_gives_it_back(seed):
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 @pytest.mark.parametrize("channels", [(), (3,)])
 def test_pictures_are_read_upright(orientation, dtype, channels):
-    values, places = (
-        random((4, 6, *channels), dtype),
-        Image.fromarray(np.arange(24, dtype="u1").reshape(4, 6)),
-    )
+    values = random((4, 6, *channels), dtype)
+    places = Image.fromarray(np.arange(24, dtype="u1").reshape(4, 6))
     places.getexif()[274] = orientation
     tiff("a.tif", values, t274=orientation)
     png("a.png", values, eXIf=places.getexif().tobytes()[6:])
@@ -98,7 +97,8 @@ def test_a_transparent_colour_becomes_alpha(dtype, channels):
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_min_is_white_is_read_as_it_looks(dtype):
-    tiff("a.tif", values := random((4, 6), dtype), t262=0)
+    values = random((4, 6), dtype)
+    tiff("a.tif", values, t262=0)
     np.testing.assert_array_equal(read_picture(Path("a.tif")).values, np.iinfo(dtype).max - values)
 
 
@@ -109,7 +109,8 @@ def test_planar_colour():
 
 
 def test_training_sees_every_level_of_deep_colour():
-    png("a.png", values := random((4, 6, 3), "u2") >> 4)
+    values = random((4, 6, 3), "u2") >> 4
+    png("a.png", values)
     np.testing.assert_allclose(rows("a.png")[0], values.ravel() / 257, rtol=1e-6)
     grey = values @ [0.299, 0.587, 0.114] / 257
     np.testing.assert_allclose(rows("a.png", (4, 6))[0], grey.ravel(), rtol=1e-5)
@@ -159,7 +160,8 @@ def test_only_deep_colour_needs_imagecodecs(monkeypatch):
     png("colour.png", random((4, 6, 3), "u2"))
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     for path in (Path("grey.png"), Path("grey.tif")):
-        write_picture(PictureFile(values := random((4, 6), "u2")), path)
+        values = random((4, 6), "u2")
+        write_picture(PictureFile(values), path)
         np.testing.assert_array_equal(read_picture(path).values, values)
     with pytest.raises(ValueError, match=r"colour.png.*pip install imagecodecs"):
         read_picture(Path("colour.png"))

@@ -50,8 +50,10 @@ def edited(path, change):
 )
 def test_rows_of_units_are_passed_over_with_a_note(name, label, units):
     data = read(saved([TABLE[0], *units, *TABLE[1:]], name), Layout(label=label))
-    assert data.rows[:, :2].tolist() == X[:, :2].tolist() and data.schema.columns[0] == "a"
-    assert len(data.notes) == len(units) and "line 2 was passed over as units" in data.notes[0]
+    assert data.rows[:, :2].tolist() == X[:, :2].tolist()
+    assert data.schema.columns[0] == "a"
+    assert len(data.notes) == len(units)
+    assert "line 2 was passed over as units" in data.notes[0]
     (new,) = stream(saved([TABLE[0], *units, TABLE[1]], name), Layout(schema=data.schema))
     assert new.rows.tolist() == data.rows[:1].tolist()
 
@@ -75,7 +77,8 @@ def test_a_bad_first_row_is_not_taken_for_units(first):
 )
 def test_the_header_is_found_below_prose(name, above):
     data = read(saved(above + TABLE, name))
-    assert data.schema.columns == ("a", "b", "kind") and len(data.rows) == 30
+    assert data.schema.columns == ("a", "b", "kind")
+    assert len(data.rows) == 30
 
 
 def test_a_doubtful_header_is_said_to_be():
@@ -104,7 +107,8 @@ def test_formulas_without_saved_values_are_noted():
 
 
 def test_odd_and_damaged_workbooks():
-    path, strict = saved(TABLE), b"http://purl.oclc.org/ooxml/spreadsheetml/main"
+    path = saved(TABLE)
+    strict = b"http://purl.oclc.org/ooxml/spreadsheetml/main"
     for old, new in (
         (b"<fill>", b"<fill/><fill>"),
         (b"http://schemas.openxmlformats.org/spreadsheetml/2006/main", strict),
@@ -169,7 +173,8 @@ def test_arff_as_the_format_says():
     later = [2023, 4, 16, 6, 8]
     expected = [[0.9, 2024, 3, 15, 4, 7, 0], [np.nan, *later, 1], [0, *later, 0]]
     np.testing.assert_array_equal(data.rows, expected)
-    assert data.labels == list("qpq") and data.schema.table[2].name == "it's"
+    assert data.labels == list("qpq")
+    assert data.schema.table[2].name == "it's"
     for bad, cause in (("1,2\n", "2 values for 4"), ("x,?,?,p\n", "'x'")):
         with pytest.raises(ValueError, match=f"line 12.*{cause}"):
             read(written(text + bad, "t.arff"))
@@ -193,7 +198,8 @@ def test_a_vector_that_numpy_cut_short_is_named():
 
 
 def test_a_long_cell_beside_one_of_several_lines():
-    limit, cells = csv.field_size_limit(), ["word " * 30_000, "two\nlines", *["a"] * 28]
+    limit = csv.field_size_limit()
+    cells = ["word " * 30_000, "two\nlines", *["a"] * 28]
     pd.DataFrame({"x": X[:, 0], "y": cells}).to_csv("t.csv", index=False)
     assert read("t.csv", Layout(label="y")).labels == [cell.strip() for cell in cells]
     assert csv.field_size_limit() == limit
@@ -204,7 +210,8 @@ def test_word_vectors_with_tabs_and_a_year_among_the_tokens(after, between):
     tokens = ["the", "2008", '"', *(f"w{i}" for i in range(27))]
     lines = (t + after + between.join(map(str, x)) for t, x in zip(tokens, X, strict=True))
     data = read(written("\n".join(lines), "t.txt"))
-    assert data.ids == tokens and data.rows.tolist() == X.tolist()
+    assert data.ids == tokens
+    assert data.rows.tolist() == X.tolist()
 
 
 def test_a_tsv_whose_header_has_years_is_no_file_of_word_vectors():

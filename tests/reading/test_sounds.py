@@ -16,9 +16,11 @@ PATH = Path("sound.wav")
 def test_reading_what_was_written_gives_it_back(subtype, seed):
     rng = np.random.default_rng(seed)
     samples = rng.uniform(-1, 1, (rng.integers(1, 500), seed + 1))
-    rate, container = int(rng.integers(4000, 96000)), ["WAV", "WAVEX"][seed % 2]
+    rate = int(rng.integers(4000, 96000))
+    container = ["WAV", "WAVEX"][seed % 2]
     soundfile.write("first.wav", samples, rate, subtype, format=container)
-    write_sound(sound := read_sound(Path("first.wav")), PATH)
+    sound = read_sound(Path("first.wav"))
+    write_sound(sound, PATH)
     back = read_sound(PATH)
     np.testing.assert_array_equal(back.values, sound.values, strict=True)
     np.testing.assert_array_equal(soundfile.read(PATH)[0], soundfile.read("first.wav")[0])

@@ -52,7 +52,8 @@ VARIANTS = {
 def test_a_table_as_people_save_it(variant):
     data = read(VARIANTS[variant])
     np.testing.assert_array_equal(data.rows, VALUES)
-    assert data.schema.columns == ("größe", "weight") and data.labels == ["rosé", "NA", ""]
+    assert data.schema.columns == ("größe", "weight")
+    assert data.labels == ["rosé", "NA", ""]
     (block,) = reading.stream(
         "t.csv", reading.Layout(schema=Schema.of_table((Column("Weight"), Column("GRÖSSE"))))
     )
@@ -71,7 +72,8 @@ def test_compressed_tables_whole_and_cut_off(suffix, codec):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_the_encoding_of_a_file_longer_than_its_sample(encoding):
     data = read((CLEAN + "1,2,3,é€\n" * 120_000).encode(encoding))
-    assert data.schema.columns[0] == "größe" and data.labels[-1] == "é€"
+    assert data.schema.columns[0] == "größe"
+    assert data.labels[-1] == "é€"
 
 
 def test_zip():
@@ -87,7 +89,8 @@ def test_parquet_with_a_column_of_embeddings():
     frame.to_parquet("t.parquet")
     data = reading.read("t.parquet", LAYOUT)
     np.testing.assert_array_equal(data.rows, [[1, 2, np.nan], [3, 4, 5]])
-    assert data.schema.columns == ("v[0]", "v[1]", "n") and data.labels == ["1", ""]
+    assert data.schema.columns == ("v[0]", "v[1]", "n")
+    assert data.labels == ["1", ""]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ HOURS = pd.date_range("2024-03-01", periods=600, freq="h")
 NOISE = np.random.default_rng(0).normal(size=600).round(3)
 
 
-def read_recording(source, layout, known=None):
-    return reading.read_recording(source, layout, known).placed(known)
+def read_recording(source, layout, windowing=None):
+    return reading.read_recording(source, layout, windowing).placed(windowing)
 
 
 @pytest.fixture(params=["csv", "xlsx", "parquet", "frame"])
@@ -30,7 +30,8 @@ def saved(request):
         if request.param == "frame":
             return frame
         writer = {"csv": frame.to_csv, "xlsx": frame.to_excel, "parquet": frame.to_parquet}
-        writer[request.param](path := f"t.{request.param}", index=False)
+        path = f"t.{request.param}"
+        writer[request.param](path, index=False)
         return path
 
     return saved
@@ -86,7 +87,8 @@ def test_excel_s_minutes_and_seconds():
 def test_a_sorted_date_loses_only_its_trend(saved, when):
     data = block(saved(pd.DataFrame({"when": when, "x": NOISE})))
     assert data.schema.columns == ("when (weekday)", "when (hour)", "x")
-    assert data.schema.table[0].reason == RISING and set(data.rows[:24, 1]) == set(range(24))
+    assert data.schema.table[0].reason == RISING
+    assert set(data.rows[:24, 1]) == set(range(24))
 
 
 def test_a_sorted_date_keeps_the_cycles_that_repeat():
@@ -107,7 +109,8 @@ def test_a_sorted_date_keeps_the_cycles_that_repeat():
 def test_new_dates_without_times_have_no_hour(saved, days):
     schema = block(pd.DataFrame({"when": HOURS})).schema
     new = block(saved(pd.DataFrame({"when": days})), schema=schema)
-    assert np.isnan(new.rows[:, 1]).all() and new.rows[0, 0] == 4
+    assert np.isnan(new.rows[:, 1]).all()
+    assert new.rows[0, 0] == 4
     assert "'when' has dates with no hour in 100%" in new.notes[-1]
     assert block(pd.DataFrame({"when": HOURS[:1]}), schema=schema).rows.tolist() == [[4, 0]]
 
@@ -124,8 +127,10 @@ def test_a_month_has_no_day_and_older_models_keep_midnight():
 def test_periods_are_the_dates_at_which_they_start(frequency):
     periods = pd.period_range("2020-02-03", periods=900, freq=frequency)[[50, 3, 77, 14]]
     pd.DataFrame({"p": periods}).to_parquet("t.parquet")
-    data, expected = read("t.parquet"), block(pd.DataFrame({"p": periods.to_timestamp()}))
-    assert data.schema.table[0].kind == "date" and data.rows.tolist() == expected.rows.tolist()
+    data = read("t.parquet")
+    expected = block(pd.DataFrame({"p": periods.to_timestamp()}))
+    assert data.schema.table[0].kind == "date"
+    assert data.rows.tolist() == expected.rows.tolist()
     assert block(pd.DataFrame({"p": periods})).rows.tolist() == expected.rows.tolist()
     as_numbers = block("t.parquet", schema=Schema.of_table((Column("p"),)))
     assert as_numbers.rows[:, 0].tolist() == periods.asi8.tolist()
@@ -147,11 +152,14 @@ def test_a_recording_s_durations_are_seconds(unit):
 def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
     frame = pd.DataFrame({"t": pd.to_timedelta(np.arange(600), "s"), "x": NOISE})
     frame.to_parquet("t.parquet")
-    known = cdl.SeriesDetector(time="t", window=20).fit(frame).model_.head.windowing
-    older = replace(known.channels, durations_in_seconds=False)
-    assert read_recording("t.parquet", Layout(), replace(known, step=1e9, channels=older)).step == 1
+    windowing = cdl.SeriesDetector(time="t", window=20).fit(frame).model_.head.windowing
+    older = replace(windowing.channels, durations_in_seconds=False)
+    assert (
+        read_recording("t.parquet", Layout(), replace(windowing, step=1e9, channels=older)).step
+        == 1
+    )
     with pytest.raises(ValueError, match="resample"):
-        read_recording("t.parquet", Layout(), replace(known, step=1e9))
+        read_recording("t.parquet", Layout(), replace(windowing, step=1e9))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +174,8 @@ def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
 def test_a_date_and_a_time_in_two_columns(saved, days, times):
     source = saved(pd.DataFrame({"Date": days, "Time": times, "x": NOISE}))
     recording = read_recording(source, Layout(id="date, time"))
-    assert recording.step == 3600 and (np.diff(recording.places) == 1).all()
+    assert recording.step == 3600
+    assert (np.diff(recording.places) == 1).all()
     assert (recording.channels.id_column, recording.channels.columns) == ("Date,Time", ("x",))
 
 
