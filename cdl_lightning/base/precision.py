@@ -1,4 +1,9 @@
-"""Full float32 on a GPU, where TF32's rounding would pass for a residual to explain."""
+"""Full float32 on a GPU, where TF32's rounding would pass for a residual to explain.
+
+Torch has had two sets of flags for TF32 since 2.9, and raises an error where they disagree.
+Setting an older flag keeps both sets in step, so we use those. If reading an older flag raises
+that error, the program has set the newer ones, and we do so too.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -9,47 +14,48 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import is_traced
 
-# The settings belong to the process, so one thread at a time changes them and puts them back.
-_SETTINGS = threading.RLock()
+# The flags belong to the process, so one thread at a time changes them and puts them back.
+_FLAGS_LOCK = threading.RLock()
 
 
 @contextmanager
 def full_float32(like: Tensor) -> Iterator[None]:
-    """Turns TF32 off for products and convolutions on the device of ``like``, and then back on."""
+    """Turn TF32 off for products and convolutions within the block, if ``like`` is on a GPU."""
     with ExitStack() as restore:
         if like.is_cuda and not is_traced():
-            restore.enter_context(_SETTINGS)
+            restore.enter_context(_FLAGS_LOCK)
             _turn_off_for_products(restore)
             _turn_off_for_convolutions(restore)
         yield
 
 
-# Torch has had two sets of flags since 2.9, and raises an error where they disagree. So each
-# function uses the older flags, which keep both sets in step, unless the program uses the newer.
-
-
 def _turn_off_for_products(restore: ExitStack) -> None:
+    """Turn TF32 off for matrix products, until ``restore`` closes."""
     matmul = torch.backends.cuda.matmul
     try:
         precision = torch.get_float32_matmul_precision()
-    except RuntimeError:
-        return _set(restore, matmul, "fp32_precision", "ieee")
-    if precision == "medium":
+    except RuntimeError:  # The program uses the newer flags.
+        _set_temporarily(restore, matmul, "fp32_precision", "ieee")
+        return
+    if precision == "medium":  # Putting ``allow_tf32`` back would give only "high".
         restore.callback(torch.set_float32_matmul_precision, precision)
     if precision != "highest":
-        _set(restore, matmul, "allow_tf32", False)
+        _set_temporarily(restore, matmul, "allow_tf32", False)
 
 
 def _turn_off_for_convolutions(restore: ExitStack) -> None:
+    """Turn TF32 off for cuDNN's convolutions, until ``restore`` closes."""
     cudnn = torch.backends.cudnn
     try:
-        is_on = cudnn.allow_tf32
-    except RuntimeError:
-        return _set(restore, cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
-    if is_on:
-        _set(restore, cudnn, "allow_tf32", False)
+        allows_tf32 = cudnn.allow_tf32
+    except RuntimeError:  # The program uses the newer flags.
+        _set_temporarily(restore, cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+        return
+    if allows_tf32:
+        _set_temporarily(restore, cudnn, "allow_tf32", False)
 
 
-def _set(restore: ExitStack, flags: object, name: str, value: object) -> None:
+def _set_temporarily(restore: ExitStack, flags: object, name: str, value: object) -> None:
+    """Set an attribute of ``flags``, and put its old value back when ``restore`` closes."""
     restore.callback(setattr, flags, name, getattr(flags, name))
     setattr(flags, name, value)

@@ -1,16 +1,29 @@
 """The progress bar of every long stage."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from tqdm import tqdm
 
+_FORMAT_WITH_TOTAL = "{desc:<13}|{bar:24}| {n}/{total} [{elapsed}<{remaining}{postfix}]"
+_SECONDS_BETWEEN_UPDATES = 0.5
 
-def bar(items: Iterable[Any] | None, stage: str, shown: bool, **settings: Any) -> tqdm:
-    """A bar on standard error. A stage with nothing to do shows none."""
-    empty = settings.get("total") == 0 or (isinstance(items, list) and not items)
-    layout = "{desc:<13}|{bar:24}| {n}/{total} [{elapsed}<{remaining}{postfix}]"
-    counted = "total" in settings or isinstance(items, list)
-    hidden = empty or not shown
-    settings |= {"mininterval": 0.5, "bar_format": layout if counted else None}
-    return tqdm(items, stage, disable=hidden, **settings)
+
+def bar(items: Iterable[object] | None, stage: str, shown: bool, **settings: object) -> tqdm:
+    """A bar on standard error. A stage with nothing to do shows none.
+
+    Args:
+        items: What the bar iterates over, or None if the caller updates it.
+        stage: The title.
+        shown: Whether to show the bar at all.
+        settings: Further arguments of ``tqdm``, such as ``total``.
+    """
+    has_total = "total" in settings or isinstance(items, list)
+    is_empty = settings.get("total") == 0 or (isinstance(items, list) and not items)
+    return tqdm(
+        items,
+        desc=stage,
+        disable=is_empty or not shown,
+        mininterval=_SECONDS_BETWEEN_UPDATES,
+        bar_format=_FORMAT_WITH_TOTAL if has_total else None,
+        **settings,
+    )

@@ -1,4 +1,4 @@
-"""The processes of a run."""
+"""The processes (ranks) of a distributed run, and the exchanges between them."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,17 +11,28 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's ``index`` among ``size``. The default is a process on its own."""
+    """This process's place among those of a run. The default is a process on its own.
+
+    Every method but ``share`` is a collective operation: all ranks must call it, in one order.
+
+    Attributes:
+        index: This process's rank.
+        size: The number of processes.
+        device: The device through which tensors are exchanged.
+    """
 
     index: int = 0
     size: int = 1
     device: torch.device | str = "cpu"
 
     def share(self, n_items: int) -> slice:
-        """This rank's part of a sequence; the parts do not overlap, and nothing is padded."""
-        return slice(n_items * self.index // self.size, n_items * (self.index + 1) // self.size)
+        """This rank's part of a sequence. The parts do not overlap, and nothing is padded."""
+        start = n_items * self.index // self.size
+        stop = n_items * (self.index + 1) // self.size
+        return slice(start, stop)
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's ``tensor``, on that tensor's device."""
         if self.size == 1:
             return tensor
         total = tensor.to(self.device, copy=True).contiguous()
@@ -29,21 +40,24 @@ class Ranks:
         return total.to(tensor.device)
 
     def count(self, number: int) -> int:
-        """The sum of the ranks' whole numbers."""
-        return number if self.size == 1 else int(self.sum(torch.tensor(int(number))))
+        """The sum of every rank's whole ``number``."""
+        if self.size == 1:
+            return number
+        return int(self.sum(torch.tensor(int(number))))
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's ``tensor``, along a new first axis. All must have one shape."""
-        slots = tensor.new_zeros(self.size, *tensor.shape)
-        slots[self.index] = tensor
-        return self.sum(slots)
+        stacked = tensor.new_zeros(self.size, *tensor.shape)
+        stacked[self.index] = tensor
+        return self.sum(stacked)
 
     def first(self, tensor: Tensor) -> Tensor:
         """Rank 0's ``tensor``, on every rank."""
-        return self.sum(tensor if self.index == 0 else torch.zeros_like(tensor))
+        contribution = tensor if self.index == 0 else torch.zeros_like(tensor)
+        return self.sum(contribution)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, in order. Gradients flow back to the rank that made them."""
+        """Every rank's rows, in order of rank. Gradients flow back to the rank that made them."""
         if self.size == 1:
             return rows
         from torch.distributed.nn import all_gather
@@ -51,7 +65,7 @@ class Ranks:
         return torch.cat(all_gather(rows.contiguous()))
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's ``value``, in order."""
+        """Every rank's ``value``, in order of rank. It may be anything that can be pickled."""
         values = [value] * self.size
         if self.size > 1:
             torch.distributed.all_gather_object(values, value)

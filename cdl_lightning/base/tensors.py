@@ -1,48 +1,81 @@
 """Users' arrays as tensors, and the operations on rows that every part needs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeGuard, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from scipy.sparse import spmatrix
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
 # Squares of larger values would overflow float32, in which training runs.
 LARGEST_VALUE = 1e16
+# Work that goes chunk by chunk holds about this many numbers at once.
 _CHUNK_NUMBERS = 2**21
+# ``nearest`` deals the points into buckets of at most this many.
+_POINTS_PER_BUCKET = 32
+# It makes at least this many buckets for each neighbour that it looks for.
+_BUCKETS_PER_NEIGHBOUR = 4
 
 
-def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Share memory where torch can; copy reversed, read-only and byte-swapped arrays."""
-    if not isinstance(data, Tensor):
-        array = data.toarray() if is_sparse(data) else np.asarray(data)
-        if array.dtype.kind not in "biuf":
-            raise ValueError(f"expected real numbers, got an array of {array.dtype}")
-        data = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if data.is_complex():
-        raise ValueError(f"expected real numbers, got a tensor of {data.dtype}")
-    return data if dtype is None else data.to(dtype)
+def as_tensor(data: object, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor of real numbers, from a tensor, a sparse matrix or anything that NumPy can read.
+
+    Memory is shared where torch can share it. Reversed, read-only and byte-swapped arrays are
+    copied. Without ``dtype``, the numbers keep their type.
+    """
+    tensor = data if isinstance(data, Tensor) else _from_array(data)
+    if tensor.is_complex():
+        raise ValueError(f"expected real numbers, got a tensor of {tensor.dtype}")
+    if dtype is None:
+        return tensor
+    return tensor.to(dtype)
 
 
-def as_mask(mask: Any) -> Tensor:
-    """Booleans, from booleans or from zeros and ones."""
-    mask = as_tensor(mask)
-    if mask.dtype != torch.bool and not is_traced():
-        others = mask[(mask != 0) & (mask != 1)]
-        if len(others):
+def _from_array(data: object) -> Tensor:
+    array = data.toarray() if is_sparse(data) else np.asarray(data)
+    if array.dtype.kind not in "biuf":  # Booleans, integers with or without sign, and floats.
+        raise ValueError(f"expected real numbers, got an array of {array.dtype}")
+    native_dtype = array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, native_dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def is_sparse(x: object) -> "TypeGuard[spmatrix]":
+    """Whether ``x`` is a SciPy sparse matrix. Unlike ``issparse``, this does not import SciPy."""
+    return hasattr(x, "tocsr")
+
+
+def as_mask(mask: object) -> Tensor:
+    """A boolean tensor, from booleans or from zeros and ones. Other values are refused."""
+    tensor = as_tensor(mask)
+    if tensor.dtype != torch.bool and not is_traced():
+        invalid = tensor[(tensor != 0) & (tensor != 1)]
+        if len(invalid):
             raise ValueError(
-                f"mask holds {float(others[0]):g}, but it is no weight: give True or 1 where an "
+                f"mask holds {float(invalid[0]):g}, but it is no weight: give True or 1 where an "
                 "entry is observed, and False or 0 where it is hidden"
             )
-    return mask.bool()
+    return tensor.bool()
+
+
+def mask_rows(mask: Tensor | None, rows: Tensor | slice) -> Tensor | None:
+    """``mask[rows]``, or None if there is no mask."""
+    return None if mask is None else mask[rows]
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Coders and losses compute in float32, or in float64 when given it."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    """The type in which coders and losses compute: float64 for float64, and float32 otherwise."""
+    if dtype == torch.float64:
+        return torch.float64
+    return torch.float32
 
 
 def is_traced() -> bool:
@@ -51,9 +84,10 @@ def is_traced() -> bool:
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """Keeps ``torch.compile`` out of a driver of kernels, whose buffers it would take for values.
+    """A decorator that keeps ``torch.compile`` out of a function that calls compiled kernels.
 
-    ``torch.compiler.disable`` alone would import the compiler as soon as it is applied.
+    The compiler does not see that a kernel fills its output buffers, and would take them as they
+    were made. ``torch.compiler.disable`` alone would import the compiler as soon as it is applied.
     """
 
     @functools.wraps(function)
@@ -72,50 +106,87 @@ def unit_rows(rows: Tensor) -> Tensor:
 
 
 def chunk_rows(row_size: int, least: int = 1) -> int:
-    """How many rows to work on at once, if each takes ``row_size`` numbers."""
+    """How many rows to work on at once if each takes ``row_size`` numbers; ``least`` or more."""
     return max(least, _CHUNK_NUMBERS // max(row_size, 1))
 
 
 def class_means(x: Tensor, targets: Tensor) -> Tensor:
-    """The mean row of each class number; zero for a class with no rows."""
-    sizes = targets.bincount()
-    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, targets, x)
-    return sums / sizes.clamp_min(1)[:, None]
+    """The mean row of each class number in ``targets``, and zeros for a class with no rows."""
+    class_sizes = targets.bincount()
+    sums = x.new_zeros(len(class_sizes), x.shape[1]).index_add_(0, targets, x)
+    return sums / class_sizes.clamp_min(1)[:, None]
+
+
+class Nearest(NamedTuple):
+    """The result of ``nearest``. Both tensors are (queries, k), with the nearest point first."""
+
+    products: Tensor
+    indices: Tensor
 
 
 def nearest(
     queries: Tensor, points: Tensor, k: int, *, signed: bool = True, skip_self: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Each query's ``k`` largest inner products with the ``points``, and those points' numbers.
+) -> Nearest:
+    """Each query's ``k`` largest inner products with the ``points``, and those points' indices.
 
-    With ``signed=False`` absolute values count. With ``skip_self``, query i is point i.
+    Args:
+        queries: (n_queries, n_features).
+        points: (n_points, n_features).
+        k: The number of neighbours.
+        signed: If False, the absolute values of the products count, and are returned.
+        skip_self: Query i is point i, and must not find itself.
     """
-    # topk of a whole row is slow, so the k best groups of columns are found first.
-    n_groups = max(-(-len(points) // 32), min(len(points), 4 * k))
-    columns = torch.nn.functional.pad(points, (0, 0, 0, -len(points) % n_groups))
-    offsets = torch.arange(0, len(columns), n_groups, device=points.device)
-    step, found = chunk_rows(len(columns)), []
-    # One buffer: fresh ones, between the small results, would fragment the heap.
-    buffer = queries.new_empty(min(len(queries), step), len(columns))
-    for number, block in enumerate(queries.split(step)):
-        products = torch.mm(block, columns.T, out=buffer[: len(block)])
-        products = products if signed else products.abs_()
-        products[:, len(points) :] = -torch.inf
+    n_points = len(points)
+    n_buckets = max(
+        math.ceil(n_points / _POINTS_PER_BUCKET), min(n_points, _BUCKETS_PER_NEIGHBOUR * k)
+    )
+    padded_points = F.pad(points, (0, 0, 0, -n_points % n_buckets))
+    chunk_size = chunk_rows(len(padded_points))
+    # All chunks share one buffer. Fresh ones, between the small results, would fragment the heap.
+    buffer = queries.new_empty(min(len(queries), chunk_size), len(padded_points))
+
+    results = []
+    for number, chunk in enumerate(queries.split(chunk_size)):
+        products = torch.mm(chunk, padded_points.T, out=buffer[: len(chunk)])
+        if not signed:
+            products.abs_()
+        products[:, n_points:] = -torch.inf
         if skip_self:
-            products.diagonal(number * step).fill_(-torch.inf)
-        groups = products.view(len(block), len(offsets), n_groups).amax(1).topk(k).indices
-        candidates = (groups[:, :, None] + offsets).flatten(1)
-        values, which = products.gather(1, candidates).topk(k)
-        found.append((values, candidates.gather(1, which)))
-    return torch.cat([values for values, _ in found]), torch.cat([index for _, index in found])
+            products.diagonal(number * chunk_size).fill_(-torch.inf)
+        results.append(_top_k_by_buckets(products, k, n_buckets))
+    return Nearest(
+        products=torch.cat([result.products for result in results]),
+        indices=torch.cat([result.indices for result in results]),
+    )
+
+
+def _top_k_by_buckets(products: Tensor, k: int, n_buckets: int) -> Nearest:
+    """The ``k`` largest entries of each row, faster than by ``topk`` of the whole row.
+
+    Column j is in bucket ``j % n_buckets``. The k largest entries all lie in the k buckets with
+    the largest maxima, so only those are searched.
+    """
+    offsets = torch.arange(0, products.shape[1], n_buckets, device=products.device)
+    bucket_maxima = products.view(len(products), len(offsets), n_buckets).amax(1)
+    best_buckets = bucket_maxima.topk(k).indices
+    candidates = (best_buckets[:, :, None] + offsets).flatten(1)
+    best = products.gather(1, candidates).topk(k)
+    return Nearest(best.values, candidates.gather(1, best.indices))
 
 
 def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
+    """Raise a ValueError that names the first NaN or infinite entry, if there is one.
+
+    Args:
+        rows: A matrix, which may be a chunk of a larger one.
+        first_row: The number that the message gives to the first of these rows.
+        what: What the message calls a row, such as "atom".
+    """
     if torch.isfinite(rows.detach().sum()):  # One fast pass; only a bad sum needs a closer look.
         return
-    bad = (~torch.isfinite(rows)).nonzero()
-    if len(bad):
-        row, column = bad[0].tolist()
+    bad_entries = (~torch.isfinite(rows)).nonzero()
+    if len(bad_entries):
+        row, column = bad_entries[0].tolist()
         hint = "; hide missing entries with a mask" if what == "row" else ""
         raise ValueError(
             f"{what} {first_row + row}, column {column} is {float(rows.detach()[row, column])}: "
@@ -124,18 +195,20 @@ def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
 
 
 def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | None = None) -> None:
-    """In raw rows NaN is a missing entry, but infinity, or nearly that, is a mistake."""
+    """Raise a ValueError that names the first entry beyond ``LARGEST_VALUE``, if there is one.
+
+    Args:
+        raw: Raw rows, in which NaN is a missing entry and no mistake.
+        first_row: The number that the message gives to the first of these rows.
+        columns: The columns' names for the message, if they have any.
+    """
     if not raw.numel() or float(raw.abs().amax()) <= LARGEST_VALUE:
         return
-    bad = (raw.to(working_dtype(raw.dtype)).abs() > LARGEST_VALUE).nonzero()
-    if len(bad):
-        row, column = bad[0].tolist()
+    bad_entries = (raw.to(working_dtype(raw.dtype)).abs() > LARGEST_VALUE).nonzero()
+    if len(bad_entries):
+        row, column = bad_entries[0].tolist()
         name = repr(columns[column]) if columns else column
         raise ValueError(
             f"row {first_row + row}, column {name} is {float(raw[row, column]):g}: values must be "
             f"finite and within {LARGEST_VALUE:g}; leave it empty (NaN) if it is unknown"
         )
-
-
-def is_sparse(x: Any) -> bool:
-    return hasattr(x, "tocsr")
