@@ -1,9 +1,25 @@
-"""Gradients of codes whose support is held fixed: the one backward pass of every back end.
+"""Gradients of codes whose support is held fixed: the one backward pass of OMP and the lasso.
 
-On its support S, a code z of x satisfies ``D_S M (x - z D_S) = c`` for the mask M and a constant
-c (zero for least squares, ``alpha * sign(z)`` for the lasso). With g the gradient of z,
-``v = (D_S M D_S')^-1 g``, ``u = M v D_S`` and the residual r, the gradient of x is u, and that of
-atom k is ``v_k r - z_k u``.
+Take one row x with the diagonal mask M. Let D be the atoms of its support, z their coefficients,
+and r = (x - z D) M the residual. The code satisfies
+
+    r D' = c
+
+for a constant c, which is zero for least squares and ``alpha * sign(z)`` for the lasso. A small
+change of x or of D changes neither the support nor c. So with the Gram matrix G = D M D',
+
+    dz G = (dx - z dD) M D' + r dD'
+
+Let g be the loss's gradient in z, and define
+
+    v = g G^-1      u = v D M
+
+The loss then changes by
+
+    dz g' = (dx - z dD) u' + r dD' v'
+
+Hence the gradient of x is u, and that of atom k is ``v_k r - z_k u``, summed over the rows that
+use the atom. The code below calls v the adjoint.
 """
 
 from typing import Any
@@ -14,71 +30,133 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes, summing_by_atom
 from cdl_lightning.base.precision import full_float32
+from cdl_lightning.base.tensors import mask_rows
 
-# Numbers of gathered atoms held at once. On a CPU they should stay in cache.
-_CHUNK_ELEMENTS = {"cpu": 2**20}
+# Autograd's context gets its attributes at run time, so torch has no type that describes it.
+AutogradContext = Any
+
+# How many numbers are gathered at once for the Gram matrices. On a CPU they should stay in cache.
+_CPU_CHUNK_NUMBERS = 2**20
+_GPU_CHUNK_NUMBERS = 2**26
+# Gathering the atom of one slot costs about as much as this many entries of the full Gram matrix.
 _GATHERING_COST = 40
 
 
 def with_gradient(codes: Codes, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
-    """The same codes, differentiable in ``signals`` and ``atoms``."""
-    if not (torch.is_grad_enabled() and (signals.requires_grad or atoms.requires_grad)):
+    """The same codes, differentiable in the ``signals`` and ``atoms`` from which they were found.
+
+    On each row's support, the values must be the least-squares or the lasso solution for the
+    entries that ``mask`` leaves visible.
+    """
+    needs_gradient = signals.requires_grad or atoms.requires_grad
+    if not (torch.is_grad_enabled() and needs_gradient):
         return codes
     values = _FixedSupport.apply(signals, atoms, mask, codes.indices, codes.values)
     return Codes(codes.indices, values, codes.n_atoms)
 
 
 class _FixedSupport(torch.autograd.Function):
+    """Passes on the values that a coder found, with ``support_gradients`` as the backward pass."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, values: Tensor
+        ctx: AutogradContext,
+        x: Tensor,
+        atoms: Tensor,
+        mask: Tensor | None,
+        indices: Tensor,
+        values: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(x, atoms, mask, indices, values)
         return values.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *support_gradients(grad, *ctx.saved_tensors), None, None, None
+    def backward(ctx: AutogradContext, grad_values: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_atoms = support_gradients(grad_values, *ctx.saved_tensors)
+        return grad_x, grad_atoms, None, None, None
 
 
 def support_gradients(
-    grad: Tensor, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, z: Tensor
+    grad_values: Tensor,
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    indices: Tensor,
+    values: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Those of ``x`` and of the atoms."""
-    visible = None if mask is None else mask.to(x.dtype)
+    """The loss's gradients in ``x`` and in ``atoms``, given its gradient g in the codes' values.
+
+    With each row's support D, code z, mask M and residual r, as the module's docstring derives:
+
+        adjoint = g (D M D')^-1
+        grad_x = adjoint D M
+        grad_atoms[k] = sum over the rows of (adjoint_k r - z_k grad_x)
+    """
+    n_atoms = len(atoms)
+    float_mask = None if mask is None else mask.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False), full_float32(x):
-        v = _solve_on_supports(atoms, visible, indices, z != 0, grad)
-        u = Codes(indices, v, len(atoms)).decode(atoms)
-        u = u if visible is None else u * visible
-        r = Codes(indices, z, len(atoms)).residual(x, mask, atoms)
-        sum_by_atom = summing_by_atom(indices, len(atoms))
-        return u, sum_by_atom(v, r).sub_(sum_by_atom(z, u))
+        adjoint = _solve_on_supports(grad_values, atoms, float_mask, indices, is_used=values != 0)
+
+        grad_x = Codes(indices, adjoint, n_atoms).decode(atoms)
+        if float_mask is not None:
+            grad_x = grad_x * float_mask
+
+        residual = Codes(indices, values, n_atoms).residual(x, mask, atoms)
+        sum_by_atom = summing_by_atom(indices, n_atoms)
+        grad_atoms = sum_by_atom(adjoint, residual).sub_(sum_by_atom(values, grad_x))
+    return grad_x, grad_atoms
 
 
 def _solve_on_supports(
-    atoms: Tensor, visible: Tensor | None, indices: Tensor, used: Tensor, grad: Tensor
+    right_sides: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, is_used: Tensor
 ) -> Tensor:
-    v = torch.empty_like(grad)
-    budget = _CHUNK_ELEMENTS.get(atoms.device.type, 2**26)
-    step = max(1, budget // (indices.shape[1] * atoms.shape[1]))
-    # Among few atoms, all products cost less than gathering each row's own.
-    few = visible is None and len(atoms) ** 2 < _GATHERING_COST * indices.numel()
-    table = atoms @ atoms.T if few else None
-    step = max(1, budget // indices.shape[1] ** 2) if few else step
-    for start in range(0, len(v), step):
-        rows = slice(start, start + step)
-        own, live = indices[rows], used[rows]
-        if table is not None:
-            gram = table.take(own[:, :, None] * len(atoms) + own[:, None])
+    """For each row, the solution v of ``v (D M D') = right_side``, where D is the row's support.
+
+    ``right_sides``, ``indices``, ``is_used`` and the result are all (rows, slots).
+    """
+    n_atoms, n_features = atoms.shape
+    n_slots = indices.shape[1]
+    chunk_numbers = _CPU_CHUNK_NUMBERS if atoms.device.type == "cpu" else _GPU_CHUNK_NUMBERS
+    # Among few atoms, all their products cost less than gathering each row's atoms.
+    if mask is None and n_atoms**2 < _GATHERING_COST * indices.numel():
+        full_gram = atoms @ atoms.T
+        chunk_size = max(1, chunk_numbers // n_slots**2)
+    else:
+        full_gram = None
+        chunk_size = max(1, chunk_numbers // (n_slots * n_features))
+
+    solutions = torch.empty_like(right_sides)
+    for start in range(0, len(solutions), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        supports = indices[chunk]
+        if full_gram is None:
+            grams = _gathered_grams(atoms, supports, mask_rows(mask, chunk))
         else:
-            chosen = F.embedding(own, atoms)
-            chosen = chosen if visible is None else chosen.mul_(visible[rows, None])
-            gram = chosen @ chosen.mT
-        gram.mul_(live[:, :, None] & live[:, None])
-        gram.diagonal(dim1=1, dim2=2).add_(~live)  # A spare slot becomes a row of the identity.
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        half = torch.linalg.solve_triangular(factor, (grad[rows] * live)[..., None], upper=False)
-        solved = torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
-        v[rows] = torch.where(failed[:, None] == 0, solved, 0)
-    return v
+            grams = full_gram.take(supports[:, :, None] * n_atoms + supports[:, None])
+        solutions[chunk] = _solve_used_slots(grams, right_sides[chunk], is_used[chunk])
+    return solutions
+
+
+def _gathered_grams(atoms: Tensor, supports: Tensor, mask: Tensor | None) -> Tensor:
+    """The Gram matrix of each row's support over its visible entries, (rows, slots, slots)."""
+    support_atoms = F.embedding(supports, atoms)
+    if mask is not None:
+        support_atoms.mul_(mask[:, None])
+    return support_atoms @ support_atoms.mT
+
+
+def _solve_used_slots(grams: Tensor, right_sides: Tensor, is_used: Tensor) -> Tensor:
+    """Solve each row's system by Cholesky's method, overwriting ``grams``.
+
+    The solution is zero in spare slots, and in a whole row whose Gram matrix is singular.
+    """
+    # A spare slot gets a row and a column of the identity, and a zero on the right side.
+    grams.mul_(is_used[:, :, None] & is_used[:, None])
+    grams.diagonal(dim1=1, dim2=2).add_(~is_used)
+    right_sides = (right_sides * is_used)[..., None]
+
+    lower, error_codes = torch.linalg.cholesky_ex(grams)
+    halfway = torch.linalg.solve_triangular(lower, right_sides, upper=False)
+    solutions = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)[..., 0]
+    return torch.where(error_codes[:, None] == 0, solutions, 0)

@@ -12,6 +12,12 @@ from cdl_lightning.base.tensors import untraced
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
 
+# By default a support may change this many times for each atom that it can hold, and some more.
+_CHANGES_PER_SLOT = 20
+_EXTRA_CHANGES = 100
+# Basis pursuit takes a code for exact if the residual's norm is at most this share of the row's.
+_EXACT_CODE_ERROR = 1e-3
+
 
 class ConvergenceWarning(UserWarning):
     """A solver stopped before it reached the optimum."""
@@ -50,6 +56,9 @@ class BasisPursuit(Coder):
     """Minimises ``||z||_1`` subject to ``z D = x`` on the visible entries: the lasso as alpha -> 0.
 
     Choose it to recover the code of a signal that has no noise.
+
+    Args:
+        max_iter: The most changes of a row's support; by default enough for any usual path.
     """
 
     max_iter: int | None = None
@@ -59,12 +68,20 @@ class BasisPursuit(Coder):
             self.max_iter = checks.whole("max_iter", self.max_iter)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        codes = _follow_path(signals, atoms, mask, 0.0, False, self.max_iter)
-        left = codes.residual(signals.detach(), mask, atoms.detach())
-        if missed := int((left.norm(dim=1) > 1e-3 * signals.detach().norm(dim=1)).sum()):
-            note = f"basis pursuit did not converge to an exact code for {missed} of {len(signals)}"
-            advice = "if the atoms do not span them, use Lasso"
-            warnings.warn(f"{note} rows: {advice}", ConvergenceWarning, stacklevel=2)
+        codes = _follow_path(
+            signals, atoms, mask, alpha=0.0, non_negative=False, max_iter=self.max_iter
+        )
+
+        x = signals.detach()
+        residual = codes.residual(x, mask, atoms.detach())
+        n_inexact = int((residual.norm(dim=1) > _EXACT_CODE_ERROR * x.norm(dim=1)).sum())
+        if n_inexact:
+            warnings.warn(
+                f"basis pursuit did not converge to an exact code for {n_inexact} of {len(x)} "
+                "rows: if the atoms do not span them, use Lasso",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         return with_gradient(codes, signals, atoms, mask)
 
 
@@ -77,16 +94,31 @@ def _follow_path(
     non_negative: bool,
     max_iter: int | None,
 ) -> Codes:
+    """The lasso's codes at ``alpha``, with no gradient, and a warning if some did not converge.
+
+    They are found on the CPU, and returned on the signals' device.
+    """
     from cdl_lightning.kernels.homotopy import lasso
 
-    x, dictionary = signals.detach().cpu().contiguous(), atoms.detach().cpu().contiguous()
-    seen, limit = None if mask is None else mask.cpu(), max_iter or 20 * min(atoms.shape) + 100
+    x = signals.detach().cpu().contiguous()
+    dictionary = atoms.detach().cpu().contiguous()
+    cpu_mask = None if mask is None else mask.cpu()
+    if max_iter is None:
+        max_iter = _CHANGES_PER_SLOT * min(atoms.shape) + _EXTRA_CHANGES
+
+    def solve(dtype: torch.dtype) -> tuple[Codes, int]:
+        return lasso(x.to(dtype), dictionary.to(dtype), cpu_mask, alpha, non_negative, max_iter)
+
     # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
-    for dtype in dict.fromkeys([x.dtype if alpha else torch.float64, torch.float64]):
-        codes, failed = lasso(x.to(dtype), dictionary.to(dtype), seen, alpha, non_negative, limit)
-        if not failed:
-            break
-    if failed:
-        note = f"the l1 solver did not converge for {failed} of {len(x)} rows within max_iter"
-        warnings.warn(f"{note}={limit}; raise it, or alpha", ConvergenceWarning, stacklevel=4)
+    first_dtype = x.dtype if alpha > 0 else torch.float64
+    codes, n_failed = solve(first_dtype)
+    if n_failed and first_dtype != torch.float64:
+        codes, n_failed = solve(torch.float64)
+    if n_failed:
+        warnings.warn(
+            f"the l1 solver did not converge for {n_failed} of {len(x)} rows within "
+            f"max_iter={max_iter}; raise it, or alpha",
+            ConvergenceWarning,
+            stacklevel=4,
+        )
     return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))

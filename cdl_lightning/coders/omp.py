@@ -3,7 +3,8 @@
 import functools
 import importlib
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,89 +12,17 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
-from cdl_lightning.base.tensors import is_traced, require_finite
+from cdl_lightning.base.tensors import is_traced, mask_rows, require_finite
 from cdl_lightning.coders.base import Coder, require_sparsity_fits
-from cdl_lightning.coders.gradient import support_gradients, with_gradient
+from cdl_lightning.coders.gradient import AutogradContext, support_gradients, with_gradient
 from cdl_lightning.kernels import omp_torch
-from cdl_lightning.kernels.omp_torch import (
-    Rules,
-    inverse_visible_norms,
-    rounding_noise,
-)
+from cdl_lightning.kernels.omp_torch import Rules, inverse_visible_norms, rounding_noise
 
-
-def omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str) -> Codes:
-    if backend == "auto":
-        backend = "numba" if x.is_cpu else "torch"
-    if backend == "numba" and not x.is_cpu:
-        raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
-    x, atoms, mask = x.contiguous(), atoms.contiguous(), None if mask is None else mask.contiguous()
-    indices, values = module_of(backend).omp(x, atoms, mask, rules)
-    codes = Codes(indices, values, len(atoms))
-    if not rules.signed:
-        _recode_negative(x, atoms, mask, rules, backend, codes)
-    return codes
-
-
-def _recode_negative(
-    x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str, codes: Codes
-) -> None:
-    """Replaces, in place, each code that has a negative value. Most have none."""
-    rows = (codes.values < 0).any(1).nonzero()[:, 0]
-    if len(rows):
-        solve = module_of(backend).non_negative if backend == "numba" else omp_torch.non_negative
-        indices, values = solve(x[rows], atoms, None if mask is None else mask[rows], rules)
-        codes.indices[rows] = indices
-        codes.values[rows] = values
-
-
-@functools.cache
-def module_of(backend: str) -> Any:
-    name = "cpu" if backend == "numba" else backend
-    return importlib.import_module(f"cdl_lightning.kernels.omp_{name}")
-
-
-@torch.library.custom_op("cdl_lightning::omp", mutates_args=())
-def traced_omp(
-    x: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    sparsity: int,
-    tolerance: float | None,
-    signed: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    x, atoms = x.detach(), atoms.detach()
-    require_finite(x)
-    with torch.autocast(x.device.type, enabled=False):
-        codes = omp(x, atoms, mask, Rules(sparsity, tolerance, signed), backend)
-    return codes.indices, codes.values
-
-
-@torch.library.custom_op("cdl_lightning::support_gradients", mutates_args=())
-def _gradients(
-    grad: Tensor, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, values: Tensor
-) -> tuple[Tensor, Tensor]:
-    return support_gradients(grad.contiguous(), x, atoms, mask, indices, values)
-
-
-def _omp_shapes(x: Tensor, atoms: Tensor, mask: Any, sparsity: int, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape[0], sparsity, dtype=torch.long), x.new_empty(x.shape[0], sparsity)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-
-
-def _backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, *ctx.saved_tensors), *[None] * 5
-
-
-traced_omp.register_fake(_omp_shapes)
-traced_omp.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(
-    lambda _, x, atoms, *rest: (x.new_empty(x.shape), x.new_empty(atoms.shape))
-)
+_KERNEL_MODULES = {
+    "numba": "cdl_lightning.kernels.omp_cpu",
+    "torch": "cdl_lightning.kernels.omp_torch",
+    "triton": "cdl_lightning.kernels.omp_triton",
+}
 
 
 @dataclass
@@ -130,30 +59,48 @@ class OMP(Coder):
             require_sparsity_fits(self.sparsity, n_features, n_atoms)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        n_atoms, n_features = atoms.shape
-        sparsity = min(self.sparsity or n_atoms, n_atoms, n_features)
-        rules = omp_torch.Rules(sparsity, self.tolerance, not self.non_negative)
-        if is_traced() and torch.onnx.is_in_onnx_export():
-            if self.non_negative:
-                raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
-            return Codes(*omp_torch.pursue(signals, atoms, mask, rules), n_atoms)
+        rules = self._rules(atoms)
         if is_traced():
-            indices, values = traced_omp(signals, atoms, mask, *rules, self.backend)
-            return Codes(indices, values, n_atoms)
-        x, dictionary = signals.detach(), atoms.detach()
+            return self._code_traced(signals, atoms, mask, rules)
 
-        def code(rows: Tensor, seen: Tensor | None) -> Codes:
-            return omp(rows, dictionary, seen, rules, self.backend)
+        x = signals.detach()
+        dictionary = atoms.detach()
 
-        # With only a tolerance, rows are given every slot, and the unused ones are cut off.
-        codes = code(x, mask) if self.sparsity else in_chunks(code, x, mask, sparsity)
+        def code(rows: Tensor, rows_mask: Tensor | None) -> Codes:
+            return _run_omp(rows, dictionary, rows_mask, rules, self.backend)
+
+        if self.sparsity is None:
+            # Each row gets every slot that it could need, so the unused ones are cut off in chunks.
+            codes = in_chunks(code, x, mask, row_size=rules.sparsity)
+        else:
+            codes = code(x, mask)
         return with_gradient(codes, signals, atoms, mask)
 
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
-        if not self.sparsity or self.backend not in ("auto", "numba") or self.non_negative:
+        if self.sparsity is None or self.non_negative or self.backend not in ("auto", "numba"):
             return None
-        rules = Rules(min(self.sparsity, *weight.shape), self.tolerance)
-        return module_of("numba").from_weight(x, weight, rules)
+        return _kernel_module("numba").from_weight(x, weight, self._rules(weight))
+
+    def _rules(self, atoms: Tensor) -> Rules:
+        """The settings as the kernels take them, with a sparsity that these atoms can reach."""
+        n_atoms, n_features = atoms.shape
+        sparsity = min(self.sparsity or n_atoms, n_atoms, n_features)
+        return Rules(sparsity, self.tolerance, signed=not self.non_negative)
+
+    def _code_traced(
+        self, signals: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
+    ) -> Codes:
+        """The codes in a form that can be recorded: plain torch for ONNX, or else one operator."""
+        n_atoms = atoms.shape[0]
+        if torch.onnx.is_in_onnx_export():
+            if self.non_negative:
+                raise ValueError("non-negative OMP takes a varying number of steps: ONNX cannot")
+            indices, values = omp_torch.pursue(signals, atoms, mask, rules)
+        else:
+            indices, values = _omp_operator(
+                signals, atoms, mask, rules.sparsity, rules.tolerance, rules.signed, self.backend
+            )
+        return Codes(indices, values, n_atoms)
 
 
 @dataclass
@@ -162,6 +109,9 @@ class MatchingPursuit(Coder):
 
     Earlier coefficients are not refitted, so for the same atoms the error is above OMP's.
     Choose it for its simple, well-conditioned gradients.
+
+    Args:
+        n_iter: The number of steps, and so the most atoms that a row may use.
     """
 
     n_iter: int = 10
@@ -170,22 +120,142 @@ class MatchingPursuit(Coder):
         self.n_iter = checks.whole("n_iter", self.n_iter)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        return in_chunks(lambda x, seen: self._code(x, atoms, seen), signals, mask, len(atoms))
+        def code(rows: Tensor, rows_mask: Tensor | None) -> Codes:
+            return self._pursue(rows, atoms, rows_mask)
 
-    def _code(self, residual: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
-        weights = None if mask is None else inverse_visible_norms(atoms.detach(), mask)
-        floor = rounding_noise(atoms) * residual.detach().abs().amax(1)
-        chosen, values = [], []
+        return in_chunks(code, signals, mask, row_size=len(atoms))
+
+    def _pursue(self, x: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
+        """The codes of one chunk. Autograd follows the values, but not the choice of atoms."""
+        inverse_norms = None if mask is None else inverse_visible_norms(atoms.detach(), mask)
+        noise_floor = rounding_noise(atoms) * x.detach().abs().amax(1)
+        residual = x
+        indices = []
+        values = []
         for _ in range(self.n_iter):
             with torch.no_grad():
                 scores = (residual @ atoms.T).abs_()
-                score, best = (scores if weights is None else scores.mul_(weights)).max(1)
-            atom = F.embedding(best, atoms) if mask is None else F.embedding(best, atoms) * mask
-            square = torch.where(score > floor, atom.square().sum(1), torch.inf)
-            value = (residual * atom).sum(1) / square
+                if inverse_norms is not None:
+                    scores.mul_(inverse_norms)
+                best_score, best_index = scores.max(1)
+
+            atom = F.embedding(best_index, atoms)
+            if mask is not None:
+                atom = atom * mask
+            # The infinite divisor gives a value of 0 to a row that has only rounding noise left.
+            squared_norm = torch.where(best_score > noise_floor, atom.square().sum(1), torch.inf)
+            value = (residual * atom).sum(1) / squared_norm
             residual = residual - value[:, None] * atom
-            chosen.append(best)
+            indices.append(best_index)
             values.append(value)
+
         # Going through dense codes gives an atom that was chosen twice a single slot.
-        repeating = Codes(torch.stack(chosen, 1), torch.stack(values, 1), len(atoms))
-        return Codes.from_dense(repeating.to_dense())
+        with_repeats = Codes(torch.stack(indices, 1), torch.stack(values, 1), len(atoms))
+        return Codes.from_dense(with_repeats.to_dense())
+
+
+def _run_omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str) -> Codes:
+    """OMP's codes from the kernel of ``backend``, with no gradient."""
+    if backend == "auto":
+        backend = "numba" if x.is_cpu else "torch"
+    if backend == "numba" and not x.is_cpu:
+        raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
+
+    x = x.contiguous()
+    atoms = atoms.contiguous()
+    if mask is not None:
+        mask = mask.contiguous()
+    indices, values = _kernel_module(backend).omp(x, atoms, mask, rules)
+    codes = Codes(indices, values, len(atoms))
+    if not rules.signed:
+        _recode_negative_rows(codes, x, atoms, mask, rules, backend)
+    return codes
+
+
+def _recode_negative_rows(
+    codes: Codes, x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str
+) -> None:
+    """Replace, in place, each code that has a negative value by that of non-negative OMP.
+
+    The usual kernels pick only atoms that match positively, but their refit can turn an earlier
+    value negative. That happens in few rows, so only those go to the solver with constraints.
+    """
+    rows = (codes.values < 0).any(1).nonzero()[:, 0]
+    if not len(rows):
+        return
+    kernels = _kernel_module("numba" if backend == "numba" else "torch")  # Triton has no solver.
+    indices, values = kernels.non_negative(x[rows], atoms, mask_rows(mask, rows), rules)
+    codes.indices[rows] = indices
+    codes.values[rows] = values
+
+
+@functools.cache
+def _kernel_module(backend: str) -> ModuleType:
+    """The back end's module, imported on first use, since numba and Triton are slow to import."""
+    return importlib.import_module(_KERNEL_MODULES[backend])
+
+
+# OMP and its backward pass as torch operators. ``torch.compile`` and ``torch.export`` record each
+# as one opaque call, and need to know only the shapes of its results.
+
+
+@torch.library.custom_op("cdl_lightning::omp", mutates_args=())
+def _omp_operator(
+    x: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    sparsity: int,
+    tolerance: float | None,
+    signed: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The codes' indices and values. It checks the rows, as a traced layer cannot read them."""
+    x = x.detach()
+    require_finite(x)
+    with torch.autocast(x.device.type, enabled=False):
+        codes = _run_omp(x, atoms.detach(), mask, Rules(sparsity, tolerance, signed), backend)
+    return codes.indices, codes.values
+
+
+@_omp_operator.register_fake
+def _omp_shapes(
+    x: Tensor, atoms: Tensor, mask: Tensor | None, sparsity: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    """Empty tensors like the indices and values that ``_omp_operator`` returns."""
+    indices = x.new_empty(x.shape[0], sparsity, dtype=torch.long)
+    values = x.new_empty(x.shape[0], sparsity)
+    return indices, values
+
+
+@torch.library.custom_op("cdl_lightning::support_gradients", mutates_args=())
+def _gradients_operator(
+    grad: Tensor, x: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients in ``x`` and ``atoms``, given the gradient ``grad`` in the codes' values."""
+    return support_gradients(grad.contiguous(), x, atoms, mask, indices, values)
+
+
+@_gradients_operator.register_fake
+def _gradient_shapes(grad: Tensor, x: Tensor, atoms: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    """Empty tensors like the gradients that ``_gradients_operator`` returns."""
+    return x.new_empty(x.shape), x.new_empty(atoms.shape)
+
+
+def _save_for_backward(
+    ctx: AutogradContext, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]
+) -> None:
+    """Keep the tensors of a call of ``_omp_operator`` that ``_omp_backward`` needs."""
+    x, atoms, mask = inputs[:3]
+    indices, values = output
+    ctx.save_for_backward(x, atoms, mask, indices, values)
+
+
+def _omp_backward(
+    ctx: AutogradContext, grad_indices: Tensor | None, grad_values: Tensor
+) -> tuple[Tensor | None, ...]:
+    """A gradient for each argument of ``_omp_operator``. The mask and the settings have none."""
+    grad_x, grad_atoms = _gradients_operator(grad_values, *ctx.saved_tensors)
+    return grad_x, grad_atoms, None, None, None, None, None
+
+
+_omp_operator.register_autograd(_omp_backward, setup_context=_save_for_backward)

@@ -30,7 +30,8 @@ class ShortlistOMP(Coder):
 
     Args:
         sparsity: The most atoms that a row may use.
-        rounds: The looks at all atoms. Fewer are faster, and leave a larger error.
+        rounds: How often the residual is correlated with all atoms. Fewer rounds are faster, and
+            leave a larger error.
         non_negative: Keep every value above zero.
     """
 
@@ -51,7 +52,9 @@ class ShortlistOMP(Coder):
         x = signals.detach().contiguous()
         dictionary = atoms.detach().contiguous()
         if x.is_cpu:
-            indices, values = map(torch.from_numpy, self._on_cpu(x, dictionary, mask))
+            slots = self._on_cpu(x, dictionary, mask)
+            indices = torch.from_numpy(slots.indices)
+            values = torch.from_numpy(slots.values)
         else:
             indices, values = shortlist_torch.pursue(x, dictionary, mask, self.schedule(atoms))
         return with_gradient(Codes(indices, values, len(atoms)), signals, atoms, mask)
@@ -62,10 +65,11 @@ class ShortlistOMP(Coder):
         return finite_codes(self._on_cpu(x, weight, None), len(weight))
 
     def _on_cpu(self, x: Tensor, atoms: Tensor, mask: Tensor | None) -> "Slots":
+        """The compiled kernel's codes on the unit rows of ``atoms``, as NumPy arrays."""
         from cdl_lightning.kernels import shortlist_cpu
 
         return shortlist_cpu.pursue(x, atoms, mask, self.schedule(atoms))
 
     def schedule(self, atoms: Tensor) -> Schedule:
-        """The sizes of the rounds for these atoms."""
+        """The size of the support after each round, and of the shortlist, for these atoms."""
         return Schedule.of(self.sparsity, self.rounds, atoms, signed=not self.non_negative)
