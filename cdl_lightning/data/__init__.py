@@ -1,1 +1,1 @@
-"""Rows, labels and their schema; reading, splitting and preprocessing them."""
+"""Rows, labels and their schema, and how rows are split and preprocessed."""

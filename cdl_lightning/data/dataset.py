@@ -4,186 +4,311 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
-from cdl_lightning.data.images import guess_image_shape
+from cdl_lightning.data.images import SHAPE_SAMPLE_ROWS, guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
 from cdl_lightning.data.split import grouped
 
-_AS_ASKED = ("ignored", "the rows' index")
+# A column that is left out for one of these reasons is no surprise, and gets no note.
+_EXPECTED_REASONS = ("ignored", "the rows' index")
+
+# Weights are clipped at this quantile of their class before its typical weight is taken.
+_TYPICAL_WEIGHT_QUANTILE = 0.98
+# If the classes' typical weights are within this ratio, their difference stays in the rows.
+_MIN_CLASS_WEIGHT_RATIO = 1.5
+# No row counts for more than so many typical ones, or one in so many of all rows if that is more.
+_MAX_RELATIVE_WEIGHT = 10
+_ROWS_PER_HEAVIEST_WEIGHT = 100
+_NEGLIGIBLE_WEIGHT = 1e-9
+
+# A column of ids names subjects if it has at least so many values, with on average at least so
+# many rows and at most so many different labels for each.
+_MIN_SUBJECTS = 10
+_MIN_ROWS_PER_SUBJECT = 2
+_MAX_LABELS_PER_SUBJECT = 1.1
+
+# Whether rows repeat by chance is judged on this many different rows.
+_REPEATS_SAMPLE_ROWS = 2000
+# They do if there are at most so many different rows, which occur so often each on average.
+_FEW_DIFFERENT_ROWS = 50
+_MANY_REPEATS = 10
+# They also do if a row's expected number of chance twins reaches this limit.
+_MIN_TWINS = 0.3
+# The limit is lower if the commonest row occurs so many times as often as the median row.
+_UNEVEN_REPEATS_RATIO = 20
+_MIN_TWINS_IF_UNEVEN = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """All that a run is given: the raw rows, their labels, and what their columns mean.
+
+    ``Dataset.checked`` makes one from a reader's ``Block``. It is neither split nor preprocessed,
+    and never changes: ``Split`` and ``Rows`` select from it, and its methods return new ones.
+    """
+
     rows: Rows
-    """Every row, with the number of its class."""
+    """Every row, with its class number, group and weight."""
     classes: ndarray | None
+    """The sorted labels, to which the class numbers refer. None if no labels were given."""
     schema: Schema
     checksum: int | None
-    """Of the values. None if they are drawn afresh each time that they are read."""
+    """A checksum of the rows' values. None if they are drawn afresh whenever they are read."""
     ids: Sequence[str] | None = None
+    """Each row's id, if the rows have any."""
     name: str = "x"
+    """What messages call the data, such as the name of its file."""
     notes: tuple[str, ...] = ()
+    """Sentences for the user about what was assumed when the rows were read."""
     texts: Sequence[str] | None = None
+    """A free text for each row, by which the report shows it."""
     class_weights: ndarray | None = None
-    """If rows have weights: each class's typical one, by which ``rows.weights`` are divided."""
+    """If rows have weights: each class's typical weight, scaled so that the largest is 1."""
     is_stream: bool = False
     """Whether these are only the first rows of a stream."""
     kind: str = "rows"
     """Decides which tasks apply; see ``catalog.TASKS``."""
     cut_from: tuple[str, Schema] | None = None
-    """If the rows are parts of something else, such as windows: that in words, and its columns."""
+    """If the rows were cut from something else, as windows are: that in words, and its schema."""
 
     @classmethod
     def checked(
-        cls, block: Block, name: str = "x", unlabelled: Any = "auto", groups: Any = None
+        cls, block: Block, name: str = "x", unlabelled: object = "auto", groups: object = None
     ) -> Self:
-        """Numbers the classes, and reads every row once to refuse what cannot be learned.
+        """Read every row, refuse what cannot be learned, and find the classes, copies and groups.
 
-        Rows are grouped by ``groups``, by repeated ids, or by blocks if they are in time order.
+        Args:
+            block: All rows, with their labels and ids.
+            name: What messages call the data.
+            unlabelled: The label that means "no label", as for ``encode_labels``.
+            groups: The name of each row's group. By default rows are grouped by repeated ids, or
+                else in blocks if they are in time order.
         """
-        classes, targets, n_rows = None, None, len(block.rows)
+        n_rows = len(block.rows)
+        classes = None
+        targets = None
         if block.labels is not None:
             classes, targets = encode_labels(block.labels, unlabelled, n_rows)
         if n_rows < 2:
             raise ValueError(f"training needs at least 2 rows, got n_samples={n_rows}")
-        rows, schema = Rows(block.rows, targets), block.schema
-        hashes = _scan(rows, schema)
-        rows = Rows(block.rows, targets, _originals(rows, hashes))
-        checksum = zlib.crc32(hashes.data)
+
+        rows = Rows(block.rows, targets)
+        hashes = _check_and_hash(rows, block.schema)
+        rows = rows.changed(originals=_find_originals(rows, hashes))
+
         notes = block.notes
-        if groups is None and targets is not None and (found := _subject_column(rows, schema)):
-            subject, groups = found
-            notes += (f"Rows with one {subject!r} have one label, so no split divides them.",)
-        rows = grouped(rows, block.ids if groups is None else groups, groups is not None)
-        shape = schema.image_shape
-        if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != rows.n_features):
-            raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
-        if shape is None and not schema.categories:
-            shape = guess_image_shape(rows.sample(numpy_stream(0, "shape"), 512).raw())
-        schema = replace(schema, image_shape=shape)
-        return cls(rows, classes, schema, checksum, block.ids, name, notes, block.texts)
+        if groups is None and targets is not None:
+            subjects = _find_subjects(rows, block.schema)
+            if subjects is not None:
+                groups = subjects.ids
+                title = subjects.column_title
+                notes += (f"Rows with one {title!r} have one label, so no split divides them.",)
+        group_names = block.ids if groups is None else groups
+        rows = grouped(rows, group_names, is_asked=groups is not None)
+
+        return cls(
+            rows=rows,
+            classes=classes,
+            schema=replace(block.schema, image_shape=_image_shape(rows, block.schema)),
+            checksum=zlib.crc32(hashes.data),
+            ids=block.ids,
+            name=name,
+            notes=notes,
+            texts=block.texts,
+        )
 
     @property
     def all_notes(self) -> list[str]:
-        """What the reader assumed, and which columns it left out of its own accord."""
-        table = (self.cut_from[1] if self.cut_from else self.schema).table or ()
-        unused = [c for c in table if c.kind == "left out" and c.reason not in _AS_ASKED]
-        listed = ", ".join(f"{column.name!r} ({column.reason})" for column in unused)
-        return [*self.notes, f"These columns are left out: {listed}."] if unused else [*self.notes]
+        """The ``notes``, and one that lists the columns which the reader left out unasked."""
+        schema = self.schema
+        if self.cut_from is not None:
+            _, schema = self.cut_from
+        left_out = [
+            f"{column.name!r} ({column.reason})"
+            for column in schema.table or ()
+            if column.kind == "left out" and column.reason not in _EXPECTED_REASONS
+        ]
+        notes = list(self.notes)
+        if left_out:
+            notes.append(f"These columns are left out: {', '.join(left_out)}.")
+        return notes
 
     def weighted(self, weights: ndarray) -> Self:
-        """Splits positive weights into a factor for each class, and one within the class.
+        """The same data with a positive weight for each row.
 
-        The first only shifts the prior, so it is applied exactly, after calibration.
+        Each weight is split into its class's typical weight and a factor within the class. The
+        first only shifts the prior, so it goes into ``class_weights``, and is applied exactly after
+        calibration. The second goes into ``rows.weights``, and weights the losses.
         """
-        targets, typical = self.rows.all_targets, np.ones(len(np.asarray(self.classes)) + 1)
-        for group in np.unique(targets):
-            own = weights[targets == group]
-            bulk = own.clip(max=np.quantile(own, 0.98, method="lower"))
-            typical[group] = bulk @ bulk / bulk.sum()
-        if typical[:-1].max() < 1.5 * typical[:-1].min():  # Such a difference can stay in the loss.
-            typical[:-1] = typical[:-1].min()
-        relative = weights / typical[targets]
+        targets = self.rows.all_targets
+        # The entry after those of the classes is for the unlabelled rows, whose target is -1.
+        typical = np.ones(len(np.asarray(self.classes)) + 1)
+        for target in np.unique(targets):
+            typical[target] = _typical_weight(weights[targets == target])
+        class_weights = typical[:-1]  # This is a view, so changing it changes ``typical``.
+        if class_weights.max() < _MIN_CLASS_WEIGHT_RATIO * class_weights.min():
+            class_weights[:] = class_weights.min()
+
         rows = self.rows
-        if np.ptp(relative) > 1e-9:  # No one row may stand for much of the data.
-            rows = rows.changed(all_weights=relative.clip(1e-9, max(10, len(weights) / 100)))
-        return replace(self, rows=rows, class_weights=typical[:-1] / typical[:-1].max())
+        relative = weights / typical[targets]
+        if np.ptp(relative) > _NEGLIGIBLE_WEIGHT:
+            heaviest = max(_MAX_RELATIVE_WEIGHT, len(weights) / _ROWS_PER_HEAVIEST_WEIGHT)
+            rows = rows.changed(all_weights=relative.clip(_NEGLIGIBLE_WEIGHT, heaviest))
+        return replace(self, rows=rows, class_weights=class_weights / class_weights.max())
 
     def without_labels(self) -> Self:
+        """The same data with no classes, in which every row is unlabelled."""
         return replace(self, rows=self.rows.relabelled(None), classes=None)
 
     def labels(self, rows: Rows) -> ndarray:
-        """The labels of some of the rows, None where there is none."""
-        names = np.array([*([] if self.classes is None else self.classes.tolist()), None], object)
-        return names[rows.targets]
+        """The labels of a selection of the ``rows``, with None for a row that has none."""
+        names = [] if self.classes is None else self.classes.tolist()
+        # As an index, UNLABELLED (-1) picks the last entry.
+        return np.array([*names, None], object)[rows.targets]
 
     def class_sizes(self) -> ndarray:
-        """The rows in each class; an error if there is nothing to tell apart."""
+        """The number of rows in each class, or a ValueError if the labels allow no classifier."""
         if self.classes is None:
             raise ValueError(
                 " ".join(["classification needs labels: give y, or --data.label.", *self.notes])
             )
         if len(self.classes) < 2:
             names = self.classes.tolist()
+            problem = f"one class, {names[0]!r}" if names else "no labelled rows"
             raise ValueError(
-                f"{self.name} has {f'one class, {names[0]!r}' if names else 'no labelled rows'}, "
-                "and classification needs two or more; add rows of another class, or look for "
-                "anomalies with --task detect"
+                f"{self.name} has {problem}, and classification needs two or more; add rows of "
+                "another class, or look for anomalies with --task detect"
             )
         targets = self.rows.all_targets
         sizes = np.bincount(targets[targets != UNLABELLED])
         refuse_measurements(self.classes, sizes)
         return sizes
 
-    def __deepcopy__(self, memo: dict) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A data set never changes, so no copy of it is needed."""
         return self
 
 
-def _scan(rows: Rows, schema: Schema) -> ndarray:
-    """Each row's hash."""
-    done, informative, hashes = 0, False, np.empty(len(rows), np.uint64)
+def _typical_weight(weights: ndarray) -> float:
+    """The mean weight of a row that is drawn by weight, ``sum(w ** 2) / sum(w)``.
+
+    The few heaviest rows are clipped first, so that they do not decide it.
+    """
+    clipped = weights.clip(max=np.quantile(weights, _TYPICAL_WEIGHT_QUANTILE, method="lower"))
+    return clipped @ clipped / clipped.sum()
+
+
+def _check_and_hash(rows: Rows, schema: Schema) -> ndarray:
+    """Each row's hash. The same pass refuses infinite values, and data that is all zero or NaN."""
+    hashes = np.empty(len(rows), np.uint64)
+    has_non_zero = False
     for chunk in rows.chunks():
         raw = chunk.raw()
-        refuse_infinity(raw, done, schema.columns)
+        refuse_infinity(raw, first_row=int(chunk.index[0]), columns=schema.columns)
         hashes[chunk.index] = row_hashes(raw.numpy())
-        done, informative = done + len(raw), informative or bool(raw.nan_to_num().any())
-    if not informative:
+        if not has_non_zero:
+            has_non_zero = bool(raw.nan_to_num().any())
+    if not has_non_zero:
         raise ValueError("every value is zero or missing, so there is nothing to learn")
     return hashes
 
 
-def _subject_column(rows: Rows, schema: Schema) -> tuple[str, ndarray] | None:
-    """A column such as patient_id, if its many values repeat and each has about one label."""
-    for place in (p for p, name in enumerate(schema.columns or ()) if ID_NAME.search(name)):
-        values = np.concatenate([chunk.raw()[:, place].numpy() for chunk in rows.chunks()])
-        known = (rows.targets >= 0) & (values != UNSEEN) & ~np.isnan(values)
-        n_values = len(np.unique(values[known]))
-        n_pairs = len(np.unique(np.column_stack([values, rows.targets])[known], axis=0))
-        if 10 <= n_values <= known.sum() / 2 and n_pairs <= 1.1 * n_values:
-            return schema.title_of(place), np.where(values == UNSEEN, np.nan, values)
+def _image_shape(rows: Rows, schema: Schema) -> tuple[int, ...] | None:
+    """The schema's image shape, which must fit the rows; or else one that is guessed from them."""
+    shape = schema.image_shape
+    if shape is not None:
+        if len(shape) not in (2, 3) or math.prod(shape) != rows.n_features:
+            raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
+        return shape
+    if schema.categories:
+        return None
+    return guess_image_shape(rows.sample(numpy_stream(0, "shape"), SHAPE_SAMPLE_ROWS).raw())
+
+
+class _Subjects(NamedTuple):
+    column_title: str
+    ids: ndarray
+    """Each row's value in that column, or NaN if it is unknown."""
+
+
+def _find_subjects(rows: Rows, schema: Schema) -> _Subjects | None:
+    """The first column such as patient_id, whose many values repeat and have about one label each.
+
+    If such a subject's rows were on both sides of a split, the held-out labels would leak.
+    """
+    for place, name in enumerate(schema.columns or ()):
+        if not ID_NAME.search(name):
+            continue
+        ids = np.concatenate([chunk.raw()[:, place].numpy() for chunk in rows.chunks()])
+        ids = np.where(ids == UNSEEN, np.nan, ids)
+        is_complete = (rows.targets >= 0) & ~np.isnan(ids)
+        n_subjects = len(np.unique(ids[is_complete]))
+        id_label_pairs = np.column_stack([ids, rows.targets])[is_complete]
+        n_pairs = len(np.unique(id_label_pairs, axis=0))
+
+        many_repeat = _MIN_SUBJECTS <= n_subjects <= is_complete.sum() / _MIN_ROWS_PER_SUBJECT
+        if many_repeat and n_pairs <= _MAX_LABELS_PER_SUBJECT * n_subjects:
+            return _Subjects(schema.title_of(place), ids)
     return None
 
 
-def _originals(rows: Rows, hashes: ndarray) -> ndarray | None:
-    ordered = np.sort(hashes)
-    if (ordered[1:] != ordered[:-1]).all():
-        return None
-    _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
-    sample = rows[np.sort(first)].sample(numpy_stream(0, "copies"), 2000).raw().numpy()
-    if repeat_by_chance(sample, np.bincount(kinds)):
-        return None
-    return first[kinds].astype(rows.index.dtype)
-
-
 def row_hashes(rows: ndarray) -> ndarray:
-    """64 bits for each row, the same whatever the type in which its values come."""
-    bits = np.where(np.isnan(rows), np.inf, rows + 0.0).astype(np.float64).view(np.uint64)
+    """A 64-bit hash of each row, which is the same whatever float type holds its values."""
+    # Equal values must have equal bits: every NaN becomes infinity, and adding 0.0 makes -0.0 0.0.
+    canonical = np.where(np.isnan(rows), np.inf, rows + 0.0).astype(np.float64)
+    bits = canonical.view(np.uint64)
+    # The low bits of a round number are all zero, so the high ones are folded into them.
+    mixed = bits ^ (bits >> np.uint64(31))
     factors = numpy_stream(0, "hashes").integers(2**63, size=rows.shape[1], dtype=np.uint64)
-    return (bits ^ (bits >> np.uint64(31))) @ (2 * factors + 1)
+    odd_factors = 2 * factors + 1
+    return mixed @ odd_factors
 
 
-def repeat_by_chance(distinct: ndarray, repeats: ndarray) -> bool:
-    """Whether columns have so few values that new rows, too, would repeat earlier ones.
+def _find_originals(rows: Rows, hashes: ndarray) -> ndarray | None:
+    """For each row, the number of the first row that equals it; None if no row is a copy.
+
+    Rows that are equal by chance are no copies.
+    """
+    sorted_hashes = np.sort(hashes)
+    if (sorted_hashes[1:] != sorted_hashes[:-1]).all():
+        return None
+    _, first_rows, hash_of_row = np.unique(hashes, return_index=True, return_inverse=True)
+    distinct = rows[np.sort(first_rows)].sample(numpy_stream(0, "copies"), _REPEATS_SAMPLE_ROWS)
+    if _repeat_by_chance(distinct.raw().numpy(), repeats=np.bincount(hash_of_row)):
+        return None
+    return first_rows[hash_of_row].astype(rows.index.dtype)
+
+
+def _repeat_by_chance(distinct: ndarray, repeats: ndarray) -> bool:
+    """Whether the columns have so few values that new rows, too, would repeat earlier ones.
+
+    Were the columns independent, a row's expected number of twins would be the number of different
+    rows, times the product over the columns of the chance that two rows agree there.
 
     Args:
         distinct: A sample of the different rows.
-        repeats: How often each of the different rows stands.
+        repeats: How often each of all the different rows occurs.
     """
-    if len(repeats) <= min(50, repeats.sum() / 10):
+    if len(repeats) <= min(_FEW_DIFFERENT_ROWS, repeats.sum() / _MANY_REPEATS):
         return True
+
     # Copying repeats rows about equally often; chance repeats a few very often and most never.
-    least = 1e-4 if repeats.max() > 20 * np.median(repeats) else 0.3
-    n, twins = len(distinct), float(len(repeats))
-    for column in distinct.T:  # A row's expected twins, were the columns independent.
-        counts = np.unique(column, return_counts=True)[1]
-        if (twins := twins * int(counts @ (counts - 1)) / max(n * (n - 1), 1)) < least:
+    is_uneven = repeats.max() > _UNEVEN_REPEATS_RATIO * np.median(repeats)
+    min_twins = _MIN_TWINS_IF_UNEVEN if is_uneven else _MIN_TWINS
+    n_pairs = max(len(distinct) * (len(distinct) - 1), 1)
+    expected_twins = float(len(repeats))
+    for column in distinct.T:
+        _, counts = np.unique(column, return_counts=True)
+        n_agreeing_pairs = int(counts @ (counts - 1))
+        expected_twins = expected_twins * n_agreeing_pairs / n_pairs
+        if expected_twins < min_twins:
             return False
     return True

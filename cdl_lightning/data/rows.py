@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,162 +12,255 @@ from torch import Tensor
 from cdl_lightning.base.tensors import as_tensor, chunk_rows
 from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.schema import RowSource
 
-# Rows are preprocessed once and kept while they hold no more numbers than this.
+# Rows are preprocessed once and kept in memory if they hold no more numbers than this.
 _CACHE_ELEMENTS = 2**25
-_SAMPLE_ROWS, _SAMPLE_ELEMENTS = 20_000, 2**24
+_DEFAULT_SAMPLE_ROWS = 20_000
+# A sample of wide rows is cut to this many numbers, but not to fewer than so many rows.
+_MAX_SAMPLE_ELEMENTS = 2**24
+_MIN_SAMPLE_ROWS = 256
+_MIN_CHUNK_ROWS = 256
 
 Masked = tuple[Tensor, Tensor | None]
+"""Preprocessed rows, which are zero where missing, and their mask.
+
+The mask is True where an entry is observed. It may be None if all are.
+"""
 
 
 class Rows:
-    """The rows ``index`` of ``source``. No method changes a selection: each makes a new one.
+    """A selection of the rows of a source, which reads no values until they are asked for.
+
+    A selection is an array of row numbers, ``index``, so it is cheap to make. Nothing changes one:
+    ``rows[positions]``, ``sample``, ``distinct`` and the like each return a new one over the same
+    source. Only ``raw`` and ``load`` return values.
+
+    ``originals`` and the attributes named ``all_...`` have an entry for each row of the source.
+    ``targets``, ``weights`` and ``groups`` have one for each selected row.
+
+    >>> rows = Rows(np.array([[0.0], [1.0], [2.0]]), targets=np.array([0, UNLABELLED, 1]))
+    >>> rows.labelled().index.tolist(), rows.labelled()[1:].raw().tolist()
+    ([0, 2], [[2.0]])
 
     Args:
-        source: An array, a memory map, or anything else with a shape that an index array can read.
-        targets: The class number of each row of ``source``.
-        originals: If some rows are copies: for each row, the number of the first one like it.
+        source: The raw rows, (n_rows, n_columns). At first all of them are selected.
+        targets: The class number of each row, or ``UNLABELLED``. By default no row has a label.
+        originals: If some rows are copies of others: for each row, the number of the first row
+            that equals it.
 
     Attributes:
-        all_groups: If rows belong together: each one's group. No split divides a group.
+        index: The numbers in the source of the selected rows.
+        all_targets: Each row's class number.
+        all_groups: If rows belong together, as those of one patient do: the number of each row's
+            group. No split divides a group.
         in_time_order: Whether the groups are blocks of consecutive rows, numbered in order.
-        all_weights: If rows have weights: each one's, over the typical weight in its class.
+        all_weights: If rows have weights: each row's, over the typical weight in its class.
+        preprocessor: The fitted steps that ``load`` applies. At first there are none.
     """
 
     def __init__(
-        self, source: Any, targets: ndarray | None = None, originals: ndarray | None = None
+        self, source: RowSource, targets: ndarray | None = None, originals: ndarray | None = None
     ) -> None:
-        self.source, self.index = source, row_numbers(len(source))
-        if targets is None:
-            targets = np.full(len(source), UNLABELLED, np.int16)
-        self.all_targets, self.originals, self.in_time_order = targets, originals, False
+        self.source = source
+        self.index = row_numbers(len(source))
+        self.all_targets = _no_labels(len(source)) if targets is None else targets
+        self.originals = originals
         self.all_groups: ndarray | None = None
+        self.in_time_order = False
         self.all_weights: ndarray | None = None
-        self.preprocessor = Preprocessor((), source.shape[1])
+        self.preprocessor = Preprocessor(steps=(), n_inputs=source.shape[1])
         self._cache: Masked | None = None
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
+    def n_features(self) -> int:
+        """The width of a row after preprocessing."""
+        return self.preprocessor.n_outputs
+
+    @property
     def targets(self) -> ndarray:
+        """Each selected row's class number, or ``UNLABELLED``."""
         return self.all_targets[self.index].astype(np.int64)
 
     @property
     def weights(self) -> ndarray:
-        return np.ones(len(self)) if self.all_weights is None else self.all_weights[self.index]
+        """Each selected row's weight, which is 1 if no weights were given."""
+        if self.all_weights is None:
+            return np.ones(len(self))
+        return self.all_weights[self.index]
 
     @property
     def groups(self) -> ndarray:
-        """Each row's group: that which it was given, or else the row with its copies."""
-        groups = self.originals if self.all_groups is None else self.all_groups
-        return self.index if groups is None else groups[self.index]
+        """Each selected row's group. If there are no groups, a row and its copies form one."""
+        if self.all_groups is not None:
+            return self.all_groups[self.index]
+        return self._original_numbers()
 
-    @property
-    def n_features(self) -> int:
-        return self.preprocessor.n_outputs
+    def usual_repeats(self) -> float:
+        """The median, over the different rows, of how often a row or a copy of it is selected."""
+        _, repeats = np.unique(self._original_numbers(), return_counts=True)
+        return float(np.median(repeats))
+
+    def _original_numbers(self) -> ndarray:
+        """For each selected row, the number of the first row of the source that equals it."""
+        if self.originals is None:
+            return self.index
+        return self.originals[self.index]
+
+    # Selecting rows.
 
     def __getitem__(self, positions: ndarray | slice) -> Self:
-        """By position within this selection."""
+        """The rows at these positions within this selection. Booleans select as in NumPy."""
         return self.at(self.index[positions])
 
     def at(self, index: ndarray) -> Self:
-        """By number in the source."""
+        """The rows with these numbers in the source, whether or not they are selected here."""
         return self.changed(index=index)
 
     def labelled(self) -> Self:
-        known = self.all_targets[self.index] >= 0
-        return self if known.all() else self[known]
-
-    def relabelled(self, targets: ndarray | None) -> Self:
-        return self.changed(all_targets=Rows(self.source, targets).all_targets)
+        """The rows that have a label."""
+        is_labelled = self.all_targets[self.index] >= 0
+        if is_labelled.all():
+            return self
+        return self[is_labelled]
 
     def distinct(self) -> Self:
-        """One of each set of copies."""
+        """The rows without repeats: of each set of copies, only the first stays."""
         if self.originals is None:
             return self
-        return self[np.sort(np.unique(self.originals[self.index], return_index=True)[1])]
-
-    def usual_repeats(self) -> float:
-        """How often the median row stands here."""
-        index = self.index if self.originals is None else self.originals[self.index]
-        return float(np.median(np.unique(index, return_counts=True)[1]))
+        _, first_positions = np.unique(self._original_numbers(), return_index=True)
+        return self[np.sort(first_positions)]
 
     def thinned(self, rng: np.random.Generator) -> Self:
-        """Rows of under the typical weight are kept by chance, for work that takes no weights."""
+        """The rows drawn by weight, for work that takes no weights.
+
+        A row of weight w < 1 stays with probability w, and a heavier row always does. A class that
+        would lose all of its rows keeps them all.
+        """
         if self.all_weights is None:
             return self
-        kept = rng.random(len(self)) < self.weights
-        return self[kept | ~np.isin(self.targets, self.targets[kept])]
+        targets = self.targets
+        is_drawn = rng.random(len(self)) < self.weights
+        is_in_lost_class = ~np.isin(targets, targets[is_drawn])
+        return self[is_drawn | is_in_lost_class]
 
     def by_class(self) -> list[Self]:
+        """The rows of class 0, of class 1, and so on. Unlabelled rows are left out."""
         targets = self.all_targets[self.index]
+        by_target = np.argsort(targets, kind="stable")
         ends = np.cumsum(np.bincount(targets + 1))
-        return [self[own] for own in np.split(np.argsort(targets, kind="stable"), ends)[1:-1]]
+        # The first part holds the unlabelled rows, and the part after the last end is empty.
+        positions_by_class = np.split(by_target, ends)[1:-1]
+        return [self[positions] for positions in positions_by_class]
 
-    def sample(self, rng: np.random.Generator, most: int = _SAMPLE_ROWS) -> Self:
-        """About ``most`` rows (fewer if they are wide), among them some of every class."""
-        most = min(most, max(256, _SAMPLE_ELEMENTS // self.source.shape[1]))
-        if len(self) <= most:
+    def sample(self, rng: np.random.Generator, most: int = _DEFAULT_SAMPLE_ROWS) -> Self:
+        """About ``most`` random rows, or fewer if they are wide, in their present order.
+
+        The classes keep their proportions, but a small class gives at least half of an equal
+        share, and at least two rows, as far as it has them.
+        """
+        most_by_width = max(_MIN_SAMPLE_ROWS, _MAX_SAMPLE_ELEMENTS // self.source.shape[1])
+        n_rows = min(most, most_by_width)
+        if len(self) <= n_rows:
             return self
+
         targets = self.all_targets[self.index]
-        if targets.max() < 0:
-            return self[np.sort(rng.choice(len(self), most, replace=False))]
-        least = max(2, most // (2 * (int(targets.max()) + 1)))
-        return self[stratified(targets, most / len(self), rng, least)]
+        n_classes = int(targets.max()) + 1
+        if n_classes == 0:
+            return self[np.sort(rng.choice(len(self), n_rows, replace=False))]
+        min_per_class = max(2, n_rows // (2 * n_classes))
+        return self[stratified(targets, n_rows / len(self), rng, min_per_class)]
 
     def chunks(self) -> Iterator[Self]:
-        step = chunk_rows(self.source.shape[1], least=256)
-        return (self[start : start + step] for start in range(0, len(self), step))
+        """Consecutive parts of the selection, each small enough to load at once."""
+        size = chunk_rows(self.source.shape[1], least=_MIN_CHUNK_ROWS)
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    # The same rows with other attributes.
+
+    def changed(self, **changes: object) -> Self:
+        """A shallow copy in which these attributes have other values."""
+        rows = copy.copy(self)
+        vars(rows).update(changes)
+        return rows
+
+    def relabelled(self, targets: ndarray | None) -> Self:
+        """The same rows with a new class number for each row of the source; with None, no label."""
+        if targets is None:
+            targets = _no_labels(len(self.source))
+        return self.changed(all_targets=targets)
 
     def preprocessed(self, preprocessor: Preprocessor) -> Self:
-        same = preprocessor is self.preprocessor
-        return self if same else self.changed(preprocessor=preprocessor, _cache=None)
+        """The same rows, to which ``load`` applies ``preprocessor`` in place of the present one."""
+        if preprocessor is self.preprocessor:
+            return self
+        return self.changed(preprocessor=preprocessor, _cache=None)
 
     def cached(self) -> Self:
-        """With the whole source preprocessed ahead, if it is small enough."""
+        """The same rows, with the whole source preprocessed ahead if it is small enough.
+
+        Every selection that is made from the result shares that cache.
+        """
         if len(self.source) * self.n_features > _CACHE_ELEMENTS:
             return self
-        chunks = self.at(row_numbers(len(self.source))).chunks()
-        return self.changed(_cache=stack([chunk.load() for chunk in chunks]))
+        whole_source = self.at(row_numbers(len(self.source)))
+        return self.changed(_cache=stack([chunk.load() for chunk in whole_source.chunks()]))
 
     def on(self, device: torch.device) -> Self:
-        """With the preprocessed rows kept on this device, if they are kept at all."""
+        """The same rows, with their cache on ``device`` if they have one."""
         if self._cache is None:
             return self
         x, mask = self._cache
-        return self.changed(_cache=(x.to(device), None if mask is None else mask.to(device)))
+        if mask is not None:
+            mask = mask.to(device)
+        return self.changed(_cache=(x.to(device), mask))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A selection never changes, so no copy of it or of its source is needed."""
+        return self
+
+    # Reading values.
 
     def raw(self) -> Tensor:
-        """NaN where missing."""
-        rows = as_tensor(self.source[self.index])
-        small = rows.element_size() <= (4 if rows.is_floating_point() else 2)
-        return rows.float() if small else rows.double()
+        """The rows before preprocessing, with NaN for a missing entry.
+
+        They are float32 if that holds every value of the source's type, and float64 otherwise.
+        """
+        raw = as_tensor(self.source[self.index])
+        bytes_that_fit_float32 = 4 if raw.is_floating_point() else 2
+        if raw.element_size() <= bytes_that_fit_float32:
+            return raw.float()
+        return raw.double()
 
     def load(self, like: Tensor | None = None) -> Masked:
         """The preprocessed rows and their mask, of ``like``'s float type and on its device."""
         if self._cache is None:
             x, mask = self.preprocessor(self.raw())
         else:
-            index = torch.from_numpy(self.index).to(self._cache[0].device)
-            x, mask = self._cache[0].index_select(0, index), self._cache[1]
-            mask = None if mask is None else mask.index_select(0, index)
-        if like is None:
-            return x, mask
-        return x.to(like), None if mask is None else mask.to(like.device)
+            x, mask = self._cache
+            index = torch.from_numpy(self.index).to(x.device)
+            x = x.index_select(0, index)
+            if mask is not None:
+                mask = mask.index_select(0, index)
 
-    def changed(self, **changes: Any) -> Self:
-        """A copy with other values of these attributes."""
-        rows = copy.copy(self)
-        vars(rows).update(changes)
-        return rows
+        if like is not None:
+            x = x.to(like)
+            if mask is not None:
+                mask = mask.to(like.device)
+        return x, mask
 
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self
+
+def _no_labels(n_rows: int) -> ndarray:
+    return np.full(n_rows, UNLABELLED, np.int16)
 
 
 def stack(parts: Sequence[Masked]) -> Masked:
-    mask = None
-    if any(seen is not None for _, seen in parts):
-        mask = torch.cat([torch.ones_like(x).bool() if m is None else m for x, m in parts])
-    return torch.cat([x for x, _ in parts]), mask
+    """The rows of all ``parts``, one after another, with a mask if any part has one."""
+    stacked = torch.cat([x for x, _ in parts])
+    if all(mask is None for _, mask in parts):
+        return stacked, None
+    masks = [torch.ones_like(x, dtype=torch.bool) if mask is None else mask for x, mask in parts]
+    return stacked, torch.cat(masks)

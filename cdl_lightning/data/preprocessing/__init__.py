@@ -1,9 +1,20 @@
 """From raw rows to the rows that the dictionary codes."""
 
-from cdl_lightning.data.preprocessing import steps
+from cdl_lightning.data.preprocessing import categories, steps, table_steps
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessing, Preprocessor
 
 # The steps that a model file can name.
-STEPS = tuple(k for k in steps.Step.__subclasses__() if k.__module__.startswith(__name__))
+STEPS: tuple[type[steps.Step], ...] = (
+    steps.Edges,
+    steps.Standardise,
+    steps.Compress,
+    steps.Impute,
+    steps.Whiten,
+    steps.AppendConstant,
+    steps.UnitLength,
+    table_steps.Warp,
+    table_steps.Deviations,
+    categories.Categories,
+)
 
 __all__ = ["STEPS", "Preprocessing", "Preprocessor"]

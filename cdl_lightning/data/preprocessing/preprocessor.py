@@ -1,16 +1,27 @@
-"""Which steps to take, and those steps once they are fitted."""
+"""``Preprocessing`` says which steps to take, and fitting it to rows gives a ``Preprocessor``."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeVar
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.data.preprocessing import steps, table_steps
-from cdl_lightning.data.preprocessing.steps import Step, UnitLength, Whiten
-from cdl_lightning.data.preprocessing.table_steps import Categories
+from cdl_lightning.data.preprocessing.categories import Categories, block_width
+from cdl_lightning.data.preprocessing.steps import (
+    AppendConstant,
+    Compress,
+    Edges,
+    Impute,
+    Scale,
+    Standardise,
+    Step,
+    UnitLength,
+    Whiten,
+)
+from cdl_lightning.data.preprocessing.table_steps import Deviations, Warp
 from cdl_lightning.data.schema import Schema
 
 S = TypeVar("S", bound=Step)
@@ -18,11 +29,50 @@ S = TypeVar("S", bound=Step)
 
 @dataclass(frozen=True, eq=False)
 class Preprocessor:
+    """Fitted steps, which turn raw rows into the rows that the dictionary codes.
+
+    Attributes:
+        steps: The steps, in the order in which they are applied. There may be none.
+        n_inputs: The width of the raw rows.
+    """
+
     steps: tuple[Step, ...]
     n_inputs: int
 
+    def __call__(
+        self, raw: Tensor, complete: Callable[[Tensor, Whiten], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rows to code, zero where missing, and their mask (None if nothing is missing).
+
+        Args:
+            raw: Raw rows, with NaN for a missing entry.
+            complete: Fills in the missing entries just before whitening, which needs whole rows.
+                It gets the rows and that step. Without it they count as zeros there.
+        """
+        x = raw
+        for step in self.steps:
+            if complete is not None and isinstance(step, Whiten):
+                x = complete(x, step)
+            x = step(x)
+        return masked(x)
+
+    def invert(self, x: Tensor, raw: Tensor | None = None) -> Tensor:
+        """Preprocessed rows ``x`` back in the input's units.
+
+        Scaling to unit length forgets each row's length. It can be undone only if the rows are
+        estimates of some ``raw`` rows, whose lengths they then get.
+        """
+        if raw is not None and self.find(UnitLength):
+            other_steps = self.without(UnitLength)
+            unscaled, _ = other_steps(raw)
+            return other_steps.invert(x * unscaled.norm(dim=1, keepdim=True))
+        for step in reversed(self.steps):
+            x = step.invert(x)
+        return x
+
     @property
     def n_outputs(self) -> int:
+        """The width of the preprocessed rows."""
         width = self.n_inputs
         for step in self.steps:
             width = step.n_outputs(width)
@@ -30,50 +80,45 @@ class Preprocessor:
 
     @property
     def keeps_columns(self) -> bool:
+        """Whether each output column still stands for one input column."""
         return all(step.keeps_columns for step in self.steps)
 
     @property
     def sources(self) -> Tensor:
-        """If it ``keeps_columns``: the input column behind each output, but for the constant."""
-        step = self.find(Categories)
-        return torch.tensor(step.sources(self.n_inputs)) if step else torch.arange(self.n_inputs)
+        """If it ``keeps_columns``: for each output column, the input column that it stands for.
+
+        An appended constant has no entry.
+        """
+        categories = self.find(Categories)
+        if categories is None:
+            return torch.arange(self.n_inputs)
+        return torch.tensor(categories.sources(self.n_inputs))
 
     def find(self, kind: type[S]) -> S | None:
+        """The first step of this class, or None."""
         return next((step for step in self.steps if isinstance(step, kind)), None)
 
     def then(self, step: Step) -> Self:
+        """These steps, followed by one more."""
         return replace(self, steps=(*self.steps, step))
 
     def without(self, kind: type[Step]) -> Self:
-        return replace(self, steps=tuple(s for s in self.steps if not isinstance(s, kind)))
-
-    def __call__(
-        self, raw: Tensor, complete: Callable[[Tensor, Whiten], Tensor] | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The rows to code, zero where missing, and their mask (None if nothing is missing).
-
-        Whitening needs whole rows: ``complete`` fills them in just before it.
-        """
-        x = raw
-        for step in self.steps:
-            x = step(complete(x, step) if complete and isinstance(step, Whiten) else x)
-        return masked(x)
-
-    def invert(self, x: Tensor, raw: Tensor | None = None) -> Tensor:
-        """Preprocessed rows back in the input's units.
-
-        Scaling to unit length can be undone only for estimates of some ``raw`` rows.
-        """
-        if raw is not None and self.find(UnitLength):
-            scaled = self.without(UnitLength)
-            return scaled.invert(x * scaled(raw)[0].norm(dim=1, keepdim=True))
-        for step in reversed(self.steps):
-            x = step.invert(x)
-        return x
+        """These steps, less those of this class."""
+        other_steps = tuple(step for step in self.steps if not isinstance(step, kind))
+        return replace(self, steps=other_steps)
 
 
 def masked(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    return (x.nan_to_num(), ~x.isnan()) if x.sum().isnan() else (x, None)
+    """``x`` with zeros for NaN, and a mask that is False there; with no NaN, ``x`` and None."""
+    if x.sum().isnan():  # One pass with no new tensor, since most rows have no NaN.
+        return x.nan_to_num(), ~x.isnan()
+    return x, None
+
+
+class _PlannedStep(NamedTuple):
+    description: str
+    fit: Callable[[Tensor], Step]
+    """Makes the step from the training rows, as the steps before it leave them."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +140,7 @@ class Preprocessing:
 
     edges: bool = False
     centre: bool = False
-    scale: Literal["none", "common", "columns"] = "none"
+    scale: Scale = "none"
     compress: bool = False
     whiten: float | None = None
     constant: float = 0.0
@@ -107,57 +152,93 @@ class Preprocessing:
     def __post_init__(self) -> None:
         checks.one_of("scale", self.scale, "none", "common", "columns")
         checks.within("constant", self.constant)
-        for name in ("whiten", "deviations"):
-            if getattr(self, name) is not None:
-                checks.positive(name, getattr(self, name))
-
-    def _steps(self, schema: Schema) -> Iterator[tuple[str, type[steps.Step], dict[str, Any]]]:
-        """The name, type and settings of each step."""
-        skip = {"skip": schema.categories}
-        if self.edges:
-            yield "edge directions", steps.Edges, {"image_shape": schema.image_shape}
-        if self.deviations:
-            own = {"softness": self.deviations, "calendar": schema.calendar}
-            yield "deviations", table_steps.Deviations, skip | own
-        if self.warp:
-            yield "columns warped", table_steps.Warp, skip
-        if self.centre or self.scale != "none":
-            scaled = {"none": [], "common": ["scaled"], "columns": ["columns scaled"]}[self.scale]
-            name = ", ".join(["centred"] * self.centre + scaled)
-            yield name, steps.Standardise, {"centre": self.centre, "scale": self.scale} | skip
-        if schema.categories:
-            by_rarity = {"levels": schema.categories, "by_rarity": bool(self.deviations)}
-            yield "categories spread out", table_steps.Categories, by_rarity
-        if self.compress:
-            yield "tails compressed", steps.Compress, {}
-        if self.impute:
-            yield "gaps filled", steps.Impute, {}
         if self.whiten is not None:
-            of_unit_rows = self.unit and not self.constant
-            settings: dict[str, Any] = {"ridge": self.whiten, "of_unit_rows": of_unit_rows}
-            yield f"whitened ({self.whiten})", steps.Whiten, settings
-        if self.constant:
-            yield "constant appended", steps.AppendConstant, {"size": self.constant}
-        if self.unit:
-            yield "unit rows", steps.UnitLength, {}
+            checks.positive("whiten", self.whiten)
+        if self.deviations is not None:
+            checks.positive("deviations", self.deviations)
 
     def fit(
         self, raw: Tensor, targets: Tensor | None = None, schema: Schema | None = None
     ) -> Preprocessor:
-        fitted, x = Preprocessor((), raw.shape[1]), raw
-        for _, kind, settings in self._steps(schema or Schema(raw.shape[1:])):
-            x = fitted.steps[-1](x) if fitted.steps else x
-            fitted = fitted.then(kind.fit(x, targets, **settings))
-        return fitted
+        """Fit each step to the rows as the steps before it leave them.
+
+        Args:
+            raw: Raw training rows, with NaN for a missing entry.
+            targets: Their class numbers, if any, for whitening and for categories of many levels.
+            schema: What the columns hold; by default plain numbers.
+        """
+        if schema is None:
+            schema = Schema(raw.shape[1:])
+        steps: list[Step] = []
+        x = raw
+        for planned in self._plan(schema, targets):
+            if steps:  # A step is applied only once a later one needs its output.
+                x = steps[-1](x)
+            steps.append(planned.fit(x))
+        return Preprocessor(tuple(steps), n_inputs=raw.shape[1])
 
     def n_outputs(self, schema: Schema) -> int:
-        """The width of the preprocessed rows."""
+        """The width that rows of this schema will have after preprocessing, known before a fit."""
         width = schema.n_features
         if self.edges:
-            width = steps.Edges(schema.image_shape or (0, 0)).n_outputs(width)
+            width = Edges(schema.image_shape or ()).n_outputs(width)
         for n_levels in schema.categories.values():
-            width += table_steps.block_width(n_levels, bool(self.deviations)) - 1
-        return width + bool(self.constant)
+            # A block of indicators takes the place of the category's one column.
+            width += block_width(n_levels, has_rarity=bool(self.deviations)) - 1
+        if self.constant:
+            width += 1
+        return width
 
     def __str__(self) -> str:
-        return ", ".join(name for name, _, _ in self._steps(Schema(()))) or "none"
+        """The steps in words, such as "centred, unit rows"."""
+        descriptions = [step.description for step in self._plan(Schema(()), targets=None)]
+        if descriptions:
+            return ", ".join(descriptions)
+        return "none"
+
+    def _plan(self, schema: Schema, targets: Tensor | None) -> Iterator[_PlannedStep]:
+        """The steps to fit, in order."""
+        yield from self._plan_for_columns(schema, targets)
+        if self.compress:
+            yield _PlannedStep("tails compressed", lambda x: Compress())
+        if self.impute:
+            yield _PlannedStep("gaps filled", Impute.fit)
+        if self.whiten is not None:
+            of_unit_rows = self.unit and not self.constant
+            fit = partial(Whiten.fit, targets=targets, ridge=self.whiten, of_unit_rows=of_unit_rows)
+            yield _PlannedStep(f"whitened ({self.whiten})", fit)
+        if self.constant:
+            yield _PlannedStep("constant appended", lambda x: AppendConstant(self.constant))
+        if self.unit:
+            yield _PlannedStep("unit rows", lambda x: UnitLength())
+
+    def _plan_for_columns(self, schema: Schema, targets: Tensor | None) -> Iterator[_PlannedStep]:
+        """The first steps, which depend on what the columns hold. After them all are numbers."""
+        categories = schema.categories
+        fit: Callable[[Tensor], Step]
+        if self.edges:
+            yield _PlannedStep("edge directions", lambda x: Edges(schema.image_shape or ()))
+        if self.deviations:
+            fit = partial(Deviations.fit, softness=self.deviations, schema=schema)
+            yield _PlannedStep("deviations", fit)
+        if self.warp:
+            yield _PlannedStep("columns warped", partial(Warp.fit, categories=categories))
+        if self.centre or self.scale != "none":
+            fit = partial(Standardise.fit, centre=self.centre, scale=self.scale, skip=categories)
+            yield _PlannedStep(self._standardising_in_words(), fit)
+        if categories:
+            if self.deviations:
+                fit = partial(Categories.fit_with_rarities, categories=categories)
+            else:
+                fit = partial(Categories.fit, targets=targets, categories=categories)
+            yield _PlannedStep("categories spread out", fit)
+
+    def _standardising_in_words(self) -> str:
+        words = []
+        if self.centre:
+            words.append("centred")
+        if self.scale == "common":
+            words.append("scaled")
+        if self.scale == "columns":
+            words.append("columns scaled")
+        return ", ".join(words)

@@ -1,50 +1,64 @@
-"""The steps of preprocessing. Each maps rows to rows, with NaN for a missing entry."""
+"""The steps of preprocessing that suit any rows of numbers."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
-from cdl_lightning.data import images, statistics
+from cdl_lightning.data import images
+from cdl_lightning.data.statistics import column_moments, principal_axes, shortened
 
-_MOST_DIRECTIONS, _IMPUTING_AXES = 512, 32
+Scale = Literal["none", "common", "columns"]
+
+# Imputation is fitted on at most this many rows, and keeps this many principal axes.
+_MAX_IMPUTING_ROWS = 1000
+_MAX_IMPUTING_AXES = 32
+# Its noise is the variance beyond those axes plus this share of the total, and so never zero.
+_EXTRA_NOISE = 0.05
+
+_MAX_WHITENING_AXES = 512
+# Whitening leaves out rows where that keeps its eigenproblem within this size.
+_MAX_EIGENPROBLEM = 2048
 
 
 class Step(ABC):
-    """A frozen dataclass of plain values and tensors, which is how a model file holds it."""
+    """One fitted step of preprocessing. It maps rows to rows, with NaN for a missing entry.
+
+    A step is a frozen dataclass of plain values and tensors, which a model file holds by their
+    names. One that learns from the training rows has a class method ``fit``.
+    """
 
     keeps_columns: ClassVar[bool] = True
     """Whether each output column still stands for one input column."""
 
-    @classmethod
-    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        """The step for training rows ``x``, as the steps before it leave them."""
-        return cls(**settings)
-
     @abstractmethod
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor:
+        """The rows after this step, in the same float type. ``x`` is not changed."""
 
     def invert(self, x: Tensor) -> Tensor:
+        """The rows that this step maps to ``x``, as far as they can be recovered."""
         raise ValueError(f"this model's preprocessing ({type(self).__name__}) cannot be undone")
 
     def n_outputs(self, n_inputs: int) -> int:
+        """The width of the output, for input rows of width ``n_inputs``."""
         return n_inputs
 
 
 @dataclass(frozen=True)
 class Edges(Step):
-    """Replaces images by the directions of their edges."""
+    """Replaces flattened images by their histograms of oriented gradients."""
 
     image_shape: tuple[int, ...]
     keeps_columns = False
 
     def __post_init__(self) -> None:
-        if not images.has_edges(self.image_shape):
+        if not self.image_shape or not images.has_edges(self.image_shape):
             side = images.MIN_SIDE
             raise ValueError(f"edges needs images of {side}x{side} or more: set image_shape")
 
@@ -57,35 +71,51 @@ class Edges(Step):
 
 @dataclass(frozen=True, eq=False)
 class Standardise(Step):
-    """Subtracts ``mean`` and divides by ``spread``, where they are given."""
+    """``(x - mean) / spread`` in each column. Either may be None, and is then left out."""
 
     mean: Tensor | None = None
     spread: Tensor | None = None
 
     @classmethod
-    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        mean, spread = statistics.column_moments(x)
-        skip = list(settings["skip"])
-        mean[skip] = spread[skip] = 0
-        if settings["scale"] == "common":
-            spread[:] = (spread.square().sum() / max(1, len(spread) - len(skip))).sqrt()
+    def fit(cls, x: Tensor, centre: bool, scale: Scale, skip: Iterable[int]) -> Self:
+        """Take the columns' moments, without wild cells. A constant column is never divided by 0.
+
+        Args:
+            x: The training rows.
+            centre: Whether to subtract the means.
+            scale: "columns" divides each column by its standard deviation, and "common" divides
+                all by the root mean square of those.
+            skip: The columns to leave as they are, since they hold categories.
+        """
+        skipped = list(skip)
+        mean, spread = column_moments(x)
+        mean[skipped] = 0
+        spread[skipped] = 0
+        if scale == "common":
+            n_scaled = max(1, len(spread) - len(skipped))
+            spread[:] = (spread.square().sum() / n_scaled).sqrt()
         spread = torch.where(spread > 0, spread, 1)
-        spread[skip] = 1
-        is_scaled = settings["scale"] != "none"
-        return cls(mean if settings["centre"] else None, spread if is_scaled else None)
+        spread[skipped] = 1
+        return cls(mean=mean if centre else None, spread=None if scale == "none" else spread)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.mean is None else x - self.mean.to(x)
-        return x if self.spread is None else x / self.spread.to(x)
+        if self.mean is not None:
+            x = x - self.mean.to(x)
+        if self.spread is not None:
+            x = x / self.spread.to(x)
+        return x
 
     def invert(self, x: Tensor) -> Tensor:
-        x = x if self.spread is None else x * self.spread.to(x)
-        return x if self.mean is None else x + self.mean.to(x)
+        if self.spread is not None:
+            x = x * self.spread.to(x)
+        if self.mean is not None:
+            x = x + self.mean.to(x)
+        return x
 
 
 @dataclass(frozen=True)
 class Compress(Step):
-    """Tames heavy tails."""
+    """Takes asinh, which is linear near zero and logarithmic far out, and so tames heavy tails."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.asinh()
@@ -96,29 +126,47 @@ class Compress(Step):
 
 @dataclass(frozen=True, eq=False)
 class Impute(Step):
-    """Fills in missing entries with their mean given the known ones, by probabilistic PCA."""
+    """Fills in missing entries with their mean given the observed ones, by probabilistic PCA.
+
+    The model is ``x = mean + z W + noise``, with Gaussian factors z. For a row with the diagonal
+    mask M, and W the ``loadings``, the expected row is
+
+        mean + (x - mean) M W' (W M W' + I)^-1 W
+    """
 
     mean: Tensor
     loadings: Tensor
-    """The leading axes as rows, each as long as its spread is against that of the rest."""
+    """The leading principal axes as rows, each as long as its spread over that of the noise."""
 
     @classmethod
-    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        mean = statistics.column_moments(x := x[:: -(-len(x) // 1000)])[0]
-        x = statistics.shortened((x - mean).nan_to_num())
-        axes, variances = statistics.principal_axes(x, _IMPUTING_AXES)
-        noise = (1.05 * x.square().mean(0).sum() - variances.sum()) / x.shape[1]
-        return cls(mean, axes * (variances / noise).sqrt()[:, None])
+    def fit(cls, x: Tensor) -> Self:
+        """Fit the model to evenly spaced training rows, in which a gap counts as the mean."""
+        sample = x[:: math.ceil(len(x) / _MAX_IMPUTING_ROWS)]
+        mean = column_moments(sample).mean
+        centred = shortened((sample - mean).nan_to_num())
+        axes, variances = principal_axes(centred, _MAX_IMPUTING_AXES)
+
+        total_variance = centred.square().mean(0).sum()
+        noise_variance = ((1 + _EXTRA_NOISE) * total_variance - variances.sum()) / x.shape[1]
+        return cls(mean, loadings=axes * (variances / noise_variance).sqrt()[:, None])
 
     def __call__(self, x: Tensor) -> Tensor:
-        holed = x.isnan().any(1).nonzero()[:, 0]
-        x, axes = x.clone() if len(holed) else x, self.loadings
-        for index in holed.split(chunk_rows(axes.numel())) if len(holed) else ():
-            rows = x[index].double() - self.mean
-            gram = (axes * ~rows.isnan()[:, None]) @ axes.T + torch.eye(len(axes))
-            expected = torch.linalg.solve(gram, rows.nan_to_num() @ axes.T) @ axes + self.mean
-            x[index] = torch.where(rows.isnan(), expected.to(x), x[index])
-        return x
+        incomplete_rows = x.isnan().any(1).nonzero()[:, 0]
+        if not len(incomplete_rows):
+            return x
+        filled = x.clone()
+        for chunk in incomplete_rows.split(chunk_rows(self.loadings.numel())):
+            rows = x[chunk]
+            filled[chunk] = torch.where(rows.isnan(), self._expected(rows).to(x), rows)
+        return filled
+
+    def _expected(self, x: Tensor) -> Tensor:
+        """The expected rows given their observed entries, by the class's formula."""
+        centred = x.double() - self.mean
+        observed_loadings = self.loadings * ~centred.isnan()[:, None]
+        precisions = observed_loadings @ self.loadings.T + torch.eye(len(self.loadings))
+        factors = torch.linalg.solve(precisions, centred.nan_to_num() @ self.loadings.T)
+        return factors @ self.loadings + self.mean
 
     def invert(self, x: Tensor) -> Tensor:
         return x
@@ -126,42 +174,65 @@ class Impute(Step):
 
 @dataclass(frozen=True, eq=False)
 class Whiten(Step):
-    """Divides out the covariance within classes, plus ``ridge`` times its mean eigenvalue.
+    """Shrinks the directions in which the rows of one class differ most.
 
-    It mixes the columns, so it leaves no entry missing.
+    With C the covariance within classes, divided by its mean eigenvalue, a row is multiplied by
+    ``(I + C / ridge) ** -0.5``. A smaller ``ridge`` whitens more. This mixes the columns, so a
+    missing entry is taken as zero, and none is missing afterwards.
     """
 
     ridge: float
     directions: Tensor
-    """The leading eigenvectors, as rows. Any others count as having no variance."""
+    """The leading eigenvectors of C, as rows. Any others count as having no variance."""
     variances: Tensor
-    """Their eigenvalues, over the mean eigenvalue."""
+    """Their eigenvalues."""
 
     @classmethod
-    def fit(cls, x: Tensor, targets: Tensor | None, **settings: Any) -> Self:
-        x = (unit_rows if settings["of_unit_rows"] else statistics.shortened)(x.nan_to_num())
+    def fit(cls, x: Tensor, targets: Tensor | None, ridge: float, of_unit_rows: bool) -> Self:
+        """Estimate the covariance within classes from the labelled rows.
+
+        Args:
+            x: The training rows.
+            targets: Their class numbers. With None, all rows are of one class.
+            ridge: As in the class's formula.
+            of_unit_rows: Whether to scale the rows to length 1 first, as a later step will.
+        """
+        x = x.nan_to_num()
+        x = unit_rows(x) if of_unit_rows else shortened(x)
         if targets is None:
             targets = torch.zeros(len(x), dtype=torch.long)
-        x, targets = x[targets >= 0], targets[targets >= 0]
-        x = x - class_means(x, targets)[targets]
-        step = -(-len(x) // 2048) if x.shape[1] > 2048 else 1  # Keeps the eigenproblem small.
-        directions, variances = statistics.principal_axes(x[::step], _MOST_DIRECTIONS)
-        return cls(settings["ridge"], directions, variances / x.square().mean())
+        x = x[targets >= 0]
+        targets = targets[targets >= 0]
+        deviations = x - class_means(x, targets)[targets]
+
+        sample = deviations
+        if x.shape[1] > _MAX_EIGENPROBLEM:
+            sample = deviations[:: math.ceil(len(x) / _MAX_EIGENPROBLEM)]
+        directions, variances = principal_axes(sample, _MAX_WHITENING_AXES)
+        mean_eigenvalue = deviations.square().mean()
+        return cls(ridge, directions, variances / mean_eigenvalue)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._stretch(x.nan_to_num(), -0.5)
+        return self._times_power(x.nan_to_num(), -0.5)
 
     def invert(self, x: Tensor) -> Tensor:
-        return self._stretch(x, 0.5)
+        return self._times_power(x, 0.5)
 
-    def _stretch(self, x: Tensor, power: float) -> Tensor:
-        gains, directions = (1 + self.variances / self.ridge) ** power, self.directions.to(x)
-        return x + ((x @ directions.T) * (gains - 1).to(x)) @ directions
+    def _times_power(self, x: Tensor, power: float) -> Tensor:
+        """``x @ (I + C / ridge) ** power``, which changes only the parts along the directions."""
+        gains = (1 + self.variances / self.ridge) ** power
+        directions = self.directions.to(x)
+        components = x @ directions.T
+        return x + (components * (gains - 1).to(x)) @ directions
 
 
 @dataclass(frozen=True)
 class AppendConstant(Step):
-    """Appends ``size`` times the root of the width, so that residuals see sign and length."""
+    """Appends a column that holds ``size`` times the root of the width.
+
+    A code can scale an atom by any factor, so a row and its multiples are otherwise fitted alike.
+    With the constant, residuals depend on a row's sign and length too.
+    """
 
     size: float
 
@@ -177,5 +248,7 @@ class AppendConstant(Step):
 
 @dataclass(frozen=True)
 class UnitLength(Step):
+    """Scales each row so that its observed entries have length 1. Missing ones stay missing."""
+
     def __call__(self, x: Tensor) -> Tensor:
         return unit_rows(x.nan_to_num()).masked_fill_(x.isnan(), torch.nan)
