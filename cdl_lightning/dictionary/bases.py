@@ -1,9 +1,13 @@
-"""The classical bases. Each comes as float32 unless another ``dtype`` is asked for."""
+"""The classical bases, as unit atoms in rows.
+
+A ``size`` is a signal's length, or the sides of a patch such as ``(8, 8)``. A patch's atoms are
+flattened, and each is a product of one atom for each side.
+"""
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,123 +20,193 @@ from cdl_lightning.base.tensors import as_tensor, require_finite, unit_rows
 Size = int | Sequence[int]
 
 
-def _sides(size: Size) -> list[int]:
-    return [checks.whole("size", side) for side in (size if isinstance(size, Sequence) else [size])]
-
-
-def _separable(one: Callable[[int], ndarray], size: Size, dtype: torch.dtype) -> Tensor:
-    atoms = functools.reduce(np.kron, map(one, _sides(size)))
-    return unit_rows(torch.from_numpy(atoms)).to(dtype)
-
-
 def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Spikes."""
+    """The standard basis: one spike for each entry.
+
+    Args:
+        size: A length, or the sides of a patch.
+        dtype: The float type of the atoms.
+    """
     return _separable(np.eye, size, dtype)
 
 
 def fourier(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The orthonormal real Fourier basis: a constant, then each frequency's cosine and sine."""
+    """The orthonormal real Fourier basis: a constant, then each frequency's cosine and sine.
 
-    def one(n: int) -> ndarray:
-        waves = np.fft.rfft(np.eye(n), axis=0)
-        pairs = np.stack([waves.real, -waves.imag], axis=1).reshape(-1, n)
-        return np.delete(pairs, 1, axis=0)[:n]  # The sines at 0 and at the Nyquist rate vanish.
+    Args:
+        size: A length, or the sides of a patch.
+        dtype: The float type of the atoms.
+    """
 
-    return _separable(one, size, dtype)
+    def atoms_of_side(length: int) -> ndarray:
+        waves = np.fft.rfft(np.eye(length), axis=0)
+        cosines_and_sines = np.stack([waves.real, -waves.imag], axis=1).reshape(-1, length)
+        # Two sines vanish: row 1 at frequency 0, and for an even length the last row.
+        return np.delete(cosines_and_sines, 1, axis=0)[:length]
+
+    return _separable(atoms_of_side, size, dtype)
 
 
 def dct(size: Size, n_atoms: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The orthonormal DCT-II; with more atoms, cosines at finer steps of frequency, mean-free.
+    """The orthonormal DCT-II, or an overcomplete DCT with cosines at finer steps of frequency.
 
     >>> dct((8, 8), n_atoms=256).shape
     torch.Size([256, 64])
+
+    Args:
+        size: A length, or the sides of a patch.
+        n_atoms: By default as many as an atom has entries. More are spread evenly over the sides.
+        dtype: The float type of the atoms.
     """
     from scipy import fft
 
-    sides, stretch = _sides(size), 1.0
+    sides = _sides(size)
+    oversampling = 1.0
     if n_atoms is not None:
         checks.whole("n_atoms", n_atoms, least=math.prod(sides))
-        stretch = (n_atoms / math.prod(sides)) ** (1 / len(sides))
-        if (count := math.prod(round(side * stretch) for side in sides)) != n_atoms:
-            raise ValueError(f"n_atoms={n_atoms} does not spread over {size}: try {count}")
+        oversampling = (n_atoms / math.prod(sides)) ** (1 / len(sides))
+        n_possible = math.prod(round(side * oversampling) for side in sides)
+        if n_possible != n_atoms:
+            raise ValueError(f"n_atoms={n_atoms} does not spread over {size}: try {n_possible}")
 
-    def one(n: int) -> ndarray:
-        waves = fft.dct(np.eye(n), n=round(n * stretch), axis=0)
-        if n > 1:
+    def atoms_of_side(length: int) -> ndarray:
+        waves = fft.dct(np.eye(length), n=round(length * oversampling), axis=0)
+        if length > 1:  # Only the first, constant atom keeps a mean.
             waves[1:] -= waves[1:].mean(1, keepdims=True)
         return waves
 
-    return _separable(one, size, dtype)
+    return _separable(atoms_of_side, size, dtype)
 
 
 def haar(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The orthonormal Haar basis, coarse to fine. Any length works: odd spans split unevenly."""
+    """The orthonormal Haar basis, coarse to fine.
 
-    def one(n: int) -> ndarray:
-        atoms, spans = [np.ones(n)], [(0, n)]
-        for start, stop in spans:  # The list grows as spans are halved.
-            if stop - start > 1:
-                middle, step = (start + stop) // 2, np.zeros(n)
-                step[start:middle], step[middle:stop] = 1 / (middle - start), -1 / (stop - middle)
-                atoms.append(step)
-                spans += [(start, middle), (middle, stop)]
+    Args:
+        size: A length, or the sides of a patch. Any length works, as odd spans split unevenly.
+        dtype: The float type of the atoms.
+    """
+
+    def atoms_of_side(length: int) -> ndarray:
+        atoms = [np.ones(length)]
+        spans = deque([(0, length)])
+        while spans:
+            start, stop = spans.popleft()
+            if stop - start < 2:
+                continue
+            middle = (start + stop) // 2
+            wavelet = np.zeros(length)
+            wavelet[start:middle] = 1 / (middle - start)
+            wavelet[middle:stop] = -1 / (stop - middle)
+            atoms.append(wavelet)
+            spans.extend([(start, middle), (middle, stop)])
         return np.stack(atoms)
 
-    return _separable(one, size, dtype)
+    return _separable(atoms_of_side, size, dtype)
 
 
 def gabor(size: Size, hop: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Cosines and sines under Gaussian windows ``hop`` apart: a frame, about twice overcomplete.
+    """Cosines and sines under Gaussian windows: a frame that is about twice overcomplete.
 
-    The window's sigma is ``hop / 2``; by default ``hop`` is near the root of the length.
+    Args:
+        size: A length, or the sides of a patch.
+        hop: The distance between the windows, whose sigma is ``hop / 2``. By default it is near
+            the root of the length.
+        dtype: The float type of the atoms.
     """
 
-    def one(n: int) -> ndarray:
-        step = max(1, round(math.sqrt(n))) if hop is None else checks.whole("hop", hop)
-        offsets = np.arange(n) - np.arange(min(step, n) // 2, n + step // 2, step)[:, None]
-        phases = offsets[:, None] * (np.pi * np.arange(step + 1) / step)[:, None]
+    def atoms_of_side(length: int) -> ndarray:
+        spacing = max(1, round(math.sqrt(length))) if hop is None else checks.whole("hop", hop)
+        centres = np.arange(min(spacing, length) // 2, length + spacing // 2, spacing)
+        frequencies = np.pi * np.arange(spacing + 1) / spacing
+
+        # The arrays' axes are (window, frequency, time).
+        offsets = np.arange(length) - centres[:, None, None]
+        phases = offsets * frequencies[:, None]
+        # The sines at the frequencies 0 and pi vanish.
         waves = np.concatenate([np.cos(phases), np.sin(phases[:, 1:-1])], axis=1)
-        return (waves * np.exp(-2 * (offsets[:, None] / step) ** 2)).reshape(-1, n)
+        windows = np.exp(-2 * (offsets / spacing) ** 2)
+        return (waves * windows).reshape(-1, length)
 
-    return _separable(one, size, dtype)
+    return _separable(atoms_of_side, size, dtype)
 
 
-def pca(x: Any, n_atoms: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The principal axes of rows (or of a stack of images) about their mean, strongest first."""
+def _separable(atoms_of_side: Callable[[int], ndarray], size: Size, dtype: torch.dtype) -> Tensor:
+    """Unit atoms for ``size``: the Kronecker product of the 1-D atoms for each of its sides."""
+    factors = [atoms_of_side(side) for side in _sides(size)]
+    atoms = functools.reduce(np.kron, factors)
+    return unit_rows(torch.from_numpy(atoms)).to(dtype)
+
+
+def _sides(size: Size) -> list[int]:
+    """``size`` as a checked list of lengths."""
+    sides = size if isinstance(size, Sequence) else [size]
+    return [checks.whole("size", side) for side in sides]
+
+
+def pca(x: object, n_atoms: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The principal axes of some samples about their mean, the strongest first.
+
+    Args:
+        x: Two or more rows, or a stack of images.
+        n_atoms: The number of axes; by default all.
+        dtype: The float type of the atoms.
+    """
     rows = as_tensor(x, torch.float64).detach()
     if rows.ndim < 2 or len(rows) < 2:
         raise ValueError(f"pca needs two or more rows, got shape {tuple(rows.shape)}")
     rows = rows.flatten(1)
     require_finite(rows)
-    if n_atoms is not None and checks.whole("n_atoms", n_atoms) > rows.shape[1]:
-        raise ValueError(f"n_atoms={n_atoms} cannot exceed n_features={rows.shape[1]} for pca")
-    complete = (n_atoms or rows.shape[1]) > len(rows)
-    return torch.linalg.svd(rows - rows.mean(0), full_matrices=complete).Vh[:n_atoms].to(dtype)
+    n_rows, n_features = rows.shape
+    n_axes = n_features if n_atoms is None else checks.whole("n_atoms", n_atoms)
+    if n_axes > n_features:
+        raise ValueError(f"n_atoms={n_atoms} cannot exceed n_features={n_features} for pca")
+
+    # Only the full decomposition has more axes than there are rows.
+    svd = torch.linalg.svd(rows - rows.mean(0), full_matrices=n_axes > n_rows)
+    return svd.Vh[:n_axes].to(dtype)
 
 
-def union(*bases: Any) -> Tensor:
-    """The atoms of all ``bases``, one after another."""
+def union(*bases: object) -> Tensor:
+    """The atoms of all ``bases``, one after another. All atoms must have one length."""
     parts = [as_tensor(basis) for basis in bases]
-    if not parts or any(part.ndim != 2 or part.shape[1] != parts[0].shape[1] for part in parts):
-        raise ValueError(f"a union needs atoms of one length, got {[p.shape[1:] for p in parts]}")
+    atom_shapes = [part.shape[1:] for part in parts]
+    if len(set(atom_shapes)) != 1 or parts[0].ndim != 2:
+        raise ValueError(f"a union needs atoms of one length, got {atom_shapes}")
     return torch.cat(parts)
 
 
-_FIXED: dict[str, Any] = {"fourier": fourier, "gabor": gabor, "haar": haar, "identity": identity}
-NAMES = sorted(["dct", "pca", *_FIXED])
+# The bases whose number of atoms follows from the size.
+_FIXED_BASES: dict[str, Callable[[Size], Tensor]] = {
+    "fourier": fourier,
+    "gabor": gabor,
+    "haar": haar,
+    "identity": identity,
+}
+NAMES = sorted(["dct", "pca", *_FIXED_BASES])
 
 
-def by_name(name: str, size: Size, rows: Any, n_atoms: int | None = None) -> Tensor:
-    """A basis such as "dct", or a union such as "dct+haar". "pca" is that of ``rows``."""
-    parts = [checks.one_of("a basis", part.strip(), *NAMES) for part in name.lower().split("+")]
-    count = n_atoms if len(parts) == 1 else None
+def by_name(name: str, size: Size, rows: object, n_atoms: int | None = None) -> Tensor:
+    """A basis such as "dct", or a union such as "dct+haar".
 
-    def build(part: str) -> Tensor:
-        if part == "pca":
-            return pca(rows, count)
-        return dct(size, count) if part == "dct" else _FIXED[part](size)
+    Args:
+        name: One of ``NAMES``, or several joined by "+".
+        size: A length, or the sides of a patch.
+        rows: The samples whose principal axes "pca" stands for.
+        n_atoms: If given, the number of atoms that the result must have. Only "dct" or "pca" on its
+            own adapts to it.
+    """
+    names = [checks.one_of("a basis", part.strip(), *NAMES) for part in name.lower().split("+")]
+    n_atoms_of_part = n_atoms if len(names) == 1 else None
+    parts = []
+    for part_name in names:
+        if part_name == "pca":
+            parts.append(pca(rows, n_atoms_of_part))
+        elif part_name == "dct":
+            parts.append(dct(size, n_atoms_of_part))
+        else:
+            parts.append(_FIXED_BASES[part_name](size))
 
-    atoms = union(*map(build, parts))
-    if n_atoms not in (None, len(atoms)):
+    atoms = union(*parts)
+    if n_atoms is not None and n_atoms != len(atoms):
         raise ValueError(f"{name!r} has {len(atoms)} atoms at this size, but n_atoms={n_atoms}")
     return atoms

@@ -6,26 +6,32 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder, Lasso
 from cdl_lightning.dictionary.update import CodedRows
 
-_EXACT_ROUNDS = 2000
+# Exact K-SVD finds an atom by power iterations. They end after this many, or once the atom moves
+# by less than so many times the machine's precision.
+_MAX_POWER_ITERATIONS = 2000
+_SETTLED_EPSILONS = 10
 
 
 class Sweep(NamedTuple):
+    """The result of ``sweep``."""
+
     atoms: Tensor
     energies: Tensor
-    """Each atom's sum of squared values: 0 where no row used it."""
+    """Each atom's sum of squared values, which is 0 if no row used it."""
     rows: CodedRows
-    """With the residuals that the sweep left."""
+    """The rows with their residuals after the sweep, but with the codes from before it."""
 
 
 @torch.no_grad()
 def ksvd_step(x: Tensor, atoms: Tensor, coder: Coder, mask: Tensor | None = None) -> Tensor:
-    """The atoms after one iteration of AK-SVD on ``x``, which is zero where hidden."""
+    """The atoms after one iteration of AK-SVD on ``x``, which is zero where ``mask`` is False."""
     return sweep(atoms, CodedRows.of(x, mask, atoms, coder), coder).atoms
 
 
@@ -38,9 +44,12 @@ def sweep(
     push: Tensor | None = None,
     positive: bool = False,
 ) -> Sweep:
-    """Each atom's update lowers ``||x - z D||``, or with a ``Lasso`` that coder's own objective.
+    """Refit each atom and its coefficients in turn. The arguments are not changed.
 
     Args:
+        atoms: Unit atoms, on any device.
+        rows: The rows, as those atoms coded them.
+        coder: Each refit lowers ``||x - z D||``, or with a ``Lasso`` that coder's own objective.
         exact: Take each atom's first singular pair, instead of AK-SVD's one step towards it.
         inertia: For mini-batches: the energy with which earlier ones hold each atom in place.
         push: A penalty's gradient, taken from each refitted atom before it is normalised.
@@ -48,32 +57,61 @@ def sweep(
     """
     from cdl_lightning.kernels import ksvd
 
-    dead_zone = (0.0, 0.0)
-    if isinstance(coder, Lasso):
-        dead_zone = (-math.inf if coder.non_negative else -coder.alpha, coder.alpha)
-    residual = rows.residual.to("cpu", copy=True)
-    refitted = atoms.cpu().contiguous().clone()
+    # The kernel writes into these four.
     n_atoms, n_features = atoms.shape
+    new_atoms = atoms.cpu().contiguous().clone()
+    residual = rows.residual.to("cpu", copy=True)
     values = rows.codes.values.cpu().flatten().numpy().copy()
-    slots = np.flatnonzero(values)
-    # NumPy sorts small integer types by radix.
-    owners = rows.codes.indices.cpu().flatten().numpy()[slots].astype(np.min_scalar_type(n_atoms))
-    starts = np.append(0, np.bincount(owners, minlength=n_atoms).cumsum())
     energies = np.zeros(n_atoms)
-    held = np.zeros(n_atoms) if inertia is None else inertia.cpu().double().numpy()
-    by_atom = (refitted.numpy(), starts, slots[owners.argsort(kind="stable")], held, energies)
-    visible = None if rows.mask is None else rows.mask.to(refitted).contiguous().numpy()
-    pushed = None if push is None else push.to(refitted).contiguous().numpy()
-    work = np.empty((4, n_features), values.dtype)
-    state = (residual.numpy(), values, np.empty_like(values), work)
-    rounds = _EXACT_ROUNDS if exact else 1
-    settled = (10 * torch.finfo(atoms.dtype).eps) ** 2
-    ksvd.sweep(state, by_atom, visible, pushed, (dead_zone, positive, rounds, settled))
+
+    indices = rows.codes.indices.cpu().flatten().numpy()
+    slots, atom_starts = _slots_by_atom(indices, values, n_atoms)
+    inertia_array = np.zeros(n_atoms) if inertia is None else inertia.cpu().double().numpy()
+    scratch_values = np.empty_like(values)
+    scratch_atoms = np.empty((4, n_features), values.dtype)
+    max_iterations = _MAX_POWER_ITERATIONS if exact else 1
+    settled_square = (_SETTLED_EPSILONS * torch.finfo(atoms.dtype).eps) ** 2
+    ksvd.sweep(
+        (residual.numpy(), values, scratch_values, scratch_atoms),
+        (new_atoms.numpy(), atom_starts, slots, inertia_array, energies),
+        _as_array(rows.mask, like=new_atoms),
+        _as_array(push, like=new_atoms),
+        (_dead_zone(coder), positive, max_iterations, settled_square),
+    )
     return Sweep(
-        atoms=refitted.to(atoms),
+        atoms=new_atoms.to(atoms),
         energies=torch.from_numpy(energies).to(atoms),
         rows=replace(rows, residual=residual.to(atoms)),
     )
+
+
+def _slots_by_atom(indices: ndarray, values: ndarray, n_atoms: int) -> tuple[ndarray, ndarray]:
+    """The used slots of flattened codes, sorted by atom, and where each atom's slots start.
+
+    Those of atom j are ``slots[starts[j] : starts[j + 1]]``.
+    """
+    used_slots = np.flatnonzero(values)
+    # NumPy sorts small integer types by radix.
+    atom_of_slot = indices[used_slots].astype(np.min_scalar_type(n_atoms))
+    slots = used_slots[atom_of_slot.argsort(kind="stable")]
+    starts = np.append(0, np.bincount(atom_of_slot, minlength=n_atoms).cumsum())
+    return slots, starts
+
+
+def _dead_zone(coder: Coder) -> tuple[float, float]:
+    """The interval that soft thresholding maps to zero when a coefficient is refitted."""
+    if not isinstance(coder, Lasso):
+        return 0.0, 0.0
+    if coder.non_negative:
+        return -math.inf, coder.alpha
+    return -coder.alpha, coder.alpha
+
+
+def _as_array(tensor: Tensor | None, like: Tensor) -> ndarray | None:
+    """A contiguous array of ``like``'s type for the kernel, or None for None."""
+    if tensor is None:
+        return None
+    return tensor.to(like).contiguous().numpy()
 
 
 def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> float:
@@ -83,4 +121,5 @@ def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> fl
 
 def positive_part(atoms: Tensor) -> Tensor:
     """Unit atoms with no negative entry. One that is mostly negative changes its sign first."""
-    return unit_rows(torch.where(atoms.sum(1, keepdim=True) < 0, -atoms, atoms).clamp_min(0))
+    is_mostly_negative = atoms.sum(1, keepdim=True) < 0
+    return unit_rows(torch.where(is_mostly_negative, -atoms, atoms).clamp_min(0))

@@ -1,4 +1,8 @@
-"""Passes over rows that can be read again: a set number for groups of atoms, or until they rest."""
+"""Passes over rows that can be read again. A step is the update on one batch of a pass.
+
+``refine`` makes a set number of passes for each of some groups of atoms. ``Search`` learns one
+dictionary for the lowest error: it also grows the sparsity, splits atoms, and can stop by itself.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,81 +29,29 @@ from cdl_lightning.dictionary.minibatch import (
 from cdl_lightning.dictionary.moves import different_rows, helpful_moves
 from cdl_lightning.dictionary.update import CodedRows, taming_weights
 
-# A full pass holds its rows and their residuals; past this many numbers it goes by mini-batches.
 FULL_PASS_ELEMENTS = 2**24
+"""A pass in one batch holds all rows and residuals. Past so many numbers it takes mini-batches."""
 
-
-class Passes:
-    """Takes a learner over these rows, batch by batch.
-
-    Args:
-        position: Names the group, so that each has its own random numbers.
-    """
-
-    def __init__(self, learner: MiniBatchLearner, rows: Rows, seed: int, position: int = 0) -> None:
-        self.learner = learner
-        self.rows = rows
-        self.seed = seed
-        self.position = position
-        self.sums = torch.zeros(2)
-        """This rank's squared residuals and squared rows in the present pass."""
-        self._generator: torch.Generator | None = None
-
-    def n_batches(self, atoms: Tensor) -> int:
-        size = self.learner.settings.batch_size
-        if size is None and len(self.rows) * atoms.shape[1] > FULL_PASS_ELEMENTS:
-            size = mini_batch_size(len(atoms))
-        return max(1, round(len(self.rows) / size)) if size else 1
-
-    def begin(self, atoms: Tensor, number: int) -> list[Rows]:
-        """This rank's part of each batch of a pass."""
-        self.sums = atoms.new_zeros(2)
-        if self.learner.settings.penalty is not None:
-            self._generator = torch_stream(self.seed, "penalty", number, self.position)
-        rows = self.rows
-        n_batches = self.n_batches(atoms)
-        if n_batches > 1:
-            rng = numpy_stream(self.seed, "refinement", number, self.position)
-            rows = rows[rng.permutation(len(rows))]
-        batches = np.array_split(row_numbers(len(rows)), n_batches) if len(rows) else []
-        return [rows[index[self.learner.ranks.share(len(index))]] for index in batches]
-
-    def step(self, atoms: Tensor, batch: Rows, others: Tensor | None = None) -> Tensor:
-        """``others`` are the atoms of the other groups, from which a penalty keeps these apart."""
-        push = None
-        penalty = self.learner.settings.penalty
-        if penalty is not None and self._generator is not None:
-            push = penalty.push(atoms, atoms if others is None else others, self._generator)
-        x, mask = batch.load(atoms)
-        atoms, rows = self.learner.update(atoms, x, mask, _weights(batch, x), push)
-        self.sums += torch.stack([rows.errors.sum(), torch.linalg.vector_norm(rows.x).square()])
-        return atoms
-
-
-def _weights(rows: Rows, like: Tensor) -> Tensor | None:
-    return None if rows.all_weights is None else torch.from_numpy(rows.weights).to(like)
-
-
-def _relative_error(sums: Tensor) -> float:
-    error, energy = sums.tolist()
-    return math.sqrt(error / energy) if energy else 0.0
-
-
-def rows_if_few(atoms: Tensor, rows: Rows) -> Tensor | None:
-    """The different rows as atoms, which leaves no error; None if they are too many.
-
-    They repeat to fill up, since a class must not keep atoms that are foreign to it.
-    """
-    different = atoms[:0]
-    step = max(2 * len(atoms), 256)
-    for start in range(0, len(rows), step):
-        x = torch.cat([different, rows[start : start + step].load(atoms)[0]])
-        different = x[different_rows(x).sort().values]
-        if len(different) > len(atoms):
-            return None
-    if not len(different):
-        return None
-    return unit_rows(different[torch.arange(len(atoms)) % len(different)])
+# The sparsity grows over so many passes, within these numbers of steps, or else over half of all.
+_GROWTH_PASSES = 6
+_MIN_GROWTH_STEPS = 30
+_MAX_GROWTH_STEPS = 60
+# Moves are judged on so many rows for each atom, and are tried whenever as many have passed.
+_MOVE_ROWS_PER_ATOM = 32
+_MAX_PASSES_BETWEEN_MOVES = 2
+# Whenever moves do not help, the wait for the next ones grows by this factor.
+_MOVE_BACK_OFF = 4
+# The last share of the steps has no timed moves and a long memory, so that the atoms settle.
+_SETTLING_SHARE = 0.25
+# A pass has stalled if it lowers the held-out objective by under the first share for each of its
+# steps, and by under the second in all.
+_STALL_GAIN_PER_STEP = 0.002
+_MAX_STALL_GAIN = 0.05
+# Moves after a stall cost another pass, so they must give this share of what a pass must.
+_MOVE_GAIN_SHARE = 0.25
+# They then get this many steps to take effect, before the next check for a stall.
+_STEPS_AFTER_MOVES = 4
+_MAX_HELD_OUT_ROWS = 1000
 
 
 def refine(
@@ -110,74 +62,173 @@ def refine(
     seed: int = 0,
     ranks: Ranks = ALONE,
 ) -> Iterator[tuple[Tensor, float]]:
-    """After each pass, yields the atoms and the relative error with which it coded the rows.
+    """Fit each group of atoms to its own rows by K-SVD, for ``settings.n_iter`` passes.
 
-    ``groups`` pairs the numbers of some atoms with the rows to fit them on. Several groups are
-    dealt out among the ranks; a single group's rows are.
+    In a pass, each group codes its rows with only its own atoms, and updates those, batch by batch.
+    This is a generator, so a pass is made only when its result is asked for.
+
+    Args:
+        atoms: The unit atoms to start from, on the device on which to learn. They are not changed.
+        coder: The coder for which the atoms learn.
+        groups: For each group, such as a class, the indices of its atoms and the rows to fit them
+            to. Every atom must be in exactly one group.
+        settings: The number of passes, and how the atoms are updated.
+        seed: Decides the order of the rows, and a penalty's draws.
+        ranks: Several groups are dealt out among these processes; a single group's rows are.
+
+    Yields:
+        After each pass, all atoms and the relative error ``||X - Z D|| / ||X||``. That error is of
+        each batch as it was coded, before its update.
     """
-    is_single = len(groups) == 1
-    group_ranks = ranks if is_single else ALONE
-    numbers = [0] if is_single else range(ranks.index, len(groups), ranks.size)
+    is_single_group = len(groups) == 1
+    if is_single_group:
+        local_numbers = range(1)
+        ranks_of_group = ranks
+    else:
+        local_numbers = range(ranks.index, len(groups), ranks.size)
+        ranks_of_group = ALONE
     fits = []
-    for number in numbers:
-        rows = groups[number][1]
-        learner = MiniBatchLearner(coder, settings, group_ranks, len(rows))
-        fits.append(Passes(learner, rows, seed, number))
-    for done in range(settings.n_iter):
+    for number in local_numbers:
+        _, rows = groups[number]
+        learner = MiniBatchLearner(coder, settings, ranks_of_group, n_rows=len(rows))
+        fits.append(_GroupFit(learner, rows, seed, number))
+
+    for pass_number in range(settings.n_iter):
         refined = torch.zeros_like(atoms)
-        sums = atoms.new_zeros(2)
+        error_and_energy = atoms.new_zeros(2)
         for fit in fits:
-            members = groups[fit.position][0].to(atoms.device)
-            others = None
-            if settings.penalty is not None and not is_single:
-                others = atoms[atoms.new_ones(len(atoms)).index_fill_(0, members, 0).bool()]
-            group = atoms[members]
-            for batch in fit.begin(group, done):
-                group = fit.step(group, batch, others)
-            refined[members] = group
-            sums += fit.sums
-        atoms = refined if is_single else ranks.sum(refined)
-        yield atoms, _relative_error(ranks.sum(sums))
+            indices, _ = groups[fit.group_number]
+            indices = indices.to(atoms.device)
+            other_atoms = None
+            if settings.penalty is not None and not is_single_group:
+                other_atoms = _all_except(atoms, indices)
+            refined[indices] = fit.whole_pass(atoms[indices], pass_number, other_atoms)
+            error_and_energy += fit.error_and_energy
+        # The atoms of other ranks' groups are still zero here, so the sum fills them in.
+        atoms = refined if is_single_group else ranks.sum(refined)
+        yield atoms, _relative_error(ranks.sum(error_and_energy))
 
 
-# The sparsity grows over half of the steps, but for no longer than so many passes, or steps.
-_GROWTH_PASSES = 6
-_FEWEST_GROWTH_STEPS = 30
-_MOST_GROWTH_STEPS = 60
-# Moves are judged on so many rows for each atom. They are tried after as many rows, or at least
-# every few passes, and far less often once they have not helped.
-_JUDGING_ROWS = 32
-_MOVE_PASSES = 2
-_BACK_OFF = 4
-# With a set number of passes, the last part has no moves and a long memory, so that atoms settle.
-_SETTLING_SHARE = 0.25
-# A pass has stalled if it lowers the objective by under the first share for each of its steps, and
-# by under the second in all. Moves then get a few steps to take effect.
-_GAIN_PER_STEP = 0.002
-_MOST_GAIN = 0.05
-_STEPS_AFTER_MOVES = 4
-_HELD_OUT_ROWS = 1000
+def _all_except(atoms: Tensor, indices: Tensor) -> Tensor:
+    """The atoms without those at these indices."""
+    is_other = atoms.new_ones(len(atoms), dtype=torch.bool).index_fill_(0, indices, False)
+    return atoms[is_other]
+
+
+def _relative_error(error_and_energy: Tensor) -> float:
+    """``||X - Z D|| / ||X||`` from the squares of those two norms, and 0 if the rows are zero."""
+    error, energy = error_and_energy.tolist()
+    if energy:
+        return math.sqrt(error / energy)
+    return 0.0
+
+
+def _weights_or_none(rows: Rows, like: Tensor) -> Tensor | None:
+    """The rows' weights, of ``like``'s type and on its device; None if they were given none."""
+    if rows.all_weights is None:
+        return None
+    return torch.from_numpy(rows.weights).to(like)
+
+
+class _GroupFit:
+    """Takes the learner of one group of atoms over that group's rows, pass after pass.
+
+    Attributes:
+        group_number: Gives each group its own random numbers.
+        error_and_energy: This rank's sums of squared residuals and of squared rows, in the present
+            pass.
+    """
+
+    def __init__(
+        self, learner: MiniBatchLearner, rows: Rows, seed: int, group_number: int = 0
+    ) -> None:
+        self.learner = learner
+        self.rows = rows
+        self.seed = seed
+        self.group_number = group_number
+        self.error_and_energy = torch.zeros(2)
+        self._penalty_generator: torch.Generator | None = None
+
+    def n_batches(self, atoms: Tensor) -> int:
+        """The number of batches in a pass."""
+        batch_size = self.learner.settings.batch_size
+        if batch_size is None:
+            if len(self.rows) * atoms.shape[1] <= FULL_PASS_ELEMENTS:
+                return 1
+            batch_size = mini_batch_size(len(atoms))
+        return max(1, round(len(self.rows) / batch_size))
+
+    def whole_pass(self, atoms: Tensor, pass_number: int, other_atoms: Tensor | None) -> Tensor:
+        """The group's atoms after a step on each batch."""
+        for batch in self.begin_pass(atoms, pass_number):
+            atoms = self.step(atoms, batch, other_atoms)
+        return atoms
+
+    def begin_pass(self, atoms: Tensor, pass_number: int) -> list[Rows]:
+        """Reset the sums, shuffle the rows, and return this rank's part of each batch."""
+        self.error_and_energy = atoms.new_zeros(2)
+        position = (pass_number, self.group_number)
+        if self.learner.settings.penalty is not None:
+            self._penalty_generator = torch_stream(self.seed, "penalty", *position)
+
+        rows = self.rows
+        if not len(rows):
+            return []
+        n_batches = self.n_batches(atoms)
+        if n_batches > 1:
+            rows = rows[numpy_stream(self.seed, "refinement", *position).permutation(len(rows))]
+        batches = np.array_split(row_numbers(len(rows)), n_batches)
+        ranks = self.learner.ranks
+        return [rows[batch[ranks.share(len(batch))]] for batch in batches]
+
+    def step(self, atoms: Tensor, batch: Rows, other_atoms: Tensor | None = None) -> Tensor:
+        """The group's atoms after one batch.
+
+        A penalty keeps them apart from the other groups' atoms, or with none from one another.
+        """
+        push = None
+        penalty = self.learner.settings.penalty
+        if penalty is not None and self._penalty_generator is not None:
+            others = atoms if other_atoms is None else other_atoms
+            push = penalty.push(atoms, others, self._penalty_generator)
+        x, mask = batch.load(atoms)
+        update = self.learner.update(atoms, x, mask, _weights_or_none(batch, like=x), push)
+        self.error_and_energy += update.rows.error_and_energy()
+        return update.atoms
 
 
 @dataclass
-class Timetable:
-    """When the sparsity grows, and when atoms move and settle, in steps of one batch."""
+class _Timetable:
+    """When the sparsity grows, and when atoms move and settle. All fields count steps.
+
+    Attributes:
+        growth_steps: The sparsity is full from this step on.
+        settling_step: The atoms have a long memory from this step on.
+        move_period: The present wait between two tries of moves.
+        next_move: The step of the next try.
+        last_move: No try comes after this step.
+    """
 
     growth_steps: int
     settling_step: int
-    period: int
+    move_period: int
     next_move: int
     last_move: int
 
     def coder_at(self, step: int, coder: Coder) -> Coder:
+        """``coder`` with the sparsity of this step, which rises linearly from 1 to its own."""
         if step < self.growth_steps and isinstance(coder, OMP | ShortlistOMP) and coder.sparsity:
             return replace(coder, sparsity=1 + (coder.sparsity - 1) * step // self.growth_steps)
         return coder
 
-    def postpone_moves(self, has_moved: bool) -> None:
+    def are_moves_due(self, step: int) -> bool:
+        return step == self.next_move and step <= self.last_move
+
+    def schedule_next_move(self, has_moved: bool) -> None:
+        """Set the step of the next try, which is further off if this one moved nothing."""
         if not has_moved:
-            self.period *= _BACK_OFF
-        self.next_move += self.period
+            self.move_period *= _MOVE_BACK_OFF
+        self.next_move += self.move_period
 
 
 @dataclass
@@ -185,9 +236,15 @@ class Search:
     """Learns one dictionary from all rows, and moves its least useful atoms while that helps.
 
     Attributes:
-        held_out: With any, the passes end once neither they nor the moves lower their objective.
+        coder: The coder for which the atoms learn.
+        rows: The training rows.
+        held_out: If there are any, the passes end once neither they nor moves lower the objective
+            of these rows.
+        settings: How the atoms are updated, and the most passes.
         grows: Whether a greedy coder's sparsity starts at 1. Atoms that start as rows then first
             become the centres of clusters, from which far fewer end in a local minimum.
+        seed: Decides the order of the rows, and the samples.
+        ranks: The processes among which each batch is divided.
     """
 
     coder: Coder
@@ -199,70 +256,121 @@ class Search:
     ranks: Ranks = ALONE
 
     def passes(self, atoms: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """After each pass, yields the atoms and the relative error with which it coded the rows."""
-        learner = MiniBatchLearner(self.coder, self.settings, self.ranks, len(self.rows))
-        fit = Passes(learner, self.rows.on(atoms.device), self.seed)
+        """Learn from these unit atoms on. After each pass, it yields what ``refine`` does."""
+        learner = MiniBatchLearner(self.coder, self.settings, self.ranks, n_rows=len(self.rows))
+        fit = _GroupFit(learner, self.rows.on(atoms.device), self.seed)
         n_batches = fit.n_batches(atoms)
         timetable = self._timetable(len(atoms), n_batches)
-        gain = min(_GAIN_PER_STEP * n_batches, _MOST_GAIN)
-        step = 0
+        stall_gain = min(_STALL_GAIN_PER_STEP * n_batches, _MAX_STALL_GAIN)
         next_check = timetable.growth_steps
         loss = math.inf
-        for done in range(self.settings.n_iter):
-            for batch in fit.begin(atoms, done):
-                learner.coder = timetable.coder_at(step, self.coder)
-                if timetable.next_move == step <= timetable.last_move:
-                    atoms, has_moved = self._move(learner, atoms, fit.rows)
-                    timetable.postpone_moves(has_moved)
-                is_steady = done == 0 or step >= timetable.settling_step
-                learner.forgetting = SLOW_FORGETTING if is_steady else FAST_FORGETTING
-                atoms = fit.step(atoms, batch)
-                step += 1
-            yield atoms, _relative_error(self.ranks.sum(fit.sums))
-            if not len(self.held_out) or step < next_check:
+
+        for pass_number in range(self.settings.n_iter):
+            atoms = self._one_pass(atoms, fit, timetable, pass_number)
+            yield atoms, _relative_error(self.ranks.sum(fit.error_and_energy))
+
+            steps_done = (pass_number + 1) * n_batches
+            if not len(self.held_out) or steps_done < next_check:
                 continue
-            goal = (1 - gain) * loss
+            previous_loss = loss
             loss = self._held_out_loss(atoms)
-            if loss >= goal:
-                # Moves cost another pass, so they must give a fair part of what a pass must.
-                atoms, has_moved = self._move(learner, atoms, fit.rows, least_gain=gain / 4)
+            has_stalled = loss >= (1 - stall_gain) * previous_loss
+            if has_stalled:
+                atoms, has_moved = self._try_moves(atoms, fit, _MOVE_GAIN_SHARE * stall_gain)
                 if not has_moved:
                     return
-                next_check = step + _STEPS_AFTER_MOVES
+                next_check = steps_done + _STEPS_AFTER_MOVES
 
-    def _timetable(self, n_atoms: int, n_batches: int) -> Timetable:
-        """With held-out rows, moves keep to it only during the growth, and then follow stalls."""
+    def _one_pass(
+        self, atoms: Tensor, fit: _GroupFit, timetable: _Timetable, pass_number: int
+    ) -> Tensor:
+        """The atoms after one pass, with the sparsity, moves and memory of the timetable."""
+        batches = fit.begin_pass(atoms, pass_number)
+        for step, batch in enumerate(batches, start=pass_number * len(batches)):
+            if timetable.are_moves_due(step):
+                atoms, has_moved = self._try_moves(atoms, fit)
+                timetable.schedule_next_move(has_moved)
+            # In the first pass no row has come twice, as in a stream.
+            has_long_memory = pass_number == 0 or step >= timetable.settling_step
+            fit.learner.forgetting = SLOW_FORGETTING if has_long_memory else FAST_FORGETTING
+            fit.learner.coder = timetable.coder_at(step, self.coder)
+            atoms = fit.step(atoms, batch)
+        return atoms
+
+    def _timetable(self, n_atoms: int, n_batches: int) -> _Timetable:
+        """The timetable for passes of ``n_batches`` steps.
+
+        With held-out rows it has moves only while the sparsity grows, as later ones follow stalls.
+        """
         n_steps = self.settings.n_iter * n_batches
-        usual = np.clip(_GROWTH_PASSES * n_batches, _FEWEST_GROWTH_STEPS, _MOST_GROWTH_STEPS)
-        growth_steps = min(n_steps // 2, int(usual)) if self.grows else 0
-        period = math.ceil(n_batches * min(_MOVE_PASSES, _JUDGING_ROWS * n_atoms / len(self.rows)))
+        growth_steps = 0
+        if self.grows:
+            usual_steps = np.clip(_GROWTH_PASSES * n_batches, _MIN_GROWTH_STEPS, _MAX_GROWTH_STEPS)
+            growth_steps = min(int(usual_steps), n_steps // 2)
         settling_step = int((1 - _SETTLING_SHARE) * n_steps)
-        last_move = settling_step - period
+
+        passes_per_sample = _MOVE_ROWS_PER_ATOM * n_atoms / len(self.rows)
+        move_period = math.ceil(n_batches * min(passes_per_sample, _MAX_PASSES_BETWEEN_MOVES))
+        last_move = settling_step - move_period
         if len(self.held_out):
             last_move = min(last_move, growth_steps)
-        return Timetable(growth_steps, settling_step, period, next_move=period, last_move=last_move)
+        return _Timetable(
+            growth_steps=growth_steps,
+            settling_step=settling_step,
+            move_period=move_period,
+            next_move=move_period,
+            last_move=last_move,
+        )
 
-    def _move(
-        self, learner: MiniBatchLearner, atoms: Tensor, rows: Rows, least_gain: float = 0.0
+    def _try_moves(
+        self, atoms: Tensor, fit: _GroupFit, least_gain: float = 0.0
     ) -> tuple[Tensor, bool]:
-        """The atoms, and whether any moved."""
+        """The atoms after the ``helpful_moves`` on a sample of the rows, and whether any moved."""
         if not self.settings.moves:
             return atoms, False
+        learner = fit.learner
         rng = numpy_stream(self.seed, "moves", learner.rows_seen)
-        sample = rows.sample(rng, _JUDGING_ROWS * len(atoms))
+        sample = fit.rows.sample(rng, _MOVE_ROWS_PER_ATOM * len(atoms))
         sample = sample[self.ranks.share(len(sample))]
-        # At the full sparsity, since an atom that is idle now may be needed as the codes grow.
+
+        # The sparsity is the full one, since an atom that is idle may be needed as the codes grow.
         coder = learning_coder(self.coder, atoms)
-        coded = CodedRows.of(*sample.load(atoms), atoms, coder, self.ranks)
-        if (weights := _weights(sample, atoms)) is not None:
+        x, mask = sample.load(atoms)
+        coded = CodedRows.of(x, mask, atoms, coder, self.ranks)
+        weights = _weights_or_none(sample, like=atoms)
+        if weights is not None:
             coded = coded.weighted(weights)
         moves = helpful_moves(atoms, coded, coder, learner.generator(), least_gain=least_gain)
         return learner.accept(moves), bool(moves.is_changed.any())
 
     def _held_out_loss(self, atoms: Tensor) -> float:
-        """The objective on held-out rows, among which a wild one is weighted down."""
-        rows = self.held_out.sample(numpy_stream(self.seed, "early stopping"), _HELD_OUT_ROWS)
-        x, mask = rows.load(atoms)
+        """The objective on a fixed sample of the held-out rows, with wild rows weighted down.
+
+        Every rank gets the value of rank 0, so that all stop after the same pass.
+        """
+        sample = self.held_out.sample(numpy_stream(self.seed, "early stopping"), _MAX_HELD_OUT_ROWS)
+        x, mask = sample.load(atoms)
         coder = learning_coder(self.coder, atoms)
         losses = CodedRows.of(x, mask, atoms, coder).losses(coder)
         return float(self.ranks.first(losses @ taming_weights(x)))
+
+
+def rows_if_few(atoms: Tensor, rows: Rows) -> Tensor | None:
+    """The different non-zero rows as atoms, which leaves no error; None if there are too many.
+
+    The result has the shape of ``atoms``. The rows repeat to fill it, since a class must not keep
+    atoms that are foreign to it. With no non-zero row, it is None too.
+    """
+    n_atoms = len(atoms)
+    different = atoms[:0]
+    # As a rule, the first chunk already shows that there are too many.
+    chunk_size = max(2 * n_atoms, 256)
+    for start in range(0, len(rows), chunk_size):
+        chunk, _ = rows[start : start + chunk_size].load(atoms)
+        candidates = torch.cat([different, chunk])
+        different = candidates[different_rows(candidates).sort().values]
+        if len(different) > n_atoms:
+            return None
+    if not len(different):
+        return None
+    return unit_rows(different[torch.arange(n_atoms) % len(different)])

@@ -1,6 +1,7 @@
 """Penalties that keep the classes' atoms apart during refinement.
 
-The three formulas are those of Ilie-Ablachim and Dumitrescu's incoherent dictionary learning.
+The three formulas are those of Ilie-Ablachim and Dumitrescu's incoherent dictionary learning. In
+them, d is an atom of the class that is being refined, and b runs over the other classes' atoms.
 """
 
 from abc import ABC, abstractmethod
@@ -14,9 +15,13 @@ from cdl_lightning.base import checks
 
 @dataclass
 class Penalty(ABC):
-    """Turns an update into ``d = normalise(x F / |x|^2 - gamma * g(d) / largest |g|)``.
+    """Moves each refitted atom d against the penalty's gradient g(d), before it is normalised.
 
-    Both terms are free of the data's scale: ``gamma`` is the longest step that an atom takes.
+    The step is ``gamma * g(d) / max ||g||``, with the maximum over the atoms of the class. It is
+    therefore free of the data's scale, as the refitted atom is.
+
+    Args:
+        gamma: The longest step that an atom takes.
     """
 
     gamma: float = 0.05
@@ -25,30 +30,55 @@ class Penalty(ABC):
         checks.within("gamma", self.gamma)
 
     @abstractmethod
-    def gradient(self, own: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        """g(d) for each atom of a class. Without classes, ``others`` is ``own`` itself."""
+    def gradient(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
+        """g(d) for each of one class's atoms, in their shape.
 
-    def push(self, own: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        g = self.gradient(own, others, generator)
-        return g * (self.gamma / g.norm(dim=1).max().clamp_min(1e-12))
+        Args:
+            atoms: The unit atoms of that class.
+            others: Those of all other classes. Without classes, it is the very tensor ``atoms``.
+            generator: The source of any random choice.
+        """
+
+    def push(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
+        """The step to subtract from each atom. The arguments are those of ``gradient``."""
+        gradient = self.gradient(atoms, others, generator)
+        longest = gradient.norm(dim=1).max().clamp_min(1e-12)
+        return gradient * (self.gamma / longest)
 
 
-def _cosines(own: Tensor, others: Tensor) -> Tensor:
-    cosines = own @ others.T
-    return cosines.fill_diagonal_(0) if others is own else cosines
+def _cosines(atoms: Tensor, others: Tensor) -> Tensor:
+    """The cosine of each atom with each of the ``others``, and 0 for an atom with itself."""
+    cosines = atoms @ others.T
+    if others is atoms:
+        cosines.fill_diagonal_(0)
+    return cosines
 
 
 @dataclass
 class IDL(Penalty):
-    """Lowers the sum of squared cosines with other classes: ``g = 2 sum(v_k b_k)``."""
+    """Lowers the sum of squared cosines with other classes: ``g(d) = 2 sum((d . b) b)``.
 
-    def gradient(self, own: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        return 2 * _cosines(own, others) @ others
+    Args:
+        gamma: The longest step that an atom takes.
+    """
+
+    def gradient(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
+        return 2 * _cosines(atoms, others) @ others
 
 
 @dataclass
 class IDB(Penalty):
-    """A barrier: it pushes hardest on cosines above ``1 - margin / 2``."""
+    """A barrier, which pushes hardest on cosines above the bound ``m = 1 - margin / 2``.
+
+    With ``v = d . b``, and the second sum only over the b for which ``|v| > m``:
+
+        g(d) = sum(max(|v| / m, 1) v b) + barrier * sum(sign(v) b - d)
+
+    Args:
+        gamma: The longest step that an atom takes.
+        margin: The squared distance that atoms of different classes should keep, below 2.
+        barrier: The weight of the push away from the atoms that are closer than that.
+    """
 
     margin: float = 1.3
     barrier: float = 1.0
@@ -57,28 +87,54 @@ class IDB(Penalty):
         super().__post_init__()
         checks.within("margin", self.margin, below=2)
 
-    def gradient(self, own: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        v, bound = _cosines(own, others), 1 - self.margin / 2
-        close = v.abs() > bound
-        weighted = ((v.abs() / bound).clamp_min(1) * v) @ others
-        return weighted + self.barrier * ((v.sign() * close) @ others - close.sum(1, True) * own)
+    def gradient(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
+        cosines = _cosines(atoms, others)
+        bound = 1 - self.margin / 2
+        weights = (cosines.abs() / bound).clamp_min(1)
+        coherence_term = (weights * cosines) @ others
+
+        is_too_close = cosines.abs() > bound
+        n_too_close = is_too_close.sum(1, keepdim=True)
+        barrier_term = (cosines.sign() * is_too_close) @ others - n_too_close * atoms
+        return coherence_term + self.barrier * barrier_term
 
 
 @dataclass
 class ITDB(Penalty):
-    """A triplet hinge: an atom should be closer to its own class than to a ``share`` of others."""
+    """A triplet hinge: an atom should be closer to those of its own class than to the others.
+
+    With p another atom of d's class, a triplet is active if ``|d . p| < |d . b| + margin / 2``.
+    Over the active triplets:
+
+        g(d) = sum(sign(d . b) b - sign(d . p) p)
+
+    Args:
+        gamma: The longest step that an atom takes.
+        margin: By how much the squared distance from b should exceed that from p.
+        share: The share of the other classes' atoms that is drawn for each step.
+    """
 
     margin: float = 1.3
     share: float = 0.1
 
-    def gradient(self, own: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        if others is own:
+    def gradient(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
+        if others is atoms:
             raise ValueError("ITDB compares classes: put AtomAssignment before the refinement")
-        n_drawn = max(1, round(self.share * len(others)))
-        others = others[torch.randperm(len(others), generator=generator)[:n_drawn]]
-        u, v = own @ own.T, own @ others.T
-        near, far = u.abs().fill_diagonal_(torch.inf), v.abs() + self.margin / 2
-        # Sorting counts the active pairs (near < far) without forming all of them.
-        per_other = torch.searchsorted(near.sort().values, far)
-        per_own = len(others) - torch.searchsorted(far.sort().values, near, right=True)
-        return (per_other * v.sign()) @ others - (per_own * u.sign()) @ own
+        n_negatives = max(1, round(self.share * len(others)))
+        negatives = others[torch.randperm(len(others), generator=generator)[:n_negatives]]
+        positive_cosines = atoms @ atoms.T
+        negative_cosines = atoms @ negatives.T
+
+        # A triplet is active if its positive's similarity is below its negative's threshold.
+        similarities = positive_cosines.abs().fill_diagonal_(torch.inf)
+        thresholds = negative_cosines.abs() + self.margin / 2
+        # Sorting counts the active triplets without forming all of them.
+        active_by_negative = torch.searchsorted(similarities.sort().values, thresholds)
+        inactive_by_positive = torch.searchsorted(
+            thresholds.sort().values, similarities, right=True
+        )
+        active_by_positive = len(negatives) - inactive_by_positive
+
+        repulsion = (active_by_negative * negative_cosines.sign()) @ negatives
+        attraction = (active_by_positive * positive_cosines.sign()) @ atoms
+        return repulsion - attraction

@@ -7,9 +7,11 @@ With the codes Z fixed and R the residual, the best change C of the atoms solves
 Two steps of conjugate gradients, preconditioned by the diagonal, come close enough: the codes
 change next anyway. The first step alone is parallel AK-SVD (Irofti and Dumitrescu, 2014) with a
 line search. Every product is a sum over rows, so ranks add theirs, and get the same atoms.
+
+A row's energy is its squared norm. An atom's energy is the sum of its squared values in the codes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -18,30 +20,46 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes, SumByAtom, summing_by_atom
 from cdl_lightning.base.ranks import ALONE, Ranks
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import mask_rows, unit_rows
 from cdl_lightning.coders import Coder, Lasso, code_with
 
-_STEPS = 2
-# No row counts for more than this many usual ones.
-_WILD_ENERGY = 50
+_CONJUGATE_GRADIENT_STEPS = 2
+# A row is wild if it has over this many times the usual energy.
+_WILD_ENERGY_RATIO = 50
 # The usual energy is a mean, of energies that are clipped at this many times their geometric mean.
-_CLIPPED_ENERGY = 1000
+_CLIPPED_ENERGY_RATIO = 1000
 
 
 def taming_weights(x: Tensor, ranks: Ranks = ALONE) -> Tensor:
-    """1 for every row but a wild one. It takes only sums, so any division among ranks will do."""
+    """A weight for each row's squared error: 1, or less for a wild row, to cap its energy.
+
+    Zero rows do not count towards the usual energy. That is found from sums alone, as a median
+    could not be, so it is the same however the rows are divided among the ranks.
+    """
     energies = torch.linalg.vector_norm(x, dim=1).square()
-    is_counted = energies > 0
-    logs = torch.where(is_counted, energies, 1).log()
-    total, count = ranks.sum(torch.stack([logs.sum(), is_counted.sum()]))
-    clipped = energies.clamp_max(_CLIPPED_ENERGY * (total / count).exp())
-    ceiling = _WILD_ENERGY * ranks.sum(clipped.sum()) / count
-    return torch.where(energies > ceiling, ceiling / energies, 1)
+    is_non_zero = energies > 0
+    log_energies = torch.where(is_non_zero, energies, 1).log()
+    log_sum, n_non_zero = ranks.sum(torch.stack([log_energies.sum(), is_non_zero.sum()]))
+    geometric_mean = (log_sum / n_non_zero).exp()
+
+    clipped = energies.clamp_max(_CLIPPED_ENERGY_RATIO * geometric_mean)
+    max_energy = _WILD_ENERGY_RATIO * ranks.sum(clipped.sum()) / n_non_zero
+    return torch.where(energies > max_energy, max_energy / energies, 1)
 
 
 @dataclass(frozen=True)
 class CodedRows:
-    """This rank's part of some rows, with their codes and residuals, which are zero if hidden."""
+    """This rank's part of some rows, with their codes and residuals.
+
+    Whatever is summed by atom, or counted, covers the parts of all ranks, so all must ask for it.
+
+    Attributes:
+        x: The rows, which are zero where hidden.
+        mask: True where an entry is observed, or None if all are.
+        codes: The rows' codes z.
+        residual: ``x - z D``, which is zero where hidden.
+        ranks: The processes among which the rows are divided.
+    """
 
     x: Tensor
     mask: Tensor | None
@@ -53,25 +71,43 @@ class CodedRows:
     def of(
         cls, x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder, ranks: Ranks = ALONE
     ) -> Self:
+        """Code the rows ``x`` on these unit atoms."""
         codes = code_with(coder, x, atoms, mask)
         return cls(x, mask, codes, codes.residual(x, mask, atoms), ranks)
 
     def __getitem__(self, positions: Tensor) -> Self:
-        indices = self.codes.indices[positions]
-        codes = Codes(indices, self.codes.values[positions], self.codes.n_atoms)
-        mask = None if self.mask is None else self.mask[positions]
-        return type(self)(self.x[positions], mask, codes, self.residual[positions], self.ranks)
+        """The rows at these positions, or where these booleans are True."""
+        codes = self.codes
+        return replace(
+            self,
+            x=self.x[positions],
+            mask=mask_rows(self.mask, positions),
+            codes=Codes(codes.indices[positions], codes.values[positions], codes.n_atoms),
+            residual=self.residual[positions],
+        )
 
     def weighted(self, weights: Tensor) -> Self:
-        """The same rows, with each one's squared error multiplied by its weight."""
-        roots = weights.sqrt()[:, None]
-        codes = Codes(self.codes.indices, self.codes.values * roots, self.codes.n_atoms)
-        return type(self)(self.x * roots, self.mask, codes, self.residual * roots, self.ranks)
+        """The rows, scaled so that each one's squared error is multiplied by its weight."""
+        scales = weights.sqrt()[:, None]
+        return replace(
+            self,
+            x=self.x * scales,
+            codes=replace(self.codes, values=self.codes.values * scales),
+            residual=self.residual * scales,
+        )
 
     def tamed(self) -> Self:
-        """The same rows, but a wild one is weighted down, so that the others still count."""
+        """The rows with any wild one weighted down, so that the others still count."""
         weights = taming_weights(self.x, self.ranks)
-        return self.weighted(weights) if self.ranks.sum((weights < 1).sum()) else self
+        n_wild = self.ranks.sum((weights < 1).sum())
+        if n_wild:
+            return self.weighted(weights)
+        return self
+
+    @cached_property
+    def errors(self) -> Tensor:
+        """Each row's squared residual."""
+        return torch.linalg.vector_norm(self.residual, dim=1).square()
 
     def losses(self, coder: Coder) -> Tensor:
         """Each row's ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
@@ -79,31 +115,30 @@ class CodedRows:
             return self.errors / 2 + coder.alpha * self.codes.values.abs().sum(1)
         return self.errors / 2
 
-    def sum_by_atom(self, weights: Tensor, rows: Tensor) -> Tensor:
-        """``W' rows`` over all ranks, where W holds these weights in the codes' slots."""
-        return self.ranks.sum(self._sum_by_atom(weights, rows))
-
-    def total_by_atom(self, weights: Tensor) -> Tensor:
-        """For each atom, the sum of the weights in its slots."""
-        return self.sum_by_atom(weights, weights.new_ones(len(weights), 1))[:, 0]
+    def error_and_energy(self) -> Tensor:
+        """Two sums over only this rank's rows: of the squared residuals and the squared rows."""
+        return torch.stack([self.errors.sum(), torch.linalg.vector_norm(self.x).square()])
 
     @property
     def n_values(self) -> int:
-        """The non-zeros in the codes of all ranks."""
+        """The number of non-zeros in the codes."""
         return self.ranks.count(int(self.codes.values.count_nonzero()))
 
     @cached_property
     def energies(self) -> Tensor:
         """Each atom's sum of squared values."""
-        return self.total_by_atom(self.codes.values.square())
+        squares = self.codes.values.square()
+        return self.sum_by_atom(squares, squares.new_ones(len(squares), 1))[:, 0]
+
+    def sum_by_atom(self, weights: Tensor, rows: Tensor) -> Tensor:
+        """For each atom, the sum of the ``rows`` whose codes use it, each times its slot's weight.
+
+        ``weights`` has the shape of the codes' values. With those values, this is ``Z' rows``.
+        """
+        return self.ranks.sum(self._local_sum_by_atom(weights, rows))
 
     @cached_property
-    def errors(self) -> Tensor:
-        """Each row's squared residual."""
-        return torch.linalg.vector_norm(self.residual, dim=1).square()
-
-    @cached_property
-    def _sum_by_atom(self) -> SumByAtom:
+    def _local_sum_by_atom(self) -> SumByAtom:
         return summing_by_atom(self.codes.indices, self.codes.n_atoms)
 
 
@@ -114,64 +149,87 @@ def update_atoms(
     push: Tensor | None = None,
     positive: bool = False,
 ) -> Tensor:
-    """Unit atoms that fit the rows better, with the codes that they have.
+    """Unit atoms that fit the rows better with their present codes, as the module describes.
 
     Args:
+        atoms: The unit atoms that coded the rows.
+        rows: The rows, with their codes Z and residual R.
         inertia: The energy with which earlier batches hold each atom in place.
         push: A penalty's gradient, taken from each atom in use before it is normalised.
         positive: Allow no negative entry.
     """
-    values = rows.codes.values
-    descent = rows.sum_by_atom(values, rows.residual)
-    # A Lasso's residual pulls each atom outward. The multiplier of its unit length cancels that.
-    multiplier = torch.linalg.vecdot(descent, atoms).clamp_min_(0)[:, None]
-    descent.addcmul_(multiplier, atoms, value=-1)
-    damping = inertia[:, None] + multiplier
-    if rows.ranks.count(rows.mask is not None):  # All ranks must add sums of one shape.
-        visible = torch.ones_like(rows.x) if rows.mask is None else rows.mask.to(values)
-        diagonal = rows.sum_by_atom(values.square(), visible) + damping
-    else:
-        diagonal = rows.energies[:, None] + damping
-    preconditioner = _ratio(torch.ones_like(diagonal), diagonal)
-    if positive:  # An entry that presses against zero stays there.
+    descent = rows.sum_by_atom(rows.codes.values, rows.residual)  # Z'R
+    # A Lasso's residual pulls each atom outward. The Lagrange multiplier of the atom's unit length
+    # cancels that pull, and adds to the system's diagonal.
+    multipliers = torch.linalg.vecdot(descent, atoms).clamp_min_(0)[:, None]
+    descent.addcmul_(multipliers, atoms, value=-1)
+    damping = inertia[:, None] + multipliers
+
+    diagonal = _gram_diagonal(rows) + damping
+    preconditioner = _ratio_or_zero(torch.ones_like(diagonal), diagonal)
+    if positive:  # An entry that is zero, and would become negative, stays out of the system.
         preconditioner = preconditioner * ((atoms > 0) | (descent > 0))
-    moved = _conjugate_gradients(rows, descent, damping, preconditioner).add_(atoms)
+    new_atoms = _conjugate_gradients(rows, descent, damping, preconditioner).add_(atoms)
+
     if push is not None:
-        moved -= push * (rows.energies[:, None] > 0)
-    if positive:
-        moved = torch.where(moved.amax(1, keepdim=True) > 0, moved.clamp_min(0), atoms)
-    return unit_rows(moved)
+        is_used = rows.energies[:, None] > 0
+        new_atoms -= push * is_used
+    if positive:  # An atom of which clipping would leave nothing stays as it was.
+        has_positive_entry = new_atoms.amax(1, keepdim=True) > 0
+        new_atoms = torch.where(has_positive_entry, new_atoms.clamp_min(0), atoms)
+    return unit_rows(new_atoms)
+
+
+def _gram_diagonal(rows: CodedRows) -> Tensor:
+    """The diagonal of Z'Z, (n_atoms, 1); with a mask, one for each column's observed rows."""
+    # If any rank has a mask, all go that way, since they must add up tensors of one shape.
+    if not rows.ranks.count(rows.mask is not None):
+        return rows.energies[:, None]
+    values = rows.codes.values
+    is_observed = torch.ones_like(rows.x) if rows.mask is None else rows.mask.to(values)
+    return rows.sum_by_atom(values.square(), is_observed)
 
 
 def _conjugate_gradients(
-    rows: CodedRows, descent: Tensor, damping: Tensor, preconditioner: Tensor
+    rows: CodedRows, right_side: Tensor, damping: Tensor, preconditioner: Tensor
 ) -> Tensor:
-    """Nearly solves ``(Z'Z + diag(damping)) C = descent``; with a mask, for each column."""
-    direction = descent * preconditioner
-    slope = _inner(descent, direction)
-    change = torch.zeros_like(descent)
-    for step in range(_STEPS):
-        effect = rows.codes.decode(direction)
+    """Nearly solve ``A C = right_side`` for C, where ``A = Z'Z + diag(damping)``.
+
+    This is preconditioned conjugate gradients from C = 0, with the whole matrix C as one vector.
+    With a mask, each column of C has its own A, over the rows in which that column is observed.
+    """
+    solution = torch.zeros_like(right_side)
+    remainder = right_side  # right_side - A C
+    direction = remainder * preconditioner
+    remainder_square = _inner(remainder, direction)
+    for step in range(1, _CONJUGATE_GRADIENT_STEPS + 1):
+        # With P the direction, the curvature P' A P is |Z P|^2 + P' diag(damping) P.
+        decoded = rows.codes.decode(direction)
         if rows.mask is not None:
-            effect.mul_(rows.mask)
-        resistance = damping * direction
-        curvature = rows.ranks.sum(_inner(effect, effect)) + _inner(direction, resistance)
-        length = _ratio(slope, curvature)
-        change.addcmul_(length, direction)
-        if step + 1 < _STEPS:
-            resistance += rows.sum_by_atom(rows.codes.values, effect)
-            descent = resistance.mul_(-length).add_(descent)
-            steepest = descent * preconditioner
-            new_slope = _inner(descent, steepest)
-            direction = steepest.addcmul_(_ratio(new_slope, slope), direction)
-            slope = new_slope
-    return change
+            decoded.mul_(rows.mask)
+        damped = damping * direction
+        curvature = rows.ranks.sum(_inner(decoded, decoded)) + _inner(direction, damped)
+        step_length = _ratio_or_zero(remainder_square, curvature)
+        solution.addcmul_(step_length, direction)
+        if step == _CONJUGATE_GRADIENT_STEPS:
+            break
+
+        a_times_direction = damped.add_(rows.sum_by_atom(rows.codes.values, decoded))
+        remainder = a_times_direction.mul_(-step_length).add_(remainder)
+        preconditioned = remainder * preconditioner
+        previous_square = remainder_square
+        remainder_square = _inner(remainder, preconditioned)
+        momentum = _ratio_or_zero(remainder_square, previous_square)
+        direction = preconditioned.addcmul_(momentum, direction)
+    return solution
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product of two matrices, taken as vectors."""
     return torch.dot(a.flatten(), b.flatten())
 
 
-def _ratio(a: Tensor, b: Tensor) -> Tensor:
-    """Zero where ``b`` is, as for an atom that no row uses."""
-    return torch.where(b > torch.finfo(b.dtype).tiny, a / b, 0)
+def _ratio_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The ratio, or zero where the denominator vanishes, as it does for an unused atom."""
+    is_positive = denominator > torch.finfo(denominator.dtype).tiny
+    return torch.where(is_positive, numerator / denominator, 0)
