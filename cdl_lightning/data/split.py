@@ -28,10 +28,10 @@ _MIN_ROWS_PER_SIDE = 2
 _ROUND_UP_FROM = 0.4
 # Classes too small to give a row do so by chance, if they hold over this share of labelled rows.
 _MAX_SHARE_IN_SMALL_CLASSES = 0.1
-# A group is never held out if it is over so many times the median group, and also over one in so
-# many of all rows.
+# A group is never held out if it is over so many times the median group, and also over this share
+# of all rows.
 _LARGE_GROUP_RATIO = 10
-_ROWS_PER_LARGE_GROUP_ROW = 100
+_LARGE_GROUP_SHARE = 0.01
 # A class has a stratum to itself if at least this share of its rows would lie in that stratum.
 _MIN_SHARE_IN_STRATUM = 0.9
 # As the name of a group, each of these texts means that the row has none.
@@ -140,9 +140,7 @@ def _rows_to_hold_out(is_drawn: ndarray, group_of_row: ndarray, targets: ndarray
     Those are the very large groups, and the groups that would take the last rows of a class.
     """
     group_sizes = np.bincount(group_of_row)
-    max_size = max(
-        _LARGE_GROUP_RATIO * np.median(group_sizes), len(targets) / _ROWS_PER_LARGE_GROUP_ROW
-    )
+    max_size = max(_LARGE_GROUP_RATIO * np.median(group_sizes), _LARGE_GROUP_SHARE * len(targets))
     is_held_out = is_drawn & (group_sizes <= max_size)
 
     training_targets = targets[~is_held_out[group_of_row]]

@@ -20,13 +20,13 @@ _SETTLED_EPSILONS = 10
 
 
 class Sweep(NamedTuple):
-    """The result of ``sweep``."""
+    """The result of one update of every atom."""
 
     atoms: Tensor
     energies: Tensor
     """Each atom's sum of squared values, which is 0 if no row used it."""
     rows: CodedRows
-    """The rows with their residuals after the sweep, but with the codes from before it."""
+    """The rows as they were fitted. ``sweep`` updates their residuals, but not their codes."""
 
 
 @torch.no_grad()

@@ -104,7 +104,7 @@ class Refinement:
     Attributes:
         n_iter: The number of passes over the rows.
         method: "approximate" is AK-SVD, and "exact" takes each atom's first singular vector.
-        batch_size: The rows in each update. With None, all rows if they fit in memory.
+        batch_size: The rows in each update. With None, all rows, unless they are very many.
         penalty: Keeps each group's atoms apart from those of the other groups.
         trim: The share of each batch's rows, the worst fitted, that its update leaves out.
         moves: Whether unused atoms move to where they are needed.
