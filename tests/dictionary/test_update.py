@@ -36,6 +36,20 @@ def test_an_update_is_two_steps_of_scipy_s_conjugate_gradients(masked):
     torch.testing.assert_close(update_atoms(atoms, rows.weighted(weights), inertia), expected)
 
 
+def test_the_lasso_s_update_adds_the_multipliers_of_the_unit_lengths():
+    x, _, atoms = problem()
+    rows = CodedRows.of(x, None, atoms, cdl.Lasso(0.5))
+    z = rows.codes.to_dense()
+    # The lasso's optimality makes each multiplier alpha times the atom's sum of absolute values.
+    multipliers = 0.5 * z.abs().sum(0)
+    system = torch.block_diag(*10 * [z.T @ z + multipliers.diag()])
+    slope = (z.T @ (x - z @ atoms) - multipliers[:, None] * atoms).T.flatten()
+    jacobi = system.diag().reciprocal().diag()
+    change, _ = cg(system.numpy(), slope.numpy(), maxiter=2, M=jacobi.numpy())
+    expected = unit_rows(atoms + torch.tensor(change).view(10, 14).T)
+    torch.testing.assert_close(update_atoms(atoms, rows, torch.zeros(14)), expected)
+
+
 def test_a_lone_atom_for_the_lasso_becomes_the_best_unit_vector():
     x, _, atoms = problem()
     rows = CodedRows.of(x, None, atoms[:1], cdl.Lasso(0.5))
