@@ -32,20 +32,24 @@ def pytest_runtest_setup(item):
 
 # What forces each form of the CPU's kernels, whatever the problem's size.
 FORMS = {
-    "direct": {"_gram_pays": False, "_in_place_pays": True},
-    "gram": {"_gram_pays": True, "_screening_pays": False},
-    "screened gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": False},
-    "rounded gram": {"_gram_pays": True, "_screening_pays": True, "_rounded_gram_pays": True},
-    "residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": False},
-    "screened residual": {"_gram_pays": False, "_in_place_pays": False, "_rounding_pays": True},
+    "direct": {"gram_pays": False, "in_place_pays": True},
+    "gram": {"gram_pays": True, "screening_pays": False},
+    "screened gram": {"gram_pays": True, "screening_pays": True, "rounded_gram_pays": False},
+    "rounded gram": {"gram_pays": True, "screening_pays": True, "rounded_gram_pays": True},
+    "residual": {"gram_pays": False, "in_place_pays": False, "rounding_pays": False},
+    "screened residual": {"gram_pays": False, "in_place_pays": False, "rounding_pays": True},
 }
 
 
 @pytest.fixture
 def force_form(monkeypatch):
+    """Makes the CPU's kernels take one of FORMS, by fixing the answers of their cost models."""
+
     def force(name):
-        for choice, answer in ({"_in_place_pays": False} | FORMS[name]).items():
-            monkeypatch.setattr(f"cdl_lightning.kernels.omp_cpu.{choice}", lambda *_, a=answer: a)
+        answers = {"in_place_pays": False} | FORMS[name]
+        for question, answer in answers.items():
+            target = f"cdl_lightning.kernels.omp_costs.{question}"
+            monkeypatch.setattr(target, lambda *_, answer=answer: answer)
 
     return force
 

@@ -11,17 +11,17 @@ from cdl_lightning.kernels.jit import kernel
 
 
 class Masks(NamedTuple):
-    """For a block of rows. Without a mask, neither array has any rows."""
+    """The masks of a block of rows. Without a mask, neither array has any rows."""
 
     visible: ndarray
-    """1 where an entry is observed, and 0 elsewhere."""
+    """(rows, features): 1 where an entry is observed, and 0 elsewhere."""
     weights: ndarray
-    """One over each atom's norm on the row's visible entries; 0 if it is all but hidden."""
+    """(rows, atoms): one over the atom's norm on the visible entries, or 0 if that is nearly 0."""
 
 
 NO_MASKS = {
-    np.dtype(kind): Masks(np.empty((0, 0), kind), np.empty((0, 0), kind))
-    for kind in (np.float32, np.float64)
+    np.dtype(dtype): Masks(np.empty((0, 0), dtype), np.empty((0, 0), dtype))
+    for dtype in (np.float32, np.float64)
 }
 
 
@@ -30,28 +30,32 @@ class MaskReader:
 
     def __init__(self, mask: Tensor | None, atoms: ndarray) -> None:
         self.mask = mask
-        self.atoms = atoms
+        self.n_atoms = len(atoms)
         if mask is not None:
-            self.squares = products.pack(np.square(atoms))
+            self.packed_squares = products.pack(np.square(atoms))
 
     def block(self, start: int, stop: int, dtype: np.dtype) -> Masks:
-        """``dtype`` is that of the scores. With a mask it must be that of the atoms too."""
+        """The masks of the rows from ``start`` to ``stop``.
+
+        ``dtype`` is that of the products. With a mask, it must be that of the atoms too.
+        """
         if self.mask is None:
             return NO_MASKS[dtype]
         visible = self.mask.numpy()[start:stop].astype(dtype)
-        weights = products.scratch(len(visible), len(self.atoms), dtype)
+        weights = products.scratch(len(visible), self.n_atoms, dtype)
         eps = float(np.finfo(dtype).eps)
-        _inverse_norms(visible, np.arange(len(visible)), self.squares, eps, weights)
+        _inverse_visible_norms(visible, np.arange(len(visible)), self.packed_squares, eps, weights)
         return Masks(visible, weights)
 
 
 @kernel
-def _inverse_norms(
-    visible: ndarray, rows: ndarray, squares: ndarray, eps: float, out: ndarray
+def _inverse_visible_norms(
+    visible: ndarray, rows: ndarray, packed_squares: ndarray, eps: float, out: ndarray
 ) -> None:
-    products.correlate(visible, rows, squares, np.intp(0), out)
-    one = out.dtype.type(1)
-    zero = out.dtype.type(0)
+    """``out = 1 / sqrt(visible @ (atoms ** 2).T)``, and 0 where that product is at most ``eps``."""
+    products.correlate(visible, rows, packed_squares, np.intp(0), out)
+    as_float = out.dtype.type
     for i in range(len(rows)):
         for j in range(out.shape[1]):
-            out[i, j] = one / np.sqrt(out[i, j]) if out[i, j] > eps else zero
+            squared_norm = out[i, j]
+            out[i, j] = as_float(1) / np.sqrt(squared_norm) if squared_norm > eps else as_float(0)

@@ -1,125 +1,212 @@
-"""Packed codes: choosing them, and scanning them for the best rows.
+"""Packed codes for search: improving them, and scanning them for a query's best rows.
 
-A row's first byte is the number of its weight. Each slot then takes a field of bits, which is an
-atom's number followed by a level's. Row k of ``fields`` holds slot k's first byte, the shift from
-there, the field's mask, and the level's bits. A ``codec`` is the fields, levels and weights.
+A row's first byte is the number of its weight. Each slot then takes a field of bits, whose high
+bits are an atom's number and whose low bits are a level's. A row's score for a query q is
+
+    weight * (q . mean + sum over slots of level * (q . atom))
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import Arrays, kernel, loop, scalar_kernel
-from cdl_lightning.kernels.pursuit import strongest
+from cdl_lightning.kernels.jit import kernel, loop, scalar_kernel
+from cdl_lightning.kernels.scoring import strongest
 from cdl_lightning.kernels.simd import any_greater, fma, lanes, load, multiply, splat, store
+from cdl_lightning.kernels.strips import STRIP_VECTORS, fma_four, load_strip
 
-# A batch of queries fills this many vectors.
-QUERY_VECTORS = 4
+# A batch of queries fills one strip.
+QUERY_VECTORS = STRIP_VECTORS
+
+# The columns of ``Layout.fields``.
+_FIRST_BYTE = 0
+_SHIFT = 1
+_MASK = 2
+_LEVEL_BITS = 3
+# The rows of the work array of ``scan_many``.
+_TO_BEAT = 0
+_ROW_SCORES = 1
+
+
+class Layout(NamedTuple):
+    """How to read a packed row."""
+
+    fields: ndarray
+    """(slots, 4): the field's first byte, its shift from there, its mask, and its level's bits."""
+    levels: ndarray
+    """(slots, levels): the values that a slot can have."""
+    weights: ndarray
+    """The weight that each first byte stands for."""
+
+
+class Heaps(NamedTuple):
+    """The best rows so far, as (queries, k). Each query's heap has its worst row at the root."""
+
+    scores: ndarray
+    rows: ndarray
 
 
 @kernel
 def improve(
-    left: ndarray, gram: ndarray, levels: ndarray, sweeps: int, atoms: ndarray, picks: ndarray
+    products: ndarray,
+    gram: ndarray,
+    levels: ndarray,
+    n_sweeps: int,
+    atom_indices: ndarray,
+    level_indices: ndarray,
 ) -> None:
-    """Give each slot in turn its best atom and level, while the others stay as they are.
+    """Give each slot in turn its best atom and level, while the other slots stay as they are.
 
-    ``left`` holds the products of each row's residual with the atoms, as ``products.scratch``.
+    Args:
+        products: The products of each row's residual with the atoms, padded, and kept up to date.
+        gram: The atoms' Gram matrix, padded alike.
+        levels: (slots, levels): the values that a slot can have.
+        n_sweeps: How often to visit each slot.
+        atom_indices: (rows, slots), changed in place.
+        level_indices: (rows, slots), changed in place.
     """
-    for i in range(len(atoms)):
-        for turn in range(sweeps * atoms.shape[1]):
-            k = turn % atoms.shape[1]
-            _add_row(left, i, gram, atoms[i, k], levels[k, picks[i, k]])
-            atom, pick = strongest(left, i, np.bool_(True))[0], 0
+    n_rows, n_slots = atom_indices.shape
+    for i in range(n_rows):
+        for turn in range(n_sweeps * n_slots):
+            k = turn % n_slots
+            _add_atom(products, i, gram, atom_indices[i, k], levels[k, level_indices[i, k]])
+
+            atom, _ = strongest(products, i, np.bool_(True))
+            ideal_value = products[i, atom]
+            nearest = 0
             for level in range(levels.shape[1]):
-                if abs(levels[k, level] - left[i, atom]) < abs(levels[k, pick] - left[i, atom]):
-                    pick = level
-            atoms[i, k], picks[i, k] = atom, pick
-            _add_row(left, i, gram, atoms[i, k], -levels[k, picks[i, k]])
+                if abs(levels[k, level] - ideal_value) < abs(levels[k, nearest] - ideal_value):
+                    nearest = level
+
+            atom_indices[i, k] = atom
+            level_indices[i, k] = nearest
+            _add_atom(products, i, gram, atom, -levels[k, nearest])
 
 
 @loop
-def _add_row(left: ndarray, i: int, gram: ndarray, atom: int, value: float) -> None:
-    for j in range(0, left.shape[1] - lanes(left), lanes(left)):
-        store(left, i, j, fma(splat(value, left), load(gram, atom, j), load(left, i, j)))
+def _add_atom(products: ndarray, i: int, gram: ndarray, atom: int, value: float) -> None:
+    """``products[i] += value * gram[atom]``, as when the residual gains that much of the atom."""
+    values = splat(value, products)
+    for j in range(0, products.shape[1] - lanes(products), lanes(products)):
+        store(products, i, j, fma(values, load(gram, atom, j), load(products, i, j)))
 
 
 @scalar_kernel
-def scan_one(codes: ndarray, codec: Arrays, table: ndarray, first: int, best: Arrays) -> None:
-    """``table`` has one query's products with the atoms, then with the mean."""
-    (fields, _, weights), (scores, rows) = codec, best
+def scan_one(
+    codes: ndarray, layout_fields: tuple, table: ndarray, first_row: int, heap_fields: tuple
+) -> None:
+    """Score packed rows for one query, and enter the best in its heap.
+
+    Args:
+        codes: (rows, bytes).
+        layout_fields: A ``Layout``, or a tuple of its fields.
+        table: The query's products with the atoms, and then with the mean.
+        first_row: The number under which ``codes[0]`` enters the heap.
+        heap_fields: A ``Heaps``, or a tuple of its fields.
+    """
+    layout = Layout(*layout_fields)
+    heaps = Heaps(*heap_fields)
     last = len(codes) - 1
-    for i in range(0, len(codes), 4):  # Four rows' sums stay in registers.
-        four = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        a = b = c = d = table[-1]
-        for k in range(len(fields)):
-            a += _term(codes, four[0], k, codec, table)
-            b += _term(codes, four[1], k, codec, table)
-            c += _term(codes, four[2], k, codec, table)
-            d += _term(codes, four[3], k, codec, table)
-        for row in range(i, four[3] + 1):
-            score = (a, b, c, d)[row - i] * weights[codes[np.uintp(row), 0]]
-            if score > scores[0, 0]:
-                _replace_worst(scores, rows, 0, score, first + row)
+    # The sums of four rows stay in registers. A short last group repeats its final row.
+    for i in range(0, len(codes), 4):
+        rows = (i, min(i + 1, last), min(i + 2, last), min(i + 3, last))
+        sum0 = sum1 = sum2 = sum3 = table[-1]
+        for k in range(len(layout.fields)):
+            sum0 += _slot_score(codes, rows[0], k, layout, table)
+            sum1 += _slot_score(codes, rows[1], k, layout, table)
+            sum2 += _slot_score(codes, rows[2], k, layout, table)
+            sum3 += _slot_score(codes, rows[3], k, layout, table)
+
+        sums = (sum0, sum1, sum2, sum3)
+        for row in range(i, rows[3] + 1):
+            score = sums[row - i] * layout.weights[codes[np.uintp(row), 0]]
+            if score > heaps.scores[0, 0]:
+                _replace_worst(heaps, np.intp(0), score, first_row + row)
 
 
 @loop
-def _term(codes: ndarray, i: int, k: int, codec: Arrays, table: ndarray) -> float:
-    atom, level = _slot(codes, i, k, codec)
+def _slot_score(codes: ndarray, i: int, k: int, layout: Layout, table: ndarray) -> float:
+    atom, level = _read_slot(codes, i, k, layout)
     return table[atom] * level
 
 
 @kernel
 def scan_many(
-    codes: ndarray, codec: Arrays, table: ndarray, work: ndarray, first: int, best: Arrays
+    codes: ndarray,
+    layout_fields: tuple,
+    table: ndarray,
+    work: ndarray,
+    first_row: int,
+    heap_fields: tuple,
 ) -> None:
-    """The same with a column of ``table`` for each query. ``work[0]`` holds the scores to beat."""
-    (fields, _, weights), (scores, rows) = codec, best
-    v, mean = lanes(table), len(table) - 1
+    """``scan_one`` for a batch of queries, each of which has a column of ``table``.
+
+    ``work`` is (2, queries). Its first row has the scores to beat, and infinity in unused columns.
+    """
+    layout = Layout(*layout_fields)
+    heaps = Heaps(*heap_fields)
+    n_lanes = lanes(table)
+    first_query = np.intp(0)
     for i in range(len(codes)):
-        a, b = load(table, mean, 0), load(table, mean, v)
-        c, d = load(table, mean, 2 * v), load(table, mean, 3 * v)
-        for k in range(len(fields)):
-            atom, level = _slot(codes, i, k, codec)
-            value = splat(level, table)
-            a, b = fma(value, load(table, atom, 0), a), fma(value, load(table, atom, v), b)
-            c, d = fma(value, load(table, atom, 2 * v), c), fma(value, load(table, atom, 3 * v), d)
-        weight, column = splat(weights[codes[i, 0]], table), 0
-        for part in (a, b, c, d):
-            if any_greater(multiply(part, weight), load(work, 0, column)):
-                store(work, 1, column, multiply(part, weight))
-                for query in range(column, column + v):
-                    if work[1, query] > work[0, query]:
-                        _replace_worst(scores, rows, query, work[1, query], first + i)
-                        work[0, query] = scores[query, 0]
-            column += v
+        sums = load_strip(table, len(table) - 1, first_query)
+        for k in range(len(layout.fields)):
+            atom, level = _read_slot(codes, i, k, layout)
+            sums = fma_four(splat(level, table), load_strip(table, atom, first_query), sums)
+
+        weight = splat(layout.weights[codes[i, 0]], table)
+        column = 0
+        for unweighted_scores in sums:
+            scores = multiply(unweighted_scores, weight)
+            if any_greater(scores, load(work, _TO_BEAT, column)):
+                store(work, _ROW_SCORES, column, scores)
+                for query in range(column, column + n_lanes):
+                    if work[_ROW_SCORES, query] > work[_TO_BEAT, query]:
+                        _replace_worst(heaps, query, work[_ROW_SCORES, query], first_row + i)
+                        work[_TO_BEAT, query] = heaps.scores[query, 0]
+            column += n_lanes
 
 
 @loop
-def _slot(codes: ndarray, i: int, k: int, codec: Arrays) -> tuple[np.uintp, float]:
-    """The atom and the value in slot k of row i."""
-    fields, levels, _ = codec
-    field, bits = _word(codes, i, fields[k, 0]) >> fields[k, 1] & fields[k, 2], fields[k, 3]
-    return np.uintp(field >> bits), levels[k, np.uintp(field & (1 << bits) - 1)]
+def _read_slot(codes: ndarray, i: int, k: int, layout: Layout) -> tuple[np.uintp, float]:
+    """The atom and the level in slot k of row i."""
+    fields = layout.fields
+    word = _read_word(codes, i, fields[k, _FIRST_BYTE])
+    field = (word >> fields[k, _SHIFT]) & fields[k, _MASK]
+    level_bits = fields[k, _LEVEL_BITS]
+    level_index = field & ((1 << level_bits) - 1)
+    return np.uintp(field >> level_bits), layout.levels[k, np.uintp(level_index)]
 
 
 @loop
-def _word(codes: ndarray, i: int, byte: int) -> np.uint32:
-    """Four bytes from there on, which the compiler reads as one."""
+def _read_word(codes: ndarray, i: int, first_byte: int) -> np.uint32:
+    """Four bytes of row i as a little-endian integer. The compiler makes this one load."""
     word = np.uint32(0)
-    for place in range(4):
-        word |= np.uint32(codes[np.uintp(i), np.uintp(byte + place)]) << np.uint32(8 * place)
+    for offset in range(4):
+        byte = codes[np.uintp(i), np.uintp(first_byte + offset)]
+        word |= np.uint32(byte) << np.uint32(8 * offset)
     return word
 
 
 @loop
-def _replace_worst(scores: ndarray, rows: ndarray, query: int, score: float, row: int) -> None:
-    """Replace the root of the query's heap, which is its lowest score and of those its last row."""
-    at, size = 0, scores.shape[1]
-    while 2 * at + 1 < size:
-        child, other = 2 * at + 1, min(2 * at + 2, size - 1)
-        rival = scores[query, other], -rows[query, other]
-        if rival < (scores[query, child], -rows[query, child]):
-            child = other
-        if scores[query, child] >= score:
+def _replace_worst(heaps: Heaps, query: int, score: float, row: int) -> None:
+    """Put the row at the root of the query's heap, and sift it down.
+
+    Of two rows with one score, the later is the worse. The new row is later than all in the heap.
+    """
+    scores, rows = heaps
+    size = scores.shape[1]
+    parent = 0
+    while 2 * parent + 1 < size:
+        first_child = 2 * parent + 1
+        second_child = min(2 * parent + 2, size - 1)
+        first_rank = (scores[query, first_child], -rows[query, first_child])
+        second_rank = (scores[query, second_child], -rows[query, second_child])
+        worse_child = second_child if second_rank < first_rank else first_child
+        if scores[query, worse_child] >= score:
             break
-        scores[query, at], rows[query, at], at = scores[query, child], rows[query, child], child
-    scores[query, at], rows[query, at] = score, row
+        scores[query, parent] = scores[query, worse_child]
+        rows[query, parent] = rows[query, worse_child]
+        parent = worse_child
+    scores[query, parent] = score
+    rows[query, parent] = row

@@ -1,4 +1,8 @@
-"""Loops over an image's patches. A patch is named by the flat position of its top left pixel."""
+"""Loops over the patches of a flattened image.
+
+A patch is named by its *corner*, the flat position of its top left pixel. ``offsets`` has the
+positions of a patch's pixels relative to its corner.
+"""
 
 import numpy as np
 from numpy import ndarray
@@ -12,38 +16,40 @@ def accumulate(
     weights: ndarray,
     corners: ndarray,
     offsets: ndarray,
-    total: ndarray,
-    count: ndarray,
+    weighted_sums: ndarray,
+    weight_sums: ndarray,
 ) -> None:
-    """Add each weighted patch to ``total``, and its weight to ``count``."""
+    """Add each patch times its weight to one flat image, and the weight itself to another."""
     for i in range(len(corners)):
         for k in range(len(offsets)):
             pixel = np.uintp(corners[i] + offsets[k])
-            total[pixel] += weights[i] * patches[i, k]
-            count[pixel] += weights[i]
+            weighted_sums[pixel] += weights[i] * patches[i, k]
+            weight_sums[pixel] += weights[i]
 
 
 @kernel
 def distances(
-    plane: ndarray,
-    width: int,
-    references: ndarray,
-    windows: ndarray,
+    image: ndarray,
+    image_width: int,
+    reference_corners: ndarray,
+    window_corners: ndarray,
     offsets: ndarray,
     out: ndarray,
 ) -> None:
-    """``out[i, r, c]``: the squared distance from reference i to the patch r, c into its window.
+    """The squared distances from each reference patch to all patches of its search window.
 
-    The innermost loop runs along the window's row, where pixels are adjacent, and so vectorises.
+    ``out[i, row, column]`` is for the patch that lies so far below, and to the right of,
+    ``window_corners[i]``. The innermost loop runs over adjacent pixels, and so vectorises.
     """
-    for i in range(len(references)):
-        for r in range(out.shape[1]):
-            line = out[i, r]
-            for c in range(len(line)):
-                line[c] = 0
+    for i in range(len(reference_corners)):
+        for row in range(out.shape[1]):
+            row_distances = out[i, row]
+            for column in range(len(row_distances)):
+                row_distances[column] = 0
+
             for k in range(len(offsets)):
-                value = plane[references[i] + offsets[k]]
-                first = windows[i] + r * width + offsets[k]
-                for c in range(len(line)):
-                    difference = plane[np.uintp(first + c)] - value
-                    line[c] += difference * difference
+                reference_value = image[reference_corners[i] + offsets[k]]
+                first_pixel = window_corners[i] + row * image_width + offsets[k]
+                for column in range(len(row_distances)):
+                    difference = image[np.uintp(first_pixel + column)] - reference_value
+                    row_distances[column] += difference * difference

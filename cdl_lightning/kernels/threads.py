@@ -8,6 +8,7 @@ which abort after a fork or under two calling threads, are never started.
 import ctypes
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 Spans = Iterator[tuple[int, int]]
+"""The ``(start, stop)`` ranges of items that one thread is to work on."""
 
 _IMPORTING_PROCESS = os.getpid()
 _TeamFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -25,20 +27,22 @@ _WORK_PER_THREAD = 3_000_000
 def share(
     work: Callable[[Spans], None], n_items: int, grain: int, cost: float, unit: int | None = None
 ) -> None:
-    """Call ``work(spans)`` once in each thread; the threads draw from one queue of spans.
+    """Divide items among as many threads as the job is worth, and wait for them.
 
-    Spans are ``(start, stop)`` pairs of ``grain`` items. ``cost`` is the job's multiply-adds.
-    With a ``unit``, which divides ``grain``, spans shrink by whole units until they are even.
+    Args:
+        work: Called once in each thread, with an iterator over one queue of spans that all share.
+        n_items: The number of items, which the spans cover.
+        grain: The number of items in a span.
+        cost: The number of multiply-adds in the whole job.
+        unit: A divisor of ``grain``. Spans shrink by whole units until they are about equally long.
     """
-    unit = unit or grain
-    n_spans = -(-n_items // grain)
-    n_units = -(-n_items // unit)
-    starts = [unit * (n_units * span // n_spans) for span in range(n_spans)]
-    queue = list(itertools.pairwise([*starts, n_items]))
+    queue = _cut_into_spans(n_items, grain, unit or grain)
     spans = iter(queue)
     team_size = min(n_threads(cost), len(queue))
     if team_size <= 1:
-        return work(spans)
+        work(spans)
+        return
+
     errors: list[BaseException] = []
 
     def member(_: object) -> None:
@@ -48,23 +52,38 @@ def share(
             errors.append(error)
             queue.clear()
 
-    if start_team := _openmp_entry():
-        start_team(_TeamFunction(member), None, team_size, 0)
-    else:
-        with ThreadPoolExecutor(team_size) as pool:
-            pool.map(member, range(team_size))
+    _run_team(member, team_size)
     if errors:
         raise errors[0]
 
 
 def n_threads(cost: float) -> int:
-    """How many threads a job of so many multiply-adds is worth."""
+    """How many threads a job of ``cost`` multiply-adds is worth."""
     return max(1, int(min(count(), cost / _WORK_PER_THREAD)))
 
 
 def count() -> int:
-    """Torch's thread setting; 1 in a forked child, where the parent's team no longer exists."""
-    return torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
+    """Torch's number of threads, or 1 in a forked child, which has lost its parent's team."""
+    if os.getpid() != _IMPORTING_PROCESS:
+        return 1
+    return torch.get_num_threads()
+
+
+def _cut_into_spans(n_items: int, grain: int, unit: int) -> list[tuple[int, int]]:
+    n_spans = math.ceil(n_items / grain)
+    n_units = math.ceil(n_items / unit)
+    starts = [unit * (n_units * span // n_spans) for span in range(n_spans)]
+    return list(itertools.pairwise([*starts, n_items]))
+
+
+def _run_team(member: Callable[[object], None], team_size: int) -> None:
+    """Call ``member`` in each of ``team_size`` threads, which are OpenMP's if torch has them."""
+    start_team = _openmp_entry()
+    if start_team is None:
+        with ThreadPoolExecutor(team_size) as pool:
+            pool.map(member, range(team_size))
+    else:
+        start_team(_TeamFunction(member), None, team_size, 0)
 
 
 @functools.cache

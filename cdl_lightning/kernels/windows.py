@@ -1,184 +1,434 @@
-"""Measures the windows of a recording, and scores each step by the windows over it."""
+"""Measures the windows of a recording, and scores each step by the windows over it.
+
+A *view* is one aspect of one channel's windows of one length, its ``span``. It turns a window into
+``width`` values, and those into a row. Each view has three dictionaries, its *members*, each of
+which was learned without one of three folds in time. A window's residual in a member is that of
+its best one-atom code. NaN marks a missing sample, and a value that is masked.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.kernels.jit import Arrays, kernel, loop
+from cdl_lightning.kernels.jit import inlined, kernel, loop
 
-SHAPE, ROUGHNESS, AMPLITUDE, LEVEL = range(4)
-# A view, as the kernels take it. Its three members' atoms begin at the first three ``bounds``.
+# The aspects.
+SHAPE = 0
+ROUGHNESS = 1
+AMPLITUDE = 2
+LEVEL = 3
+
+_N_MEMBERS = 3
 VIEW = np.dtype(
-    [(name, "i8") for name in ("channel", "aspect", "span", "width")]
-    + [(name, "f8") for name in ("floor", "centre", "scale", "median", "tail")]
-    + [("bounds", "i8", 4)]
+    [
+        ("channel", "i8"),
+        ("aspect", "i8"),
+        ("span", "i8"),
+        ("width", "i8"),
+        ("floor", "f8"),  # This is added to an amplitude or a roughness before its logarithm.
+        ("centre", "f8"),  # A row has (values - centre) / scale.
+        ("scale", "f8"),
+        ("median", "f8"),  # A window's score is (relative residual - median) / tail.
+        ("tail", "f8"),
+        ("bounds", "i8", _N_MEMBERS + 1),  # Member m has the atoms bounds[m] to bounds[m + 1].
+    ]
 )
-# About this many windows of each view lie over a step. Those this short are also flush with holes.
-_OVERLAP, FINE, LONGEST_HOLE = 8, 12, 8
+
+# About so many windows of each view lie over a step, at a stride of at least so many steps.
+_WINDOWS_PER_STEP = 8
+_MIN_STRIDE = 2
+# Windows of at most this span are also placed flush with each hole and each end.
+FINE = 12
+
+# A window bridges a hole of one in so many of its samples, within the next two limits.
+_SAMPLES_PER_HOLE_SAMPLE = 16
+_ALWAYS_BRIDGED_HOLE = 2
+LONGEST_HOLE = 8
+_CANNOT_BRIDGE = -1
+# A part's roughness is masked unless this share of its second differences is known.
+_MIN_KNOWN_BENDS = 0.75
+# A window's score is divided by 1 plus this times the share of its samples that were bridged.
+_BRIDGE_DISCOUNT = 12
+
 # Beyond these, a window's values and an aspect's score grow only as their logarithm.
-VALUE_LIMIT, SCORE_LIMIT = 16.0, 10.0
+VALUE_LIMIT = 16.0
+SCORE_LIMIT = 10.0
+# A row begins with a constant, which makes the residual of a one-atom code a distance.
+_SHAPE_CONSTANT = 3.0
+_OTHER_CONSTANT = 10.0
+
+
+class Rule(NamedTuple):
+    """How windows become the scores of steps."""
+
+    is_clean: bool
+    """If training had no anomalies, the members' mean score counts, and otherwise their highest."""
+    is_causal: bool
+    """Whether a window counts for the steps from its last on, and not for the steps under it."""
+    fold_length: int
+    """If not 0, the folds take turns of so many steps, and only the held-out member counts."""
+
+
+class _Work(NamedTuple):
+    """The work arrays of ``score_steps``."""
+
+    atom_sums: ndarray
+    """Two rows for ``_nearest_atom``."""
+    bridged: ndarray
+    row: ndarray
+    window_sums: ndarray
+    n_windows: ndarray
+    """For each step, the sum and the number of one view's scores."""
+    view_sums: ndarray
+    n_views: ndarray
+    """For each step, the sum and the number of the mean scores of one aspect's views."""
+    top_aspect_scores: ndarray
+    """For each step, the highest score of one channel's aspects."""
+
+
+@kernel
+def measure(
+    signal: ndarray, starts: ndarray, views: ndarray, as_rows: bool, work: ndarray, out: ndarray
+) -> None:
+    """Measure the signal's windows at ``starts`` under ``views[0]``.
+
+    ``out`` is (windows, 1 + width). It receives their rows if ``as_rows``, and otherwise their
+    values in ``out[:, 1:]``. ``work`` has the length of a window.
+    """
+    view = views[0]
+    for i in range(len(starts)):
+        _measure_window(signal[starts[i] : starts[i] + view["span"]], view, work, out[i, 1:])
+        if as_rows:
+            _values_to_row(view, out[i])
 
 
 @loop
-def _bridge(samples: ndarray, out: ndarray) -> int:
-    """Draws a line across each short hole. Returns how many samples are missing; -1 if it fails."""
-    longest, last, missing = min(max(len(samples) // 16, 2), LONGEST_HOLE), -1, 0
+def _measure_window(samples: ndarray, view: np.void, bridged: ndarray, values: ndarray) -> int:
+    """Fill in one window's values. Returns its number of missing samples, or ``_CANNOT_BRIDGE``."""
+    span = len(samples)
+    n_parts = view["width"]
+    n_missing = _bridge_holes(samples, bridged)
+    if n_missing == _CANNOT_BRIDGE:
+        values[:n_parts] = np.nan
+        return n_missing
+
+    level = bridged[:span].sum() / span
+    for part in range(n_parts):
+        if view["aspect"] == LEVEL:
+            values[part] = level
+        elif view["aspect"] == AMPLITUDE:
+            values[part] = math.log(_deviation(bridged, span, level) + view["floor"])
+        elif view["aspect"] == SHAPE:
+            values[part] = _part_mean(samples, bridged, part, n_parts) - level
+        else:
+            values[part] = math.log(_part_roughness(samples, part, n_parts) + view["floor"])
+    return n_missing
+
+
+@loop
+def _bridge_holes(samples: ndarray, out: ndarray) -> int:
+    """Copy the samples with a straight line across each hole, and count the missing ones.
+
+    Returns ``_CANNOT_BRIDGE`` if a hole is too long, or lies at an end.
+    """
+    longest_hole = len(samples) // _SAMPLES_PER_HOLE_SAMPLE
+    longest_hole = min(max(longest_hole, _ALWAYS_BRIDGED_HOLE), LONGEST_HOLE)
+    previous = -1  # The last sample that was not missing.
+    n_missing = 0
     for t in range(len(samples)):
         out[t] = samples[t]
-        if not math.isnan(out[t]):
-            if t - last > 1 and (last < 0 or t - last > longest + 1):
-                return -1
-            for hole in range(last + 1, t):
-                out[hole] = out[last] + (out[t] - out[last]) * (hole - last) / (t - last)
-            last, missing = t, missing + t - last - 1
-    return missing if last == len(samples) - 1 else -1
-
-
-@loop
-def _measure(samples: ndarray, view: np.void, bridged: ndarray, out: ndarray) -> int:
-    """One window's values, with NaN for those that are masked. Returns what ``_bridge`` does."""
-    span, width, missing = len(samples), view["width"], _bridge(samples, bridged)
-    level = bridged[:span].sum() / span if missing >= 0 else np.nan
-    for part in range(width):
-        total, known, out[part] = 0.0, 0, level
-        if missing < 0 or view["aspect"] == LEVEL:
+        if math.isnan(out[t]):
             continue
-        if view["aspect"] == AMPLITUDE:
-            for t in range(span):
-                total += (bridged[t] - level) ** 2
-            out[part] = math.log(math.sqrt(total / span) + view["floor"])
-        elif view["aspect"] == SHAPE:
-            start, stop = part * span // width, (part + 1) * span // width
-            for t in range(start, stop):
-                total, known = total + bridged[t], known + (not math.isnan(samples[t]))
-            out[part] = total / (stop - start) - level if known else np.nan
-        else:  # Bridges are smooth, so only true samples count.
-            start, stop = part * (span - 2) // width, (part + 1) * (span - 2) // width
-            for t in range(start, stop):
-                bend = abs((samples[t + 2] - samples[t + 1]) - (samples[t + 1] - samples[t]))
-                if not math.isnan(bend):
-                    total, known = total + bend, known + 1
-            is_known = known >= 0.75 * (stop - start)
-            out[part] = math.log(total / known + view["floor"]) if is_known else np.nan
-    return missing
+        hole_length = t - previous - 1
+        if hole_length > 0 and (previous < 0 or hole_length > longest_hole):
+            return _CANNOT_BRIDGE
+        for step in range(previous + 1, t):
+            rise = out[t] - out[previous]
+            out[step] = out[previous] + rise * (step - previous) / (t - previous)
+        n_missing += hole_length
+        previous = t
+    if previous != len(samples) - 1:
+        return _CANNOT_BRIDGE
+    return n_missing
+
+
+@inlined
+def _deviation(bridged: ndarray, span: int, level: float) -> float:
+    """The standard deviation of a window whose mean is ``level``."""
+    total = 0.0
+    for t in range(span):
+        total += (bridged[t] - level) ** 2
+    return math.sqrt(total / span)
+
+
+@inlined
+def _part_mean(samples: ndarray, bridged: ndarray, part: int, n_parts: int) -> float:
+    """The mean of one of a window's equal parts, or NaN if all of its samples are bridged."""
+    start = part * len(samples) // n_parts
+    stop = (part + 1) * len(samples) // n_parts
+    total = 0.0
+    n_known = 0
+    for t in range(start, stop):
+        total += bridged[t]
+        if not math.isnan(samples[t]):
+            n_known += 1
+    return total / (stop - start) if n_known else np.nan
+
+
+@inlined
+def _part_roughness(samples: ndarray, part: int, n_parts: int) -> float:
+    """The mean absolute second difference in one of a window's parts, or NaN if too few are known.
+
+    Bridges are smooth, so only true samples count.
+    """
+    n_bends = len(samples) - 2
+    start = part * n_bends // n_parts
+    stop = (part + 1) * n_bends // n_parts
+    total = 0.0
+    n_known = 0
+    for t in range(start, stop):
+        bend = abs((samples[t + 2] - samples[t + 1]) - (samples[t + 1] - samples[t]))
+        if not math.isnan(bend):
+            total += bend
+            n_known += 1
+    return total / n_known if n_known >= _MIN_KNOWN_BENDS * (stop - start) else np.nan
 
 
 @loop
-def _as_row(view: np.void, row: ndarray) -> None:
-    """Scales the values in ``row[1:]``, after a constant that makes a residual a distance."""
-    row[0] = 3.0 if view["aspect"] == SHAPE else 10.0
+def _values_to_row(view: np.void, row: ndarray) -> None:
+    """Standardise and softly clip the values in ``row[1:]``, and put the constant before them."""
+    row[0] = _SHAPE_CONSTANT if view["aspect"] == SHAPE else _OTHER_CONSTANT
     for i in range(1, len(row)):
         row[i] = VALUE_LIMIT * math.asinh((row[i] - view["centre"]) / (view["scale"] * VALUE_LIMIT))
 
 
 @kernel
-def measure(
-    signal: ndarray, starts: ndarray, views: ndarray, scaled: bool, work: ndarray, out: ndarray
+def nearest_atoms(
+    rows: ndarray, atoms: ndarray, bounds: ndarray, work: ndarray, out: tuple[ndarray, ndarray]
 ) -> None:
-    """The windows at ``starts`` under ``views[0]``: as rows, or their values in ``out[:, 1:]``."""
-    view = views[0]
-    for i in range(len(starts)):
-        _measure(signal[starts[i] : starts[i] + view["span"]], view, work, out[i, 1:])
-        if scaled:
-            _as_row(view, out[i])
+    """Code each row with one atom of each member.
+
+    Args:
+        rows: (rows, 1 + width).
+        atoms: (1 + width, atoms), so that each atom is a column.
+        bounds: As in ``VIEW``.
+        work: (2, atoms).
+        out: Two arrays of (rows, members), for the residuals and for the chosen atoms.
+    """
+    residuals, atom_indices = out
+    for i in range(len(rows)):
+        for member in range(_N_MEMBERS):
+            residual, atom = _nearest_atom(rows[i], atoms, bounds[member], bounds[member + 1], work)
+            residuals[i, member] = residual
+            atom_indices[i, member] = atom
 
 
 @loop
-def _nearest(
+def _nearest_atom(
     row: ndarray, atoms: ndarray, start: int, stop: int, work: ndarray
 ) -> tuple[float, int]:
-    """The residual of a one-atom code, scaled up for masked values; and the atom.
+    """The residual's norm for the best of the unit columns ``atoms[:, start:stop]``, and that atom.
 
-    ``atoms`` is transposed.
+    The norm is scaled up to make up for masked values. It is NaN if all are masked.
     """
-    products, energies, known = work[0, : stop - start], work[1, : stop - start], 0
-    products[:], energies[:] = 0, 1
+    n_atoms = stop - start
+    products = work[0, :n_atoms]
+    energies = work[1, :n_atoms]  # Each atom's squared length on the known entries.
+    products[:] = 0
+    energies[:] = 1
+    n_known = 0
     for i in range(len(row)):
-        column, value = atoms[i, start:stop], row[i]
+        entries = atoms[i, start:stop]
+        value = row[i]
         if math.isnan(value):
-            for a in range(stop - start):
-                energies[a] -= column[a] ** 2
+            for j in range(n_atoms):
+                energies[j] -= entries[j] ** 2
         else:
-            known += 1
-            for a in range(stop - start):
-                products[a] += value * column[a]
-    best, most = 0, -1.0
-    for a in range(stop - start):
-        if products[a] ** 2 > most * energies[a] and energies[a] > 0:
-            best, most = a, products[a] ** 2 / energies[a]
-    coefficient, total = products[best] / energies[best], 0.0
+            n_known += 1
+            for j in range(n_atoms):
+                products[j] += value * entries[j]
+
+    best = _highest_gain(products, energies, n_atoms)
+    coefficient = products[best] / energies[best]
+    squared_error = 0.0
     for i in range(len(row)):
         if not math.isnan(row[i]):
-            total += (row[i] - coefficient * atoms[i, start + best]) ** 2
-    return math.sqrt(total * (len(row) - 1) / (known - 1)) if known > 1 else np.nan, start + best
+            squared_error += (row[i] - coefficient * atoms[i, start + best]) ** 2
+    if n_known <= 1:  # Only the constant is known.
+        return np.nan, start + best
+    return math.sqrt(squared_error * (len(row) - 1) / (n_known - 1)), start + best
 
 
-@kernel
-def nearest_atoms(
-    rows: ndarray, atoms: ndarray, bounds: ndarray, work: ndarray, out: Arrays
-) -> None:
-    """(rows, members): each member's residual, and the atom that it chose."""
-    residuals, chosen = out
-    for i in range(len(rows)):
-        for m in range(3):
-            residuals[i, m], chosen[i, m] = _nearest(rows[i], atoms, bounds[m], bounds[m + 1], work)
+@inlined
+def _highest_gain(products: ndarray, energies: ndarray, n_atoms: int) -> int:
+    """The atom that lowers the squared error most, which is by ``product ** 2 / energy``."""
+    best = 0
+    best_gain = -1.0
+    for j in range(n_atoms):
+        if products[j] ** 2 > best_gain * energies[j] and energies[j] > 0:
+            best = j
+            best_gain = products[j] ** 2 / energies[j]
+    return best
+
+
+class Scorer(NamedTuple):
+    """What was learned from the training recording, and how to apply it."""
+
+    views: ndarray
+    """Records of ``VIEW``, sorted by channel and then by aspect."""
+    atoms: ndarray
+    """The atoms of all views, as columns."""
+    spreads: ndarray
+    """Each atom's usual residual."""
+    rule: Rule
 
 
 @kernel
 def score_steps(
-    signals: ndarray, first: int, low: int, model: tuple, work: ndarray, out: Arrays
+    signals: ndarray,
+    start_time: int,
+    first_step: int,
+    scorer_fields: tuple,
+    work_rows: ndarray,
+    out: tuple[ndarray, ndarray],
 ) -> None:
-    """Scores the steps from ``low`` on of ``signals`` (channels, steps), which begin at ``first``.
+    """Score the steps of ``signals`` from ``first_step`` on.
 
-    Each aspect gets the mean over its views. A channel's score is their norm, and its cause the
-    largest. ``rule`` says whether training was clean; whether the score is causal, so that a
-    window counts for the steps from its last on; and if not 0, the length of the stretches by
-    which a window is judged only by the member that has not seen it.
+    A view's score is the mean of its windows over a step, and an aspect's is the mean of its views.
+    A channel's score is the Euclidean norm of its aspects' scores, and its cause is the highest.
+
+    Args:
+        signals: (channels, steps).
+        start_time: The position of their first step in the whole recording.
+        first_step: The first of their steps to score.
+        scorer_fields: A ``Scorer``, or a tuple of its fields.
+        work_rows: Nine rows, which hold the scored steps, a window, a row or a member's atoms.
+        out: Two arrays of (channels, scored steps): the scores, which start at zero, and causes.
     """
-    (views, atoms, spreads, rule), (scores, causes) = model, out
-    (clean, causal, stretch), n, length = rule, scores.shape[1], signals.shape[1]
-    sums, counts, means, n_views, highest = work[4], work[5], work[6], work[7], work[8]
-    means[:n], n_views[:n], highest[:n] = 0, 0, -1
+    views, atoms, spreads, rule_fields = scorer_fields
+    scorer = Scorer(views, atoms, spreads, Rule(*rule_fields))
+    scores, causes = out
+    n_steps = scores.shape[1]
+    work = _divide_work(work_rows, n_steps)
+    work.view_sums[:] = 0
+    work.n_views[:] = 0
+    work.top_aspect_scores[:] = -1
+
     for number in range(len(views)):
         view = views[number]
-        signal, span, row = signals[view["channel"]], view["span"], work[3, : view["width"] + 1]
-        delay, stride, bounds = (span - 1) * causal, max(2, span // _OVERLAP), view["bounds"]
-        sums[:n], counts[:n] = 0, 0
-        for start in range(max(low - delay - span + 1, 0), min(low + n - delay, length - span + 1)):
-            stop = start + span
-            is_flush = start == 0 or math.isnan(signal[start - 1])
-            is_flush |= stop == length or math.isnan(signal[min(stop, length - 1)])
-            if (first + start) % stride and not (is_flush and span <= FINE and not causal):
-                continue
-            missing = _measure(signal[start:stop], view, work[2], row[1:])
-            if missing < 0:
-                continue
-            _as_row(view, row)
-            score, residual = 0.0 if clean else -np.inf, 0.0
-            for member in range(3):
-                residual, atom = _nearest(row, atoms, bounds[member], bounds[member + 1], work)
-                own = (residual / spreads[atom] - view["median"]) / view["tail"]
-                if stretch:
-                    score += own * (member == (first + start + span // 2) // stretch % 3)
-                else:
-                    score = score + own / 3 if clean else max(own, score)
-            if math.isnan(residual):
-                continue
-            if view["aspect"] != SHAPE:  # Bridges miss peaks, which only a shape masks.
-                score /= 1 + 12 * missing / span
-            for t in range(max(start + delay - low, 0), min(stop + delay - low, n)):
-                sums[t], counts[t] = sums[t] + score, counts[t] + 1
-        following, channel = views[min(number + 1, len(views) - 1)], view["channel"]
-        ends_channel = number + 1 == len(views) or following["channel"] != channel
-        for t in range(n):
-            means[t] += sums[t] / max(counts[t], 2)  # One window alone counts half.
-            n_views[t] += counts[t] > 0
-            if n_views[t] and (ends_channel or following["aspect"] != view["aspect"]):
-                excess = SCORE_LIMIT * math.asinh(max(means[t] / n_views[t], 0) / SCORE_LIMIT)
-                if excess > highest[t]:
-                    highest[t], causes[channel, t] = excess, view["aspect"]
-                scores[channel, t] = math.sqrt(scores[channel, t] ** 2 + excess**2)
-                means[t], n_views[t] = 0, 0
+        channel = view["channel"]
+        _add_windows(signals[channel], start_time, first_step, view, scorer, work)
+        for t in range(n_steps):
+            # One window alone counts half.
+            work.view_sums[t] += work.window_sums[t] / max(work.n_windows[t], 2)
+            if work.n_windows[t] > 0:
+                work.n_views[t] += 1
+
+        ends_channel = number + 1 == len(views) or views[number + 1]["channel"] != channel
+        if ends_channel or views[number + 1]["aspect"] != view["aspect"]:
+            _add_aspect(view["aspect"], work, scores[channel], causes[channel])
         if ends_channel:
-            highest[:n] = -1
+            work.top_aspect_scores[:] = -1
+
+
+@inlined
+def _divide_work(rows: ndarray, n_steps: int) -> _Work:
+    return _Work(
+        atom_sums=rows[:2],
+        bridged=rows[2],
+        row=rows[3],
+        window_sums=rows[4, :n_steps],
+        n_windows=rows[5, :n_steps],
+        view_sums=rows[6, :n_steps],
+        n_views=rows[7, :n_steps],
+        top_aspect_scores=rows[8, :n_steps],
+    )
+
+
+@inlined
+def _add_windows(
+    signal: ndarray, start_time: int, first_step: int, view: np.void, scorer: Scorer, work: _Work
+) -> None:
+    """Sum and count, for each scored step, the scores of the view's windows that count for it."""
+    n_steps = len(work.window_sums)
+    span = view["span"]
+    stride = max(_MIN_STRIDE, span // _WINDOWS_PER_STEP)
+    adds_flush_windows = span <= FINE and not scorer.rule.is_causal
+    # A window at ``start`` counts for ``span`` of the scored steps, from ``start - shift`` on.
+    delay = span - 1 if scorer.rule.is_causal else 0
+    shift = first_step - delay
+
+    work.window_sums[:] = 0
+    work.n_windows[:] = 0
+    for start in range(max(shift - span + 1, 0), min(shift + n_steps, len(signal) - span + 1)):
+        stop = start + span
+        is_on_stride = (start_time + start) % stride == 0
+        if not (is_on_stride or (adds_flush_windows and _is_flush(signal, start, stop))):
+            continue
+        middle_time = start_time + start + span // 2
+        is_scored, score = _score_window(signal[start:stop], middle_time, view, scorer, work)
+        if is_scored:
+            for t in range(max(start - shift, 0), min(stop - shift, n_steps)):
+                work.window_sums[t] += score
+                work.n_windows[t] += 1
+
+
+@inlined
+def _is_flush(signal: ndarray, start: int, stop: int) -> bool:
+    """Whether ``signal[start:stop]`` touches a hole or an end of the signal."""
+    if start == 0 or stop == len(signal):
+        return True
+    return math.isnan(signal[start - 1]) or math.isnan(signal[stop])
+
+
+@inlined
+def _score_window(
+    samples: ndarray, middle_time: int, view: np.void, scorer: Scorer, work: _Work
+) -> tuple[bool, float]:
+    """Whether enough of the window is known to score it, and its score by the scorer's rule."""
+    row = work.row[: view["width"] + 1]
+    n_missing = _measure_window(samples, view, work.bridged, row[1:])
+    if n_missing == _CANNOT_BRIDGE:
+        return False, 0.0
+    _values_to_row(view, row)
+
+    rule = scorer.rule
+    bounds = view["bounds"]
+    score = 0.0 if rule.is_clean else -np.inf
+    residual = 0.0
+    for member in range(_N_MEMBERS):
+        residual, atom = _nearest_atom(
+            row, scorer.atoms, bounds[member], bounds[member + 1], work.atom_sums
+        )
+        member_score = (residual / scorer.spreads[atom] - view["median"]) / view["tail"]
+        if rule.fold_length:
+            if member == middle_time // rule.fold_length % _N_MEMBERS:
+                score += member_score
+        elif rule.is_clean:
+            score += member_score / _N_MEMBERS
+        else:
+            score = max(member_score, score)
+    if math.isnan(residual):
+        return False, 0.0
+
+    if view["aspect"] != SHAPE:  # A bridge misses any peak, and only a shape masks its bridges.
+        score /= 1 + _BRIDGE_DISCOUNT * n_missing / len(samples)
+    return True, score
+
+
+@inlined
+def _add_aspect(aspect: int, work: _Work, scores: ndarray, causes: ndarray) -> None:
+    """Take the mean of an aspect's views into a channel's scores, and reset their sums."""
+    for t in range(len(scores)):
+        if work.n_views[t] == 0:
+            continue
+        mean = max(work.view_sums[t] / work.n_views[t], 0)
+        aspect_score = SCORE_LIMIT * math.asinh(mean / SCORE_LIMIT)
+        if aspect_score > work.top_aspect_scores[t]:
+            work.top_aspect_scores[t] = aspect_score
+            causes[t] = aspect
+        scores[t] = math.sqrt(scores[t] ** 2 + aspect_score**2)
+        work.view_sums[t] = 0
+        work.n_views[t] = 0

@@ -11,7 +11,7 @@ if __name__ == "__main__":
         for signed in (True, False):
             constants = {"SIGNED": signed, "ATOMS": 256, "SLOTS": 8}
             signature = dict.fromkeys(pursue.arg_names, f"*{kind}")
-            signature |= {"indices": "*i64", "n": "i32", "sparsity": "i32", "noise": "fp32"}
+            signature |= {"indices": "*i64", "n_atoms": "i32", "sparsity": "i32", "noise": "fp32"}
             signature |= dict.fromkeys(constants, "constexpr")
             source = ASTSource(pursue, signature, constants)
             kernel = triton.compile(source, GPUTarget("cuda", 90, 32))

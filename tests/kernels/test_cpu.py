@@ -149,8 +149,8 @@ def test_a_change_to_any_kernel_s_source_renews_the_cache(tmp_path):
     )
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, text=True).strip() == "0.25"
-    source = copy / "kernels" / "pursuit.py"
-    source.write_text(source.read_text().replace("return quick", "return 4 * quick"))
+    source = copy / "kernels" / "rowwise.py"
+    source.write_text(source.read_text().replace("return quick_sum", "return 4 * quick_sum"))
     assert subprocess.check_output(command, text=True).strip() == "0.125"
 
 
