@@ -17,21 +17,24 @@ from cdl_lightning.kernels import omp_cpu, omp_torch, products, simd, threads
 from cdl_lightning.kernels.omp_torch import Rules
 
 
-def unit(n, m):
-    return torch.nn.functional.normalize(torch.randn(n, m))
+def random_atoms(n_atoms, n_features):
+    return torch.nn.functional.normalize(torch.randn(n_atoms, n_features))
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_shapes_equal_the_torch_twin(seed, force_form):
     rng = np.random.default_rng(seed)
-    m, n, rows = (int(2 ** rng.uniform(1.6, top)) for top in (9.5, 9.5, 9))
-    rules = Rules(int(rng.integers(1, min(m - 1, n, 24) + 1)))
-    atoms = torch.nn.functional.normalize(unit(n, m).double())
-    x = torch.randn(rows, m).double()
+    n_features = int(2 ** rng.uniform(1.6, 9.5))
+    n_atoms = int(2 ** rng.uniform(1.6, 9.5))
+    n_rows = int(2 ** rng.uniform(1.6, 9))
+    rules = Rules(int(rng.integers(1, min(n_features - 1, n_atoms, 24) + 1)))
+    atoms = torch.nn.functional.normalize(random_atoms(n_atoms, n_features).double())
+    x = torch.randn(n_rows, n_features).double()
     expected = omp_torch.omp(x, atoms, None, rules)
-    few = omp_cpu.from_weight(x[:5], atoms * torch.rand(n, 1), rules)
+
+    in_place = omp_cpu.from_weight(x[:5], atoms * torch.rand(n_atoms, 1), rules)
     torch.testing.assert_close(
-        (few.indices, few.values), [t[:5] for t in expected], atol=1e-6, rtol=1e-5
+        (in_place.indices, in_place.values), [part[:5] for part in expected], atol=1e-6, rtol=1e-5
     )
     for form in ("residual", "gram"):
         force_form(form)
@@ -40,16 +43,18 @@ def test_random_shapes_equal_the_torch_twin(seed, force_form):
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_long_codes_over_many_atoms_equal_the_torch_twin(signed, force_form):
-    """These are the passes that prepare the runner-up."""
+    """Only such long passes prepare the runner-up."""
     force_form("gram")
-    given = torch.randn(20, 90).double(), unit(1500, 90).double(), None, Rules(40, None, signed)
-    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given))
+    x = torch.randn(20, 90).double()
+    atoms = random_atoms(1500, 90).double()
+    arguments = x, atoms, None, Rules(40, signed=signed)
+    torch.testing.assert_close(omp_cpu.omp(*arguments), omp_torch.omp(*arguments))
 
 
 def near_twins(n_rows):
     """Each atom has a twin whose products differ by less than 16 bits can tell."""
-    atoms = unit(150, 61)
-    atoms = torch.nn.functional.normalize(torch.cat([atoms, atoms + 1e-4 * unit(150, 61)]))
+    atoms = random_atoms(150, 61)
+    atoms = torch.nn.functional.normalize(torch.cat([atoms, atoms + 1e-4 * random_atoms(150, 61)]))
     return torch.randn(n_rows, 61), atoms
 
 
@@ -66,8 +71,10 @@ def near_twins(n_rows):
 def test_screening_tells_near_twins_apart(form, masked, signed, force_form):
     force_form(form)
     x, atoms = near_twins(300)
-    mask = torch.rand(x.shape) > 0.2 if masked else None
-    x = x * mask if masked else x
+    mask = None
+    if masked:
+        mask = torch.rand(x.shape) > 0.2
+        x = x * mask
     rules = Rules(7, None, signed)
     expected, _ = omp_torch.omp(x.double(), atoms.double(), mask, rules)
     # Float32 itself misjudges a few twins. Sixteen bits alone misjudge a third.
@@ -79,11 +86,13 @@ def test_screening_tells_near_twins_apart(form, masked, signed, force_form):
 def test_rows_that_screening_gives_up_are_still_coded(form, n_exact, force_form):
     """After three atoms nothing is left of these rows, so every atom is a rival."""
     force_form(form)
-    atoms = unit(400, 80)
+    atoms = random_atoms(400, 80)
     x = torch.randn(200, 80)
     x[:n_exact] = 3 * atoms[:n_exact] + 2 * atoms[1 : n_exact + 1] + atoms[2 : n_exact + 2]
-    given = x, atoms, None, Rules(6)
-    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given), atol=1e-4, rtol=0)
+    arguments = x, atoms, None, Rules(6)
+    torch.testing.assert_close(
+        omp_cpu.omp(*arguments), omp_torch.omp(*arguments), atol=1e-4, rtol=0
+    )
 
 
 def test_screening_keeps_values_that_are_larger_than_the_row(force_form):
@@ -102,10 +111,10 @@ def test_threads_that_share_one_row_give_its_code(monkeypatch, n_threads, force_
     force_form("direct")
     monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
     monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
-    atoms = torch.nn.functional.normalize(unit(13, 30).double())
+    atoms = torch.nn.functional.normalize(random_atoms(13, 30).double())
     x = torch.stack([torch.randn(30).double(), atoms[3], 0 * atoms[0]])
-    given = x, atoms, None, Rules(4)
-    torch.testing.assert_close(omp_cpu.omp(*given), omp_torch.omp(*given))
+    arguments = x, atoms, None, Rules(4)
+    torch.testing.assert_close(omp_cpu.omp(*arguments), omp_torch.omp(*arguments))
 
 
 @pytest.mark.parametrize("tolerance", [None, 3.0])
@@ -115,10 +124,11 @@ def test_compiled_lawson_hanson_equals_the_torch_twin(form, masked, tolerance, f
     atoms = torch.nn.functional.normalize(torch.randn(41, 30).double() + 0.7)
     mask = torch.rand(100, 30) > masked
     x = (torch.randn(100, 30).double() + 1) * mask
-    given = x, atoms, mask if masked else None, Rules(12, tolerance, False)
-    assert (omp_cpu.omp(*given)[1] < 0).any()
-    ours, twin = (cdl.Codes(*module.non_negative(*given), 41) for module in (omp_cpu, omp_torch))
-    torch.testing.assert_close(ours.to_dense(), twin.to_dense())
+    arguments = x, atoms, mask if masked else None, Rules(12, tolerance, False)
+    assert (omp_cpu.omp(*arguments)[1] < 0).any()
+    compiled = cdl.Codes(*omp_cpu.non_negative(*arguments), len(atoms))
+    twin = cdl.Codes(*omp_torch.non_negative(*arguments), len(atoms))
+    torch.testing.assert_close(compiled.to_dense(), twin.to_dense())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it names features of x86")
@@ -126,7 +136,7 @@ def test_compiled_lawson_hanson_equals_the_torch_twin(form, masked, tolerance, f
     ("width", "cpu", "features"), [(32, "haswell", "+avx,+avx2,+fma"), (16, "x86-64", "+sse2")]
 )
 def test_the_paths_for_narrow_vectors_give_the_same_codes(width, cpu, features):
-    """Those of a processor with AVX2 alone, and of one with Arm's 16 bytes."""
+    """The kernels are compiled for AVX2 alone, and for 16-byte vectors such as Arm's."""
     if width >= simd.BYTES:
         pytest.skip("this processor has no wider ones")
     program = Path(__file__).with_name("narrow_vectors.py")
@@ -155,7 +165,7 @@ def test_a_change_to_any_kernel_s_source_renews_the_cache(tmp_path):
 
 
 def test_the_gram_matrix_equals_numpy():
-    atoms = unit(203, 700).numpy()
+    atoms = random_atoms(203, 700).numpy()
     np.testing.assert_allclose(
         products.gram(atoms, products.pack(atoms))[:203, :203], atoms @ atoms.T, atol=1e-5
     )
@@ -163,7 +173,7 @@ def test_the_gram_matrix_equals_numpy():
 
 def test_fifty_thousand_atoms_need_no_gram_matrix(monkeypatch):
     monkeypatch.setattr(products, "gram", None)
-    atoms = unit(50_000, 32)
+    atoms = random_atoms(50_000, 32)
     codes = cdl.DictionaryLayer.from_atoms(atoms, cdl.OMP(2)).encode(3 * atoms[::100])
     assert codes.indices[:, 0].tolist() == list(range(0, 50_000, 100))
 
@@ -174,21 +184,25 @@ def test_work_follows_the_thread_setting(monkeypatch, setting, openmp):
     monkeypatch.setattr(torch, "get_num_threads", lambda: setting)
     if not openmp:
         monkeypatch.setattr(threads, "_openmp_entry", lambda: None)
-    members, done, together = set(), [], threading.Barrier(setting, timeout=20)
+    thread_ids = set()
+    all_spans = []
+    barrier = threading.Barrier(setting, timeout=20)
 
     def work(spans):
-        together.wait()
-        members.add(threading.get_ident())
-        done.extend(spans)
+        barrier.wait()
+        thread_ids.add(threading.get_ident())
+        all_spans.extend(spans)
 
     threads.share(work, 10, 3, cost=1e9)
-    assert len(members) == setting and sorted(done) == [(0, 3), (3, 6), (6, 9), (9, 10)]
+    assert len(thread_ids) == setting
+    assert sorted(all_spans) == [(0, 3), (3, 6), (6, 9), (9, 10)]
     with pytest.raises(ZeroDivisionError):
         threads.share(lambda _: 1 / 0, 10, 3, cost=1e9)
 
 
 def test_calling_threads_and_a_forked_worker_get_the_same_codes():
-    layer, x = cdl.DictionaryLayer(64, 256), torch.randn(3000, 64)
+    layer = cdl.DictionaryLayer(64, 256)
+    x = torch.randn(3000, 64)
     expected = layer.encode(x).values
     with ThreadPoolExecutor(2) as pool:
         assert all(torch.equal(codes.values, expected) for codes in pool.map(layer.encode, [x] * 6))

@@ -22,7 +22,8 @@ def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
 
 def test_the_torch_path_never_reads_a_value():
     """Tensors on the meta device have none, so anything that would wait for a GPU fails here."""
-    x, atoms = torch.empty(9, 20, device="meta"), torch.empty(30, 20, device="meta")
+    x = torch.empty(9, 20, device="meta")
+    atoms = torch.empty(30, 20, device="meta")
     mask = torch.empty(9, 20, dtype=torch.bool, device="meta")
     assert omp_torch.omp(x, atoms, mask, omp_torch.Rules(4, 0.1))[1].shape == (9, 4)
     schedule = shortlist_torch.Schedule.of(4, 2, atoms, signed=False)
@@ -38,7 +39,8 @@ def test_the_torch_path_never_reads_a_value():
 def test_greedy_coders_do_not_synchronise(coder):
     if "triton" in repr(coder):
         pytest.importorskip("triton")
-    x, atoms = torch.randn(64, 32).cuda(), cdl.bases.dct(32, 64).cuda()
+    x = torch.randn(64, 32).cuda()
+    atoms = cdl.bases.dct(32, 64).cuda()
     expected = coder(x, atoms).values
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -116,16 +116,23 @@ def test_codes_on_a_device_and_with_gradients_become_a_scipy_matrix():
     assert matrix.toarray().tolist() == [[0, 0, 1.5]]
 
 
+def round_to_tf32(x):
+    """TF32 lacks the last 13 bits of float32's mantissa."""
+    step = 2**13
+    bits = x.contiguous().view(torch.int32)
+    return ((bits + step // 2) & -step).view(torch.float32)
+
+
 class TF32(TorchDispatchMode):
     """Rounds the factors of products and convolutions while torch's flags allow that."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.__name__.split(".")[0]
         assert not any(getattr(a, "dtype", None) == torch.float64 for a in args), name
-        flags = {"mm": torch.backends.cuda.matmul, "convolution": torch.backends.cudnn}
-        if name in (*flags, "bmm") and flags.get(name, flags["mm"]).allow_tf32:
-            bits = (a.contiguous().view(torch.int32) + 4096 & -8192 for a in args[:2])
-            args = (*(b.view(torch.float32) for b in bits), *args[2:])
+        matmul = torch.backends.cuda.matmul
+        flags = {"mm": matmul, "bmm": matmul, "convolution": torch.backends.cudnn}
+        if name in flags and flags[name].allow_tf32:
+            args = (round_to_tf32(args[0]), round_to_tf32(args[1]), *args[2:])
         return operation(*args, **kwargs or {})
 
 
