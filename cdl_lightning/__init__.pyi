@@ -11,11 +11,11 @@ from .coders import ShortlistOMP as ShortlistOMP
 from .data.preprocessing import Preprocessing as Preprocessing
 from .dictionary import bases as bases
 from .dictionary import metrics as metrics
+from .dictionary.coherence import coherence as coherence
+from .dictionary.coherence import guaranteed_sparsity as guaranteed_sparsity
+from .dictionary.coherence import welch_bound as welch_bound
 from .dictionary.convolution import ConvDictionaryLayer as ConvDictionaryLayer
 from .dictionary.layer import DictionaryLayer as DictionaryLayer
-from .dictionary.metrics import coherence as coherence
-from .dictionary.metrics import guaranteed_sparsity as guaranteed_sparsity
-from .dictionary.metrics import welch_bound as welch_bound
 from .dictionary.penalties import IDB as IDB
 from .dictionary.penalties import IDL as IDL
 from .dictionary.penalties import ITDB as ITDB
@@ -43,12 +43,12 @@ from .training.augmentations import Rotation as Rotation
 from .training.callbacks.atom_assignment import AtomAssignment as AtomAssignment
 from .training.callbacks.dictionary_monitor import DictionaryMonitor as DictionaryMonitor
 from .training.callbacks.ksvd_refinement import KSVDRefinement as KSVDRefinement
-from .training.callbacks.runner import Stage as Stage
 from .training.datamodule import VectorDataModule as VectorDataModule
 from .training.losses import nt_xent as nt_xent
 from .training.negatives import MemoryBank as MemoryBank
 from .training.negatives import MomentumQueue as MomentumQueue
 from .training.online_ksvd import OnlineKSVD as OnlineKSVD
+from .training.runner import Stage as Stage
 from .training.simcdl import SimCDL as SimCDL
 
 __version__: str

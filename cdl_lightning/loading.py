@@ -7,6 +7,7 @@ from torch import nn
 from cdl_lightning.base.files import Location
 from cdl_lightning.coders import Coder
 from cdl_lightning.model import storage
+from cdl_lightning.model.tensor_file import INDEX
 
 
 def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None = None) -> Any:
@@ -18,7 +19,7 @@ def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None =
         encoder: A network like the one that the model was trained with. The model keeps a copy
             that has the saved weights, and ``model.encoder`` gives them back.
     """
-    if not storage.is_index(path):
+    if not INDEX.is_format_of(path):
         return storage.load(path, coder, encoder)
     if coder is not None or encoder is not None:
         raise ValueError(f"{path} is an index, which takes no coder or encoder")

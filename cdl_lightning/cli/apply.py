@@ -22,9 +22,8 @@ from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import is_typed, layout_of, write_answers, write_sparse
 from cdl_lightning.data.labels import match_labels
-from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.model import storage
-from cdl_lightning.model.classifier import Classifier
+from cdl_lightning.model.heads import ClassifyingHead, ExplainingScorer, ScoringHead, WatchingHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.columns.guessing import FREE_TEXT
@@ -46,7 +45,7 @@ def predict(options: Namespace) -> None:
         checks.whole("--top", options.top)
     if options.ranked_class and (model.classes is None or not options.top):
         raise ValueError("--class says by which class or cluster --top ranks the rows")
-    if model.head.input_kind == "recording":
+    if isinstance(model.head, WatchingHead):
         from cdl_lightning.cli import series
 
         return series.predict(model, options)
@@ -70,7 +69,7 @@ def predict(options: Namespace) -> None:
 
 def _ranked_class(model: Model, name: str | None) -> int:
     """By default the rarest in training."""
-    head = model.require(Classifier)
+    head = model.require(ClassifyingHead)
     if name is None:
         number = len(head.classes) - 1 if head.log_prior is None else int(head.log_prior.argmin())
         print(f"Ranked by {head.classes[number]!r}; --class names another.", file=sys.stderr)
@@ -98,8 +97,10 @@ def _labels(model: Model, options: Namespace, ranked: int | None, block: Block) 
 
 def _verdicts(model: Model, options: Namespace, block: Block) -> Columns:
     scores = model.anomaly_score(block)
-    flagged = scores > model.require(Detector).threshold
+    flagged = scores > model.require(ScoringHead).threshold
     columns = {"label": np.where(flagged, "anomaly", "normal").tolist(), "score": scores}
+    if not isinstance(model.head, ExplainingScorer):
+        return columns
     if options.details:
         names = model.schema.columns or range(1, block.rows.shape[1] + 1)
         shares = zip(names, model.feature_shares(block).T, strict=True)
@@ -174,7 +175,7 @@ def _kept(model: Model, block: Block, typed: bool) -> Columns:
 def checked_blocks(model: Model, options: Namespace, most: int) -> Iterator[Block]:
     """The new rows, checked against the model."""
     data, out, layout = options.data, options.out, layout_of(options)
-    if model.head and model.head.input_kind == "recording":
+    if isinstance(model.head, WatchingHead):
         raise ValueError(f"{options.model} is a recording's detector, for cdl predict alone")
     done = 0
     with bar(None, "reading", bool(out), unit=" rows", delay=3) as progress:
@@ -197,8 +198,9 @@ def new_blocks(model: Model, path: str, layout: Layout, whole: bool = False) -> 
     """A file's rows as the model takes them. The reader's notes are printed."""
     schema = model.schema
     layout = replace(layout, image_shape=schema.image_shape, schema=schema)
-    if read_file := getattr(model.head, "read_file", None):
-        blocks, width = iter([read_file(path, layout)]), None
+    own_block = None if model.head is None else model.head.read_file(path, layout)
+    if own_block is not None:
+        blocks, width = iter([own_block]), None
     else:
         blocks = iter([reading.read(path, layout)]) if whole else reading.stream(path, layout)
         width = schema.n_features
@@ -215,10 +217,11 @@ def new_blocks(model: Model, path: str, layout: Layout, whole: bool = False) -> 
 def test(options: Namespace) -> None:
     model, path = storage.load(options.model), options.data
     layout = replace(layout_of(options), label=options.label, with_labels=True)
-    if windowing := getattr(model.head, "windowing", None):
+    if isinstance(model.head, WatchingHead):
+        from cdl_lightning.jobs.recordings.head import SeriesHead
         from cdl_lightning.jobs.recordings.reading import is_recording, read_recording
 
-        recording = read_recording(path, layout_of(options), windowing)
+        recording = read_recording(path, layout_of(options), model.require(SeriesHead).windowing)
         layout = replace(layout, schema=recording.channels, id=recording.channels.id_column)
         labels = None if is_recording(path) else reading.read(path, layout).labels
         scores = model.evaluate(recording, labels)
@@ -249,7 +252,7 @@ def atoms(options: Namespace) -> None:
     pictured = is_page and model.schema.image_shape and not options.text
     texts = (column.name for column in model.schema.table or () if column.reason == FREE_TEXT)
     options.id = options.text or options.id or next(texts, None)
-    strongest = Strongest(len(model.dictionary.weight), top)
+    strongest = Strongest(len(model.codebook.weight), top)
     for block in checked_blocks(model, options, 2**16):
         if options.text and not block.ids:
             raise ValueError(f"{options.data} is an array, and has no column for --text")

@@ -19,23 +19,22 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from cdl_lightning import catalog
 from cdl_lightning.base import checks
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOGS, RunFolder
-from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.jobs.recipe import TASKS, Recipe
-from cdl_lightning.jobs.sequences.plan import suits_better
-from cdl_lightning.jobs.sequences.reading import as_sequences
+from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.reading.columns.guessing import RISING
 from cdl_lightning.report.page import REPORT_FILE, write_report
 from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
 from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
-from cdl_lightning.training.callbacks.runner import PipelineRunner
-from cdl_lightning.training.checkpoints import LAST, RunCheckpoints, writes_files
 from cdl_lightning.training.datamodule import VectorDataModule
+from cdl_lightning.training.module import PipelineModule
+from cdl_lightning.training.run_files import LAST, RunCheckpoints, writes_files
+from cdl_lightning.training.runner import PipelineRunner
 from cdl_lightning.training.simcdl import SimCDL
 
 # A smaller dictionary, or fewer rows, stay on the CPU unless a device is asked for.
@@ -93,7 +92,7 @@ class FitCLI(cli.LightningCLI):
     def add_core_arguments_to_parser(self, parser: cli.LightningArgumentParser) -> None:
         add = parser.add_argument
         usual = "By default classify with labels, else features."
-        add("--task", type=str | None, help=f"{', '.join(TASKS)}. {usual}")
+        add("--task", type=str | None, help=f"{', '.join(catalog.tasks())}. {usual}")
         add("--out", type=str | None, help="The run's folder; by default a new one in runs/.")
         add("--overwrite", action="store_true", help="Replace a run in --out.")
         add("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
@@ -108,7 +107,7 @@ class FitCLI(cli.LightningCLI):
     def instantiate_classes(self) -> None:
         if self.config.data.path is None:
             raise ValueError("give the training file with --data.path, or a config with --config")
-        checks.one_of("task", self.config.task, None, *TASKS)
+        checks.one_of("task", self.config.task, None, *catalog.tasks())
         self.folder = self._claim_folder()
         work = self.folder.work
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # They are said below.
@@ -118,11 +117,9 @@ class FitCLI(cli.LightningCLI):
             if part and getattr(recipe, name):
                 raise ValueError(f"the {name} is given twice: leave out --model.{name}")
             setattr(recipe, name, part or getattr(recipe, name))
-        data, given = parts.data, self.config.data
-        is_open = given.sequences is None and not (given.augment or given.preprocessing)
-        is_open = is_open and recipe in (Recipe(), Recipe("classify"))
-        if is_open and suits_better(data.dataset, data.options):
-            data.dataset = as_sequences(data.dataset)
+        data = parts.data
+        if self.config.data.sequences is None:
+            data.dataset = recipe.best_reading(data.dataset, data.options)
         say(describe_data(parts.data.dataset), flush=True)
         own_length = chosen.max_epochs is not None or chosen.max_steps != -1
         if own_length:
@@ -136,7 +133,8 @@ class FitCLI(cli.LightningCLI):
             if self.config.task == "detect" and column.reason == RISING:
                 name = shlex.quote(shown(column.name, 100))
                 say(f"Note         rows are judged alone; for a recording, add --data.time {name}")
-        say(describe_choices(str(run.module.plan.task), run.module.plan.chosen), flush=True)
+        plan = run.module.plan
+        say(describe_choices(str(plan.task), plan.chosen, plan.method), flush=True)
         settings = {
             name: value
             for name, value in run.trainer_settings().items()
@@ -146,7 +144,7 @@ class FitCLI(cli.LightningCLI):
         if run.steps and not own_length and chosen.val_check_interval is None:
             settings["check_val_every_n_epoch"] = None
         if chosen.accelerator == "auto":  # The compiled CPU kernels are the path for all but CUDA.
-            wants_gpu = chosen.devices != 1 or _gpu_pays(run.module.layer, len(data.dataset.rows))
+            wants_gpu = chosen.devices != 1 or _gpu_pays(run.module, len(data.dataset.rows))
             settings["accelerator"] = "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
         if chosen.logger in (None, True):
             settings["logger"] = TensorBoardLogger(work, LOGS)
@@ -219,9 +217,11 @@ class FitCLI(cli.LightningCLI):
             folder.discard()
 
 
-def _gpu_pays(layer: DictionaryLayer, n_rows: int) -> bool:
+def _gpu_pays(module: PipelineModule, n_rows: int) -> bool:
     """A GPU takes hundreds of launches for a step that the CPU's kernels do in one call."""
-    return layer.weight.numel() >= _GPU_NUMBERS and n_rows >= _GPU_ROWS
+    if not isinstance(module, SimCDL):
+        return False
+    return module.layer.weight.numel() >= _GPU_NUMBERS and n_rows >= _GPU_ROWS
 
 
 def _is_first_rank() -> bool:

@@ -14,7 +14,7 @@ from cdl_lightning.base.files import atomic, is_url
 from cdl_lightning.cli import signals
 from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE
-from cdl_lightning.training.checkpoints import FINAL, LAST
+from cdl_lightning.training.run_files import FINAL, LAST
 
 CONFIG_FILE, LOGS = "config.yaml", "tensorboard"
 # The model comes last, so a folder that has a model has all the other files.

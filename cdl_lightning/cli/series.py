@@ -38,7 +38,9 @@ def _watch(model: Model, options: Namespace) -> None:
         raise ValueError("--out and --state must be two files")
     options.state.parent.mkdir(parents=True, exist_ok=True)
     with one_writer(options.state):
-        watcher = model.watch(options.state if options.state.exists() else None)
+        watcher = model.require(SeriesHead).watch(
+            model, options.state if options.state.exists() else None
+        )
         alarms = watcher.lines(options.data, layout_of(options))
         write_answers(options.out, _spelled(Scan.COLUMNS[:5], alarms))
         sys.stdout.flush()

@@ -19,6 +19,11 @@ def default_sparsity(n_features: int, n_atoms: int) -> int:
     return max(1, min(8, n_features // 4, n_atoms // 2))
 
 
+class _ToDense(nn.Module):
+    def forward(self, codes: Codes) -> Tensor:
+        return codes.to_dense()
+
+
 class DictionaryLayer(nn.Module):
     """Unit atoms, and a coder that writes each row as a sparse sum of them.
 
@@ -72,6 +77,8 @@ class DictionaryLayer(nn.Module):
         self.weight = nn.Parameter(atoms)
         self.entry = nn.Identity()
         """Every method's rows pass through this, so a forward hook on it sees them all."""
+        self.to_dense = _ToDense()
+        """The last step of ``forward``, so a forward hook on it sees the compact codes."""
         self._random_start = torch.empty(0, dtype=torch.long)
 
     @property
@@ -97,7 +104,7 @@ class DictionaryLayer(nn.Module):
 
     def forward(self, x: Any, mask: Any = None) -> Tensor:
         """Dense codes, differentiable in the atoms and in ``x``. ``mask`` is True if observed."""
-        return self.sparse(x, mask).to_dense()
+        return self.to_dense(self.sparse(x, mask))
 
     def encode(self, x: Any, mask: Any = None) -> Codes:
         """Compact codes, with no gradient."""

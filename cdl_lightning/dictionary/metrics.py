@@ -1,71 +1,143 @@
-"""Measures of dictionaries and codes."""
+"""torchmetrics classes for dictionaries and their codes, each with a function for one batch.
 
-import math
+No result depends on how the rows are divided among batches or processes. Keyword arguments of the
+classes are those of ``torchmetrics.Metric``.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
-from cdl_lightning.base import checks
-from cdl_lightning.base.tensors import as_tensor, chunk_rows, require_finite, unit_rows
-
-
-def overlaps(atoms: Any) -> tuple[float, float]:
-    """The largest and the mean absolute cosine between different atoms, block by block."""
-    atoms = as_tensor(atoms).detach()
-    if atoms.ndim != 2:
-        raise ValueError(f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}")
-    require_finite(atoms, what="atom")
-    atoms = unit_rows(atoms if atoms.dtype == torch.float32 else atoms.double())
-    n_atoms, largest, total = len(atoms), 0.0, 0.0
-    step = chunk_rows(n_atoms, least=64)
-    for start in range(0, n_atoms, step):
-        block = (atoms[start : start + step] @ atoms[start:].T).abs_().triu_(1)
-        largest, total = max(largest, float(block.max())), total + float(block.sum())
-    return min(largest, 1.0), total / max(1, math.comb(n_atoms, 2))
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.dictionary.coherence import coherence as coherence
+from cdl_lightning.dictionary.coherence import guaranteed_sparsity as guaranteed_sparsity
+from cdl_lightning.dictionary.coherence import overlaps as overlaps
+from cdl_lightning.dictionary.coherence import welch_bound as welch_bound
 
 
-def coherence(atoms: Any) -> float:
-    """Mutual coherence: the largest absolute cosine between two different atoms (rows).
+class _Ratio(Metric):
+    """A quotient of two sums."""
 
-    >>> round(coherence([[1.0, 0.0], [1.0, 1.0]]), 4)
-    0.7071
+    higher_is_better = False
+    full_state_update = False
+    numerator: Tensor
+    denominator: Tensor
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for name in ("numerator", "denominator"):
+            self.add_state(name, torch.tensor(0.0, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def compute(self) -> Tensor:
+        return self.numerator / self.denominator.clamp_min(1e-300)
+
+
+class ReconstructionError(_Ratio):
+    """``||X - estimate|| / ||X||`` over the observed entries of all rows."""
+
+    def update(self, estimate: Tensor, x: Tensor, mask: Tensor | None = None) -> None:
+        residual = x - estimate
+        if mask is not None:
+            residual = residual[mask]
+            x = x[mask]
+        self.numerator += residual.double().square().sum()
+        self.denominator += x.double().square().sum()
+
+    def compute(self) -> Tensor:
+        return super().compute().sqrt()
+
+
+class Alignment(_Ratio):
+    """The mean of ``||u - u'||^2``, where u and u' are the unit codes of a row's two views."""
+
+    def update(self, z1: Tensor, z2: Tensor) -> None:
+        self.numerator += (unit_rows(z1) - unit_rows(z2)).double().square().sum()
+        self.denominator += len(z1)
+
+
+class MutualCoherence(_Ratio):
+    """The largest absolute cosine between different atoms, of the last dictionary given."""
+
+    def update(self, atoms: Tensor) -> None:
+        self.numerator.fill_(overlaps(atoms).largest)
+        self.denominator.fill_(1)
+
+
+class MeanCoherence(_Ratio):
+    """The mean absolute cosine between different atoms, of the last dictionary given."""
+
+    def update(self, atoms: Tensor) -> None:
+        self.numerator.fill_(overlaps(atoms).mean)
+        self.denominator.fill_(1)
+
+
+class UnusedAtoms(Metric):
+    """The share of ``n_atoms`` atoms that no row has used. It takes dense or compact codes."""
+
+    higher_is_better = False
+    full_state_update = False
+    usage: Tensor
+
+    def __init__(self, n_atoms: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("usage", torch.zeros(n_atoms, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, codes: Codes | Tensor) -> None:
+        if isinstance(codes, Codes):
+            self.usage += codes.usage()
+        else:
+            self.usage += (codes != 0).sum(0)
+
+    def compute(self) -> Tensor:
+        return (self.usage == 0).double().mean()
+
+
+class Uniformity(Metric):
+    """``log mean exp(-2 ||u - v||^2)`` over all pairs of unit codes.
+
+    It keeps every dense code that it is given, and its time grows with their number squared.
     """
-    return overlaps(atoms)[0]
 
+    higher_is_better = False
+    full_state_update = False
+    unit_codes: list[Tensor]
 
-def welch_bound(n_atoms: int, n_features: int) -> float:
-    """The lowest coherence that ``n_atoms`` atoms of ``n_features`` entries can have."""
-    n, m = checks.whole("n_atoms", n_atoms), checks.whole("n_features", n_features)
-    return math.sqrt((n - m) / (m * (n - 1))) if n > m else 0.0
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("unit_codes", [], dist_reduce_fx="cat")
 
+    def update(self, z: Tensor) -> None:
+        self.unit_codes.append(unit_rows(z.detach()))
 
-def guaranteed_sparsity(atoms: Any) -> int:
-    """The largest s below ``(1 + 1 / coherence) / 2``.
-
-    OMP and basis pursuit recover every code with at most s non-zeros from its exact signal.
-    """
-    bound = (1 + 1 / max(coherence(atoms), 1e-12)) / 2
-    # The margin keeps rounding from turning a bound of exactly 2 into a promise for 2 atoms.
-    return min(math.ceil(bound * (1 - 1e-6)) - 1, *as_tensor(atoms).shape)
+    def compute(self) -> Tensor:
+        distances = torch.pdist(dim_zero_cat(self.unit_codes))
+        return torch.exp(-2 * distances.square()).mean().log()
 
 
 def reconstruction_error(estimate: Tensor, x: Tensor, mask: Tensor | None = None) -> float:
-    """``||X - X'|| / ||X||`` over the visible entries."""
-    error, whole = (float(t.norm() if mask is None else t[mask].norm()) for t in (x - estimate, x))
-    return error / max(whole, 1e-300)
+    """``ReconstructionError`` of one batch."""
+    return _of_one_batch(ReconstructionError(sync_on_compute=False), estimate, x, mask)
 
 
 def unused_atoms(z: Tensor) -> float:
-    """The share of the atoms that none of the dense codes uses."""
-    return float((z == 0).all(0).float().mean())
+    """``UnusedAtoms`` of one batch of dense codes."""
+    return _of_one_batch(UnusedAtoms(z.shape[1], sync_on_compute=False), z)
 
 
 def alignment(z1: Tensor, z2: Tensor) -> float:
-    """The mean squared distance between the unit codes of a row's two views."""
-    return float((unit_rows(z1) - unit_rows(z2)).square().sum(1).mean())
+    """``Alignment`` of the dense codes of two views of one batch."""
+    return _of_one_batch(Alignment(sync_on_compute=False), z1, z2)
 
 
 def uniformity(z: Tensor) -> float:
-    """``log mean exp(-2 ||u - v||^2)`` over pairs of unit codes."""
-    return float(torch.pdist(unit_rows(z)).square().mul(-2).exp().mean().log())
+    """``Uniformity`` of one batch of dense codes."""
+    return _of_one_batch(Uniformity(sync_on_compute=False), z)
+
+
+def _of_one_batch(metric: Metric, first: Tensor, *others: Tensor | None) -> float:
+    metric.to(first.device).update(first, *others)
+    return float(metric.compute())

@@ -14,7 +14,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.reading import Block, Layout, from_memory
-from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.options import DataOptions
 
 _ARRAYS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
 

@@ -2,42 +2,68 @@
 
 import copy
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from cdl_lightning import catalog
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
-from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.coders import OMP, Coder, describe_coder, sparsity_of
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
+from cdl_lightning.jobs import settings
+from cdl_lightning.jobs.run import Run
 from cdl_lightning.model.model import Model
-from cdl_lightning.model.storage import coder_text
-from cdl_lightning.training.batches import DataOptions, Positives
 from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.plan import DictionaryPlan, Plan
 from cdl_lightning.training.pretraining import OptimizerChoice, Pretraining, ScheduleChoice
 from cdl_lightning.training.stages import refine_atoms
-from cdl_lightning.training.state import Plan
+from cdl_lightning.training.state import StageFunction
+from cdl_lightning.training.views import Positives
 from cdl_lightning.training.without_trainer import fit_without_trainer
 
-TASKS = tuple(catalog.TASKS["rows"])
+if TYPE_CHECKING:
+    from cdl_lightning.report.summary import Section
+    from cdl_lightning.training.datamodule import VectorDataModule
+
 USUAL_CONTAMINATION = 0.05
-# Bounds on a default dictionary: in atoms, and in numbers.
-MOST_ATOMS, MOST_NUMBERS = 4096, 2**24
-PRETRAINING = (*(field.name for field in fields(Pretraining) if field.name != "start"), "negatives")
-# Every other task refuses these.
-_OWN_SETTINGS = {
-    "classify": ("assignment", "contrast_steps"),
-    "detect": ("contamination", "novelty"),
-    "cluster": ("n_clusters",),
-    "reconstruct": ("positive",),
-}
+_MOST_CONTAMINATION = 0.5
+
+
+class Job(ABC):
+    """One task for one kind of input. ``catalog.JOBS`` lists every subclass."""
+
+    title: ClassVar[str]
+    """What messages call it."""
+    accepts: ClassVar[frozenset[str]]
+    """The fields of ``Recipe`` and ``DataOptions`` that it uses. Setting another is an error."""
+    uses_labels: ClassVar[bool] = False
+
+    @abstractmethod
+    def plan(
+        self, dataset: Dataset, options: DataOptions, recipe: "Recipe", progress: bool
+    ) -> Plan:
+        """Choose what the user left open, and change nothing. ``progress`` allows a bar."""
+
+    def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
+        """The sections with which the model's report opens."""
+        return ()
+
+    def adopt(self, dataset: Dataset, options: DataOptions) -> Dataset | None:
+        """Plain rows as this job's kind of input, if it would serve them better; else None."""
+        return None
+
+
+def job_for(task: str, input_kind: str) -> Job:
+    return catalog.load(catalog.job_path(task, input_kind))()
 
 
 @dataclass
@@ -103,162 +129,199 @@ class Recipe:
     positive: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("n_atoms", "sparsity", "n_clusters", "steps", "refine_iter", "contrast_steps"):
-            if getattr(self, name) is not None:
-                least = 0 if name.endswith(("steps", "iter")) else 1
-                setattr(self, name, checks.whole(name, getattr(self, name), least))
+        for name in ("n_atoms", "sparsity", "n_clusters"):
+            self._check_count(name, least=1)
+        for name in ("steps", "refine_iter", "contrast_steps"):
+            self._check_count(name, least=0)
         if self.coder is not None and self.sparsity is not None:
             raise ValueError("give either sparsity or a coder, which has its own settings")
         checks.one_of("assignment", self.assignment, "hungarian", "greedy")
         checks.one_of("refine_method", self.refine_method, "approximate", "exact")
         if self.contamination is not None:
             checks.positive("contamination", self.contamination)
-        if (self.contamination or 0) > 0.5:
-            raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
-        if checks.one_of("task", self.task, None, *TASKS):
-            self._refuse_other_tasks_settings(str(self.task))
+            if self.contamination > _MOST_CONTAMINATION:
+                raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
+        checks.one_of("task", self.task, None, *catalog.tasks())
 
-    def assemble(self, data: Any, show_progress: bool = False) -> "Run":
-        """Chooses what was left open, and builds the run. The VectorDataModule stays as it is."""
-        from cdl_lightning.training.callbacks.runner import FunctionStage
-        from cdl_lightning.training.simcdl import SimCDL
+    def assemble(self, data: "VectorDataModule", show_progress: bool = False) -> Run:
+        """Choose what was left open, and build the parts to hand to a Trainer.
 
-        layer, plan = self._layer_and_plan(data.dataset, data.options, show_progress)
-        module = SimCDL(layer, negatives=copy.deepcopy(self.negatives), **vars(plan.pretraining))
-        module.plan = plan
-        return Run(module, data, [FunctionStage(stage) for stage in plan.stages], plan.steps)
+        Args:
+            data: The rows and their options. It stays as it is.
+            show_progress: Whether a long search for settings shows a bar.
+        """
+        plan, layer = self._plan(data.dataset, data.options, show_progress)
+        return Run.of(plan, layer, data, copy.deepcopy(self.negatives))
 
     def fit_quietly(self, dataset: Dataset, options: DataOptions) -> Model:
         """The model that the assembled run would give, without importing Lightning."""
-        layer, plan = self._layer_and_plan(dataset, options, show_progress=False)
-        return fit_without_trainer(layer, dataset, options, plan, copy.deepcopy(self.negatives))
+        plan, layer = self._plan(dataset, options, show_progress=False)
+        return fit_without_trainer(dataset, options, plan, layer, copy.deepcopy(self.negatives))
 
-    def changed(self, *names: str) -> dict[str, Any]:
-        """Those of these settings that differ from their defaults."""
-        defaults = {field.name: field.default for field in fields(self)}
-        values = {name: getattr(self, name) for name in names}
-        if values.get("contamination") == USUAL_CONTAMINATION:  # As configs write it for any task.
-            del values["contamination"]
-        return {n: v for n, v in values.items() if getattr(v, "ndim", 0) or v != defaults[n]}
+    def best_reading(self, dataset: Dataset, options: DataOptions) -> Dataset:
+        """``dataset``, or its rows as another kind of input if that kind's job does better.
 
-    def asked_of_pretraining(self, data: DataOptions) -> list[str]:
+        Only a run with no settings is changed so, since a setting belongs to one job.
+        """
+        if dataset.kind != "rows" or self._user_settings(options) - {"val_fraction"}:
+            return dataset
+        task = self._task_for(dataset)
+        for entry in catalog.JOBS:
+            if entry.task == task and entry.input_kind != "rows":
+                adopted = job_for(task, entry.input_kind).adopt(dataset, options)
+                if adopted is not None:
+                    return adopted
+        return dataset
+
+    def changed(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of these settings that differ from their defaults, with their values."""
+        changed = {}
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            is_array = getattr(value, "ndim", 0) > 0
+            if setting.name in names and (is_array or value != setting.default):
+                changed[setting.name] = value
+        if changed.get("contamination") == USUAL_CONTAMINATION:  # Configs write it for any task.
+            del changed["contamination"]
+        return changed
+
+    def asked_of_pretraining(self, options: DataOptions) -> list[str]:
         """The names of the user's settings that only pretraining would use."""
-        return [*self.changed(*PRETRAINING), *(["augment"] if data.augment else [])]
+        names = list(self.changed(settings.PRETRAINING - {"steps"}))
+        if options.augment:
+            names.append("augment")
+        return names
 
     def starts_from(self, *names: str) -> bool:
+        """Whether ``start`` is one of these words, and not another word or an array."""
         return isinstance(self.start, str) and self.start in names
 
-    def refinement(self, n_iter: int, refit: bool = False, **usual: Any) -> Callable[..., None]:
-        """The K-SVD stage."""
-        return partial(
-            refine_atoms, settings=self.refinement_settings(n_iter, **usual), refit=refit
-        )
+    def refinement(
+        self, n_iter: int, *, has_groups: bool = False, refit: bool = False, trim: float = 0.0
+    ) -> StageFunction:
+        """The K-SVD stage, with ``n_iter`` passes unless the user has set their number."""
+        refinement = replace(self.refinement_settings(n_iter, has_groups), trim=trim)
+        return partial(refine_atoms, settings=refinement, refit=refit)
 
-    def refinement_settings(self, n_iter: int, **usual: Any) -> Refinement:
-        """The user's settings, over those that the task finds usual."""
-        n_iter = 0 if self.fixed else n_iter if self.refine_iter is None else self.refine_iter
-        unused = self.changed("penalty", "refine_method")
+    def refinement_settings(self, n_iter: int, has_groups: bool = False) -> Refinement:
+        """The user's settings for K-SVD. ``has_groups`` says whether the atoms are in groups."""
+        if isinstance(self.penalty, ITDB) and not has_groups:
+            raise ValueError("ITDB compares classes, and this task has none")
+        if self.fixed:
+            n_iter = 0
+        elif self.refine_iter is not None:
+            n_iter = self.refine_iter
+        unused = self.changed({"penalty", "refine_method"})
         if unused and not n_iter and self.refine_iter != 0:
             raise ValueError(f"this run does not use {' or '.join(unused)}: set refine_iter")
-        own = self.changed("penalty", "positive")
-        return Refinement(n_iter, self.refine_method, **own, **usual)
+        return Refinement(n_iter, self.refine_method, penalty=self.penalty, positive=self.positive)
 
-    def _layer_and_plan(
+    def _check_count(self, name: str, least: int) -> None:
+        if getattr(self, name) is not None:
+            setattr(self, name, checks.whole(name, getattr(self, name), least))
+
+    def _plan(
         self, dataset: Dataset, options: DataOptions, show_progress: bool
-    ) -> tuple[DictionaryLayer, Plan]:
+    ) -> tuple[Plan, DictionaryLayer | None]:
+        """The job's plan with the user's settings in it, and the layer if it has a dictionary."""
         task = self._task_for(dataset)
-        uses_labels = task == "classify" or self.positives == "class"
-        dataset = dataset if uses_labels else dataset.without_labels()
+        job = job_for(task, dataset.kind)
+        self._refuse_unused_settings(job, dataset.kind, options)
+        uses_labels = job.uses_labels or self.positives == "class"
+        if not uses_labels:
+            dataset = dataset.without_labels()
         if not self.starts_from("data", "random"):  # A basis belongs to the input's own columns.
-            options = options.filled(preprocessing=Preprocessing(unit=task == "classify"))
-        planner = catalog.find(catalog.TASKS[dataset.kind][task])
-        plan = planner(dataset, options, self, show_progress)
-        steps = 0 if self.fixed else plan.steps if self.steps is None else self.steps
-        if not steps and self.steps is None and (unused := self.asked_of_pretraining(options)):
-            raise ValueError(
-                f"the task '{task}' pretrains only if you set steps, so it does not use "
-                + " or ".join(unused)
-            )
-        layer, given = plan.layer or self._layer(dataset, plan), self.changed(*PRETRAINING)
-        given.pop("negatives", None)
-        if Pretraining.has_own_rate(self.optimizer):
-            given["learning_rate"] = self.learning_rate
-        start = "random" if self.starts_from("random") else plan.pretraining.start
-        chosen = {
-            "n_atoms": layer.n_atoms,
-            "sparsity": getattr(layer.coder, "sparsity", None),
-            "coder": coder_text(layer.coder),
-            "preprocessing": str(plan.data.preprocessing),
-            "pretraining_steps": steps,
-            "training_rows": len(dataset.rows),
-        }
-        pretraining, chosen = replace(plan.pretraining, start=start, **given), chosen | plan.chosen
-        plan = replace(plan, task=task, steps=steps, uses_labels=uses_labels)
-        return layer, replace(plan, pretraining=pretraining, chosen=chosen)
+            plain = Preprocessing(unit=job.uses_labels)
+            options = options.with_defaults(DataOptions(preprocessing=plain))
+
+        plan = job.plan(dataset, options, self, show_progress)
+        plan = replace(plan, task=task, uses_labels=uses_labels)
+        layer = None
+        if plan.dictionary is not None:
+            dictionary = self._with_pretraining(plan.dictionary, task, options)
+            layer = self._layer(dictionary, dataset, plan.data)
+            plan = replace(plan, dictionary=dictionary)
+        return replace(plan, chosen=_choices(plan, layer, dataset)), layer
 
     def _task_for(self, dataset: Dataset) -> str:
-        allowed = list(catalog.TASKS[dataset.kind])
-        usual = "classify" if dataset.classes is not None and "classify" in allowed else allowed[0]
-        if (task := self.task or usual) not in allowed:
+        allowed = catalog.tasks(dataset.kind)
+        if self.task is None:
+            has_labels = dataset.classes is not None
+            return "classify" if has_labels and "classify" in allowed else allowed[0]
+        if self.task not in allowed:
             tasks = " or ".join(map(repr, allowed))
             raise ValueError(
                 f"{dataset.name} is read as {dataset.kind!r}: the task must be {tasks}"
             )
-        self._refuse_other_tasks_settings(task)
-        if isinstance(self.penalty, ITDB) and task not in ("classify", "detect"):
-            raise ValueError(f"ITDB compares classes, and the task '{task}' has none")
-        return task
+        return self.task
 
-    def _refuse_other_tasks_settings(self, task: str) -> None:
-        for other, names in _OWN_SETTINGS.items():
-            if other != task and (unused := self.changed(*names)):
-                listed = " or ".join(unused)
-                raise ValueError(
-                    f"the task '{task}' does not use {listed}; the task '{other}' does"
-                )
+    def _user_settings(self, options: DataOptions) -> set[str]:
+        """The names of all that the user has set and some job could refuse."""
+        own_names = {setting.name for setting in fields(self)} - {"task"}
+        data_names = {name for name in settings.DATA if getattr(options, name) is not None}
+        return self.changed(own_names).keys() | data_names
 
-    def _layer(self, dataset: Dataset, plan: Plan) -> DictionaryLayer:
-        width, seed = plan.data.n_features(dataset), plan.data.seed
+    def _refuse_unused_settings(self, job: Job, input_kind: str, options: DataOptions) -> None:
+        unused = self._user_settings(options) - job.accepts
+        if not unused:
+            return
+        advice = "leave it out"
+        for task in catalog.tasks(input_kind):
+            if unused <= job_for(task, input_kind).accepts:
+                advice = f"the task '{task}' does"
+                break
+        raise ValueError(f"{job.title} does not use {' or '.join(sorted(unused))}; {advice}")
+
+    def _with_pretraining(
+        self, plan: DictionaryPlan, task: str, options: DataOptions
+    ) -> DictionaryPlan:
+        """The job's plan, with the user's settings of pretraining in place of its own."""
+        steps = plan.steps if self.steps is None else self.steps
+        if self.fixed:
+            steps = 0
+        unused = self.asked_of_pretraining(options)
+        if unused and not steps and self.steps is None:
+            raise ValueError(
+                f"the task '{task}' pretrains only if you set steps, so it does not use "
+                + " or ".join(unused)
+            )
+        changes = self.changed(settings.PRETRAINING - {"steps", "negatives"})
+        if Pretraining.has_own_rate(self.optimizer):  # The job's rate must not replace that one.
+            changes["learning_rate"] = self.learning_rate
+        if self.starts_from("random"):
+            changes["start"] = "random"
+        return replace(plan, steps=steps, pretraining=replace(plan.pretraining, **changes))
+
+    def _layer(
+        self, plan: DictionaryPlan, dataset: Dataset, options: DataOptions
+    ) -> DictionaryLayer:
+        width = options.n_features(dataset)
+        if plan.atoms is not None:
+            return DictionaryLayer.from_atoms(plan.atoms, OMP(plan.sparsity))
         if self.starts_from("data", "random"):
             coder = self.coder or OMP(self.sparsity or plan.sparsity)
-            return DictionaryLayer(width, plan.n_atoms, coder, torch_stream(seed, "atoms"))
-        atoms, shape = self.start, dataset.schema.image_shape
-        if isinstance(atoms, str):
-            rows = plan.data.prepare(dataset).train.sample(numpy_stream(seed, "basis"))
+            return DictionaryLayer(width, plan.n_atoms, coder, torch_stream(options.seed, "atoms"))
+
+        atoms = self.start
+        if isinstance(self.start, str):
+            train = options.preprocess(dataset, options.split(dataset)).train
+            rows, _ = train.sample(numpy_stream(options.seed, "basis")).load()
+            shape = dataset.schema.image_shape
             size = shape if shape and math.prod(shape) == width else width
-            atoms = bases.by_name(atoms, size, rows.load()[0], self.n_atoms)
+            atoms = bases.by_name(self.start, size, rows, self.n_atoms)
         sparsity = self.sparsity or default_sparsity(width, len(atoms))
         return DictionaryLayer.from_atoms(atoms, self.coder or OMP(sparsity))
 
 
-@dataclass(frozen=True)
-class Run:
-    """The parts to hand to a Trainer: a SimCDL, a VectorDataModule and callbacks."""
-
-    module: Any
-    data: Any
-    stages: list[Any]
-    steps: int
-
-    def trainer_settings(self) -> dict[str, Any]:
-        """Pretraining is counted in steps, with ten validations along the way."""
-        settings = {
-            "num_sanity_val_steps": 0,
-            "log_every_n_steps": min(max(self.steps // 30, 1), 10),
-            "enable_model_summary": False,
-        }
-        if not self.steps:
-            return settings | {"max_epochs": 0, "limit_val_batches": 0}
-        every = {"check_val_every_n_epoch": None, "val_check_interval": math.ceil(self.steps / 10)}
-        return settings | every | {"max_steps": self.steps}
-
-    def fit_quietly(self) -> Model:
-        """Trains on the CPU, printing nothing and writing no files."""
-        module, data = self.module, self.data
-        given = data.dataset, data.options, module.plan, module.negatives
-        return fit_without_trainer(module.layer, *given)
-
-
-def steps_for(n_rows: int, options: DataOptions, most: int, epochs: int) -> int:
-    """``most`` steps, or on few rows just so many ``epochs``."""
-    return min(most, math.ceil(epochs * n_rows / options.rows_per_step))
+def _choices(plan: Plan, layer: DictionaryLayer | None, dataset: Dataset) -> dict[str, object]:
+    """For the summary: what every run chooses, and then the job's own choices."""
+    chosen: dict[str, object] = {}
+    if layer is not None and plan.dictionary is not None:
+        chosen["n_atoms"] = layer.n_atoms
+        if plan.dictionary.pooling is None:
+            chosen["sparsity"] = sparsity_of(layer.coder)
+            chosen["coder"] = str(describe_coder(layer.coder))
+    chosen["preprocessing"] = str(plan.data.preprocessing)
+    chosen["pretraining_steps"] = plan.steps
+    chosen["training_rows"] = len(dataset.rows)
+    return {**chosen, **plan.chosen}

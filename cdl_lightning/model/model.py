@@ -2,143 +2,117 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import (
-    as_mask,
-    as_tensor,
-    chunk_rows,
-    is_sparse,
-    refuse_infinity,
-    unit_rows,
-)
-from cdl_lightning.coders import OMP, Coder, code_with
-from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
-from cdl_lightning.data.preprocessing.steps import Whiten
-from cdl_lightning.data.rows import Masked, Rows
-from cdl_lightning.data.schema import UNSEEN, Block, Schema
-from cdl_lightning.dictionary.groups import residual, ridge_projector
+from cdl_lightning.base.files import Location
+from cdl_lightning.base.tensors import as_tensor, is_sparse, unit_rows
+from cdl_lightning.coders import OMP
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
 from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.heads import (
+    ClassifyingHead,
+    ExplainingScorer,
+    Head,
+    Interval,
+    RecordingWatcher,
+    ScoringHead,
+    WatchingHead,
+)
+from cdl_lightning.model.reasons import Explanation
 from cdl_lightning.model.scores import code_scores
-from cdl_lightning.reading import Layout, from_memory
+from cdl_lightning.model.tensor_file import Json
 
-
-@dataclass(frozen=True, eq=False)
-class Dictionary:
-    """A layer's atoms and coder, frozen on the CPU."""
-
-    weight: Tensor
-    """As the layer held it, to the last bit."""
-    coder: Coder
-
-    @classmethod
-    def copy_of(cls, layer: DictionaryLayer) -> Self:
-        coder = copy.deepcopy(layer.coder)
-        if type(coder) is OMP and coder.backend == "triton":
-            coder = replace(coder, backend="auto")
-        return cls(layer.weight.detach().to("cpu", copy=True), coder)
-
-    @cached_property
-    def atoms(self) -> Tensor:
-        return unit_rows(self.weight.double())
-
-    @cached_property
-    def projector(self) -> Tensor:
-        return ridge_projector(self.atoms)
-
-    def code(self, x: Tensor, mask: Tensor | None) -> Codes:
-        return code_with(self.coder, x, self.atoms, mask)
-
-    def complete(self, x: Tensor, mask: Tensor | None, atoms: Tensor | None = None) -> Tensor:
-        """Rows whose hidden entries are filled in from the code of the others."""
-        if mask is None:
-            return x
-        atoms = self.atoms if atoms is None else atoms
-        return torch.where(mask, x, code_with(self.coder, x, atoms, mask).decode(atoms))
-
-
-@dataclass(frozen=True, eq=False)
-class Head:
-    """Turns a dictionary's residuals into one job's answers.
-
-    A subclass defines those of ``Model``'s answers that it can give, as methods that take the
-    model first. Its fields are plain values and tensors, which a model file holds.
-    """
-
-    groups: Tensor
-    """Each atom's class, or its member of an ensemble."""
-    input_kind: ClassVar[str] = "rows"
-    keeps_unseen_levels: ClassVar[bool] = False
-    """If not, a category's level that training did not have counts as missing."""
-
-
-H = TypeVar("H", bound=Head)
+HeadType = TypeVar("HeadType", bound=Head)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
-    """Everything needed to answer, with no Trainer. NaN in a row is a missing entry.
+class Model(ModelBody):
+    """Everything needed to answer, with no Trainer.
 
     Nothing changes it, and its properties hand out copies. It computes in float64 on the CPU, so
     that a row's answer does not depend on its batch.
+
+    In every method, ``x`` holds raw samples as in training: an array, a tensor or a frame. NaN is
+    a missing entry. So is an entry whose ``mask`` is False; a mask has the shape of ``x``.
     """
 
-    schema: Schema
-    preprocessor: Preprocessor
-    dictionary: Dictionary
     head: Head | None = None
     task: str = "features"
     summary_json: str = "{}"
 
+    @classmethod
+    def of_layer(cls, layer: DictionaryLayer, task: str = "features") -> Self:
+        """A copy of the layer's atoms and coder, with no preprocessing."""
+        width = layer.n_features
+        return cls(Schema((width,)), Preprocessor((), width), Dictionary.copy_of(layer), task=task)
+
     @property
     def atoms(self) -> Tensor:
-        return self.dictionary.atoms.clone()
+        """Unit rows: the dictionary's atoms, or else the head's prototypes or filters."""
+        return self.codebook.atoms.clone()
 
     @property
     def layer(self) -> DictionaryLayer:
         """A new layer with these atoms and this coder."""
-        weight, coder = self.dictionary.weight, copy.deepcopy(self.dictionary.coder)
-        layer = DictionaryLayer.from_atoms(weight, coder)
-        layer.load_state_dict({"weight": weight})
+        weight = self.codebook.weight
+        layer = DictionaryLayer.from_atoms(weight, copy.deepcopy(self.codebook.coder))
+        layer.load_state_dict({"weight": weight})  # Normalising may have changed its last bits.
         return layer
+
+    @cached_property
+    def codebook(self) -> Dictionary:
+        """What ``encode`` uses: the dictionary, or else the head's patterns at sparsity 1."""
+        patterns = self._patterns()
+        if self.dictionary is None and patterns is not None:
+            return Dictionary(unit_rows(patterns), OMP(1))
+        return self.require_dictionary()
 
     @property
     def encoder(self) -> nn.Module | None:
         """A new copy of the trained network in front of the layer, if there is one."""
         step = self.preprocessor.find(Encoder)
-        return copy.deepcopy(step.network).requires_grad_() if step else None
+        if step is None:
+            return None
+        return copy.deepcopy(step.network).requires_grad_()
 
     @property
     def classes(self) -> ndarray | None:
-        classes = getattr(self.head, "classes", None)
-        return None if classes is None else np.array(classes)
+        """The labels or the clusters' numbers; None if the model does not classify."""
+        if isinstance(self.head, ClassifyingHead):
+            return np.array(self.head.classes)
+        return None
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def input_kind(self) -> str:
+        """What a sample is: "rows", "sequences" or "recording"."""
+        return "rows" if self.head is None else self.head.input_kind
+
+    @property
+    def summary(self) -> Json:
         """What the run chose, and what it measured on held-out rows."""
         return json.loads(self.summary_json)
 
-    def encode(self, x: Any, mask: Any = None) -> Codes:
+    def encode(self, x: UserInput, mask: UserInput = None) -> Codes:
         """Sparse codes of the preprocessed rows."""
         self._require_rows("codes")
         block = self.read(x)
-        parts = (self.dictionary.code(*rows) for _, rows in self.blocks(block, mask))
+        parts = (self.codebook.code(*chunk.preprocessed) for chunk in self.chunks(block, mask))
         return Codes.collect(parts, len(block.rows))
 
-    def decode(self, codes: Codes | Any) -> ndarray:
-        """The rows, in the input's units, that dense or compact codes stand for."""
-        atoms = self.dictionary.atoms
+    def decode(self, codes: Codes | Tensor | ndarray) -> ndarray:
+        """The rows, in the input's units, that compact, dense or SciPy sparse codes stand for."""
+        atoms = self.codebook.atoms
         width = codes.n_atoms if isinstance(codes, Codes) else np.shape(codes)[-1]
         if width != len(atoms):
             raise ValueError(f"the codes are for {width} atoms, but the model has {len(atoms)}")
@@ -150,108 +124,99 @@ class Model:
             rows = as_tensor(codes).to(atoms) @ atoms
         return self.preprocessor.invert(rows).numpy()
 
-    def predict(self, x: Any, mask: Any = None) -> ndarray:
+    def predict(self, x: UserInput, mask: UserInput = None) -> ndarray:
         """A classifier's labels; or a detector's verdicts, -1 for an anomaly and 1 otherwise."""
-        return self._answer("predict", x, mask)
+        if self.head is None:
+            self._refuse("predict")
+        return self.head.predict(self, x, mask)
 
-    def predict_proba(self, x: Any, mask: Any = None) -> ndarray:
+    def predict_proba(self, x: UserInput, mask: UserInput = None) -> ndarray:
         """Calibrated probabilities, in the order of ``classes``."""
-        return self._answer("predict_proba", x, mask)
+        if not isinstance(self.head, ClassifyingHead):
+            self._refuse("predict_proba")
+        return self.head.predict_proba(self, x, mask)
 
-    def anomaly_score(self, x: Any, mask: Any = None) -> ndarray:
+    def anomaly_score(self, x: UserInput, mask: UserInput = None) -> ndarray:
         """Higher is more anomalous: a detector's score, or else the norm of each row's residual."""
-        if hasattr(self.head, "anomaly_score"):
-            return self._answer("anomaly_score", x, mask)
+        if isinstance(self.head, ScoringHead):
+            return self.head.anomaly_score(self, x, mask)
         self._require_rows("residuals")
-        atoms, coder = self.dictionary.atoms, self.dictionary.coder
-        norms = [residual(*rows, atoms, coder).norm(dim=1) for _, rows in self.blocks(x, mask)]
+        norms = []
+        for _, (rows, observed) in self.chunks(x, mask):
+            codes = self.codebook.code(rows, observed)
+            norms.append(codes.residual(rows, observed, self.codebook.atoms).norm(dim=1))
         return torch.cat(norms).numpy()
 
-    def explain(self, x: Any, mask: Any = None) -> list[Any]:
+    def explain(self, x: UserInput, mask: UserInput = None) -> list[Explanation]:
         """For each row, the columns that decided its answer."""
-        return self._answer("explain", x, mask)
+        if not isinstance(self.head, ClassifyingHead | ExplainingScorer):
+            self._refuse("explain")
+        return self.head.explain(self, x, mask)
 
-    def feature_shares(self, x: Any, mask: Any = None) -> ndarray:
+    def feature_shares(self, x: UserInput, mask: UserInput = None) -> ndarray:
         """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""
-        return self._answer("feature_shares", x, mask)
+        if not isinstance(self.head, ExplainingScorer):
+            self._refuse("feature_shares")
+        return self.head.feature_shares(self, x, mask)
 
-    def intervals(self, x: Any) -> list[Any]:
-        """The anomalous intervals of a time series, worst first."""
-        return self._answer("intervals", x)
+    def intervals(self, x: UserInput) -> list[Interval]:
+        """The anomalous intervals of a recording, worst first."""
+        if not isinstance(self.head, WatchingHead):
+            self._refuse("intervals")
+        return self.head.intervals(self, x)
 
-    def watch(self, state: Any = None) -> Any:
-        """A ``Watcher`` of the recording's later rows; ``state`` is a file that one saved."""
-        return self._answer("watch", state)
+    def watch(self, state: Location | None = None) -> RecordingWatcher:
+        """A watcher of the recording's later rows; ``state`` is a file that one saved."""
+        if not isinstance(self.head, WatchingHead):
+            self._refuse("watch")
+        return self.head.watch(self, state)
 
-    def evaluate(self, x: Any, y: Any = None) -> dict[str, Any]:
+    def evaluate(self, x: UserInput, y: UserInput = None) -> Json:
         """Scores on new rows with the labels ``y``, as ``cdl test`` prints them."""
         if self.head is not None:
-            return self._answer("evaluate", x, y)
-        blocks = (rows for _, rows in self.blocks(x))
-        return code_scores(self.dictionary.atoms, self.dictionary.coder, blocks, y)
+            return self.head.evaluate(self, x, y)
+        parts = (chunk.preprocessed for chunk in self.chunks(x))
+        return code_scores(self.codebook.atoms, self.codebook.coder, parts, y)
 
-    def _answer(self, name: str, *arguments: Any) -> Any:
-        if not hasattr(self.head, name):
-            advice = "use encode for its codes, or train with labels and AtomAssignment"
-            if self.head is not None:
-                names = ("predict", "predict_proba", "anomaly_score", "explain", "intervals")
-                advice = "use " + " or ".join(n for n in names if hasattr(self.head, n))
-            raise ValueError(f"this model, trained for '{self.task}', has no {name}: {advice}")
-        return getattr(self.head, name)(self, *arguments)
+    def read(self, x: UserInput) -> Block:
+        """The samples as raw rows, whose columns are matched to those of training."""
+        if self.head is not None and not isinstance(x, Block):
+            block = self.head.read(self, x)
+            if block is not None:
+                return block
+        return super().read(x)
 
-    def _require_rows(self, answers: str) -> None:
-        if self.head is not None and (kind := self.head.input_kind) != "rows":
-            raise ValueError(f"this model ({kind}) codes windows, and gives no {answers} of rows")
-
-    def require(self, kind: type[H]) -> H:
-        """The head, which must be of this kind."""
+    def require(self, kind: type[HeadType]) -> HeadType:
+        """The head, which must be of this class."""
         if not isinstance(self.head, kind):
             raise ValueError(f"this model was trained for '{self.task}', and is no {kind.__name__}")
         return self.head
 
-    def read(self, x: Any) -> Block:
-        """An array or a frame as raw rows, whose columns are matched to those of training."""
-        if isinstance(x, Block):
-            return x
-        if hasattr(self.head, "read"):
-            return self._answer("read", x)
-        block = from_memory(x, Layout(schema=self.schema))
-        warn(block.notes)
-        return block
+    def _refuse(self, answer: str) -> NoReturn:
+        if self.head is None:
+            advice = "use encode for its codes, or train with labels and AtomAssignment"
+        else:
+            advice = "use " + " or ".join(self.head.answers)
+        raise ValueError(f"this model, trained for '{self.task}', has no {answer}: {advice}")
 
-    def block_of(self, rows: Rows) -> Block:
-        """Rows that have been read already, so that they are not read again."""
-        return Block(rows.raw().numpy(), self.schema)
+    def _require_rows(self, answers: str) -> None:
+        if self.input_kind != "rows":
+            raise ValueError(
+                f"this model ({self.input_kind}) codes windows, and gives no {answers} of rows"
+            )
 
-    def blocks(self, x: Any, mask: Any = None) -> Iterator[tuple[Tensor, Masked]]:
-        """A few checked float64 rows at a time: raw, with NaN where missing, and preprocessed."""
-        rows = self.read(x).rows
-        width = rows.shape[1]
-        if mask is not None:
-            mask = as_mask(mask).cpu()
-            if mask.shape[:1] != rows.shape[:1] or mask.numel() != len(rows) * width:
-                raise ValueError(f"mask has shape {tuple(mask.shape)}, but x has {rows.shape}")
-        step = chunk_rows(max(width, len(self.dictionary.weight) // 4), least=256)
-        categories = list(self.schema.categories)
-        for start in range(0, max(len(rows), 1), step):
-            raw = as_tensor(rows[np.arange(start, min(start + step, len(rows)))], torch.float64)
-            if mask is not None:
-                raw = raw.masked_fill(~mask[start : start + step].flatten(1), torch.nan)
-            refuse_infinity(raw, start)
-            if categories and not (self.head and self.head.keeps_unseen_levels):
-                levels = raw[:, categories]
-                raw[:, categories] = levels.masked_fill(levels == UNSEEN, torch.nan)
-            yield raw, self.preprocess(raw)
+    def _patterns(self) -> Tensor | None:
+        return None if self.head is None else self.head.patterns()
 
-    def preprocess(self, raw: Tensor) -> Masked:
-        return self.preprocessor(raw, None if self.preprocessor.find(Encoder) else self._complete)
+    def _count_atoms(self) -> int:
+        atoms = self._patterns() if self.dictionary is None else self.dictionary.weight
+        return 0 if atoms is None else len(atoms)
 
-    def _complete(self, x: Tensor, whitening: Whiten) -> Tensor:
-        known, mask = masked(x)
-        if mask is None:
-            return x
-        atoms = unit_rows(whitening.invert(self.dictionary.atoms[:, : x.shape[1]]))
-        return self.dictionary.complete(known, mask, atoms)
+    def _keeps_unseen_levels(self) -> bool:
+        return self.head is not None and self.head.keeps_unseen_levels
+
+    def _numbers_per_row(self, width: int) -> int:
+        return max(width, self._count_atoms() // 4)
 
     def __repr__(self) -> str:
-        return f"Model(task={self.task!r}, n_atoms={len(self.dictionary.weight)})"
+        return f"Model(task={self.task!r}, n_atoms={self._count_atoms()})"

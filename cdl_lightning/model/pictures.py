@@ -16,9 +16,10 @@ from cdl_lightning.model.model import Model
 
 def some_atoms(model: Model, most: int) -> ndarray:
     """The numbers of at most ``most`` atoms, in order of group and equally many from each."""
-    if model.head is None:
-        return np.arange(min(most, len(model.dictionary.weight)))
-    groups = atoms_by_group(model.head.groups)[:most]
+    atom_groups = None if model.head is None else model.head.atom_groups()
+    if atom_groups is None:
+        return np.arange(min(most, len(model.codebook.weight)))
+    groups = atoms_by_group(atom_groups)[:most]
     return torch.cat([own[: most // len(groups)] for own in groups]).numpy()
 
 

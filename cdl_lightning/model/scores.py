@@ -104,16 +104,21 @@ def _is_anomaly(names: ndarray) -> ndarray:
 
 def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: Any) -> dict[str, Any]:
     """The relative error; and with labels, the leave-one-out accuracy of 1-NN on the codes."""
-    parts, error, energy = [], 0.0, 0.0
+    from cdl_lightning.dictionary.metrics import ReconstructionError, UnusedAtoms
+
+    error = ReconstructionError(sync_on_compute=False)
+    unused_atoms = UnusedAtoms(len(atoms), sync_on_compute=False)
+    parts = []
     for x, mask in blocks:
-        parts.append(code_with(coder, x, atoms, mask))
-        error += float(parts[-1].residual(x, mask, atoms).square().sum())
-        energy += float(x.square().sum())
+        codes = code_with(coder, x, atoms, mask)
+        error.update(codes.decode(atoms), x, mask)
+        unused_atoms.update(codes)
+        parts.append(codes)
     codes = Codes.collect(parts, sum(map(len, parts)))
     result = {
         "rows": len(codes),
-        "reconstruction_error": (error / max(energy, 1e-300)) ** 0.5,
-        "unused_atoms": float((codes.usage() == 0).double().mean()),
+        "reconstruction_error": float(error.compute()),
+        "unused_atoms": float(unused_atoms.compute()),
     }
     if y is None:
         return result

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cdl_lightning.dictionary.metrics import coherence, welch_bound
+from cdl_lightning.dictionary.coherence import coherence, welch_bound
 from cdl_lightning.model import pictures
+from cdl_lightning.model.heads import ScoringHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import shown
 
@@ -53,8 +54,9 @@ def _name_ticks(axis: Any, places: Any, names: Sequence[Any]) -> None:
 
 def _name_groups(axis: Any, model: Model, chosen: np.ndarray) -> None:
     """One tick in the middle of each class's atoms."""
-    if model.head is not None and model.classes is not None and model.task == "classify":
-        groups, sizes = np.unique(model.head.groups[chosen], return_counts=True)
+    atom_groups = None if model.head is None else model.head.atom_groups()
+    if atom_groups is not None and model.classes is not None:
+        groups, sizes = np.unique(atom_groups[chosen], return_counts=True)
         _name_ticks(axis, sizes.cumsum() - (sizes + 1) / 2, model.classes[groups].tolist())
     else:
         axis.set_major_locator(MaxNLocator(integer=True))
@@ -170,7 +172,7 @@ def scores_figure(model: Model) -> Figure:
     figure, (panel,) = figure_grid(1, 1, 3.0)
     counts, edges = _held_out(model, "score_counts"), _held_out(model, "score_edges")
     panel.stairs(counts, edges, fill=True, color=BLUE)
-    threshold = vars(model.head)["threshold"]
+    threshold = model.require(ScoringHead).threshold
     panel.axvline(threshold, color=ORANGE, label=f"threshold {threshold:.3g}")
     panel.set(xlabel="anomaly score", ylabel="rows", yscale="symlog")
     panel.legend(frameon=False)

@@ -4,10 +4,10 @@ import base64
 import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -26,6 +26,12 @@ Curves = Mapping[str, Sequence[tuple[int, float]]]
 _TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
 
 
+class _Reporter(Protocol):
+    """The part of a job that a report needs."""
+
+    def report(self, model: Model, dataset: Dataset) -> Iterable[Section]: ...
+
+
 def write_report(
     model: Model, path: str | os.PathLike[str], data: Any, curves: Curves | None = None
 ) -> None:
@@ -36,14 +42,15 @@ def write_report(
     recall = (model.summary.get("held_out") or {}).get("recall", {})
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
-    head = type(model.head).__name__ if model.head else None
-    entry, summary = catalog.REPORTS.get(model.task) or catalog.REPORTS.get(head), model.summary
+    job: _Reporter = catalog.load(catalog.job_path(model.task, model.input_kind))()
+    summary = model.summary
     table = "".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items())
+    has_atoms_of_rows = model.dictionary is not None and model.input_kind == "rows"
     sections = [
-        *(catalog.find(entry)(model, data.dataset) if entry else ()),
+        *job.report(model, data.dataset),
         *_scores(model),
         ("The run", "What was read, and what was chosen.", f"<table>{table}</table>"),
-        *(_dictionary(model, data.dataset) if data.dataset.kind == "rows" else ()),
+        *(_dictionary(model, data.dataset) if has_atoms_of_rows else ()),
     ]
     if curves and any(curves.values()):
         sections.append(("Training", "Lower is better.", figures.curves_figure(curves)))

@@ -107,8 +107,10 @@ def _rows_text(data: Dataset) -> str:
     return ", ".join(facts)
 
 
-def describe_choices(task: str, chosen: Mapping[str, Any]) -> str:
-    choice = f"{task}: {chosen['n_atoms']:,} atoms, {chosen['coder']}"
+def describe_choices(task: str, chosen: Mapping[str, Any], method: str) -> str:
+    """``method`` is empty for a model with a dictionary of rows."""
+    method = method or f"{chosen['n_atoms']:,} atoms, {chosen['coder']}"
+    choice = f"{task}: {method}"
     return f"Task         {choice}\nPreprocess   {chosen['preprocessing']}"
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks, files
 from cdl_lightning.base.seeds import numpy_stream, seed_from
-from cdl_lightning.model import storage
+from cdl_lightning.model.tensor_file import INDEX
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.index_file import IndexContents, read_index, write_index
 from cdl_lightning.search.learning import learn_codec
@@ -270,7 +270,7 @@ class SparseIndex:
         """
         if not files.is_file(path):
             raise FileNotFoundError(f"{path}: no such index; check the path")
-        if not storage.is_index(path):
+        if not INDEX.is_format_of(path):
             raise ValueError(f"{path} is cut off, or is not an index; make one with cdl index")
         try:
             contents = read_index(path)

@@ -1,25 +1,19 @@
 """An index's file: named tensors in safetensors, under a JSON header with version and checksum."""
 
-import json
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 
 from cdl_lightning.base import files
-from cdl_lightning.model import storage
+from cdl_lightning.model.tensor_file import INDEX, Contents, Tensors
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.learning import MOST_HELD_OUT_ROWS
 from cdl_lightning.search.vectors import ColumnNames
 
-FORMAT_VERSION = 1
 # A tensor of this size or more stays mapped into memory when a file is opened. Others are copied.
 _LEAST_MAPPED_BYTES = 2**24
-
-# A header's fields, as JSON has them.
-Header = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +50,12 @@ def write_index(path: files.Location, contents: IndexContents) -> None:
         "id_ends": torch.from_numpy(contents.id_ends),
         "held_out_errors": torch.from_numpy(contents.held_out_errors),
     }
-    header_text = _format_header({"columns": contents.columns}, tensors)
-    storage.write_tensors(path, storage.INDEX_KEY, header_text, tensors)
+    INDEX.write(path, INDEX.seal(Contents({"columns": contents.columns}, tensors)))
 
 
 def read_index(path: files.Location) -> IndexContents:
     """Read and check the file. Its large arrays stay mapped into memory."""
-    header_text, tensors = storage.read_tensors(path, storage.INDEX_KEY)
-    header = _parse_header(header_text, tensors)
+    header, tensors = INDEX.unseal(INDEX.read(path))
     for name, tensor in tensors.items():
         if tensor.nbytes < _LEAST_MAPPED_BYTES:
             tensors[name] = tensor.clone()
@@ -89,25 +81,7 @@ def read_index(path: files.Location) -> IndexContents:
     )
 
 
-def _format_header(fields: Header, tensors: storage.Tensors) -> str:
-    """The header's text: the format's version, the fields, and a checksum of those and the data."""
-    header = {"format_version": FORMAT_VERSION, **fields}
-    checksum = storage.checksum(header, tensors)
-    return json.dumps({**header, "checksum": checksum})
-
-
-def _parse_header(text: str, tensors: storage.Tensors) -> Header:
-    """The header without its checksum, once its version and that checksum have been checked."""
-    header = json.loads(text)
-    if header["format_version"] > FORMAT_VERSION:
-        raise ValueError("its format is newer than this release: upgrade cdl_lightning")
-    stored_checksum = header.pop("checksum")
-    if stored_checksum != storage.checksum(header, tensors):
-        raise ValueError("its checksum does not match")
-    return header
-
-
-def _read_codec(tensors: storage.Tensors, n_bytes: int) -> Codec:
+def _read_codec(tensors: Tensors, n_bytes: int) -> Codec:
     """The codec, with copies of its tensors, so that it never keeps the file mapped."""
     return Codec(
         n_bytes=n_bytes,

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
@@ -19,16 +18,32 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import match_labels, require_known_class
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Block
-from cdl_lightning.data.split import Split, grouped
+from cdl_lightning.data.rows import Masked, Rows
+from cdl_lightning.data.schema import Block, Schema
+from cdl_lightning.data.split import grouped
 from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
-from cdl_lightning.training.batches import DataOptions, OrderedBatches, ShuffledBatches, ViewSampler
-from cdl_lightning.training.checkpoints import known_classes, ranks_of, trained_model
+from cdl_lightning.training.batches import OrderedBatches, ShuffledBatches
+from cdl_lightning.training.fit_data import DataRequest, FitData
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.user_loaders import prepare_user_loaders
+from cdl_lightning.training.views import Pairs, ViewSampler
 
 _VALIDATION_ROWS = 1024
+
+PlainBatch = Tensor | tuple[Tensor | tuple[Tensor, ...], Tensor]
+"""For a module of the user's own: ``x``, ``(x, y)`` or ``((view, ...), y)``."""
+
+
+@runtime_checkable
+class RequestingModule(Protocol):
+    """One of the package's modules. It trains on ``Pairs``, and evaluates batches of ``Rows``."""
+
+    def data_request(self) -> DataRequest: ...
+
+    def trained_model(self) -> Model: ...
 
 
 class VectorDataModule(LightningDataModule):
@@ -97,14 +112,16 @@ class VectorDataModule(LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        options = DataOptions(batch_size, val_fraction, preprocessing, augment)
-        self.options = options if seed is None else replace(options, seed=seed)
+        self.options = DataOptions(batch_size, val_fraction, preprocessing, augment)
+        if seed is not None:
+            self.options = replace(self.options, seed=seed)
         if (x is None) == (path is None):
             raise ValueError("give the rows either as x or as a path (--data.path)")
         self.n_views = None if n_views is None else checks.whole("n_views", n_views)
-        self._source, self._y, self._batches_drawn = x if path is None else path, y, 0
-        sides = () if image_shape is None else image_shape
-        shape = tuple(checks.whole("image_shape", side) for side in sides)
+        self._source = x if path is None else path
+        self._y = y
+        if image_shape is not None:
+            image_shape = tuple(checks.whole("image_shape", side) for side in image_shape)
         self._layout = reading.Layout(
             label=label,
             id=id,
@@ -114,7 +131,7 @@ class VectorDataModule(LightningDataModule):
             header=header,
             decimal=decimal,
             encoding=encoding,
-            image_shape=shape or None,
+            image_shape=image_shape or None,
             kinds=kinds,
             group=group if isinstance(group, str) else None,
             time=time,
@@ -123,6 +140,10 @@ class VectorDataModule(LightningDataModule):
         )
         self.dataset = self._read_dataset(unlabelled, None if isinstance(group, str) else group)
         checks.warn(self.dataset.all_notes)
+        self.gives_held_out = False
+        """Whether the last loader for testing gave the rows that the model's fit held out."""
+        self._prepared: FitData | None = None
+        self._n_batches_drawn = 0
 
     @property
     def n_features(self) -> int:
@@ -131,134 +152,191 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int:
-        usual = self._simcdl.plan.data.batch_size if self._simcdl else None
-        return self.options.filled(batch_size=usual).rows_per_step
+        return self.options.with_defaults(self._request().defaults).rows_per_step
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:  # For Tuner.scale_batch_size.
         self.options = replace(self.options, batch_size=size)
 
+    @property
+    def prepared(self) -> FitData:
+        """The rows, split and preprocessed as the Trainer's module asks."""
+        if self._prepared is None:
+            self._prepared = FitData.prepare(self.dataset, self.options, self._request())
+        return self._prepared
+
     def setup(self, stage: str) -> None:
-        if self._simcdl and self.n_views not in (None, 2):
+        if self._serves_our_module() and self.n_views not in (None, 2):
             raise ValueError(f"SimCDL contrasts two views, but n_views={self.n_views}")
+        self._prepared = None  # Another module may have other settings.
+        self.gives_held_out = False
 
-    def train_dataloader(self) -> ShuffledBatches:
-        ranks, simcdl = ALONE if self.trainer is None else ranks_of(self.trainer), self._simcdl
+    def train_dataloader(self) -> ShuffledBatches[Pairs | PlainBatch]:
+        data = self.prepared
+        ranks = ALONE if self.trainer is None else checkpoints.ranks_of(self.trainer)
+        serves_our_module = self._serves_our_module()
+        like = self._request().like
 
-        def draw_views(rows: Rows, number: int) -> Any:
-            if simcdl is None:
-                return self._plain_batch(rows, ranks.index, number, augmented=True)
-            sampler = simcdl.view_sampler()
-            return sampler.for_training(rows, simcdl.layer.weight, ranks.index, number)
+        def collate(rows: Rows, step: int) -> Pairs | PlainBatch:
+            if serves_our_module:
+                return data.views.for_training(rows, like, ranks.index, step)
+            return self._plain_batch(rows, ranks.index, step, is_training=True)
 
-        size, seed = self.batch_size, self.options.seed
-        return ShuffledBatches(self._split.train, size, seed, draw_views, self._next_number, ranks)
+        return ShuffledBatches(
+            rows=data.split.train,
+            batch_size=self.batch_size,
+            seed=self.options.seed,
+            collate=collate,
+            next_number=self._next_batch_number,
+            ranks=ranks,
+        )
 
-    def val_dataloader(self) -> OrderedBatches:
+    def val_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:
         """During a fit, the same few held-out rows each time, so that losses are comparable."""
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return self.test_dataloader()
         rng = numpy_stream(self.options.seed, "validation")
-        return OrderedBatches(self._split.held_out.sample(rng, _VALIDATION_ROWS), self._collate)
+        return self._in_order(self.prepared.split.held_out.sample(rng, _VALIDATION_ROWS))
 
-    def test_dataloader(self) -> OrderedBatches:
+    def test_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:
         """Every row; but if the module was trained on these rows, the held-out ones."""
-        rows, trained_on = self._new_rows(), checkpoints.fingerprint_of(self._module)
-        self.gives_held_out = trained_on.checksum == self.dataset.checksum and trained_on.held_out
-        if self.gives_held_out:
+        rows = self._new_rows()
+        run = None if self._module is None else checkpoints.run_of(self._module)
+        if run and run.fingerprint.checksum == self.dataset.checksum and run.fingerprint.held_out:
             rank_zero_info("These are the training rows, so only the held-out ones are scored.")
-            rows = rows[np.array(trained_on.held_out)]
-        return OrderedBatches(rows, self._collate)
+            self.gives_held_out = True
+            rows = rows[np.array(run.fingerprint.held_out)]
+        return self._in_order(rows)
 
-    def predict_dataloader(self) -> OrderedBatches:
-        collate = (lambda rows, _: rows) if self._simcdl else self._collate
-        return OrderedBatches(self._new_rows(), collate)
+    def predict_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:
+        return self._in_order(self._new_rows())
 
-    def _collate(self, rows: Rows, number: int) -> Any:
-        """A batch for validation, testing or prediction."""
-        if simcdl := self._simcdl:
-            return simcdl.view_sampler().for_evaluation(rows, simcdl.layer.weight, number)
-        return self._plain_batch(rows, number)
+    def _in_order(self, rows: Rows) -> OrderedBatches[Rows | PlainBatch]:
+        if self._serves_our_module():
+            return OrderedBatches(rows, collate=lambda batch, _: batch)
+        return OrderedBatches(rows, collate=self._plain_batch)
 
-    def _plain_batch(self, rows: Rows, *position: int, augmented: bool = False) -> Any:
-        """For a module of the user's own. In a view, hidden entries are 0; else they are NaN."""
-        sampler = ViewSampler(self.options, self.dataset.schema, "views", 0, None)
-        y, like = torch.from_numpy(rows.targets), torch.empty(0)
-
-        def shaped(x: Tensor, mask: Tensor | None, hidden: float = 0) -> Tensor:
-            x = x if mask is None else x.masked_fill(~mask, hidden)
-            return x.reshape(len(x), *sampler.schema.shape_of(x.shape[1]))
-
+    def _plain_batch(self, rows: Rows, *position: int, is_training: bool = False) -> PlainBatch:
+        """For a module of the user's own. A hidden entry is 0 in a view, and otherwise NaN."""
+        schema = self.dataset.schema
+        views = ViewSampler(self.options, schema)
+        like = torch.empty(0)
+        y = torch.from_numpy(rows.targets)
         if self.n_views is not None:
-            views = (sampler.view(rows, like, *position, n) for n in range(self.n_views))
-            return tuple(shaped(*view) for view in views), y
-        if augmented and self.options.augment is not None:
-            x = shaped(*sampler.view(rows, like, *position))
+            drawn = [views.view(rows, like, *position, number) for number in range(self.n_views)]
+            return tuple(_as_samples(view, schema, hidden=0) for view in drawn), y
+        if is_training and self.options.augment is not None:
+            x = _as_samples(views.view(rows, like, *position), schema, hidden=0)
         else:
-            x = shaped(*rows.load(like), torch.nan)
+            x = _as_samples(rows.load(like), schema, hidden=torch.nan)
         return x if self.dataset.classes is None else (x, y)
 
-    def _next_number(self) -> int:
+    def _next_batch_number(self) -> int:
         if self.trainer is not None and self.trainer.training:
             return self.trainer.fit_loop.total_batch_idx + 1
-        self._batches_drawn += 1
-        return self._batches_drawn - 1
+        self._n_batches_drawn += 1
+        return self._n_batches_drawn - 1
 
     @property
-    def _module(self) -> Any:
-        return self.trainer and self.trainer.lightning_module
+    def _module(self) -> LightningModule | None:
+        return None if self.trainer is None else self.trainer.lightning_module
 
-    @property
-    def _simcdl(self) -> Any:
-        """The Trainer's module, if it is one that decides how its views are paired."""
-        return self._module if hasattr(self._module, "view_sampler") else None
+    def _serves_our_module(self) -> bool:
+        return isinstance(self._module, RequestingModule)
 
-    @property
-    def _split(self) -> Split:
-        return self._simcdl.fit_state.split if self._simcdl else self._own_split
+    def _request(self) -> DataRequest:
+        module = self._module
+        return module.data_request() if isinstance(module, RequestingModule) else DataRequest()
 
-    @cached_property
-    def _own_split(self) -> Split:
-        return self.options.prepare(self.dataset)
+    def _trained_model(self) -> Model | None:
+        module = self._module
+        if isinstance(module, RequestingModule):
+            return module.trained_model()
+        run = None if module is None else checkpoints.run_of(module)
+        return None if run is None else run.model
 
     def _new_rows(self) -> Rows:
         """All rows, with the columns, levels, classes and preprocessing of the trained model."""
-        model = self._simcdl.model if self._simcdl else trained_model(self._module)
-        if model is None:
-            return self._own_split.everything
-        rows = self.dataset.rows
-        columns = self.dataset.schema.table, rows.n_features
-        if self.dataset.kind == "rows" and columns != (model.schema.table, model.schema.n_features):
-            layout = replace(self._layout, group=None, schema=model.schema, with_labels=True)
-            block = self._read_block(layout)
-            checks.warn(block.notes)
-            rows, labels = Rows(block.rows), block.labels
-        else:
-            labels = None if self.dataset.classes is None else self.dataset.labels(rows)
-        if labels is not None and (classes := known_classes(self._module)) is not None:
+        model = self._trained_model()
+        if model is None or self._module is None:
+            return self.prepared.split.everything
+        rows, labels = self._read_as(model.schema)
+        state = checkpoints.fit_state_of(self._module)
+        classes = model.classes if state is None else state.dataset.classes
+        if labels is not None and classes is not None:
             rows = rows.relabelled(match_labels(labels, classes.tolist(), len(rows)))
             require_known_class(rows.targets, classes.tolist())
         return rows.preprocessed(model.preprocessor.without(Encoder))
 
-    def _read_dataset(self, unlabelled: int | str | None, groups: Any) -> Dataset:
-        source, layout = self._source, self._layout
-        is_file = isinstance(source, str | os.PathLike)
-        may_be_other = is_file or layout.time or layout.window is not None or layout.sequences
-        for reader in catalog.READERS if may_be_other else ():
-            if dataset := catalog.find(reader)(source, self._y, layout, self.options.seed):
-                if groups is None:
-                    return dataset
-                return replace(dataset, rows=grouped(dataset.rows, groups, True))
-        block = self._read_block(layout)
-        groups = block.groups if groups is None else groups
-        if layout.image_shape:
-            block = replace(block, schema=replace(block.schema, image_shape=layout.image_shape))
+    def _read_as(self, schema: Schema) -> tuple[Rows, np.ndarray | None]:
+        """The rows and their labels. They are read again if the columns or levels differ."""
+        dataset = self.dataset
+        has_same_table = dataset.schema.table == schema.table
+        has_same_width = dataset.rows.n_features == schema.n_features
+        if dataset.kind != "rows" or (has_same_table and has_same_width):
+            labels = None if dataset.classes is None else dataset.labels(dataset.rows)
+            return dataset.rows, labels
+        block = self._read_block(replace(self._layout, group=None, schema=schema, with_labels=True))
+        checks.warn(block.notes)
+        return Rows(block.rows), block.labels
+
+    @property
+    def _is_file(self) -> bool:
+        return isinstance(self._source, str | os.PathLike)
+
+    def _read_dataset(self, unlabelled: int | str | None, groups: object) -> Dataset:
+        dataset = self._read_other_kind()
+        if dataset is not None:
+            if groups is None:
+                return dataset
+            return replace(dataset, rows=grouped(dataset.rows, groups, True))
+
+        block = self._read_block(self._layout)
+        if groups is None:
+            groups = block.groups
+        if self._layout.image_shape:
+            schema = replace(block.schema, image_shape=self._layout.image_shape)
+            block = replace(block, schema=schema)
+        if not self._is_file:
+            return Dataset.checked(block, "x", unlabelled, groups)
         try:
-            return Dataset.checked(block, str(source) if is_file else "x", unlabelled, groups)
+            return Dataset.checked(block, str(self._source), unlabelled, groups)
         except ValueError as error:
-            raise (ValueError(f"{source}: {error}") if is_file else error) from None
+            raise ValueError(f"{self._source}: {error}") from None
+
+    def _read_other_kind(self) -> Dataset | None:
+        """The input as sequences, a recording or another job's kind, if it is one of those."""
+        layout = self._layout
+        # An array or a frame holds plain rows unless an option says otherwise.
+        if not (self._is_file or layout.time or layout.window is not None or layout.sequences):
+            return None
+        for path in catalog.reader_paths():
+            dataset = catalog.load(path)(self._source, self._y, layout, self.options.seed)
+            if dataset is not None:
+                return dataset
+        return None
 
     def _read_block(self, layout: reading.Layout) -> Block:
-        is_file = isinstance(self._source, str | os.PathLike)
-        block = (reading.read if is_file else reading.from_memory)(self._source, layout)
+        read = reading.read if self._is_file else reading.from_memory
+        block = read(self._source, layout)
         return block if self._y is None else replace(block, labels=self._y)
+
+
+def fit_data_of(trainer: Trainer, request: DataRequest, n_atoms: int = 0) -> FitData:
+    """The data of the Trainer's fit, whose first rows may have to start ``n_atoms`` atoms.
+
+    A VectorDataModule has prepared them. Any other loader is read for them.
+    """
+    # Unlike trainer.datamodule, this is not left over from an earlier call.
+    source = trainer.fit_loop._data_source.instance
+    if isinstance(source, VectorDataModule):
+        return source.prepared
+    return prepare_user_loaders(trainer, request, n_atoms)
+
+
+def _as_samples(rows: Masked, schema: Schema, hidden: float) -> Tensor:
+    """Flat rows in the shape in which they were given, with ``hidden`` where the mask is False."""
+    x, mask = rows
+    if mask is not None:
+        x = x.masked_fill(~mask, hidden)
+    return x.reshape(len(x), *schema.shape_of(x.shape[1]))

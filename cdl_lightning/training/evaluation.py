@@ -1,7 +1,6 @@
 """Scoring a model on the held-out rows, beside a simple baseline.
 
-Each function takes the FitState after the last stage, may calibrate its head, and returns what to
-add to the model's summary.
+Each public function is a final stage. It may calibrate the head, and its outcome has the score.
 """
 
 from collections.abc import Sequence
@@ -20,15 +19,16 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import kind_of_split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
 from cdl_lightning.dictionary.ksvd import objective
-from cdl_lightning.model.classifier import Classifier, brier_scores, calibrate, trust_in
-from cdl_lightning.model.model import Dictionary, Model
+from cdl_lightning.model.calibration import brier_scores, calibrate, trust_in
+from cdl_lightning.model.heads import ClassifyingHead
+from cdl_lightning.model.model import Model
 from cdl_lightning.model.scores import per_class_scores
-from cdl_lightning.training.batches import NearPartners
 from cdl_lightning.training.losses import contrast
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Outcome
+from cdl_lightning.training.views import NearPartners
 
 Measured = dict[str, Any]
-H = TypeVar("H", bound=Classifier)
+H = TypeVar("H", bound=ClassifyingHead)
 # A confusion matrix is kept for at most this many classes.
 _CONFUSION_CLASSES = 200
 # Trust is measured with these shares of the cells left, on this many rows each.
@@ -36,6 +36,15 @@ _LEFT, _HIDING_ROWS = (0.1, 0.3, 0.65), 300
 # Classes are unequal when one has this many times the rows of another.
 _UNEQUAL = 1.5
 _BRIER_ROWS = 2000
+
+
+def calibrate_and_score(state: FitState) -> Outcome:
+    """The final stage of a plan that names no other. It goes by what the model has become."""
+    if isinstance(state.head, ClassifyingHead):
+        return evaluate_classifier(state)
+    if state.task == "reconstruct":
+        return evaluate_reconstruction(state)
+    return evaluate_contrast(state)
 
 
 def score(
@@ -71,16 +80,17 @@ def _accuracy_interval(right: ndarray, rows: Rows, weights: ndarray) -> tuple[fl
     return max((centre - half) / (1 + z**2 / n), 0), min((centre + half) / (1 + z**2 / n), 1)
 
 
-def evaluate_reconstruction(state: FitState) -> Measured:
-    model, rng = state.model, state.stream("evaluation")
+def evaluate_reconstruction(state: FitState) -> Outcome:
+    model, rng = state.model, state.rng("evaluation")
     train, held_out = state.split.train.sample(rng, 4000), state.split.held_out.sample(rng, 2000)
-    atoms, coder, measured = model.dictionary.atoms, model.dictionary.coder, Measured(held_out=None)
+    dictionary = model.require_dictionary()
+    atoms, coder, measured = dictionary.atoms, dictionary.coder, Measured()
     if isinstance(coder, Lasso):
         measured["lasso_objective"] = objective(*(held_out or train).load(atoms), atoms, coder)
     if not len(held_out):
-        return measured
+        return Outcome(measured=measured)
     x, mask = held_out.load(atoms)
-    codes, seen = model.dictionary.code(x, mask), 1 if mask is None else mask
+    codes, seen = dictionary.code(x, mask), 1 if mask is None else mask
     n_axes = max(1, round(float((codes.values != 0).sum()) / len(x)))
     axes = principal_axes(train.load(x)[0], n_axes)[0]
     energies = x.square().sum(1).numpy() + 1e-300
@@ -91,15 +101,15 @@ def evaluate_reconstruction(state: FitState) -> Measured:
     interval = np.sqrt([max(ours - 2 * error, 0), ours + 2 * error])
     pca = f"PCA, {n_axes} components"
     measured["held_out"] = score(held_out, "relative error", ours**0.5, interval, pca, plain**0.5)
-    return measured
+    return Outcome(measured=measured)
 
 
-def evaluate_contrast(state: FitState) -> Measured:
+def evaluate_contrast(state: FitState) -> Outcome:
     """NT-Xent between held-out rows and their neighbours, as codes and as they are."""
-    model, rng = state.model, state.stream("evaluation")
+    model, rng = state.model, state.rng("evaluation")
     rows = state.split.held_out.sample(rng, 2000)
     if not len(rows):
-        return {"held_out": None}
+        return Outcome()
     shape = model.schema.image_shape
     partners = NearPartners(rows, shape, rng)(rows, rng) if len(rows) > 2 else rows
     others = np.searchsorted(rows.index, partners.index)
@@ -109,20 +119,21 @@ def evaluate_contrast(state: FitState) -> Measured:
     (ours, error), (plain, _) = (mean_and_error(loss, rows, rows.weights) for loss in losses)
     measure = "NT-Xent of neighbours (lower is better)"
     interval = (ours - 2 * error, ours + 2 * error)
-    return {"held_out": score(rows, measure, ours, interval, "the rows as they are", plain)}
+    result = score(rows, measure, ours, interval, "the rows as they are", plain)
+    return Outcome(measured={"held_out": result})
 
 
-def evaluate_classifier(state: FitState) -> Measured:
-    model, rng = state.model, state.stream("evaluation")
+def evaluate_classifier(state: FitState) -> Outcome:
+    model, rng = state.model, state.rng("evaluation")
     train, held_out = state.split.train.labelled(), state.split.held_out.labelled()
-    head, sizes = model.require(Classifier), np.bincount(train.targets, train.weights)
+    head, sizes = model.require(ClassifyingHead), np.bincount(train.targets, train.weights)
     head = replace(head, log_prior=torch.from_numpy(np.log(sizes / sizes.sum())))
     raw, targets, factors = held_out.raw(), held_out.targets, state.dataset.class_weights
     factors = np.ones(len(sizes)) if factors is None else factors
     block = model.block_of(held_out)
     trust, offsets = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64), 0 * sizes
     if len(held_out):
-        parts = [head.class_logits(model.dictionary, *x) for _, x in model.blocks(block)]
+        parts = [head.class_logits(model, *x) for _, x in model.chunks(block)]
         logits, odds = torch.cat(parts).numpy(), 1 / factors.min()
         temperature, offsets = calibrate(logits, targets, sizes, held_out.weights, odds)
         head = replace(head, temperature=temperature, offsets=torch.from_numpy(offsets))
@@ -133,7 +144,7 @@ def evaluate_classifier(state: FitState) -> Measured:
     log_prior = torch.from_numpy(np.log(sizes * factors / (sizes @ factors)))
     state.head = replace(head, offsets=shifts, log_prior=log_prior, trust=trust)
     if not len(held_out):
-        return {"held_out": None}
+        return Outcome()
     probabilities = replace(model, head=state.head).predict_proba(block)
     weights, predicted = held_out.weights * factors[targets], probabilities.argmax(1)
     guesses = {
@@ -150,15 +161,15 @@ def evaluate_classifier(state: FitState) -> Measured:
         result["confusion"] = cells.reshape(len(sizes), -1).tolist()
     if sizes.max() >= _UNEQUAL * sizes.min():
         result |= per_class_scores(probabilities, targets, head.classes, held_out.weights)
-    return {"held_out": result}
+    return Outcome(measured={"held_out": result})
 
 
 def _trust(model: Model, raw: Tensor, targets: ndarray, rng: Generator) -> Tensor:
     """How far to believe a row with cells missing, found by hiding cells of held-out rows."""
-    head, points = model.require(Classifier), [(0.0, 0.0)]
+    head, points = model.require(ClassifyingHead), [(0.0, 0.0)]
     drawn = np.resize(rng.permutation(len(raw)), _HIDING_ROWS)
     log_prior = np.asarray(head.log_prior)
-    usual = max(float(head.known_share(raw).mean()), 1e-6)
+    usual = max(float(head.observed_share(raw).mean()), 1e-6)
     for left in _LEFT:
         seen = rng.random((len(drawn), raw.shape[1])) < left
         seen[np.arange(len(drawn)), rng.integers(raw.shape[1], size=len(drawn))] = True
@@ -181,22 +192,14 @@ def best_on_validation(state: FitState, heads: Sequence[H], step: int) -> tuple[
 
     With no such rows it is the first head, with a score of 0.
     """
-    rows = state.split.held_out.labelled().sample(state.stream("judges"), _BRIER_ROWS)
+    rows = state.split.held_out.labelled().sample(state.rng("judges"), _BRIER_ROWS)
     if not len(rows):
         return np.zeros(1), heads[0]
-    dictionary = Dictionary.copy_of(state.layer)
-    x = rows.load(dictionary.atoms)
-    logits = (head.class_logits(dictionary, *x).numpy() for head in heads)
+    model = state.model
+    x = rows.load(torch.empty(0, dtype=torch.float64))
+    logits = (head.class_logits(model, *x).numpy() for head in heads)
     scores = [brier_scores(each, rows.targets, rows.weights) for each in logits]
     agreed = state.ranks.first(torch.from_numpy(np.stack(scores)))
     least, best = agreed.mean(1).min(0)
     state.log("contrast_val_brier", float(least), step)
     return agreed[best].numpy(), heads[int(best)]
-
-
-# For a run whose plan names no other.
-EVALUATIONS = {
-    "features": evaluate_contrast,
-    "reconstruct": evaluate_reconstruction,
-    "classify": evaluate_classifier,
-}

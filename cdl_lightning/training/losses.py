@@ -1,134 +1,151 @@
-"""The losses of pretraining."""
+"""NT-Xent and the reconstruction loss."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, summing_by_atom
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows, working_dtype
-from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.training.batches import Pairs
-from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.pretraining import Pretraining
+
+# Sparse products beat dense ones for codes of up to this many slots, or this share of the atoms.
+_MOST_SPARSE_SLOTS = 32
+_MOST_SPARSE_SHARE = 1 / 8
 
 
-def simcdl_loss(
-    codes: Codes,
-    pairs: Pairs,
-    layer: DictionaryLayer,
-    settings: Pretraining,
-    negatives: Negatives | None = None,
-    ranks: Ranks = ALONE,
+def nt_xent(
+    z1: Tensor | Codes, z2: Tensor | Codes, temperature: float = 0.5, *, ranks: Ranks = ALONE
 ) -> Tensor:
-    """``contrastive * NT-Xent + reconstruction * relative squared error`` of the views' codes."""
-    terms, temperature = [], settings.temperature
-    with torch.autocast(pairs.views.device.type, enabled=False):
-        if settings.contrastive:
-            unit = unit_codes(codes)
-            if ranks.size == 1 and negatives is None:
-                loss = sparse_contrast(unit, temperature)
-            else:
-                loss = contrast_across(ranks, dense := unit.to_dense(), temperature)
-            if negatives is not None:
-                coder = settings.coder(layer)
-                memory = negatives(layer, pairs, dense, ranks.gather, temperature, coder)
-                loss = (loss + memory) / 2
-            if pairs.is_embedded:  # Codes that share no atom give an encoder no gradient.
-                loss = loss + contrast_across(ranks, unit_rows(pairs.views.to(loss)), temperature)
-            terms.append(settings.contrastive * loss)
-        if settings.reconstruction:
-            error = reconstruction_loss(pairs.views, pairs.mask, codes, layer.atoms)
-            terms.append(settings.reconstruction * error)
-        return torch.stack(terms).sum()
-
-
-def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.5) -> Tensor:
     """NT-Xent: the mean over all views i of ``-log softmax_k(cos(i, k) / temperature)[j]``.
 
-    Row i of ``z1`` and of ``z2`` are two views of one sample; j is the other view of i, and k
-    runs over every view but i. An all-zero code has cosine 0 with everything, and no gradient.
+    Here j is the other view of i, and k runs over every view but i. An all-zero code has cosine 0
+    with everything, and no gradient.
 
     >>> round(float(nt_xent(torch.eye(2), torch.eye(2), temperature=1.0)), 4)
     0.5514
+
+    Args:
+        z1: The codes of one view of each sample: dense, or compact as ``layer.sparse`` gives
+            them, which is faster.
+        z2: Those of the other views, in the same form and order.
+        temperature: Lower values weigh the hardest negatives more.
+        ranks: The processes of a run, if the views of all of them are to be negatives.
     """
-    if z1.ndim != 2 or z1.shape != z2.shape:
-        shapes = f"{tuple(z1.shape)} and {tuple(z2.shape)}"
-        raise ValueError(f"z1 and z2 must be matrices of one shape, got {shapes}")
-    if len(z1) < 2:
-        raise ValueError(f"NT-Xent needs at least 2 rows to contrast, got {len(z1)}")
+    _require_pairs(z1, z2, ranks)
     temperature = checks.positive("temperature", temperature)
+    if isinstance(z1, Codes) and isinstance(z2, Codes):
+        with torch.autocast(z1.values.device.type, enabled=False):
+            return _contrast_codes(z1, z2, temperature, ranks)
+    if not (isinstance(z1, Tensor) and isinstance(z2, Tensor)):
+        raise TypeError("z1 and z2 must both be tensors, or both be Codes")
     with torch.autocast(z1.device.type, enabled=False):
         views = unit_rows(torch.cat([z1, z2]).to(working_dtype(z1.dtype)))
-        return contrast(views @ views.T, temperature)
+        return _contrast_unit_rows(views, temperature, ranks)
+
+
+def _require_pairs(z1: Tensor | Codes, z2: Tensor | Codes, ranks: Ranks) -> None:
+    first, second = (_dense_shape(z) for z in (z1, z2))
+    if len(first) != 2 or first != second:
+        raise ValueError(f"z1 and z2 must be matrices of one shape, got {first} and {second}")
+    if len(z1) * ranks.size < 2:
+        raise ValueError(f"NT-Xent needs at least 2 rows to contrast, got {len(z1)}")
+
+
+def _dense_shape(z: Tensor | Codes) -> tuple[int, ...]:
+    if isinstance(z, Codes):
+        return (*z.values.shape[:-1], z.n_atoms)
+    return tuple(z.shape)
+
+
+def _contrast_codes(z1: Codes, z2: Codes, temperature: float, ranks: Ranks) -> Tensor:
+    if z1.values.shape != z2.values.shape:  # One of them has more slots.
+        return nt_xent(z1.to_dense(), z2.to_dense(), temperature, ranks=ranks)
+    values = torch.cat([z1.values, z2.values])
+    values = unit_rows(values.to(working_dtype(values.dtype)))
+    unit_codes = Codes(torch.cat([z1.indices, z2.indices]), values, z1.n_atoms)
+    is_wide = values.shape[1] > max(_MOST_SPARSE_SLOTS, _MOST_SPARSE_SHARE * z1.n_atoms)
+    if is_wide or ranks.size > 1:
+        return _contrast_unit_rows(unit_codes.to_dense(), temperature, ranks)
+    return _SparseContrast.apply(values, unit_codes.indices, z1.n_atoms, temperature)
+
+
+def _contrast_unit_rows(views: Tensor, temperature: float, ranks: Ranks) -> Tensor:
+    cosines = views @ ranks.gather(views).T
+    return contrast(cosines, temperature, first_column=ranks.index * len(views))
 
 
 def contrast(
-    cosines: Tensor, temperature: float, first: int = 0, reduction: str = "mean"
+    cosines: Tensor, temperature: float, first_column: int = 0, reduction: str = "mean"
 ) -> Tensor:
     """NT-Xent from the cosines of 2K views (rows) with all candidates (columns).
 
-    The views themselves are the columns from ``first`` on; a view's partner is K rows away.
+    The views themselves are the columns from ``first_column`` on. A view's positive is K rows away.
     """
-    own = torch.arange(len(cosines), device=cosines.device) + first
+    columns = torch.arange(len(cosines), device=cosines.device) + first_column
+    positives = columns.roll(len(columns) // 2)
     logits = cosines / temperature
-    logits.diagonal(first).fill_(-torch.inf)
-    return torch.nn.functional.cross_entropy(logits, own.roll(len(own) // 2), reduction=reduction)
+    logits.diagonal(first_column).fill_(-torch.inf)  # A view is not its own negative.
+    return F.cross_entropy(logits, positives, reduction=reduction)
 
 
-def contrast_across(ranks: Ranks, unit: Tensor, temperature: float) -> Tensor:
-    """NT-Xent of this rank's unit views, with the views of all ranks as negatives."""
-    return contrast(unit @ ranks.gather(unit).T, temperature, first=ranks.index * len(unit))
+class _ContrastContext(Protocol):
+    saved_tensors: tuple[Tensor, ...]
+    n_atoms: int
+    temperature: float
 
-
-def unit_codes(codes: Codes) -> Codes:
-    values = unit_rows(codes.values.to(working_dtype(codes.values.dtype)))
-    return Codes(codes.indices, values, codes.n_atoms)
-
-
-def sparse_contrast(codes: Codes, temperature: float) -> Tensor:
-    """``contrast`` of unit codes with each other, by sparse products unless they are wide."""
-    if codes.values.shape[1] > max(32, codes.n_atoms / 8):
-        return contrast((dense := codes.to_dense()) @ dense.T, temperature)
-    return _SparseContrast.apply(codes.values, codes.indices, codes.n_atoms, temperature)
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
 
 
 class _SparseContrast(torch.autograd.Function):
-    """With P the softmax less the positives, the dense codes' gradient is ``(P + P') Z / nT``."""
+    """NT-Xent of n unit codes Z at temperature T, with sparse products in both directions.
+
+    The logits are ``Z Z' / T``. Let P be their softmax, less 1 at each row's positive. Then the
+    loss has the gradient ``P / n`` in the logits, and ``(P + P') Z / (n T)`` in Z. Of that, only
+    the entries on the codes' supports are needed.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, indices: Tensor, n_atoms: int, temperature: float
+        ctx: _ContrastContext, values: Tensor, indices: Tensor, n_atoms: int, temperature: float
     ) -> Tensor:
-        columns = values.new_zeros(n_atoms, len(values)).scatter_add_(0, indices.T, values.T)
-        logits = Codes(indices, values / temperature, n_atoms).decode(columns)
+        n_views = len(values)
+        transposed = values.new_zeros(n_atoms, n_views).scatter_add_(0, indices.T, values.T)
+        logits = Codes(indices, values / temperature, n_atoms).decode(transposed)
         logits.diagonal().fill_(-torch.inf)
-        own = torch.arange(len(values), device=values.device)
-        logs, positives = logits.log_softmax(1), (own, own.roll(len(own) // 2))
-        ctx.save_for_backward(values, indices, logs, *positives)
-        ctx.n_atoms, ctx.scale = n_atoms, 1 / (temperature * len(values))
-        return -logs[positives].mean()
+        log_probabilities = logits.log_softmax(1)
+        views = torch.arange(n_views, device=values.device)
+        positives = views.roll(n_views // 2)
+        ctx.save_for_backward(values, indices, log_probabilities, views, positives)
+        ctx.n_atoms = n_atoms
+        ctx.temperature = temperature
+        return -log_probabilities[views, positives].mean()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        values, indices, logs, *positives = ctx.saved_tensors
-        shares = logs.exp()
-        shares[tuple(positives)] -= 1
-        by_atom = summing_by_atom(indices, ctx.n_atoms)(values, shares + shares.T.contiguous())
-        return by_atom.T.gather(1, indices) * (grad * ctx.scale), None, None, None
+    def backward(ctx: _ContrastContext, loss_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, indices, log_probabilities, views, positives = ctx.saved_tensors
+        errors = log_probabilities.exp()
+        errors[views, positives] -= 1
+        symmetric_errors = errors + errors.T.contiguous()
+        by_atom = summing_by_atom(indices, ctx.n_atoms)(values, symmetric_errors)
+        scale = loss_gradient * (1 / (ctx.temperature * len(values)))
+        return by_atom.T.gather(1, indices) * scale, None, None, None
 
 
 def reconstruction_loss(x: Tensor, mask: Tensor | None, codes: Codes, atoms: Tensor) -> Tensor:
-    """The mean over the rows of ``||x - z D||^2 / ||x||^2``, on the visible entries.
+    """The mean over the rows of ``||x - z D||^2 / ||x||^2``, on the observed entries.
 
-    At a least-squares code the gradient through z vanishes, so z is held fixed and none is solved.
+    At a least-squares code the gradient through z vanishes, so z is held fixed.
     """
     x = x.to(working_dtype(atoms.dtype))
-    left = x - Codes(codes.indices, codes.values.detach(), codes.n_atoms).decode(atoms.to(x))
+    fixed_codes = Codes(codes.indices, codes.values.detach(), codes.n_atoms)
+    residual = x - fixed_codes.decode(atoms.to(x))
     if mask is not None:
-        x, left = x * mask, left * mask
-    energy = x.square().sum(1)
-    return (left.square().sum(1) * torch.where(energy > 0, 1 / energy, 0)).mean()
+        x = x * mask
+        residual = residual * mask
+    energies = x.square().sum(1)
+    weights = torch.where(energies > 0, 1 / energies, 0)
+    return (residual.square().sum(1) * weights).mean()

@@ -11,7 +11,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.training.batches import Pairs
+from cdl_lightning.training.views import Pairs
 
 Gather = Callable[[Tensor], Tensor]
 

@@ -12,8 +12,9 @@ from cdl_lightning.dictionary.minibatch import StreamLearner, start_from_rows
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
-from cdl_lightning.training.callbacks.runner import AvoidMPS
-from cdl_lightning.training.own_parts import unpack
+from cdl_lightning.training.run_files import RunCheckpoints, write_model
+from cdl_lightning.training.runner import AvoidMPS
+from cdl_lightning.training.user_loaders import unpack
 
 
 class OnlineKSVD(LightningModule):
@@ -37,7 +38,7 @@ class OnlineKSVD(LightningModule):
     @property
     def model(self) -> Model:
         """A copy of the present atoms, with their coder."""
-        return checkpoints.model_of(self.layer, "reconstruct")
+        return Model.of_layer(self.layer, "reconstruct")
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         x = unpack(batch)[0]
@@ -83,11 +84,11 @@ class OnlineKSVD(LightningModule):
         self.optimizers().step()  # type: ignore[union-attr]
 
     def configure_callbacks(self) -> list[Callback]:
-        saving = [checkpoints.RunCheckpoints()] if self.trainer.checkpoint_callbacks else []
+        saving = [RunCheckpoints()] if self.trainer.checkpoint_callbacks else []
         return [AvoidMPS(), *saving]
 
     def on_fit_end(self) -> None:
-        checkpoints.write_model(self.trainer, self.model)
+        write_model(self.trainer, self.model)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header, tensors = storage.describe(self.model)

@@ -14,7 +14,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.adam import cosine_decay
 from cdl_lightning.coders import OMP, Coder, ShortlistOMP
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.training.batches import Positives
+from cdl_lightning.training.views import Positives
 
 # With these types, a config or a command line can name any optimiser or scheduler.
 OptimizerChoice = Literal["adam", "adamw", "sgd"] | Callable[[Iterable], Optimizer]

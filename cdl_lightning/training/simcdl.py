@@ -1,32 +1,44 @@
 """SimCDL: contrastive pretraining of a dictionary, as a LightningModule."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.types import LRSchedulerConfigType, OptimizerLRSchedulerConfig
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
+from cdl_lightning.coders import sparsity_of
+from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import as_vectors
 from cdl_lightning.model.model import Model
-from cdl_lightning.training import checkpoints, pretraining
+from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
-from cdl_lightning.training.batches import DataOptions, Pairs, Positives, ViewSampler
-from cdl_lightning.training.callbacks.runner import PipelineRunner, data_options, missing_callbacks
-from cdl_lightning.training.checkpoints import known_classes, ranks_of
-from cdl_lightning.training.losses import simcdl_loss
+from cdl_lightning.training.checkpoints import Checkpoint
+from cdl_lightning.training.datamodule import fit_data_of
+from cdl_lightning.training.fit_data import DataRequest
+from cdl_lightning.training.module import Evaluation, PipelineModule
 from cdl_lightning.training.negatives import Negatives
-from cdl_lightning.training.own_parts import draw_pairs, unpack, unpadded
-from cdl_lightning.training.pretraining import OptimizerChoice, Pretraining, ScheduleChoice
-from cdl_lightning.training.stages import provisional_classifier
-from cdl_lightning.training.state import Curves, FitState, Plan
+from cdl_lightning.training.objective import Objective
+from cdl_lightning.training.plan import begin_pretraining
+from cdl_lightning.training.pretraining import (
+    OptimizerChoice,
+    Pretraining,
+    Schedule,
+    ScheduleChoice,
+)
+from cdl_lightning.training.user_loaders import loader_rows
+from cdl_lightning.training.views import Pairs, Positives, ViewSampler
 
 
-class SimCDL(LightningModule):
+class SimCDL(PipelineModule):
     """Minimises ``contrastive * NT-Xent + reconstruction * relative squared error`` of the codes.
+
+    Each step passes two views of every row through ``forward``, and gives the codes to ``nt_xent``.
 
     Args:
         layer: The dictionary. If its atoms are still random, they start from training rows.
@@ -66,10 +78,15 @@ class SimCDL(LightningModule):
         negatives: Negatives | None = None,
     ) -> None:
         super().__init__()
+        if layer is None:
+            raise TypeError(
+                "SimCDL needs a DictionaryLayer. The checkpoint of a run that has none, such as "
+                "a table's classifier, opens with cdl.load"
+            )
         # load_from_checkpoint passes plain descriptions of these three.
-        self.encoder = checkpoints.rebuilt("encoder", encoder)
-        self.layer = checkpoints.rebuilt("layer", layer)
-        self.negatives = checkpoints.rebuilt("negatives", negatives)
+        self.encoder: nn.Module | None = checkpoints.build_part("encoder", encoder)
+        self.layer: DictionaryLayer = checkpoints.build_part("layer", layer)
+        self.negatives: Negatives | None = checkpoints.build_part("negatives", negatives)
         self.augment = augment
         settings = Pretraining(
             temperature=temperature,
@@ -83,139 +100,86 @@ class SimCDL(LightningModule):
             schedule=schedule,
             start=start,
         ).for_layer(self.layer)
+        # A checkpoint can hold no functions, such as a user's optimiser.
         self._functions = {name: v for name, v in vars(settings).items() if callable(v)}
         plain = {name: v for name, v in vars(settings).items() if not callable(v)}
         self.save_hyperparameters(plain, logger=False)  # The runner logs them, with the scores.
-        self.plan = Plan()
-        """A Recipe replaces it."""
-        self.fit_state: Any = None
-        self.restored: dict[str, Any] | None = None
-        """Outside a fit, what the last checkpoint that was loaded says of its run."""
 
-    def forward(self, x: Any, mask: Any = None) -> Tensor:
-        """The dense codes of preprocessed rows."""
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The dense codes of preprocessed samples. ``mask`` is True where an entry is observed."""
         if self.encoder is None:
             return self.layer(x, mask)
-        return self.layer(self.encoder(x if mask is None else torch.where(mask, x, 0)))
+        if mask is not None:
+            x = torch.where(mask, x, 0)
+        return self.layer(as_vectors(self.encoder(x), len(x), self.layer.n_features))
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        settings, pairs = self.settings, self.views_of(batch)
-        codes = self.layer.sparse(pairs.views, pairs.mask, settings.coder(self.layer))
-        ranks = ranks_of(self.trainer)
-        loss = simcdl_loss(codes, pairs, self.layer, settings, self.negatives, ranks)
+    def training_step(self, batch: object, batch_idx: int) -> Tensor:
+        assert self.fit_state is not None
+        pairs = batch if isinstance(batch, Pairs) else self._draw_pairs(batch)
+        objective = Objective(
+            layer=self.layer,
+            settings=self.settings,
+            has_encoder=self.encoder is not None,
+            negatives=self.negatives,
+            ranks=self.fit_state.ranks,
+        )
+        loss = self._loss(objective, pairs, self.fit_state.data.views)
         self._log_training_loss(loss)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        return self._evaluate("val", batch, batch_idx, dataloader_idx)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        return self._evaluate("test", batch, batch_idx, dataloader_idx)
-
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        """Labels or verdicts for a batch of raw rows; codes, if the model gives neither."""
-        model = self.model
-        raw = model.block_of(batch) if isinstance(batch, Rows) else unpack(batch)[0]
-        return model.encode(raw).to_dense() if model.head is None else model.predict(raw)
-
-    def configure_optimizers(self) -> Any:
-        trainer, settings = self.trainer, self.settings
-        # One pass over the atoms instead of ten. Lightning cannot clip a fused step under AMP.
-        optimizer = settings.build_optimizer(self.parameters(), not trainer.gradient_clip_val)
-        first_rate = optimizer.param_groups[0]["lr"]
-
-        def factor() -> float:
-            decay = settings.rate_factor(trainer.global_step, trainer.estimated_stepping_batches)
-            rate = self.hparams["learning_rate"] or first_rate  # A rate finder may change it.
-            return decay * (rate / first_rate if first_rate else 1)
-
-        own = settings.schedule
-        scheduler = own(optimizer) if callable(own) else pretraining.Schedule(optimizer, factor)
-        config: dict[str, Any] = {"scheduler": scheduler, "interval": "step"}
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        # A fused step makes one pass over the atoms instead of ten, but cannot be clipped.
+        is_fused = not self.trainer.gradient_clip_val
+        optimizer = self.settings.build_optimizer(self.parameters(), is_fused)
+        scheduler = self._scheduler(optimizer)
+        config: LRSchedulerConfigType = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             config["monitor"] = "train_loss"
-        return [optimizer], [config]
+        return {"optimizer": optimizer, "lr_scheduler": config}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.layer.renormalise()
 
-    def views_of(self, batch: Any) -> Pairs:
-        """Two views of each row, as they reach the layer.
-
-        A VectorDataModule has drawn them already. An encoder's dropout is seeded by rank and step.
-        """
-        pairs = batch if isinstance(batch, Pairs) else draw_pairs(batch, self)
-        if self.encoder is None:
-            return pairs
-        views = pairs.views if pairs.mask is None else pairs.views * pairs.mask
-        sampler, position = self.view_sampler(), self.trainer.fit_loop.total_batch_idx
-        rng = numpy_stream(sampler.options.seed, "encoder", self.global_rank, max(position, 0))
-        samples = views.reshape(-1, *sampler.schema.shape_of(views.shape[1]))
-        with seeded(int(rng.integers(2**62)), views.device):
-            output = self.encoder(samples.to(self.layer.weight.dtype))
-        output = as_vectors(output, len(views), self.layer.n_features)
-        return pairs._replace(views=output, mask=None, is_embedded=True)
-
     @property
     def settings(self) -> Pretraining:
         return Pretraining(**self.hparams, **self._functions)
 
-    @property
-    def model(self) -> Model:
-        """The model of the last fit, which is finished from ``on_fit_end`` on and never changes."""
-        if model := checkpoints.trained_model(self):
-            return model
-        if self.encoder is not None or (self._trainer and self._trainer.global_step):
-            raise ValueError("this module was not fitted in this process: open it with cdl.load")
-        return checkpoints.model_of(self.layer)
+    def data_request(self) -> DataRequest:
+        trainable = self.plan.trainable(self.layer, self.encoder)
+        return self.plan.data_request(trainable, self.settings, self.augment)
 
-    @property
-    def curves(self) -> Curves:
-        return self.fit_state.curves if self.fit_state else (self.restored or {}).get("curves", {})
-
-    def view_sampler(self) -> ViewSampler:
-        """That of the fit, or one like it for a module that was loaded."""
-        if self.fit_state is not None:
-            return self.fit_state.views
-        options = self._data_options().filled(**vars(self.plan.data))
-        return ViewSampler(options, self.model.schema, self.settings.positives, 0, None)
-
-    def configure_callbacks(self) -> list[Callback]:
-        return missing_callbacks(self.trainer)
+    def logged_settings(self) -> Mapping[str, object]:
+        settings = self.settings
+        return vars(settings) | {
+            "negatives": self.negatives,
+            "pretrain_sparsity": sparsity_of(settings.coder(self.layer)) or 0,
+            "learning_rate": settings.learning_rate or self.trainer.optimizers[0].defaults["lr"],
+        }
 
     def setup(self, stage: str) -> None:
-        """Begins the fit before a checkpoint is loaded, whose atoms must replace the start."""
+        """Begin the fit before any checkpoint is loaded, whose atoms must replace the start."""
         if stage == "fit":
-            runner = next(c for c in self.trainer.callbacks if isinstance(c, PipelineRunner))  # type: ignore[attr-defined]
-            options, near = self._data_options(), self.settings.positives == "neighbours"
-            dataset, split = runner.read_data(self.trainer, self.layer.n_atoms, near)
-            state = FitState(self.layer, dataset, options, self.plan, self.encoder, split)
-            state.begin_pretraining(self.settings)
-            if self.encoder is not None and self.settings.positives == "class":
-                state.held_out_is_unseen = runner.holds_out
-            self.fit_state = state
-
-    def on_validation_start(self) -> None:
-        is_fitting = self.trainer.state.fn == "fit"
-        self._scored = provisional_classifier(self.fit_state) if is_fitting else self.model
-
-    def on_test_start(self) -> None:
-        self._scored = self.model
+            data = fit_data_of(self.trainer, self.data_request(), self.layer.n_atoms)
+            trainable = self.plan.trainable(self.layer, self.encoder)
+            self.fit_state = begin_pretraining(self.plan, data, trainable, self.settings)
 
     def on_validation_end(self) -> None:
         loss = self.trainer.callback_metrics.get("val_loss")
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and loss is not None:
+        if self._is_fitting() and not self.trainer.sanity_checking and loss is not None:
             self.curves.setdefault("val_loss", []).append((self.global_step, loss.item()))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        arguments = dict(self.hparams)
         parts = {"layer": self.layer, "encoder": self.encoder, "negatives": self.negatives}
-        described = {name: checkpoints.described(p) for name, p in parts.items() if p is not None}
-        checkpoint["hyper_parameters"] = dict(self.hparams) | described
-        checkpoints.write_run(checkpoint, self)
+        for name, part in parts.items():
+            if part is not None:
+                arguments[name] = checkpoints.describe_part(part)
+        checkpoint["hyper_parameters"] = arguments
+        super().on_save_checkpoint(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        weight = checkpoint["state_dict"]["layer.weight"]
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        weight = checkpoint["state_dict"].get("layer.weight", torch.empty(0, 0))
         if weight.shape != self.layer.weight.shape:
             raise ValueError(
                 f"the checkpoint has {len(weight)} atoms of {weight.shape[1]} features, but this "
@@ -223,41 +187,84 @@ class SimCDL(LightningModule):
             )
         if self._trainer is None and weight.dtype == torch.float64:
             self.layer.double()
-        if self._trainer is None or self.trainer.state.fn != "fit":
-            self.restored = checkpoints.read_run(checkpoint, self.layer, self.encoder)
+        if not self._is_fitting():
+            self.restored = checkpoints.read_run(checkpoint, self.layer.coder, self.encoder)
             self.fit_state = None
 
-    def _data_options(self) -> DataOptions:
-        options = data_options(self.trainer)
-        if options.augment is not None and self.augment is not None:
-            raise ValueError("give augment to SimCDL or to the VectorDataModule, not to both")
-        return options.filled(augment=self.augment)
+    def _loss(self, objective: Objective, pairs: Pairs, views: ViewSampler) -> Tensor:
+        """The objective of this module's own ``forward``."""
+        if self.encoder is None:
+            return objective(self, pairs)
+
+        # An encoder gets samples in the shape in which they were given.
+        shape = (-1, *views.schema.shape_of(pairs.views.shape[1]))
+        samples = pairs._replace(
+            views=pairs.views.reshape(shape).to(self.layer.weight.dtype),
+            mask=None if pairs.mask is None else pairs.mask.reshape(shape),
+        )
+        # Its dropout depends only on the rank and the step, so that a resumed run repeats it.
+        step = max(self.trainer.fit_loop.total_batch_idx, 0)
+        rng = numpy_stream(views.options.seed, "encoder", self.global_rank, step)
+        with seeded(int(rng.integers(2**62)), pairs.views.device):
+            return objective(self, samples)
+
+    def _draw_pairs(self, batch: object) -> Pairs:
+        """The views of a batch from a user's loader, drawn as a VectorDataModule draws its own."""
+        assert self.fit_state is not None
+        data = self.fit_state.data
+        rows = loader_rows(batch, data.preprocessor, data.dataset.classes, is_scored=False)
+        step = self.trainer.fit_loop.total_batch_idx
+        pairs = data.views.for_training(rows, self.layer.weight, self.global_rank, step)
+        # A loader does not number its rows, so their values tell them apart.
+        ids = torch.from_numpy(row_hashes(rows.source).view("int64"))
+        return pairs._replace(ids=ids.to(pairs.ids.device))
+
+    def _scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        settings = self.settings
+        if callable(settings.schedule):
+            return settings.schedule(optimizer)
+        trainer = self.trainer
+        first_rate = optimizer.param_groups[0]["lr"]
+
+        def factor() -> float:
+            decay = settings.rate_factor(trainer.global_step, trainer.estimated_stepping_batches)
+            if not first_rate:
+                return decay
+            rate = self.hparams["learning_rate"] or first_rate  # A rate finder may change it.
+            return decay * (rate / first_rate)
+
+        return Schedule(optimizer, factor)
+
+    def _unfitted_model(self) -> Model:
+        has_trained = self._trainer is not None and self.trainer.global_step > 0
+        if has_trained or self.encoder is not None:
+            return super()._unfitted_model()
+        return Model.of_layer(self.layer)
 
     def _log_training_loss(self, loss: Tensor) -> None:
         """Logging costs as much as a small step, so it happens when the loggers would write."""
-        number = self.trainer.fit_loop.total_batch_idx
-        every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
+        batch_number = self.trainer.fit_loop.total_batch_idx
+        interval = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
         is_monitored = any(config.monitor for config in self.trainer.lr_scheduler_configs)
-        if number == 0 or (number + 1) % every == 0 or is_monitored:
+        if batch_number == 0 or (batch_number + 1) % interval == 0 or is_monitored:
             self.log("train_loss", loss, prog_bar=True, batch_size=1)
             self.curves.setdefault("train_loss", []).append((self.global_step, loss.item()))
 
-    def _evaluate(self, prefix: str, batch: Any, number: int, loader: int) -> dict[str, Rows]:
-        """Logs the loss and a classifier's accuracy. Callbacks get the batch's rows."""
-        settings, pairs = self.settings, self.views_of(batch)
-        codes = self.layer.sparse(pairs.views, pairs.mask, settings.coder(self.layer))
-        loss = simcdl_loss(codes, pairs, self.layer, settings)
-        rows, n_ranks = pairs.rows, self.trainer.world_size
-        self.log(f"{prefix}_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
-        is_classifier = self._scored.classes is not None and known_classes(self) is not None
-        if is_classifier and len(rows.labelled()):
-            known = rows if n_ranks == 1 else unpadded(rows, self.trainer, number, loader)
-            known, model = known.labelled(), self._scored
-            right = model.predict_proba(model.block_of(known)).argmax(1) == known.targets
-            accuracy = right.sum() / max(len(known), 1)
-            is_held_out = getattr(self.trainer.datamodule, "gives_held_out", False)  # type: ignore[attr-defined]
-            if is_held_out and model.summary.get("refitted"):
-                accuracy = model.summary["held_out"]["value"]  # From before it learned these rows.
-            size = len(known) * n_ranks  # Lightning rounds the ranks' mean batch size down.
-            self.log(f"{prefix}_accuracy", accuracy, prog_bar=True, batch_size=size, sync_dist=True)
-        return {"rows": rows}
+    def _log_loss(self, evaluation: Evaluation, rows: Rows, batch_number: int) -> None:
+        """Positives and negatives come from within the batch."""
+        pairs = evaluation.views.for_evaluation(rows, self.layer.weight, batch_number)
+        objective = Objective(
+            layer=self.layer, settings=self.settings, has_encoder=self.encoder is not None
+        )
+        loss = self._loss(objective, pairs, evaluation.views)
+        name = f"{evaluation.prefix}_loss"
+        self.log(name, loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
+
+
+class PooledSimCDL(SimCDL):
+    """For a plan whose atoms are of parts of a sample, such as the windows of a sequence."""
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """One dense code for each sample, pooled over its parts."""
+        assert self.plan.dictionary is not None and self.plan.dictionary.pooling is not None
+        return self.plan.dictionary.pooling(self.layer.atoms, x, mask)

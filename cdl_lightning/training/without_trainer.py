@@ -1,8 +1,10 @@
 """A whole fit with no Trainer, which would start CUDA, take over signals and write to the log.
 
-The estimators use it. It gives the very model that ``Trainer(max_steps=plan.steps)`` gives.
+The estimators use it. It gives the very model that a Trainer gives in as many steps.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import torch
@@ -12,43 +14,79 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.batches import DataOptions, Pairs, ShuffledBatches
-from cdl_lightning.training.losses import simcdl_loss
+from cdl_lightning.training.batches import ShuffledBatches
+from cdl_lightning.training.fit_data import FitData
 from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.objective import Forward, Objective
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.plan import DictionaryPlan, Plan, begin_fit, begin_pretraining
+from cdl_lightning.training.pretraining import Pretraining
 from cdl_lightning.training.stages import run_stages
-from cdl_lightning.training.state import FitState, Plan
+from cdl_lightning.training.views import Pairs
 
 
 def fit_without_trainer(
-    layer: DictionaryLayer,
     dataset: Dataset,
     options: DataOptions,
     plan: Plan,
+    layer: DictionaryLayer | None,
     negatives: Negatives | None = None,
 ) -> Model:
-    state, settings = FitState(layer, dataset, options, plan), plan.pretraining.for_layer(layer)
+    """``layer`` is None if the plan has no dictionary."""
+    if layer is None or plan.dictionary is None:
+        state = begin_fit(plan, FitData.prepare(dataset, options, plan.data_request()))
+        return run_stages(state, plan.stages, plan.final_stage)
+
+    settings = plan.dictionary.pretraining.for_layer(layer)
     if callable(settings.optimizer) or callable(settings.schedule):
         raise ValueError("an optimiser or a scheduler of your own needs a Trainer")
-    state.begin_pretraining(settings)
+    trainable = plan.trainable(layer)
+    data = FitData.prepare(dataset, options, plan.data_request(trainable, settings))
+    state = begin_pretraining(plan, data, trainable, settings)
+    _pretrain(plan.dictionary, data, Objective(layer=layer, settings=settings, negatives=negatives))
+    return run_stages(state, plan.stages, plan.final_stage)
 
-    def collate(rows: Rows, number: int) -> Pairs:
-        return state.views.for_training(rows, layer.weight, 0, number)
 
-    size, seed = state.options.rows_per_step, state.options.seed
-    batches = ShuffledBatches(state.split.train, size, seed, collate, count().__next__)
-    adam = Adam([layer.weight])
-    other = None if settings.optimizer == "adam" else settings.build_optimizer([layer.weight])
+def _pretrain(plan: DictionaryPlan, data: FitData, objective: Objective) -> None:
+    layer = objective.layer
+    settings = objective.settings
+    assert settings.learning_rate is not None
+
+    def draw_pairs(rows: Rows, step: int) -> Pairs:
+        return data.views.for_training(rows, layer.weight, rank=0, step=step)
+
+    batches = ShuffledBatches(
+        rows=data.split.train,
+        batch_size=data.options.rows_per_step,
+        seed=data.options.seed,
+        collate=draw_pairs,
+        next_number=count().__next__,
+    )
+    take_step = _optimiser(layer, settings)
     for step in range(plan.steps):
-        pairs = batches[step]
         with torch.enable_grad():
-            codes = layer.sparse(pairs.views, pairs.mask, settings.coder(layer))
-            simcdl_loss(codes, pairs, layer, settings, negatives).backward()
-        rate = settings.learning_rate * settings.rate_factor(step, plan.steps)  # type: ignore[operator]
-        if other is None:
-            adam.step([layer.weight.grad], rate)  # type: ignore[list-item]
-        else:
-            other.param_groups[0]["lr"] = rate
-            other.step()
+            forward: Forward = layer if plan.pooling is None else partial(plan.pooling, layer.atoms)
+            objective(forward, batches[step]).backward()
+        take_step(settings.learning_rate * settings.rate_factor(step, plan.steps))
         layer.zero_grad()
         layer.renormalise()
-    return run_stages(state, plan.stages)
+
+
+def _optimiser(layer: DictionaryLayer, settings: Pretraining) -> Callable[[float], None]:
+    """A function that takes one step at a given learning rate."""
+    if settings.optimizer == "adam":
+        adam = Adam([layer.weight])
+
+        def step_adam(rate: float) -> None:
+            assert layer.weight.grad is not None
+            adam.step([layer.weight.grad], rate)
+
+        return step_adam
+
+    optimizer = settings.build_optimizer([layer.weight])
+
+    def step(rate: float) -> None:
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+
+    return step

@@ -66,10 +66,13 @@ def test_a_row_with_no_values_gets_no_answer(command, folder):
     assert command("predict", folder / "run", "new.csv").splitlines()[-1] == "last,,"
 
 
-def test_the_report_is_self_contained_and_names_stay_text(folder):
-    page = (folder / "run/report.html").read_text("utf-8")
-    sources = re.findall(r'src="([^"]*)"', page)
-    assert "<script" not in page and "&lt;script&gt;" in page and len(sources) == 5
+def test_the_report_is_self_contained_and_names_stay_text(command, folder):
+    options = "--data.label=cultivar", "--data.id=id", "--model.sparsity=2", "--out=atoms"
+    command("fit", f"--data.path={folder}/train.csv", *options)
+    for run, n_pictures in ((folder / "run", 2), (Path("atoms"), 5)):
+        page = (run / "report.html").read_text("utf-8")
+        sources = re.findall(r'src="([^"]*)"', page)
+        assert "<script" not in page and "&lt;script&gt;" in page and len(sources) == n_pictures
     atoms = ElementTree.fromstring(
         base64.b64decode(sources[0].removeprefix("data:image/svg+xml;base64,"))
     )

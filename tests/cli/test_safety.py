@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import cdl_lightning as cdl
 from cdl_lightning.base.files import one_writer
 from cdl_lightning.cli.main import main
-from cdl_lightning.training.callbacks.runner import FunctionStage
+from cdl_lightning.training.runner import FunctionStage
 
 FIT = ["fit", "--data.path=sklearn:iris", "--task=reconstruct", "--out=run"]
 

@@ -98,7 +98,8 @@ def test_segments_from_a_workbook_to_a_workbook(command, customers):
     assert re.search(r"Result +3 clusters, of 300 down to 100 rows.*runners-up", printed)
     page = Path("run/report.html").read_text("utf-8")
     titles = re.findall("<h2>(.*?)</h2>", page)
-    assert titles[:2] == ["A map of the rows", "The clusters"] and titles[-1] == "Training"
+    assert titles == ["A map of the rows", "The clusters", "The run"]
+    assert "OMP" not in page + printed
     assert re.search(r"<td>1<td>200<td>33%.*income</b>: higher, about (89|90),000", page)
     assert "&lt;b&gt;Gold in 100% (overall 33%)" in page
     customers.to_csv("new.csv", index=False)

@@ -9,7 +9,8 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.jobs.features.report import Strongest
-from cdl_lightning.training.batches import DataOptions, ViewSampler
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.views import ViewSampler
 
 
 def test_the_graph_equals_a_plain_search_with_the_same_penalty():

@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import cdl_lightning as cdl
 from cdl_lightning.jobs.recordings.limits import trailing_medians
-from cdl_lightning.model import storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -166,11 +167,10 @@ def test_single_values_and_a_state_of_bounded_size():
     for seed in range(2):
         watcher.update(noise((40_000, 2), seed))
         watcher.save("state.safetensors")
-        sizes.append(
-            sum(t.numel() for t in storage.read_tensors("state.safetensors", KEY)[1].values())
-        )
+        sizes.append(sum(t.numel() for t in load_file("state.safetensors").values()))
     assert sizes[0] == sizes[1]
-    assert json.loads(storage.read_tensors("state.safetensors", KEY)[0])["format_version"] == 1
+    with safe_open("state.safetensors", "pt") as file:
+        assert json.loads(file.metadata()[KEY])["format_version"] == 1
     with pytest.raises(ValueError, match="another model"):
         fit(noise((600, 2), 1)).watch("state.safetensors")
 

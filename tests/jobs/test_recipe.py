@@ -14,8 +14,13 @@ def assemble(x, y=None, val_fraction=0.0, **settings):
     return cdl.Recipe(**settings).assemble(data)
 
 
+def fit(x, y=None, val_fraction=0.0, **settings):
+    data = cdl.VectorDataModule(x, y, val_fraction=val_fraction, seed=0)
+    return cdl.Recipe(**settings).fit_quietly(data.dataset, data.options)
+
+
 def atoms_of(x, y=None, **settings):
-    return assemble(x, y, **settings).fit_quietly().atoms.numpy()
+    return fit(x, y, **settings).atoms.numpy()
 
 
 @pytest.fixture
@@ -48,8 +53,8 @@ def test_the_assignment_is_the_one_asked_for(method, owners):
     """The first class likes the first atom a little better; the second class uses no other."""
     x, y = np.eye(2).repeat([12, 8], 0), np.zeros(20, int)
     x, y = np.vstack([x, np.eye(2)[y]]), np.append(y, y + 1)
-    run = assemble(x, y, start=np.eye(2), fixed=True, sparsity=1, assignment=method)
-    assert run.fit_quietly().predict(np.eye(2)).tolist() == owners
+    model = fit(x, y, start=np.eye(2), fixed=True, sparsity=1, assignment=method)
+    assert model.predict(np.eye(2)).tolist() == owners
 
 
 def test_pretraining_takes_the_steps_optimiser_and_rate_asked_for(trainer, x):
@@ -92,7 +97,7 @@ def test_atoms_start_from_rows_unless_random_ones_are_asked_for(x, start):
 @pytest.mark.parametrize("task", ["features", "reconstruct", "detect"])
 def test_only_classification_looks_at_labels(x, task):
     settings = {"task": task, "n_atoms": 8, "steps": 2, "val_fraction": 0.2}
-    labelled = assemble(x, np.arange(60) % 3, **settings).fit_quietly()
+    labelled = fit(x, np.arange(60) % 3, **settings)
     np.testing.assert_array_equal(labelled.atoms, atoms_of(x, **settings))
     assert labelled.classes is None
 

@@ -52,7 +52,7 @@ def test_gaps_a_wild_sample_copies_and_unlabelled_samples():
 
 
 def test_the_kernel_pools_what_the_windows_give(classifier):
-    head, atoms = classifier.model_.head, classifier.model_.dictionary.atoms
+    head, atoms = classifier.model_.head, classifier.model_.head.atoms
     flat = torch.tensor(shapes(1, 5, 40)[0]).flatten(1)
     windows = head.windows(*head.standardised(flat, None), (torch.arange(40)[None] + 0.5) / 40)
     responses = (head.filters(atoms) @ windows.mT).reshape(-1, 8, 40)
@@ -63,7 +63,7 @@ def test_the_kernel_pools_what_the_windows_give(classifier):
     passes = (flat_responses > head.thresholds[..., None, None]).sum(3).flatten(1) / 40
     extremes = torch.stack([responses.amax(2).flatten(), responses.amin(2).flatten()], 1)
     expected = torch.cat([*quarters, extremes, passes], 1)
-    pooled = head._pooled(atoms, *unbroken(head, flat, None))[0]
+    pooled = head._pooled(*unbroken(head, flat, None))[0]
     assert ((pooled - expected).abs() < 1e-3).double().mean() > 0.999  # But for ties.
 
 
@@ -79,7 +79,7 @@ def test_the_trainer_gives_the_same_model_lowers_the_loss_and_resumes(trainer):
     data = cdl.VectorDataModule(*shapes(90, 0), sequences=True)
     module = fit(ModelCheckpoint("steps", "{step}", every_n_train_steps=11, save_top_k=-1))
     assert module.curves["val_loss"][-1][1] < module.curves["val_loss"][0][1]
-    quiet = cdl.Recipe(n_atoms=4, steps=30).assemble(data).fit_quietly()
+    quiet = cdl.Recipe(n_atoms=4, steps=30).fit_quietly(data.dataset, data.options)
     for other in (quiet, fit(ckpt_path="steps/step=11.ckpt").model):
         assert torch.equal(other.head.coefficients, module.model.head.coefficients)
     new, truth = shapes(30, 1, 80)

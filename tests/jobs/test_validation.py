@@ -14,7 +14,6 @@ from sklearn.utils.class_weight import compute_sample_weight
 import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split, folds, kind_of_split
-from cdl_lightning.jobs.tables.head import prototypes_of
 
 
 def fit(x, y, **given):
@@ -141,7 +140,7 @@ def test_no_row_can_be_solved_for_from_a_table_s_prototypes():
     y[0] = 2  # A class of one row.
     model = fit(x, y).model_
     rows = model.preprocess(torch.tensor(x))[0]
-    prototypes, rows = prototypes_of(model.atoms, rows[0, -1]), rows[:, :-1]
+    prototypes = model.head.prototypes.double()
     assert len(prototypes) <= 100
     near = torch.cdist(prototypes, prototypes).argsort()[:, :7]
     for b, c in combinations(range(1, 7), 2):

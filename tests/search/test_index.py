@@ -18,7 +18,7 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
-from cdl_lightning.model import storage
+from cdl_lightning.model.tensor_file import INDEX, Contents
 from cdl_lightning.search.codec import WEIGHTS, Codec
 
 
@@ -293,12 +293,9 @@ def test_ids_of_any_container_are_plain_text_and_missing_ones_are_refused():
 
 def remove_held_out_errors(path):
     """Rewrite an index's file without that tensor, and with a checksum that matches."""
-    text, tensors = storage.read_tensors(path, storage.INDEX_KEY)
-    header = json.loads(text)
+    header, tensors = INDEX.unseal(INDEX.read(path))
     del tensors["held_out_errors"]
-    del header["checksum"]
-    header["checksum"] = storage.checksum(header, tensors)
-    storage.write_tensors(path, storage.INDEX_KEY, json.dumps(header), tensors)
+    INDEX.write(path, INDEX.seal(Contents(header, tensors)))
 
 
 @pytest.mark.parametrize("has_errors", [True, False])

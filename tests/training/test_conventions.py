@@ -121,14 +121,14 @@ def test_no_setting_is_silently_ignored(trainer, wine):
 
 
 def test_a_metric_means_the_same_in_fit_validate_and_test(trainer, digits):
-    module, data = simcdl(n_atoms=160), cdl.VectorDataModule(*digits[:2], val_fraction=0.3)
+    module, data = simcdl(n_atoms=160), cdl.VectorDataModule(*digits[:2], val_fraction=0.25)
     best = ModelCheckpoint(monitor="val_accuracy", mode="max")
     run = trainer(cdl.AtomAssignment(), cdl.DictionaryMonitor(), best, max_epochs=1)
     run.fit(module, data)
     during = {name: float(value) for name, value in run.callback_metrics.items()}
     (validated,), (tested,) = (go(module, data, verbose=False) for go in (run.validate, run.test))
     assert validated == {name.replace("test_", "val_"): value for name, value in tested.items()}
-    assert {name: during[name] for name in validated} == pytest.approx(validated, abs=0.02)
+    assert {name: during[name] for name in validated} == pytest.approx(validated, abs=0.01)
     listed = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
     assert len(validated) == 8 and all(f"`{name}`" in listed for name in validated)
 
@@ -263,13 +263,15 @@ def test_a_trainer_takes_any_optimiser_and_scheduler(trainer, wine, settings):
     recipe = cdl.Recipe("features", n_atoms=12, steps=7, **settings)
     run = recipe.assemble(data := cdl.VectorDataModule(wine[0], batch_size=32))
     trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, run.data)
-    untrained = cdl.Recipe("features", n_atoms=12, steps=0).assemble(data).fit_quietly()
+    untrained = cdl.Recipe("features", n_atoms=12, steps=0).fit_quietly(data.dataset, data.options)
     assert not torch.allclose(untrained.atoms, run.module.model.atoms, atol=1e-4)
     if "negatives" in settings:
-        assert torch.equal(recipe.assemble(data).fit_quietly().atoms, run.module.model.atoms)
+        assert torch.equal(
+            recipe.fit_quietly(data.dataset, data.options).atoms, run.module.model.atoms
+        )
     else:
         with pytest.raises(ValueError, match="needs a Trainer"):
-            recipe.assemble(data).fit_quietly()
+            recipe.fit_quietly(data.dataset, data.options)
 
 
 def test_a_refitted_model_is_not_tested_on_rows_that_it_has_learned(trainer):

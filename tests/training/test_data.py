@@ -10,15 +10,16 @@ from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.recipe import Recipe
-from cdl_lightning.training import batches
-from cdl_lightning.training.batches import Pairs, ShuffledBatches
+from cdl_lightning.training import views as sampling
+from cdl_lightning.training.batches import ShuffledBatches
+from cdl_lightning.training.views import Pairs
 
 
 def test_the_split_is_stratified_and_statistics_come_from_training_rows(digits):
     data = cdl.VectorDataModule(
         *digits[:2], val_fraction=0.2, preprocessing=cdl.Preprocessing(centre=True)
     )
-    split = data.options.prepare(data.dataset)
+    split = data.prepared.split
     train, held = split.train.index, split.held_out.index
     assert sorted([*train, *held]) == list(range(900))
     assert np.bincount(digits[1][held]).tolist() == (np.bincount(digits[1]) // 5).tolist()
@@ -37,9 +38,9 @@ def test_ranks_share_each_global_batch_and_epochs_differ(digits):
 
 @pytest.mark.parametrize("pool", [10_000, 300])
 def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
-    monkeypatch.setattr(batches, "POOL", pool)
+    monkeypatch.setattr(sampling, "NEIGHBOUR_POOL", pool)
     rows, rng, y = Rows(*digits[:2])[100:], np.random.default_rng(0), digits[1]
-    kinds = batches.ClassPartners(rows), batches.NearPartners(rows, (8, 8), rng)
+    kinds = sampling.ClassPartners(rows), sampling.NearPartners(rows, (8, 8), rng)
     for partners, least in zip(kinds, (1, 0.7), strict=True):
         drawn = partners(rows, rng).index
         assert (y[drawn] == y[100:]).mean() >= least and (drawn != rows.index).mean() > 0.85
@@ -76,7 +77,7 @@ def step(memory, layer, ids):
     views = torch.randn(2 * len(ids), 8)
     codes = torch.nn.functional.normalize(layer(views).detach())
     return (
-        memory(layer, Pairs(views, None, torch.tensor(ids), None), codes, lambda t: t, 1.0),
+        memory(layer, Pairs(views, None, torch.tensor(ids)), codes, lambda t: t, 1.0),
         views,
         codes,
     )

@@ -21,9 +21,11 @@ def simcdl(**settings):
 
 
 @pytest.mark.parametrize(("first", "second"), [("features", "classify"), ("detect", "reconstruct")])
-def test_a_data_module_serves_each_run_as_a_new_one_would(wine, first, second):
+def test_a_data_module_serves_each_run_as_a_new_one_would(trainer, wine, first, second):
     def fit(task, data):
-        return cdl.Recipe(task, n_atoms=12, steps=2).assemble(data).fit_quietly()
+        run = cdl.Recipe(task, n_atoms=12, steps=2).assemble(data)
+        trainer(*run.stages, **{"max_epochs": None} | run.trainer_settings()).fit(run.module, data)
+        return run.module.model
 
     used = cdl.VectorDataModule(*wine[:2])
     fit(first, used)

@@ -46,10 +46,12 @@ def test_the_training_losses_have_the_gradients_of_their_plain_forms(n_atoms):
     layer, x = cdl.DictionaryLayer(10, n_atoms, cdl.OMP(3)).double(), torch.randn(12, 10).double()
     mask = torch.rand(12, 10) > 0.2
     codes, z = layer.sparse(x, mask), layer(x, mask)
-    unit = losses.unit_codes(codes)
     errors = ((x - layer.decode(z)) * mask).square().sum(1) / (x * mask).square().sum(1)
     for pair in (
-        (losses.sparse_contrast(unit, 0.5), cdl.nt_xent(z[:6], z[6:])),
+        (
+            cdl.nt_xent(layer.sparse(x[:6], mask[:6]), layer.sparse(x[6:], mask[6:])),
+            cdl.nt_xent(z[:6], z[6:]),
+        ),
         (losses.reconstruction_loss(x, mask, codes, layer.atoms), errors.mean()),
     ):
         torch.testing.assert_close(*pair)

@@ -13,7 +13,7 @@ def fit(x, y=None, *, val_fraction=None, preprocessing=None, **settings):
     data = cdl.VectorDataModule(
         x, y, val_fraction=val_fraction, preprocessing=preprocessing, seed=0
     )
-    return cdl.Recipe(**settings).assemble(data).fit_quietly()
+    return cdl.Recipe(**settings).fit_quietly(data.dataset, data.options)
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,41 +20,68 @@ from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.model.classifier import Classifier
+from cdl_lightning.model.classifier import ResidualClassifier
 from cdl_lightning.training.evaluation import best_on_validation
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Outcome
 
 _VALIDATIONS = 4
 
 
-def contrast_residuals(state: FitState, steps: int) -> None:
-    """Keeps the atoms of the step with the best validation Brier score, which may be step 0."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Contrasted(Outcome):
+    kept_steps: int
+    """The step whose atoms were kept."""
+
+
+class _Candidate(NamedTuple):
+    """The classifier at one step, and its Brier score on the held-out rows."""
+
+    step: int
+    atoms: Tensor
+    head: ResidualClassifier
+    brier_score: float
+
+
+def contrast_residuals(state: FitState, steps: int) -> Contrasted:
+    """Keep the atoms of the step with the best held-out Brier score, which may be step 0."""
     head = state.head
-    assert isinstance(head, Classifier)
-    if state.is_refitting:
-        for atoms in islice(_train(state, head, steps), state.chosen["contrast_steps"]):
-            state.layer.set_atoms(atoms)
-        return
-    state.chosen |= {"contrast_steps": 0, "joint_share": head.joint_share}
-    if not steps:
-        return
-    least, best = best_on_validation(state, [head], 0)[0].mean(), (0, state.atoms(), head)
-    every = -(-steps // _VALIDATIONS)
+    assert isinstance(head, ResidualClassifier)
+    kept_steps = 0
+    if steps:
+        kept_steps, atoms, head, _ = _best_candidate(state, head, steps)
+        state.layer.set_atoms(atoms)
+        state.head = head
+    return Contrasted(
+        kept_steps=kept_steps,
+        chosen={"contrast_steps": kept_steps, "joint_share": head.joint_share},
+        refit=partial(_contrast_again, steps=steps, kept_steps=kept_steps),
+    )
+
+
+def _best_candidate(state: FitState, head: ResidualClassifier, steps: int) -> _Candidate:
+    scores, _ = best_on_validation(state, [head], step=0)
+    best = _Candidate(0, state.atoms(), head, scores.mean())
     # The loss trains each class's own code, which changes what the joint one adds.
-    shares = dict.fromkeys([head.joint_share, 0.0, 0.5])
-    heads = [replace(head, joint_share=share) for share in shares]
+    joint_shares = dict.fromkeys([head.joint_share, 0.0, 0.5])
+    heads = [replace(head, joint_share=share) for share in joint_shares]
+    interval = math.ceil(steps / _VALIDATIONS)
     for step, atoms in enumerate(_train(state, head, steps), 1):
-        if step % every and step < steps:
+        if step % interval and step < steps:
             continue
         state.layer.set_atoms(atoms)
         scores, winner = best_on_validation(state, heads, step)
-        if scores.mean() <= least:
-            best, least = (step, state.atoms(), winner), scores.mean()
-        elif 2 * step >= steps and not best[0]:
+        if scores.mean() <= best.brier_score:
+            best = _Candidate(step, state.atoms(), winner, scores.mean())
+        elif best.step == 0 and 2 * step >= steps:  # K-SVD's atoms still lead at half way.
             break
-    state.chosen["contrast_steps"], atoms, state.head = best
-    state.chosen["joint_share"] = best[2].joint_share
-    state.layer.set_atoms(atoms)
+    return best
+
+
+def _contrast_again(state: FitState, steps: int, kept_steps: int) -> None:
+    """The same schedule of rates, cut off where the held-out rows were served best."""
+    assert isinstance(state.head, ResidualClassifier)
+    for atoms in islice(_train(state, state.head, steps), kept_steps):
+        state.layer.set_atoms(atoms)
 
 
 BATCH = 256
@@ -98,10 +127,10 @@ class NoisyBatches:
         return x if mask is None else x * mask, mask, torch.from_numpy(batch.targets).to(x.device)
 
 
-def _train(state: FitState, head: Classifier, steps: int) -> Iterator[Tensor]:
+def _train(state: FitState, head: ResidualClassifier, steps: int) -> Iterator[Tensor]:
     """Yields the atoms after each step on the labelled rows."""
     atoms, coder, ranks = state.atoms(), state.layer.coder, state.ranks
-    rows, rng = state.rows.labelled(), state.stream("contrast")
+    rows, rng = state.rows.labelled(), state.rng("contrast")
     owners, weight = atoms_by_group(head.groups), atoms.clone()
     draw, (x, mask) = NoisyBatches(rows, atoms, rng, ranks), rows.sample(rng, 2 * BATCH).load(atoms)
     energies = class_energies(x, mask, atoms, owners, coder)
@@ -114,7 +143,7 @@ def _train(state: FitState, head: Classifier, steps: int) -> Iterator[Tensor]:
         return residual_contrast(energies, targets, temperature) / BATCH
 
     losses = descend([weight], loss, steps, 0.03 / math.sqrt(atoms.shape[1]), ranks)
-    for _ in state.track(enumerate(losses), steps, "contrast_loss"):
+    for _ in state.progress.track(enumerate(losses), steps, "contrast_loss"):
         yield weight.detach().copy_(unit_rows(weight.detach()))
 
 

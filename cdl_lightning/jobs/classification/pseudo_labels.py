@@ -15,7 +15,7 @@ from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import principal_axes, shortened
 from cdl_lightning.dictionary.neighbours import Graph
-from cdl_lightning.training.state import PseudoLabels
+from cdl_lightning.training.fit_data import PseudoLabels
 
 # The graph holds the labelled rows and others up to this many in all.
 _POOL = 5000

@@ -1,12 +1,12 @@
 """The callback that trains the classes' atoms against each other."""
 
-from typing import Any
+from lightning.pytorch import LightningModule, Trainer
 
 from cdl_lightning.base import checks
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
 from cdl_lightning.training.callbacks.atom_assignment import require_assignment
-from cdl_lightning.training.callbacks.runner import Stage
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.runner import Stage
+from cdl_lightning.training.state import FitState, Outcome
 
 
 class ResidualContrast(Stage):
@@ -20,11 +20,13 @@ class ResidualContrast(Stage):
     """
 
     def __init__(self, steps: int = 300) -> None:
-        self.steps, self.kept_steps = checks.whole("contrast_steps", steps, least=0), 0
+        self.steps = checks.whole("contrast_steps", steps, least=0)
+        self.kept_steps = 0
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_assignment(trainer, self, "ResidualContrast")
 
-    def run(self, state: FitState) -> None:
-        contrast_residuals(state, self.steps)
-        self.kept_steps = state.chosen["contrast_steps"]
+    def run(self, state: FitState) -> Outcome:
+        contrasted = contrast_residuals(state, self.steps)
+        self.kept_steps = contrasted.kept_steps
+        return contrasted

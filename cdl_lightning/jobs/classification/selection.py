@@ -25,9 +25,9 @@ from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector
 from cdl_lightning.dictionary.ksvd import ksvd_step
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
-from cdl_lightning.jobs.tables.plan import PREPROCESSING
-from cdl_lightning.model.classifier import brier_scores, is_clearly_lower
-from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING
+from cdl_lightning.model.calibration import brier_scores, is_clearly_lower
+from cdl_lightning.training.options import DataOptions
 
 MOST_ATOMS_PER_CLASS = 128
 # The choice is made on a sample, so that its cost does not grow with the data.
@@ -71,7 +71,7 @@ def choose_classifier(
     sparsity, size = recipe.sparsity, recipe.n_atoms and -(-recipe.n_atoms // len(rows.by_class()))
     by_residuals = partial(_best_by_residuals, size=size, progress=shown)
     trial, preprocessing = _Trial.on_sample(rows, schema, data.seed, sparsity), data.preprocessing
-    table = Choice(PREPROCESSING, is_table=True)
+    table = Choice(TABLE_PREPROCESSING, is_table=True)
     if trial is None:
         plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
         return Choice(plain, sparsity=sparsity or 1), 0.0
@@ -181,7 +181,7 @@ class _Trial:
 
     def score_prototypes(self) -> _Result:
         """With every column similarities, and all training rows as atoms."""
-        x = PREPROCESSING.fit(self.raw, None, self.schema)(self.raw)[0][:, :-1].double()
+        x = TABLE_PREPROCESSING.fit(self.raw, None, self.schema)(self.raw)[0].double()
         kernel, parts = MaternKernel.plain(x), []
         labels, intercept = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
         for test in self.tests:

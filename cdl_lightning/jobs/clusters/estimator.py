@@ -60,7 +60,7 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
 
     def predict_proba(self, X: Any) -> ndarray:
         check_is_fitted(self, "model_")
-        are_rows = self.model_.head and self.model_.head.input_kind == "rows"
+        are_rows = self.model_.input_kind == "rows"
         return self.model_.predict_proba(self._new_rows(X) if are_rows else X)
 
     def predict(self, X: Any) -> ndarray:

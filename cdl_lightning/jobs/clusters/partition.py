@@ -1,11 +1,10 @@
-"""k-means on points that are averaged over their kNN graph, the choice of k, and the head.
+"""k-means on points that are averaged over their kNN graph, and the choice of k.
 
 A partition is judged by the share of the graph's edges that it cuts, over that share for rows with
 no clusters: a gap statistic. The chosen k has a low ratio and a high ``1 - sum(shares ** 2)``.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +15,6 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, nearest, unit_rows
 from cdl_lightning.dictionary.neighbours import Graph
-from cdl_lightning.model.classifier import Classifier
-from cdl_lightning.model.model import Dictionary
 
 _CANDIDATES = (*range(2, 13), 14, 16, 19, 22, 26, 30, 35, 40, 47, 55, 65, 77, 90, 105)
 _FEWEST_ROWS, _MICRO_CLUSTERS = 10, 400
@@ -119,21 +116,3 @@ def without_clusters(
     for source in () if sources is None else sources[discrete].unique():
         null[:, sources == source] = x[:, sources == source][rng.permutation(len(x))]
     return null
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Clusters(Classifier):
-    """The logits are ``features @ coefficients + intercept``."""
-
-    coefficients: Tensor
-    intercept: Tensor
-    uses_codes: bool
-    """If so, the features are the unit row and its unit code; else the row, as in a table."""
-
-    def features(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
-        if not self.uses_codes:
-            return x
-        return torch.cat([unit_rows(x), unit_rows(dictionary.code(x, mask).to_dense())], 1)
-
-    def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.features(dictionary, x, mask) @ self.coefficients.double() + self.intercept

@@ -14,8 +14,9 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Schema, in_words, rounded
 from cdl_lightning.data.statistics import column_moments, principal_axes, without_wild_cells
-from cdl_lightning.jobs.clusters.partition import Clusters
+from cdl_lightning.jobs.clusters.head import Clusters
 from cdl_lightning.jobs.features.report import examples
+from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, figure_grid
 from cdl_lightning.report.summary import Html, Section, html_table, shown
@@ -28,10 +29,10 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     rows = dataset.rows.sample(rng, _ROWS if dataset.kind == "rows" else _MAPPED)
     raw, labels = rows.raw().double(), model.predict(model.block_of(rows))
     if isinstance(head, Clusters):  # A column that tells no clusters apart must not split the map.
-        x = head.features(model.dictionary, *model.preprocess(raw))
+        x = head.features(model, *model.preprocess(raw))
         x = x if head.uses_codes else x * (head.coefficients.norm(dim=1) + 1e-9).sqrt()
     else:
-        x = head.features(model.dictionary.atoms, *model.preprocess(raw))[0]  # type: ignore[union-attr]
+        x = model.require(SequenceHead).features(*model.preprocess(raw))[0]
     x = (x := x.float() - x.float().mean(0)) @ principal_axes(x, 50)[0].T
     some = rng.permutation(len(x))[:_MAPPED]
     text = "Similar rows lie close together, by t-SNE. The gaps between clusters are not to scale."

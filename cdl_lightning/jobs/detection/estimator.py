@@ -9,7 +9,7 @@ from sklearn.base import OutlierMixin
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
-from cdl_lightning.model.classifier import Explanation
+from cdl_lightning.model.reasons import Explanation
 
 
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):

@@ -1,12 +1,10 @@
 """Anomaly scores from the residuals of an ensemble, and their reasons in the columns' own units."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
@@ -18,9 +16,9 @@ from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import Block, Schema, in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
 from cdl_lightning.jobs.detection.relations import Relations
-from cdl_lightning.model.classifier import Explanation
-from cdl_lightning.model.model import Head, Model
-from cdl_lightning.model.scores import detection_scores
+from cdl_lightning.model.body import ModelBody
+from cdl_lightning.model.heads import ExplainingScorer
+from cdl_lightning.model.reasons import Explanation
 
 # A column is at fault with this share of the score, or this part of the largest share.
 _LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 0.6, 3
@@ -53,11 +51,41 @@ def at_fault(shares: Tensor) -> Tensor:
     return shares >= least.minimum(largest[:, :1])
 
 
-@dataclass(frozen=True, eq=False)
-class Detector(Head, Relations):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ensemble:
+    """Small dictionaries, each of which codes a row by itself."""
+
+    groups: Tensor
+    """Each atom's member."""
+
+    def member_scores(self, model: ModelBody, raw: Tensor, rows: Masked) -> Tensor:
+        """(rows, members): the residual's norm, scaled up for any missing cells."""
+        dictionary = model.require_dictionary()
+        if dictionary.coder == OMP(1, backend=getattr(dictionary.coder, "backend", "auto")):
+            norms = one_atom_residuals(*rows, dictionary.atoms[self._padded_members])
+        else:
+            norms = torch.stack([left.norm(dim=1) for left in self._residuals(model, rows)], 1)
+        if rows[1] is None:
+            return norms
+        return norms * (raw.shape[1] / (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)).sqrt()
+
+    @cached_property
+    def _padded_members(self) -> Tensor:
+        """(places, members): each member's atoms, which a small member repeats."""
+        members = atoms_by_group(self.groups)
+        places = torch.arange(max(map(len, members)))
+        return torch.stack([own[places % len(own)] for own in members], 1)
+
+    def _residuals(self, model: ModelBody, rows: Masked) -> Iterator[Tensor]:
+        return group_residuals(
+            *rows, model.require_dictionary().atoms, self.groups, model.require_dictionary().coder
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Detector(ExplainingScorer, Ensemble, Relations):
     """A row's score is its mean residual over an ensemble, or that of its worst broken relation."""
 
-    threshold: float = math.inf
     relation_line: tuple[float, float] = (0.0, 0.0)
     """The intercept and the slope from the largest relative error to a score."""
     discounts: Tensor | None = None
@@ -66,24 +94,21 @@ class Detector(Head, Relations):
     """The columns that held no fractions."""
     keeps_unseen_levels = True
 
-    def anomaly_score(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        blocks = model.blocks(x, mask)
+    def anomaly_score(self, model: ModelBody, x: Any, mask: Any = None) -> ndarray:
+        blocks = model.chunks(x, mask)
         return torch.cat([self.scores(model, *block) for block in blocks]).numpy()
 
-    def predict(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        return np.where(self.anomaly_score(model, x, mask) > self.threshold, -1, 1)
+    def atom_groups(self) -> Tensor:
+        return self.groups
 
-    def evaluate(self, model: Model, x: Any, y: Any) -> dict[str, Any]:
-        return detection_scores(self.anomaly_score(model, x), self.threshold, y)
-
-    def feature_shares(self, model: Model, x: Any, mask: Any = None) -> ndarray:
-        shares = (self._shares(model, *block)[0] for block in model.blocks(x, mask))
+    def feature_shares(self, model: ModelBody, x: Any, mask: Any = None) -> ndarray:
+        shares = (self._shares(model, *block)[0] for block in model.chunks(x, mask))
         return torch.cat(list(shares)).numpy()
 
-    def explain(self, model: Model, x: Any, mask: Any = None) -> list[Explanation]:
+    def explain(self, model: ModelBody, x: Any, mask: Any = None) -> list[Explanation]:
         """For each row: the columns at fault, what they hold, and what the detector expected."""
         block, found = model.read(x), list[Explanation]()
-        for raw, rows in model.blocks(block, mask):
+        for raw, rows in model.chunks(block, mask):
             shares, is_broken = self._shares(model, raw, rows)
             shares *= ~raw.isnan()
             shares *= at_fault(shares)
@@ -98,18 +123,7 @@ class Detector(Head, Relations):
                 found.append(Explanation(odd or faults[:1]))
         return found
 
-    def member_scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
-        """(rows, members): the residual's norm, scaled up for any missing cells."""
-        dictionary = model.dictionary
-        if dictionary.coder == OMP(1, backend=getattr(dictionary.coder, "backend", "auto")):
-            norms = one_atom_residuals(*rows, dictionary.atoms[self._padded_members])
-        else:
-            norms = torch.stack([left.norm(dim=1) for left in self._residuals(model, rows)], 1)
-        if rows[1] is None:
-            return norms
-        return norms * (raw.shape[1] / (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)).sqrt()
-
-    def scores(self, model: Model, raw: Tensor, rows: Masked) -> Tensor:
+    def scores(self, model: ModelBody, raw: Tensor, rows: Masked) -> Tensor:
         """Nothing shows that a row with no values is normal, so it is just above the threshold."""
         scores = self.member_scores(model, raw, rows).mean(1)
         if self.centres is not None:
@@ -119,18 +133,11 @@ class Detector(Head, Relations):
             scores[(low <= raw[:, int(column)]) & (raw[:, int(column)] <= high)] *= factor
         return scores.maximum(least).masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
 
-    @cached_property
-    def _padded_members(self) -> Tensor:
-        """(places, members): each member's atoms, which a small member repeats."""
-        members = atoms_by_group(self.groups)
-        places = torch.arange(max(map(len, members)))
-        return torch.stack([own[places % len(own)] for own in members], 1)
-
-    def _relation_scores(self, model: Model, rows: Masked) -> Tensor:
+    def _relation_scores(self, model: ModelBody, rows: Masked) -> Tensor:
         sources, (intercept, slope) = model.preprocessor.sources, self.relation_line
         return intercept + slope * self.relative_errors(cells_of(rows, sources), sources).double()
 
-    def _shares(self, model: Model, raw: Tensor, rows: Masked) -> tuple[Tensor, Tensor]:
+    def _shares(self, model: ModelBody, raw: Tensor, rows: Masked) -> tuple[Tensor, Tensor]:
         """Each input column's share of the score; and where that is a broken relation's."""
         if not model.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
@@ -148,9 +155,9 @@ class Detector(Head, Relations):
             total[is_broken] = F.one_hot(worst[is_broken], raw.shape[1]).double()
         return total / total.sum(1, keepdim=True), is_broken
 
-    def _expected(self, model: Model, raw: Tensor, is_broken: Tensor) -> Tensor:
+    def _expected(self, model: ModelBody, raw: Tensor, is_broken: Tensor) -> Tensor:
         """The preprocessed rows, with their gaps as the members or the relations predict them."""
-        (x, mask), dictionary = model.preprocess(raw), model.dictionary
+        (x, mask), dictionary = model.preprocess(raw), model.require_dictionary()
         members = [dictionary.atoms[own] for own in atoms_by_group(self.groups)]
         made = (code_with(dictionary.coder, x, own, mask).decode(own) for own in members)
         expected = torch.as_tensor(sum(made)) / len(members)
@@ -167,9 +174,6 @@ class Detector(Head, Relations):
         usual = float(round(usual)) if place in self.whole_numbers else usual
         held = block.unseen.get((row, place)) or in_words(schema, place, value)
         return Fault(schema.title_of(place), held, in_words(schema, place, usual), share)
-
-    def _residuals(self, model: Model, rows: Masked) -> Iterator[Tensor]:
-        return group_residuals(*rows, model.dictionary.atoms, self.groups, model.dictionary.coder)
 
 
 def cells_of(rows: Masked, sources: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import numpy as np
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.detection.head import Detector, Fault
-from cdl_lightning.model.classifier import Explanation
 from cdl_lightning.model.model import Model
+from cdl_lightning.model.reasons import Explanation
 from cdl_lightning.report.summary import Section, html_table
 
 _SEARCHED_ROWS, _GROUPED_ROWS, _LISTED_ROWS = 200_000, 5000, 20

@@ -18,8 +18,8 @@ from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.minibatch import StreamLearner
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
-from cdl_lightning.jobs.features.plan import MOST_ATOMS
-from cdl_lightning.model.model import Dictionary
+from cdl_lightning.jobs.features.job import MOST_RECONSTRUCTION_ATOMS
+from cdl_lightning.model.body import Dictionary
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -78,15 +78,17 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             x = self._training_rows(X, fewest=1)
             # This fit only chooses the start and reads the columns, for which it needs two rows.
             start = replace(x, rows=x.rows[np.zeros(2, int)], ids=None) if len(x.rows) == 1 else x
-            self._fit(start, self.n_atoms or min(MOST_ATOMS, 4 * x.schema.n_features), 0)
+            self._fit(
+                start, self.n_atoms or min(MOST_RECONSTRUCTION_ATOMS, 4 * x.schema.n_features), 0
+            )
         rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
 
         def read(part: slice) -> torch.Tensor:
             batch, mask = rows[part].load()
             return batch if mask is None else batch.masked_fill(~mask, torch.nan)
 
-        atoms, _ = self._stream.learn_lazily(self.model_.dictionary.weight, len(rows), read)
-        self.model_ = replace(self.model_, dictionary=replace(self.model_.dictionary, weight=atoms))
+        atoms, _ = self._stream.learn_lazily(self.model_.codebook.weight, len(rows), read)
+        self.model_ = replace(self.model_, dictionary=replace(self.model_.codebook, weight=atoms))
         self._publish_atoms(self.components_.dtype)
         return self
 
@@ -113,7 +115,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def _begin_stream(self) -> None:
         self._coding = self._describe_coding()
-        self._stream = StreamLearner(self.model_.dictionary.coder, positive=self.positive_dict)
+        self._stream = StreamLearner(self.model_.codebook.coder, positive=self.positive_dict)
 
     def _describe_coding(self) -> tuple[object, ...]:
         """The coder itself and not a copy, since a user's own may equal nothing but itself."""
@@ -135,7 +137,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             return
         if self.coder is not None and self.sparsity is not None:
             raise ValueError("the coder has its own settings: set sparsity=None beside it")
-        dictionary = self.model_.dictionary
+        dictionary = self.model_.codebook
         atoms = check_array(
             self.components_, dtype=[np.float64, np.float32], input_name="components_"
         )

@@ -80,7 +80,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     rows = dataset.rows.sample(numpy_stream(0, "report"))
     raw, names = rows.raw().numpy(), dataset.texts or dataset.ids
     items = rows.index + 1 if names is None else [names[i] for i in rows.index.tolist()]
-    strongest = Strongest(len(model.dictionary.weight), 8 if model.schema.image_shape else 3)
+    strongest = Strongest(len(model.codebook.weight), 8 if model.schema.image_shape else 3)
     strongest.add(model.encode(raw), raw if model.schema.image_shape else items)
     ranked = strongest.ranked()
     ranked = ranked[:: -(-len(ranked) // _ATOMS_LISTED)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,8 +21,8 @@ from cdl_lightning.dictionary.moves import Splitting, move_atoms
 from cdl_lightning.dictionary.neighbours import Graph, best_metric
 from cdl_lightning.dictionary.passes import FULL_PASS_ELEMENTS, Search, refine, rows_if_few
 from cdl_lightning.dictionary.update import CodedRows, update_atoms
-from cdl_lightning.training.stages import record_refinement
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.stages import describe_refinement
+from cdl_lightning.training.state import FitState, Outcome
 
 # The refit has one pass for so many of the search.
 _PASSES_PER_REFIT = 5
@@ -39,60 +40,74 @@ _ROWS_PER_ATOM = 4
 _MOST_TRIES = 20
 
 
-def learn_dictionary(state: FitState, settings: Refinement, stops_early: bool, grows: bool) -> None:
-    """The search on the training rows; and in the refit, some passes in which the atoms settle."""
-    atoms = state.atoms()
-    if settings.n_iter and not state.has_given_start:
-        exact = rows_if_few(atoms, state.rows)
-        if exact is not None:
-            atoms = exact
-            grows = False
-    if not state.may_move_atoms:  # An atom that one row uses would take in all of its noise.
-        settings = replace(settings, moves=False, damping=1.0)
-    if state.is_refitting:
-        _settle(state, atoms, settings)
-    else:
-        _search(state, atoms, settings, stops_early, grows)
+def learn_dictionary(
+    state: FitState, settings: Refinement, stops_early: bool, grows: bool
+) -> Outcome:
+    """Search for the atoms on the training rows. In the refit they settle on all rows.
 
-
-def _search(
-    state: FitState, atoms: Tensor, settings: Refinement, stops_early: bool, grows: bool
-) -> None:
-    state.chosen["refinement_passes"] = 0
+    Args:
+        state: The fit.
+        settings: Those of a pass, and the most passes.
+        stops_early: Whether the held-out rows end the search once it stalls.
+        grows: Whether the sparsity grows from 1 over the first batches.
+    """
     if not settings.n_iter:
-        return
-    state.request_refit()
-    record_refinement(state, settings)
+        return Outcome(chosen=describe_refinement(settings, n_passes=0))
+    exact_atoms = _exact_fit(state)
     search = Search(
         coder=state.layer.coder,
         rows=state.rows,
         held_out=state.split.held_out if stops_early else state.rows[:0],
-        settings=settings,
-        grows=grows,
-        seed=state.options.seed,
+        settings=_cautious_if_few_rows(state, settings),
+        grows=grows and exact_atoms is None,
+        seed=state.seed,
         ranks=state.ranks,
     )
-    for learned in state.track(search.passes(atoms), settings.n_iter, "refinement_error"):
-        state.chosen["refinement_passes"] += 1
-        state.layer.set_atoms(learned)
+    passes = search.passes(state.atoms() if exact_atoms is None else exact_atoms)
+    n_passes = 0
+    for atoms in state.progress.track(passes, settings.n_iter, "refinement_error"):
+        state.layer.set_atoms(atoms)
+        n_passes += 1
+    return Outcome(
+        chosen=describe_refinement(settings, n_passes),
+        asks_for_refit=True,
+        refit=partial(_settle, settings=settings, n_passes=math.ceil(n_passes / _PASSES_PER_REFIT)),
+    )
 
 
-def _settle(state: FitState, atoms: Tensor, settings: Refinement) -> None:
+def _exact_fit(state: FitState) -> Tensor | None:
+    """The rows as atoms, if they are that few and the user gave no start."""
+    if state.require_trainable().has_given_start:
+        return None
+    return rows_if_few(state.atoms(), state.rows)
+
+
+def _cautious_if_few_rows(state: FitState, settings: Refinement) -> Refinement:
+    """A given atom that only one row uses would otherwise take in all of that row's noise."""
+    if state.may_move_atoms:
+        return settings
+    return replace(settings, moves=False, damping=1.0)
+
+
+def _settle(state: FitState, settings: Refinement, n_passes: int) -> None:
     """Passes in large batches, since the atoms begin them with no inertia."""
+    atoms = _exact_fit(state)
+    if atoms is None:
+        atoms = state.atoms()
+    settings = _cautious_if_few_rows(state, settings)
     n_rows = len(state.rows)
     usual_size = settings.batch_size or n_rows
     usual_batches = math.ceil(n_rows / usual_size)
-    n_passes = math.ceil(state.chosen["refinement_passes"] / _PASSES_PER_REFIT)
     settings = replace(
         settings,
         n_iter=_MOST_POSITIVE_PASSES if settings.positive else n_passes,
         batch_size=max(8 * usual_size, min(n_rows // 2, FULL_PASS_ELEMENTS // atoms.shape[1])),
     )
     everything = [(torch.arange(len(atoms)), state.rows.on(atoms.device))]
-    passes = refine(atoms, state.layer.coder, everything, settings, state.options.seed, state.ranks)
+    passes = refine(atoms, state.layer.coder, everything, settings, state.seed, state.ranks)
     if settings.positive:
         passes = _until_flat(passes, n_passes, _POSITIVE_GAIN * usual_batches)
-    for settled in state.track(passes, settings.n_iter, "refinement_error"):
+    for settled in state.progress.track(passes, settings.n_iter, "refinement_error"):
         state.layer.set_atoms(settled)
 
 
@@ -118,8 +133,8 @@ def learn_readable_atoms(state: FitState) -> None:
     atoms = state.atoms()
     x, mask = _smoothed_rows(state, atoms)
     coder = learning_coder(state.layer.coder, atoms)
-    generator = torch_stream(state.options.seed, "readable")
-    for done in bar(range(_READABLE_PASSES), "refinement", state.shows_progress):
+    generator = torch_stream(state.seed, "readable")
+    for done in bar(range(_READABLE_PASSES), "refinement", state.progress.shows_progress):
         if done < _READABLE_PASSES - _SETTLING_PASSES:
             matches = CodedRows.of(x, mask, atoms, OMP(1, non_negative=True))
             is_weak = matches.codes.usage() < len(x) / len(atoms) / 2
@@ -132,7 +147,7 @@ def learn_readable_atoms(state: FitState) -> None:
 
 
 def _smoothed_rows(state: FitState, like: Tensor) -> Masked:
-    rng = state.stream("readable")
+    rng = state.rng("readable")
     rows = state.rows.distinct().sample(rng)
     x, mask = rows.load(like)
     if len(rows) > 2:
@@ -154,7 +169,7 @@ def use_every_atom(state: FitState) -> None:
     atoms = state.atoms()
     coder = state.layer.coder
     rows = state.rows.distinct()
-    sample = rows.sample(state.stream("unused atoms"), max(1024, _ROWS_PER_ATOM * len(atoms)))
+    sample = rows.sample(state.rng("unused atoms"), max(1024, _ROWS_PER_ATOM * len(atoms)))
     x, mask = sample.load(atoms)
     coded = CodedRows.of(x, mask, atoms, coder)
     is_idle = coded.codes.usage() == 0

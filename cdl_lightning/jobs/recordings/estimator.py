@@ -10,11 +10,10 @@ from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.scan import Interval
-from cdl_lightning.jobs.recordings.watcher import Watcher
 from cdl_lightning.jobs.recordings.windows import windowed
+from cdl_lightning.model.heads import Interval, RecordingWatcher
 from cdl_lightning.reading import Layout
-from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.options import DataOptions
 
 
 class SeriesDetector(ModelEstimator):
@@ -67,7 +66,7 @@ class SeriesDetector(ModelEstimator):
         check_is_fitted(self, "model_")
         return self.model_.predict(X)
 
-    def watch(self, state: Location | None = None) -> Watcher:
+    def watch(self, state: Location | None = None) -> RecordingWatcher:
         """Goes on where the training recording ended, or from a ``state`` that a watcher saved."""
         check_is_fitted(self, "model_")
         return self.model_.watch(state)

@@ -12,22 +12,12 @@ from cdl_lightning.jobs.recordings.limits import RUNS, STATISTICS
 from cdl_lightning.jobs.recordings.recording import Recording, moves_for
 from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Steps, Tracer
 from cdl_lightning.kernels.windows import LONGEST_HOLE, SCORE_LIMIT
+from cdl_lightning.model.heads import Interval
 
 # An interval's ends are cut back to where the score is this share of the highest near them.
 _EDGE = 0.3
 _CHUNK_VALUES = 2**16
 FIRST_RUN = CHANGES.index(STATISTICS[RUNS])
-
-
-class Interval(NamedTuple):
-    start: Any
-    """The time of its first sample; without times, that sample's position."""
-    end: Any
-    """That of its last one."""
-    score: float
-    """Its highest anomaly score."""
-    channel: str | int
-    """The name or the number of the channel that adds most to that."""
 
 
 class Finding(NamedTuple):

@@ -15,7 +15,6 @@ from cdl_lightning.jobs.recordings import limits
 from cdl_lightning.jobs.recordings.aspects import ASPECTS, Windowing, table_of
 from cdl_lightning.jobs.recordings.limits import HISTORY, RUNS, STATISTICS, Stretches
 from cdl_lightning.kernels import threads, windows
-from cdl_lightning.model.model import Head
 
 # A cause is a channel's number times the count of these, plus the number of the change.
 CHANGES = (*ASPECTS, *STATISTICS[1:])
@@ -23,12 +22,13 @@ SEASON, RELATION, _GRAIN = STATISTICS.index("season"), STATISTICS.index("relatio
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Calibration(Head, Relations):
+class Calibration(Relations):
     """Each view has a member for each of three folds, which has learned from the other two.
 
     An atom's group is three times its view, plus its fold. Files of format 2 end at ``threshold``.
     """
 
+    groups: Tensor
     windowing: Windowing
     spreads: Tensor
     """Each atom's usual residual."""

@@ -1,6 +1,5 @@
 """Goes on with a recording as its rows arrive, and raises each alarm once."""
 
-import json
 import os
 from collections import deque
 from datetime import date, datetime
@@ -18,12 +17,13 @@ from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.jobs.recordings.limits import HISTORY, Stretches
 from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.recording import gaps_before, moves_for
-from cdl_lightning.jobs.recordings.scan import Interval, chunk_steps
+from cdl_lightning.jobs.recordings.scan import chunk_steps
 from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Tracer
-from cdl_lightning.model import storage
+from cdl_lightning.model.heads import Interval
+from cdl_lightning.model.tensor_file import Contents, FileFormat, NewerFormatError, checksum
 from cdl_lightning.reading import Layout
 
-_KEY, FORMAT_VERSION = "cdl_lightning_watcher", 1
+_STATE = FileFormat("cdl_lightning_watcher", "watcher's state", version=1)
 # So many rows are known again if they are sent twice. The clock is the latest of the last times.
 _REMEMBERED, _CLOCK_ROWS = 1024, 16
 # An alarm ends after a window's length with no flag, but within these bounds.
@@ -42,7 +42,7 @@ class Watcher:
 
     def __init__(self, head: Calibration, atoms: Tensor, state: Location | None = None) -> None:
         self._head, self._tracer = head, Tracer(head, atoms, causal=True, continues=True)
-        self._model = storage.checksum({"threshold": head.threshold}, {"atoms": atoms})
+        self._model = checksum({"threshold": head.threshold}, {"atoms": atoms})
         self._quiet = int(np.clip(head.windowing.window, *_QUIET))
         self._seen: dict[int, float] = {}
         """The latest rows' hashes and times. No row is new that is as old as ``_oldest``."""
@@ -162,7 +162,6 @@ class Watcher:
         """Writes the state atomically, for ``watch(path)`` to go on from."""
         tracer, stretches = self._tracer, self._tracer.stretches
         header = {
-            "format_version": FORMAT_VERSION,
             "model": self._model,
             "counts": [tracer.done, self._last_raised, self._n_rows],
             "times": [self._oldest, self._clock],
@@ -174,20 +173,15 @@ class Watcher:
         arrays = {"grid": tracer.grid, "runs": tracer.runs}
         arrays |= {"maxima": stretches.maxima} if stretches else {}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
-        header["checksum"] = storage.checksum(header, tensors)
-        storage.write_tensors(path, _KEY, storage.to_json(header), tensors)
+        _STATE.write(path, _STATE.seal(Contents(header, tensors)))
 
     def _restore(self, path: Location) -> None:
         try:
-            text, tensors = storage.read_tensors(path, _KEY)
-            header = json.loads(text)
-            is_whole = header.pop("checksum") == storage.checksum(header, tensors)
-        except (safetensors.SafetensorError, ValueError, KeyError):
-            is_whole = False
-        if not is_whole:
-            raise ValueError(f"{path} is damaged, or is not the state of a watcher")
-        if header["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"{path} is of a later format; upgrade cdl_lightning")
+            header, tensors = _STATE.unseal(_STATE.read(path))
+        except NewerFormatError as error:
+            raise ValueError(f"{path} is of a later format; upgrade cdl_lightning") from error
+        except (safetensors.SafetensorError, ValueError, KeyError) as error:
+            raise ValueError(f"{path} is damaged, or is not the state of a watcher") from error
         if header["model"] != self._model:
             raise ValueError(f"{path} is the state of another model; begin a new one")
         tracer, arrays = self._tracer, {name: t.numpy().copy() for name, t in tensors.items()}

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator
 from cdl_lightning.jobs.sequences.reading import as_dataset, from_memory
-from cdl_lightning.training.batches import DataOptions
+from cdl_lightning.training.options import DataOptions
 
 
 class SequenceClassifier(ClassifierMixin, ModelEstimator):

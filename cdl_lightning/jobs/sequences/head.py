@@ -2,24 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.schema import Block
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.ksvd import ksvd_step
-from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.jobs.sequences import reading
 from cdl_lightning.kernels import threads
-from cdl_lightning.model.classifier import Classifier
-from cdl_lightning.model.model import Dictionary, Model
+from cdl_lightning.model.body import ModelBody, UserInput
+from cdl_lightning.model.heads import ClassifyingHead
 from cdl_lightning.reading import Layout, from_memory
 from cdl_lightning.training.augmentations import Augmentation, Mask, View
 
@@ -100,45 +97,39 @@ def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
     return Scales(centre, spread, dilations, whitening), windows @ whitening
 
 
-class SequenceLayer(DictionaryLayer):
-    """Its codes are of whole sequences: how often each atom wins, and how strongly.
+def starting_atoms(
+    windows: Tensor, n_atoms: int, n_iter: int | None, rng: np.random.Generator
+) -> Tensor:
+    """``n_atoms`` for each scale, by K-SVD at sparsity 1; with no ``n_iter``, random ones."""
+    size, parts = competing(n_atoms), []
+    for scale in windows.repeat_interleave(n_atoms // size, 0):
+        atoms = unit_rows(torch.from_numpy(rng.standard_normal((size, scale.shape[1]))).float())
+        if n_iter is not None:
+            atoms = unit_rows(scale[rng.integers(len(scale), size=size)] + 1e-3 * atoms)
+        for _ in range(n_iter or 0):
+            atoms = ksvd_step(scale, atoms, OMP(1))
+        parts.append(atoms)
+    return torch.cat(parts)
+
+
+def soft_pooled_codes(scales: Scales, atoms: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Codes of whole sequences, for pretraining: how often each atom wins, and how strongly.
 
     A softmax stands in for the choice of the winner, so that they are differentiable.
     """
-
-    scales: Scales
-
-    @classmethod
-    def learned(cls, raw: Tensor, n_atoms: int, n_iter: int | None, rng: Any) -> Any:
-        """``n_atoms`` for each scale, by K-SVD at sparsity 1; with no ``n_iter``, random ones."""
-        (scales, windows), size, parts = fit_scales(raw, rng), competing(n_atoms), []
-        for scale in windows.repeat_interleave(n_atoms // size, 0):
-            atoms = unit_rows(torch.from_numpy(rng.standard_normal((size, scale.shape[1]))).float())
-            if n_iter is not None:
-                atoms = unit_rows(scale[rng.integers(len(scale), size=size)] + 1e-3 * atoms)
-            for _ in range(n_iter or 0):
-                atoms = ksvd_step(scale, atoms, OMP(1))
-            parts.append(atoms)
-        layer: Any = cls.from_atoms(torch.cat(parts), OMP(1))
-        layer.scales = scales
-        return layer
-
-    def sparse(self, x: Any, mask: Any = None, coder: Any = None) -> Codes:
-        x, seen = self.scales.standardised(x, mask)
-        at = (torch.arange(_POSITIONS) + 0.5).expand(len(x), -1) / _POSITIONS
-        filters = self.scales.filters(self.atoms)
-        responses = filters @ self.scales.windows(x, seen, at).mT
-        responses = responses.unflatten(1, (-1, competing(filters.shape[1])))
-        sizes = responses.abs()
-        wins = (sizes / _SOFTNESS).softmax(2)
-        halves = (len(x), 2, _POSITIONS // 2)
-        up = wins * (responses > 0)
-        parts = torch.stack([up, wins - up, wins * sizes])
-        pooled = parts.unflatten(4, halves).mean(6)
-        features = (pooled.movedim(4, 0).flatten(1) + 0.01).sqrt()
-        features = features - features.mean(0)
-        numbers = torch.arange(features.shape[1], device=x.device).expand_as(features)
-        return Codes(numbers, features, features.shape[1])
+    x, seen = scales.standardised(x, mask)
+    at = (torch.arange(_POSITIONS) + 0.5).expand(len(x), -1) / _POSITIONS
+    filters = scales.filters(atoms)
+    responses = filters @ scales.windows(x, seen, at).mT
+    responses = responses.unflatten(1, (-1, competing(filters.shape[1])))
+    sizes = responses.abs()
+    wins = (sizes / _SOFTNESS).softmax(2)
+    halves = (len(x), 2, _POSITIONS // 2)
+    up = wins * (responses > 0)
+    parts = torch.stack([up, wins - up, wins * sizes])
+    pooled = parts.unflatten(4, halves).mean(6)
+    features = (pooled.movedim(4, 0).flatten(1) + 0.01).sqrt()
+    return features - features.mean(0)
 
 
 def competing(n_atoms: int) -> int:
@@ -170,40 +161,24 @@ class Crop(Augmentation):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SequenceHead(Classifier, Scales):
-    """The logits are ``features @ coefficients + intercept``. An atom's group is its scale."""
+class SequenceFeatures(Scales):
+    """Describes a whole sequence by the responses of atoms to its windows, and by its outline."""
 
+    atoms: Tensor
+    """Of whitened windows: equally many for each scale, one scale after another."""
     thresholds: Tensor
     """(atoms, 4): quantiles of each atom's response in training."""
     frequencies: Tensor
     """(channels, points, 256): those of the outline's random Fourier features."""
-    coefficients: Tensor
-    intercept: Tensor
     top_frequency: float = 0.0
     """If the sequences are the log-mel frames of sounds: that of the highest band, in hertz."""
-    input_kind = "sequences"
 
-    def read(self, model: Model, x: Any) -> Block:
-        if hasattr(x, "columns") and model.schema.table:
-            return from_memory(x, Layout(schema=model.schema))
-        return reading.from_memory(x, len(self.centre))
-
-    def read_file(self, path: str, layout: Layout) -> Block:
-        return reading.from_file(Path(path), layout, len(self.centre), self.top_frequency)
-
-    def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
-        features = torch.cat(self.features(dictionary.atoms, x, mask), 1)
-        return features.double() @ self.coefficients.double() + self.intercept
-
-    def known_share(self, raw: Tensor) -> Tensor:
-        return (~raw.isnan()).any(1).double()
-
-    def features(self, atoms: Tensor, x: Tensor, mask: Tensor | None) -> list[Tensor]:
+    def features(self, x: Tensor, mask: Tensor | None) -> list[Tensor]:
         """Three blocks of codes pooled over all time, two over parts of it, two of the outline."""
         from cdl_lightning.kernels.pooling import EXTREMES, PASSES
 
         x, lengths = unbroken(self, x, mask)
-        pooled = self._pooled(atoms, x, lengths)
+        pooled = self._pooled(x, lengths)
         quarters, outlines = pooled[..., :EXTREMES], outline(x, lengths, self.frequencies.shape[1])
         phases = outlines.flatten(1) @ self.frequencies.flatten(0, 1)
         passes = pooled[..., PASSES:].unflatten(2, (-1, 2))
@@ -218,11 +193,11 @@ class SequenceHead(Classifier, Scales):
         )
         return [block.flatten(1) for block in blocks]
 
-    def _pooled(self, atoms: Tensor, x: Tensor, lengths: Tensor) -> Tensor:
+    def _pooled(self, x: Tensor, lengths: Tensor) -> Tensor:
         """(samples, atoms, statistics)."""
         from cdl_lightning.kernels.pooling import PASSES, pool
 
-        filters, (n_samples, n_channels, n_steps) = self.filters(atoms), x.shape
+        filters, (n_samples, n_channels, n_steps) = self.filters(self.atoms), x.shape
         n_scales, n_atoms = filters.shape[:2]
         size, thresholds = competing(n_atoms), self.thresholds.view(n_scales, n_atoms, -1).numpy()
         banks = filters.reshape(n_scales, -1, size, n_channels, self.n_taps).numpy()
@@ -239,8 +214,36 @@ class SequenceHead(Classifier, Scales):
                     own, room = (banks[scale], dilation, thresholds[scale]), (padded, responses)
                     pool(signal[rows], lengths[rows].numpy(), own, room, out[scale, rows])
 
-        threads.share(work, n_samples, 8, cost=x.numel() * atoms.numel() / n_channels)
+        threads.share(work, n_samples, 8, cost=x.numel() * self.atoms.numel() / n_channels)
         return torch.from_numpy(out).movedim(0, 1).flatten(1, 2)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SequenceHead(ClassifyingHead, SequenceFeatures):
+    """The logits are ``features @ coefficients + intercept``."""
+
+    input_kind = "sequences"
+
+    coefficients: Tensor
+    intercept: Tensor
+
+    def read(self, model: ModelBody, x: UserInput) -> Block:
+        if hasattr(x, "columns") and model.schema.table:
+            return from_memory(x, Layout(schema=model.schema))
+        return reading.from_memory(x, len(self.centre))
+
+    def read_file(self, path: str, layout: Layout) -> Block:
+        return reading.from_file(Path(path), layout, len(self.centre), self.top_frequency)
+
+    def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
+        features = torch.cat(self.features(x, mask), 1)
+        return features.double() @ self.coefficients.double() + self.intercept
+
+    def observed_share(self, raw: Tensor) -> Tensor:
+        return (~raw.isnan()).any(1).double()
+
+    def patterns(self) -> Tensor:
+        return self.atoms
 
 
 def unbroken(scales: Scales, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

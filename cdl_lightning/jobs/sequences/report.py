@@ -19,10 +19,10 @@ _CLASSES, _ATOMS = 12, 2
 
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
-    head, atoms = model.require(SequenceHead), model.dictionary.atoms
+    head, atoms = model.require(SequenceHead), model.atoms
     rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 600)
     (x, mask), targets = rows.load(), torch.from_numpy(rows.targets)
-    strengths = head.features(atoms, x, mask)[0].unflatten(1, (-1, 3))[:, :, 2]
+    strengths = head.features(x, mask)[0].unflatten(1, (-1, 3))[:, :, 2]
     strengths = (strengths - strengths.mean(0)) / (strengths.std(0) + 1e-3)
     classes = targets.unique()[:_CLASSES].tolist()
     widths = [1, 2.5] * _ATOMS
@@ -40,7 +40,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
 
 def _draw(head: SequenceHead, atoms: Tensor, atom: int, sample: Masked, panels: Any) -> None:
     (x, mask), (left, right) = sample, panels
-    scale, n_dilations = int(head.groups[atom]), len(head.dilations)
+    scale, n_dilations = atom * len(head.whitening) // len(atoms), len(head.dilations)
     signal, (length,) = unbroken(head, x, mask)
     windows = head.windows(*head.standardised(x, mask), (torch.arange(length)[None] + 0.5) / length)
     responses = windows[scale] @ head.filters(atoms).flatten(0, 1)[atom]

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means
-from cdl_lightning.model.classifier import Classifier
-from cdl_lightning.model.model import Dictionary
+from cdl_lightning.model.body import ModelBody
+from cdl_lightning.model.heads import ClassifyingHead
 
 # A prototype is the mean of at least this many rows.
 FEWEST_ROWS = 3
@@ -79,7 +79,7 @@ def cluster_means(x: Tensor, count: int, kernel: MaternKernel, rng: np.random.Ge
     ``FEWEST_ROWS`` in each, the means repeat.
     """
     n_clusters = max(1, min(count, len(x) // FEWEST_ROWS))
-    points = (x[:, :-1] * kernel.column_weights.to(x)).numpy()
+    points = (x * kernel.column_weights.to(x)).numpy()
     lengths, cluster = np.square(points).sum(1), np.full(len(x), -1)
     seeds = iter(rng.permutation(len(x)))
     for number, size in enumerate(np.diff(np.linspace(0, len(x), n_clusters + 1).astype(int))):
@@ -90,15 +90,13 @@ def cluster_means(x: Tensor, count: int, kernel: MaternKernel, rng: np.random.Ge
     return class_means(x, torch.from_numpy(cluster))[torch.arange(count) % n_clusters]
 
 
-def prototypes_of(atoms: Tensor, constant: Tensor | float) -> Tensor:
-    """Unit atoms as rows of the table: their last entry stands for the appended ``constant``."""
-    return atoms[:, :-1] * (constant / atoms[:, -1:])
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PrototypeClassifier(Classifier):
+class PrototypeClassifier(ClassifyingHead):
     """The logits are ``kernel(x, prototypes) @ coefficients + intercept``."""
 
+    prototypes: Tensor
+    """Preprocessed rows, each the mean of a few rows of one class."""
+    prototype_classes: Tensor
     column_weights: Tensor
     ridge: Tensor
     coefficients: Tensor
@@ -109,7 +107,13 @@ class PrototypeClassifier(Classifier):
     def kernel(self) -> MaternKernel:
         return MaternKernel(self.column_weights, self.ridge)
 
-    def class_logits(self, dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:
-        prototypes = prototypes_of(dictionary.atoms, x[0, -1] if len(x) else 1)
-        parts = (self.kernel(rows, prototypes) for rows in x[:, :-1].split(_CACHED_ROWS))
+    def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
+        prototypes = self.prototypes.to(x)
+        parts = (self.kernel(rows, prototypes) for rows in x.split(_CACHED_ROWS))
         return torch.cat([part @ self.coefficients for part in parts]) + self.intercept
+
+    def patterns(self) -> Tensor:
+        return self.prototypes
+
+    def atom_groups(self) -> Tensor:
+        return self.prototype_classes

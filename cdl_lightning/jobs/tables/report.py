@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import in_words, rounded
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.tables.head import PrototypeClassifier, prototypes_of
+from cdl_lightning.jobs.tables.head import PrototypeClassifier
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.summary import Section, html_table
 
@@ -26,9 +25,9 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
 
 def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
     """For each class, the prototypes that stand for most of its ``rows``."""
-    x = torch.cat([x for _, (x, _) in model.blocks(rows.raw())])
-    prototypes, raw = prototypes_of(model.atoms, x[0, -1]), rows.raw().double()
-    values = model.preprocessor.invert(F.pad(prototypes, (0, 1), value=float(x[0, -1])))
+    x = torch.cat([x for _, (x, _) in model.chunks(rows.raw())])
+    prototypes, raw = head.prototypes.double(), rows.raw().double()
+    values = model.preprocessor.invert(prototypes)
     assert head.importance is not None
     shown = head.importance.argsort(descending=True)[:_MOST_COLUMNS].tolist()
     spread = (raw - raw.nanmean(0)).abs().nanmean(0)
@@ -41,8 +40,8 @@ def typical_atoms(model: Model, head: PrototypeClassifier, rows: Rows) -> str:
         return words if isinstance(words, str) else f"{words:.10g}"
 
     lines = []
-    for group, own in enumerate(atoms_by_group(head.groups)[:_MOST_ATOMS]):
-        similarities = head.kernel(x[torch.from_numpy(rows.targets == group), :-1], prototypes[own])
+    for group, own in enumerate(atoms_by_group(head.prototype_classes)[:_MOST_ATOMS]):
+        similarities = head.kernel(x[torch.from_numpy(rows.targets == group)], prototypes[own])
         commonest = similarities.argmax(1).bincount(minlength=len(own)).argsort(descending=True)
         chosen = commonest[: min(3, max(1, _MOST_ATOMS // len(head.classes)))]
         counts = similarities[:, chosen].argmax(1).bincount(minlength=len(chosen))

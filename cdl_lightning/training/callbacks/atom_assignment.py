@@ -1,13 +1,13 @@
 """The callback that gives each class its atoms."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from cdl_lightning.base import checks
-from cdl_lightning.training.callbacks.runner import Stage, callbacks_of
+from cdl_lightning.training.runner import Stage, callbacks_of, require_fit_state
 from cdl_lightning.training.stages import assign_to_classes, class_quotas
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Outcome
 
 
 class AtomAssignment(Stage):
@@ -28,19 +28,22 @@ class AtomAssignment(Stage):
         self.method = checks.one_of("method", method, "hungarian", "greedy")
         self.joint_share = checks.within("joint_share", joint_share, below=1 + 1e-9)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Refuses unusable labels before any training. A stream's classes are not all known yet."""
-        state = pl_module.fit_state
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse unusable labels before any training. A stream's classes are not all known yet."""
+        state = require_fit_state(pl_module)
         if not state.dataset.is_stream or state.dataset.classes is None:
             class_quotas(state.layer.n_atoms, state.class_sizes(), self.method)
 
-    def run(self, state: FitState) -> None:
-        self.usage = assign_to_classes(state, self.method, self.joint_share).round().long()
-        assert state.head is not None
-        self.quotas = state.head.groups.bincount().numpy()
+    def run(self, state: FitState) -> Outcome:
+        assigned = assign_to_classes(state, self.method, self.joint_share)
+        self.usage = assigned.usage.round().long()
+        self.quotas = assigned.quotas
+        return assigned
 
 
 def require_assignment(trainer: Trainer, stage: Stage, name: str) -> None:
+    """Raise an error that calls ``stage`` by ``name``, unless an AtomAssignment precedes it."""
     stages = callbacks_of(trainer, Stage)
-    if not any(isinstance(earlier, AtomAssignment) for earlier in stages[: stages.index(stage)]):
+    earlier_stages = stages[: stages.index(stage)]
+    if not any(isinstance(earlier, AtomAssignment) for earlier in earlier_stages):
         raise ValueError(f"{name} compares classes: put AtomAssignment before it")

@@ -1,137 +1,215 @@
 """The callback that measures and pictures the dictionary."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
+from torchmetrics import Metric
 
-from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.dictionary import metrics
 from cdl_lightning.model import pictures
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
-from cdl_lightning.training.batches import ViewSampler
-from cdl_lightning.training.callbacks.runner import missing_callbacks
+from cdl_lightning.training.module import PipelineModule
+from cdl_lightning.training.runner import add_missing_callbacks, require_fit_state
 from cdl_lightning.training.stages import usage_shares
 from cdl_lightning.training.state import FitState
+from cdl_lightning.training.views import ViewSampler
 
-_ROWS, _ATOMS_SHOWN = 1024, 256
+# The rows that are measured during a fit, and for uniformity, whose cost is their number squared.
+_MEASURED_ROWS = 1024
+_ATOMS_SHOWN = 256
+# Browsers blur small pictures when they enlarge them, so these are enlarged to about this side.
+_PICTURE_SIDE = 512
 
 
 class DictionaryMonitor(Callback):
     """Logs the metrics of ``cdl.metrics``, and draws the atoms in TensorBoard.
 
-    It measures up to 1,024 rows at each validation and test, and again for the finished model,
-    whose metrics it keeps in ``final``. A name begins with ``val_`` or ``test_`` after those rows,
-    or with ``train_`` if no rows are held out. Coherence depends on no rows, and has no prefix.
+    During a fit it measures up to 1,024 rows at each validation, and again for the finished model,
+    whose metrics it keeps in ``final``. ``validate`` and ``test`` measure every row. A name begins
+    with ``val_`` or ``test_`` after those rows, or with ``train_`` if no rows are held out.
+    Coherence depends on no rows, and has no prefix.
     """
 
     def __init__(self) -> None:
         self.final: dict[str, float] = {}
-        self._seen: list[Tensor] = []
+        self._meters: dict[int, _Meter] = {}
+        """Those of a running ``validate`` or ``test``, by the loader's number."""
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        trainer.callbacks.extend(missing_callbacks(trainer))
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        add_missing_callbacks(trainer)
+        self._meters = {}
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        _draw(trainer, pl_module.fit_state, trainer.global_step)
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._meters = {}
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        # A run may have no validation, and its epochs may be single steps.
-        every = max(1, trainer.log_every_n_steps // trainer.num_training_batches)
-        if not sum(trainer.num_val_batches) and trainer.current_epoch % every == 0:
-            pl_module.log_dict(_measure_fit(pl_module.fit_state), sync_dist=True)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _draw(trainer, require_fit_state(pl_module), trainer.global_step)
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn != "fit":
-            self._log_seen_rows(pl_module, "val")
-        elif not trainer.sanity_checking:
-            pl_module.log_dict(_measure_fit(pl_module.fit_state), sync_dist=True)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run with no validation is measured here, but about as seldom as it logs."""
+        if np.sum(trainer.num_val_batches):
+            return
+        interval = max(1, trainer.log_every_n_steps // trainer.num_training_batches)  # type: ignore[attr-defined]
+        if trainer.current_epoch % interval == 0:
+            pl_module.log_dict(_measure_fit(require_fit_state(pl_module)), sync_dist=True)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        state = pl_module.fit_state
-        state.final_metrics |= _measure_fit(state)
-        self.final = dict(state.final_metrics)
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            pl_module.log_dict(_measure_fit(require_fit_state(pl_module)), sync_dist=True)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state = require_fit_state(pl_module)
+        state.progress.final_metrics |= _measure_fit(state)
+        self.final = dict(state.progress.final_metrics)
         _draw(trainer, state, trainer.global_step + 1)
 
-    def on_test_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
-        is_wanted = trainer.state.fn != "fit" and hasattr(pl_module, "view_sampler")
-        if is_wanted and sum(map(len, self._seen)) < _ROWS:
-            self._seen.append(outputs["rows"].raw())
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: STEP_OUTPUT,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Add the batch to the metrics, which Lightning sums over the ranks at the end."""
+        if trainer.state.fn == "fit" or not isinstance(pl_module, PipelineModule):
+            return
+        evaluation = pl_module.evaluation
+        if evaluation is None or evaluation.model.dictionary is None:
+            return
+        if dataloader_idx not in self._meters:
+            self._meters[dataloader_idx] = _Meter(
+                evaluation.model, evaluation.views, evaluation.prefix, trainer=trainer
+            )
+        meter = self._meters[dataloader_idx]
+        assert isinstance(outputs, dict)
+        meter.update(outputs["rows"], trainer.global_rank, batch_idx)
+        for name, metric in meter.by_name.items():
+            pl_module.log(name, metric, batch_size=1, metric_attribute=name)
 
-    on_validation_batch_end = on_test_batch_end  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end
 
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._log_seen_rows(pl_module, "test")
 
-    def _log_seen_rows(self, module: Any, prefix: str) -> None:
-        if self._seen:
-            rows, self._seen = Rows(torch.cat(self._seen)[:_ROWS].numpy()), []
-            values = measure(module.model, rows, module.view_sampler(), prefix)
-            module.log_dict(values, sync_dist=True)
+class _Meter:
+    """The metrics of one model. Those of a ``trainer``'s evaluation are summed over its ranks."""
+
+    def __init__(
+        self, model: Model, views: ViewSampler, prefix: str, trainer: Trainer | None = None
+    ) -> None:
+        self.dictionary = model.require_dictionary()
+        self.preprocessor = model.preprocessor.without(Encoder)
+        self.encoder = model.preprocessor.find(Encoder)
+        self.views = views
+        self.device = torch.device("cpu") if trainer is None else trainer.strategy.root_device
+        n_ranks = 1 if trainer is None else trainer.world_size
+        self.rows_left_for_uniformity = _MEASURED_ROWS // n_ranks
+
+        syncs = trainer is not None
+        mutual_coherence = metrics.MutualCoherence(sync_on_compute=syncs)
+        mean_coherence = metrics.MeanCoherence(sync_on_compute=syncs)
+        self.error = metrics.ReconstructionError(sync_on_compute=syncs)
+        self.unused_atoms = metrics.UnusedAtoms(len(self.dictionary.atoms), sync_on_compute=syncs)
+        self.alignment = metrics.Alignment(sync_on_compute=syncs)
+        self.uniformity = metrics.Uniformity(sync_on_compute=syncs)
+        self.by_name: dict[str, Metric] = {
+            "mutual_coherence": mutual_coherence,
+            "mean_coherence": mean_coherence,
+            f"{prefix}_reconstruction_error": self.error,
+            f"{prefix}_unused_atoms": self.unused_atoms,
+            f"{prefix}_alignment": self.alignment,
+            f"{prefix}_uniformity": self.uniformity,
+        }
+        for metric in self.by_name.values():
+            metric.to(self.device)
+        mutual_coherence.update(self.dictionary.atoms)
+        mean_coherence.update(self.dictionary.atoms)
+
+    @torch.no_grad()
+    def update(self, rows: Rows, rank: int = 0, batch_number: int = 0) -> None:
+        """Add these rows. The two numbers seed their views."""
+        atoms = self.dictionary.atoms
+        rows = rows.preprocessed(self.preprocessor)
+        x, mask = self._at_layer(rows.load(atoms))
+        codes = self.dictionary.code(x, mask)
+        observed = None if mask is None else mask.to(self.device)
+        self.error.update(codes.decode(atoms).to(self.device), x.to(self.device), observed)
+
+        dense_codes = codes.to_dense().to(self.device)
+        self.unused_atoms.update(dense_codes)
+        self.uniformity.update(dense_codes[: self.rows_left_for_uniformity])
+        self.rows_left_for_uniformity = max(0, self.rows_left_for_uniformity - len(rows))
+
+        first = self._dense_codes(self.views.view(rows, atoms, rank, batch_number, 0))
+        second = self._dense_codes(self.views.view(rows, atoms, rank, batch_number, 1))
+        self.alignment.update(first, second)
+
+    def _at_layer(self, rows: Masked) -> Masked:
+        x, mask = rows
+        if mask is not None:
+            x = x * mask
+        if self.encoder is not None:
+            return self.encoder(x), None
+        return x, mask
+
+    def _dense_codes(self, rows: Masked) -> Tensor:
+        return self.dictionary.code(*self._at_layer(rows)).to_dense().to(self.device)
 
 
 def _measure_fit(state: FitState) -> dict[str, float]:
-    held_out = state.split.held_out
-    rows, prefix = (held_out, "val") if len(held_out) else (state.split.train, "train")
-    sampler = ViewSampler(state.options, state.dataset.schema, "views", 0, None)
-    return measure(state.model, rows.sample(state.stream("monitor"), _ROWS), sampler, prefix)
-
-
-@torch.no_grad()
-def measure(model: Model, rows: Rows, sampler: ViewSampler, prefix: str) -> dict[str, float]:
-    atoms, encoder = model.dictionary.atoms, model.preprocessor.find(Encoder)
-    rows = rows.preprocessed(model.preprocessor.without(Encoder))
-    largest, mean = metrics.overlaps(atoms)
-    values = {"mutual_coherence": largest, "mean_coherence": mean}
-    if not encoder and rows.n_features != atoms.shape[1]:  # The atoms are of windows of the rows.
-        return values
-
-    def code(x: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
-        x = x if seen is None else x * seen
-        x, seen = (encoder(x), None) if encoder else (x, seen)
-        return x, seen, model.dictionary.code(x, seen).to_dense()
-
-    x, mask, z = code(*rows.load(atoms))
-    z1, z2 = (code(*sampler.view(rows, atoms, number))[2] for number in (0, 1))
-    scores = {
-        "reconstruction_error": metrics.reconstruction_error(z @ atoms, x, mask),
-        "unused_atoms": metrics.unused_atoms(z),
-        "alignment": metrics.alignment(z1, z2),
-        "uniformity": metrics.uniformity(z),
-    }
-    return values | {f"{prefix}_{name}": float(score) for name, score in scores.items()}
+    """The metrics of the present model, which every rank computes on the same sample."""
+    if not state.codes_rows:
+        return {}
+    if len(state.split.held_out):
+        rows = state.split.held_out
+        prefix = "val"
+    else:
+        rows = state.split.train
+        prefix = "train"
+    meter = _Meter(state.model, state.data.views, prefix)
+    meter.update(rows.sample(state.rng("monitor"), _MEASURED_ROWS))
+    return {name: float(metric.compute()) for name, metric in meter.by_name.items()}
 
 
 @torch.no_grad()
 def _draw(trainer: Trainer, state: FitState, step: int) -> None:
     boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-    if not boards or not trainer.is_global_zero:
+    if not boards or not trainer.is_global_zero or not state.codes_rows:
         return
-    model = state.model
-    shown = pictures.some_atoms(model, _ATOMS_SHOWN)
-    atoms = model.atoms[shown]
-    raw = state.split.train.sample(state.stream("monitor"), 2 * _ROWS).raw()
-    cosines = (atoms @ atoms.T).abs()
-    mosaic = pictures.atom_mosaic(model, shown, raw)
-    images = {"atoms": _heat(atoms.numpy()) if mosaic is None else mosaic}
-    images["gram_matrix"] = _heat((cosines - cosines.min()).numpy())
-    if (usage := usage_shares(state)) is not None:
-        images["usage_by_class"] = _heat(usage[:_ATOMS_SHOWN, shown].numpy())
-    for name, image in images.items():
-        # Browsers blur small pictures when they enlarge them.
-        down, across = (max(1, 512 // side) for side in image.shape[:2])
-        if image is mosaic:
-            down = across = min(down, across)
+    for name, picture in _pictures(state).items():
         for board in boards:
-            large = image.repeat(down, 0).repeat(across, 1)
-            board.experiment.add_image(name, large, step, dataformats="HWC")
+            board.experiment.add_image(name, picture, step, dataformats="HWC")
 
 
-def _heat(values: np.ndarray) -> np.ndarray:
-    """White at zero, red above it and blue below."""
+def _pictures(state: FitState) -> dict[str, np.ndarray]:
+    model = state.model
+    atom_indices = pictures.some_atoms(model, _ATOMS_SHOWN)
+    atoms = model.atoms[atom_indices]
+    raw = state.split.train.sample(state.rng("monitor"), 2 * _MEASURED_ROWS).raw()
+    mosaic = pictures.atom_mosaic(model, atom_indices, raw)
+    if mosaic is None:
+        by_name = {"atoms": _heat_map(atoms.numpy())}
+    else:
+        factor = max(1, _PICTURE_SIDE // max(mosaic.shape[:2]))
+        by_name = {"atoms": mosaic.repeat(factor, 0).repeat(factor, 1)}
+
+    cosines = (atoms @ atoms.T).abs()
+    by_name["gram_matrix"] = _heat_map((cosines - cosines.min()).numpy())
+    usage = usage_shares(state)
+    if usage is not None:
+        by_name["usage_by_class"] = _heat_map(usage[:_ATOMS_SHOWN, atom_indices].numpy())
+    return by_name
+
+
+def _heat_map(values: np.ndarray) -> np.ndarray:
+    """An RGB picture of a matrix: white at zero, red above it and blue below."""
     signed = values / max(np.abs(values).max(), 1e-12)
-    return 1 - np.stack([(-signed).clip(0), np.abs(signed), signed.clip(0)], axis=-1)
+    picture = 1 - np.stack([(-signed).clip(0), np.abs(signed), signed.clip(0)], axis=-1)
+    for axis in (0, 1):
+        picture = picture.repeat(max(1, _PICTURE_SIDE // values.shape[axis]), axis)
+    return picture

@@ -1,15 +1,15 @@
 """The callback that refines the atoms with K-SVD."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.training.callbacks.atom_assignment import require_assignment
-from cdl_lightning.training.callbacks.runner import Stage
+from cdl_lightning.training.runner import Stage
 from cdl_lightning.training.stages import refine_atoms
-from cdl_lightning.training.state import FitState
+from cdl_lightning.training.state import FitState, Outcome
 
 
 class KSVDRefinement(Stage):
@@ -40,17 +40,17 @@ class KSVDRefinement(Stage):
         trim: float = Refinement.trim,
         refit: bool = False,
     ) -> None:
-        self.settings, self.refit = Refinement(n_iter, method, batch_size, penalty, trim), refit
+        self.settings = Refinement(n_iter, method, batch_size, penalty, trim)
+        self.refit = refit
         self.errors: list[float] = []
-        self._by_group = False
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(self.settings.penalty, ITDB):
             require_assignment(trainer, self, "ITDB")
 
-    def run(self, state: FitState) -> None:
-        if state.is_refitting:
-            return refine_atoms(state, self.settings, by_group=self._by_group)
-        self._by_group, done = state.head is not None, len(state.curves.get("refinement_error", ()))
-        refine_atoms(state, self.settings, self.refit)
-        self.errors = [error for _, error in state.curves.get("refinement_error", [])[done:]]
+    def run(self, state: FitState) -> Outcome:
+        refined = refine_atoms(state, self.settings, self.refit)
+        self.errors = refined.errors
+        if state.task == "features" and refined.errors:
+            state.task = "reconstruct"  # K-SVD has traded the features for a low error.
+        return refined

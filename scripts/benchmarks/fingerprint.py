@@ -2,8 +2,8 @@
 
 A change that should alter no result must leave this output as it is, on one machine:
 
-    python scripts/fingerprint.py > before.txt
-    python scripts/fingerprint.py | diff before.txt -
+    python scripts/benchmarks/fingerprint.py > before.txt
+    python scripts/benchmarks/fingerprint.py | diff before.txt -
 
 Arguments choose the cases whose names contain them, as in `fingerprint.py detect search`.
 """

@@ -1,4 +1,4 @@
-"""Users' own loaders and LightningModules: their batches, and what the stages read of them."""
+"""Users' own loaders: their batches, and the rows that the start and the stages read of them."""
 
 import sys
 from collections import deque
@@ -9,30 +9,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
-from torch.utils.hooks import RemovableHandle
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.data.dataset import Dataset, row_hashes
+from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import encode_labels, match_labels
-from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
-from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model.encoder import Encoder, bare_copy, layer_input, layers_in
-from cdl_lightning.model.storage import CHECKPOINT_KEY
 from cdl_lightning.reading import from_memory
-from cdl_lightning.training.batches import DataOptions, Pairs
-from cdl_lightning.training.checkpoints import known_classes, ranks_of, read_run
-from cdl_lightning.training.state import FitState, Plan
+from cdl_lightning.training.checkpoints import ranks_of
+from cdl_lightning.training.fit_data import DataRequest, FitData
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.views import NEIGHBOUR_POOL
 
 # The stages see at most this many numbers of a loader, and this many rows of an endless one.
 _MOST_NUMBERS, _MOST_STREAMED = 2**28, 200_000
-_ADVICE = "the stages must see what reaches the layer: define forward(x), and call it there"
+# The atoms and the preprocessing start from at least this many rows of a stream.
+_FEWEST_ROWS_AHEAD = 256
 Batch = tuple[Tensor, ndarray | None]
 
 
@@ -50,6 +48,19 @@ def unpack(batch: Any) -> Batch:
         return x, None
     y = np.reshape(y, -1)
     return x, None if y.dtype.kind == "f" and np.nan_to_num(y % 1).any() else y
+
+
+def prepare_user_loaders(trainer: Trainer, request: DataRequest, n_atoms: int) -> FitData:
+    """The data of a fit on the Trainer's loaders, whose first rows may start ``n_atoms``."""
+    options = DataOptions()
+    n_ahead = NEIGHBOUR_POOL if request.positives == "neighbours" else _FEWEST_ROWS_AHEAD
+    loaders = UserLoaders(trainer, options.seed, max(n_atoms, n_ahead))
+    dataset, split = loaders.rows_so_far()
+    return replace(
+        FitData.prepare(dataset, options, request, split),
+        trains_on_held_out=not loaders.has_validation,
+        stream=loaders if dataset.is_stream else None,
+    )
 
 
 class UserLoaders:
@@ -74,10 +85,10 @@ class UserLoaders:
     def is_used_up(self) -> bool:
         return isinstance(self.train, Stream) and self.train.is_used_up
 
-    def dataset(self, read_on: bool = False) -> tuple[Dataset, Split | None]:
-        """With a split that holds out the validation rows. ``read_on`` draws more of a stream."""
+    def rows_so_far(self, reads_on: bool = False) -> tuple[Dataset, Split | None]:
+        """With a split that holds out the validation rows. ``reads_on`` draws more of a stream."""
         loader, ranks, is_stream = self.train, self.ranks, isinstance(self.train, Stream)
-        if is_stream and read_on:
+        if is_stream and reads_on:
             loader.read_ahead(_MOST_STREAMED)
         batches = list(_read(loader, self.seed))
         if not batches:
@@ -203,26 +214,22 @@ def _in_order(loader: DataLoader, most: int, seed: int) -> DataLoader:
     )
 
 
-def draw_pairs(batch: Any, simcdl: Any) -> Pairs:
-    """The views of a loader's batch, drawn as a VectorDataModule draws its own."""
-    (x, y), trainer, state = unpack(batch), simcdl.trainer, simcdl.fit_state
-    sampler, classes, x = simcdl.view_sampler(), known_classes(simcdl), x.flatten(1)
-    if x.shape[1] != sampler.schema.n_features:
-        raise ValueError(f"expected rows of {sampler.schema.n_features} features, got {x.shape[1]}")
+def loader_rows(
+    batch: object, preprocessor: Preprocessor, classes: ndarray | None, is_scored: bool
+) -> Rows:
+    """A loader's batch as rows. If they are to be scored, they get the numbers of ``classes``."""
+    x, y = unpack(batch)
+    x = x.flatten(1)
+    if x.shape[1] != preprocessor.n_inputs:
+        raise ValueError(f"expected rows of {preprocessor.n_inputs} features, got {x.shape[1]}")
     if y is None:
         targets = None
-    elif trainer.training or classes is None:  # Then they only say which rows are of one class.
-        targets = encode_labels(y, None if classes is None or -1 in classes.tolist() else -1)[1]
-    else:
+    elif is_scored and classes is not None:
         targets = match_labels(y, classes.tolist())
-    steps = state.preprocessor if state else simcdl.model.preprocessor.without(Encoder)
-    rows, like = Rows(x.numpy(), targets).preprocessed(steps), simcdl.layer.weight
-    if not trainer.training:
-        return sampler.for_evaluation(rows, like, int(row_hashes(rows.source[:1])[0]))
-    pairs = sampler.for_training(rows, like, trainer.global_rank, trainer.fit_loop.total_batch_idx)
-    # A loader does not number its rows, so their values tell them apart.
-    ids = torch.from_numpy(row_hashes(rows.source).view("int64"))
-    return pairs._replace(ids=ids.to(like.device))
+    else:  # The numbers only say which rows are of one class.
+        minus_one_is_a_class = classes is None or -1 in classes.tolist()
+        _, targets = encode_labels(y, None if minus_one_is_a_class else -1)
+    return Rows(x.numpy(), targets).preprocessed(preprocessor)
 
 
 def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:
@@ -234,50 +241,3 @@ def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:
         return rows
     places = number * loader.batch_size + np.arange(len(rows))
     return rows[sampler.rank + sampler.num_replicas * places < len(sampler.dataset)]  # type: ignore[arg-type]
-
-
-def begin_fit(
-    module: LightningModule, dataset: Dataset, options: DataOptions, split: Split | None
-) -> FitState:
-    """If ``forward`` changes the rows before they reach the layer, the module is their encoder."""
-    layer, options = _only_layer(module), options.filled(preprocessing=Preprocessing())
-    state = FitState(layer, dataset, options, Plan(), module, split)
-    x, reached = state.split.train[:2].load(layer.weight)[0], None
-    if type(module).forward is not LightningModule.forward:
-        samples = x.reshape(len(x), *dataset.schema.shape_of(x.shape[1]))
-        with torch.no_grad():
-            reached = layer_input(bare_copy(module).eval(), samples.clone())
-    if reached is None and x.shape[1] != layer.n_features:
-        raise ValueError(
-            f"the rows have {x.shape[1]} features and the layer {layer.n_features}: {_ADVICE}"
-        )
-    if reached is None or torch.equal(as_tensor(reached).to(x), x):
-        state.encoder = None
-    return state
-
-
-def restore_run(module: Any, checkpoint: dict[str, Any]) -> None:
-    """Outside a fit, so that new rows are read and preprocessed as the checkpoint's were."""
-    is_encoder = any(".network." in name for name in checkpoint[CHECKPOINT_KEY]["tensors"])
-    module.restored = read_run(checkpoint, _only_layer(module), module if is_encoder else None)
-
-
-def _only_layer(module: LightningModule) -> DictionaryLayer:
-    layers = layers_in(module)
-    if len(layers) != 1:
-        found = f"{type(module).__name__} has {len(layers)}"
-        raise ValueError(f"the stages need a module with one DictionaryLayer, but {found}")
-    return layers[0]
-
-
-def guard_layer(state: FitState) -> RemovableHandle:
-    """Stops the first step if the layer is fed by a network that ``forward`` did not show."""
-
-    def check(_: Any, inputs: tuple[Any]) -> None:
-        if torch.is_grad_enabled():
-            handle.remove()
-            if state.encoder is None and getattr(inputs[0], "grad_fn", None) is not None:
-                raise ValueError(f"a trained network feeds the layer, and {_ADVICE}")
-
-    handle = state.layer.entry.register_forward_pre_hook(check)
-    return handle

@@ -1,36 +1,23 @@
-"""Detection in a recording: prototypes of its windows, calibrated on unseen stretches."""
+"""A recording's head: scores are calibrated on stretches that the atoms have not seen."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.detection.head import Detector
-from cdl_lightning.jobs.detection.plan import assign_to_members, threshold_for
 from cdl_lightning.jobs.detection.relations import Relations, fit_relations
-from cdl_lightning.jobs.recipe import PRETRAINING, Recipe
+from cdl_lightning.jobs.detection.stages import threshold_for
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.limits import STATISTICS, STRETCHES, Stretches
 from cdl_lightning.jobs.recordings.scan import chunk_steps
 from cdl_lightning.jobs.recordings.scoring import Steps, Tracer
 from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows, nearest_atoms
-from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.evaluation import Measured
-from cdl_lightning.training.pretraining import Pretraining
-from cdl_lightning.training.state import FitState, Plan
+from cdl_lightning.training.state import FitState, Outcome
 
-# The most atoms of a member, if the recording is clean and if it is not.
-_ATOMS = {"shape": (128, 128), "roughness": (16, 16), "amplitude": (4, 4), "level": (8, 1)}
-_WINDOWS_PER_ATOM = 16
-_UNUSED_OPTIONS = ("val_fraction", "preprocessing", "augment")
-_UNUSED = ("n_atoms", "sparsity", "coder", "start", "steps", "penalty", *PRETRAINING)
 # An atom's spread is pulled toward its member's, as if by this many windows.
 _PRIOR_WINDOWS = 5
 _LEAST_TAIL = 0.5
@@ -40,28 +27,13 @@ _MARGIN = 1.5
 _RELATED = 0.67
 
 
-def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-    given = (name for name in _UNUSED_OPTIONS if getattr(data, name) is not None)
-    if unused := [*recipe.changed(*_UNUSED), *given]:
-        raise ValueError(f"a recording's detector does not use {' or '.join(unused)}: leave it out")
-    windows, sizes, bags = Windows.of(dataset.rows), [], []
-    for view, starts, first in zip(windows.views, windows.starts, windows.firsts, strict=False):
-        for fold in range(N_FOLDS):
-            bags.append(first + windows.apart_from(fold, starts, view.span).nonzero()[0])
-            most = _ATOMS[view.aspect][not recipe.novelty]
-            sizes.append(max(1, min(most, len(bags[-1]) // _WINDOWS_PER_ATOM)))
-    data = data.filled(val_fraction=0.0, preprocessing=Preprocessing(), augment=[])
-    stages = partial(assign_to_members, sizes=sizes, bags=bags), recipe.refinement(3)
-    evaluate = partial(evaluate_series, contamination=recipe.contamination, clean=recipe.novelty)
-    chosen = {"preprocessing": "the shape, roughness, amplitude and level of windows"}
-    return Plan(data, sum(sizes), 1, stages, evaluate, Pretraining(start="random"), chosen=chosen)
-
-
-def evaluate_series(state: FitState, contamination: float | None, clean: bool) -> Measured:
+def fit_series_head(state: FitState, contamination: float | None, clean: bool) -> Outcome:
+    """The final stage: calibrate the residuals, find the limits, and set the threshold."""
+    assert state.groups is not None
     windows, atoms = Windows.of(state.split.everything), state.model.atoms
     recording = windows.recording
-    head = _calibrated(windows, atoms, state.model.require(Detector).groups, clean)
-    head = replace(head, **vars(_relations(windows, state.stream("relations"))))
+    head = _calibrated(windows, atoms, state.groups.of_atom, clean)
+    head = replace(head, **vars(_relations(windows, state.rng("relations"))))
     blank = np.full((1, 2, len(STATISTICS), windows.grid.shape[1]), -np.inf)
     stretches, norms = Stretches(blank, max(len(windows.grid) // STRETCHES, 1)), []
     for _, steps in _held_out(head, atoms, windows, stretches.length):
@@ -86,7 +58,7 @@ def evaluate_series(state: FitState, contamination: float | None, clean: bool) -
     state.head = head
     held_out = {"measure": "median anomaly score", "value": float(np.median(scores))}
     held_out |= {"rows": recording.n_steps, "unit": "steps", "split": "time blocks"}
-    return {"held_out": held_out, "threshold": head.threshold}
+    return Outcome(measured={"held_out": held_out, "threshold": head.threshold})
 
 
 def _calibrated(windows: Windows, atoms: Tensor, groups: Tensor, clean: bool) -> SeriesHead:
@@ -106,7 +78,7 @@ def _calibrated(windows: Windows, atoms: Tensor, groups: Tensor, clean: bool) ->
         drifts = clean and view.aspect == "level"  # Later levels stray further than those learned.
         tails.append(max(_tail(relative, clean), _LEAST_TAIL) * (2 if drifts else 1))
     return SeriesHead(
-        groups,
+        groups=groups,
         windowing=windows.windowing,
         spreads=torch.from_numpy(np.concatenate(spreads)),
         medians=torch.tensor(medians, dtype=torch.float64),

@@ -1,31 +1,22 @@
-"""Detection: an ensemble of one-atom codes, whose residual is the distance to a prototype.
-
-Clean rows get a few large members, which follow the data closely. Contaminated rows get many tiny
-ones that drop their worst-fitted rows, and so have no atom to spare for the outliers.
-"""
+"""A detector's stages: dividing the atoms among members, and fitting the head."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.data.dataset import Dataset, row_hashes
-from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import in_words
 from cdl_lightning.data.split import folds
 from cdl_lightning.dictionary.groups import atoms_by_group, data_start
-from cdl_lightning.jobs.detection.head import Detector, cells_of
-from cdl_lightning.jobs.detection.relations import fit_relations
-from cdl_lightning.jobs.recipe import MOST_NUMBERS, USUAL_CONTAMINATION, Recipe
-from cdl_lightning.training.augmentations import Noise
-from cdl_lightning.training.batches import DataOptions
-from cdl_lightning.training.evaluation import Measured, score
-from cdl_lightning.training.state import FitState, Plan
+from cdl_lightning.jobs.detection.head import Detector, Ensemble, cells_of
+from cdl_lightning.jobs.detection.relations import Relations, fit_relations
+from cdl_lightning.training.evaluation import score
+from cdl_lightning.training.state import AtomGroups, FitState, Outcome
 
 _JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
 # The share of the alarms that a group may take, if it has fewer of the rows.
@@ -35,30 +26,6 @@ _REACHES = np.array([5, 100])
 # By how much a relation's error must stand out more than a residual, if training is contaminated
 # and if it is clean. The large members of a clean detector see mild breaks themselves.
 _HANDICAPS = 0.65, 4.0
-
-
-def plan(dataset: Dataset, data: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-    steps = Preprocessing(deviations=10.0 if recipe.novelty else 1.5, constant=3.0)
-    if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
-        tamed = not recipe.novelty
-        steps = Preprocessing(centre=True, scale="common", compress=tamed, constant=3.0)
-    data = data.filled(val_fraction=0.0, preprocessing=steps, augment=[Noise()])
-    half = max(1, len(data.split(dataset).train.distinct()) // 2)
-    if recipe.novelty:
-        sizes = [min(512, half, max(2, MOST_NUMBERS // (16 * data.n_features(dataset))))] * 16
-    else:
-        sizes = [min(size, half) for size in (2, 3, 3, 4, 5, 6, 8, 8) * 12]
-    if recipe.n_atoms:
-        if recipe.n_atoms < 2:
-            raise ValueError("a detector needs n_atoms of at least 2, one for each of two members")
-        n_members = min(len(sizes), max(2, recipe.n_atoms // 4))
-        sizes = [len(part) for part in np.array_split(range(recipe.n_atoms), n_members)]
-    restart = recipe.starts_from("data") and not recipe.steps
-    share = float(recipe.contamination or USUAL_CONTAMINATION)
-    assign = partial(assign_to_members, sizes=sizes, bags=max(48, 4 * max(sizes)), restart=restart)
-    stages = assign, recipe.refinement(3, trim=0.0 if recipe.novelty else 0.25)
-    evaluate = partial(evaluate_detector, share=share, clean=recipe.novelty)
-    return Plan(data, sum(sizes), 1, stages, evaluate)
 
 
 def assign_to_members(
@@ -75,14 +42,15 @@ def assign_to_members(
     """
     if sum(sizes) != state.layer.n_atoms:
         raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
-    rows, rng, atoms = state.rows, state.stream("bags"), state.atoms("cpu")
+    rows, rng, atoms = state.rows, state.rng("bags"), state.atoms("cpu")
     if isinstance(bags, int):
         # Repeated rows are drawn as often as they stand, but must not make the bags larger.
         bags = draw_bags(rows, len(sizes), min(bags, len(rows.distinct()) // 2), rng)
     groups = torch.repeat_interleave(torch.tensor(sizes))
-    state.group_rows, state.head = [rows[np.sort(bag)] for bag in bags], Detector(groups)
+    member_rows = [rows[np.sort(bag)] for bag in bags]
+    state.groups = AtomGroups(groups, member_rows)
     if restart:
-        members = zip(atoms_by_group(groups), state.group_rows, strict=True)
+        members = zip(atoms_by_group(groups), member_rows, strict=True)
         state.layer.set_atoms(torch.cat([data_start(atoms[own], bag, rng) for own, bag in members]))
 
 
@@ -99,31 +67,38 @@ def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> l
     return bags[:n_bags]
 
 
-def evaluate_detector(state: FitState, share: float, clean: bool) -> Measured:
-    """Fits the relations, discounts large groups, and sets the threshold."""
-    model, rows = state.model, state.split.train.sample(state.stream("evaluation"), _JUDGED_ROWS)
+def fit_detector(state: FitState, share: float, clean: bool) -> Outcome:
+    """The final stage: fit the relations, discount large groups, and set the threshold."""
+    assert state.groups is not None and state.groups.bags is not None
+    model, rows = state.model, state.split.train.sample(state.rng("evaluation"), _JUDGED_ROWS)
     rows = rows[~rows.raw().isnan().all(1).numpy()]
-    raw, head = rows.raw().double(), model.require(Detector)
+    raw, ensemble = rows.raw().double(), Ensemble(groups=state.groups.of_atom)
     preprocessed, is_whole = model.preprocess(raw), (raw.nan_to_num() % 1 == 0).all(0)
-    head = replace(head, whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()))
+    relations, line, discounts = Relations(), (0.0, 0.0), None
     # Each row is scored by the members that have not seen it, and equal rows get one score.
-    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.group_rows or []], 1)
+    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.groups.bags], 1)
     unseen |= ~unseen.any(1, keepdims=True)
     kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
-    scores = np.average(head.member_scores(model, raw, preprocessed), 1, unseen)
+    scores = np.average(ensemble.member_scores(model, raw, preprocessed), 1, unseen)
     scores = (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
     if model.preprocessor.keeps_columns and not model.schema.image_shape:
         # Rows count as often as they stand, over the number of copies that is usual.
         order, step = kinds.argsort(), int(rows.usual_repeats())
         sources = model.preprocessor.sources
         cells, kinds = cells_of(preprocessed, sources)[order[::step]], order.argsort() // step
-        relations, errors = fit_relations(cells, sources, state.stream("relations"))
+        relations, errors = fit_relations(cells, sources, state.rng("relations"))
         if relations.centres is not None:
             intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
-            head = replace(head, **vars(relations), relation_line=line)
             scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
         discounts, scores = _discounted(raw.numpy(), scores, share)
-        head = replace(head, discounts=discounts, threshold=0.0)  # At 0, discounts apply in full.
+    head = Detector(
+        groups=ensemble.groups,
+        **vars(relations),
+        relation_line=line,
+        discounts=discounts,
+        whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()),
+        threshold=0.0,  # At 0, discounts apply in full.
+    )
     interval = median_interval(scores, len(np.unique(rows.groups)))
     result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
     counts, edges = np.histogram(scores, bins=60)
@@ -134,10 +109,11 @@ def evaluate_detector(state: FitState, share: float, clean: bool) -> Measured:
     if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
         threshold = threshold_for(as_fitted, share)
     state.head = replace(head, threshold=threshold)
+    chosen = {}
     for c, low, high, _ in () if head.discounts is None else head.discounts.tolist():
         usual = in_words(model.schema, int(c), round((low + high) / 2, 3))
-        state.chosen[f"large group, by {model.schema.title_of(int(c))}"] = f"around {usual}"
-    return {"contamination": share, "held_out": result}
+        chosen[f"large group, by {model.schema.title_of(int(c))}"] = f"around {usual}"
+    return Outcome(chosen=chosen, measured={"contamination": share, "held_out": result})
 
 
 def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:

@@ -1,0 +1,68 @@
+"""How alike a dictionary's atoms are, and what that guarantees."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.base.tensors import as_tensor, chunk_rows, require_finite, unit_rows
+
+
+class Overlaps(NamedTuple):
+    """Of the absolute cosines between different atoms."""
+
+    largest: float
+    mean: float
+
+
+def overlaps(atoms: Tensor | ArrayLike) -> Overlaps:
+    """The mutual and the mean coherence of the rows ``atoms``, without a whole Gram matrix."""
+    atoms = as_tensor(atoms).detach()
+    if atoms.ndim != 2:
+        raise ValueError(f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}")
+    require_finite(atoms, what="atom")
+    if atoms.dtype != torch.float32:
+        atoms = atoms.double()
+    atoms = unit_rows(atoms)
+
+    largest = 0.0
+    total = 0.0
+    step = chunk_rows(len(atoms), least=64)
+    for start in range(0, len(atoms), step):
+        above_diagonal = (atoms[start : start + step] @ atoms[start:].T).abs_().triu_(1)
+        largest = max(largest, float(above_diagonal.max()))
+        total += float(above_diagonal.sum())
+    n_pairs = math.comb(len(atoms), 2)
+    return Overlaps(largest=min(largest, 1.0), mean=total / max(1, n_pairs))
+
+
+def coherence(atoms: Tensor | ArrayLike) -> float:
+    """Mutual coherence: the largest absolute cosine between two different rows of ``atoms``.
+
+    >>> round(coherence([[1.0, 0.0], [1.0, 1.0]]), 4)
+    0.7071
+    """
+    return overlaps(atoms).largest
+
+
+def welch_bound(n_atoms: int, n_features: int) -> float:
+    """The lowest coherence that n atoms of m features can have: ``sqrt((n - m) / (m (n - 1)))``."""
+    n = checks.whole("n_atoms", n_atoms)
+    m = checks.whole("n_features", n_features)
+    if n <= m:  # They can be orthogonal.
+        return 0.0
+    return math.sqrt((n - m) / (m * (n - 1)))
+
+
+def guaranteed_sparsity(atoms: Tensor | ArrayLike) -> int:
+    """The largest s below ``(1 + 1 / coherence(atoms)) / 2``.
+
+    OMP and basis pursuit recover every code with at most s non-zeros from its exact signal.
+    """
+    bound = (1 + 1 / max(coherence(atoms), 1e-12)) / 2
+    # The margin keeps rounding from turning a bound of exactly 2 into a promise for 2 atoms.
+    below_bound = math.ceil(bound * (1 - 1e-6)) - 1
+    return min(below_bound, *as_tensor(atoms).shape)

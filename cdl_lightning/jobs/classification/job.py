@@ -1,0 +1,159 @@
+"""Classifying rows: the choice of classifier, and the plan of the one that compares residuals."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.images import has_edges
+from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.jobs.classification.contrast import contrast_residuals
+from cdl_lightning.jobs.classification.pseudo_labels import pseudo_label
+from cdl_lightning.jobs.classification.selection import Choice, choose_classifier
+from cdl_lightning.jobs.recipe import Job, Recipe
+from cdl_lightning.jobs.settings import (
+    DICTIONARY,
+    MOST_ATOMS,
+    MOST_NUMBERS,
+    REFINEMENT,
+    WHOLE_PIPELINE,
+    steps_for,
+)
+from cdl_lightning.jobs.tables.head import PrototypeClassifier
+from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING, plan_table
+from cdl_lightning.model.model import Model
+from cdl_lightning.training.augmentations import Noise
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.plan import DictionaryPlan, Plan
+from cdl_lightning.training.pretraining import Pretraining
+from cdl_lightning.training.stages import assign_to_classes, class_quotas
+
+if TYPE_CHECKING:
+    from cdl_lightning.report.summary import Section
+
+# Any of these asks for the classifier by residuals. A table's has n_atoms too: its prototypes.
+_RESIDUAL_SETTINGS = (DICTIONARY | REFINEMENT | {"assignment"}) - {"n_atoms"}
+# From this many rows on, fewer passes of K-SVD are enough.
+_MANY_ROWS = 250_000
+# A default contrast takes no more than this many multiply-adds for each row of its batches.
+_CONTRAST_WORK = 2 * 10**7
+_FEWEST_CONTRAST_STEPS = 100
+_USUAL_CONTRAST_STEPS = 120
+_MOST_CONTRAST_STEPS = 1000
+# With fewer rows for each atom, K-SVD already tells the training rows apart.
+_FEWEST_ROWS_PER_CONTRASTED_ATOM = 3
+
+
+class Classification(Job):
+    title = "the task 'classify'"
+    accepts = WHOLE_PIPELINE | {"assignment", "contrast_steps"}
+    uses_labels = True
+
+    def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+        pretrains = bool(recipe.asked_of_pretraining(options))
+        options = options.with_defaults(DataOptions(val_fraction=0.2, augment=[Noise()]))
+        dataset.class_sizes()  # This refuses labels that cannot be learned.
+        split = options.split(dataset)
+        asks_for_residuals = recipe.changed(_RESIDUAL_SETTINGS) or recipe.steps or pretrains
+        may_be_table = not (
+            asks_for_residuals or options.preprocessing or dataset.schema.image_shape
+        )
+        choice, accuracy = choose_classifier(
+            split.train, dataset.schema, options, recipe, may_be_table, progress
+        )
+
+        graph_preprocessing = _graph_preprocessing(dataset, options, choice)
+        pseudo_labels = pseudo_label(dataset, split, graph_preprocessing, accuracy, options.seed)
+        labelled = dataset.rows.labelled()
+        chosen = {}
+        if pseudo_labels is None:
+            weighted_sizes = np.bincount(labelled.targets, labelled.weights.clip(max=1))
+            class_sizes = np.ceil(weighted_sizes).astype(int)
+        else:
+            targets = pseudo_labels.for_validation
+            class_sizes = np.bincount(targets[targets >= 0])
+            choice = _robust_to_wrong_labels(choice, class_sizes, recipe)
+            chosen["pseudo_labels"] = int((pseudo_labels.final >= 0).sum()) - len(labelled)
+
+        options = options.with_defaults(DataOptions(preprocessing=choice.preprocessing))
+        width = options.n_features(dataset)
+        if choice.is_table:
+            plan = plan_table(options, recipe, class_sizes, width)
+        else:
+            plan = _plan_residuals(options, recipe, choice, class_sizes, width, pretrains)
+        return replace(plan, pseudo_labels=pseudo_labels, chosen={**plan.chosen, **chosen})
+
+    def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
+        from cdl_lightning.jobs.tables.report import sections
+
+        return sections(model, dataset) if isinstance(model.head, PrototypeClassifier) else ()
+
+
+def _graph_preprocessing(dataset: Dataset, options: DataOptions, choice: Choice) -> Preprocessing:
+    """The preprocessing under which labels are propagated to neighbours."""
+    if choice.is_table or options.has_mixed_units(dataset):
+        return TABLE_PREPROCESSING
+    if has_edges(dataset.schema.image_shape):
+        return Preprocessing(edges=True)
+    return Preprocessing(impute=True)
+
+
+def _robust_to_wrong_labels(choice: Choice, class_sizes: np.ndarray, recipe: Recipe) -> Choice:
+    """Few atoms for each class, since more would learn the wrong ones among the pseudo-labels."""
+    return replace(
+        choice,
+        atoms_per_class=int(np.clip(class_sizes.mean() // 10, 3, 12)),
+        sparsity=recipe.sparsity or 2,
+        joint_share=0.0,
+    )
+
+
+def _plan_residuals(
+    options: DataOptions,
+    recipe: Recipe,
+    choice: Choice,
+    class_sizes: np.ndarray,
+    width: int,
+    pretrains: bool,
+) -> Plan:
+    """``class_sizes`` include the held-out rows, as the last refinement learns from them too."""
+    n_rows = int(class_sizes.sum())
+    most_atoms = max(len(class_sizes), min(MOST_ATOMS, MOST_NUMBERS // width))
+    wanted_atoms = int(np.minimum(class_sizes, choice.atoms_per_class).sum())
+    n_atoms = recipe.n_atoms or min(most_atoms, wanted_atoms)
+    class_quotas(n_atoms, class_sizes, recipe.assignment)  # This refuses too few, or too many.
+    sparsity = min(choice.sparsity, n_atoms, width)
+
+    pretraining = Pretraining(
+        positives="class", reconstruction=10.0, learning_rate=0.02 / math.sqrt(width)
+    )
+    steps = steps_for(n_rows, options, most=100, epochs=10) if pretrains else 0
+    dictionary = DictionaryPlan(
+        n_atoms=n_atoms, sparsity=sparsity, pretraining=pretraining, steps=steps
+    )
+    stages = (
+        partial(assign_to_classes, method=recipe.assignment, joint_share=choice.joint_share),
+        recipe.refinement(5 if n_rows < _MANY_ROWS else 2, has_groups=True, refit=True),
+        partial(contrast_residuals, steps=_contrast_steps(recipe, dictionary, n_rows, width)),
+    )
+    chosen = {"classifier": "the smallest residual of a class's atoms"}
+    return Plan(data=options, dictionary=dictionary, stages=stages, chosen=chosen)
+
+
+def _contrast_steps(recipe: Recipe, dictionary: DictionaryPlan, n_rows: int, width: int) -> int:
+    if recipe.fixed:
+        return 0
+    if recipe.contrast_steps is not None:
+        return recipe.contrast_steps
+    work_per_step = dictionary.n_atoms * (width + 5 * dictionary.sparsity**2)
+    affordable = _CONTRAST_WORK // work_per_step
+    if recipe.n_atoms:  # A user who asks for a small dictionary gains most from the contrast.
+        steps = min(_MOST_CONTRAST_STEPS, n_rows, 6 * affordable)
+    else:
+        steps = min(_USUAL_CONTRAST_STEPS, affordable)
+    has_rows_to_spare = n_rows >= _FEWEST_ROWS_PER_CONTRASTED_ATOM * dictionary.n_atoms
+    return steps if steps >= _FEWEST_CONTRAST_STEPS and has_rows_to_spare else 0

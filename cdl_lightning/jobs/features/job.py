@@ -1,0 +1,153 @@
+"""The two jobs that need no labels and give only codes."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cdl_lightning.coders import OMP, ShortlistOMP
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.dictionary.layer import default_sparsity
+from cdl_lightning.jobs.features.stages import (
+    learn_dictionary,
+    learn_readable_atoms,
+    make_positive,
+    use_every_atom,
+)
+from cdl_lightning.jobs.recipe import Job, Recipe
+from cdl_lightning.jobs.settings import WHOLE_PIPELINE, steps_for
+from cdl_lightning.model.model import Model
+from cdl_lightning.training.augmentations import Noise
+from cdl_lightning.training.evaluation import evaluate_reconstruction
+from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.plan import DictionaryPlan, Plan
+from cdl_lightning.training.pretraining import Pretraining
+from cdl_lightning.training.state import StageFunction
+
+if TYPE_CHECKING:
+    from cdl_lightning.report.summary import Section
+
+_MOST_FEATURE_ATOMS = 128
+_FEATURE_BATCH_SIZE = 256
+# Pretraining sees about so many rows, in at most so many steps and epochs.
+_PRETRAINING_ROWS = 300 * _FEATURE_BATCH_SIZE
+_MOST_STEPS = 1500
+_MOST_EPOCHS = 150
+
+MOST_RECONSTRUCTION_ATOMS = 256
+_SMALLEST_BATCH = 1024
+# A reconstruction takes up to about so many batches, and so many passes: fewer if no held-out
+# rows can end it sooner.
+_MOST_BATCHES = 300
+_MOST_PASSES = 100
+_MOST_UNCHECKED_PASSES = 30
+
+
+class _CodesOnly(Job):
+    def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
+        from cdl_lightning.jobs.features.report import sections
+
+        return sections(model, dataset)
+
+
+class Features(_CodesOnly):
+    """NT-Xent with neighbours as positives. K-SVD would trade the features for a low error.
+
+    Non-negative OMP's codes are for reading, so their atoms stay like the rows instead.
+    """
+
+    title = "the task 'features'"
+    accepts = WHOLE_PIPELINE
+
+    def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+        is_for_reading = _is_for_reading(recipe, options)
+        options = options.with_defaults(_feature_options(dataset, options, recipe))
+        width = options.n_features(dataset)
+        usual_n_atoms = min(_MOST_FEATURE_ATOMS, len(dataset.rows) // 2, 8 * width)
+        n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, usual_n_atoms)
+        dictionary = DictionaryPlan(n_atoms=n_atoms, sparsity=default_sparsity(2 * width, n_atoms))
+        refinement = recipe.refinement(n_iter=0)
+        if is_for_reading:
+            return Plan(
+                data=options,
+                dictionary=dictionary,
+                stages=(refinement, learn_readable_atoms, use_every_atom),
+                final_stage=evaluate_reconstruction,
+            )
+
+        pretraining = Pretraining(
+            temperature=0.2,
+            positives="neighbours",
+            pair_noise=0.0 if recipe.positives == "views" else 1.0,
+            learning_rate=0.15 / math.sqrt(width),  # Centred rows bear a high rate.
+        )
+        most_steps = min(_MOST_STEPS, math.ceil(_PRETRAINING_ROWS / options.rows_per_step))
+        steps = steps_for(len(options.split(dataset).train), options, most_steps, _MOST_EPOCHS)
+        is_trained = not recipe.fixed and (recipe.steps != 0 or recipe.refine_iter)
+        return Plan(
+            data=options,
+            dictionary=replace(dictionary, pretraining=pretraining, steps=steps),
+            stages=(refinement, use_every_atom) if is_trained else (refinement,),
+        )
+
+
+def _is_for_reading(recipe: Recipe, options: DataOptions) -> bool:
+    """Whether the coder is non-negative, and no setting asks for pretraining or rules it out."""
+    is_non_negative = isinstance(recipe.coder, OMP | ShortlistOMP) and recipe.coder.non_negative
+    has_own_settings = recipe.steps is not None or recipe.asked_of_pretraining(options)
+    return is_non_negative and not (has_own_settings or recipe.fixed)
+
+
+def _feature_options(dataset: Dataset, options: DataOptions, recipe: Recipe) -> DataOptions:
+    preprocessing = Preprocessing(centre=True)
+    if options.has_mixed_units(dataset):
+        preprocessing = Preprocessing(centre=True, scale="columns")
+    # A neighbour differs from its row by itself, but two views of one row need noise.
+    augment = [Noise(0.6)] if recipe.positives == "views" else []
+    return DataOptions(batch_size=_FEATURE_BATCH_SIZE, preprocessing=preprocessing, augment=augment)
+
+
+class Reconstruction(_CodesOnly):
+    """Mini-batch learning in the input's units, so that ``codes @ atoms`` is near the rows."""
+
+    title = "the task 'reconstruct'"
+    accepts = WHOLE_PIPELINE | {"positive"}
+
+    def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+        options = options.with_defaults(DataOptions(preprocessing=Preprocessing(), augment=[]))
+        width = options.n_features(dataset)
+        usual_n_atoms = min(MOST_RECONSTRUCTION_ATOMS, 4 * width, len(dataset.rows) // 4)
+        n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, usual_n_atoms)
+
+        stages = [_learning_stage(dataset, options, recipe, n_atoms)]
+        is_trained = not recipe.fixed and (recipe.steps or recipe.refine_iter != 0)
+        if is_trained:
+            stages.append(use_every_atom)
+        if recipe.positive:
+            stages.append(make_positive)
+        dictionary = DictionaryPlan(
+            n_atoms=n_atoms,
+            sparsity=default_sparsity(width, n_atoms),
+            pretraining=Pretraining(reconstruction=10.0),
+            blends_start=False,
+        )
+        return Plan(data=options, dictionary=dictionary, stages=tuple(stages))
+
+
+def _learning_stage(
+    dataset: Dataset, options: DataOptions, recipe: Recipe, n_atoms: int
+) -> StageFunction:
+    # Atoms that few rows use in a batch move far, and so improve fast.
+    batch_size = max(_SMALLEST_BATCH, n_atoms)
+    stops_early = recipe.refine_iter is None and len(options.split(dataset).held_out) > 0
+    most_passes = _MOST_PASSES if stops_early else _MOST_UNCHECKED_PASSES
+    n_passes = max(1, min(round(_MOST_BATCHES * batch_size / len(dataset.rows)), most_passes))
+    settings = recipe.refinement_settings(n_passes)
+    return partial(
+        learn_dictionary,
+        settings=replace(settings, batch_size=batch_size, all_at_once=True),
+        stops_early=stops_early,
+        grows=recipe.starts_from("data", "random") and not recipe.steps,
+    )

@@ -1,0 +1,141 @@
+"""The loss of one step of pretraining, with a Trainer and without one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.ranks import ALONE, Ranks
+from cdl_lightning.base.tensors import unit_rows, working_dtype
+from cdl_lightning.coders import Coder
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.training.losses import nt_xent, reconstruction_loss
+from cdl_lightning.training.negatives import Negatives
+from cdl_lightning.training.pretraining import Pretraining
+from cdl_lightning.training.views import Pairs
+
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+"""From views and their mask to dense codes."""
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """What went through a layer while it was recorded. A field is None if nothing did."""
+
+    x: Tensor | None = None
+    codes: Codes | None = None
+    dense_codes: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Objective:
+    """``contrastive * NT-Xent + reconstruction * relative squared error`` of a batch of pairs."""
+
+    layer: DictionaryLayer
+    settings: Pretraining
+    has_encoder: bool = False
+    negatives: Negatives | None = None
+    ranks: Ranks = ALONE
+
+    def __call__(self, forward: Forward, pairs: Pairs) -> Tensor:
+        coder = self.settings.coder(self.layer)
+        with _coding_with(self.layer, coder), _recording(self.layer) as call:
+            codes = forward(pairs.views, pairs.mask)
+
+        terms = []
+        with torch.autocast(codes.device.type, enabled=False):
+            if self.settings.contrastive:
+                terms.append(self.settings.contrastive * self._contrast(codes, pairs, call))
+            if self.settings.reconstruction:
+                terms.append(self.settings.reconstruction * self._reconstruction(pairs, call))
+            return torch.stack(terms).sum()
+
+    def _contrast(self, codes: Tensor, pairs: Pairs, call: LayerCall) -> Tensor:
+        temperature = self.settings.temperature
+        loss = self._nt_xent(_compact_if_unchanged(codes, call))
+        if self.negatives is not None:
+            memory_loss = self.negatives(
+                self.layer,
+                self._at_layer(pairs, call),
+                unit_rows(codes.to(working_dtype(codes.dtype))),
+                self.ranks.gather,
+                temperature,
+                self.settings.coder(self.layer),
+            )
+            loss = (loss + memory_loss) / 2
+        if self.has_encoder:  # Two codes that share no atom would give it no gradient.
+            loss = loss + self._nt_xent(self._at_layer(pairs, call).views.to(loss))
+        return loss
+
+    def _nt_xent(self, both_views: Tensor | Codes) -> Tensor:
+        n_samples = len(both_views) // 2
+        if n_samples * self.ranks.size == 1:  # A loader's last batch may have no negatives.
+            values = both_views.values if isinstance(both_views, Codes) else both_views
+            return 0 * values.sum()
+        first = _rows(both_views, slice(None, n_samples))
+        second = _rows(both_views, slice(n_samples, None))
+        return nt_xent(first, second, self.settings.temperature, ranks=self.ranks)
+
+    def _reconstruction(self, pairs: Pairs, call: LayerCall) -> Tensor:
+        x, mask, _ = self._at_layer(pairs, call)
+        codes = call.codes or self.layer.encode(x, mask)
+        return reconstruction_loss(x, mask, codes, self.layer.atoms)
+
+    def _at_layer(self, pairs: Pairs, call: LayerCall) -> Pairs:
+        """The views as they reached the layer."""
+        if call.x is None:
+            raise ValueError("forward must call the layer, since the loss needs the layer's input")
+        return pairs._replace(views=call.x, mask=None if self.has_encoder else pairs.mask)
+
+
+@contextmanager
+def _coding_with(layer: DictionaryLayer, coder: Coder) -> Iterator[None]:
+    usual_coder = layer.coder
+    layer.coder = coder
+    try:
+        yield
+    finally:
+        layer.coder = usual_coder
+
+
+@contextmanager
+def _recording(layer: DictionaryLayer) -> Iterator[LayerCall]:
+    call = LayerCall()
+
+    def record_input(_: nn.Module, inputs: tuple[Tensor]) -> None:
+        (call.x,) = inputs
+
+    def record_codes(_: nn.Module, inputs: tuple[Codes], output: Tensor) -> None:
+        (call.codes,) = inputs
+        call.dense_codes = output
+
+    with (
+        layer.entry.register_forward_pre_hook(record_input),
+        layer.to_dense.register_forward_hook(record_codes),
+    ):
+        yield call
+
+
+def _compact_if_unchanged(codes: Tensor, call: LayerCall) -> Tensor | Codes:
+    """The compact form of ``codes``, if they are the layer's own output; NT-Xent is then faster.
+
+    A ``forward`` or a hook may have changed that output. Its zeros then have gradients that
+    matter, so it stays dense. So it does on a GPU, where dense products are cheap.
+    """
+    if call.codes is None or codes is not call.dense_codes or not codes.is_cpu:
+        return codes
+    is_used = call.codes.values != 0
+    if codes.count_nonzero() != is_used.count_nonzero():  # It was changed in place.
+        return codes
+    # Reading the values from the dense codes sends the gradient through any hooks on those.
+    values = codes.gather(1, call.codes.indices) * is_used
+    return Codes(call.codes.indices, values, call.codes.n_atoms)
+
+
+def _rows(codes: Tensor | Codes, part: slice) -> Tensor | Codes:
+    if isinstance(codes, Codes):
+        return Codes(codes.indices[part], codes.values[part], codes.n_atoms)
+    return codes[part]
