@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.labels import place_in_class
@@ -217,12 +218,8 @@ def ridge_projector(atoms: Tensor) -> Tensor:
     """
     n_atoms, n_features = atoms.shape
     if n_atoms > n_features:
-        gram = atoms.T @ atoms
-        gram.diagonal().add_(_RIDGE)
-        return torch.linalg.solve(gram, atoms.T)
-    gram = atoms @ atoms.T
-    gram.diagonal().add_(_RIDGE)
-    return torch.linalg.solve(gram, atoms).T
+        return solve_ridge(atoms.T @ atoms, atoms.T, _RIDGE)
+    return solve_ridge(atoms @ atoms.T, atoms, _RIDGE).T
 
 
 def joint_errors(x: Tensor, atoms: Tensor, groups: Tensor, projector: Tensor) -> Tensor:

@@ -30,9 +30,14 @@ class Sweep(NamedTuple):
 
 
 @torch.no_grad()
-def ksvd_step(x: Tensor, atoms: Tensor, coder: Coder, mask: Tensor | None = None) -> Tensor:
-    """The atoms after one iteration of AK-SVD on ``x``, which is zero where ``mask`` is False."""
-    return sweep(atoms, CodedRows.of(x, mask, atoms, coder), coder).atoms
+def ksvd(x: Tensor, atoms: Tensor, coder: Coder, n_iter: int, mask: Tensor | None = None) -> Tensor:
+    """Plain AK-SVD on rows in memory, which are zero where ``mask`` is False.
+
+    Unlike ``passes.refine`` it has no batches, moves or ranks, so it suits many tiny dictionaries.
+    """
+    for _ in range(n_iter):
+        atoms = sweep(atoms, CodedRows.of(x, mask, atoms, coder), coder).atoms
+    return atoms
 
 
 def sweep(

@@ -8,6 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.linear import whitening_matrix
 from cdl_lightning.coders import OMP
 from cdl_lightning.restoration import coloured_noise, fourier, noise, similar_patches
 from cdl_lightning.restoration.dictionary import DictionaryLike, learn_atoms, resolve_dictionary
@@ -151,7 +152,7 @@ class _Denoiser:
         one tolerance suits every direction and every patch. The codes are decoded with the atoms
         as they were before whitening.
         """
-        whitening = _whitening_matrix(covariance)
+        whitening = _noise_whitening(covariance)
         whitened_atoms = self.atoms @ whitening
         norms = whitened_atoms.norm(dim=1, keepdim=True)
         coding_atoms = whitened_atoms / norms
@@ -169,10 +170,9 @@ class _Denoiser:
         return canvas.mean()
 
 
-def _whitening_matrix(covariance: Tensor) -> Tensor:
+def _noise_whitening(covariance: Tensor) -> Tensor:
     """``(C / σ²)^(-1/2)``, which turns stationary noise into white noise of the same variance."""
-    variances, directions = torch.linalg.eigh(covariance / covariance[0, 0])
-    return directions * variances.clamp_min(_LEAST_RELATIVE_VARIANCE).rsqrt() @ directions.T
+    return whitening_matrix(covariance / covariance[0, 0], floor=_LEAST_RELATIVE_VARIANCE)
 
 
 def _fill_with_noise(plane: Tensor, mask: Tensor, spectrum: Tensor) -> Tensor:

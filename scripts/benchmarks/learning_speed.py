@@ -15,7 +15,7 @@ import spams
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.dictionary.ksvd import ksvd
 
 
 def error(atoms: np.ndarray, x: np.ndarray, sparsity: int = 8) -> str:
@@ -72,7 +72,7 @@ def patch_learning(data: Path) -> None:
     table = race("patches: error", train, 256, cdl.OMP(8), score, mode=3, lambda1=8, iter=1000)
 
     start = torch.nn.functional.normalize(torch.from_numpy(train[:: len(train) // 256][:256]))
-    swept, ours = harness.best_of(3, ksvd_step, torch.from_numpy(train), start, cdl.OMP(8))
+    swept, ours = harness.best_of(3, ksvd, torch.from_numpy(train), start, cdl.OMP(8), 1)
     table.add("one AK-SVD iteration", ours, error(swept.numpy(), test), 1.0)
 
     def peer(n_iter: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from cdl_lightning.base.linear import whitening_matrix
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.data.dataset import Dataset
@@ -122,9 +123,10 @@ def _class_shares(points: Tensor, targets: Tensor) -> np.ndarray:
 def _by_class_means(points: Tensor, targets: Tensor) -> tuple[Tensor, np.ndarray]:
     known = targets >= 0
     within = points[known] - class_means(points[known], targets[known])[targets[known]]
-    variances, axes = torch.linalg.eigh(within.T @ within / len(within))
-    ridge = 0.5 * variances.mean() * (1 + 4 * len(variances) / len(within)) + 1e-9
-    whitened = unit_rows(points @ axes * (variances + ridge).rsqrt())
+    shrinkage = 0.5 * (1 + 4 * points.shape[1] / len(within))
+    whitened = unit_rows(
+        points @ whitening_matrix(within.T @ within / len(within), shrinkage, 1e-9)
+    )
     cosines = whitened @ unit_rows(class_means(whitened[known], targets[known])).T
     gap = (cosines.amax(1) - cosines.mean(1)).mean().clamp_min(1e-9)
     return whitened, (10 * cosines / gap).double().softmax(1).numpy()

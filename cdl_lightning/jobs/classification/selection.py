@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows
@@ -22,7 +23,7 @@ from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import folds
 from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
-from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.dictionary.ksvd import ksvd
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING
@@ -186,8 +187,7 @@ class _Trial:
         labels, intercept = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
         for test in self.tests:
             gram = kernel(x[~test], x[~test])
-            gram.diagonal().add_(kernel.ridge)
-            coefficients = torch.cholesky_solve(labels[~test].double(), torch.linalg.cholesky(gram))
+            coefficients = solve_ridge(gram, labels[~test].double(), kernel.ridge)
             parts.append(kernel(x[test], x[~test]) @ coefficients + intercept)
         return self._result(parts)
 
@@ -228,7 +228,4 @@ def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
 
 
 def _class_atoms(x: Tensor, mask: Tensor | None, size: int, coder: OMP) -> Tensor:
-    atoms = unit_rows(x[:size])
-    for _ in range(3 if len(x) > 2 * size else 0):
-        atoms = ksvd_step(x, atoms, coder, mask)
-    return atoms
+    return ksvd(x, unit_rows(x[:size]), coder, 3 if len(x) > 2 * size else 0, mask)

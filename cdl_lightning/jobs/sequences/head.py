@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from cdl_lightning.base.linear import whitening_matrix
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.schema import Block
 from cdl_lightning.data.statistics import shortened
-from cdl_lightning.dictionary.ksvd import ksvd_step
+from cdl_lightning.dictionary.ksvd import ksvd
 from cdl_lightning.jobs.sequences import reading
 from cdl_lightning.kernels import threads
 from cdl_lightning.model.body import ModelBody, UserInput
@@ -91,9 +92,7 @@ def fit_scales(raw: Tensor, rng: np.random.Generator) -> tuple[Scales, Tensor]:
     x, seen = scales.standardised(raw.nan_to_num().flatten(1), seen.flatten(1))
     windows = scales.random_windows(x, seen, rng) @ mean_free
     windows = torch.stack([shortened(scale, 20) for scale in windows])
-    variances, axes = torch.linalg.eigh(windows.mT @ windows / windows.shape[1])
-    ridge = 0.1 * variances.mean(1, keepdim=True) + 1e-12
-    whitening = mean_free @ (axes * (variances + ridge).rsqrt()[:, None]) @ axes.mT
+    whitening = mean_free @ whitening_matrix(windows.mT @ windows / windows.shape[1], shrinkage=0.1)
     return Scales(centre, spread, dilations, whitening), windows @ whitening
 
 
@@ -106,9 +105,7 @@ def starting_atoms(
         atoms = unit_rows(torch.from_numpy(rng.standard_normal((size, scale.shape[1]))).float())
         if n_iter is not None:
             atoms = unit_rows(scale[rng.integers(len(scale), size=size)] + 1e-3 * atoms)
-        for _ in range(n_iter or 0):
-            atoms = ksvd_step(scale, atoms, OMP(1))
-        parts.append(atoms)
+        parts.append(ksvd(scale, atoms, OMP(1), n_iter or 0))
     return torch.cat(parts)
 
 

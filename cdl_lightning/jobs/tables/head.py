@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.tensors import class_means
 from cdl_lightning.model.body import ModelBody
 from cdl_lightning.model.heads import ClassifyingHead
@@ -53,8 +54,7 @@ class MaternKernel:
             similarities = self(block, prototypes)
             weighted = similarities.T * weight
             gram, sums = gram.addmm_(weighted, similarities), sums + weighted @ targets
-        gram.diagonal().add_(1e-10 * gram.diagonal().max())
-        return torch.cholesky_solve(sums, torch.linalg.cholesky(gram)).contiguous()
+        return solve_ridge(gram, sums, ridge=1e-10 * gram.diagonal().max()).contiguous()
 
     def leave_one_out(self, x: Tensor, labels: Tensor) -> Tensor:
         """Each row's estimate of its ``labels``, with all the other rows as the atoms."""
