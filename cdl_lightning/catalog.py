@@ -45,7 +45,7 @@ JOBS = (
         "cluster",
         "rows",
         "jobs.clusters.job:RowClustering",
-        heads=("jobs.clusters.head:Clusters",),
+        heads=("jobs.clusters.head:Clusters", "jobs.clusters.head:GraphClusters"),
     ),
     Entry(
         "classify",

@@ -21,7 +21,7 @@ _MAX_NEIGHBOURS = 10
 # A point links to at most one in so many points, since more links would leave a small cluster.
 _POINTS_PER_NEIGHBOUR = 20
 # The metrics are compared on a sample of this many rows.
-_COMPARED_ROWS = 1500
+COMPARED_ROWS = 1500
 
 
 class _Whitening(NamedTuple):
@@ -51,6 +51,10 @@ class Metric:
     """The features' mean."""
     axes: Tensor
     """The features' scaled principal axes, as columns."""
+
+    @property
+    def is_of_edges(self) -> bool:
+        return self.describe is not _directions
 
     def __call__(self, rows: Rows) -> Tensor:
         """The rows' points, (rows, axes)."""
@@ -104,7 +108,7 @@ def best_metric(rows: Rows, shape: tuple[int, ...] | None, rng: np.random.Genera
 
     If the rows are images of this ``shape``, metrics on their edges compete too.
     """
-    sample = rows.distinct().sample(rng, _COMPARED_ROWS)
+    sample = rows.distinct().sample(rng, COMPARED_ROWS)
     candidates: list[_Candidate] = []
     if has_edges(shape) and not rows.preprocessor.find(Edges):
         describe_edges = partial(_edge_histograms, shape=shape)

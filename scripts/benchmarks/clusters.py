@@ -1,6 +1,6 @@
 """Clustering beside k-means and UMAP: accuracy after Hungarian matching, and time.
 
---part is sets, tables, open (the number of clusters is left open), ablation, scale, or all.
+--part is sets, tables, open (the number of clusters is left open), scale, or all.
 """
 
 import warnings
@@ -19,10 +19,6 @@ from sklearn.metrics import adjusted_mutual_info_score
 from sklearn.preprocessing import normalize, scale
 
 import cdl_lightning as cdl
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.neighbours import best_metric
-from cdl_lightning.jobs.clusters import partition
 from cdl_lightning.model.scores import cluster_scores
 
 
@@ -98,37 +94,6 @@ def on_tables(data: Path, seeds: range) -> None:
     table.add_mean()
 
 
-def ablation(data: Path, seeds: range) -> None:
-    """The last three rows are the product's own steps, but for its linear head."""
-    found: dict[str, list[float]] = {}
-    for _, x, y in labelled_sets(data):
-        for seed in seeds:
-            k, rng = len(set(y)), np.random.default_rng(seed)
-            untrained, model = (
-                cdl.DictionaryClusterer(k, seed, steps=steps).fit(x).model_ for steps in (0, None)
-            )
-            rows = Rows(x).preprocessed(model.preprocessor)
-            points = best_metric(rows, model.schema.image_shape, rng)(rows)
-            before, codes = (unit_rows(m.encode(x).to_dense().float()) for m in (untrained, model))
-            for name, features in {
-                "the rows": unit_rows(rows.load()[0]),
-                "codes without contrast": before,
-                "codes with contrast": codes,
-                "the graph's points": points,
-                "those, averaged over the graph": partition.diffused(points, codes[:, :0]),
-                "with codes without contrast": partition.diffused(points, before),
-                "with codes with contrast": partition.diffused(points, codes),
-            }.items():
-                labels = partition.k_means(features, k, rng).numpy()
-                found.setdefault(name, []).append(accuracy(labels, y))
-    table = harness.Table("k-means on", "images", "speech and embeddings", "all")
-    for name, scores in found.items():
-        means, is_image = np.reshape(scores, (8, -1)).mean(1), np.isin(range(8), (0, 1, 3, 4, 5))
-        table.add(
-            name, *(float(part.mean()) for part in (means[is_image], means[~is_image], means))
-        )
-
-
 def at_scale(data: Path, seeds: range) -> None:
     table = harness.Table("rows of 64 features", "seconds", "accuracy")
     for n_rows in (10_000, 100_000, 1_000_000):
@@ -141,7 +106,6 @@ def main() -> None:
     options = harness.options(__doc__, seeds=3, part="all")
     warnings.simplefilter("ignore")
     parts = {"sets": on_sets, "tables": on_tables, "open": left_open, "scale": at_scale}
-    parts["ablation"] = ablation
     for name, part in parts.items():
         if options.part in (name, "all"):
             part(options.data, range(options.seeds))

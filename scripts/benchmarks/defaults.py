@@ -1,14 +1,17 @@
 """What each default step earns: the job's benchmark with the step, and without it.
 
 A step is removed by a public setting where there is one, and otherwise by patching the package.
+The second table has the steps that earned nothing, and so run only if a setting asks for them.
 --only chooses the steps whose job or name contains a word.
 """
 
 import contextlib
 import functools
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -45,8 +48,29 @@ def probe(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
         yield features.probe_model(model, *rows)
 
 
+def purity(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    """Of readable atoms: the share of an atom's ten strongest rows that have one class."""
+    for name in harness.EMBEDDING_SETS:
+        x, y, _, _ = harness.classification_set(folder, name)
+        readable = {"n_atoms": 1024, "coder": cdl.OMP(8, non_negative=True)}
+        model = fit(x, None, seed, readable | dict(settings), val_fraction=0.0)
+        codes = model.encode(x).to_dense().numpy()
+        is_used = np.count_nonzero(codes, axis=0) >= 10
+        strongest = y[np.argsort(-codes[:, is_used], axis=0)[:10]].T
+        yield 10 * np.mean([np.unique(labels, return_counts=True)[1].max() for labels in strongest])
+
+
+def atoms_in_use(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    """The percentage of 512 atoms that some training row uses, at sparsity 2."""
+    for name in ("digits", "usps"):
+        x = harness.classification_set(folder, name)[0][:900]
+        sizes = {"n_atoms": 512, "sparsity": 2}
+        model = fit(x, None, seed, sizes | dict(settings), val_fraction=0.0)
+        yield 100 * (1 - model.evaluate(x)["unused_atoms"])
+
+
 def classification(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for name in harness.CLASSIFICATION_SETS + harness.EMBEDDING_SETS:
+    for name in harness.CLASSIFICATION_SETS:
         x, y, new, truth = harness.classification_set(folder, name)
         yield accuracy(fit(x, y, seed, settings), new, truth)
 
@@ -70,6 +94,15 @@ def sequence_classes(folder: Path, seed: int, settings: Settings) -> Iterator[fl
         yield accuracy(fit(x, y, seed, settings, sequences=True), new, truth)
 
 
+def spoken_digits(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    with tempfile.TemporaryDirectory() as sounds:
+        shutil.unpack_archive(folder / "files" / "spoken_digits.zip", sounds)
+        train = cdl.VectorDataModule(Path(sounds, "train"))
+        test = cdl.VectorDataModule(Path(sounds, "test")).dataset
+    model = cdl.Recipe(**settings).fit_quietly(train.dataset, replace(train.options, seed=seed))
+    yield accuracy(model, model.block_of(test.rows), test.labels(test.rows))
+
+
 def sequence_clusters(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
     for _, x, y, _, _ in sequences.sets(folder):
         task = {"task": "cluster", "n_clusters": len(set(y))}
@@ -83,9 +116,8 @@ def flat_rows(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
         if x.shape[2] == 1 and x.shape[1] == new.shape[1]:
             data = cdl.VectorDataModule(x[..., 0], y, seed=seed)
             recipe = cdl.Recipe(**settings)
-            model = recipe.fit_quietly(
-                recipe.best_reading(data.dataset, data.options), data.options
-            )
+            dataset = recipe.best_reading(data.dataset, data.options)
+            model = recipe.fit_quietly(dataset, data.options)
             yield accuracy(model, new[..., 0], truth)
 
 
@@ -102,7 +134,7 @@ def clean(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
 
 
 @dataclass(frozen=True)
-class Ablation:
+class Variant:
     suite: Suite
     step: str
     settings: Settings = field(default_factory=dict)
@@ -118,41 +150,44 @@ NO_HEAD_STARTS = {
     "dictionary.neighbours._EDGES_HEAD_START": 0.0,
     "dictionary.neighbours._FULL_WHITENING": neighbours._FULL_WHITENING._replace(head_start=0.0),
 }
-ABLATIONS = [
-    Ablation(probe, "pretraining", {"steps": 0}),
-    Ablation(probe, "neighbours as positives", {"positives": "views"}),
-    Ablation(probe, "pair noise", {"pair_noise": 0.0}),
-    Ablation(probe, "the metrics' head starts", patches=NO_HEAD_STARTS),
-    Ablation(
-        probe, "moving unused atoms", patches={"jobs.features.job.use_every_atom": do_nothing}
-    ),
-    Ablation(classification, "K-SVD", {"refine_iter": 0}),
-    Ablation(classification, "the contrast of residuals", {"contrast_steps": 0}),
-    Ablation(tables, "column weights", {"contrast_steps": 0}),
-    Ablation(clustering, "pretraining", {"steps": 0}),
-    Ablation(clustering, "the metrics' head starts", patches=NO_HEAD_STARTS),
-    Ablation(sequence_classes, "pretraining", {"steps": 0}),
-    Ablation(sequence_classes, "K-SVD and pretraining", {"steps": 0, "start": "random"}),
-    Ablation(sequence_classes, "K-SVD's passes and pretraining", {"steps": 0, "refine_iter": 0}),
-    Ablation(sequence_clusters, "pretraining", {"steps": 0}),
-    Ablation(sequence_clusters, "K-SVD and pretraining", {"steps": 0, "start": "random"}),
-    Ablation(
-        flat_rows,
-        "trying them as sequences",
-        patches={"jobs.sequences.job.SequenceClassification.adopt": do_nothing},
-    ),
-    Ablation(contaminated, "K-SVD", {"refine_iter": 0}),
-    Ablation(contaminated, "trimming", patches={"jobs.detection.job._TRIM": 0.0}),
-    Ablation(clean, "K-SVD", {"refine_iter": 0}),
+NO_LAST_MOVES = {"jobs.features.job.use_every_atom": do_nothing}
+NO_WEAK_MOVES = {"jobs.features.stages._SETTLING_PASSES": 8}
+NO_DIFFUSION = {"jobs.clusters.partition._DIFFUSION_STEPS": 0}
+NO_SEQUENCES = {"jobs.sequences.job.SequenceClassification.adopt": do_nothing}
+REMOVALS = [
+    Variant(probe, "pretraining", {"steps": 0}),
+    Variant(probe, "neighbours as positives", {"positives": "views"}),
+    Variant(probe, "pair noise", {"pair_noise": 0.0}),
+    Variant(probe, "the metrics' head starts", patches=NO_HEAD_STARTS),
+    Variant(atoms_in_use, "moving unused atoms at the end", patches=NO_LAST_MOVES),
+    Variant(purity, "moving weak atoms", patches=NO_WEAK_MOVES),
+    Variant(classification, "K-SVD", {"refine_iter": 0}),
+    Variant(classification, "the contrast of residuals", {"contrast_steps": 0}),
+    Variant(tables, "column weights", {"contrast_steps": 0}),
+    Variant(clustering, "averaging over the graph", patches=NO_DIFFUSION),
+    Variant(clustering, "the metrics' head starts", patches=NO_HEAD_STARTS),
+    Variant(sequence_classes, "K-SVD", {"start": "random"}),
+    Variant(spoken_digits, "K-SVD", {"start": "random"}),
+    Variant(sequence_clusters, "K-SVD", {"start": "random"}),
+    Variant(flat_rows, "trying them as sequences", patches=NO_SEQUENCES),
+    Variant(contaminated, "K-SVD", {"refine_iter": 0}),
+    Variant(contaminated, "trimming", patches={"jobs.detection.job._TRIM": 0.0}),
+    Variant(clean, "K-SVD", {"refine_iter": 0}),
+]
+ADDITIONS = [
+    Variant(clustering, "pretrained codes", {"steps": 80}),
+    Variant(sequence_classes, "pretraining", {"steps": 10}),
+    Variant(spoken_digits, "pretraining", {"steps": 10}),
+    Variant(sequence_clusters, "pretraining", {"steps": 10}),
 ]
 
 
-def mean_scores(ablation: Ablation, folder: Path, n_seeds: int) -> np.ndarray:
+def mean_scores(variant: Variant, folder: Path, n_seeds: int) -> np.ndarray:
     """For each seed, the mean over the data sets."""
     with contextlib.ExitStack() as patches:
-        for path, replacement in ablation.patches.items():
+        for path, replacement in variant.patches.items():
             patches.enter_context(mock.patch(f"cdl_lightning.{path}", replacement))
-        scores = [list(ablation.suite(folder, seed, ablation.settings)) for seed in range(n_seeds)]
+        scores = [list(variant.suite(folder, seed, variant.settings)) for seed in range(n_seeds)]
     return np.mean(scores, axis=1)
 
 
@@ -162,17 +197,21 @@ def main() -> None:
 
     @functools.cache
     def with_defaults(suite: Suite) -> np.ndarray:
-        return mean_scores(Ablation(suite, "none"), options.data, options.seeds)
+        return mean_scores(Variant(suite, "none"), options.data, options.seeds)
 
-    table = harness.Table("benchmark", "step", "with", "without", "gain, by seed", digits=2)
-    for ablation in ABLATIONS:
-        job = ablation.suite.__name__.replace("_", " ")
-        if options.only not in f"{job} {ablation.step}":
-            continue
-        default = with_defaults(ablation.suite)
-        ablated = mean_scores(ablation, options.data, options.seeds)
-        gains = ", ".join(f"{gain:+.2f}" for gain in default - ablated)
-        table.add(job, ablation.step, float(default.mean()), float(ablated.mean()), gains)
+    for variants in (REMOVALS, ADDITIONS):
+        table = harness.Table("benchmark", "step", "with", "without", "gain, by seed", digits=2)
+        for variant in variants:
+            benchmark = variant.suite.__name__.replace("_", " ")
+            if options.only not in f"{benchmark} {variant.step}":
+                continue
+            with_step = with_defaults(variant.suite)
+            without_step = mean_scores(variant, options.data, options.seeds)
+            if variants is ADDITIONS:
+                with_step, without_step = without_step, with_step
+            gains = ", ".join(f"{gain:+.2f}" for gain in with_step - without_step)
+            means = float(with_step.mean()), float(without_step.mean())
+            table.add(benchmark, variant.step, *means, gains)
 
 
 if __name__ == "__main__":

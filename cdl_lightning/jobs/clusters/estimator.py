@@ -14,7 +14,7 @@ from cdl_lightning.jobs.sequences import reading
 
 
 class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
-    """Clusters rows by their sparse codes, and assigns new rows with a probability.
+    """Clusters rows by their nearest neighbours, and assigns new rows with a probability.
 
     After ``fit``, ``labels_`` has each row's cluster, of ``n_clusters_``; 0 is the largest.
     A warning says if the rows have no clear clusters.
@@ -22,9 +22,10 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
     Args:
         n_clusters: By default it is chosen, and ``summary_["result"]`` names the runners-up.
         random_state: Makes the fit repeat exactly.
-        n_atoms: By default up to 128, or four for each cluster.
+        n_atoms: This or either of the next two asks for a dictionary, whose codes then join the
+            rows. It has up to 128 atoms by default, or four for each cluster.
         sparsity: Non-zeros in a code; by default up to 8.
-        steps: Steps of contrastive pretraining. A table takes none unless this is set.
+        steps: Steps of contrastive pretraining.
         sequences: Whether X is as for ``SequenceClassifier``. By default a list of unequal lengths
             is, and a 3-D array of under 6 channels; any other 3-D array holds images.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.

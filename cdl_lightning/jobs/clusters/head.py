@@ -1,4 +1,4 @@
-"""The head that assigns rows to clusters."""
+"""The heads that assign rows to clusters."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,23 @@ class Clusters(ClassifyingHead):
     def patterns(self) -> Tensor | None:
         """For a table: each cluster's coefficients, which point toward its centre."""
         return None if self.uses_codes else self.coefficients.T
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GraphClusters(Clusters):
+    """Its features are the points of the kNN graph: ``unit((unit(x) - centre) @ axes)``."""
+
+    centre: Tensor
+    axes: Tensor
+    """(features, components): principal axes, scaled so as to whiten."""
+    uses_codes: bool = False
+
+    def features(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
+        return unit_rows((unit_rows(x) - self.centre) @ self.axes.double())
+
+    def patterns(self) -> Tensor:
+        """Each cluster's coefficients, in the columns of the preprocessed rows."""
+        return (self.axes @ self.coefficients).T
 
 
 def rows_and_codes(dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:

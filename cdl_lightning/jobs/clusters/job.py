@@ -5,10 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.images import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.jobs.clusters.stages import cluster_codes, cluster_sequences, cluster_table
-from cdl_lightning.jobs.features.job import Features
+from cdl_lightning.dictionary.neighbours import COMPARED_ROWS, best_metric
+from cdl_lightning.jobs.clusters.stages import (
+    cluster_codes,
+    cluster_graph,
+    cluster_sequences,
+    cluster_table,
+)
+from cdl_lightning.jobs.features.job import Features, feature_preprocessing
 from cdl_lightning.jobs.recipe import Job, Recipe
 from cdl_lightning.jobs.sequences.job import SEQUENCE_SETTINGS, plan_atoms
 from cdl_lightning.jobs.settings import DICTIONARY, REFINEMENT, WHOLE_PIPELINE
@@ -35,6 +43,8 @@ class _Clustering(Job):
 
 
 class RowClustering(_Clustering):
+    """Codes add nothing to the clusters, so a dictionary is learned only if a setting asks."""
+
     title = "the task 'cluster'"
     accepts = WHOLE_PIPELINE | {"n_clusters"}
 
@@ -44,7 +54,9 @@ class RowClustering(_Clustering):
         pretrains = recipe.steps or recipe.asked_of_pretraining(options)
         if _is_table(dataset, options) and not pretrains:
             return _plan_table(dataset, options, recipe)
-        return _plan_codes(dataset, options, recipe)
+        if pretrains or recipe.changed(DICTIONARY | REFINEMENT):
+            return _plan_codes(dataset, options, recipe)
+        return _plan_graph(dataset, options, recipe)
 
 
 class SequenceClustering(_Clustering):
@@ -89,6 +101,27 @@ def _plan_table(dataset: Dataset, options: DataOptions, recipe: Recipe) -> Plan:
         return Plan(data=options, dictionary=None, final_stage=final_stage, method="k-means")
     plan = _plan_dictionary(dataset, options, recipe, most_steps=0)
     return replace(plan, stages=(recipe.refinement(n_iter=3),), final_stage=final_stage)
+
+
+def _plan_graph(dataset: Dataset, options: DataOptions, recipe: Recipe) -> Plan:
+    if options.preprocessing is None:
+        options = replace(options, preprocessing=_graph_preprocessing(dataset, options))
+    final_stage = partial(cluster_graph, k=recipe.n_clusters)
+    return Plan(
+        data=options, dictionary=None, final_stage=final_stage, method="k-means on a kNN graph"
+    )
+
+
+def _graph_preprocessing(dataset: Dataset, options: DataOptions) -> Preprocessing:
+    """Images are replaced by the directions of their edges, if those give the better graph."""
+    centring = feature_preprocessing(dataset, options)
+    shape = dataset.schema.image_shape
+    if not has_edges(shape):
+        return centring
+    rng = numpy_stream(options.seed, "edges")
+    rows = dataset.rows.distinct().sample(rng, COMPARED_ROWS)
+    rows = rows.preprocessed(centring.fit(rows.raw(), None, dataset.schema))
+    return Preprocessing(edges=True) if best_metric(rows, shape, rng).is_of_edges else centring
 
 
 def _plan_codes(dataset: Dataset, options: DataOptions, recipe: Recipe) -> Plan:

@@ -1,27 +1,42 @@
 """k-means on points that are averaged over their kNN graph, and the choice of k.
 
-A partition is judged by the share of the graph's edges that it cuts, over that share for rows with
-no clusters: a gap statistic. The chosen k has a low ratio and a high ``1 - sum(shares ** 2)``.
+A partition is judged by a gap statistic: the share of the graph's edges that it cuts, over that
+share in reference rows that have no clusters.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy import ndarray
+from scipy.cluster.hierarchy import fcluster, linkage
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, nearest, unit_rows
 from cdl_lightning.dictionary.neighbours import Graph
 
-_CANDIDATES = (*range(2, 13), 14, 16, 19, 22, 26, 30, 35, 40, 47, 55, 65, 77, 90, 105)
-_FEWEST_ROWS, _MICRO_CLUSTERS = 10, 400
-# Steps of averaging over the graph, and the weight of the codes beside the points.
-_DIFFUSION_STEPS, _CODES = 8, 0.5
-# Clusters are clear if they cut less than this share of what is cut in rows without any.
-CLEAR = 0.55
+_COUNTS = (*range(2, 13), 14, 16, 19, 22, 26, 30, 35, 40, 47, 55, 65, 77, 90, 105)
+_FEWEST_ROWS_PER_CLUSTER = 10
+# All counts are cut from one hierarchy of this many small clusters, and then polished.
+_MICRO_CLUSTERS = 400
+_POLISHING_STEPS = 4
+_K_MEANS_STEPS = 30
+_DIFFUSION_STEPS = 8
+# Clusters are clear if they cut less than this share of what is cut in the reference.
+MOST_CLEAR_CUT_RATIO = 0.55
+
+
+class Cloud(NamedTuple):
+    """Rows in the two forms that a partition needs."""
+
+    points: Tensor
+    """They give the kNN graph whose cut edges are counted."""
+    smoothed: Tensor
+    """They are what k-means divides."""
 
 
 class Candidate(NamedTuple):
@@ -30,89 +45,97 @@ class Candidate(NamedTuple):
     merit: float
 
 
-def diffused(points: Tensor, codes: Tensor) -> Tensor:
-    """Unit ``points`` beside their unit ``codes``, averaged over their symmetric kNN graph."""
-    x = unit_rows(torch.cat([points, _CODES * codes], 1))
-    near = torch.from_numpy(Graph(x).neighbours)
-    starts = torch.arange(len(near)).repeat_interleave(near.shape[1])
+class _Cuts(NamedTuple):
+    """For each number of clusters."""
+
+    of_edges: np.ndarray
+    """The share of the kNN graph's edges that join two clusters."""
+    of_pairs: np.ndarray
+    """The same share of all pairs of rows: ``1 - sum(cluster shares ** 2)``."""
+
+
+def diffused(points: Tensor) -> Tensor:
+    """Unit rows, averaged again and again over their symmetric kNN graph."""
+    x = unit_rows(points)
+    neighbours = torch.from_numpy(Graph(x).neighbours)
+    edge_starts = torch.arange(len(x)).repeat_interleave(neighbours.shape[1])
     for _ in range(_DIFFUSION_STEPS):
-        x = unit_rows(F.embedding_bag(near, x, mode="sum").index_add_(0, near.flatten(), x[starts]))
+        sums = F.embedding_bag(neighbours, x, mode="sum")
+        sums.index_add_(0, neighbours.flatten(), x[edge_starts])  # The same edges, reversed.
+        x = unit_rows(sums)
     return x
 
 
 def k_means(x: Tensor, k: int, rng: np.random.Generator) -> Tensor:
-    """The labels of the best of several starts by greedy k-means++, which are drawn together."""
-    n_starts, lengths = int(np.clip(200 // k, 2, 10)), x.square().sum(1)
-    generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
-    starts = torch.arange(n_starts)
-    closest, chosen = torch.full((n_starts, len(x)), 4 * float(lengths.max()) + 1), []
-    for number in range(k):
-        tried = torch.multinomial(closest + 1e-12, 6 if number else 1, True, generator=generator)
-        distances = (x[tried] @ x.T).mul_(-2).add_(lengths).add_(lengths[tried, None])
-        distances = distances.clamp_min_(0).minimum(closest[:, None])
-        best = distances.sum(2).argmin(1)
-        closest = distances[starts, best]
-        chosen.append(tried[starts, best])
-    found = [_lloyd(x, x[seeds], 30) for seeds in torch.stack(chosen, 1)]
-    return max(found, key=lambda labels: class_means(x, labels)[labels].square().sum())
+    """The labels of the best of several starts by k-means++."""
+    n_starts = int(np.clip(200 // k, 2, 10))
+    seed = int(rng.integers(2**32))
+    return _labels(KMeans(k, n_init=n_starts, max_iter=_K_MEANS_STEPS, random_state=seed), x)
+
+
+def _polished(x: Tensor, centres: Tensor) -> Tensor:
+    """The labels after a few steps of k-means from these centres."""
+    return _labels(KMeans(len(centres), init=centres.numpy(), max_iter=_POLISHING_STEPS), x)
+
+
+def _labels(estimator: KMeans, x: Tensor) -> Tensor:
+    """They skip no number, even if equal rows have left a cluster empty."""
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        labels = estimator.fit_predict(x.numpy())
+    return torch.from_numpy(np.unique(labels, return_inverse=True)[1])
 
 
 def ranked_counts(
-    points: Tensor, x: Tensor, null: Tensor, null_x: Tensor, k: int | None, rng: np.random.Generator
+    rows: Cloud, reference: Cloud, k: int | None, rng: np.random.Generator, power: int = 1
 ) -> list[Candidate]:
     """The numbers of clusters, the best first; or just ``k``.
 
-    ``x`` is what is clustered, and its ``points`` give the graph. The ``null`` has no clusters.
-    A table's ``x`` is its ``points``. There a useless column cuts few edges, so cuts count more.
+    The merit is ``(1 - cut ratio) ** power * (1 - sum(cluster shares ** 2))``.
     """
-    counts = [k] if k else [c for c in _CANDIDATES if c <= max(len(x) // _FEWEST_ROWS, 2)]
-    cuts, variety = _cuts(points, x, counts, rng)
-    null_cuts, null_variety = _cuts(null, null_x, counts, rng)
-    # A few edges more or less mean nothing.
-    ratios = (cuts / variety + 3 / len(x)) / (null_cuts / null_variety + 3 / len(x))
-    merits = (1 - ratios) ** (5 if x is points else 1) * variety
-    found = map(Candidate, counts, ratios.tolist(), merits.tolist())
-    return sorted(found, key=lambda candidate: -candidate.merit)
+    n_rows = len(rows.points)
+    most = max(n_rows // _FEWEST_ROWS_PER_CLUSTER, 2)
+    counts = [k] if k else [count for count in _COUNTS if count <= most]
+    cuts = _cuts(rows, counts, rng)
+    reference_cuts = _cuts(reference, counts, rng)
+
+    slack = 3 / n_rows  # A few edges more or less mean nothing.
+    relative_cut = cuts.of_edges / cuts.of_pairs + slack
+    ratios = relative_cut / (reference_cuts.of_edges / reference_cuts.of_pairs + slack)
+    merits = (1 - ratios) ** power * cuts.of_pairs
+    candidates = map(Candidate, counts, ratios.tolist(), merits.tolist())
+    return sorted(candidates, key=lambda candidate: -candidate.merit)
 
 
-def _cuts(points: Tensor, x: Tensor, counts: Sequence[int], rng: np.random.Generator) -> ndarray:
-    """For each count: the share of the edges that are cut, and that of all pairs of rows."""
-    from scipy.cluster.hierarchy import fcluster, linkage
-
-    halves = points.square().sum(1, keepdim=True) / 2
-    queries, targets = F.pad(points, (0, 1), value=1), torch.cat([points, -halves], 1)
-    near = nearest(queries, targets, int(np.clip(len(x) // 20, 1, 10)), skip_self=True)[1]
+def _cuts(cloud: Cloud, counts: Sequence[int], rng: np.random.Generator) -> _Cuts:
+    x = cloud.smoothed
+    neighbours = _euclidean_neighbours(cloud.points)
     n_micro = min(max(min(len(x) // 3, _MICRO_CLUSTERS), 2 * counts[-1]), len(x))
-    micro = _lloyd(x, x[rng.choice(len(x), n_micro, replace=False)])
-    tree, found = linkage(class_means(x, micro), "ward") if micro.any() else None, []
+    micro_labels = _polished(x, x[rng.choice(len(x), n_micro, replace=False)])
+    if not micro_labels.any():  # All rows are equal.
+        return _Cuts(np.zeros(len(counts)), np.full(len(counts), 1e-9))
+    hierarchy = linkage(class_means(x, micro_labels), "ward")
+
+    of_edges = []
+    of_pairs = []
     for count in counts:
-        merged = torch.tensor([0] if tree is None else fcluster(tree, count, "maxclust"))[micro]
-        labels = _lloyd(x, class_means(x, merged.unique(return_inverse=True)[1]))
-        variety = 1 - float((labels.bincount() / len(x)).square().sum())
-        found.append((float((labels[near] != labels[:, None]).float().mean()), max(variety, 1e-9)))
-    return np.array(found).T
+        merged = torch.from_numpy(fcluster(hierarchy, count, "maxclust"))[micro_labels]
+        labels = _polished(x, class_means(x, merged.unique(return_inverse=True)[1]))
+        shares = labels.bincount() / len(x)
+        of_edges.append(float((labels[neighbours] != labels[:, None]).float().mean()))
+        of_pairs.append(max(1 - float(shares.square().sum()), 1e-9))
+    return _Cuts(np.array(of_edges), np.array(of_pairs))
 
 
-def _lloyd(x: Tensor, centres: Tensor, steps: int = 4) -> Tensor:
-    """The labels, which skip no number."""
-    for _ in range(steps):
-        labels = torch.addmm(-centres.square().sum(1) / 2, x, centres.T).numpy().argmax(1)
-        labels = torch.from_numpy((np.bincount(labels) > 0).cumsum()[labels] - 1)
-        if torch.equal(centres, centres := class_means(x, labels)):
-            break
-    return labels
+def _euclidean_neighbours(points: Tensor) -> Tensor:
+    """The nearest y to x has the largest ``x . y - |y|^2 / 2``, which is one inner product."""
+    queries = F.pad(points, (0, 1), value=1)
+    candidates = torch.cat([points, -points.square().sum(1, keepdim=True) / 2], 1)
+    n_neighbours = int(np.clip(len(points) // 20, 1, 10))
+    return nearest(queries, candidates, n_neighbours, skip_self=True)[1]
 
 
-def without_clusters(
-    x: Tensor,
-    rng: np.random.Generator,
-    sources: Tensor | None = None,
-    discrete: Tensor | None = None,
-) -> Tensor:
-    """A Gaussian like ``x``; but its ``discrete`` input columns are shuffled, each by itself."""
-    values, vectors = torch.linalg.eigh(torch.atleast_2d(x.double().T.cov()))
+def gaussian_like(x: Tensor, rng: np.random.Generator) -> Tensor:
+    """As many rows from one Gaussian with the mean and the covariance of ``x``."""
+    variances, axes = torch.linalg.eigh(torch.atleast_2d(x.double().T.cov()))
     noise = torch.from_numpy(rng.standard_normal(x.shape))
-    null = (noise @ (vectors * values.clamp_min(0).sqrt()).T).float() + x.mean(0)
-    for source in () if sources is None else sources[discrete].unique():
-        null[:, sources == source] = x[:, sources == source][rng.permutation(len(x))]
-    return null
+    return (noise @ (axes * variances.clamp_min(0).sqrt()).T).float() + x.mean(0)

@@ -28,9 +28,10 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     rng, schema, head = numpy_stream(0, "report"), model.schema, model.head
     rows = dataset.rows.sample(rng, _ROWS if dataset.kind == "rows" else _MAPPED)
     raw, labels = rows.raw().double(), model.predict(model.block_of(rows))
+    is_table = type(head) is Clusters and not head.uses_codes
     if isinstance(head, Clusters):  # A column that tells no clusters apart must not split the map.
         x = head.features(model, *model.preprocess(raw))
-        x = x if head.uses_codes else x * (head.coefficients.norm(dim=1) + 1e-9).sqrt()
+        x = x if not is_table else x * (head.coefficients.norm(dim=1) + 1e-9).sqrt()
     else:
         x = model.require(SequenceHead).features(*model.preprocess(raw))[0]
     x = (x := x.float() - x.float().mean(0)) @ principal_axes(x, 50)[0].T
@@ -38,7 +39,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     text = "Similar rows lie close together, by t-SNE. The gaps between clusters are not to scale."
     yield "A map of the rows", text, _map(x[some].numpy(), labels[some])
     sizes, lines, typical = model.summary["chosen"]["cluster_sizes"], [], {}
-    is_embedded = getattr(head, "uses_codes", 0) and (dataset.texts or not schema.columns)
+    is_embedded = not is_table and (dataset.texts or not schema.columns)
     has_columns = dataset.kind == "rows" and not (schema.image_shape or is_embedded)
     names = dataset.texts or dataset.ids or range(1, len(dataset.rows) + 1)
     for cluster in np.unique(labels)[:_LISTED].tolist():

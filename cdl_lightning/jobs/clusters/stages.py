@@ -1,29 +1,42 @@
 """The final stages of clustering: partition a sample, and fit a head that assigns all rows."""
 
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from cdl_lightning.base.adam import descend
 from cdl_lightning.base.tensors import class_means, unit_rows
+from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import principal_axes
 from cdl_lightning.dictionary.neighbours import best_metric
 from cdl_lightning.jobs.clusters import partition
-from cdl_lightning.jobs.clusters.head import Clusters, rows_and_codes
+from cdl_lightning.jobs.clusters.head import Clusters, GraphClusters, rows_and_codes
+from cdl_lightning.jobs.clusters.partition import Cloud
 from cdl_lightning.jobs.sequences.head import Scales, SequenceHead
 from cdl_lightning.jobs.sequences.stages import fit_features, standardised_features
 from cdl_lightning.model.body import Dictionary
 from cdl_lightning.training.state import FitState, Outcome
 
-# The rows that are partitioned; those of sequences.
-_ROWS, _SEQUENCES = 6000, 2000
+# The partition is found on so many samples, or on ten for each cluster if that is more.
+_SAMPLED_ROWS = 6000
+_SAMPLED_SEQUENCES = 2000
+_SEQUENCE_COMPONENTS = 40
+# The weight of a row's unit code beside its unit point.
+_CODE_WEIGHT = 0.5
 # With this factor, two levels of a category are as far apart as when they are one-hot.
 _CATEGORY_WEIGHT = 1 / 1.4
+_MOST_DISCRETE_VALUES = 12
+# A cut along one useless column of a table cuts few edges, so a table's cuts must count more.
+_TABLE_CUT_POWER = 5
+# The head is to repeat the partition, so it is regularised only a little.
+_INVERSE_PENALTY = 100.0
+_LOGISTIC_STEPS = 30
 _UNCLEAR = "The rows have no clear clusters: one Gaussian cloud splits about as well."
 
 
@@ -33,23 +46,32 @@ class Partition(NamedTuple):
     runners_up: list[int] | None
     """The next best numbers of clusters; None if the number was given."""
 
+    @property
+    def classes(self) -> tuple[int, ...]:
+        return tuple(range(int(self.labels.max()) + 1))
+
+
+class LinearLogits(NamedTuple):
+    """They are ``x @ coefficients + intercept``."""
+
+    coefficients: Tensor
+    intercept: Tensor
+
 
 def cluster_table(state: FitState, k: int | None) -> Outcome:
-    """Plain k-means, since codes add nothing here. The probabilities are a Gaussian mixture's."""
-    x, steps = _sample(state, k).load()[0].float(), state.data.preprocessor
-    sources = torch.arange(x.shape[1])
-    if steps.keeps_columns:
-        sources[: len(steps.sources)] = steps.sources
-    wild = min(max(5 / len(x), 0.002), 0.01)  # So few rows are no cluster.
-    x = x.clamp(*x.quantile(torch.tensor([wild, 1 - wild]), 0, interpolation="nearest"))
-    n_values = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
-    discrete = torch.isin(sources, sources[n_values <= min(12, len(x) // 10)])
-    weights = torch.where(discrete, _discrete_weights(x, sources), 1)
-    null = partition.without_clusters(x.mul_(weights), state.rng("null"), sources, discrete)
-    found = _partition(state, x, x, null, null, k)
+    """Plain k-means on weighted columns. The probabilities are those of a Gaussian mixture."""
+    x, _ = _sample(state, k).load()
+    x = _without_tails(x.float())
+    sources = _column_sources(state.data.preprocessor)
+    is_discrete = _is_discrete(x, sources)
+    weights = torch.where(is_discrete, _discrete_weights(x, sources), 1)
+    x = x * weights
+
+    reference = _table_reference(x, sources, is_discrete, state.rng("null"))
+    found = _partition(state, Cloud(x, x), Cloud(reference, reference), k, _TABLE_CUT_POWER)
     coefficients, intercept = _nearest_mean(x, found.labels)
     head = Clusters(
-        classes=tuple(range(len(intercept))),
+        classes=found.classes,
         coefficients=weights[:, None] * coefficients,
         intercept=intercept,
         uses_codes=False,
@@ -57,93 +79,161 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
     return _finish(state, head, found)
 
 
+def _without_tails(x: Tensor) -> Tensor:
+    """Each column clipped at about five rows from either end, since so few are no cluster."""
+    share = min(max(5 / len(x), 0.002), 0.01)
+    low, high = x.quantile(torch.tensor([share, 1 - share]), 0, interpolation="nearest")
+    return x.clamp(low, high)
+
+
+def _column_sources(preprocessor: Preprocessor) -> Tensor:
+    """For each preprocessed column, a number that the indicators of one category share."""
+    sources = torch.arange(preprocessor.n_outputs)
+    if preprocessor.keeps_columns:
+        sources[: len(preprocessor.sources)] = preprocessor.sources
+    return sources
+
+
+def _is_discrete(x: Tensor, sources: Tensor) -> Tensor:
+    n_values = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
+    has_few_values = n_values <= min(_MOST_DISCRETE_VALUES, len(x) // 10)
+    return torch.isin(sources, sources[has_few_values])
+
+
 def _discrete_weights(x: Tensor, sources: Tensor) -> Tensor:
-    """A column of few values splits any rows cleanly, so it counts only if others go with it."""
-    unit = unit_rows((x - x.mean(0)).T)
-    correlations = ((unit @ unit.T).abs() * (sources[:, None] != sources)).amax(1)
+    """A column of few values splits any rows cleanly, so it counts only if others go with it.
+
+    Its weight rises from 0.1 to 1 as its strongest correlation exceeds that of chance.
+    """
+    columns = unit_rows((x - x.mean(0)).T)
+    is_other_source = sources[:, None] != sources
+    correlations = ((columns @ columns.T).abs() * is_other_source).amax(1)
     strongest = torch.zeros(x.shape[1]).scatter_reduce(0, sources, correlations, "amax")[sources]
+    chance = 3 / len(x) ** 0.5
+    weights = ((strongest - chance) / 0.05).clamp(0.1, 1)
     is_category = sources.bincount()[sources] > 1
-    weights = ((strongest - 3 / len(x) ** 0.5) / 0.05).clamp(0.1, 1)
     return weights * torch.where(is_category, _CATEGORY_WEIGHT, 1)
 
 
-def cluster_codes(state: FitState, k: int | None) -> Outcome:
+def _table_reference(
+    x: Tensor, sources: Tensor, is_discrete: Tensor, rng: np.random.Generator
+) -> Tensor:
+    """Rows with no clusters: a Gaussian, with each discrete column shuffled by itself."""
+    reference = partition.gaussian_like(x, rng)
+    for source in sources[is_discrete].unique():
+        columns = sources == source
+        reference[:, columns] = x[:, columns][rng.permutation(len(x))]
+    return reference
+
+
+def cluster_graph(state: FitState, k: int | None) -> Outcome:
+    """Divide the rows' kNN graph. The head is a logistic regression on the graph's points."""
     rows = _sample(state, k)
-    dictionary, width = Dictionary.copy_of(state.layer), state.layer.n_features
-    features = rows_and_codes(dictionary, *rows.load(dictionary.atoms)).float()
-    shape, rng = state.dataset.schema.image_shape, state.rng("neighbours")
-    metric = state.data.views.metric or best_metric(rows, shape, rng)
-    found = _by_diffusion(state, metric(rows), features[:, width:], k)
-    coefficients, intercept = _logistic(features, found.labels)
-    head = Clusters(
-        classes=tuple(range(len(intercept))),
+    metric = best_metric(rows, None, state.rng("neighbours"))
+    points = metric(rows)
+    found = _partition_by_diffusion(state, points, points, k)
+    coefficients, intercept = _logistic_regression(points, found.labels)
+    head = GraphClusters(
+        classes=found.classes,
+        centre=metric.mean,
+        axes=metric.axes,
         coefficients=coefficients,
         intercept=intercept,
-        uses_codes=True,
+    )
+    return _finish(state, head, found)
+
+
+def cluster_codes(state: FitState, k: int | None) -> Outcome:
+    """The same with each row's code beside its point. The head takes the row and the code."""
+    rows = _sample(state, k)
+    dictionary = Dictionary.copy_of(state.layer)
+    features = rows_and_codes(dictionary, *rows.load(dictionary.atoms)).float()
+    codes = features[:, state.layer.n_features :]
+    metric = state.data.views.metric
+    if metric is None:
+        metric = best_metric(rows, state.dataset.schema.image_shape, state.rng("neighbours"))
+    points = metric(rows)
+    found = _partition_by_diffusion(state, points, torch.cat([points, _CODE_WEIGHT * codes], 1), k)
+    coefficients, intercept = _logistic_regression(features, found.labels)
+    head = Clusters(
+        classes=found.classes, coefficients=coefficients, intercept=intercept, uses_codes=True
     )
     return _finish(state, head, found)
 
 
 def cluster_sequences(state: FitState, k: int | None, scales: Scales) -> Outcome:
-    """By the principal components of the pooled codes."""
-    rows = _sample(state, k, _SEQUENCES)
+    """Divide the kNN graph of the principal components of the sequences' features."""
     describer = fit_features(state, scales)
-    blocks, mean, spread = standardised_features(describer, rows)
-    axes = principal_axes(features := torch.cat(blocks, 1), 40)[0].T
-    x = features @ axes
-    found = _by_diffusion(state, unit_rows(x), x[:, :0], k)
-    coefficients, intercept = _logistic(x, found.labels)
-    coefficients = axes @ coefficients / spread[:, None]
+    blocks, mean, spread = standardised_features(describer, _sample(state, k, _SAMPLED_SEQUENCES))
+    features = torch.cat(blocks, 1)
+    axes = principal_axes(features, _SEQUENCE_COMPONENTS)[0].T
+    components = features @ axes
+    points = unit_rows(components)
+    found = _partition_by_diffusion(state, points, points, k)
+
+    logits = _logistic_regression(components, found.labels)
+    coefficients = axes @ logits.coefficients / spread[:, None]  # For the features as they come.
     head = SequenceHead(
         **vars(describer),
-        classes=tuple(range(len(intercept))),
+        classes=found.classes,
         coefficients=coefficients,
-        intercept=intercept - mean @ coefficients,
+        intercept=logits.intercept - mean @ coefficients,
     )
     return _finish(state, head, found)
 
 
-def _sample(state: FitState, k: int | None, most: int = _ROWS) -> Rows:
-    return state.rows.distinct().sample(state.rng("sample"), max(most, 10 * (k or 0)))
+def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
+    return state.rows.distinct().sample(state.rng("sample"), max(size, 10 * (k or 0)))
 
 
-def _by_diffusion(state: FitState, points: Tensor, codes: Tensor, k: int | None) -> Partition:
-    null = unit_rows(partition.without_clusters(points, state.rng("null")))
-    x, null_x = partition.diffused(points, codes), partition.diffused(null, codes[:, :0])
-    return _partition(state, points, x, null, null_x, k)
+def _partition_by_diffusion(
+    state: FitState, points: Tensor, features: Tensor, k: int | None
+) -> Partition:
+    """The ``features`` are diffused and divided, and the ``points`` judge the result."""
+    reference = unit_rows(partition.gaussian_like(points, state.rng("null")))
+    rows = Cloud(points, partition.diffused(features))
+    return _partition(state, rows, Cloud(reference, partition.diffused(reference)), k)
 
 
 def _partition(
-    state: FitState, points: Tensor, x: Tensor, null: Tensor, null_x: Tensor, k: int | None
+    state: FitState, rows: Cloud, reference: Cloud, k: int | None, power: int = 1
 ) -> Partition:
     rng = state.rng("partition")
-    best, *others = partition.ranked_counts(points, x, null, null_x, k, rng)
+    best, *others = partition.ranked_counts(rows, reference, k, rng, power)
     return Partition(
-        labels=partition.k_means(x, best.n_clusters, rng),
+        labels=partition.k_means(rows.smoothed, best.n_clusters, rng),
         cut_ratio=round(best.cut_ratio, 2),
         runners_up=None if k else [candidate.n_clusters for candidate in others[:3]],
     )
 
 
-def _nearest_mean(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Linear logits, for Gaussians with the variance that lies between the nearest two means."""
+def _nearest_mean(x: Tensor, labels: Tensor) -> LinearLogits:
+    """Those of equal spherical Gaussians around the clusters' means.
+
+    The variance is that along the line from each mean to its nearest rival, where it matters.
+    """
     means = class_means(x, labels)
     rivals = torch.cdist(means, means).fill_diagonal_(torch.inf).argmin(1)
-    along = ((x - means[labels]) * unit_rows(means - means[rivals])[labels]).sum(1)
-    variance = along.square().mean() + 1e-4 * x.var(0, correction=0).sum() + 1e-12
-    return means.T / variance, -means.square().sum(1) / (2 * variance)
+    directions = unit_rows(means - means[rivals])
+    offsets = ((x - means[labels]) * directions[labels]).sum(1)
+    variance = offsets.square().mean() + 1e-4 * x.var(0, correction=0).sum() + 1e-12
+    return LinearLogits(means.T / variance, -means.square().sum(1) / (2 * variance))
 
 
-def _logistic(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Multinomial logistic regression, by gradient steps from the nearest mean."""
-    coefficients, intercept = (part.contiguous() for part in _nearest_mean(x, labels))
-    rate = 0.3 * float(coefficients.std())
-
-    def loss() -> Tensor:
-        return F.cross_entropy(x @ coefficients + intercept, labels)
-
-    list(descend([coefficients, intercept], loss, 30, rate))
-    return coefficients.detach(), intercept.detach()
+def _logistic_regression(x: Tensor, labels: Tensor) -> LinearLogits:
+    if not labels.any():  # There is one cluster.
+        return LinearLogits(x.new_zeros(x.shape[1], 1), x.new_zeros(1))
+    regression = LogisticRegression(C=_INVERSE_PENALTY, max_iter=_LOGISTIC_STEPS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # The decisions settle long before.
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        regression.fit(x.numpy(), labels.numpy())
+    coefficients = torch.from_numpy(regression.coef_).T.to(x)
+    intercept = torch.from_numpy(regression.intercept_).to(x)
+    if len(intercept) == 1:  # For two clusters, scikit-learn gives only the logits' difference.
+        halves = x.new_tensor([-0.5, 0.5])
+        return LinearLogits(coefficients * halves, intercept * halves)
+    return LinearLogits(coefficients, intercept)
 
 
 def _finish(state: FitState, head: Clusters | SequenceHead, found: Partition) -> Outcome:
@@ -169,7 +259,7 @@ def _outcome(found: Partition, sizes: list[int], notes: list[str]) -> Outcome:
     if found.runners_up:
         runners_up = ", ".join(map(str, found.runners_up))
         text += f" That number was chosen; the runners-up were {runners_up}."
-    if found.cut_ratio > partition.CLEAR and len(sizes) > 1:
+    if found.cut_ratio > partition.MOST_CLEAR_CUT_RATIO and len(sizes) > 1:
         notes = [*notes, _UNCLEAR]
         text += f" {_UNCLEAR}"
     return Outcome(chosen=chosen, measured={"result": text, "notes": notes})

@@ -100,10 +100,14 @@ def _is_for_reading(recipe: Recipe, options: DataOptions) -> bool:
     return is_non_negative and not (has_own_settings or recipe.fixed)
 
 
-def _feature_options(dataset: Dataset, options: DataOptions, recipe: Recipe) -> DataOptions:
-    preprocessing = Preprocessing(centre=True)
+def feature_preprocessing(dataset: Dataset, options: DataOptions) -> Preprocessing:
     if options.has_mixed_units(dataset):
-        preprocessing = Preprocessing(centre=True, scale="columns")
+        return Preprocessing(centre=True, scale="columns")
+    return Preprocessing(centre=True)
+
+
+def _feature_options(dataset: Dataset, options: DataOptions, recipe: Recipe) -> DataOptions:
+    preprocessing = feature_preprocessing(dataset, options)
     # A neighbour differs from its row by itself, but two views of one row need noise.
     augment = [Noise(0.6)] if recipe.positives == "views" else []
     return DataOptions(batch_size=_FEATURE_BATCH_SIZE, preprocessing=preprocessing, augment=augment)

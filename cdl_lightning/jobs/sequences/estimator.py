@@ -18,12 +18,12 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
     """Classifies sequences by the patterns in them, wherever those occur.
 
     ``X`` is (samples, time, channels), with NaN in gaps and after a sample's end; or a list of
-    (time,) or (time, channels). Samples with no label take part in the contrast.
+    (time,) or (time, channels). Samples with no label help to learn the atoms.
 
     Args:
         random_state: Makes the fit repeat exactly.
         n_atoms: The atoms for each scale; by default 32.
-        steps: Steps of contrastive pretraining; 0 keeps the atoms of K-SVD.
+        steps: Steps of contrastive pretraining after K-SVD; by default none.
         unlabelled: The label that means "none", as in ``DictionaryClassifier``.
     """
 

@@ -45,6 +45,7 @@ SEQUENCE_SETTINGS = _POOLED_PRETRAINING | {
 }
 _ATOMS_PER_SCALE = 32
 _REFINEMENT_PASSES = 3
+# Pretraining adds nothing at the default size, so it runs only if one of its settings is given.
 _STEPS = 10
 _TRIED = 600
 
@@ -78,6 +79,7 @@ def plan_atoms(dataset: Dataset, options: DataOptions, recipe: Recipe) -> tuple[
     """A plan for the windows' atoms, with no stages; and how sequences become such windows."""
     if not recipe.starts_from("data", "random"):
         raise ValueError("a model of sequences does not use this start; leave it out")
+    pretrains = bool(recipe.asked_of_pretraining(options))
     shape = dataset.schema.shape
     defaults = DataOptions(
         batch_size=32, val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])]
@@ -99,7 +101,7 @@ def plan_atoms(dataset: Dataset, options: DataOptions, recipe: Recipe) -> tuple[
         atoms=atoms,
         pooling=partial(soft_pooled_codes, scales),
         pretraining=pretraining,
-        steps=steps_for(len(train), options, _STEPS, epochs=20),
+        steps=steps_for(len(train), options, _STEPS, epochs=20) if pretrains else 0,
     )
     plan = Plan(
         data=options,
