@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	@echo "To run these commands, first: source $(BIN)/activate"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

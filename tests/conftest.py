@@ -1,6 +1,11 @@
 import importlib.util
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core, and thread pools that spin would starve the others.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 import torch
