@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy import ndarray
@@ -12,12 +12,13 @@ from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.labels import encode_labels
-from cdl_lightning.data.schema import Block
+from cdl_lightning.data.schema import Block, RowSource
 from cdl_lightning.dictionary.penalties import Penalty
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
+from cdl_lightning.model.body import UserInput
 
-# Larger data may be on disk, and are read in their own order.
-_SORTED_NUMBERS = 2**24
+# Data of more numbers than this may be on disk, and so are read in their own order.
+_MAX_SORTED_NUMBERS = 2**24
 
 
 class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
@@ -33,7 +34,8 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         sparsity: The atoms that each class may use for a row.
         penalty: IDL, IDB or ITDB, to keep the classes' atoms apart.
         steps: Steps of contrastive pretraining.
-        contrast_steps: Steps of the last stage, which trains the classes against each other.
+        contrast_steps: Steps of the last stage, which trains the classes against each other, or
+            for a table learns the columns' weights.
         unlabelled: The label that means "none", besides None and NaN. By default -1, unless
             it has to be a class.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
@@ -41,88 +43,138 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
 
     def __init__(
         self,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         *,
         n_atoms: int | None = None,
         sparsity: int | None = None,
         penalty: Penalty | None = None,
         steps: int | None = None,
         contrast_steps: int | None = None,
-        unlabelled: Any = "auto",
+        unlabelled: object = "auto",
         kinds: dict[str, str] | None = None,
     ) -> None:
-        self.kinds = kinds
-        self.random_state, self.n_atoms, self.sparsity = random_state, n_atoms, sparsity
-        self.penalty, self.steps, self.unlabelled = penalty, steps, unlabelled
+        self.random_state = random_state
+        self.n_atoms = n_atoms
+        self.sparsity = sparsity
+        self.penalty = penalty
+        self.steps = steps
         self.contrast_steps = contrast_steps
+        self.unlabelled = unlabelled
+        self.kinds = kinds
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """``groups`` names each row's patient, site or the like; no split divides a group."""
+    def fit(
+        self, X: UserInput, y: UserInput, sample_weight: UserInput = None, groups: UserInput = None
+    ) -> Self:
+        """Choose, train and calibrate a classifier.
+
+        Args:
+            X: The rows, as an array, a frame or a stack of images. NaN marks a missing cell.
+            y: Each row's label.
+            sample_weight: Each row's weight. A row of weight 0 is left out.
+            groups: Each row's patient, site or the like. No split divides a group.
+        """
         if y is None:
             raise ValueError("a classifier requires y to be passed, but the target y is None")
-        x = self._training_rows(X)
-        column = column_or_1d(y, warn=True)
-        check_consistent_length(range(len(x.rows)), column)
-        y = y if isinstance(y, list) and np.ndim(y) == 1 else column
-        classes, targets = encode_labels(y, self.unlabelled)
+        block = self._training_rows(X)
+        y_array = column_or_1d(y, warn=True)
+        check_consistent_length(range(len(block.rows)), y_array)
+
+        # A list is read as it is, since NumPy turns a NaN among words into the word "nan".
+        is_flat_list = isinstance(y, list) and np.ndim(y) == 1
+        classes, targets = encode_labels(y if is_flat_list else y_array, self.unlabelled)
         check_classification_targets(classes[targets[targets >= 0]])
-        labels = np.array([*classes.tolist(), None], object)[targets]
-        dataset = _weighted_dataset(replace(x, labels=labels), sample_weight, groups)
-        settings = {"steps": self.steps, "contrast_steps": self.contrast_steps}
-        self._train(dataset, float_type(x), task="classify", penalty=self.penalty, **settings)
-        classes = classes[np.isin(classes, np.asarray(dataset.classes))]
-        is_text = column.dtype == object and classes.dtype.kind == "U"
-        self.classes_ = classes.astype(object) if is_text else classes
+        labels = np.array([*classes.tolist(), None], object)[targets]  # The target -1 gives None.
+
+        dataset = _weighted_dataset(replace(block, labels=labels), sample_weight, groups)
+        self._train(
+            dataset,
+            float_type(block),
+            task="classify",
+            penalty=self.penalty,
+            steps=self.steps,
+            contrast_steps=self.contrast_steps,
+        )
+
+        # A class whose rows all have a weight of 0 was not learned.
+        self.classes_ = classes[np.isin(classes, np.asarray(dataset.classes))]
+        if y_array.dtype == object and classes.dtype.kind == "U":
+            self.classes_ = self.classes_.astype(object)
         return self
 
-    def predict_proba(self, X: Any) -> ndarray:
-        x = self._new_rows(X)
-        return self.model_.predict_proba(x)
+    def predict_proba(self, X: UserInput) -> ndarray:
+        """Calibrated probabilities for the rows ``X``, with a column for each of ``classes_``."""
+        block = self._new_rows(X)
+        return self.model_.predict_proba(block)
 
-    def predict(self, X: Any) -> ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+    def predict(self, X: UserInput) -> ndarray:
+        """The likeliest label of each row of ``X``."""
+        class_indices = self.predict_proba(X).argmax(1)
+        return self.classes_[class_indices]
 
 
-def _weighted_dataset(block: Block, sample_weight: Any, groups: Any) -> Dataset:
-    """Unless their order or groups matter, rows are sorted and copies merged by adding weights.
+def _weighted_dataset(block: Block, sample_weight: UserInput, groups: UserInput) -> Dataset:
+    """The rows of positive weight, with their weights.
 
-    So the order in which they came has no effect, and a weight of 2 equals a second copy.
+    Unless their order or groups matter, the rows are sorted, and copies are merged by adding their
+    weights. So the order in which they came has no effect, and a weight of 2 equals a second copy.
     """
-    n_rows = len(block.rows)
+    weights = _checked_weights(sample_weight, n_rows=len(block.rows))
+    group_names = None
+    if groups is not None:
+        group_names = np.asarray(groups)
+        check_consistent_length(weights, group_names)
+
+    row_indices = np.flatnonzero(weights)
+    weights = weights[row_indices]
+    dataset = _dataset_of_rows(block, row_indices, group_names)
+    rows = dataset.rows
+    if rows.all_groups is not None or math.prod(block.rows.shape) > _MAX_SORTED_NUMBERS:
+        return dataset.weighted(weights)
+
+    # Sorting by hash and then by class puts copies together. With no groups, ``rows.groups`` is
+    # the same for a row and its copies.
+    order = np.lexsort((weights, rows.targets, row_hashes(block.rows[row_indices])))
+    repeats_previous = (np.diff(rows.groups[order]) == 0) & (np.diff(rows.targets[order]) == 0)
+    run_starts = np.flatnonzero(np.append(True, ~repeats_previous))
+    merged = _dataset_of_rows(block, row_indices[order[run_starts]], group_names)
+
+    # The new order is arbitrary, so any time order that was found in it is chance.
+    ungrouped_rows = merged.rows.changed(all_groups=None, in_time_order=False)
+    merged_weights = np.add.reduceat(weights[order], run_starts)
+    return replace(merged, rows=ungrouped_rows).weighted(merged_weights)
+
+
+def _checked_weights(sample_weight: UserInput, n_rows: int) -> ndarray:
     weights = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, float)
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}, but there are {n_rows} rows")
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
         raise ValueError("sample weights must be finite, at least zero, and not all zero")
-    if groups is not None:
-        check_consistent_length(weights, groups := np.asarray(groups))
-
-    def only(order: ndarray) -> Dataset:
-        ids = block.ids and [block.ids[row] for row in order.tolist()]
-        rows = Reordered(block.rows, order)
-        part = replace(block, rows=rows, labels=block.labels[order], ids=ids)
-        return Dataset.checked(part, "x", None, None if groups is None else groups[order])
-
-    rows = (dataset := only(kept := np.flatnonzero(weights))).rows
-    if rows.all_groups is not None or math.prod(block.rows.shape) > _SORTED_NUMBERS:
-        return dataset.weighted(weights[kept])
-    order = np.lexsort((weights[kept], rows.targets, row_hashes(block.rows[kept])))
-    is_copy = (np.diff(rows.groups[order]) == 0) & (np.diff(rows.targets[order]) == 0)
-    firsts = np.flatnonzero(np.append(True, ~is_copy))
-    dataset = only(kept[order[firsts]])
-    dataset = replace(dataset, rows=dataset.rows.changed(all_groups=None, in_time_order=False))
-    return dataset.weighted(np.add.reduceat(weights[kept[order]], firsts))
+    return weights
 
 
-class Reordered:
-    """The rows ``order`` of ``source``, which are not copied."""
+def _dataset_of_rows(block: Block, row_indices: ndarray, group_names: ndarray | None) -> Dataset:
+    """A dataset of the block's rows at ``row_indices``, in that order. No values are copied."""
+    ids = block.ids
+    if ids:
+        ids = [ids[index] for index in row_indices.tolist()]
+    if group_names is not None:
+        group_names = group_names[row_indices]
+    rows = _SelectedRows(block.rows, row_indices)
+    selection = replace(block, rows=rows, labels=block.labels[row_indices], ids=ids)
+    return Dataset.checked(selection, unlabelled=None, groups=group_names)
 
-    def __init__(self, source: Any, order: ndarray) -> None:
-        self.source, self.order, self.shape = source, order, (len(order), source.shape[1])
+
+class _SelectedRows:
+    """A ``RowSource`` that stands for ``source[row_indices]``, without making that copy."""
+
+    def __init__(self, source: RowSource, row_indices: ndarray) -> None:
+        self.source = source
+        self.row_indices = row_indices
+        self.shape = (len(row_indices), source.shape[1])
 
     def __len__(self) -> int:
-        return len(self.order)
+        return len(self.row_indices)
 
     def __getitem__(self, index: ndarray) -> ndarray:
-        return self.source[self.order[index]]
+        return self.source[self.row_indices[index]]

@@ -12,8 +12,9 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.images import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
+from cdl_lightning.jobs.classification.cross_validation import Choice
 from cdl_lightning.jobs.classification.pseudo_labels import pseudo_label
-from cdl_lightning.jobs.classification.selection import Choice, choose_classifier
+from cdl_lightning.jobs.classification.selection import choose_classifier
 from cdl_lightning.jobs.recipe import Job, Recipe
 from cdl_lightning.jobs.settings import (
     DICTIONARY,
@@ -27,6 +28,7 @@ from cdl_lightning.jobs.tables.head import PrototypeClassifier
 from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING, plan_table
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.augmentations import Noise
+from cdl_lightning.training.fit_data import PseudoLabels
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.plan import DictionaryPlan, Plan
 from cdl_lightning.training.pretraining import Pretraining
@@ -37,15 +39,28 @@ if TYPE_CHECKING:
 
 # Any of these asks for the classifier by residuals. A table's has n_atoms too: its prototypes.
 _RESIDUAL_SETTINGS = (DICTIONARY | REFINEMENT | {"assignment"}) - {"n_atoms"}
+_HELD_OUT_SHARE = 0.2
+
+_KSVD_PASSES = 5
 # From this many rows on, fewer passes of K-SVD are enough.
 _MANY_ROWS = 250_000
+_KSVD_PASSES_ON_MANY_ROWS = 2
+
+# With pseudo-labels, a class has an atom for every so many rows, within these limits.
+_PSEUDO_LABELLED_ROWS_PER_ATOM = 10
+_PSEUDO_LABELLED_ATOM_LIMITS = (3, 12)
+_PSEUDO_LABELLED_SPARSITY = 2
+
 # A default contrast takes no more than this many multiply-adds for each row of its batches.
 _CONTRAST_WORK = 2 * 10**7
-_FEWEST_CONTRAST_STEPS = 100
 _USUAL_CONTRAST_STEPS = 120
-_MOST_CONTRAST_STEPS = 1000
+# If fewer steps than this are affordable, none is taken.
+_MIN_CONTRAST_STEPS = 100
+# A user who asks for a small dictionary gains most from the contrast, which may then run longer.
+_MAX_CONTRAST_STEPS = 1000
+_LONG_CONTRAST_WORK_FACTOR = 6
 # With fewer rows for each atom, K-SVD already tells the training rows apart.
-_FEWEST_ROWS_PER_CONTRASTED_ATOM = 3
+_MIN_ROWS_PER_CONTRASTED_ATOM = 3
 
 
 class Classification(Job):
@@ -54,30 +69,26 @@ class Classification(Job):
     uses_labels = True
 
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
+        """Choose the classifier, add any pseudo-labels, and plan the fit of that kind."""
         pretrains = bool(recipe.asked_of_pretraining(options))
-        options = options.with_defaults(DataOptions(val_fraction=0.2, augment=[Noise()]))
+        options = options.with_defaults(
+            DataOptions(val_fraction=_HELD_OUT_SHARE, augment=[Noise()])
+        )
         dataset.class_sizes()  # This refuses labels that cannot be learned.
         split = options.split(dataset)
-        asks_for_residuals = recipe.changed(_RESIDUAL_SETTINGS) or recipe.steps or pretrains
-        may_be_table = not (
-            asks_for_residuals or options.preprocessing or dataset.schema.image_shape
-        )
+        may_be_table = not pretrains and _allows_table(dataset, options, recipe)
         choice, accuracy = choose_classifier(
             split.train, dataset.schema, options, recipe, may_be_table, progress
         )
 
         graph_preprocessing = _graph_preprocessing(dataset, options, choice)
         pseudo_labels = pseudo_label(dataset, split, graph_preprocessing, accuracy, options.seed)
-        labelled = dataset.rows.labelled()
+        class_sizes = _class_sizes(dataset, pseudo_labels)
         chosen = {}
-        if pseudo_labels is None:
-            weighted_sizes = np.bincount(labelled.targets, labelled.weights.clip(max=1))
-            class_sizes = np.ceil(weighted_sizes).astype(int)
-        else:
-            targets = pseudo_labels.for_validation
-            class_sizes = np.bincount(targets[targets >= 0])
+        if pseudo_labels is not None:
             choice = _robust_to_wrong_labels(choice, class_sizes, recipe)
-            chosen["pseudo_labels"] = int((pseudo_labels.final >= 0).sum()) - len(labelled)
+            n_with_any_label = int((pseudo_labels.final >= 0).sum())
+            chosen["pseudo_labels"] = n_with_any_label - len(dataset.rows.labelled())
 
         options = options.with_defaults(DataOptions(preprocessing=choice.preprocessing))
         width = options.n_features(dataset)
@@ -88,9 +99,29 @@ class Classification(Job):
         return replace(plan, pseudo_labels=pseudo_labels, chosen={**plan.chosen, **chosen})
 
     def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
+        """Only a table's classifier has a section of its own."""
         from cdl_lightning.jobs.tables.report import sections
 
-        return sections(model, dataset) if isinstance(model.head, PrototypeClassifier) else ()
+        if isinstance(model.head, PrototypeClassifier):
+            return sections(model, dataset)
+        return ()
+
+
+def _allows_table(dataset: Dataset, options: DataOptions, recipe: Recipe) -> bool:
+    """False for images, and if a setting is given that only the classifier by residuals has."""
+    if dataset.schema.image_shape:
+        return False
+    return not (recipe.changed(_RESIDUAL_SETTINGS) or recipe.steps or options.preprocessing)
+
+
+def _class_sizes(dataset: Dataset, pseudo_labels: PseudoLabels | None) -> np.ndarray:
+    """The rows of each class, with any pseudo-labels; without them, a light row counts in part."""
+    if pseudo_labels is not None:
+        targets = pseudo_labels.for_validation
+        return np.bincount(targets[targets >= 0])
+    labelled = dataset.rows.labelled()
+    weighted_sizes = np.bincount(labelled.targets, labelled.weights.clip(max=1))
+    return np.ceil(weighted_sizes).astype(int)
 
 
 def _graph_preprocessing(dataset: Dataset, options: DataOptions, choice: Choice) -> Preprocessing:
@@ -104,10 +135,11 @@ def _graph_preprocessing(dataset: Dataset, options: DataOptions, choice: Choice)
 
 def _robust_to_wrong_labels(choice: Choice, class_sizes: np.ndarray, recipe: Recipe) -> Choice:
     """Few atoms for each class, since more would learn the wrong ones among the pseudo-labels."""
+    atoms_per_class = class_sizes.mean() // _PSEUDO_LABELLED_ROWS_PER_ATOM
     return replace(
         choice,
-        atoms_per_class=int(np.clip(class_sizes.mean() // 10, 3, 12)),
-        sparsity=recipe.sparsity or 2,
+        atoms_per_class=int(np.clip(atoms_per_class, *_PSEUDO_LABELLED_ATOM_LIMITS)),
+        sparsity=recipe.sparsity or _PSEUDO_LABELLED_SPARSITY,
         joint_share=0.0,
     )
 
@@ -120,11 +152,14 @@ def _plan_residuals(
     width: int,
     pretrains: bool,
 ) -> Plan:
-    """``class_sizes`` include the held-out rows, as the last refinement learns from them too."""
+    """The plan that assigns atoms to classes, refines them by K-SVD, and contrasts them.
+
+    ``class_sizes`` include the held-out rows, as the refit learns from them too.
+    """
     n_rows = int(class_sizes.sum())
-    most_atoms = max(len(class_sizes), min(MOST_ATOMS, MOST_NUMBERS // width))
+    max_atoms = max(len(class_sizes), min(MOST_ATOMS, MOST_NUMBERS // width))
     wanted_atoms = int(np.minimum(class_sizes, choice.atoms_per_class).sum())
-    n_atoms = recipe.n_atoms or min(most_atoms, wanted_atoms)
+    n_atoms = recipe.n_atoms or min(max_atoms, wanted_atoms)
     class_quotas(n_atoms, class_sizes, recipe.assignment)  # This refuses too few, or too many.
     sparsity = min(choice.sparsity, n_atoms, width)
 
@@ -135,9 +170,10 @@ def _plan_residuals(
     dictionary = DictionaryPlan(
         n_atoms=n_atoms, sparsity=sparsity, pretraining=pretraining, steps=steps
     )
+    n_passes = _KSVD_PASSES if n_rows < _MANY_ROWS else _KSVD_PASSES_ON_MANY_ROWS
     stages = (
         partial(assign_to_classes, method=recipe.assignment, joint_share=choice.joint_share),
-        recipe.refinement(5 if n_rows < _MANY_ROWS else 2, has_groups=True, refit=True),
+        recipe.refinement(n_passes, has_groups=True, refit=True),
         partial(contrast_residuals, steps=_contrast_steps(recipe, dictionary, n_rows, width)),
     )
     chosen = {"classifier": "the smallest residual of a class's atoms"}
@@ -145,15 +181,18 @@ def _plan_residuals(
 
 
 def _contrast_steps(recipe: Recipe, dictionary: DictionaryPlan, n_rows: int, width: int) -> int:
+    """The user's number of steps, or else as many as are useful and affordable."""
     if recipe.fixed:
         return 0
     if recipe.contrast_steps is not None:
         return recipe.contrast_steps
+    if n_rows < _MIN_ROWS_PER_CONTRASTED_ATOM * dictionary.n_atoms:
+        return 0
+
     work_per_step = dictionary.n_atoms * (width + 5 * dictionary.sparsity**2)
-    affordable = _CONTRAST_WORK // work_per_step
-    if recipe.n_atoms:  # A user who asks for a small dictionary gains most from the contrast.
-        steps = min(_MOST_CONTRAST_STEPS, n_rows, 6 * affordable)
+    affordable_steps = _CONTRAST_WORK // work_per_step
+    if recipe.n_atoms:
+        steps = min(_MAX_CONTRAST_STEPS, n_rows, _LONG_CONTRAST_WORK_FACTOR * affordable_steps)
     else:
-        steps = min(_USUAL_CONTRAST_STEPS, affordable)
-    has_rows_to_spare = n_rows >= _FEWEST_ROWS_PER_CONTRASTED_ATOM * dictionary.n_atoms
-    return steps if steps >= _FEWEST_CONTRAST_STEPS and has_rows_to_spare else 0
+        steps = min(_USUAL_CONTRAST_STEPS, affordable_steps)
+    return steps if steps >= _MIN_CONTRAST_STEPS else 0

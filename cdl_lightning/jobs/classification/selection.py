@@ -1,231 +1,193 @@
-"""Choosing a classifier's preprocessing, size and decision rule, by cross-validation."""
+"""Choosing a classifier's kind, preprocessing, size and decision rule, by cross-validation."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
-from typing import NamedTuple, Self
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import OMP
-from cdl_lightning.data.images import edge_features, has_edges
-from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
-from cdl_lightning.data.preprocessing.steps import Whiten
-from cdl_lightning.data.rows import Masked, Rows
+from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
-from cdl_lightning.data.split import folds
 from cdl_lightning.data.statistics import has_mixed_units
-from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
-from cdl_lightning.dictionary.ksvd import ksvd
+from cdl_lightning.jobs.classification.cross_validation import (
+    MAX_ATOMS_PER_CLASS,
+    MAX_TABLE_COLUMNS,
+    Choice,
+    CrossValidation,
+    Result,
+)
 from cdl_lightning.jobs.recipe import Recipe
-from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
-from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING
-from cdl_lightning.model.calibration import brier_scores, is_clearly_lower
+from cdl_lightning.model.calibration import is_clearly_lower
 from cdl_lightning.training.options import DataOptions
 
-MOST_ATOMS_PER_CLASS = 128
-# The choice is made on a sample, so that its cost does not grow with the data.
-_ROWS, _CLASSES, _ELEMENTS, _ONE_FOLD = 2400, 40, 2**22, 2000
-_SPARSITIES, _JOINT_SHARES = (1, 3, 10), (0.0, 0.5, 1.0)
-_WHITENING, _SMALLER_SIZES = (None, 3.0, 0.3), (24, 6, 1)
-_FINALISTS = 2
-# Among choices whose Brier scores are this close, the smaller dictionary wins: contrast will
-# help it more.
-_TIE, _TIE_SHARE = 0.002, 0.05
+_UNIT_ROWS = Preprocessing(unit=True)
+# The appended constant lets a residual see a row's sign and length.
+_SCALED_COLUMNS = Preprocessing(centre=True, scale="columns", constant=2.0, unit=True)
+_COMMON_SCALE = replace(_SCALED_COLUMNS, scale="common")
+_GRADIENT_HISTOGRAMS = replace(_UNIT_ROWS, edges=True)
+# No whitening, weak whitening and strong whitening.
+_WHITENING_RIDGES = (None, 3.0, 0.3)
 
-_DIRECTION = Preprocessing(unit=True)
-_SCALED = Preprocessing(centre=True, scale="columns", constant=2.0, unit=True)
-# Up to this many columns of more than two values, rows are taken for a table's.
-_TABLE_COLUMNS = 100
-
-
-@dataclass(frozen=True)
-class Choice:
-    preprocessing: Preprocessing
-    atoms_per_class: int = MOST_ATOMS_PER_CLASS
-    sparsity: int = 1
-    joint_share: float = 0.0
-    is_table: bool = False
+# These numbers of atoms for each class are tried with only the best few preprocessings.
+_SMALLER_SIZES = (24, 6, 1)
+_N_FINALISTS = 2
+# On narrow rows trials are cheap, and few atoms often beat many in another preprocessing.
+_N_NARROW_FINALISTS = 6
+_NARROW_COLUMNS = 40
+# Among choices whose Brier scores are this close to the best, the smallest dictionary wins, since
+# the contrast will help it more.
+_TIE_SHARE = 0.05
+_TIE_MARGIN = 0.002
+# A table is classified by residuals only if the prototypes' Brier score is this many times theirs.
+_OVERRULING_RATIO = 1.5
 
 
-class _Result(NamedTuple):
-    losses: np.ndarray
+class Selection(NamedTuple):
+    choice: Choice
     accuracy: float
+    """Its accuracy in cross-validation, or 0 if the rows were too few for that."""
 
 
 def choose_classifier(
-    rows: Rows, schema: Schema, data: DataOptions, recipe: Recipe, may_be_table: bool, shown: bool
-) -> tuple[Choice, float]:
-    """The choice and its cross-validated accuracy. Given preprocessing and sizes are kept.
+    rows: Rows,
+    schema: Schema,
+    options: DataOptions,
+    recipe: Recipe,
+    may_be_table: bool,
+    progress: bool,
+) -> Selection:
+    """Choose whatever the user left open about the classifier.
 
-    The look of the columns decides between prototypes and residuals, unless the other kind is
-    clearly better.
+    Args:
+        rows: The training rows.
+        schema: What their columns are.
+        options: They give the seed, and any preprocessing that must be kept.
+        recipe: It gives any number of atoms and any sparsity that must be kept.
+        may_be_table: Whether a table's classifier is a candidate.
+        progress: Whether to show a progress bar.
     """
-    rows = rows.labelled().distinct().thinned(numpy_stream(data.seed, "weights"))
-    sparsity, size = recipe.sparsity, recipe.n_atoms and -(-recipe.n_atoms // len(rows.by_class()))
-    by_residuals = partial(_best_by_residuals, size=size, progress=shown)
-    trial, preprocessing = _Trial.on_sample(rows, schema, data.seed, sparsity), data.preprocessing
-    table = Choice(TABLE_PREPROCESSING, is_table=True)
-    if trial is None:
-        plain = preprocessing or (_DIRECTION if rows.n_features > _TABLE_COLUMNS else _SCALED)
-        return Choice(plain, sparsity=sparsity or 1), 0.0
+    rows = rows.labelled().distinct().thinned(numpy_stream(options.seed, "weights"))
+    validation = CrossValidation.on_sample(rows, schema, options.seed, recipe.sparsity)
+    if validation is None:
+        default = _UNIT_ROWS if rows.n_features > MAX_TABLE_COLUMNS else _SCALED_COLUMNS
+        choice = Choice(options.preprocessing or default, sparsity=recipe.sparsity or 1)
+        return Selection(choice, accuracy=0.0)
+
+    atoms_per_class = None
+    if recipe.n_atoms:
+        atoms_per_class = math.ceil(recipe.n_atoms / len(rows.by_class()))
     if not may_be_table:
-        choice, result = by_residuals(trial, preprocessing)
-    elif trial.looks_like_table():
-        choice, result = table, trial.score_prototypes()
-        # Prototypes cannot see what only a row's direction shows.
-        rivals = trial.score([_DIRECTION], [MOST_ATOMS_PER_CLASS]).values()
-        if any(is_clearly_lower(rival.losses, result.losses) for rival in rivals):
-            rival, outcome = by_residuals(trial, None)
-            if 1.5 * outcome.losses.mean() < result.losses.mean():
-                choice, result = rival, outcome
+        best = _best_by_residuals(validation, atoms_per_class, progress, options.preprocessing)
+    elif looks_like_table(validation.raw, schema):
+        best = _best_preferring_prototypes(validation, atoms_per_class, progress)
     else:
-        choice, result = by_residuals(trial, None)
-        if is_clearly_lower((outcome := trial.score_prototypes()).losses, result.losses):
-            choice, result = table, outcome
-    if not preprocessing and trial.has_gaps and not choice.preprocessing.edges:
+        best = _best_preferring_residuals(validation, atoms_per_class, progress)
+
+    choice = best.choice
+    if validation.has_gaps and not options.preprocessing and not choice.preprocessing.edges:
         choice = replace(choice, preprocessing=replace(choice.preprocessing, impute=True))
-    return choice, result.accuracy
+    return Selection(choice, best.accuracy)
+
+
+def looks_like_table(raw: Tensor, schema: Schema) -> bool:
+    """Whether the rows have categories, few columns of more than two values, or mixed units.
+
+    Mostly zero columns do not count as being in mixed units, whatever their spreads.
+    """
+    if schema.categories:
+        return True
+    sorted_columns = raw.nan_to_num(torch.inf).sort(0).values  # Missing cells come last.
+    is_new_value = (sorted_columns[1:] != sorted_columns[:-1]) & sorted_columns[1:].isfinite()
+    n_values = 1 + is_new_value.sum(0)
+    non_binary_columns = raw[:, n_values > 2]
+    if non_binary_columns.shape[1] <= MAX_TABLE_COLUMNS:
+        return True
+    is_mostly_zero = (non_binary_columns == 0).double().mean() > 0.5
+    return has_mixed_units(non_binary_columns) and not is_mostly_zero
+
+
+def _best_preferring_prototypes(
+    validation: CrossValidation, atoms_per_class: int | None, progress: bool
+) -> Result:
+    """A table's classifier, unless one by residuals is both clearly and far better.
+
+    Prototypes cannot see what only a row's direction shows. So residuals of unit rows get a quick
+    trial, and only if they win it does the whole search run.
+    """
+    prototypes = validation.score_prototypes()
+    rivals = validation.score_residuals([_UNIT_ROWS], sizes=[MAX_ATOMS_PER_CLASS])
+    if not any(is_clearly_lower(rival.brier_scores, prototypes.brier_scores) for rival in rivals):
+        return prototypes
+    residuals = _best_by_residuals(validation, atoms_per_class, progress)
+    if _OVERRULING_RATIO * residuals.mean_brier_score < prototypes.mean_brier_score:
+        return residuals
+    return prototypes
+
+
+def _best_preferring_residuals(
+    validation: CrossValidation, atoms_per_class: int | None, progress: bool
+) -> Result:
+    """The best classifier by residuals, unless a table's classifier is clearly better."""
+    residuals = _best_by_residuals(validation, atoms_per_class, progress)
+    prototypes = validation.score_prototypes()
+    if is_clearly_lower(prototypes.brier_scores, residuals.brier_scores):
+        return prototypes
+    return residuals
 
 
 def _best_by_residuals(
-    trial: "_Trial", preprocessing: Preprocessing | None, size: int | None, progress: bool
-) -> tuple[Choice, _Result]:
-    """By Brier score: first with the classes' own rows as atoms, then with fewer, learned ones."""
-    results: dict[Choice, _Result] = {}
-    families = [[preprocessing]] if preprocessing else trial.families()
+    validation: CrossValidation,
+    atoms_per_class: int | None,
+    progress: bool,
+    preprocessing: Preprocessing | None = None,
+) -> Result:
+    """Try every preprocessing with many atoms, and then the best few with fewer atoms.
+
+    A given ``atoms_per_class`` or ``preprocessing`` is the only one that is tried.
+    """
+    families = [[preprocessing]] if preprocessing else _preprocessing_families(validation)
+    results: list[Result] = []
     for family in bar(families, "choosing", progress):
-        results |= trial.score(family, [size or MOST_ATOMS_PER_CLASS])
+        results += validation.score_residuals(family, [atoms_per_class or MAX_ATOMS_PER_CLASS])
 
-    def loss(choice: Choice) -> float:
-        return results[choice].losses.mean()
-
-    ranked = dict.fromkeys(choice.preprocessing for choice in sorted(results, key=loss))
-    # On narrow rows trials are cheap, and few atoms often beat many in another preprocessing.
-    finalists = list(ranked)[: _FINALISTS * (3 if trial.raw.shape[1] < 40 else 1)]
-    sizes = [n for n in _SMALLER_SIZES if (trial.sparsity or 1) <= n < trial.largest_class / 2]
-    for steps in bar(finalists if sizes and not size else [], "choosing", progress):
-        results |= trial.score([steps], sizes)
-    limit = min(map(loss, results)) * (1 + _TIE_SHARE) + _TIE
-    close = [choice for choice in results if loss(choice) <= limit]
-    best = min(close, key=lambda choice: (choice.atoms_per_class, loss(choice)))
-    return best, results[best]
+    smaller_sizes = _smaller_sizes(validation)
+    if smaller_sizes and atoms_per_class is None:
+        finalists = _best_preprocessings(results, n_columns=validation.raw.shape[1])
+        for finalist in bar(finalists, "choosing", progress):
+            results += validation.score_residuals([finalist], smaller_sizes)
+    return smallest_of_the_best(results)
 
 
-class _Trial:
-    def __init__(self, rows: Rows, fold: Tensor, schema: Schema, sparsity: int | None) -> None:
-        raw, targets = rows.raw(), torch.from_numpy(rows.targets).unique(return_inverse=True)[1]
-        self.raw, self.targets, self.sparsity = raw, targets, sparsity
-        tested = fold.unique()[: 1 if len(raw) > _ONE_FOLD else None]
-        self.tests = [fold == number for number in tested]
-        self.has_gaps = bool(raw.isnan().any())
-        self.largest_class = int(targets.bincount().max())
-        self.schema, shape = schema, schema.image_shape
-        self.edges = edge_features(raw, shape) if has_edges(shape) else None
-
-    @classmethod
-    def on_sample(cls, rows: Rows, schema: Schema, seed: int, sparsity: int | None) -> Self | None:
-        """None if fewer than two classes have a row to spare."""
-        rng = numpy_stream(seed, "selection")
-        usable = rng.permutation(np.flatnonzero(np.bincount(rows.targets) > 1))[:_CLASSES]
-        if len(usable) < 2:
-            return None
-        most = min(_ROWS, max(400, _ELEMENTS // rows.source.shape[1]))
-        if rows.n_features <= _TABLE_COLUMNS and not schema.image_shape:
-            most = min(most, 40 * len(usable) + 600)
-        rows = rows[np.isin(rows.targets, usable)].sample(rng, most)
-        rows = rows[rng.permutation(len(rows))]
-        targets = np.unique(rows.targets, return_inverse=True)[1]
-        fold = folds(rows.changed(originals=None), 3 if len(rows) > 400 else 5, rng)
-        # Every fold must leave some of each class to learn from.
-        spread = np.array([len(np.unique(fold[targets == c])) for c in range(targets.max() + 1)])
-        if (spread > 1).sum() < 2:
-            return None
-        kept = spread[targets] > 1
-        return cls(rows[kept], torch.from_numpy(fold[kept]), schema, sparsity)
-
-    def families(self) -> list[list[Preprocessing]]:
-        """Candidates that differ only in the strength of whitening share their statistics."""
-        bases = [_SCALED, replace(_SCALED, scale="common"), _DIRECTION]
-        families = [[replace(base, whiten=rho) for rho in _WHITENING] for base in bases]
-        if self.edges is not None:  # Pixels have one unit, so these take the place of _SCALED.
-            families[0] = [replace(_DIRECTION, edges=True, whiten=rho) for rho in _WHITENING]
-        return families
-
-    def score(self, family: list[Preprocessing], sizes: list[int]) -> dict[Choice, _Result]:
-        raw = self.edges if family[0].edges and self.edges is not None else self.raw
-        logits_of: dict[Choice, list[Tensor]] = {}
-        for test in self.tests:
-            plain = replace(family[-1], edges=False, impute=self.has_gaps)
-            fitted = plain.fit(raw[~test], self.targets[~test], self.schema)
-            for steps, size in product(family, sizes):
-                x, mask = _with_whitening(fitted, steps.whiten)(raw)
-                for sparsity, share, logits in self._logits(x.float(), mask, test, size):
-                    logits_of.setdefault(Choice(steps, size, sparsity, share), []).append(logits)
-        return {choice: self._result(parts) for choice, parts in logits_of.items()}
-
-    def looks_like_table(self) -> bool:
-        ordered = self.raw.nan_to_num(torch.inf).sort(0).values
-        changes = ((ordered[1:] != ordered[:-1]) & ordered[1:].isfinite()).sum(0)
-        varied = self.raw[:, changes > 1]
-        is_sparse = (varied == 0).double().mean() > 0.5
-        if self.schema.categories:
-            return True
-        return varied.shape[1] <= _TABLE_COLUMNS or (has_mixed_units(varied) and not is_sparse)
-
-    def score_prototypes(self) -> _Result:
-        """With every column similarities, and all training rows as atoms."""
-        x = TABLE_PREPROCESSING.fit(self.raw, None, self.schema)(self.raw)[0].double()
-        kernel, parts = MaternKernel.plain(x), []
-        labels, intercept = centred_one_hot(self.targets.numpy(), int(self.targets.max()) + 1)
-        for test in self.tests:
-            gram = kernel(x[~test], x[~test])
-            coefficients = solve_ridge(gram, labels[~test].double(), kernel.ridge)
-            parts.append(kernel(x[test], x[~test]) @ coefficients + intercept)
-        return self._result(parts)
-
-    def _result(self, parts: list[Tensor]) -> _Result:
-        logits = torch.cat(parts).numpy()
-        targets = torch.cat([self.targets[test] for test in self.tests]).numpy()
-        accuracy = float((logits.argmax(1) == targets).mean())
-        return _Result(brier_scores(logits, targets, np.ones(len(targets))), accuracy)
-
-    def _logits(
-        self, x: Tensor, mask: Tensor | None, test: Tensor, size: int
-    ) -> Iterator[tuple[int, float, Tensor]]:
-        """The logits of the ``test`` rows under each decision rule."""
-
-        def part(which: Tensor) -> Masked:
-            return x[which], None if mask is None else mask[which]
-
-        # As many atoms as features would explain any row, whatever its class.
-        options = [s for s in _SPARSITIES if s == 1 or s <= min(size, 0.6 * x.shape[1])]
-        sparsities = [self.sparsity] if self.sparsity else options
-        learner = OMP(sparsities[len(sparsities) // 2])
-        classes = [part(~test & (self.targets == c)) for c in self.targets.unique()]
-        own = [_class_atoms(*rows, size, learner) for rows in classes]
-        atoms, groups = torch.cat(own), torch.repeat_interleave(torch.tensor([len(a) for a in own]))
-        joint = joint_errors(x[test], atoms, groups, ridge_projector(atoms))
-        for sparsity in sparsities:
-            separate = separate_errors(*part(test), atoms, groups, OMP(sparsity))
-            for share in _JOINT_SHARES if mask is None else _JOINT_SHARES[:1]:
-                if share < 1 or sparsity == learner.sparsity:
-                    yield sparsity, share, blend(separate, joint, share)
+def _preprocessing_families(validation: CrossValidation) -> list[list[Preprocessing]]:
+    """The candidate preprocessings, in families that differ only in the strength of whitening."""
+    if validation.edges is None:
+        bases = [_SCALED_COLUMNS, _COMMON_SCALE, _UNIT_ROWS]
+    else:  # Pixels have one unit, so scaling each column is not tried.
+        bases = [_GRADIENT_HISTOGRAMS, _COMMON_SCALE, _UNIT_ROWS]
+    return [[replace(base, whiten=ridge) for ridge in _WHITENING_RIDGES] for base in bases]
 
 
-def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
-    if ridge is None:
-        return fitted.without(Whiten)
-    steps = (replace(s, ridge=ridge) if isinstance(s, Whiten) else s for s in fitted.steps)
-    return replace(fitted, steps=tuple(steps))
+def _smaller_sizes(validation: CrossValidation) -> list[int]:
+    """The sizes that allow the sparsity, and leave the largest class over two rows an atom."""
+    min_size = validation.sparsity or 1
+    return [size for size in _SMALLER_SIZES if min_size <= size < validation.largest_class_size / 2]
 
 
-def _class_atoms(x: Tensor, mask: Tensor | None, size: int, coder: OMP) -> Tensor:
-    return ksvd(x, unit_rows(x[:size]), coder, 3 if len(x) > 2 * size else 0, mask)
+def _best_preprocessings(results: list[Result], n_columns: int) -> list[Preprocessing]:
+    """The few different preprocessings that reached the lowest Brier scores."""
+    best_first = sorted(results, key=lambda result: result.mean_brier_score)
+    preprocessings = dict.fromkeys(result.choice.preprocessing for result in best_first)
+    n_finalists = _N_NARROW_FINALISTS if n_columns < _NARROW_COLUMNS else _N_FINALISTS
+    return list(preprocessings)[:n_finalists]
+
+
+def smallest_of_the_best(results: list[Result]) -> Result:
+    """Of the results that nearly tie for the lowest Brier score, the best with the fewest atoms."""
+    lowest_score = min(result.mean_brier_score for result in results)
+    max_score = lowest_score * (1 + _TIE_SHARE) + _TIE_MARGIN
+    tied = [result for result in results if result.mean_brier_score <= max_score]
+    return min(tied, key=lambda result: (result.choice.atoms_per_class, result.mean_brier_score))
