@@ -7,9 +7,16 @@ from sklearn.kernel_ridge import KernelRidge
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cdl_lightning as cdl
+from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import atoms_by_group
-from cdl_lightning.jobs.classification.contrast import class_energies, residual_contrast
+from cdl_lightning.jobs.classification.contrast import (
+    NoisyBatches,
+    class_energies,
+    residual_contrast,
+    temperature_for,
+)
 from cdl_lightning.jobs.tables.head import MaternKernel
 
 
@@ -34,6 +41,35 @@ def test_the_loss_equals_its_formula():
     own = e[range(6), targets].numpy()
     expected = -log_softmax(-e.numpy() / 0.2, 1)[range(6), targets] + 0.03 * own / 0.2
     assert float(residual_contrast(e, targets, 0.2)) == pytest.approx(expected.sum())
+
+
+def test_the_temperature_is_a_tenth_of_the_mean_gap_to_the_least_energy():
+    energies = torch.tensor([[1.0, 2, 6], [5, 5, 2]])
+    assert temperature_for(energies) == pytest.approx(0.1 * (2 + 2) / 2)
+
+
+def batches_of(rows):
+    return NoisyBatches(rows, like=torch.empty(0), rng=np.random.default_rng(0), ranks=ALONE)
+
+
+def test_a_view_has_gaussian_noise_and_the_variation_within_classes():
+    """The first column tells the classes, the second varies within them, the third is constant."""
+    targets = np.arange(400) % 2
+    x = np.column_stack([2.0 * targets, np.resize([-1, -1, 1, 1], 400), np.full(400, 9)])
+    batches = batches_of(Rows(x, targets))
+    views, _, drawn_targets = zip(*(batches.draw() for _ in range(20)), strict=True)
+    variances = torch.cat(views)[torch.cat(drawn_targets) == 0].var(0)
+
+    # The median row is at a distance of 2 from the columns' medians, and two columns vary.
+    gaussian_variance = (0.6 * 2) ** 2 / 2
+    expected = [gaussian_variance, 1 + gaussian_variance + 2 * 0.8**2, 0]
+    assert variances.tolist() == pytest.approx(expected, rel=0.1)
+
+
+def test_batches_are_drawn_by_weight():
+    targets = np.arange(100) % 2
+    rows = Rows(torch.randn(100, 2).numpy(), targets).changed(all_weights=np.where(targets, 9, 1))
+    assert batches_of(rows).draw().targets.float().mean() == pytest.approx(0.9, abs=0.06)
 
 
 def test_votes_and_left_out_estimates_are_those_of_kernel_ridge_regression():
@@ -74,8 +110,12 @@ def test_steps_that_held_out_rows_reject_are_undone(trainer, digits, monkeypatch
         "cdl_lightning.jobs.classification.contrast.residual_contrast",
         lambda *a: -residual_contrast(*a),
     )
-    torch.testing.assert_close(fit(trainer, *digits[:2], stage)[0].atoms, plain.atoms)
+    model, run = fit(trainer, *digits[:2], stage)
+    torch.testing.assert_close(model.atoms, plain.atoms)
     assert stage.kept_steps == 0
+    # There is a checkpoint after each quarter of the steps, and the stage ends at half way.
+    checkpoints = EventAccumulator(run.log_dir).Reload().Scalars("contrast_val_brier")
+    assert [checkpoint.step for checkpoint in checkpoints] == [0, 10, 20]
 
 
 def test_contrast_needs_classes(trainer, digits):
