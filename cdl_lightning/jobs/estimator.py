@@ -1,11 +1,13 @@
-"""What the estimators share."""
+"""The base classes of the scikit-learn estimators."""
 
 import math
 import os
-from typing import Any
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
+from numpy import ndarray
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.checks import warn
@@ -13,85 +15,139 @@ from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
+from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Block, Layout, from_memory
 from cdl_lightning.training.options import DataOptions
 
-_ARRAYS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+RandomState: TypeAlias = int | np.random.RandomState | None
+"""scikit-learn's ``random_state``."""
+
+# scikit-learn's checks keep an array of one of these types, and convert any other to the first.
+FLOAT_TYPES = [np.float64, np.float32]
 
 
 def float_type(block: Block) -> np.dtype:
-    return np.result_type(block.rows[np.arange(min(1, len(block.rows)))].dtype, np.float32)
+    """The type of the answers for these rows: float32 if that holds their values, else float64."""
+    # Rows that are read on demand have no dtype, so one of them is read, if there is one.
+    first_row = block.rows[np.arange(min(1, len(block.rows)))]
+    return np.result_type(first_row.dtype, np.float32)
 
 
 class ModelEstimator(BaseEstimator):
-    """After ``fit``: ``model_`` is the model, and ``summary_`` what was chosen and measured."""
+    """An estimator that trains a ``Model`` by a ``Recipe``.
 
-    random_state: Any
+    After ``fit``, ``model_`` is the model, and ``summary_`` what was chosen and measured.
+    """
 
-    def _fit_model(self, dataset: Dataset, options: DataOptions, **settings: Any) -> None:
-        self.model_ = Recipe(**settings).fit_quietly(dataset, options)
-        self.summary_ = self.model_.summary
-        warn(self.summary_["notes"])
+    random_state: RandomState
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model file, for ``cdl.load`` and ``cdl predict``."""
+        """Write the model to the file ``path``, for ``cdl.load`` and ``cdl predict``."""
         self._require_model()
         storage.save(self.model_, path)
+
+    def _fit_model(self, dataset: Dataset, options: DataOptions, **recipe_settings: Any) -> None:
+        """Train the model, and warn of whatever the run had to assume about the data."""
+        self.model_ = Recipe(**recipe_settings).fit_quietly(dataset, options)
+        self.summary_ = self.model_.summary
+        warn(self.summary_["notes"])
 
     def _require_model(self) -> None:
         check_is_fitted(self, "model_")
 
 
 class DictionaryEstimator(ModelEstimator):
-    """One whose samples are rows. After ``fit``, ``components_`` are its atoms."""
+    """An estimator whose samples are rows. After ``fit``, ``components_`` are its atoms."""
 
     n_atoms: int | None
     sparsity: int | None
     kinds: dict[str, str] | None
-    _sparse: str | bool = "csr"
+    _sparse: Literal["csr", False] = "csr"
+    """The format to which a sparse matrix is converted, or False if it is refused."""
 
     def _train(
-        self, dataset: Dataset, dtype: np.dtype, val_fraction: float | None = None, **settings: Any
+        self,
+        dataset: Dataset,
+        dtype: np.dtype,
+        val_fraction: float | None = None,
+        **recipe_settings: Any,
     ) -> None:
+        """Train the model, and set ``components_``.
+
+        Args:
+            dataset: The training rows.
+            dtype: The float type of ``components_``.
+            val_fraction: The share of the rows to hold out; by default the job's.
+            recipe_settings: Fields of ``Recipe``. ``n_atoms`` and ``sparsity`` are by default the
+                estimator's own.
+        """
         options = DataOptions(val_fraction=val_fraction, seed=seed_from(self.random_state))
-        sizes = {"n_atoms": self.n_atoms, "sparsity": self.sparsity}
-        self._fit_model(dataset, options, **sizes | settings)
+        recipe_settings.setdefault("n_atoms", self.n_atoms)
+        recipe_settings.setdefault("sparsity", self.sparsity)
+        self._fit_model(dataset, options, **recipe_settings)
         self._publish_atoms(dtype)
 
+    # Keeping components_ and the model in step.
+
     def _publish_atoms(self, dtype: np.dtype) -> None:
+        """Copy the model's atoms to ``components_``, and keep them to notice a later change."""
         self.components_ = self.model_.atoms.numpy().astype(dtype)
         self.components_.flags.writeable = False
         self._published = self.components_
-
-    def _follow_changes(self) -> None:
-        is_same = self.components_ is self._published  # Unpickling may have parted the two.
-        if not (is_same or np.array_equal(self.components_, self._published)):
-            raise ValueError(
-                f"components_ was replaced, but a {type(self).__name__}'s answers are calibrated "
-                "for the atoms that it learned: fit it again"
-            )
 
     def _require_model(self) -> None:
         super()._require_model()
         self._follow_changes()
 
-    def _training_rows(self, x: Any, fewest: int = 2) -> Block:
-        return from_memory(self._checked(x, ensure_min_samples=fewest), Layout(kinds=self.kinds))
+    def _follow_changes(self) -> None:
+        """Refuse ``components_`` that the user has replaced. A subclass may adopt them instead."""
+        if self.components_ is self._published:
+            return
+        # Unpickling may have made two arrays of the one, so their values decide.
+        if not np.array_equal(self.components_, self._published):
+            raise ValueError(
+                f"components_ was replaced, but a {type(self).__name__}'s answers are calibrated "
+                "for the atoms that it learned: fit it again"
+            )
 
-    def _new_rows(self, x: Any) -> Block:
+    # Reading the user's rows.
+
+    def _training_rows(self, x: UserInput, fewest: int = 2) -> Block:
+        """Check and read the rows of a fit, of which an array must have at least ``fewest``."""
+        validated = self._validated(x, is_training=True, fewest_rows=fewest)
+        return from_memory(validated, Layout(kinds=self.kinds))
+
+    def _new_rows(self, x: UserInput) -> Block:
+        """Check and read rows for the fitted model, whose columns they must have."""
         self._require_model()
-        return self.model_.read(self._checked(x, reset=False))
+        return self.model_.read(self._validated(x, is_training=False, fewest_rows=1))
 
-    def _checked(self, x: Any, reset: bool = True, **rules: Any) -> Any:
-        """A frame stays as it is, since its columns may hold text and dates."""
-        if hasattr(x, "columns"):
-            return validate_data(self, x, reset=reset, skip_check_array=True)
-        if len(shape := getattr(x, "shape", ())) > 2:  # A stack of images.
-            flat = x.reshape(len(x), math.prod(shape[1:]))
-            return self._checked(flat, reset, **rules).reshape(shape)
-        return validate_data(self, x, reset=reset, accept_sparse=self._sparse, **_ARRAYS, **rules)
+    def _validated(self, x: UserInput, is_training: bool, fewest_rows: int) -> UserInput:
+        """scikit-learn's checks, which note the columns in training and compare them later."""
+        is_frame = hasattr(x, "columns")
+        if is_frame:  # It must not become an array, since its columns may hold text and dates.
+            return validate_data(self, x, reset=is_training, skip_check_array=True)
 
-    def __sklearn_tags__(self) -> Any:
+        shape = getattr(x, "shape", ())
+        if len(shape) <= 2:
+            return self._validated_matrix(x, is_training, fewest_rows)
+        images = cast(ndarray, x)
+        flat_images = images.reshape(len(images), math.prod(shape[1:]))
+        return self._validated_matrix(flat_images, is_training, fewest_rows).reshape(shape)
+
+    def _validated_matrix(self, x: UserInput, is_training: bool, fewest_rows: int) -> ndarray:
+        return validate_data(
+            self,
+            x,
+            reset=is_training,
+            accept_sparse=self._sparse,
+            dtype=FLOAT_TYPES,
+            ensure_all_finite="allow-nan",
+            ensure_min_samples=fewest_rows,
+        )
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.input_tags.sparse = True, bool(self._sparse)
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = bool(self._sparse)
         return tags

@@ -1,6 +1,6 @@
 """Anomaly detection by residual, as a scikit-learn outlier detector."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy import ndarray
@@ -8,7 +8,8 @@ from sklearn.base import OutlierMixin
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.detection.head import Detector
-from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
+from cdl_lightning.jobs.estimator import DictionaryEstimator, RandomState, float_type
+from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.reasons import Explanation
 
 
@@ -32,48 +33,71 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         self,
         contamination: float = 0.05,
         novelty: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         *,
         n_atoms: int | None = None,
         sparsity: int | None = None,
         kinds: dict[str, str] | None = None,
     ) -> None:
+        self.contamination = contamination
+        self.novelty = novelty
+        self.random_state = random_state
+        self.n_atoms = n_atoms
+        self.sparsity = sparsity
         self.kinds = kinds
-        self.contamination, self.novelty, self.random_state = contamination, novelty, random_state
-        self.n_atoms, self.sparsity = n_atoms, sparsity
 
-    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
-        """With ``groups``, the threshold is right for the rows of new groups."""
-        settings = {"contamination": self.contamination, "novelty": self.novelty}
-        x = self._training_rows(X)
-        self._train(Dataset.checked(x, groups=groups), float_type(x), task="detect", **settings)
+    def fit(self, X: UserInput, y: UserInput = None, groups: UserInput = None) -> Self:
+        """Learn the ensemble and its threshold.
+
+        Args:
+            X: The training rows: an array, a frame or a stack of images.
+            y: Ignored.
+            groups: For each row, its patient, machine or the like. The threshold is then right for
+                the rows of new groups.
+        """
+        block = self._training_rows(X)
+        self._train(
+            Dataset.checked(block, groups=groups),
+            float_type(block),
+            task="detect",
+            contamination=self.contamination,
+            novelty=self.novelty,
+        )
         self.offset_ = -self.model_.require(Detector).threshold
         return self
 
-    def score_samples(self, X: Any) -> ndarray:
-        """Higher is more normal."""
-        x = self._new_rows(X)
-        return -self.model_.anomaly_score(x)
+    def score_samples(self, X: UserInput) -> ndarray:
+        """The negated anomaly score of each row of ``X``, so that higher is more normal."""
+        block = self._new_rows(X)
+        return -self.model_.anomaly_score(block)
 
-    def decision_function(self, X: Any) -> ndarray:
-        """Negative for anomalies."""
+    def decision_function(self, X: UserInput) -> ndarray:
+        """``score_samples(X) - offset_``, which is negative for anomalies."""
         return self.score_samples(X) - self.offset_
 
-    def predict(self, X: Any) -> ndarray:
+    def predict(self, X: UserInput) -> ndarray:
+        """For each row of ``X``, -1 if it is an anomaly, and 1 if it is normal."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
-    def feature_shares(self, X: Any) -> ndarray:
-        """Each column's share of each row's score; a row's shares sum to 1."""
-        x = self._new_rows(X)
-        shares, table = self.model_.feature_shares(x), self.model_.schema.table
+    def feature_shares(self, X: UserInput) -> ndarray:
+        """(rows, columns of ``X``): each column's share of the score. A row's shares sum to 1."""
+        block = self._new_rows(X)
+        shares = self.model_.feature_shares(block)
+        table = self.model_.schema.table
         if table is None:
             return shares
-        by_column = np.split(shares, np.cumsum([len(column.features) for column in table])[:-1], 1)
-        sums = {column.name: part.sum(1) for column, part in zip(table, by_column, strict=True)}
-        names = getattr(self, "feature_names_in_", sums)
-        return np.stack([sums.get(name, np.zeros(len(shares))) for name in names], 1)
 
-    def explain(self, X: Any) -> list[Explanation]:
-        """For each row: the columns at fault, what they hold, and what was expected."""
-        x = self._new_rows(X)
-        return self.model_.explain(x)
+        # The model reads a frame's column as several numbers if it holds dates or vectors, and as
+        # none if it is left out.
+        ends = np.cumsum([len(column.features) for column in table])
+        parts = np.split(shares, ends[:-1], axis=1)
+        by_name = {column.name: part.sum(1) for column, part in zip(table, parts, strict=True)}
+        # scikit-learn keeps the frame's names only if they are all strings.
+        names = getattr(self, "feature_names_in_", list(by_name))
+        no_share = np.zeros(len(shares))
+        return np.stack([by_name.get(name, no_share) for name in names], axis=1)
+
+    def explain(self, X: UserInput) -> list[Explanation]:
+        """For each row of ``X``: the columns at fault, what they hold, and what was expected."""
+        block = self._new_rows(X)
+        return self.model_.explain(block)

@@ -1,9 +1,8 @@
-"""Anomaly scores from the residuals of an ensemble, and their reasons in the columns' own units."""
+"""A detector's answers: anomaly scores, and their reasons in the columns' own units."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,184 +10,181 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import OMP, code_with
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import Block, Schema, in_words, rounded
-from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
-from cdl_lightning.jobs.detection.relations import Relations
-from cdl_lightning.model.body import ModelBody
+from cdl_lightning.data.schema import Schema, in_words
+from cdl_lightning.jobs.detection.ensemble import Ensemble
+from cdl_lightning.jobs.detection.faults import (
+    MOST_FAULTS,
+    Fault,
+    at_fault,
+    explanation_of,
+    round_expected,
+)
+from cdl_lightning.jobs.detection.minorities import unpack_discounts
+from cdl_lightning.jobs.detection.relations import Relations, relation_inputs
+from cdl_lightning.model.body import Chunk, ModelBody, UserInput
 from cdl_lightning.model.heads import ExplainingScorer
 from cdl_lightning.model.reasons import Explanation
 
-# A column is at fault with this share of the score, or this part of the largest share.
-_LEAST_SHARE, _LEAST_PART, _MOST_FAULTS = 0.05, 0.6, 3
-_CACHED_NUMBERS = 2**18
-# Relations are judged between values within this many spreads; the ensemble sees the others.
-_ORDINARY = 4
+# Multiples of the threshold, for scores that must be just on one side of it.
+_JUST_UNDER = 0.999
+_JUST_OVER = 1.001
 
 
-class Fault(NamedTuple):
-    column: str
-    value: float | str
-    expected: float | str
-    """Given the columns that are not at fault."""
+class _Blame(NamedTuple):
+    shares: Tensor
+    """(rows, input columns): each column's share of the row's score."""
+    breaks_relation: Tensor
+    """For each row, whether its score is that of a broken relation, and not the ensemble's."""
+
+
+class _FaultyCell(NamedTuple):
+    """A ``Fault`` in raw numbers, before it is put in words."""
+
+    column: int
+    value: float
+    expected: float
     share: float
-    """Of the row's score."""
-
-    def __str__(self) -> str:
-        if self.value == self.expected:
-            return f"{self.column} is usual by itself, but the row as a whole is not"
-        if isinstance(self.value, str) or isinstance(self.expected, str):
-            return f"{self.column} is {self.value}, expected {self.expected}"
-        shown = rounded(self.value, abs(self.value - self.expected) / 10)
-        shown = self.value if len(f"{self.value:.10g}") <= 7 or self.value % 1 == 0 else shown
-        return f"{self.column} is {shown:.10g}, expected about {self.expected:.10g}"
-
-
-def at_fault(shares: Tensor) -> Tensor:
-    largest = shares.topk(min(_MOST_FAULTS, shares.shape[1])).values
-    least = (_LEAST_PART * largest[:, :1]).clamp_min(_LEAST_SHARE).maximum(largest[:, -1:])
-    return shares >= least.minimum(largest[:, :1])
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Ensemble:
-    """Small dictionaries, each of which codes a row by itself."""
-
-    groups: Tensor
-    """Each atom's member."""
-
-    def member_scores(self, model: ModelBody, raw: Tensor, rows: Masked) -> Tensor:
-        """(rows, members): the residual's norm, scaled up for any missing cells."""
-        dictionary = model.require_dictionary()
-        if dictionary.coder == OMP(1, backend=getattr(dictionary.coder, "backend", "auto")):
-            norms = one_atom_residuals(*rows, dictionary.atoms[self._padded_members])
-        else:
-            norms = torch.stack([left.norm(dim=1) for left in self._residuals(model, rows)], 1)
-        if rows[1] is None:
-            return norms
-        return norms * (raw.shape[1] / (~raw.isnan()).sum(1, keepdim=True).clamp_min(1)).sqrt()
-
-    @cached_property
-    def _padded_members(self) -> Tensor:
-        """(places, members): each member's atoms, which a small member repeats."""
-        members = atoms_by_group(self.groups)
-        places = torch.arange(max(map(len, members)))
-        return torch.stack([own[places % len(own)] for own in members], 1)
-
-    def _residuals(self, model: ModelBody, rows: Masked) -> Iterator[Tensor]:
-        return group_residuals(
-            *rows, model.require_dictionary().atoms, self.groups, model.require_dictionary().coder
-        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Detector(ExplainingScorer, Ensemble, Relations):
     """A row's score is its mean residual over an ensemble, or that of its worst broken relation."""
 
-    relation_line: tuple[float, float] = (0.0, 0.0)
-    """The intercept and the slope from the largest relative error to a score."""
-    discounts: Tensor | None = None
-    """Rows of (column, low, high, factor): large groups of rows, whose scores are lowered."""
-    whole_numbers: tuple[int, ...] = ()
-    """The columns that held no fractions."""
     keeps_unseen_levels = True
 
-    def anomaly_score(self, model: ModelBody, x: Any, mask: Any = None) -> ndarray:
-        blocks = model.chunks(x, mask)
-        return torch.cat([self.scores(model, *block) for block in blocks]).numpy()
+    relation_line: tuple[float, float] = (0.0, 0.0)
+    """The intercept and the slope that turn a cell's relative error into a score."""
+    discounts: Tensor | None = None
+    """The large minorities whose scores are lowered, in the form of ``pack_discounts``."""
+    whole_numbers: tuple[int, ...] = ()
+    """The input columns that held no fractions in training."""
+
+    def anomaly_score(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
+        scores = [self.scores(model, chunk) for chunk in model.chunks(x, mask)]
+        return torch.cat(scores).numpy()
+
+    def feature_shares(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
+        shares = [self._blame(model, chunk).shares for chunk in model.chunks(x, mask)]
+        return torch.cat(shares).numpy()
+
+    def explain(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> list[Explanation]:
+        block = model.read(x)
+        explanations: list[Explanation] = []
+        for chunk in model.chunks(block, mask):
+            for row, cells in enumerate(self._faulty_cells(model, chunk), start=len(explanations)):
+                faults = [
+                    self._fault(model.schema, cell, block.unseen.get((row, cell.column)))
+                    for cell in cells
+                ]
+                explanations.append(explanation_of(faults))
+        return explanations
 
     def atom_groups(self) -> Tensor:
         return self.groups
 
-    def feature_shares(self, model: ModelBody, x: Any, mask: Any = None) -> ndarray:
-        shares = (self._shares(model, *block)[0] for block in model.chunks(x, mask))
-        return torch.cat(list(shares)).numpy()
+    # Scores.
 
-    def explain(self, model: ModelBody, x: Any, mask: Any = None) -> list[Explanation]:
-        """For each row: the columns at fault, what they hold, and what the detector expected."""
-        block, found = model.read(x), list[Explanation]()
-        for raw, rows in model.chunks(block, mask):
-            shares, is_broken = self._shares(model, raw, rows)
-            shares *= ~raw.isnan()
-            shares *= at_fault(shares)
-            others = raw.masked_fill(shares > 0, torch.nan)
-            expected = model.preprocessor.invert(self._expected(model, others, is_broken), others)
-            top = shares.topk(min(_MOST_FAULTS, shares.shape[1]))
-            parts = top.indices, raw.gather(1, top.indices), expected.gather(1, top.indices)
-            for cells in zip(*(part.tolist() for part in (*parts, top.values)), strict=True):
-                own = (cell for cell in zip(*cells, strict=True) if cell[3] > 0)
-                faults = [self._fault(model.schema, block, len(found), cell) for cell in own]
-                odd = [fault for fault in faults if fault.value != fault.expected]
-                found.append(Explanation(odd or faults[:1]))
-        return found
+    def scores(self, model: ModelBody, chunk: Chunk) -> Tensor:
+        """The anomaly score of each row of one chunk."""
+        scores = self.member_scores(model, chunk).mean(1)
+        if self.has_relations:
+            scores = scores.maximum(self._relation_scores(model, chunk.preprocessed).amax(1))
+        scores = self._discounted(scores, chunk.raw)
 
-    def scores(self, model: ModelBody, raw: Tensor, rows: Masked) -> Tensor:
-        """Nothing shows that a row with no values is normal, so it is just above the threshold."""
-        scores = self.member_scores(model, raw, rows).mean(1)
-        if self.centres is not None:
-            scores = scores.maximum(self._relation_scores(model, rows).amax(1))
-        least = scores.clamp_max(0.999 * self.threshold)  # A discount spares a flag, and no more.
-        for column, low, high, factor in () if self.discounts is None else self.discounts.tolist():
-            scores[(low <= raw[:, int(column)]) & (raw[:, int(column)] <= high)] *= factor
-        return scores.maximum(least).masked_fill_(raw.isnan().all(1), 1.001 * self.threshold + 1e-9)
+        # Nothing shows that a row with no values is normal, so it is flagged, but only just.
+        is_empty = chunk.raw.isnan().all(1)
+        return scores.masked_fill_(is_empty, _JUST_OVER * self.threshold + 1e-9)
 
     def _relation_scores(self, model: ModelBody, rows: Masked) -> Tensor:
-        sources, (intercept, slope) = model.preprocessor.sources, self.relation_line
-        return intercept + slope * self.relative_errors(cells_of(rows, sources), sources).double()
+        """(rows, input columns): how badly each cell breaks a relation, on the ensemble's scale."""
+        sources = model.preprocessor.sources
+        errors = self.relative_errors(relation_inputs(rows, sources), sources)
+        intercept, slope = self.relation_line
+        return intercept + slope * errors.double()
 
-    def _shares(self, model: ModelBody, raw: Tensor, rows: Masked) -> tuple[Tensor, Tensor]:
-        """Each input column's share of the score; and where that is a broken relation's."""
+    def _discounted(self, scores: Tensor, raw: Tensor) -> Tensor:
+        """Lower the scores of the large minorities. This overwrites ``scores``.
+
+        A discount only spares a row its flag. It takes no score further than to just under the
+        threshold, so that a minority keeps its rank among the other rows.
+        """
+        floors = scores.clamp_max(_JUST_UNDER * self.threshold)
+        for mode, factor in unpack_discounts(self.discounts):
+            scores[mode.contains(raw)] *= factor
+        return scores.maximum(floors)
+
+    # Reasons.
+
+    def _blame(self, model: ModelBody, chunk: Chunk) -> _Blame:
+        """Divide each row's score among its columns. A broken relation is all one column's."""
         if not model.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
+        contributions = self._residual_contributions(model, chunk)
+        breaks_relation = torch.zeros(len(chunk.raw), dtype=torch.bool)
+        if self.has_relations:
+            worst = self._relation_scores(model, chunk.preprocessed).max(1)
+            breaks_relation = worst.values > self.member_scores(model, chunk).mean(1)
+            only_worst = F.one_hot(worst.indices[breaks_relation], chunk.raw.shape[1])
+            contributions[breaks_relation] = only_worst.double()
+        return _Blame(contributions / contributions.sum(1, keepdim=True), breaks_relation)
+
+    def _residual_contributions(self, model: ModelBody, chunk: Chunk) -> Tensor:
+        """(rows, input columns): each column's part of the sum of the members' residual norms.
+
+        A member's norm is divided among the features in proportion to their squared residuals.
+        The appended constant belongs to no column, and gets no part.
+        """
         sources = model.preprocessor.sources
-        parts = sum(
-            left.norm(dim=1, keepdim=True) * unit_rows(left[:, : len(sources)]).square()
-            for left in self._residuals(model, rows)
+        by_feature = chunk.raw.new_zeros(len(chunk.raw), len(sources))
+        for residual in self.member_residuals(model, chunk.preprocessed):
+            proportions = unit_rows(residual[:, : len(sources)]).square()
+            by_feature += residual.norm(dim=1, keepdim=True) * proportions
+
+        by_column = torch.full_like(chunk.raw, 1e-300)  # So a perfect fit is shared evenly.
+        return by_column.index_add_(1, sources, by_feature)
+
+    def _faulty_cells(self, model: ModelBody, chunk: Chunk) -> Iterator[list[_FaultyCell]]:
+        """For each row, the cells that are at fault, the one with the largest share first."""
+        shares, breaks_relation = self._blame(model, chunk)
+        shares *= ~chunk.raw.isnan()
+        shares *= at_fault(shares)
+        without_faults = chunk.raw.masked_fill(shares > 0, torch.nan)
+        expected = self._expected_values(model, without_faults, breaks_relation)
+
+        top = shares.topk(min(MOST_FAULTS, shares.shape[1]))
+        for columns, values, expected_values, top_shares in zip(
+            top.indices.tolist(),
+            chunk.raw.gather(1, top.indices).tolist(),
+            expected.gather(1, top.indices).tolist(),
+            top.values.tolist(),
+            strict=True,
+        ):
+            cells = map(_FaultyCell, columns, values, expected_values, top_shares)
+            yield [cell for cell in cells if cell.share > 0]
+
+    def _expected_values(self, model: ModelBody, raw: Tensor, breaks_relation: Tensor) -> Tensor:
+        """The values, in the input's units, that the observed cells of the raw rows predict.
+
+        The relations predict the rows that break one, and the ensemble predicts the others.
+        """
+        rows = model.preprocess(raw)
+        expected = self.mean_reconstruction(model, rows)
+        if breaks_relation.any():
+            x = relation_inputs(rows, model.preprocessor.sources)[breaks_relation]
+            expected[breaks_relation, : x.shape[1]] = x.nan_to_num() - self.errors(x)
+        return model.preprocessor.invert(expected, raw)
+
+    def _fault(self, schema: Schema, cell: _FaultyCell, unseen_level: str | None) -> Fault:
+        """The cell in words. ``unseen_level`` is its text, if training did not have that level."""
+        expected = cell.expected
+        if schema.sources[cell.column].kind != "category":
+            expected = round_expected(expected, cell.value)
+        if cell.column in self.whole_numbers:
+            expected = float(round(expected))
+        return Fault(
+            column=schema.title_of(cell.column),
+            value=unseen_level or in_words(schema, cell.column, cell.value),
+            expected=in_words(schema, cell.column, expected),
+            share=cell.share,
         )
-        total = torch.full_like(raw, 1e-300)  # A perfect fit is shared evenly.
-        total.index_add_(1, sources, torch.as_tensor(parts))
-        is_broken = torch.zeros(len(raw), dtype=torch.bool)
-        if self.centres is not None:
-            score, worst = self._relation_scores(model, rows).max(1)
-            is_broken = score > self.member_scores(model, raw, rows).mean(1)
-            total[is_broken] = F.one_hot(worst[is_broken], raw.shape[1]).double()
-        return total / total.sum(1, keepdim=True), is_broken
-
-    def _expected(self, model: ModelBody, raw: Tensor, is_broken: Tensor) -> Tensor:
-        """The preprocessed rows, with their gaps as the members or the relations predict them."""
-        (x, mask), dictionary = model.preprocess(raw), model.require_dictionary()
-        members = [dictionary.atoms[own] for own in atoms_by_group(self.groups)]
-        made = (code_with(dictionary.coder, x, own, mask).decode(own) for own in members)
-        expected = torch.as_tensor(sum(made)) / len(members)
-        if is_broken.any():
-            cells = cells_of((x, mask), model.preprocessor.sources)[is_broken]
-            expected[is_broken, : cells.shape[1]] = cells.nan_to_num() - self.errors(cells)
-        return expected
-
-    def _fault(self, schema: Schema, block: Block, row: int, cell: tuple[Any, ...]) -> Fault:
-        place, value, usual, share = cell
-        gap = abs(value - usual)
-        if schema.sources[place].kind != "category":
-            usual = rounded(usual, min(gap, max(abs(usual), gap / 100)))
-        usual = float(round(usual)) if place in self.whole_numbers else usual
-        held = block.unseen.get((row, place)) or in_words(schema, place, value)
-        return Fault(schema.title_of(place), held, in_words(schema, place, usual), share)
-
-
-def cells_of(rows: Masked, sources: Tensor) -> Tensor:
-    """Preprocessed rows without their constant, and with NaN where they are missing."""
-    x = rows[0] if rows[1] is None else rows[0].masked_fill(~rows[1], torch.nan)
-    return x[:, : len(sources)].clamp(-_ORDINARY, _ORDINARY)
-
-
-def one_atom_residuals(x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
-    """(rows, members), for unit ``atoms`` of (places, members, features), by Pythagoras."""
-    columns, norms = atoms.flatten(0, 1).T, x.new_empty(len(x), atoms.shape[1])
-    step = max(64, _CACHED_NUMBERS // columns.shape[1])
-    for own in (slice(start, start + step) for start in range(0, len(x), step)):
-        explained = (x[own] @ columns).square_()
-        if mask is not None:
-            explained /= (mask[own].to(x) @ columns.square()).clamp_min_(1e-300)
-        torch.amax(explained.unflatten(1, atoms.shape[:2]), 1, out=norms[own])
-    return norms.neg_().add_(x.square().sum(1, keepdim=True)).clamp_min_(0).sqrt_()

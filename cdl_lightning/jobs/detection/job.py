@@ -25,38 +25,49 @@ if TYPE_CHECKING:
 
 _CLEAN_MEMBERS = 16
 _MOST_CLEAN_ATOMS = 512
+# The number of atoms in each member for contaminated rows.
 _CONTAMINATED_SIZES = (2, 3, 3, 4, 5, 6, 8, 8) * 12
-_ROWS_PER_ATOM = 4
+# A user's n_atoms is divided into members of about this size, unless they would be too many.
+_ATOMS_PER_MEMBER = 4
+_BAG_ROWS_PER_ATOM = 4
 _SMALLEST_BAG = 48
 # The share of a contaminated bag's rows that each update leaves out.
 _TRIM = 0.25
 _REFINEMENT_PASSES = 3
 # With this constant appended, the residual of one atom is a distance, and not an angle.
 _CONSTANT = 3.0
+# The z-scores at which the soft clipping of a table's cells begins.
+_CLEAN_CLIPPING = 10.0
+_CONTAMINATED_CLIPPING = 1.5
 
 
 class Detection(Job):
+    """Anomalies among rows: each member learns from its own bag, and then the head is fitted."""
+
     title = "the task 'detect'"
     accepts = WHOLE_PIPELINE | {"contamination", "novelty"}
 
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-        preprocessing = _preprocessing(dataset, is_clean=recipe.novelty)
+        is_clean = recipe.novelty
+        preprocessing = _preprocessing(dataset, is_clean)
         defaults = DataOptions(val_fraction=0.0, preprocessing=preprocessing, augment=[Noise()])
         options = options.with_defaults(defaults)
+
         sizes = _member_sizes(dataset, options, recipe)
         assignment = partial(
             assign_to_members,
             sizes=sizes,
-            bags=max(_SMALLEST_BAG, _ROWS_PER_ATOM * max(sizes)),
+            bags=max(_SMALLEST_BAG, _BAG_ROWS_PER_ATOM * max(sizes)),
             restart=recipe.starts_from("data") and not recipe.steps,
         )
-        trim = 0.0 if recipe.novelty else _TRIM
-        share = float(recipe.contamination or USUAL_CONTAMINATION)
+        trim = 0.0 if is_clean else _TRIM
+        refinement = recipe.refinement(_REFINEMENT_PASSES, has_groups=True, trim=trim)
+        contamination = float(recipe.contamination or USUAL_CONTAMINATION)
         return Plan(
             data=options,
             dictionary=DictionaryPlan(n_atoms=sum(sizes)),
-            stages=(assignment, recipe.refinement(_REFINEMENT_PASSES, has_groups=True, trim=trim)),
-            final_stage=partial(fit_detector, share=share, clean=recipe.novelty),
+            stages=(assignment, refinement),
+            final_stage=partial(fit_detector, contamination=contamination, is_clean=is_clean),
         )
 
     def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
@@ -69,20 +80,26 @@ def _preprocessing(dataset: Dataset, is_clean: bool) -> Preprocessing:
     """Contaminated rows have their tails tamed, so that no outlier draws an atom to itself."""
     if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
         return Preprocessing(centre=True, scale="common", compress=not is_clean, constant=_CONSTANT)
-    return Preprocessing(deviations=10.0 if is_clean else 1.5, constant=_CONSTANT)
+    deviations = _CLEAN_CLIPPING if is_clean else _CONTAMINATED_CLIPPING
+    return Preprocessing(deviations=deviations, constant=_CONSTANT)
 
 
 def _member_sizes(dataset: Dataset, options: DataOptions, recipe: Recipe) -> list[int]:
-    """The number of atoms in each member."""
+    """The number of atoms in each member. By default none has more atoms than its bag has rows."""
     if recipe.n_atoms:
-        if recipe.n_atoms < 2:
-            raise ValueError("a detector needs n_atoms of at least 2, one for each of two members")
-        most_members = _CLEAN_MEMBERS if recipe.novelty else len(_CONTAMINATED_SIZES)
-        n_members = min(most_members, max(2, recipe.n_atoms // 4))
-        return [len(part) for part in np.array_split(range(recipe.n_atoms), n_members)]
+        return _divide_atoms(recipe.n_atoms, is_clean=recipe.novelty)
 
     largest_bag = max(1, len(options.split(dataset).train.distinct()) // 2)
     if not recipe.novelty:
         return [min(size, largest_bag) for size in _CONTAMINATED_SIZES]
-    affordable = max(2, MOST_NUMBERS // (_CLEAN_MEMBERS * options.n_features(dataset)))
-    return [min(_MOST_CLEAN_ATOMS, largest_bag, affordable)] * _CLEAN_MEMBERS
+    most_by_memory = max(2, MOST_NUMBERS // (_CLEAN_MEMBERS * options.n_features(dataset)))
+    return [min(_MOST_CLEAN_ATOMS, largest_bag, most_by_memory)] * _CLEAN_MEMBERS
+
+
+def _divide_atoms(n_atoms: int, is_clean: bool) -> list[int]:
+    """The sizes of two or more members that share the user's ``n_atoms`` evenly."""
+    if n_atoms < 2:
+        raise ValueError("a detector needs n_atoms of at least 2, one for each of two members")
+    most_members = _CLEAN_MEMBERS if is_clean else len(_CONTAMINATED_SIZES)
+    n_members = min(most_members, max(2, n_atoms // _ATOMS_PER_MEMBER))
+    return [len(part) for part in np.array_split(range(n_atoms), n_members)]

@@ -1,170 +1,283 @@
 """A detector's stages: dividing the atoms among members, and fitting the head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import in_words
+from cdl_lightning.data.schema import Schema, in_words
 from cdl_lightning.data.split import folds
 from cdl_lightning.dictionary.groups import atoms_by_group, data_start
-from cdl_lightning.jobs.detection.head import Detector, Ensemble, cells_of
-from cdl_lightning.jobs.detection.relations import Relations, fit_relations
-from cdl_lightning.training.evaluation import score
+from cdl_lightning.jobs.detection.ensemble import Ensemble
+from cdl_lightning.jobs.detection.head import Detector
+from cdl_lightning.jobs.detection.minorities import (
+    discount_minorities,
+    pack_discounts,
+    unpack_discounts,
+)
+from cdl_lightning.jobs.detection.relations import FittedRelations, fit_relations, relation_inputs
+from cdl_lightning.model.body import Chunk, ModelBody
+from cdl_lightning.training.evaluation import Measured, score
 from cdl_lightning.training.state import AtomGroups, FitState, Outcome
 
-_JUDGED_ROWS, _FEWEST_ALARMS, _LEAST_GROUP = 8000, 10, 0.01
-# The share of the alarms that a group may take, if it has fewer of the rows.
-_GROUP_ALARMS = 0.25
-# A mode's margin, in median gaps between quantiles: if it is narrow, and if as wide as the bulk.
-_REACHES = np.array([5, 100])
-# By how much a relation's error must stand out more than a residual, if training is contaminated
-# and if it is clean. The large members of a clean detector see mild breaks themselves.
-_HANDICAPS = 0.65, 4.0
+_CALIBRATION_ROWS = 8000
+_HISTOGRAM_BINS = 60
+
+# A relation's score is lowered by this many times the distance from the ensemble's median score to
+# its 90th percentile. The large members of a clean detector see mild breaks themselves.
+_CONTAMINATED_HANDICAP = 0.65
+_CLEAN_HANDICAP = 4.0
+# The distance from the relations' median error to their 90th percentile counts as at least this.
+_LEAST_ERROR_SPREAD = 0.1
+
+# Rows that tie at the threshold are flagged if the alarms then are at most this multiple of the
+# share that was asked for,
+_MOST_TIED_EXCESS = 1.5
+# or at most this share of the rows.
+_HARMLESS_ALARM_SHARE = 0.01
+# Where no score is above a tie, the next score counts as this multiple of the tied one.
+_HEADROOM = 1.2
 
 
 def assign_to_members(
     state: FitState, sizes: Sequence[int], bags: int | Sequence[ndarray], restart: bool = True
 ) -> None:
-    """Gives each member of an ensemble some atoms and its own bag of rows.
+    """Give each member of an ensemble some atoms and its own bag of rows.
 
     Args:
         state: The fit.
         sizes: The number of atoms in each member.
-        bags: The numbers of the rows that each member is fitted on; or how many to draw for it,
-            which is at most half, so that each row can be held out.
+        bags: The positions of the rows that each member is fitted on; or how many to draw for it,
+            which is cut to half of the rows, so that each row can be held out.
         restart: Start each member from rows of its bag, instead of from the layer's atoms.
     """
     if sum(sizes) != state.layer.n_atoms:
         raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
-    rows, rng, atoms = state.rows, state.rng("bags"), state.atoms("cpu")
+    rng = state.rng("bags")
     if isinstance(bags, int):
-        # Repeated rows are drawn as often as they stand, but must not make the bags larger.
-        bags = draw_bags(rows, len(sizes), min(bags, len(rows.distinct()) // 2), rng)
-    groups = torch.repeat_interleave(torch.tensor(sizes))
-    member_rows = [rows[np.sort(bag)] for bag in bags]
-    state.groups = AtomGroups(groups, member_rows)
+        # Repeated rows are drawn as often as they occur, but must not make the bags larger.
+        bag_size = max(1, min(bags, len(state.rows.distinct()) // 2))
+        bags = _draw_bags(state.rows, len(sizes), bag_size, rng)
+    member_of_atom = torch.repeat_interleave(torch.tensor(sizes))
+    bag_rows = [state.rows[np.sort(bag)] for bag in bags]
+    state.groups = AtomGroups(member_of_atom, bag_rows)
+
     if restart:
-        members = zip(atoms_by_group(groups), member_rows, strict=True)
-        state.layer.set_atoms(torch.cat([data_start(atoms[own], bag, rng) for own, bag in members]))
+        atoms = state.atoms("cpu")
+        members = zip(atoms_by_group(member_of_atom), bag_rows, strict=True)
+        starts = [data_start(atoms[atom_indices], rows, rng) for atom_indices, rows in members]
+        state.layer.set_atoms(torch.cat(starts))
 
 
-def draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
+def _draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
     """Bags cut from successive shuffles, so that no row or group is in more than half of them."""
-    size, bags = max(1, min(size, len(rows) // 2)), list[ndarray]()
+    bags: list[ndarray] = []
     while len(bags) < n_bags:
         if rows.all_groups is None:
-            n_cut = min(len(rows) // size, n_bags - len(bags))
-            bags.extend(rng.choice(len(rows), (n_cut, size), replace=False))
+            n_disjoint_bags = min(len(rows) // size, n_bags - len(bags))
+            bags.extend(rng.choice(len(rows), (n_disjoint_bags, size), replace=False))
         else:
-            fold = folds(rows.changed(in_time_order=False), 2, rng)
-            bags.extend(rng.permutation(np.flatnonzero(fold == k))[:size] for k in np.unique(fold))
+            half_of_row = folds(rows.changed(in_time_order=False), n_folds=2, rng=rng)
+            for half in np.unique(half_of_row):
+                positions = np.flatnonzero(half_of_row == half)
+                bags.append(rng.permutation(positions)[:size])
     return bags[:n_bags]
 
 
-def fit_detector(state: FitState, share: float, clean: bool) -> Outcome:
-    """The final stage: fit the relations, discount large groups, and set the threshold."""
+class _Sample(NamedTuple):
+    """The training rows on which the head is calibrated."""
+
+    rows: Rows
+    chunk: Chunk
+    """Their values."""
+    value_ids: ndarray
+    """For each row, a number from 0 that it shares with just the rows that equal it."""
+
+
+class _Scored(NamedTuple):
+    """A head that is partly fitted, and its out-of-bag scores of the sample."""
+
+    head: Detector
+    scores: ndarray
+
+
+def fit_detector(state: FitState, contamination: float, is_clean: bool) -> Outcome:
+    """The final stage: fit the relations, discount large minorities, and set the threshold.
+
+    Args:
+        state: The fit, whose members have been trained.
+        contamination: The share of the rows to flag.
+        is_clean: Whether the training rows are all normal.
+    """
     assert state.groups is not None and state.groups.bags is not None
-    model, rows = state.model, state.split.train.sample(state.rng("evaluation"), _JUDGED_ROWS)
-    rows = rows[~rows.raw().isnan().all(1).numpy()]
-    raw, ensemble = rows.raw().double(), Ensemble(groups=state.groups.of_atom)
-    preprocessed, is_whole = model.preprocess(raw), (raw.nan_to_num() % 1 == 0).all(0)
-    relations, line, discounts = Relations(), (0.0, 0.0), None
-    # Each row is scored by the members that have not seen it, and equal rows get one score.
-    unseen = np.stack([~np.isin(rows.groups, bag.groups) for bag in state.groups.bags], 1)
-    unseen |= ~unseen.any(1, keepdims=True)
-    kinds = np.unique(row_hashes(raw.numpy()), return_inverse=True)[1]
-    scores = np.average(ensemble.member_scores(model, raw, preprocessed), 1, unseen)
-    scores = (np.bincount(kinds, scores) / np.bincount(kinds))[kinds]
-    if model.preprocessor.keeps_columns and not model.schema.image_shape:
-        # Rows count as often as they stand, over the number of copies that is usual.
-        order, step = kinds.argsort(), int(rows.usual_repeats())
-        sources = model.preprocessor.sources
-        cells, kinds = cells_of(preprocessed, sources)[order[::step]], order.argsort() // step
-        relations, errors = fit_relations(cells, sources, state.rng("relations"))
-        if relations.centres is not None:
-            intercept, slope = line = _line_between(errors.numpy(), scores, _HANDICAPS[clean])
-            scores = np.maximum(scores, intercept + slope * errors.numpy()[kinds])
-        discounts, scores = _discounted(raw.numpy(), scores, share)
+    model = state.model
+    sample = _calibration_sample(state, model)
     head = Detector(
-        groups=ensemble.groups,
-        **vars(relations),
-        relation_line=line,
-        discounts=discounts,
-        whole_numbers=tuple(is_whole.nonzero()[:, 0].tolist()),
-        threshold=0.0,  # At 0, discounts apply in full.
+        groups=state.groups.of_atom,
+        whole_numbers=_whole_number_columns(sample.chunk),
+        threshold=0.0,  # Until the threshold is set, discounts apply in full.
     )
-    interval = median_interval(scores, len(np.unique(rows.groups)))
-    result = score(rows, "median anomaly score", np.median(scores), interval, "", 0)
-    counts, edges = np.histogram(scores, bins=60)
-    result |= {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
-    threshold, asked = threshold_for(scores, share), share * len(rows)
-    # Tiny members hardly know their own rows. Within chance, then, flag just the share asked for.
-    as_fitted = scores if clean else head.scores(model, raw, preprocessed).numpy()
-    if abs((as_fitted > threshold).sum() - asked) <= asked**0.5:
-        threshold = threshold_for(as_fitted, share)
+    scores = _out_of_bag_scores(head, model, sample, state.groups.bags)
+
+    is_table = model.preprocessor.keeps_columns and not model.schema.image_shape
+    if is_table:
+        fitted = _fit_sample_relations(model, sample, state.rng("relations"))
+        head, scores = _with_relations(head, scores, fitted, is_clean)
+        discounts, scores = discount_minorities(sample.chunk.raw.numpy(), scores, contamination)
+        head = replace(head, discounts=pack_discounts(discounts))
+
+    threshold = threshold_for(scores, contamination)
+    if not is_clean:
+        training_scores = head.scores(model, sample.chunk).numpy()
+        threshold = _tuned_to_training(threshold, training_scores, contamination)
     state.head = replace(head, threshold=threshold)
-    chosen = {}
-    for c, low, high, _ in () if head.discounts is None else head.discounts.tolist():
-        usual = in_words(model.schema, int(c), round((low + high) / 2, 3))
-        chosen[f"large group, by {model.schema.title_of(int(c))}"] = f"around {usual}"
-    return Outcome(chosen=chosen, measured={"contamination": share, "held_out": result})
+
+    held_out = _describe_scores(scores, sample.rows)
+    return Outcome(
+        chosen=_describe_minorities(head, model.schema),
+        measured={"contamination": contamination, "held_out": held_out},
+    )
 
 
-def _modes(raw: ndarray, least: float) -> Iterator[tuple[int, float, float]]:
-    """Each level or separate mode that holds ``least`` to half of the rows: column, low, high."""
-    for column, values in enumerate(np.sort(raw, 0).T):
-        values = values[~np.isnan(values)]
-        gaps = np.diff(quantiles := values[:: max(1, len(values) // 200)], append=np.inf)
-        for reach in np.unique(_REACHES * np.median(gaps)) if len(gaps) > 2 else ():
-            ends = np.flatnonzero(gaps > 2 * reach)
-            lows, highs = quantiles[np.append(0, ends[:-1] + 1)] - reach, quantiles[ends] + reach
-            shares = (values.searchsorted(highs, "right") - values.searchsorted(lows)) / len(raw)
-            for mode in np.flatnonzero((least < shares) & (shares < 0.5)):
-                yield column, lows[mode], highs[mode]
+def _calibration_sample(state: FitState, model: ModelBody) -> _Sample:
+    """A sample of the training rows, without those that have no values."""
+    rows = state.split.train.sample(state.rng("evaluation"), _CALIBRATION_ROWS)
+    is_empty = rows.raw().isnan().all(1).numpy()
+    rows = rows[~is_empty]
+    raw = rows.raw().double()
+    _, value_ids = np.unique(row_hashes(raw.numpy()), return_inverse=True)
+    return _Sample(rows, Chunk(raw, model.preprocess(raw)), value_ids)
 
 
-def _discounted(raw: ndarray, scores: ndarray, share: float) -> tuple[Tensor | None, ndarray]:
-    """Lowers the scores of a mode with more rows than are to be flagged, if it takes the alarms."""
-    modes, n_alarms = list(_modes(raw, max(share, _LEAST_GROUP))), share * len(raw)
-    found: list[tuple] = []
-    holds = np.array([(low <= raw[:, c]) & (raw[:, c] <= high) for c, low, high in modes])
-    for _ in range(8 if modes and n_alarms >= _FEWEST_ALARMS else 0):
-        allowed = np.maximum(2.4 * holds.mean(1), _GROUP_ALARMS)
-        excess = holds[:, scores >= np.quantile(scores, 1 - share)].mean(1) / allowed
-        if excess[worst := excess.argmax()] < 1.15:
-            break
-        own, quota = holds[worst], allowed[worst] * n_alarms
-        others = np.sort(scores[~own])[-max(int(n_alarms - quota), 1)]
-        factor = min(others / np.sort(scores[own])[-int(quota) - 1], 0.99)
-        scores, found = np.where(own, factor * scores, scores), [*found, (*modes[worst], factor)]
-    return torch.tensor(found, dtype=torch.float64) if found else None, scores
+def _whole_number_columns(chunk: Chunk) -> tuple[int, ...]:
+    has_no_fractions = (chunk.raw.nan_to_num() % 1 == 0).all(0)
+    return tuple(np.flatnonzero(has_no_fractions.numpy()).tolist())
 
 
-def _line_between(errors: ndarray, scores: ndarray, handicap: float) -> tuple[float, float]:
-    """Matches the medians and 90th percentiles, less ``handicap`` times their distance."""
-    (error, high_error), (usual, high) = (np.quantile(v, [0.5, 0.9]) for v in (errors, scores))
-    slope = (high - usual) / max(high_error - error, 0.1)
-    return float(usual - slope * error - handicap * (high - usual)), float(slope)
+def _out_of_bag_scores(
+    ensemble: Ensemble, model: ModelBody, sample: _Sample, bags: list[Rows]
+) -> ndarray:
+    """Each row's mean score by the members whose bags hold neither it nor a row of its group.
+
+    A row that is in every bag is scored by all members. Equal rows get the mean of their scores,
+    since they will also tie when they come as new rows.
+    """
+    is_out_of_bag = np.stack([~np.isin(sample.rows.groups, bag.groups) for bag in bags], axis=1)
+    is_in_every_bag = ~is_out_of_bag.any(1, keepdims=True)
+    member_scores = ensemble.member_scores(model, sample.chunk).numpy()
+    scores = np.average(member_scores, axis=1, weights=is_out_of_bag | is_in_every_bag)
+
+    mean_by_value = np.bincount(sample.value_ids, weights=scores) / np.bincount(sample.value_ids)
+    return mean_by_value[sample.value_ids]
 
 
-def median_interval(values: ndarray, n_independent: int) -> ndarray:
-    half = min(0.98 / n_independent**0.5, 0.5)
-    return np.quantile(values, [0.5 - half, 0.5 + half])
+def _fit_sample_relations(
+    model: ModelBody, sample: _Sample, rng: np.random.Generator
+) -> FittedRelations:
+    """Fit the relations so that repeating every row of a table changes nothing.
+
+    If rows usually occur r times, they are sorted so that copies are adjacent, and only every r-th
+    is fitted. Each row then gets the error of the last fitted row up to it in that order.
+    """
+    repeats = int(sample.rows.usual_repeats())
+    order = sample.value_ids.argsort()
+    sources = model.preprocessor.sources
+    x = relation_inputs(sample.chunk.preprocessed, sources)
+    relations, worst_errors = fit_relations(x[order[::repeats]], sources, rng)
+
+    position_in_order = order.argsort()
+    representatives = position_in_order // repeats
+    return FittedRelations(relations, worst_errors[representatives])
+
+
+def _with_relations(
+    head: Detector, scores: ndarray, fitted: FittedRelations, is_clean: bool
+) -> _Scored:
+    """Give the head the relations, and raise each row's score to that of its worst relation."""
+    if not fitted.relations.has_relations:
+        return _Scored(head, scores)
+    errors = fitted.worst_errors.numpy()
+    handicap = _CLEAN_HANDICAP if is_clean else _CONTAMINATED_HANDICAP
+    intercept, slope = _line_from_errors_to_scores(errors, scores, handicap)
+    head = replace(head, relation_line=(intercept, slope), **vars(fitted.relations))
+    return _Scored(head, np.maximum(scores, intercept + slope * errors))
+
+
+def _line_from_errors_to_scores(
+    errors: ndarray, scores: ndarray, handicap: float
+) -> tuple[float, float]:
+    """The intercept and slope that map the errors' median and 90th percentile to the scores'.
+
+    The line is then lowered by ``handicap`` times the distance between those two scores.
+    """
+    median_error, high_error = np.quantile(errors, [0.5, 0.9])
+    median_score, high_score = np.quantile(scores, [0.5, 0.9])
+    score_spread = high_score - median_score
+    slope = score_spread / max(high_error - median_error, _LEAST_ERROR_SPREAD)
+    intercept = median_score - slope * median_error - handicap * score_spread
+    return float(intercept), float(slope)
 
 
 def threshold_for(scores: ndarray, contamination: float) -> float:
-    """Rows that tie at the quantile are flagged together if they are few, and else not at all."""
+    """The score that a share ``contamination`` of rows like these will exceed.
+
+    Rows that tie at that quantile are flagged together if they are few, and else not at all. The
+    threshold then lies halfway between their score and the next one below or above it.
+    """
     # At this plotting position, a new row exceeds the quantile with just the asked probability.
     quantile = float(np.quantile(scores, 1 - contamination, method="weibull"))
-    if (scores == quantile).sum() < 2:
+    n_tied = (scores == quantile).sum()
+    if n_tied < 2:
         return quantile
-    lower, higher = scores[scores < quantile], scores[scores > quantile]
-    if 1 - len(lower) / len(scores) <= max(1.5 * contamination, 0.01):
-        return (quantile + float(lower.max())) / 2
-    return (quantile + float(higher.min(initial=1.2 * quantile + 1e-6))) / 2
+
+    lower_scores = scores[scores < quantile]
+    alarm_share_with_ties = 1 - len(lower_scores) / len(scores)
+    if alarm_share_with_ties <= max(_MOST_TIED_EXCESS * contamination, _HARMLESS_ALARM_SHARE):
+        return (quantile + float(lower_scores.max())) / 2
+    next_higher = scores[scores > quantile].min(initial=_HEADROOM * quantile + 1e-6)
+    return (quantile + float(next_higher)) / 2
+
+
+def _tuned_to_training(threshold: float, training_scores: ndarray, contamination: float) -> float:
+    """Move the threshold to flag just the asked share of the training rows, if chance allows.
+
+    Tiny members fit their own rows hardly better than others. So a count of alarms that is within
+    a standard deviation of the asked one is taken to differ from it only by sampling error.
+    """
+    n_asked = contamination * len(training_scores)
+    n_flagged = (training_scores > threshold).sum()
+    if abs(n_flagged - n_asked) <= n_asked**0.5:
+        return threshold_for(training_scores, contamination)
+    return threshold
+
+
+def _describe_scores(scores: ndarray, rows: Rows) -> Measured:
+    """For the summary: the median score with its 95% interval, and a histogram of the scores."""
+    # The share of n independent rows that lie below the true median has a standard deviation of
+    # 0.5 / sqrt(n), and the interval spans 1.96 of those on each side.
+    n_independent = len(np.unique(rows.groups))
+    half_width = min(0.98 / n_independent**0.5, 0.5)
+    median = score(
+        rows,
+        measure="median anomaly score",
+        value=np.median(scores),
+        interval=np.quantile(scores, [0.5 - half_width, 0.5 + half_width]),
+        baseline="",
+        baseline_value=0,
+    )
+    counts, edges = np.histogram(scores, bins=_HISTOGRAM_BINS)
+    return median | {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
+
+
+def _describe_minorities(head: Detector, schema: Schema) -> dict[str, str]:
+    """For the summary: the column and the middle value of each discounted minority."""
+    descriptions = {}
+    for mode, _ in unpack_discounts(head.discounts):
+        middle = in_words(schema, mode.column, round((mode.low + mode.high) / 2, 3))
+        descriptions[f"large group, by {schema.title_of(mode.column)}"] = f"around {middle}"
+    return descriptions

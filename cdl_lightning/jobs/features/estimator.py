@@ -1,12 +1,13 @@
 """Sparse codes as a scikit-learn transformer."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy import ndarray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array
 
@@ -17,9 +18,26 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.minibatch import StreamLearner
-from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
-from cdl_lightning.jobs.features.job import MOST_RECONSTRUCTION_ATOMS
-from cdl_lightning.model.body import Dictionary
+from cdl_lightning.jobs.estimator import FLOAT_TYPES, DictionaryEstimator, RandomState, float_type
+from cdl_lightning.jobs.features.job import most_reconstruction_atoms
+from cdl_lightning.model.body import Dictionary, UserInput
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
+# Unless max_iter is set, this share of the rows decides when a reconstruction stops.
+_HELD_OUT_SHARE = 0.1
+_UNIT_LENGTH_TOLERANCE = 1e-4
+
+
+class _Coding(NamedTuple):
+    """The parameters that choose the coder, kept so that a later change of them is noticed."""
+
+    sparsity: int | None
+    coder: Coder | None
+    """The coder itself and not a copy, since a user's own may equal nothing but itself."""
+    coder_settings: dict[str, object] | None
+    """These show a change that was made to the coder in place."""
 
 
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
@@ -51,124 +69,180 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         n_atoms: int | None = None,
         sparsity: int | None = None,
         task: Literal["features", "reconstruct"] = "features",
-        random_state: Any = None,
+        random_state: RandomState = None,
         *,
         steps: int | None = None,
         coder: Coder | None = None,
         sparse_output: bool = False,
         kinds: dict[str, str] | None = None,
-        dict_init: Any = None,
+        dict_init: UserInput = None,
         max_iter: int | None = None,
         positive_dict: bool = False,
     ) -> None:
-        self.dict_init, self.max_iter, self.positive_dict = dict_init, max_iter, positive_dict
-        self.coder, self.sparse_output, self.kinds = coder, sparse_output, kinds
-        self.n_atoms, self.sparsity, self.task = n_atoms, sparsity, task
-        self.random_state, self.steps = random_state, steps
+        self.n_atoms = n_atoms
+        self.sparsity = sparsity
+        self.task = task
+        self.random_state = random_state
+        self.steps = steps
+        self.coder = coder
+        self.sparse_output = sparse_output
+        self.kinds = kinds
+        self.dict_init = dict_init
+        self.max_iter = max_iter
+        self.positive_dict = positive_dict
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        return self._fit(self._training_rows(X), self.n_atoms, self.max_iter)
+    def fit(self, X: UserInput, y: UserInput = None) -> Self:
+        """Learn the dictionary.
+
+        Args:
+            X: The training rows: an array, a sparse matrix, a frame or a stack of images.
+            y: Ignored.
+        """
+        self._fit(self._training_rows(X), self.n_atoms, self.max_iter)
+        return self
 
     @available_if(lambda self: self.task == "reconstruct")
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """For "reconstruct": one pass of mini-batch K-SVD over these rows, which are not kept."""
-        if hasattr(self, "model_"):
-            x = self._new_rows(X)
+    def partial_fit(self, X: UserInput, y: UserInput = None) -> Self:
+        """For "reconstruct": one pass of mini-batch K-SVD over these rows, which are not kept.
+
+        Args:
+            X: One or more rows.
+            y: Ignored.
+        """
+        is_fitted = hasattr(self, "model_")
+        if is_fitted:
+            block = self._new_rows(X)
         else:
-            x = self._training_rows(X, fewest=1)
-            # This fit only chooses the start and reads the columns, for which it needs two rows.
-            start = replace(x, rows=x.rows[np.zeros(2, int)], ids=None) if len(x.rows) == 1 else x
-            self._fit(
-                start, self.n_atoms or min(MOST_RECONSTRUCTION_ATOMS, 4 * x.schema.n_features), 0
-            )
-        rows = Rows(x.rows).preprocessed(self.model_.preprocessor)
+            block = self._training_rows(X, fewest=1)
+            self._fit_start(block)
+        rows = Rows(block.rows).preprocessed(self.model_.preprocessor)
 
-        def read(part: slice) -> torch.Tensor:
-            batch, mask = rows[part].load()
-            return batch if mask is None else batch.masked_fill(~mask, torch.nan)
+        def read_with_nan_for_gaps(batch: slice) -> torch.Tensor:
+            x, mask = rows[batch].load()
+            return x if mask is None else x.masked_fill(~mask, torch.nan)
 
-        atoms, _ = self._stream.learn_lazily(self.model_.codebook.weight, len(rows), read)
-        self.model_ = replace(self.model_, dictionary=replace(self.model_.codebook, weight=atoms))
+        dictionary = self.model_.codebook
+        atoms, _ = self._stream.learn_lazily(dictionary.weight, len(rows), read_with_nan_for_gaps)
+        self.model_ = replace(self.model_, dictionary=replace(dictionary, weight=atoms))
         self._publish_atoms(self.components_.dtype)
         return self
 
-    def _fit(self, x: Block, n_atoms: int | None, max_iter: int | None) -> Self:
+    def transform(self, X: UserInput) -> "ndarray | csr_matrix":
+        """(rows, atoms): the sparse code of each row of ``X``, in float32 if ``X`` is."""
+        block = self._new_rows(X)
+        codes = self.model_.encode(block)
+        if float_type(block) == np.float32:
+            codes = replace(codes, values=codes.values.float())
+        if self.sparse_output:
+            return codes.to_csr()
+        return codes.to_dense().numpy()
+
+    def inverse_transform(self, X: UserInput) -> ndarray:
+        """The rows, in the input's units, that the dense or sparse codes ``X`` stand for."""
+        self._require_model()
+        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES)
+        return self.model_.decode(codes).astype(codes.dtype, copy=False)
+
+    # Fitting.
+
+    def _fit(self, block: Block, n_atoms: int | None, max_iter: int | None) -> None:
         checks.one_of("task", self.task, "features", "reconstruct")
         if self.task == "features" and (max_iter is not None or self.positive_dict):
             raise ValueError("max_iter and positive_dict need task='reconstruct'")
-        start: Any = "data"
-        if self.dict_init is not None:
-            start = check_array(self.dict_init, dtype=np.float32, input_name="dict_init")
-        if self.dict_init is not None and self.n_atoms not in (None, len(start)):
-            raise ValueError(
-                f"dict_init has {len(start)} atoms, but n_atoms={self.n_atoms}; each row is one"
-            )
-        n_iter = None if max_iter is None else checks.whole("max_iter", max_iter, least=0)
-        settings = {"task": self.task, "n_atoms": n_atoms, "coder": self.coder, "start": start}
-        settings |= {"steps": self.steps, "refine_iter": n_iter, "positive": self.positive_dict}
-        held_out = 0.1 if self.task == "reconstruct" and max_iter is None else 0.0
-        self._train(Dataset.checked(x), float_type(x), held_out, **settings)
+        start = self._checked_start()
+        if max_iter is not None:
+            max_iter = checks.whole("max_iter", max_iter, least=0)
+
+        stops_early = self.task == "reconstruct" and max_iter is None
+        self._train(
+            Dataset.checked(block),
+            float_type(block),
+            val_fraction=_HELD_OUT_SHARE if stops_early else 0.0,
+            task=self.task,
+            n_atoms=n_atoms,
+            coder=self.coder,
+            start=start,
+            steps=self.steps,
+            refine_iter=max_iter,
+            positive=self.positive_dict,
+        )
         chosen = self.summary_["chosen"]
-        self.n_iter_ = chosen["refinement_passes"] or chosen["pretraining_steps"]
+        self.n_iter_ = chosen["refinement_passes"]
+        if not self.n_iter_:
+            self.n_iter_ = chosen["pretraining_steps"]
         self._begin_stream()
-        return self
+
+    def _fit_start(self, block: Block) -> None:
+        """Before a first ``partial_fit``: read the columns and start the atoms, with no pass."""
+        if len(block.rows) == 1:  # A fit needs two rows.
+            block = replace(block, rows=block.rows[np.zeros(2, int)], ids=None)
+        n_atoms = self.n_atoms or most_reconstruction_atoms(block.schema.n_features)
+        self._fit(block, n_atoms, max_iter=0)
+
+    def _checked_start(self) -> ndarray | Literal["data"]:
+        """The recipe's ``start``: the atoms in ``dict_init``, if there are any."""
+        if self.dict_init is None:
+            return "data"
+        atoms = check_array(self.dict_init, dtype=np.float32, input_name="dict_init")
+        if self.n_atoms not in (None, len(atoms)):
+            raise ValueError(
+                f"dict_init has {len(atoms)} atoms, but n_atoms={self.n_atoms}; each row is one"
+            )
+        return atoms
 
     def _begin_stream(self) -> None:
-        self._coding = self._describe_coding()
+        """Note how the model now codes rows, and let ``partial_fit`` begin afresh with that."""
+        self._coding = self._present_coding()
         self._stream = StreamLearner(self.model_.codebook.coder, positive=self.positive_dict)
 
-    def _describe_coding(self) -> tuple[object, ...]:
-        """The coder itself and not a copy, since a user's own may equal nothing but itself."""
+    # Changes that the user makes after a fit.
+
+    def _publish_atoms(self, dtype: np.dtype) -> None:
+        """``components_`` is a writable copy here, since the user may change it in place."""
+        super()._publish_atoms(dtype)
+        self.components_ = self._published.copy()
+
+    def _follow_changes(self) -> None:
+        """Bring ``model_`` up to date with the atoms and the coder that the user has set."""
+        has_same_coder = self._present_coding() == self._coding
+        if has_same_coder and np.array_equal(self.components_, self._published):
+            return
+        coder = self._requested_coder()
+        layer = DictionaryLayer.from_atoms(self._checked_components(), coder)
+        self.model_ = replace(self.model_, dictionary=Dictionary.copy_of(layer))
+        self._published = np.array(self.components_)
+        self._begin_stream()
+
+    def _present_coding(self) -> _Coding:
         settings = self.coder.get_params() if isinstance(self.coder, Coder) else None
-        return self.sparsity, self.coder, settings
+        return _Coding(self.sparsity, self.coder, settings)
+
+    def _requested_coder(self) -> Coder:
+        """The coder that ``coder`` or ``sparsity`` asks for; if neither is set, the model's."""
+        if self.coder is not None and self.sparsity is not None:
+            raise ValueError("the coder has its own settings: set sparsity=None beside it")
+        if self.coder is not None:
+            return self.coder
+        if self.sparsity is not None:
+            return OMP(self.sparsity)
+        return self.model_.codebook.coder
+
+    def _checked_components(self) -> ndarray:
+        atoms = check_array(self.components_, dtype=FLOAT_TYPES, input_name="components_")
+        n_features = self.model_.codebook.weight.shape[1]
+        if atoms.shape[1] != n_features:
+            raise ValueError(f"components_ must have {n_features} columns, got {atoms.shape[1]}")
+        if not np.allclose(np.linalg.norm(atoms, axis=1), 1, atol=_UNIT_LENGTH_TOLERANCE):
+            raise ValueError("the rows of components_ must have unit length: normalise them")
+        return atoms
+
+    # For scikit-learn.
 
     @property
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _publish_atoms(self, dtype: np.dtype) -> None:
-        super()._publish_atoms(dtype)
-        self.components_ = self._published.copy()  # This one may be changed in place.
-
-    def _follow_changes(self) -> None:
-        """Brings ``model_`` up to date with the atoms and the coder that the user has set."""
-        has_new_coder = self._describe_coding() != self._coding
-        if not has_new_coder and np.array_equal(self.components_, self._published):
-            return
-        if self.coder is not None and self.sparsity is not None:
-            raise ValueError("the coder has its own settings: set sparsity=None beside it")
-        dictionary = self.model_.codebook
-        atoms = check_array(
-            self.components_, dtype=[np.float64, np.float32], input_name="components_"
-        )
-        if atoms.shape[1] != dictionary.weight.shape[1]:
-            raise ValueError(
-                f"components_ must have {dictionary.weight.shape[1]} columns, got {atoms.shape[1]}"
-            )
-        if not np.allclose(np.linalg.norm(atoms, axis=1), 1, atol=1e-4):
-            raise ValueError("the rows of components_ must have unit length: normalise them")
-        coder = self.coder or (
-            OMP(self.sparsity) if self.sparsity is not None else dictionary.coder
-        )
-        layer = DictionaryLayer.from_atoms(atoms, coder)
-        self.model_ = replace(self.model_, dictionary=Dictionary.copy_of(layer))
-        self._published = np.array(self.components_)
-        self._begin_stream()
-
-    def transform(self, X: Any) -> Any:
-        x = self._new_rows(X)
-        codes = self.model_.encode(x)
-        if float_type(x).itemsize < 8:
-            codes = replace(codes, values=codes.values.float())
-        return codes.to_csr() if self.sparse_output else codes.to_dense().numpy()
-
-    def inverse_transform(self, X: Any) -> ndarray:
-        """The rows, in the input's units, that dense or sparse codes stand for."""
-        self._require_model()
-        codes = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32])
-        return self.model_.decode(codes).astype(codes.dtype, copy=False)
-
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -30,22 +30,33 @@ if TYPE_CHECKING:
     from cdl_lightning.report.summary import Section
 
 _MOST_FEATURE_ATOMS = 128
+_FEATURE_ATOMS_PER_COLUMN = 8
+_ROWS_PER_FEATURE_ATOM = 2
 _FEATURE_BATCH_SIZE = 256
-# Pretraining sees about so many rows, in at most so many steps and epochs.
+_TEMPERATURE = 0.2
+# This is divided by the root of the rows' width. Centred rows bear so high a rate.
+_LEARNING_RATE = 0.15
+_VIEW_NOISE = 0.6
+# Pretraining sees about this many rows, unless that would take too many steps or epochs.
 _PRETRAINING_ROWS = 300 * _FEATURE_BATCH_SIZE
 _MOST_STEPS = 1500
 _MOST_EPOCHS = 150
 
-MOST_RECONSTRUCTION_ATOMS = 256
+_MOST_RECONSTRUCTION_ATOMS = 256
+_RECONSTRUCTION_ATOMS_PER_COLUMN = 4
+_ROWS_PER_RECONSTRUCTION_ATOM = 4
+# The weight of the reconstruction term, if the user asks for pretraining.
+_RECONSTRUCTION_WEIGHT = 10.0
 _SMALLEST_BATCH = 1024
-# A reconstruction takes up to about so many batches, and so many passes: fewer if no held-out
-# rows can end it sooner.
 _MOST_BATCHES = 300
 _MOST_PASSES = 100
+# The limit is lower if there are no held-out rows to end the passes sooner.
 _MOST_UNCHECKED_PASSES = 30
 
 
 class _CodesOnly(Job):
+    """A job whose model has no head, and whose report shows what the atoms stand for."""
+
     def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
         from cdl_lightning.jobs.features.report import sections
 
@@ -64,10 +75,7 @@ class Features(_CodesOnly):
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
         is_for_reading = _is_for_reading(recipe, options)
         options = options.with_defaults(_feature_options(dataset, options, recipe))
-        width = options.n_features(dataset)
-        usual_n_atoms = min(_MOST_FEATURE_ATOMS, len(dataset.rows) // 2, 8 * width)
-        n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, usual_n_atoms)
-        dictionary = DictionaryPlan(n_atoms=n_atoms, sparsity=default_sparsity(2 * width, n_atoms))
+        dictionary = _feature_dictionary(dataset, options, recipe)
         refinement = recipe.refinement(n_iter=0)
         if is_for_reading:
             return Plan(
@@ -78,10 +86,10 @@ class Features(_CodesOnly):
             )
 
         pretraining = Pretraining(
-            temperature=0.2,
+            temperature=_TEMPERATURE,
             positives="neighbours",
             pair_noise=0.0 if recipe.positives == "views" else 1.0,
-            learning_rate=0.15 / math.sqrt(width),  # Centred rows bear a high rate.
+            learning_rate=_LEARNING_RATE / math.sqrt(options.n_features(dataset)),
         )
         most_steps = min(_MOST_STEPS, math.ceil(_PRETRAINING_ROWS / options.rows_per_step))
         steps = steps_for(len(options.split(dataset).train), options, most_steps, _MOST_EPOCHS)
@@ -101,6 +109,7 @@ def _is_for_reading(recipe: Recipe, options: DataOptions) -> bool:
 
 
 def feature_preprocessing(dataset: Dataset, options: DataOptions) -> Preprocessing:
+    """Rows are centred, and also standardised if their columns have different units."""
     if options.has_mixed_units(dataset):
         return Preprocessing(centre=True, scale="columns")
     return Preprocessing(centre=True)
@@ -109,8 +118,20 @@ def feature_preprocessing(dataset: Dataset, options: DataOptions) -> Preprocessi
 def _feature_options(dataset: Dataset, options: DataOptions, recipe: Recipe) -> DataOptions:
     preprocessing = feature_preprocessing(dataset, options)
     # A neighbour differs from its row by itself, but two views of one row need noise.
-    augment = [Noise(0.6)] if recipe.positives == "views" else []
+    augment = [Noise(_VIEW_NOISE)] if recipe.positives == "views" else []
     return DataOptions(batch_size=_FEATURE_BATCH_SIZE, preprocessing=preprocessing, augment=augment)
+
+
+def _feature_dictionary(dataset: Dataset, options: DataOptions, recipe: Recipe) -> DictionaryPlan:
+    width = options.n_features(dataset)
+    usual_n_atoms = min(
+        _MOST_FEATURE_ATOMS,
+        _FEATURE_ATOMS_PER_COLUMN * width,
+        len(dataset.rows) // _ROWS_PER_FEATURE_ATOM,
+    )
+    fewest_atoms = recipe.sparsity or 2
+    n_atoms = recipe.n_atoms or max(fewest_atoms, usual_n_atoms)
+    return DictionaryPlan(n_atoms=n_atoms, sparsity=default_sparsity(2 * width, n_atoms))
 
 
 class Reconstruction(_CodesOnly):
@@ -122,8 +143,10 @@ class Reconstruction(_CodesOnly):
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
         options = options.with_defaults(DataOptions(preprocessing=Preprocessing(), augment=[]))
         width = options.n_features(dataset)
-        usual_n_atoms = min(MOST_RECONSTRUCTION_ATOMS, 4 * width, len(dataset.rows) // 4)
-        n_atoms = recipe.n_atoms or max(recipe.sparsity or 1, usual_n_atoms)
+        most_by_rows = len(dataset.rows) // _ROWS_PER_RECONSTRUCTION_ATOM
+        usual_n_atoms = min(most_reconstruction_atoms(width), most_by_rows)
+        fewest_atoms = recipe.sparsity or 1
+        n_atoms = recipe.n_atoms or max(fewest_atoms, usual_n_atoms)
 
         stages = [_learning_stage(dataset, options, recipe, n_atoms)]
         is_trained = not recipe.fixed and (recipe.steps or recipe.refine_iter != 0)
@@ -134,20 +157,27 @@ class Reconstruction(_CodesOnly):
         dictionary = DictionaryPlan(
             n_atoms=n_atoms,
             sparsity=default_sparsity(width, n_atoms),
-            pretraining=Pretraining(reconstruction=10.0),
+            pretraining=Pretraining(reconstruction=_RECONSTRUCTION_WEIGHT),
             blends_start=False,
         )
         return Plan(data=options, dictionary=dictionary, stages=tuple(stages))
 
 
+def most_reconstruction_atoms(width: int) -> int:
+    """The default size of a dictionary for rows of this width, if there are plenty of them."""
+    return min(_MOST_RECONSTRUCTION_ATOMS, _RECONSTRUCTION_ATOMS_PER_COLUMN * width)
+
+
 def _learning_stage(
     dataset: Dataset, options: DataOptions, recipe: Recipe, n_atoms: int
 ) -> StageFunction:
+    """``learn_dictionary``, with its batch size and its limit on the passes chosen."""
     # Atoms that few rows use in a batch move far, and so improve fast.
     batch_size = max(_SMALLEST_BATCH, n_atoms)
     stops_early = recipe.refine_iter is None and len(options.split(dataset).held_out) > 0
     most_passes = _MOST_PASSES if stops_early else _MOST_UNCHECKED_PASSES
-    n_passes = max(1, min(round(_MOST_BATCHES * batch_size / len(dataset.rows)), most_passes))
+    affordable_passes = round(_MOST_BATCHES * batch_size / len(dataset.rows))
+    n_passes = max(1, min(affordable_passes, most_passes))
     settings = recipe.refinement_settings(n_passes)
     return partial(
         learn_dictionary,

@@ -2,9 +2,10 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -12,77 +13,156 @@ from numpy import ndarray
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.pictures import mosaic
 from cdl_lightning.report.summary import Html, Section, html_table, shown
 
-_ATOMS_LISTED = 20
-
-
-class Strongest:
-    """Each atom's ``top`` rows, from the codes of one block after another.
-
-    An atom with values of both signs has two meanings; the stronger one is given.
-    """
-
-    def __init__(self, n_atoms: int, top: int) -> None:
-        self.n_rows, self.usage, self.top = 0, np.zeros(n_atoms, int), top
-        # A side is twice an atom's number, plus 1 for its negative values.
-        self._sides, self._sizes, self._items = np.empty(0, int), np.empty(0), np.empty(0, object)
-
-    def add(self, codes: Codes, items: Sequence[Any] | ndarray) -> None:
-        """``items`` has what shows each row."""
-        rows, slots = np.nonzero(codes.values.numpy())
-        values, atoms = codes.values.numpy()[rows, slots], codes.indices.numpy()[rows, slots]
-        self.n_rows, self.usage = self.n_rows + len(codes), self.usage + codes.usage().numpy()
-        sides = np.append(self._sides, 2 * atoms + (values < 0))
-        sizes = np.append(self._sizes, np.abs(values))
-        order = np.lexsort((-sizes, sides))
-        kept = order[np.arange(len(order)) - np.searchsorted(sides[order], sides[order]) < self.top]
-        old, shown = len(self._items), np.empty(len(kept), object)
-        for place, entry in enumerate(kept.tolist()):
-            item = self._items[entry] if entry < old else items[rows[entry - old]]
-            shown[place] = item.copy() if isinstance(item, ndarray) and entry >= old else item
-        self._sides, self._sizes, self._items = sides[kept], sizes[kept], shown
-
-    def ranked(self) -> list[tuple[int, float, list[Any]]]:
-        """The most used first: each atom, the share of the rows that use it, and its items."""
-        starts = np.searchsorted(self._sides, np.arange(2 * len(self.usage) + 1))
-        totals, found = np.bincount(self._sides, self._sizes, 2 * len(self.usage)), []
-        for atom in np.argsort(-self.usage, kind="stable").tolist():
-            side = 2 * atom + int(totals[2 * atom + 1] > totals[2 * atom])
-            items = self._items[starts[side] : starts[side + 1]].tolist()
-            found.append((atom, self.usage[atom] / max(self.n_rows, 1), items))
-        return found
-
-
-def meanings_table(ranked: Sequence[tuple[int, float, list[Any]]], schema: Schema) -> str:
-    """From ``Strongest.ranked``, whose items are raw rows of images, or else text."""
-    lines = ((atom, f"{share:.1%}", examples(items, schema)) for atom, share, items in ranked)
-    return html_table(["atom", "used by", "its strongest rows"], lines)
-
-
-def examples(items: list[Any], schema: Schema) -> Html:
-    """Raw rows of images as one picture, or else a list of texts."""
-    from PIL import Image
-
-    if not items or not isinstance(items[0], ndarray):
-        between = "<br>" if any(" " in str(item) for item in items) else ", "
-        return Html(between.join(escape(shown(item, 160)) for item in items))
-    picture, png = mosaic(np.nan_to_num(np.array(items, float)), schema, len(items)), io.BytesIO()
-    Image.fromarray((255 * picture).astype(np.uint8)).save(png, "PNG")
-    source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return Html(f'<img alt="rows" height="48" style="image-rendering: pixelated" src="{source}">')
+_MOST_ATOMS_LISTED = 20
+_IMAGES_PER_ATOM = 8
+_NAMES_PER_ATOM = 3
+_LONGEST_TEXT = 160
 
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    """The report's table of some atoms, evenly spaced from the most used to the least."""
     rows = dataset.rows.sample(numpy_stream(0, "report"))
-    raw, names = rows.raw().numpy(), dataset.texts or dataset.ids
-    items = rows.index + 1 if names is None else [names[i] for i in rows.index.tolist()]
-    strongest = Strongest(len(model.codebook.weight), 8 if model.schema.image_shape else 3)
-    strongest.add(model.encode(raw), raw if model.schema.image_shape else items)
-    ranked = strongest.ranked()
-    ranked = ranked[:: -(-len(ranked) // _ATOMS_LISTED)]
-    text = f"{len(ranked)} of them, from the most used to the least; cdl atoms lists all."
-    yield "What the atoms stand for", text, meanings_table(ranked, model.schema)
+    raw = rows.raw().numpy()
+    n_atoms = len(model.codebook.weight)
+    if model.schema.image_shape:
+        strongest = Strongest(n_atoms, _IMAGES_PER_ATOM)
+        strongest.add(model.encode(raw), raw)
+    else:
+        strongest = Strongest(n_atoms, _NAMES_PER_ATOM)
+        strongest.add(model.encode(raw), _row_names(dataset, rows))
+
+    stride = math.ceil(n_atoms / _MOST_ATOMS_LISTED)
+    listed = strongest.ranked()[::stride]
+    caption = f"{len(listed)} of them, from the most used to the least; cdl atoms lists all."
+    yield "What the atoms stand for", caption, meanings_table(listed, model.schema)
+
+
+def _row_names(dataset: Dataset, rows: Rows) -> Sequence[str] | ndarray:
+    """Each row's free text, or else its id, or else its number, counted from 1."""
+    names = dataset.texts or dataset.ids
+    if names is None:
+        return rows.index + 1
+    return [names[number] for number in rows.index.tolist()]
+
+
+class Meaning(NamedTuple):
+    """What one atom stands for."""
+
+    atom: int
+    share: float
+    """The share of the rows that use it."""
+    items: list[object]
+    """What shows each of the rows that use it most strongly, the strongest first."""
+
+
+class Strongest:
+    """Collects each atom's strongest rows, from the codes of one block of rows after another.
+
+    An atom with values of both signs has two meanings, which are its "sides". Side ``2 * atom`` has
+    its positive values, and side ``2 * atom + 1`` its negative ones.
+
+    Args:
+        n_atoms: The size of the dictionary.
+        top: How many rows to keep for each side.
+
+    Attributes:
+        n_rows: The number of rows that have been added.
+        usage: For each atom, how many of them use it.
+    """
+
+    def __init__(self, n_atoms: int, top: int) -> None:
+        self.top = top
+        self.n_rows = 0
+        self.usage = np.zeros(n_atoms, int)
+        # The strongest entries of the codes so far, sorted by side and then by falling magnitude.
+        self._sides = np.empty(0, int)
+        self._magnitudes = np.empty(0)
+        self._items = np.empty(0, object)
+
+    def add(self, codes: Codes, items: Sequence[object] | ndarray) -> None:
+        """Take in a block of rows.
+
+        Args:
+            codes: The rows' codes.
+            items: What shows each row: its text, its number, or its raw values.
+        """
+        self.n_rows += len(codes)
+        self.usage += codes.usage().numpy()
+
+        rows, slots = np.nonzero(codes.values.numpy())
+        values = codes.values.numpy()[rows, slots]
+        atoms = codes.indices.numpy()[rows, slots]
+        sides = np.append(self._sides, np.where(values < 0, 2 * atoms + 1, 2 * atoms))
+        magnitudes = np.append(self._magnitudes, np.abs(values))
+        winners = _top_of_each_side(sides, magnitudes, self.top)
+
+        n_earlier = len(self._items)
+        winning_items = np.empty(len(winners), object)
+        for position, entry in enumerate(winners.tolist()):
+            if entry < n_earlier:
+                winning_items[position] = self._items[entry]
+            else:
+                winning_items[position] = _detached(items[rows[entry - n_earlier]])
+        self._sides = sides[winners]
+        self._magnitudes = magnitudes[winners]
+        self._items = winning_items
+
+    def ranked(self) -> list[Meaning]:
+        """Each atom's meaning on its stronger side, the most used atom first."""
+        n_sides = 2 * len(self.usage)
+        side_starts = np.searchsorted(self._sides, np.arange(n_sides + 1))
+        strengths = np.bincount(self._sides, weights=self._magnitudes, minlength=n_sides)
+
+        meanings = []
+        for atom in np.argsort(-self.usage, kind="stable").tolist():
+            side = 2 * atom
+            if strengths[side + 1] > strengths[side]:
+                side += 1
+            items = self._items[side_starts[side] : side_starts[side + 1]].tolist()
+            meanings.append(Meaning(atom, self.usage[atom] / max(self.n_rows, 1), items))
+        return meanings
+
+
+def _top_of_each_side(sides: ndarray, magnitudes: ndarray, top: int) -> ndarray:
+    """The positions of each side's ``top`` largest magnitudes, by side and then largest first."""
+    order = np.lexsort((-magnitudes, sides))
+    sorted_sides = sides[order]
+    ranks_within_side = np.arange(len(order)) - np.searchsorted(sorted_sides, sorted_sides)
+    return order[ranks_within_side < top]
+
+
+def _detached(item: object) -> object:
+    """A row of an array is copied, so that it does not keep its whole block in memory."""
+    return item.copy() if isinstance(item, ndarray) else item
+
+
+def meanings_table(meanings: Sequence[Meaning], schema: Schema) -> str:
+    """The result of ``Strongest.ranked`` as an HTML table. ``schema`` has the shape of images."""
+    lines = ((atom, f"{share:.1%}", examples(items, schema)) for atom, share, items in meanings)
+    return html_table(["atom", "used by", "its strongest rows"], lines)
+
+
+def examples(items: Sequence[object], schema: Schema) -> Html:
+    """One picture if ``items`` are raw rows of images of this ``schema``, or else their texts."""
+    if items and isinstance(items[0], ndarray):
+        return _picture(items, schema)
+    are_phrases = any(" " in str(item) for item in items)
+    separator = "<br>" if are_phrases else ", "
+    return Html(separator.join(escape(shown(item, _LONGEST_TEXT)) for item in items))
+
+
+def _picture(raw_rows: Sequence[object], schema: Schema) -> Html:
+    """The images side by side, as a PNG that is embedded in the page."""
+    from PIL import Image
+
+    pixels = mosaic(np.nan_to_num(np.array(raw_rows, float)), schema, len(raw_rows))
+    png = io.BytesIO()
+    Image.fromarray((255 * pixels).astype(np.uint8)).save(png, "PNG")
+    source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return Html(f'<img alt="rows" height="48" style="image-rendering: pixelated" src="{source}">')

@@ -1,0 +1,104 @@
+"""The residuals of rows under an ensemble of small dictionaries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.data.rows import Masked
+from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
+from cdl_lightning.model.body import Chunk, ModelBody
+
+# Rows meet the atoms in batches, so that about this many products are in the CPU's cache at once.
+_CACHED_NUMBERS = 2**18
+_FEWEST_BATCH_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ensemble:
+    """A model's atoms, divided among members that each code a row by themselves."""
+
+    groups: Tensor
+    """For each atom, the number of its member."""
+
+    def member_scores(self, model: ModelBody, chunk: Chunk) -> Tensor:
+        """(rows, members): the norm of each row's residual under each member.
+
+        A row with missing cells has fewer terms in its norm. To make up for that, the norm is
+        multiplied by sqrt(columns / observed columns).
+        """
+        x, mask = chunk.preprocessed
+        dictionary = model.require_dictionary()
+        if _takes_one_atom(dictionary.coder):
+            norms = _one_atom_residual_norms(x, mask, dictionary.atoms[self._padded_atom_indices])
+        else:
+            residuals = self.member_residuals(model, chunk.preprocessed)
+            norms = torch.stack([residual.norm(dim=1) for residual in residuals], dim=1)
+        if mask is None:
+            return norms
+
+        n_columns = chunk.raw.shape[1]
+        n_observed = (~chunk.raw.isnan()).sum(1, keepdim=True).clamp_min(1)
+        return norms * (n_columns / n_observed).sqrt()
+
+    def member_residuals(self, model: ModelBody, rows: Masked) -> Iterator[Tensor]:
+        """For each member in turn, the residuals of the preprocessed rows."""
+        x, mask = rows
+        dictionary = model.require_dictionary()
+        return group_residuals(x, mask, dictionary.atoms, self.groups, dictionary.coder)
+
+    def mean_reconstruction(self, model: ModelBody, rows: Masked) -> Tensor:
+        """The mean of the members' reconstructions, which also fill in the missing entries."""
+        x, mask = rows
+        dictionary = model.require_dictionary()
+        members = atoms_by_group(self.groups)
+        total = torch.zeros_like(x)
+        for atom_indices in members:
+            atoms = dictionary.atoms[atom_indices]
+            total += code_with(dictionary.coder, x, atoms, mask).decode(atoms)
+        return total / len(members)
+
+    @cached_property
+    def _padded_atom_indices(self) -> Tensor:
+        """(slots, members): each member's atoms. A small member repeats its atoms to fill up."""
+        members = atoms_by_group(self.groups)
+        n_slots = max(len(atom_indices) for atom_indices in members)
+        slots = torch.arange(n_slots)
+        padded = [atom_indices[slots % len(atom_indices)] for atom_indices in members]
+        return torch.stack(padded, dim=1)
+
+
+def _takes_one_atom(coder: Coder) -> bool:
+    """Whether the coder is plain OMP with a sparsity of 1, on any back end."""
+    return isinstance(coder, OMP) and coder == OMP(1, backend=coder.backend)
+
+
+def _one_atom_residual_norms(x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
+    """(rows, members): the norm of the residual that each member's best single atom leaves.
+
+    By Pythagoras, the atom d leaves a squared residual of ``|x|^2 - (x . d)^2 / |d|^2``, where
+    all sums are over the row's observed entries. So one matrix product serves all members.
+
+    Args:
+        x: (rows, features), which is zero where an entry is missing.
+        mask: True where an entry is observed, or None if all are.
+        atoms: (slots, members, features), of unit length.
+    """
+    n_slots, n_members, _ = atoms.shape
+    atom_columns = atoms.flatten(0, 1).T
+    batch_size = max(_FEWEST_BATCH_ROWS, _CACHED_NUMBERS // (n_slots * n_members))
+
+    most_explained = x.new_empty(len(x), n_members)
+    for start in range(0, len(x), batch_size):
+        batch = slice(start, start + batch_size)
+        explained = (x[batch] @ atom_columns).square_()
+        if mask is not None:
+            squared_lengths = mask[batch].to(x) @ atom_columns.square()
+            explained /= squared_lengths.clamp_min_(1e-300)
+        torch.amax(explained.unflatten(1, (n_slots, n_members)), dim=1, out=most_explained[batch])
+
+    squared_norms = most_explained.neg_().add_(x.square().sum(1, keepdim=True))
+    return squared_norms.clamp_min_(0).sqrt_()
