@@ -1,77 +1,95 @@
-"""The answers of a recording's detector, as the lines of a table."""
+"""``cdl predict`` for a recording: its intervals, its rows' scores, or a watcher's alarms."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from cdl_lightning.base.files import one_writer
 from cdl_lightning.cli.tables import Line, layout_of, write_answers
+from cdl_lightning.jobs.recordings.alarms import RaisedAlarm
 from cdl_lightning.jobs.recordings.head import SeriesHead
-from cdl_lightning.jobs.recordings.scan import Scan
-from cdl_lightning.jobs.recordings.scoring import CHANGES
+from cdl_lightning.jobs.recordings.scan import Scan, TimedInterval
 from cdl_lightning.model.model import Model
+
+# A verdict of 0, 1 or -1 is an index into these.
+_VERDICT_LABELS = np.array(["", "normal", "anomaly"])
 
 
 def predict(model: Model, options: Namespace) -> None:
-    if sum(map(bool, (options.top, options.details, options.state))) > 1:
+    """Write the answers that the command's ``options`` ask for, with notes on standard error."""
+    modes = [mode for mode in (options.top, options.details, options.state) if mode]
+    if len(modes) > 1:
         raise ValueError("for a recording, give only one of --top, --details and --state")
     if options.keep and not options.details:
         raise ValueError("--keep copies cells of rows, so for a recording it needs --details")
     if options.state:
-        return _watch(model, options)
+        _watch(model, options)
+    else:
+        _scan(model, options)
+
+
+def _scan(model: Model, options: Namespace) -> None:
+    """Judge the whole file, and write its intervals, or with --details a line for each row."""
     scan = model.require(SeriesHead).scan(model, options.data, layout_of(options))
-    lines = _spelled(scan.COLUMNS, scan.lines(options.top))
-    lines = _step_lines(scan) if options.details else lines
+    if options.details:
+        lines = _row_lines(scan)
+    else:
+        lines = _interval_lines(TimedInterval._fields, scan.timed_intervals(options.top))
     write_answers(options.out, lines)
+
     for note in scan.notes:
         print(note, file=sys.stderr)
-    if not options.details and not scan.findings:
+    if not options.details and not scan.intervals:
         print("No stretch is unusual; --details gives every step's score.", file=sys.stderr)
 
 
 def _watch(model: Model, options: Namespace) -> None:
-    """The alarms are written before the state, so a run that is killed in between loses none."""
-    if options.out and options.out.resolve() == options.state.resolve():
+    """Go on from the state file with the new rows, and write the alarms that they raise."""
+    state = options.state
+    if options.out and options.out.resolve() == state.resolve():
         raise ValueError("--out and --state must be two files")
-    options.state.parent.mkdir(parents=True, exist_ok=True)
-    with one_writer(options.state):
-        watcher = model.require(SeriesHead).watch(
-            model, options.state if options.state.exists() else None
-        )
-        alarms = watcher.lines(options.data, layout_of(options))
-        write_answers(options.out, _spelled(Scan.COLUMNS[:5], alarms))
+    state.parent.mkdir(parents=True, exist_ok=True)
+    with one_writer(state):
+        watcher = model.require(SeriesHead).watch(model, state if state.exists() else None)
+        alarms = watcher.raise_alarms(options.data, layout_of(options))
+        # The alarms are written before the state, so a run that is killed in between loses none.
+        write_answers(options.out, _interval_lines(RaisedAlarm._fields, alarms))
         sys.stdout.flush()
-        watcher.save(options.state)
+        watcher.save(state)
+
     if watcher.n_repeated:
         print(f"{watcher.n_repeated:,} rows were not new, and were passed over.", file=sys.stderr)
     for alarm in watcher.ongoing:
         print(f"The alarm on {alarm.channel!r} from {alarm.start!r} goes on.", file=sys.stderr)
 
 
-def _spelled(header: Line, lines: Iterable[tuple[Any, ...]]) -> Iterator[Line]:
+def _interval_lines(
+    header: Line, intervals: Iterable[TimedInterval | RaisedAlarm]
+) -> Iterator[Line]:
+    """The header, and a line for each interval in which all but the score is text."""
     yield header
-    for start, end, score, *rest in lines:
-        yield str(start), str(end), score, *map(str, rest)
+    for start, end, score, *other_fields in intervals:
+        yield str(start), str(end), score, *map(str, other_fields)
 
 
-def _step_lines(scan: Scan) -> Iterator[Line]:
-    """One for each of the recording's rows, in its own order."""
-    recording, channels = scan.recording, scan.windowing.channels
-    names = np.array([str(channels.name_of(c)) for c in range(channels.n_features)])
-    for rows, block in recording.numbered():
-        if not rows.start:
-            yield recording.channels.id_column or "time", "label", "score", "channel", *block.kept
-        places = rows if recording.places is None else recording.places[rows]
-        flagged, causes = scan.flagged[places], scan.causes[places]
-        assert block.ids is not None
+def _row_lines(scan: Scan) -> Iterator[Line]:
+    """A header, and a line for each row in the file's order. Only a flagged row names a channel."""
+    recording = scan.recording
+    channels = scan.windowing.channels
+    names = np.array([str(channels.name_of(channel)) for channel in range(channels.n_features)])
+    for batch in recording.batches():
+        if batch.first_row == 0:
+            time_column = recording.channels.id_column or "time"
+            yield time_column, "label", "score", "channel", *batch.kept_cells
+        steps = batch.rows if recording.row_steps is None else recording.row_steps[batch.rows]
+        channels_at_fault = np.where(scan.is_flagged[steps], names[scan.channels_at(steps)], "")
         yield from zip(
-            map(str, block.ids),
-            np.array(["", "normal", "anomaly"])[scan.verdicts[places]].tolist(),
-            scan.scores[places].tolist(),
-            np.where(flagged, names[causes // len(CHANGES)], "").tolist(),
-            *block.kept.values(),
+            map(str, batch.written_times),
+            _VERDICT_LABELS[scan.verdicts[steps]].tolist(),
+            scan.scores[steps].tolist(),
+            channels_at_fault.tolist(),
+            *batch.kept_cells.values(),
             strict=True,
         )

@@ -1,9 +1,9 @@
 """Measures the windows of a recording, and scores each step by the windows over it.
 
-A *view* is one aspect of one channel's windows of one length, its ``span``. It turns a window into
-``width`` values, and those into a row. Each view has three dictionaries, its *members*, each of
-which was learned without one of three folds in time. A window's residual in a member is that of
-its best one-atom code. NaN marks a missing sample, and a value that is masked.
+A *descriptor* is one aspect of one channel's windows of one length, its ``span``. It turns a window
+into ``width`` values, and those into a row. Each descriptor has three dictionaries, its *members*,
+each of which was learned without one of three folds in time. A window's residual in a member is
+that of its best one-atom code. NaN marks a missing sample, and a value that is masked.
 """
 
 import math
@@ -21,7 +21,7 @@ AMPLITUDE = 2
 LEVEL = 3
 
 _N_MEMBERS = 3
-VIEW = np.dtype(
+DESCRIPTOR = np.dtype(
     [
         ("channel", "i8"),
         ("aspect", "i8"),
@@ -36,7 +36,7 @@ VIEW = np.dtype(
     ]
 )
 
-# About so many windows of each view lie over a step, at a stride of at least so many steps.
+# About so many windows of a descriptor lie over a step, at a stride of at least so many steps.
 _WINDOWS_PER_STEP = 8
 _MIN_STRIDE = 2
 # Windows of at most this span are also placed flush with each hole and each end.
@@ -67,8 +67,8 @@ class Rule(NamedTuple):
     """If training had no anomalies, the members' mean score counts, and otherwise their highest."""
     is_causal: bool
     """Whether a window counts for the steps from its last on, and not for the steps under it."""
-    fold_length: int
-    """If not 0, the folds take turns of so many steps, and only the held-out member counts."""
+    segment_length: int
+    """If not 0, the length of the folds' segments. Only the held-out member then counts."""
 
 
 class _Work(NamedTuple):
@@ -80,35 +80,44 @@ class _Work(NamedTuple):
     row: ndarray
     window_sums: ndarray
     n_windows: ndarray
-    """For each step, the sum and the number of one view's scores."""
-    view_sums: ndarray
-    n_views: ndarray
-    """For each step, the sum and the number of the mean scores of one aspect's views."""
+    """For each step, the sum and the number of one descriptor's scores."""
+    descriptor_sums: ndarray
+    n_descriptors: ndarray
+    """For each step, the sum and the number of the mean scores of one aspect's descriptors."""
     top_aspect_scores: ndarray
     """For each step, the highest score of one channel's aspects."""
 
 
 @kernel
 def measure(
-    signal: ndarray, starts: ndarray, views: ndarray, as_rows: bool, work: ndarray, out: ndarray
+    signal: ndarray,
+    starts: ndarray,
+    descriptors: ndarray,
+    as_rows: bool,
+    work: ndarray,
+    out: ndarray,
 ) -> None:
-    """Measure the signal's windows at ``starts`` under ``views[0]``.
+    """Measure the signal's windows at ``starts`` under ``descriptors[0]``.
 
     ``out`` is (windows, 1 + width). It receives their rows if ``as_rows``, and otherwise their
     values in ``out[:, 1:]``. ``work`` has the length of a window.
     """
-    view = views[0]
+    descriptor = descriptors[0]
     for i in range(len(starts)):
-        _measure_window(signal[starts[i] : starts[i] + view["span"]], view, work, out[i, 1:])
+        _measure_window(
+            signal[starts[i] : starts[i] + descriptor["span"]], descriptor, work, out[i, 1:]
+        )
         if as_rows:
-            _values_to_row(view, out[i])
+            _values_to_row(descriptor, out[i])
 
 
 @loop
-def _measure_window(samples: ndarray, view: np.void, bridged: ndarray, values: ndarray) -> int:
+def _measure_window(
+    samples: ndarray, descriptor: np.void, bridged: ndarray, values: ndarray
+) -> int:
     """Fill in one window's values. Returns its number of missing samples, or ``_CANNOT_BRIDGE``."""
     span = len(samples)
-    n_parts = view["width"]
+    n_parts = descriptor["width"]
     n_missing = _bridge_holes(samples, bridged)
     if n_missing == _CANNOT_BRIDGE:
         values[:n_parts] = np.nan
@@ -116,14 +125,14 @@ def _measure_window(samples: ndarray, view: np.void, bridged: ndarray, values: n
 
     level = bridged[:span].sum() / span
     for part in range(n_parts):
-        if view["aspect"] == LEVEL:
+        if descriptor["aspect"] == LEVEL:
             values[part] = level
-        elif view["aspect"] == AMPLITUDE:
-            values[part] = math.log(_deviation(bridged, span, level) + view["floor"])
-        elif view["aspect"] == SHAPE:
+        elif descriptor["aspect"] == AMPLITUDE:
+            values[part] = math.log(_deviation(bridged, span, level) + descriptor["floor"])
+        elif descriptor["aspect"] == SHAPE:
             values[part] = _part_mean(samples, bridged, part, n_parts) - level
         else:
-            values[part] = math.log(_part_roughness(samples, part, n_parts) + view["floor"])
+            values[part] = math.log(_part_roughness(samples, part, n_parts) + descriptor["floor"])
     return n_missing
 
 
@@ -197,11 +206,13 @@ def _part_roughness(samples: ndarray, part: int, n_parts: int) -> float:
 
 
 @loop
-def _values_to_row(view: np.void, row: ndarray) -> None:
+def _values_to_row(descriptor: np.void, row: ndarray) -> None:
     """Standardise and softly clip the values in ``row[1:]``, and put the constant before them."""
-    row[0] = _SHAPE_CONSTANT if view["aspect"] == SHAPE else _OTHER_CONSTANT
+    row[0] = _SHAPE_CONSTANT if descriptor["aspect"] == SHAPE else _OTHER_CONSTANT
     for i in range(1, len(row)):
-        row[i] = VALUE_LIMIT * math.asinh((row[i] - view["centre"]) / (view["scale"] * VALUE_LIMIT))
+        row[i] = VALUE_LIMIT * math.asinh(
+            (row[i] - descriptor["centre"]) / (descriptor["scale"] * VALUE_LIMIT)
+        )
 
 
 @kernel
@@ -213,7 +224,7 @@ def nearest_atoms(
     Args:
         rows: (rows, 1 + width).
         atoms: (1 + width, atoms), so that each atom is a column.
-        bounds: As in ``VIEW``.
+        bounds: As in ``DESCRIPTOR``.
         work: (2, atoms).
         out: Two arrays of (rows, members), for the residuals and for the chosen atoms.
     """
@@ -276,11 +287,11 @@ def _highest_gain(products: ndarray, energies: ndarray, n_atoms: int) -> int:
 class Scorer(NamedTuple):
     """What was learned from the training recording, and how to apply it."""
 
-    views: ndarray
-    """Records of ``VIEW``, sorted by channel and then by aspect."""
+    descriptors: ndarray
+    """Records of ``DESCRIPTOR``, sorted by channel and then by aspect."""
     atoms: ndarray
-    """The atoms of all views, as columns."""
-    spreads: ndarray
+    """The atoms of all descriptors, as columns."""
+    usual_residuals: ndarray
     """Each atom's usual residual."""
     rule: Rule
 
@@ -290,45 +301,46 @@ def score_steps(
     signals: ndarray,
     start_time: int,
     first_step: int,
-    scorer_fields: tuple,
+    scorer: Scorer,
     work_rows: ndarray,
     out: tuple[ndarray, ndarray],
 ) -> None:
     """Score the steps of ``signals`` from ``first_step`` on.
 
-    A view's score is the mean of its windows over a step, and an aspect's is the mean of its views.
-    A channel's score is the Euclidean norm of its aspects' scores, and its cause is the highest.
+    A descriptor's score is the mean of its windows over a step, and an aspect's is the mean of its
+    descriptors. A channel's score is the Euclidean norm of its aspects' scores, and its cause is
+    the highest of them.
 
     Args:
         signals: (channels, steps).
         start_time: The position of their first step in the whole recording.
         first_step: The first of their steps to score.
-        scorer_fields: A ``Scorer``, or a tuple of its fields.
+        scorer: What was learned, and how to apply it.
         work_rows: Nine rows, which hold the scored steps, a window, a row or a member's atoms.
         out: Two arrays of (channels, scored steps): the scores, which start at zero, and causes.
     """
-    views, atoms, spreads, rule_fields = scorer_fields
-    scorer = Scorer(views, atoms, spreads, Rule(*rule_fields))
+    descriptors = scorer.descriptors
     scores, causes = out
     n_steps = scores.shape[1]
     work = _divide_work(work_rows, n_steps)
-    work.view_sums[:] = 0
-    work.n_views[:] = 0
+    work.descriptor_sums[:] = 0
+    work.n_descriptors[:] = 0
     work.top_aspect_scores[:] = -1
 
-    for number in range(len(views)):
-        view = views[number]
-        channel = view["channel"]
-        _add_windows(signals[channel], start_time, first_step, view, scorer, work)
+    for number in range(len(descriptors)):
+        descriptor = descriptors[number]
+        channel = descriptor["channel"]
+        _add_windows(signals[channel], start_time, first_step, descriptor, scorer, work)
         for t in range(n_steps):
             # One window alone counts half.
-            work.view_sums[t] += work.window_sums[t] / max(work.n_windows[t], 2)
+            work.descriptor_sums[t] += work.window_sums[t] / max(work.n_windows[t], 2)
             if work.n_windows[t] > 0:
-                work.n_views[t] += 1
+                work.n_descriptors[t] += 1
 
-        ends_channel = number + 1 == len(views) or views[number + 1]["channel"] != channel
-        if ends_channel or views[number + 1]["aspect"] != view["aspect"]:
-            _add_aspect(view["aspect"], work, scores[channel], causes[channel])
+        is_last = number + 1 == len(descriptors)
+        ends_channel = is_last or descriptors[number + 1]["channel"] != channel
+        if ends_channel or descriptors[number + 1]["aspect"] != descriptor["aspect"]:
+            _add_aspect(descriptor["aspect"], work, scores[channel], causes[channel])
         if ends_channel:
             work.top_aspect_scores[:] = -1
 
@@ -341,19 +353,24 @@ def _divide_work(rows: ndarray, n_steps: int) -> _Work:
         row=rows[3],
         window_sums=rows[4, :n_steps],
         n_windows=rows[5, :n_steps],
-        view_sums=rows[6, :n_steps],
-        n_views=rows[7, :n_steps],
+        descriptor_sums=rows[6, :n_steps],
+        n_descriptors=rows[7, :n_steps],
         top_aspect_scores=rows[8, :n_steps],
     )
 
 
 @inlined
 def _add_windows(
-    signal: ndarray, start_time: int, first_step: int, view: np.void, scorer: Scorer, work: _Work
+    signal: ndarray,
+    start_time: int,
+    first_step: int,
+    descriptor: np.void,
+    scorer: Scorer,
+    work: _Work,
 ) -> None:
-    """Sum and count, for each scored step, the scores of the view's windows that count for it."""
+    """For each scored step, sum and count the scores of the descriptor's windows over it."""
     n_steps = len(work.window_sums)
-    span = view["span"]
+    span = descriptor["span"]
     stride = max(_MIN_STRIDE, span // _WINDOWS_PER_STEP)
     adds_flush_windows = span <= FINE and not scorer.rule.is_causal
     # A window at ``start`` counts for ``span`` of the scored steps, from ``start - shift`` on.
@@ -368,7 +385,7 @@ def _add_windows(
         if not (is_on_stride or (adds_flush_windows and _is_flush(signal, start, stop))):
             continue
         middle_time = start_time + start + span // 2
-        is_scored, score = _score_window(signal[start:stop], middle_time, view, scorer, work)
+        is_scored, score = _score_window(signal[start:stop], middle_time, descriptor, scorer, work)
         if is_scored:
             for t in range(max(start - shift, 0), min(stop - shift, n_steps)):
                 work.window_sums[t] += score
@@ -385,26 +402,28 @@ def _is_flush(signal: ndarray, start: int, stop: int) -> bool:
 
 @inlined
 def _score_window(
-    samples: ndarray, middle_time: int, view: np.void, scorer: Scorer, work: _Work
+    samples: ndarray, middle_time: int, descriptor: np.void, scorer: Scorer, work: _Work
 ) -> tuple[bool, float]:
     """Whether enough of the window is known to score it, and its score by the scorer's rule."""
-    row = work.row[: view["width"] + 1]
-    n_missing = _measure_window(samples, view, work.bridged, row[1:])
+    row = work.row[: descriptor["width"] + 1]
+    n_missing = _measure_window(samples, descriptor, work.bridged, row[1:])
     if n_missing == _CANNOT_BRIDGE:
         return False, 0.0
-    _values_to_row(view, row)
+    _values_to_row(descriptor, row)
 
     rule = scorer.rule
-    bounds = view["bounds"]
+    bounds = descriptor["bounds"]
     score = 0.0 if rule.is_clean else -np.inf
     residual = 0.0
     for member in range(_N_MEMBERS):
         residual, atom = _nearest_atom(
             row, scorer.atoms, bounds[member], bounds[member + 1], work.atom_sums
         )
-        member_score = (residual / scorer.spreads[atom] - view["median"]) / view["tail"]
-        if rule.fold_length:
-            if member == middle_time // rule.fold_length % _N_MEMBERS:
+        member_score = (
+            residual / scorer.usual_residuals[atom] - descriptor["median"]
+        ) / descriptor["tail"]
+        if rule.segment_length:
+            if member == middle_time // rule.segment_length % _N_MEMBERS:
                 score += member_score
         elif rule.is_clean:
             score += member_score / _N_MEMBERS
@@ -413,22 +432,24 @@ def _score_window(
     if math.isnan(residual):
         return False, 0.0
 
-    if view["aspect"] != SHAPE:  # A bridge misses any peak, and only a shape masks its bridges.
+    if (
+        descriptor["aspect"] != SHAPE
+    ):  # A bridge misses any peak, and only a shape masks its bridges.
         score /= 1 + _BRIDGE_DISCOUNT * n_missing / len(samples)
     return True, score
 
 
 @inlined
 def _add_aspect(aspect: int, work: _Work, scores: ndarray, causes: ndarray) -> None:
-    """Take the mean of an aspect's views into a channel's scores, and reset their sums."""
+    """Take the mean of an aspect's descriptors into a channel's scores, and reset their sums."""
     for t in range(len(scores)):
-        if work.n_views[t] == 0:
+        if work.n_descriptors[t] == 0:
             continue
-        mean = max(work.view_sums[t] / work.n_views[t], 0)
+        mean = max(work.descriptor_sums[t] / work.n_descriptors[t], 0)
         aspect_score = SCORE_LIMIT * math.asinh(mean / SCORE_LIMIT)
         if aspect_score > work.top_aspect_scores[t]:
             work.top_aspect_scores[t] = aspect_score
             causes[t] = aspect
         scores[t] = math.sqrt(scores[t] ** 2 + aspect_score**2)
-        work.view_sums[t] = 0
-        work.n_views[t] = 0
+        work.descriptor_sums[t] = 0
+        work.n_descriptors[t] = 0

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.limits import trailing_medians
+from cdl_lightning.jobs.recordings.statistics import trailing_medians
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

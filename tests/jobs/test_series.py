@@ -76,12 +76,12 @@ def test_useless_channels_hide_nothing_and_the_right_one_is_blamed():
     assert lies_at(found, 1000) and found.channel == 2
 
 
-def test_the_share_that_is_asked_for_holds_on_new_stretches():
+def test_the_share_that_is_asked_for_holds_on_new_recordings():
     detector = cdl.SeriesDetector(contamination=0.05, novelty=True, random_state=0).fit(wave(20000))
     assert 0.025 < (detector.predict(wave(40000, 1)) == -1).mean() < 0.075
 
 
-def test_a_short_recording_s_threshold_comes_from_stretches_that_were_not_learned():
+def test_a_short_recording_s_threshold_comes_from_windows_that_were_not_learned():
     detector = cdl.SeriesDetector(contamination=0.1, novelty=True, random_state=0)
     shares = [(detector.fit(wave(1500, s)).predict(wave(8000, 9)) == -1).mean() for s in range(4)]
     assert 0.04 < np.mean(shares) < 0.16
@@ -138,13 +138,13 @@ def test_a_missed_beat():
     assert found.start < places[50] < found.end
 
 
-def test_scores_do_not_depend_on_where_the_blocks_fall(detector, monkeypatch):
+def test_scores_do_not_depend_on_where_the_chunks_fall(detector, monkeypatch):
     x = wave(5000, 1)
     x[::97] = np.nan
     whole = detector.score_samples(x)
-    monkeypatch.setattr("cdl_lightning.jobs.recordings.reading._BLOCK_CELLS", 333)
+    monkeypatch.setattr("cdl_lightning.jobs.recordings.reading._CELLS_PER_BATCH", 333)
     assert (detector.score_samples(x) == whole).all()
-    monkeypatch.setattr("cdl_lightning.jobs.recordings.scan.chunk_steps", lambda _: 701)
+    monkeypatch.setattr("cdl_lightning.jobs.recordings.scan.steps_per_chunk", lambda _: 701)
     np.testing.assert_allclose(detector.score_samples(x), whole, atol=1e-6)
 
 
@@ -172,13 +172,16 @@ def test_a_saved_detector_answers_alike(detector):
 def test_no_member_learns_from_a_sample_of_the_windows_that_it_judges():
     x = wave(3000)
     run = cdl.Recipe().assemble(cdl.VectorDataModule(x, window=50))
-    windows, bags = run.data.dataset.rows.source, iter(run.module.plan.stages[0].keywords["bags"])
+    windows = run.data.dataset.rows.source
+    bags = iter(run.module.plan.stages[0].keywords["bags"])
     assert np.shares_memory(windows.grid, x)
-    for view, starts, first in zip(windows.views, windows.starts, windows.firsts, strict=False):
-        every = np.arange(3000 - view.span + 1)
+    for sample, first_row in zip(windows.samples, windows.first_rows, strict=False):
+        span = sample.descriptor.span
+        all_starts = np.arange(3000 - span + 1)
         for fold in range(3):
-            judged = every[windows.fold_of(every, view.span) == fold]
-            assert np.abs(starts[next(bags) - first][:, None] - judged).min() >= view.span
+            judged_starts = all_starts[windows.folds.of_windows(all_starts, span) == fold]
+            learned_starts = sample.starts[next(bags) - first_row]
+            assert np.abs(learned_starts[:, None] - judged_starts).min() >= span
 
 
 def times(*passed):

@@ -13,6 +13,7 @@ import pytest
 import cdl_lightning as cdl
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings import reading
+from cdl_lightning.jobs.recordings.grid import place_on_grid
 from cdl_lightning.reading import Layout, from_memory, read
 from cdl_lightning.reading.columns.guessing import RISING
 
@@ -21,7 +22,7 @@ NOISE = np.random.default_rng(0).normal(size=600).round(3)
 
 
 def read_recording(source, layout, windowing=None):
-    return reading.read_recording(source, layout, windowing).placed(windowing)
+    return place_on_grid(reading.read_recording(source, layout, windowing), windowing)
 
 
 @pytest.fixture(params=["csv", "xlsx", "parquet", "frame"])
@@ -146,7 +147,7 @@ def test_a_recording_s_durations_are_seconds(unit):
         book.active.append(row)
     book.save("t.xlsx")
     for path in ("t.parquet", "t.csv", "t.xlsx"):
-        assert read_recording(path, Layout(id="t")).step == pytest.approx(0.25)
+        assert read_recording(path, Layout(id="t")).time_step == pytest.approx(0.25)
 
 
 def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
@@ -155,7 +156,9 @@ def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
     windowing = cdl.SeriesDetector(time="t", window=20).fit(frame).model_.head.windowing
     older = replace(windowing.channels, durations_in_seconds=False)
     assert (
-        read_recording("t.parquet", Layout(), replace(windowing, step=1e9, channels=older)).step
+        read_recording(
+            "t.parquet", Layout(), replace(windowing, step=1e9, channels=older)
+        ).time_step
         == 1
     )
     with pytest.raises(ValueError, match="resample"):
@@ -174,8 +177,8 @@ def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
 def test_a_date_and_a_time_in_two_columns(saved, days, times):
     source = saved(pd.DataFrame({"Date": days, "Time": times, "x": NOISE}))
     recording = read_recording(source, Layout(id="date, time"))
-    assert recording.step == 3600
-    assert (np.diff(recording.places) == 1).all()
+    assert recording.time_step == 3600
+    assert (np.diff(recording.row_steps) == 1).all()
     assert (recording.channels.id_column, recording.channels.columns) == ("Date,Time", ("x",))
 
 
@@ -188,4 +191,4 @@ def test_the_air_quality_file(command):
     command("fit", "--data.path", "t.csv", "--data.time", "Date,Time", "--out", "run")
     assert "01/03/2024 01.00.00" in command("predict", "run", "t.csv", "--details")
     frame = pl.DataFrame({"Date": list(HOURS.date), "Time": list(HOURS.time), "x": NOISE})
-    assert read_recording(frame, Layout(id="Date,Time")).step == 3600
+    assert read_recording(frame, Layout(id="Date,Time")).time_step == 3600

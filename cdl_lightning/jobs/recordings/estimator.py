@@ -1,6 +1,6 @@
 """Anomaly detection in a recording, in scikit-learn's manner."""
 
-from typing import Any, Self
+from typing import Self
 
 from numpy import ndarray
 from sklearn.utils.validation import check_is_fitted
@@ -10,7 +10,8 @@ from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.windows import windowed
+from cdl_lightning.jobs.recordings.windows import dataset_of_windows
+from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import Interval, RecordingWatcher
 from cdl_lightning.reading import Layout
 from cdl_lightning.training.options import DataOptions
@@ -23,7 +24,7 @@ class SeriesDetector(ModelEstimator):
     index or column of times is used. After ``fit``, ``window_`` is the window in steps.
 
     Args:
-        window: In steps. By default each channel's period.
+        window: The length of a window in steps. By default it is each channel's period.
         contamination: The share of the steps to flag. By default, any that clearly stand out.
         novelty: True if the training recording is normal throughout.
         random_state: Makes the fit repeat exactly.
@@ -35,43 +36,51 @@ class SeriesDetector(ModelEstimator):
         window: int | None = None,
         contamination: float | None = None,
         novelty: bool = False,
-        random_state: Any = None,
+        random_state: object = None,
         *,
         time: str | None = None,
     ) -> None:
-        self.window, self.contamination, self.novelty = window, contamination, novelty
-        self.random_state, self.time = random_state, time
+        self.window = window
+        self.contamination = contamination
+        self.novelty = novelty
+        self.random_state = random_state
+        self.time = time
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: UserInput, y: UserInput = None) -> Self:
+        """Learn what is usual in the recording ``X``. ``y`` is ignored."""
         recording = read_recording(X, Layout(id=self.time))
-        settings = {"contamination": self.contamination, "novelty": self.novelty}
         options = DataOptions(seed=seed_from(self.random_state))
-        dataset = windowed(recording, self.window, options.seed)
-        self._fit_model(dataset, options, task="detect", **settings)
-        head, self.n_features_in_ = self.model_.require(SeriesHead), recording.channels.n_features
-        self.window_, self.offset_ = head.windowing.window, -head.threshold
+        dataset = dataset_of_windows(recording, self.window, options.seed)
+        self._fit_model(
+            dataset, options, task="detect", contamination=self.contamination, novelty=self.novelty
+        )
+
+        head = self.model_.require(SeriesHead)
+        self.n_features_in_ = recording.channels.n_features
+        self.window_ = head.windowing.window
+        self.offset_ = -head.threshold
         return self
 
-    def score_samples(self, X: Any) -> ndarray:
-        """One for each time step; higher is more normal."""
+    def score_samples(self, X: UserInput) -> ndarray:
+        """A score for each row of the recording ``X``. Higher is more normal."""
         check_is_fitted(self, "model_")
         return -self.model_.anomaly_score(X)
 
-    def decision_function(self, X: Any) -> ndarray:
-        """Negative for anomalies."""
+    def decision_function(self, X: UserInput) -> ndarray:
+        """The scores of the rows of ``X``, shifted so that those of anomalies are negative."""
         return self.score_samples(X) - self.offset_
 
-    def predict(self, X: Any) -> ndarray:
-        """-1 for an anomaly, 1 for a normal row, and 0 for one with no value to judge."""
+    def predict(self, X: UserInput) -> ndarray:
+        """For each row of ``X``: -1 for an anomaly, 1 if normal, and 0 with no value to judge."""
         check_is_fitted(self, "model_")
         return self.model_.predict(X)
 
     def watch(self, state: Location | None = None) -> RecordingWatcher:
-        """Goes on where the training recording ended, or from a ``state`` that a watcher saved."""
+        """A watcher that goes on where training ended, or from a saved ``state`` file."""
         check_is_fitted(self, "model_")
         return self.model_.watch(state)
 
-    def intervals(self, X: Any) -> list[Interval]:
-        """The unusual stretches, worst first: ``start``, ``end``, ``score`` and ``channel``."""
+    def intervals(self, X: UserInput) -> list[Interval]:
+        """The unusual intervals of ``X``, worst first, each with its times, score and channel."""
         check_is_fitted(self, "model_")
         return self.model_.intervals(X)

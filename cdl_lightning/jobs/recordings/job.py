@@ -1,15 +1,18 @@
-"""Detection in a recording: prototypes of its windows, calibrated on unseen stretches."""
+"""Detection in a recording: prototypes of its windows, calibrated on held-out ones."""
 
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.jobs.detection.stages import assign_to_members
 from cdl_lightning.jobs.recipe import Job, Recipe
-from cdl_lightning.jobs.recordings.calibration import fit_series_head
-from cdl_lightning.jobs.recordings.windows import N_FOLDS, Windows
+from cdl_lightning.jobs.recordings.descriptors import N_FOLDS
+from cdl_lightning.jobs.recordings.stages import fit_series_head
+from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.plan import DictionaryPlan, Plan
@@ -31,16 +34,19 @@ class RecordingDetection(Job):
     accepts = frozenset({"contamination", "novelty", "fixed", "refine_iter", "refine_method"})
 
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-        """For each aspect of each channel's windows, a member that learns without each fold."""
+        """Each descriptor gets a member for each fold, whose bag is the windows apart from it."""
         windows = Windows.of(dataset.rows)
         most_atoms = _MOST_ATOMS_IF_CLEAN if recipe.novelty else _MOST_ATOMS_IF_CONTAMINATED
         sizes = []
         bags = []
-        for view, starts, first in zip(windows.views, windows.starts, windows.firsts, strict=False):
+        for sample, first_row in zip(windows.samples, windows.first_rows[:-1], strict=True):
+            descriptor = sample.descriptor
             for fold in range(N_FOLDS):
-                bag = first + windows.apart_from(fold, starts, view.span).nonzero()[0]
+                is_apart = windows.folds.are_apart(fold, sample.starts, descriptor.span)
+                bag = first_row + np.flatnonzero(is_apart)
+                n_atoms = min(most_atoms[descriptor.aspect], len(bag) // _WINDOWS_PER_ATOM)
                 bags.append(bag)
-                sizes.append(max(1, min(most_atoms[view.aspect], len(bag) // _WINDOWS_PER_ATOM)))
+                sizes.append(max(1, n_atoms))
 
         defaults = DataOptions(val_fraction=0.0, preprocessing=Preprocessing(), augment=[])
         return Plan(
@@ -52,7 +58,7 @@ class RecordingDetection(Job):
                 recipe.refinement(_REFINEMENT_PASSES, has_groups=True),
             ),
             final_stage=partial(
-                fit_series_head, contamination=recipe.contamination, clean=recipe.novelty
+                fit_series_head, contamination=recipe.contamination, is_clean=recipe.novelty
             ),
             chosen={"preprocessing": "the shape, roughness, amplitude and level of windows"},
         )

@@ -1,98 +1,122 @@
-"""Statistics of each channel's latest samples, and the limits within which they usually stay.
+"""The limits within which each channel's statistics usually stay.
 
-The limits come from block maxima: a recording is cut into stretches, and what a statistic reaches
-in several of them is usual. So a nightly spike is, and a failure that lasts a day is not.
+They come from block maxima: a recording is cut into blocks, and what a statistic reaches in several
+of them is usual. So a nightly spike is usual, and a failure that lasts a day is not.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
-from numpy.lib.stride_tricks import sliding_window_view
 
-# The last three are lengths of runs: at one value, at the channel's resting value, and of no value.
-_OF_VALUES = ("value", "level", "baseline", "jump", "shift", "season", "relation")
-STATISTICS = ("windows", *_OF_VALUES, "frozen", "idle", "gap")
-RUNS = STATISTICS.index("frozen")
-# The steps that a baseline looks back.
-HISTORY = 64
-STRETCHES, _LONGEST_STRETCH = 32, 512
-# A margin is these multiples of the maxima's spread, the usual range and the signal's spread.
-_OF_MAXIMA, _OF_RANGE, _OF_SPREAD = 0.5, 0.15, 0.25
+from cdl_lightning.jobs.recordings.channels import ChannelProfiles
+from cdl_lightning.jobs.recordings.statistics import RUNS, STATISTICS, WINDOWS
 
+# The two sides of a statistic. On the lower side, its maxima and limit are those of its negative.
+LOWER = 0
+UPPER = 1
 
-def trailing_medians(x: ndarray, span: int, least: float = 0.5) -> ndarray:
-    """For each step from ``span - 1`` on: of its last ``span`` values, if that share are known."""
-    ordered = np.sort(sliding_window_view(x, span, -1))
-    counts = span - np.isnan(ordered).sum(-1, keepdims=True)
-    middles = np.take_along_axis(ordered, np.concatenate([counts - 1, counts], -1) // 2, -1)
-    return np.where(counts[..., 0] >= least * span, middles.mean(-1), np.nan)
+N_TRAINING_BLOCKS = 32
+# A watcher keeps so many blocks. It merges them in pairs for as long as they are short.
+_MAX_BLOCKS = 2 * N_TRAINING_BLOCKS
+_MERGE_BLOCKS_SHORTER_THAN = 512
+# A statistic has no limit unless it had a value in so many blocks.
+_MIN_BLOCKS = 4
+# Unless training is clean, this share of the blocks may hold anomalies.
+_ANOMALOUS_BLOCK_SHARE = 0.15
 
-
-def recent_statistics(x: ndarray) -> list[ndarray]:
-    """The value, level, baseline, jump and shift at the steps from ``HISTORY`` on."""
-    n = x.shape[1] - HISTORY
-    short, long = (trailing_medians(x[:, HISTORY - 2 * span + 1 :], span) for span in (4, 16))
-    baseline = trailing_medians(x[:, 1:], HISTORY, least=0.9)
-    return [x[:, -n:], long[:, -n:], baseline, *(m[:, -n:] - m[:, :n] for m in (short, long))]
-
-
-def seasonal_errors(signals: ndarray, steps: ndarray, lags: ndarray) -> ndarray:
-    """How far the median of the last 4 samples lies outside those one and two seasons earlier."""
-    places = np.arange(steps[0] - 3, steps[-1] + 1) - np.multiply.outer(range(3), lags)[..., None]
-    now, last, before = trailing_medians(signals[np.arange(len(signals))[:, None], places], 4)
-    return now - np.clip(now, np.minimum(last, before), np.maximum(last, before))
+# A margin is the sum of these multiples of three spreads; see ``BlockMaxima.limits``.
+_MARGIN_PER_SCATTER = 0.5
+_MARGIN_PER_RANGE = 0.15
+_MARGIN_PER_SPREAD = 0.25
+# A run's margin is this multiple of its usual maximum, plus so many steps.
+_MARGIN_PER_RUN_LENGTH = 2
+_MIN_RUN_MARGIN = 16
+# A run whose usual maximum is longer than so many blocks may never end, so it has no limit.
+_ENDLESS_RUN_BLOCKS = 4
 
 
-def run_lengths(goes_on: ndarray, lengths: ndarray, before: ndarray) -> ndarray:
-    """For each step, the ``lengths`` summed since ``goes_on`` was last False."""
-    totals = before[..., None] + np.cumsum(goes_on * lengths, -1)
-    return totals - np.maximum.accumulate(np.where(goes_on, 0, totals), -1)
+class Limits(NamedTuple):
+    """Both fields are (2 sides, statistics, channels), and NaN where there is no limit."""
+
+    bounds: ndarray
+    """For ``WINDOWS`` the upper one is no limit, but the height of the channel's usual bursts."""
+    margins: ndarray
+    """How far a bound lies beyond the usual maximum. An excess is measured in these."""
 
 
 @dataclass
-class Stretches:
-    """The block maxima so far. When there are twice the usual number, the stretches grow."""
+class BlockMaxima:
+    """Each statistic's extremes in consecutive blocks of steps, the last of which is unfinished."""
 
-    maxima: ndarray
-    """(stretches, 2, statistics, channels): of minus each statistic, and of itself; -inf if none.
+    values: ndarray
+    """(blocks, 2 sides, statistics, channels), with -inf where a statistic had no value."""
+    block_length: int
+    n_filled: int = 0
+    """The number of steps in the last block so far."""
 
-    The last stretch is unfinished.
-    """
-    length: int
-    filled: int = 0
+    @classmethod
+    def empty(cls, n_channels: int, block_length: int) -> Self:
+        return cls(np.full((1, 2, len(STATISTICS), n_channels), -np.inf), block_length)
+
+    @property
+    def n_remaining(self) -> int:
+        """The number of steps that the last block still takes."""
+        return self.block_length - self.n_filled
 
     def add(self, statistics: ndarray) -> None:
-        """(statistics, channels, steps), which must not reach beyond this stretch."""
-        sides = -np.fmin.reduce(statistics, 2), np.fmax.reduce(statistics, 2)
-        np.fmax(self.maxima[-1], sides, out=self.maxima[-1])
-        self.filled += statistics.shape[2]
+        """Take in (statistics, channels, steps), for at most ``n_remaining`` steps."""
+        lowest = np.fmin.reduce(statistics, axis=2)
+        highest = np.fmax.reduce(statistics, axis=2)
+        last_block = self.values[-1]
+        np.fmax(last_block, [-lowest, highest], out=last_block)
+        self.n_filled += statistics.shape[2]
 
-    def begin_next(self) -> None:
-        if len(self.maxima) == 2 * STRETCHES and self.length < _LONGEST_STRETCH:
-            self.maxima = np.maximum(self.maxima[::2], self.maxima[1::2])
-            self.length *= 2
-        blank = np.full_like(self.maxima[:1], -np.inf)
-        self.maxima, self.filled = np.concatenate([self.maxima[1 - 2 * STRETCHES :], blank]), 0
+    def forget_channels(self, channels: list[int]) -> None:
+        """Leave the last block out of these channels' limits."""
+        self.values[-1][..., channels] = -np.inf
 
-    def limits(self, spread: ndarray, slack: ndarray, clean: bool) -> tuple[ndarray, ndarray]:
-        """Those of ``maxima``, NaN where too few stretches had a value; and the margins in them.
+    def begin_next_block(self) -> None:
+        """If there is no room for it, short blocks are merged, or else the oldest is dropped."""
+        if len(self.values) == _MAX_BLOCKS and self.block_length < _MERGE_BLOCKS_SHORTER_THAN:
+            self.values = np.maximum(self.values[::2], self.values[1::2])
+            self.block_length *= 2
+        latest_blocks = self.values[-(_MAX_BLOCKS - 1) :]
+        empty_block = np.full_like(self.values[:1], -np.inf)
+        self.values = np.concatenate([latest_blocks, empty_block])
+        self.n_filled = 0
 
-        A limit lies a margin beyond the 85th percentile of the maxima, or if the recording is
-        ``clean`` beyond them all. ``slack`` is what a channel's rounding or trend may add.
+    def limits(self, profiles: ChannelProfiles, is_clean: bool) -> Limits:
+        """Put each limit a margin beyond the usual maximum of the finished blocks.
+
+        The usual maximum is the 85th percentile of the maxima, or if training ``is_clean`` the
+        highest. With it as u, and the usual range from the lower side's u to the upper side's,
+
+            margin = 0.5 (u - median of the maxima) + 0.15 range + 0.25 spread + slack
         """
-        ordered = np.sort(-self.maxima[:-1], 0)
-        counts = np.isfinite(ordered).sum(0)
-        above = [0.5, 0.35, 0.2, 0 if clean else 0.15]
-        places = np.multiply.outer(above, counts.clip(1) - 1).round()
-        quantiles = -np.take_along_axis(ordered, places.astype(int), 0)
-        middle, often, upper, high = np.where(counts >= 4, quantiles, np.nan)
-        margins = _OF_MAXIMA * (high - middle) + _OF_RANGE * high.sum(0)
-        margins += _OF_SPREAD * spread + slack
-        margins[:, RUNS:] = 2 * high[:, RUNS:] + 16
-        limits = high + margins
-        # The windows' score is scaled down only if its bursts are many.
-        limits[1, 0] = np.minimum(1.1 * upper, 1.5 * often)[1, 0]
-        limits[0, RUNS:] = np.nan
-        limits[1, RUNS:][high[1, RUNS:] > 4 * self.length] = np.nan  # Such a run may never end.
-        return limits, margins
+        anomalous_share = 0 if is_clean else _ANOMALOUS_BLOCK_SHARE
+        median, p65, p80, usual_maxima = self._exceeded_by([0.5, 0.35, 0.2, anomalous_share])
+        usual_range = usual_maxima[LOWER] + usual_maxima[UPPER]
+        margins = _MARGIN_PER_SCATTER * (usual_maxima - median) + _MARGIN_PER_RANGE * usual_range
+        margins += _MARGIN_PER_SPREAD * profiles.spread + profiles.slack
+        margins[:, RUNS] = _MARGIN_PER_RUN_LENGTH * usual_maxima[:, RUNS] + _MIN_RUN_MARGIN
+        bounds = usual_maxima + margins
+
+        # These lower percentiles are high only if the windows' score bursts in many blocks.
+        bounds[UPPER, WINDOWS] = np.minimum(1.1 * p80[UPPER, WINDOWS], 1.5 * p65[UPPER, WINDOWS])
+        bounds[LOWER, RUNS] = np.nan  # No run is too short.
+        is_endless = usual_maxima[UPPER, RUNS] > _ENDLESS_RUN_BLOCKS * self.block_length
+        bounds[UPPER, RUNS][is_endless] = np.nan
+        return Limits(bounds, margins)
+
+    def _exceeded_by(self, shares: list[float]) -> ndarray:
+        """For each share, the maximum that this share of the finished blocks exceeds.
+
+        Only the blocks in which a statistic had a value count, and too few of them give NaN.
+        """
+        descending = -np.sort(-self.values[:-1], axis=0)
+        n_blocks = np.isfinite(descending).sum(0)
+        ranks = np.multiply.outer(shares, n_blocks.clip(1) - 1).round().astype(int)
+        quantiles = np.take_along_axis(descending, ranks, axis=0)
+        return np.where(n_blocks >= _MIN_BLOCKS, quantiles, np.nan)

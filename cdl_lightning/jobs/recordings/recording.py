@@ -1,193 +1,154 @@
-"""A recording that can be read any number of times, and its rows' places on an even grid."""
+"""A recording whose rows can be read any number of times, in batches or on their grid."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
-from typing import Any, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.data.schema import Block, Schema
-from cdl_lightning.jobs.recordings.aspects import Windowing
-from cdl_lightning.kernels.windows import LONGEST_HOLE
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.reading.layout import check_size
 
-# A rate is judged from this many rows on, by at most this many.
-_FEWEST_ROWS, _JUDGED_ROWS = 20, 2**18
-# More rows than this share that repeat a time with other values are several recordings.
-_MOST_CLASHES = 0.2
+WrittenTime: TypeAlias = float | str | date | np.datetime64
+"""A row's time as its source writes it, or its position if it has none. Answers use these."""
 
 
-def moves_for(passed: Any) -> Any:
-    """The places from one row to the next. Past a hole comes a gap, which no window spans."""
-    return np.floor(passed + 0.25).clip(1, LONGEST_HOLE + 2)
+@dataclass(frozen=True, eq=False)
+class RowBatch:
+    """Consecutive rows of a recording, in the source's order."""
+
+    first_row: int
+    values: ndarray
+    """(rows, channels), with NaN where a cell is empty."""
+    written_times: Sequence[WrittenTime]
+    kept_cells: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The text of the columns that ``--keep`` names."""
+
+    @property
+    def rows(self) -> slice:
+        """The numbers of these rows in the whole recording."""
+        return slice(self.first_row, self.first_row + len(self.values))
 
 
-def gaps_before(places: ndarray, passed: ndarray) -> ndarray:
-    """``Recording.gaps``, given the rows' places and the steps that passed before each."""
-    wide = passed + 0.25 >= LONGEST_HOLE + 2
-    return np.stack([places[wide] - 1, (passed[wide] + 0.25).astype(int) - LONGEST_HOLE])
+class Gaps(NamedTuple):
+    """The gaps in time. Each is closed up to a few empty steps, the last of which is long."""
+
+    last_steps: ndarray
+    durations: ndarray
+    """The number of time steps that each of those steps stands for."""
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """A recording's rows. ``place_on_grid`` fills in the fields from ``row_steps`` on."""
+
     name: str
+    """What messages call it."""
     channels: Schema
-    """Its ``id_column`` is that of the times."""
+    """Its ``id_column`` is the column of times."""
     n_rows: int
-    blocks: Callable[[], Iterator[Block]]
-    """The rows in the source's own order, with their times, as it writes them, for ids."""
+    batches: Callable[[], Iterator[RowBatch]]
+    """Each call reads the rows again from the start."""
     times: ndarray | None = None
-    """Each row's, in seconds or in the time column's own unit."""
-    step: float | None = None
+    """Each row's time as a number: in seconds, or in the unit of a column of numbers."""
+    time_step: float | None = None
     array: ndarray | None = None
     """All rows, if they are in memory or mapped into it."""
-    places: ndarray | None = None
-    """Each row's place on the grid; None if they just count up."""
-    gaps: ndarray = field(default_factory=lambda: np.empty((2, 0), int))
-    """The last place of each gap, and the steps that this place stands for."""
+    row_steps: ndarray | None = None
+    """Each row's step on the grid. None means that row i is at step i."""
+    gaps: Gaps = field(default_factory=lambda: Gaps(np.empty(0, int), np.empty(0, int)))
     is_uneven: bool = False
+    """Whether the rows have no usual time step."""
     notes: tuple[str, ...] = ()
+    """Sentences for the user about what was assumed."""
 
-    def placed(self, known: Windowing | None = None) -> Self:
-        """With its ``places``. ``known`` is a model's, whose rate the recording must have."""
-        if self.times is None or self.places is not None:
-            return self._at_rate(self.step, known)
-        times, notes = self._without_clashes(self.times)
-        order = slice(None) if (times[1:] >= times[:-1]).all() else np.argsort(times, kind="stable")
-        passed = np.diff(times[order])
-        step, is_uneven = _usual_step(passed)
-        if known and known.step and (is_uneven or known.is_uneven or len(passed) < _FEWEST_ROWS):
-            step = known.step
-        elif not step:
-            raise ValueError(f"{self.name}: all rows have the same time")
-        elif is_uneven:
-            notes += (f"{self.name} has no usual time step: its rows follow one another.",)
-        passed /= step
-        ordered = np.append(0, np.cumsum(moves_for(passed) * (passed > 0), dtype=np.int64))
-        places, gaps = np.empty_like(ordered), gaps_before(ordered[1:], passed)
-        places[order] = ordered
-        placed = replace(self, places=places, gaps=gaps, is_uneven=is_uneven, notes=notes)
-        return placed._at_rate(step, known)
-
-    def _at_rate(self, step: float | None, known: Windowing | None) -> Self:
-        if known and known.step and step:
-            # A model of format 2 may count typed durations in milli-, micro- or nanoseconds.
-            units = (1,) if known.channels.durations_in_seconds else (1, 1e3, 1e6, 1e9)
-            if not any(0.85 < step * unit / known.step < 1.18 for unit in units):
-                raise ValueError(
-                    f"{self.name} has a sample every {step:,.6g}, but the model learned from one "
-                    f"every {known.step:,.6g} (seconds, for dates): resample it, or train again"
-                )
-        return replace(self, step=step)
-
-    def _without_clashes(self, times: ndarray) -> tuple[ndarray, tuple[str, ...]]:
-        """A row that repeats a time with other values comes just after the row above it."""
-        if (times[1:] > times[:-1]).all():
-            return times, ()
-        _, kinds, counts = np.unique(times, return_inverse=True, return_counts=True)
-        repeated, seen, clashes = counts[kinds] > 1, dict[int, ndarray](), []
-        for rows, block in self.numbered() if repeated.any() else ():
-            for row in np.flatnonzero(repeated[rows]).tolist():
-                values = block.rows[row].astype(float)
-                first = seen.setdefault(kinds[rows.start + row], values)
-                if (np.abs(first - values) > 0).any():
-                    clashes.append((rows.start + row, block.ids[row]))  # type: ignore[index]
-                else:
-                    np.fmax(first, values, out=first)
-                if len(clashes) > max(_MOST_CLASHES * self.n_rows, 60):
-                    raise ValueError(
-                        f"{self.name} has many rows with different values for one time, such as "
-                        f"{clashes[0][1]}: give each sensor a column, and each row its whole date "
-                        "and time. Or leave --data.time out, and give --data.window"
-                    )
-        if not clashes:
-            return times, ()
-        times, nudge = times.copy(), 1e-6 * (times[-1] - times[0]) / len(times)
-        for row, _ in clashes:
-            times[row] = np.nextafter(times[row - 1] + nudge, np.copysign(np.inf, nudge))
-        return times, (
-            f"{self.name} repeats {len(clashes):,} time(s) with other values, from {clashes[0][1]} "
-            "on, as when clocks change. Those rows are taken in the order in which they stand.",
-        )
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A recording never changes, so a copy of what holds it may share it."""
+        return self
 
     @property
     def last_time(self) -> float | None:
         return None if self.times is None else float(self.times.max())
 
     @cached_property
-    def length(self) -> int:
-        return self.n_rows if self.places is None else int(self.places.max()) + 1
+    def grid_length(self) -> int:
+        """The number of steps, including those that have no row."""
+        if self.row_steps is None:
+            return self.n_rows
+        return int(self.row_steps.max()) + 1
 
     @cached_property
-    def n_steps(self) -> int:
-        """The places that have a row."""
-        return self.n_rows if self.places is None else int((np.bincount(self.places) > 0).sum())
+    def n_sampled_steps(self) -> int:
+        """The number of steps that have a row."""
+        if self.row_steps is None:
+            return self.n_rows
+        return int(np.count_nonzero(np.bincount(self.row_steps)))
 
-    def lengths(self, start: int, stop: int) -> ndarray:
-        """The steps that each of these places stands for."""
-        lengths, own = np.ones(stop - start), slice(*self.gaps[0].searchsorted([start, stop]))
-        lengths[self.gaps[0, own] - start] = self.gaps[1, own]
-        return lengths
+    def durations(self, start: int, stop: int) -> ndarray:
+        """The time steps that each step in this range stands for: 1, except at a gap's end."""
+        durations = np.ones(stop - start)
+        in_range = slice(*self.gaps.last_steps.searchsorted([start, stop]))
+        durations[self.gaps.last_steps[in_range] - start] = self.gaps.durations[in_range]
+        return durations
 
-    def pieces(self) -> Iterator[ndarray]:
-        """Consecutive parts of the grid, (steps, channels), with NaN where nothing was sampled."""
-        if self.places is None:
-            yield from (block.rows for block in self.blocks())
-        elif (self.places[1:] > self.places[:-1]).all():
-            done = 0
-            for rows, block in self.numbered():
-                piece = np.full((self.places[rows][-1] + 1 - done, block.rows.shape[1]), np.nan)
-                piece[self.places[rows] - done] = block.rows
-                done += len(piece)
+    def grid_pieces(self) -> Iterator[ndarray]:
+        """Consecutive pieces of ``whole_grid``. Rows that are out of order make one large piece."""
+        if self.row_steps is None:
+            for batch in self.batches():
+                yield batch.values
+        elif (self.row_steps[1:] > self.row_steps[:-1]).all():
+            first_step = 0
+            for batch in self.batches():
+                positions = self.row_steps[batch.rows] - first_step
+                piece = np.full((positions[-1] + 1, self.channels.n_features), np.nan)
+                piece[positions] = batch.values
+                first_step += len(piece)
                 yield piece
         else:
-            yield self.whole()
+            yield self.whole_grid()
 
-    def whole(self) -> ndarray:
-        if self.array is not None and self.places is None:
+    def whole_grid(self) -> ndarray:
+        """The samples as (steps, channels), with NaN where nothing was sampled."""
+        if self.array is not None and self.row_steps is None:
             return self.array
-        check_size(self.name, self.length, self.channels.n_features)
-        grid = np.full((self.length, self.channels.n_features), np.nan)
-        places = self.of_rows(np.arange(self.length))
-        for rows, block in self.numbered():
-            np.fmax.at(grid, places[rows], block.rows)
+        check_size(self.name, self.grid_length, self.channels.n_features)
+        grid = np.full((self.grid_length, self.channels.n_features), np.nan)
+        row_steps = self.at_rows(np.arange(self.grid_length))
+        for batch in self.batches():
+            # Rows that repeat a time agree wherever both have a value, and fmax merges them.
+            np.fmax.at(grid, row_steps[batch.rows], batch.values)
         return grid
 
-    def of_rows(self, on_grid: ndarray) -> ndarray:
-        """A value for each place, as one for each row."""
-        return on_grid if self.places is None else on_grid[self.places]
+    def at_rows(self, step_values: ndarray) -> ndarray:
+        """Turn a value for each step into a value for each row."""
+        return step_values if self.row_steps is None else step_values[self.row_steps]
 
-    def times_at(self, places: ndarray, earlier: Any = False) -> list[Any]:
-        """The source's own times; for a place with no row, the next row's or the ``earlier``."""
-        rows = places
-        if self.places is not None:
-            order = np.argsort(self.places, kind="stable")
-            found = np.searchsorted(self.places, places, sorter=order)
-            rows = order[found - (earlier & (self.places[order[found]] != places))]
-        times = [None] * len(rows)
-        for own, block in self.numbered() if len(rows) else ():
-            for i in np.flatnonzero((own.start <= rows) & (rows < own.stop)):
-                times[i] = block.ids[rows[i] - own.start]  # type: ignore[index, call-overload]
-        return times
+    def written_times_at(
+        self, steps: ndarray, round_down: ndarray | bool = False
+    ) -> list[WrittenTime]:
+        """The times of these steps as the source writes them, which reads it once.
 
-    def numbered(self) -> Iterator[tuple[slice, Block]]:
-        """The blocks, with the numbers of their rows."""
-        done = 0
-        for block in self.blocks():
-            yield slice(done, done := done + len(block.rows)), block
+        A step with no row gets the next row's time, or the previous row's where ``round_down``.
+        """
+        if not len(steps):
+            return []
+        rows = self._nearest_rows(steps, round_down)
+        time_of_row: dict[int, WrittenTime] = {}
+        for batch in self.batches():
+            is_in_batch = (batch.rows.start <= rows) & (rows < batch.rows.stop)
+            for row in rows[is_in_batch].tolist():
+                time_of_row[row] = batch.written_times[row - batch.first_row]
+        return [time_of_row[row] for row in rows.tolist()]
 
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self
-
-
-def _usual_step(passed: ndarray) -> tuple[float, bool]:
-    """And whether there is none; then one so long that most rows follow one another."""
-    passed = passed[:: max(1, len(passed) // _JUDGED_ROWS)]
-    if not (passed := passed[passed > 0]).size:
-        return 0.0, True
-    regular = np.abs(passed / np.quantile(passed, 0.5, method="lower") - 1) <= 0.5
-    if regular.mean() < 0.55:
-        return float(np.quantile(passed, 0.9)), True
-    return float(passed[regular].mean()), False
+    def _nearest_rows(self, steps: ndarray, round_down: ndarray | bool) -> ndarray:
+        """The first row at or after each step; where ``round_down``, at or before it."""
+        if self.row_steps is None:
+            return steps
+        rows_by_time = np.argsort(self.row_steps, kind="stable")
+        ranks = np.searchsorted(self.row_steps, steps, sorter=rows_by_time)
+        has_no_row = self.row_steps[rows_by_time[ranks]] != steps
+        ranks[has_no_row & round_down] -= 1
+        return rows_by_time[ranks]

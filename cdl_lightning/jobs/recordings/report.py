@@ -9,81 +9,138 @@ from numpy import ndarray
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recordings.head import SeriesHead
-from cdl_lightning.jobs.recordings.scan import Scan
+from cdl_lightning.jobs.recordings.scan import GridInterval, Scan, TimedInterval
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
 from cdl_lightning.report.summary import Section, html_table, shown
 
-_LISTED, _DRAWN, _CHANNELS, _POINTS = 20, 6, 8, 1500
+# So many of the worst intervals are listed, shaded in the overview, and drawn in close-up.
+_N_LISTED_INTERVALS = 20
+_N_SHADED_INTERVALS = 200
+_N_CLOSE_UPS = 6
+_MAX_DRAWN_CHANNELS = 8
+# The overview draws the lowest and the highest value in each of so many bins.
+_N_OVERVIEW_BINS = 1500
+_N_OVERVIEW_TICKS = 6
+# A close-up goes so many windows beyond its interval, but at most so many from the peak.
+_WINDOWS_AROUND_INTERVAL = 2
+_MAX_WINDOWS_AROUND_PEAK = 6
+_MAX_TICK_CHARACTERS = 32
 
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
-    windows, head = Windows.of(dataset.rows), model.require(SeriesHead)
+    """A table of the training recording's unusual intervals, an overview, and close-ups."""
+    windows = Windows.of(dataset.rows)
+    head = model.require(SeriesHead)
     scan = head.scan(model, windows.recording)
-    lines = [
-        (rank, start, end, f"{score:.3g}", *rest)
-        for rank, (start, end, score, *rest) in enumerate(scan.lines(_LISTED), 1)
-    ]
-    text = f"Scores above {head.threshold:.3g} are flagged: {len(scan.findings):,} in all."
-    yield "Unusual stretches", text, html_table(("", *Scan.COLUMNS), lines) if lines else ""
+
+    text = f"Scores above {head.threshold:.3g} are flagged: {len(scan.intervals):,} in all."
+    yield "Unusual stretches", text, _table_of_intervals(scan)
     text = "The unusual stretches are marked on the channel at fault. Gaps in time are closed up."
-    yield "The recording", text, _overview(scan, windows)
-    if scan.findings:
+    yield "The recording", text, _overview(scan, windows.signals)
+    if scan.intervals:
         text = "The dotted lines are the limits of the channel's usual values."
-        yield "The worst stretches", text, _worst(scan, windows)
+        yield "The worst stretches", text, _close_ups(scan, windows)
 
 
-def _overview(scan: Scan, windows: Windows) -> Figure:
-    at_fault = (finding.channel for finding in scan.findings)
-    channels = sorted(list(dict.fromkeys([*at_fault, *range(len(windows.signals))]))[:_CHANNELS])
-    height, length = 1.9 if len(channels) < 3 else 1.15, len(scan.scores)
-    figure, panels = figure_grid(len(channels) + 1, 1, height, sharex=True)
-    edges = np.unique(np.linspace(0, length, _POINTS, endpoint=False).astype(int))
-    for panel, channel in zip(panels, [*channels, None], strict=True):
-        signal = scan.scores if channel is None else windows.signals[channel]
-        ends = np.stack([f.reduceat(signal, edges) for f in (np.fmin, np.fmax)], 1)
-        panel.plot(edges.repeat(2), ends.ravel(), color="grey" if channel is None else BLUE, lw=0.6)
-        _title(panel, "anomaly score" if channel is None else _name(scan, channel))
-        for rank, f in enumerate(scan.findings[:200], 1):
-            if channel in (None, f.channel):
-                panel.axvspan(f.first, f.last, color=ORANGE, alpha=0.35, lw=1.5)
-            if channel is None and rank <= _DRAWN:
-                panel.annotate(str(rank), (f.peak, f.score), ha="center", va="bottom", size=9)
-    panels[-1].axhline(scan.head.threshold, color=ORANGE, lw=0.8, linestyle=":")
-    panels[-1].set_xlim(0, length - 1)
-    _time_ticks(scan, panels[-1], np.linspace(0, length - 1, 6))
+def _table_of_intervals(scan: Scan) -> str:
+    lines = []
+    for rank, timed in enumerate(scan.timed_intervals(_N_LISTED_INTERVALS), start=1):
+        score = f"{timed.score:.3g}"
+        lines.append((rank, timed.start, timed.end, score, timed.channel, timed.change, timed.peak))
+    return html_table(("", *TimedInterval._fields), lines) if lines else ""
+
+
+def _overview(scan: Scan, signals: ndarray) -> Figure:
+    """The whole recording: a panel for each of a few channels, and one for the score."""
+    channels = _channels_to_draw(scan)
+    panel_height = 1.9 if len(channels) < 3 else 1.15
+    figure, panels = figure_grid(len(channels) + 1, 1, panel_height, sharex=True)
+    *channel_panels, score_panel = panels
+
+    shaded_intervals = scan.intervals[:_N_SHADED_INTERVALS]
+    for panel, channel in zip(channel_panels, channels, strict=True):
+        _draw_envelope(panel, signals[channel], BLUE)
+        _set_title(panel, _channel_name(scan, channel))
+        _shade(panel, [interval for interval in shaded_intervals if interval.channel == channel])
+
+    _draw_envelope(score_panel, scan.scores, "grey")
+    _set_title(score_panel, "anomaly score")
+    _shade(score_panel, shaded_intervals)
+    for rank, interval in enumerate(scan.intervals[:_N_CLOSE_UPS], start=1):
+        top = (interval.peak, interval.score)
+        score_panel.annotate(str(rank), top, ha="center", va="bottom", size=9)
+    score_panel.axhline(scan.calibration.threshold, color=ORANGE, lw=0.8, linestyle=":")
+    last_step = len(scan.scores) - 1
+    score_panel.set_xlim(0, last_step)
+    _set_time_ticks(score_panel, scan, np.linspace(0, last_step, _N_OVERVIEW_TICKS))
     return figure
 
 
-def _worst(scan: Scan, windows: Windows) -> Figure:
-    found = scan.findings[:_DRAWN]
-    figure, panels = figure_grid(len(found), min(len(found), 2), 2.2)
-    for rank, (panel, f) in enumerate(zip(panels, found, strict=True), 1):
-        span = windows.window_of[f.channel]
-        first = max(f.first - 2 * span, f.peak - 6 * span, 0)
-        steps = np.arange(first, min(f.last + 2 * span, f.peak + 6 * span, len(scan.scores)))
-        signal = windows.signals[f.channel, steps]
-        panel.axvspan(max(f.first, first), min(f.last, steps[-1]), color=ORANGE, alpha=0.15, lw=0)
-        panel.plot(steps, signal, color=BLUE, lw=1)
-        for limit in scan.value_limits(f.channel):
+def _channels_to_draw(scan: Scan) -> list[int]:
+    """Those of the worst intervals, and then the first of the others."""
+    channels_at_fault = [interval.channel for interval in scan.intervals]
+    by_priority = list(dict.fromkeys([*channels_at_fault, *range(scan.windowing.n_channels)]))
+    return sorted(by_priority[:_MAX_DRAWN_CHANNELS])
+
+
+def _draw_envelope(panel: Axes, values: ndarray, colour: str) -> None:
+    """Draw a line through each bin's extremes, so that no spike is lost in a long recording."""
+    positions = np.linspace(0, len(values), _N_OVERVIEW_BINS, endpoint=False)
+    bin_starts = np.unique(positions.astype(int))
+    lowest = np.fmin.reduceat(values, bin_starts)
+    highest = np.fmax.reduceat(values, bin_starts)
+    extremes = np.stack([lowest, highest], axis=1).ravel()
+    panel.plot(bin_starts.repeat(2), extremes, color=colour, lw=0.6)
+
+
+def _shade(panel: Axes, intervals: list[GridInterval]) -> None:
+    for interval in intervals:
+        panel.axvspan(interval.first, interval.last, color=ORANGE, alpha=0.35, lw=1.5)
+
+
+def _close_ups(scan: Scan, windows: Windows) -> Figure:
+    """A panel for each of the worst intervals, with the limits of its channel's values."""
+    intervals = scan.intervals[:_N_CLOSE_UPS]
+    figure, panels = figure_grid(len(intervals), min(len(intervals), 2), 2.2)
+    for rank, (panel, interval) in enumerate(zip(panels, intervals, strict=True), start=1):
+        channel = interval.channel
+        steps = _steps_around(interval, windows.window_lengths[channel], len(scan.scores))
+        first_shaded = max(interval.first, steps[0])
+        last_shaded = min(interval.last, steps[-1])
+        panel.axvspan(first_shaded, last_shaded, color=ORANGE, alpha=0.15, lw=0)
+        panel.plot(steps, windows.signals[channel, steps], color=BLUE, lw=1)
+        for limit in scan.value_limits(channel):
             panel.axhline(limit, color="grey", lw=0.8, linestyle=":")
-        _title(panel, f"{rank}. {_name(scan, f.channel)}: {f.change}")
-        _time_ticks(scan, panel, np.quantile(steps, [0.2, 0.8]))
+        _set_title(panel, f"{rank}. {_channel_name(scan, channel)}: {interval.change}")
+        _set_time_ticks(panel, scan, np.quantile(steps, [0.2, 0.8]))
     return figure
 
 
-def _name(scan: Scan, channel: int) -> str:
+def _steps_around(interval: GridInterval, window: int, grid_length: int) -> ndarray:
+    context = _WINDOWS_AROUND_INTERVAL * window
+    max_distance = _MAX_WINDOWS_AROUND_PEAK * window
+    start = max(interval.first - context, interval.peak - max_distance, 0)
+    stop = min(interval.last + context, interval.peak + max_distance, grid_length)
+    return np.arange(start, stop)
+
+
+def _channel_name(scan: Scan, channel: int) -> str:
     name = scan.windowing.channels.name_of(channel)
-    name = shown(name) if isinstance(name, str) else f"channel {name}"
-    return f"{name} (increments)" if channel in scan.windowing.counters else name
+    text = shown(name) if isinstance(name, str) else f"channel {name}"
+    if channel in scan.windowing.counters:
+        text += " (increments)"
+    return text
 
 
-def _time_ticks(scan: Scan, panel: Axes, places: ndarray) -> None:
-    times = scan.recording.times_at(places.astype(int))
-    labels = [shown(time, 32).replace(" ", "\n", 1) for time in times]
-    panel.set_xticks(places.astype(int), labels, parse_math=False, fontsize=8)
+def _set_time_ticks(panel: Axes, scan: Scan, positions: ndarray) -> None:
+    """Label the steps at these positions with their times, with the date above the time of day."""
+    steps = positions.astype(int)
+    times = scan.recording.written_times_at(steps)
+    labels = [shown(time, _MAX_TICK_CHARACTERS).replace(" ", "\n", 1) for time in times]
+    panel.set_xticks(steps, labels, parse_math=False, fontsize=8)
 
 
-def _title(panel: Axes, text: str) -> None:
+def _set_title(panel: Axes, text: str) -> None:
     panel.set_title(text, loc="left", fontsize=10, parse_math=False)

@@ -1,27 +1,45 @@
-"""A recording as a detector sees it: each step's score, and a ranked list of intervals."""
+"""A whole recording as a detector sees it: each step's score, and a ranked list of intervals."""
 
 from functools import cached_property
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.jobs.recordings.limits import RUNS, STATISTICS
-from cdl_lightning.jobs.recordings.recording import Recording, moves_for
-from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Steps, Tracer
+from cdl_lightning.jobs.recordings.calibration import Calibration
+from cdl_lightning.jobs.recordings.grid import steps_to_advance
+from cdl_lightning.jobs.recordings.limits import LOWER, UPPER
+from cdl_lightning.jobs.recordings.recording import Recording, WrittenTime
+from cdl_lightning.jobs.recordings.scoring import (
+    CHANGES,
+    NOT_JUDGED,
+    StepScorer,
+    statistic_behind,
+    steps_per_chunk,
+)
+from cdl_lightning.jobs.recordings.statistics import GAP, VALUE
 from cdl_lightning.kernels.windows import LONGEST_HOLE, SCORE_LIMIT
 from cdl_lightning.model.heads import Interval
 
-# An interval's ends are cut back to where the score is this share of the highest near them.
-_EDGE = 0.3
-_CHUNK_VALUES = 2**16
-FIRST_RUN = CHANGES.index(STATISTICS[RUNS])
+# The verdicts on a step.
+ANOMALY = -1
+UNJUDGED = 0
+NORMAL = 1
+
+# The changes from this one on are the lengths of runs.
+_FIRST_RUN_CHANGE = CHANGES.index("frozen")
+_GAP_CHANGE = CHANGES.index("gap")
+# An interval's ends are cut back to where the score has this share of the highest near them.
+_EDGE_SHARE = 0.3
+# The sinh of more than about this overflows in single precision.
+_MAX_SINH_ARGUMENT = 80
+# A note names a channel if at least one in so many of its steps was not judged.
+_STEPS_PER_NOTED_UNJUDGED_STEP = 20
 
 
-class Finding(NamedTuple):
-    """An interval by its places on the grid."""
+class GridInterval(NamedTuple):
+    """An unusual interval, by its steps on the grid."""
 
     first: int
     last: int
@@ -31,117 +49,220 @@ class Finding(NamedTuple):
     change: str
 
 
-def chunk_steps(head: Calibration) -> int:
-    return max(_CHUNK_VALUES // head.windowing.channels.n_features, 4096, 4 * head.history)
+class TimedInterval(NamedTuple):
+    """The same in the recording's own times and names. ``cdl predict`` prints these columns."""
+
+    start: WrittenTime
+    end: WrittenTime
+    score: float
+    channel: str | int
+    change: str
+    peak: WrittenTime
+
+    @property
+    def interval(self) -> Interval:
+        return Interval(self.start, self.end, self.score, self.channel)
 
 
 class Scan:
-    """``scores`` and ``causes`` have a value for each place; a cause of -1 was not judged."""
+    """Scores every step of a recording, which it reads a piece at a time.
 
-    COLUMNS = (*Interval._fields, "change", "peak")
+    Args:
+        recording: It must have been placed on its grid.
+        calibration: What the detector has learned.
+        atoms: Its atoms.
 
-    def __init__(self, recording: Recording, head: Calibration, atoms: Tensor) -> None:
-        self.recording, self.head, self.windowing = recording, head, head.windowing
-        self.scores = np.zeros(recording.length, np.float32)
-        self.causes = np.full(recording.length, -1, np.int16)
-        self._is_empty = np.zeros(recording.length, bool)
-        self.n_judged = np.zeros(self.windowing.channels.n_features, int)
-        tracer, size, self._done, read = self._tracer(atoms), chunk_steps(head), 0, 0
-        for piece in chain(recording.pieces(), [None]):
-            if piece is not None:
-                tracer.extend(piece, recording.lengths(read, read := read + len(piece)))
-            while tracer.n_waiting >= (1 if piece is None else size + self.windowing.longest):
-                self._record(tracer, tracer.advance(min(size, tracer.n_waiting)))
-        self._limits = tracer.limits
-        if not self.n_judged.any():
+    Attributes:
+        scores: Each step's score.
+        causes: For each step, channel * len(CHANGES) + change for what adds most to its score,
+            or ``NOT_JUDGED``.
+    """
+
+    def __init__(self, recording: Recording, calibration: Calibration, atoms: Tensor) -> None:
+        self.recording = recording
+        self.calibration = calibration
+        self.windowing = calibration.windowing
+        self.scores = np.zeros(recording.grid_length, np.float32)
+        self.causes = np.full(recording.grid_length, NOT_JUDGED, np.int16)
+        self._has_no_sample = np.zeros(recording.grid_length, bool)
+        self._n_judged_by_channel = np.zeros(self.windowing.n_channels, int)
+        self._n_scored = 0
+
+        scorer = self._start_scorer(atoms)
+        self._score_all(scorer)
+        self._limits = scorer.limits
+        if not self._n_judged_by_channel.any():
             raise ValueError(f"{recording.name} has too few samples to judge")
 
-    def _tracer(self, atoms: Tensor) -> Tracer:
-        """A recording that begins where training ended goes on from there."""
-        times, last, step = self.recording.times, self.head.last_time, self.windowing.step
-        moves = 0 if times is None or last is None or not step else (times.min() - last) / step
-        tracer = Tracer(self.head, atoms, continues=0 < moves <= LONGEST_HOLE)
-        if 0 < moves <= LONGEST_HOLE and (hole := int(moves_for(moves)) - 1):
-            tracer.extend(np.full((hole, tracer.grid.shape[1]), np.nan), np.ones(hole))
-            tracer.advance(hole)
-        return tracer
+    def _start_scorer(self, atoms: Tensor) -> StepScorer:
+        """A recording that begins within a hole of the end of training goes on from there."""
+        elapsed = self._time_steps_since_training()
+        if elapsed is None or not 0 < elapsed <= LONGEST_HOLE:
+            return StepScorer(self.calibration, atoms)
 
-    def _record(self, tracer: Tracer, steps: Steps) -> None:
-        total, own, changes = tracer.scores(steps)
-        places = np.arange(len(total))
-        channels = np.where(changes < 0, -1, own).argmax(0)
-        change, first = changes[channels, places], self._done
-        self._done += len(total)
-        self.scores[first : self._done] = total
-        self.causes[first : self._done] = np.where(change < 0, -1, channels * len(CHANGES) + change)
-        self._is_empty[first : self._done] = (steps.statistics[-1] > 0).all(0)
-        self.n_judged += ((changes >= 0) & (changes != len(CHANGES) - 1)).sum(1)
-        # A run is flagged from its start, though only its length makes it unusual.
-        is_run = change >= FIRST_RUN
-        for end in np.flatnonzero(is_run & ~np.append(is_run[1:], False)).tolist():
-            length = int(steps.statistics[RUNS + change[end] - FIRST_RUN, channels[end], end])
-            stop = first + end + 1
-            covered = self.recording.lengths(max(stop - length, 0), stop)[::-1].cumsum()
-            run = slice(stop - 1 - int(covered.searchsorted(length).clip(max=stop - 1)), stop)
-            self.causes[run][self.scores[run] < total[end]] = self.causes[stop - 1]
-            np.maximum(self.scores[run], total[end], out=self.scores[run])
+        scorer = StepScorer(self.calibration, atoms, continues_training=True)
+        hole_length = int(steps_to_advance(np.array(elapsed))) - 1
+        if hole_length:
+            hole = np.full((hole_length, self.windowing.n_channels), np.nan)
+            scorer.append(hole, durations=np.ones(hole_length))
+            scorer.measure_next(hole_length)
+        return scorer
 
-    def value_limits(self, channel: int) -> ndarray:
-        return self._limits[:, STATISTICS.index("value"), channel] * (-1, 1)
+    def _time_steps_since_training(self) -> float | None:
+        """From the last training row to this recording's first, if both have times."""
+        times = self.recording.times
+        last_time = self.calibration.last_time
+        if times is None or last_time is None or not self.windowing.step:
+            return None
+        return (times.min() - last_time) / self.windowing.step
+
+    def _score_all(self, scorer: StepScorer) -> None:
+        chunk_length = steps_per_chunk(self.calibration)
+        start = 0
+        for piece in self.recording.grid_pieces():
+            stop = start + len(piece)
+            scorer.append(piece, self.recording.durations(start, stop))
+            start = stop
+            # A chunk waits until the windows that reach ahead from it are complete.
+            while scorer.n_queued >= chunk_length + self.windowing.longest_span:
+                self._score_chunk(scorer, chunk_length)
+        while scorer.n_queued:
+            self._score_chunk(scorer, min(chunk_length, scorer.n_queued))
+
+    def _score_chunk(self, scorer: StepScorer, n_steps: int) -> None:
+        """Score the next steps, and keep for each the channel and the change that add most."""
+        measurements = scorer.measure_next(n_steps)
+        scores = scorer.score(measurements)
+        is_judged = scores.changes != NOT_JUDGED
+        channels = np.where(is_judged, scores.of_channels, -1).argmax(0)
+        changes = scores.changes[channels, np.arange(n_steps)]
+
+        chunk = slice(self._n_scored, self._n_scored + n_steps)
+        self._n_scored = chunk.stop
+        self.scores[chunk] = scores.total
+        causes = channels * len(CHANGES) + changes
+        self.causes[chunk] = np.where(changes == NOT_JUDGED, NOT_JUDGED, causes)
+        self._has_no_sample[chunk] = (measurements.statistics[GAP] > 0).all(0)
+        self._n_judged_by_channel += (is_judged & (scores.changes != _GAP_CHANGE)).sum(1)
+
+        is_long_run = changes >= _FIRST_RUN_CHANGE
+        next_is_long_run = np.append(is_long_run[1:], False)
+        for t in np.flatnonzero(is_long_run & ~next_is_long_run).tolist():
+            run_length = int(measurements.statistics[statistic_behind(changes[t]), channels[t], t])
+            self._flag_whole_run(chunk.start + t, run_length, scores.total[t])
+
+    def _flag_whole_run(self, last_step: int, run_length: int, score: np.float64) -> None:
+        """Give a run's score to all its steps, although it became unusual only by lasting.
+
+        ``run_length`` is in time steps, so a run across a gap has fewer steps on the grid.
+        """
+        stop = last_step + 1
+        durations = self.recording.durations(max(stop - run_length, 0), stop)
+        n_earlier_steps = int(durations[::-1].cumsum().searchsorted(run_length))
+        run = slice(max(last_step - n_earlier_steps, 0), stop)
+        is_lower = self.scores[run] < score
+        self.causes[run][is_lower] = self.causes[last_step]
+        np.maximum(self.scores[run], score, out=self.scores[run])
 
     @cached_property
-    def flagged(self) -> ndarray:
-        return self.scores > np.float64(self.head.threshold)
+    def is_flagged(self) -> ndarray:
+        # A plain float would be rounded to the scores' single precision.
+        return self.scores > np.float64(self.calibration.threshold)
 
     @cached_property
     def verdicts(self) -> ndarray:
-        """-1 for an anomaly, 1 for a normal step, and 0 for one with no value to judge."""
-        return np.where(self.flagged, -1, (self.causes >= 0) & ~self._is_empty).astype(np.int8)
+        """Each step's ``ANOMALY`` or ``NORMAL``, or ``UNJUDGED`` if it has no value to judge."""
+        verdicts = np.full(len(self.scores), NORMAL, np.int8)
+        verdicts[(self.causes == NOT_JUDGED) | self._has_no_sample] = UNJUDGED
+        verdicts[self.is_flagged] = ANOMALY
+        return verdicts
+
+    def channels_at(self, steps: ndarray | slice) -> ndarray:
+        """The channel that adds most to the score of each of these steps."""
+        return self.causes[steps] // len(CHANGES)
+
+    def value_limits(self, channel: int) -> list[float]:
+        """The channel's lowest and highest usual value, if the model has limits."""
+        if self._limits is None:
+            return []
+        bounds = self._limits.bounds[:, VALUE, channel]
+        return [-bounds[LOWER], bounds[UPPER]]
 
     @property
     def notes(self) -> list[str]:
-        """The reader's, and on the channels that missing samples left unjudged."""
-        recording, name_of = self.recording, self.windowing.channels.name_of
-        unjudged = recording.n_steps - self.n_judged
-        notes = [
-            f"{unjudged[c] / recording.n_steps:.0%} of the channel {name_of(c)!r} was not judged, "
-            "as samples are missing there."
-            for c in np.flatnonzero(20 * unjudged >= recording.n_steps).tolist()
-        ]
-        if n_rows := int((recording.of_rows(self.verdicts) == 0).sum()):
-            notes.append(f"{n_rows:,} of the {recording.n_rows:,} rows could not be judged.")
-        return [*recording.notes, *notes]
+        """What the reader assumed, and which channels and how many rows were not judged."""
+        recording = self.recording
+        notes = list(recording.notes)
+        n_steps = recording.n_sampled_steps
+        for channel, n_judged in enumerate(self._n_judged_by_channel.tolist()):
+            n_unjudged = n_steps - n_judged
+            if _STEPS_PER_NOTED_UNJUDGED_STEP * n_unjudged >= n_steps:
+                name = self.windowing.channels.name_of(channel)
+                notes.append(
+                    f"{n_unjudged / n_steps:.0%} of the channel {name!r} was not judged, "
+                    "as samples are missing there."
+                )
+        n_unjudged_rows = int((recording.at_rows(self.verdicts) == UNJUDGED).sum())
+        if n_unjudged_rows:
+            notes.append(
+                f"{n_unjudged_rows:,} of the {recording.n_rows:,} rows could not be judged."
+            )
+        return notes
 
     @cached_property
-    def findings(self) -> list[Finding]:
-        """Worst first. Flagged steps that are less than half a window apart are one interval."""
-        edges, runs = np.diff(self.flagged, prepend=False, append=False), list[list[int]]()
-        for start, stop in np.flatnonzero(edges).reshape(-1, 2).tolist():
-            near = runs and start - runs[-1][1] <= self.windowing.window / 2
-            if near and (self.causes[runs[-1][1] : start] >= 0).all():
-                runs[-1][1] = stop
-            else:
-                runs.append([start, stop])
-        return sorted((self._finding(*run) for run in runs), key=lambda finding: -finding.score)
+    def intervals(self) -> list[GridInterval]:
+        """The unusual intervals, worst first."""
+        intervals = [self._interval_of(steps) for steps in self._flagged_ranges()]
+        return sorted(intervals, key=lambda interval: -interval.score)
 
-    def _finding(self, start: int, stop: int) -> Finding:
-        scores = self.scores[start:stop]
-        peak = start + int(scores.argmax())
-        first, last = start + self._spill(scores), stop - 1 - self._spill(scores[::-1])
+    def _flagged_ranges(self) -> list[range]:
+        """The runs of flagged steps. Two are joined across up to half a window of judged steps."""
+        edges = np.flatnonzero(np.diff(self.is_flagged, prepend=False, append=False))
+        ranges: list[range] = []
+        for start, stop in edges.reshape(-1, 2).tolist():
+            if ranges and self._can_join(ranges[-1].stop, start):
+                start = ranges.pop().start
+            ranges.append(range(start, stop))
+        return ranges
+
+    def _can_join(self, previous_stop: int, next_start: int) -> bool:
+        if next_start - previous_stop > self.windowing.window / 2:
+            return False
+        return bool((self.causes[previous_stop:next_start] != NOT_JUDGED).all())
+
+    def _interval_of(self, steps: range) -> GridInterval:
+        """Trim the ends of these flagged steps, and name the cause at their peak."""
+        scores = self.scores[steps.start : steps.stop]
+        peak = steps.start + int(scores.argmax())
         channel, change = divmod(int(self.causes[peak]), len(CHANGES))
-        return Finding(first, last, peak, float(scores.max()), channel, CHANGES[change])
+        return GridInterval(
+            first=steps[0] + self._n_leading_weak_steps(scores),
+            last=steps[-1] - self._n_leading_weak_steps(scores[::-1]),
+            peak=peak,
+            score=float(scores.max()),
+            channel=channel,
+            change=CHANGES[change],
+        )
 
-    def _spill(self, scores: ndarray) -> int:
-        """The first steps, which are flagged only since their windows reach a strong anomaly."""
-        near = np.sinh(scores[: self.windowing.longest + 1].clip(0, 80 * SCORE_LIMIT) / SCORE_LIMIT)
-        return int(np.argmax(near >= _EDGE * near.max()))
+    def _n_leading_weak_steps(self, scores: ndarray) -> int:
+        """Count the first steps, which are flagged only as their windows reach a strong anomaly."""
+        within_reach = scores[: self.windowing.longest_span + 1]
+        # The sinh undoes the scores' soft clipping.
+        strengths = np.sinh(within_reach.clip(0, _MAX_SINH_ARGUMENT * SCORE_LIMIT) / SCORE_LIMIT)
+        return int(np.argmax(strengths >= _EDGE_SHARE * strengths.max()))
 
-    def lines(self, top: int | None = None) -> list[tuple[Any, ...]]:
-        """Each finding's ``COLUMNS``, in the recording's own time."""
-        found, name_of = self.findings[:top], self.windowing.channels.name_of
-        places = np.array([f[:3] for f in found], int).ravel()
-        times = self.recording.times_at(places, earlier=np.arange(len(places)) % 3 == 0)
-        return [
-            (start, end, f.score, name_of(f.channel), f.change, peak)
-            for f, start, end, peak in zip(found, times[::3], times[1::3], times[2::3], strict=True)
-        ]
+    def timed_intervals(self, top: int | None = None) -> list[TimedInterval]:
+        """The ``top`` worst intervals, or all. One that begins in a gap starts a row earlier."""
+        intervals = self.intervals[:top]
+        steps = [(interval.first, interval.last, interval.peak) for interval in intervals]
+        is_first = np.tile([True, False, False], len(intervals))
+        times = self.recording.written_times_at(np.array(steps, int).ravel(), round_down=is_first)
+
+        timed_intervals = []
+        for number, interval in enumerate(intervals):
+            start, end, peak = times[3 * number : 3 * number + 3]
+            name = self.windowing.channels.name_of(interval.channel)
+            timed_intervals.append(
+                TimedInterval(start, end, interval.score, name, interval.change, peak)
+            )
+        return timed_intervals

@@ -1,8 +1,5 @@
-"""A score for each step of a recording: from the windows over it, and from its statistics."""
+"""A score for each step of a recording, from the windows over it and from its statistics."""
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,178 +7,284 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.jobs.detection.relations import Relations
-from cdl_lightning.jobs.recordings import limits
-from cdl_lightning.jobs.recordings.aspects import ASPECTS, Windowing, table_of
-from cdl_lightning.jobs.recordings.limits import HISTORY, RUNS, STATISTICS, Stretches
-from cdl_lightning.kernels import threads, windows
+from cdl_lightning.jobs.recordings.calibration import Calibration
+from cdl_lightning.jobs.recordings.channels import ChannelProfiles
+from cdl_lightning.jobs.recordings.descriptors import ASPECTS, signals_of
+from cdl_lightning.jobs.recordings.limits import LOWER, UPPER, BlockMaxima, Limits
+from cdl_lightning.jobs.recordings.statistics import (
+    RECENT,
+    RELATION,
+    RELATION_SPAN,
+    RUNS,
+    SEASON,
+    SHORT_SPAN,
+    STATISTICS,
+    VALUE,
+    WINDOWS,
+    recent_statistics,
+    run_lengths,
+    seasonal_errors,
+    trailing_medians,
+)
+from cdl_lightning.kernels import threads
+from cdl_lightning.kernels import windows as kernels
 
-# A cause is a channel's number times the count of these, plus the number of the change.
-CHANGES = (*ASPECTS, *STATISTICS[1:])
-SEASON, RELATION, _GRAIN = STATISTICS.index("season"), STATISTICS.index("relation"), 2048
+# What a score can be put down to: an aspect of the windows, or a statistic beyond its limits.
+CHANGES = (*ASPECTS, *STATISTICS[VALUE:])
+_VALUE_CHANGE = CHANGES.index("value")
+NOT_JUDGED = -1
 
+# The rows of ``StepScorer.runs`` are the three runs among the statistics, and then this one.
+_SINCE_GAP = 3
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Calibration(Relations):
-    """Each view has a member for each of three folds, which has learned from the other two.
-
-    An atom's group is three times its view, plus its fold. Files of format 2 end at ``threshold``.
-    """
-
-    groups: Tensor
-    windowing: Windowing
-    spreads: Tensor
-    """Each atom's usual residual."""
-    medians: Tensor
-    """Each view's, of residual over spread, on held-out windows."""
-    tails: Tensor
-    """From there to about their 99th percentile."""
-    clean: bool
-    """If not, a member may have learned an anomaly, so the members' highest score counts."""
-    threshold: float = math.inf
-    units: Tensor | None = None
-    """Each channel's centre, spread, resting value (infinite if it has none) and slack."""
-    maxima: Tensor | None = None
-    stretch: int = 0
-    """The block maxima of training, and their blocks' length."""
-    bar: float = math.inf
-    """The score of a statistic that just passes its limit, and the default threshold."""
-    last_steps: Tensor | None = None
-    """The end of the training recording, with infinity where a sample is missing."""
-    last_time: float | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.windowing, dict):  # As a model file holds it.
-            object.__setattr__(self, "windowing", Windowing.from_plain(self.windowing))
-
-    @cached_property
-    def table(self) -> ndarray:
-        table, ends = table_of(self.windowing.views), np.append(0, self.groups.bincount().cumsum(0))
-        table["median"], table["tail"] = self.medians.numpy(), self.tails.numpy()
-        table["bounds"] = np.lib.stride_tricks.sliding_window_view(ends, 4)[::3]
-        return table
-
-    @property
-    def history(self) -> int:
-        """The earlier steps that a score can rest on."""
-        return 2 * max(self.windowing.longest, HISTORY, *self.windowing.seasons) + 4
+# Steps are measured a chunk at a time: about so many samples, but at least so many steps.
+_SAMPLES_PER_CHUNK = 2**16
+_MIN_CHUNK_STEPS = 4096
+# A chunk, and a thread's part of it, are long compared with the earlier steps that they read again.
+_MIN_HISTORIES_PER_CHUNK = 4
+_MIN_SPANS_PER_THREAD = 8
+_MIN_STEPS_PER_THREAD = 2048
+_MULTIPLY_ADDS_PER_DESCRIPTOR_AND_STEP = 2000
+_KERNEL_WORK_ROWS = 9
 
 
-class Steps(NamedTuple):
-    """What is measured of consecutive steps."""
+class Measurements(NamedTuple):
+    """What is measured of consecutive steps, before it is compared with any limit."""
 
     statistics: ndarray
-    """(statistics, channels, steps). The first is the windows' score; NaN is not measured."""
-    aspects: ndarray
-    """(channels, steps): the one that adds most to that score."""
+    """(statistics, channels, steps), with NaN where one could not be measured."""
+    top_aspects: ndarray
+    """(channels, steps): the aspect that adds most to the windows' score, or ``NOT_JUDGED``."""
 
 
-class Tracer:
-    """Measures a recording's steps in order. Its results do not depend on how they are cut.
+class Scores(NamedTuple):
+    """The scores of consecutive steps."""
+
+    total: ndarray
+    """(steps,)."""
+    of_channels: ndarray
+    """(channels, steps)."""
+    changes: ndarray
+    """(channels, steps): the number in ``CHANGES`` that is behind a score, or ``NOT_JUDGED``."""
+
+
+def steps_per_chunk(calibration: Calibration) -> int:
+    """How many steps to measure at once."""
+    return max(
+        _SAMPLES_PER_CHUNK // calibration.windowing.n_channels,
+        _MIN_CHUNK_STEPS,
+        _MIN_HISTORIES_PER_CHUNK * calibration.n_history_steps,
+    )
+
+
+class StepScorer:
+    """Measures and scores a recording's steps in order, with the same results however it is cut.
+
+    ``append`` puts steps in a queue, ``measure_next`` takes them out, and ``score`` judges them.
 
     Args:
-        causal: Whether a window counts only for the steps from its last on.
-        held_out: If not 0, the length of the folds' stretches, as in ``kernels.windows``.
-        continues: Whether the steps follow those of training.
+        calibration: What the detector has learned.
+        atoms: Its atoms, one in each row.
+        is_causal: Whether a window counts only for the steps from its last one on.
+        segment_length: If not 0, the steps are those of training, whose folds have segments of
+            this length. Each window is then scored only by the member that has not seen it.
+        continues_training: Whether the first step follows the last one of training.
+
+    Attributes:
+        grid: (steps, channels): the ``n_history_steps`` latest measured steps, and then the queue.
+        runs: (4, channels): for how long each channel has been frozen, idle and missing, and the
+            number of steps since the latest gap in time.
+        n_measured: The number of steps that have been taken out of the queue.
+        block_maxima: Those behind the ``limits``. Both are None if the model has none.
     """
 
     def __init__(
         self,
-        head: Calibration,
+        calibration: Calibration,
         atoms: Tensor,
-        causal: bool = False,
-        held_out: int = 0,
-        continues: bool = False,
+        *,
+        is_causal: bool = False,
+        segment_length: int = 0,
+        continues_training: bool = False,
     ) -> None:
-        self.head, self.atoms = head, atoms.T.contiguous().numpy()
-        self.rule, n_channels = (head.clean, causal, held_out), head.windowing.channels.n_features
-        self.grid, self.done = np.full((head.history, n_channels), np.nan), 0
-        """``history`` steps before the next one, and all that wait."""
-        self.lengths = np.ones(head.history)
-        """How many steps each of those stands for: a gap in time is closed up."""
-        self.runs = np.zeros((4, n_channels))
-        """The three runs among the statistics, and the steps since a gap in time."""
-        if continues and head.last_steps is not None:
-            self.grid = head.last_steps.masked_fill(head.last_steps.isinf(), torch.nan).numpy()
-            self.runs[3] = head.history
-        self.stretches: Stretches | None = None
-        self.limits = self.margins = np.full((2, len(STATISTICS), n_channels), np.nan)
-        if head.maxima is not None:
-            self.set_limits(Stretches(head.maxima.numpy().copy(), head.stretch))
+        self._calibration = calibration
+        self._n_history_steps = calibration.n_history_steps
+        self._window_scorer = kernels.Scorer(
+            descriptors=calibration.descriptor_records,
+            atoms=atoms.T.contiguous().numpy(),
+            usual_residuals=calibration.spreads.numpy(),
+            rule=kernels.Rule(calibration.clean, is_causal, segment_length),
+        )
+
+        n_channels = calibration.windowing.n_channels
+        self.grid = np.full((self._n_history_steps, n_channels), np.nan)
+        self.runs = np.zeros((_SINCE_GAP + 1, n_channels))
+        self.n_measured = 0
+        self._queued_durations = np.empty(0)
+        last_samples = calibration.last_steps
+        if continues_training and last_samples is not None:
+            self.grid = last_samples.masked_fill(last_samples.isinf(), torch.nan).numpy()
+            self.runs[_SINCE_GAP] = self._n_history_steps
+
+        self.block_maxima: BlockMaxima | None = None
+        self.limits: Limits | None = None
+        if calibration.maxima is not None:
+            maxima = calibration.maxima.numpy().copy()
+            self.set_limits(BlockMaxima(maxima, calibration.stretch))
 
     @property
-    def n_waiting(self) -> int:
-        return len(self.grid) - self.head.history
+    def n_queued(self) -> int:
+        return len(self.grid) - self._n_history_steps
 
-    def extend(self, grid: ndarray, lengths: ndarray) -> None:
-        self.grid = np.concatenate([self.grid, grid])
-        self.lengths = np.append(self.lengths, lengths)
+    def set_limits(self, block_maxima: BlockMaxima) -> None:
+        """Take the limits from these block maxima."""
+        profiles = self._calibration.profiles
+        assert profiles is not None
+        self.block_maxima = block_maxima
+        self.limits = block_maxima.limits(profiles, self._calibration.clean)
 
-    def advance(self, n: int) -> Steps:
-        """The next ``n`` steps. Unless it is causal, a window's length more should be waiting."""
-        head, low = self.head, self.head.history
-        signals = head.windowing.signals(self.grid[: low + n + head.windowing.longest])
-        statistics = np.full((len(STATISTICS), len(signals), n), np.nan)
-        statistics[0], aspects = self._window_scores(signals, n)
-        if head.units is not None:
-            centre, spread, resting, _ = head.units.numpy()[..., None]
-            recent, lengths = signals[:, low - HISTORY : low + n], self.lengths[low : low + n]
-            statistics[1:SEASON] = limits.recent_statistics(recent)
-            x, is_still = recent[:, HISTORY:], recent[:, HISTORY:] == recent[:, HISTORY - 1 : -1]
-            missing = np.isnan(self.grid[low : low + n].T)
-            unbroken = np.broadcast_to(lengths == 1, x.shape)
-            goes_on = np.stack([is_still & (x != resting), x == resting, missing, unbroken])
-            runs = limits.run_lengths(goes_on, lengths, self.runs)
-            statistics[RUNS:], self.runs = runs[:3], runs[..., -1].copy()
-            if (lags := np.array(head.windowing.seasons)).any():
-                errors = limits.seasonal_errors(signals, np.arange(low, low + n), lags)
-                has_seasons = (runs[3] > 2 * lags[:, None] + 3) & (lags[:, None] > 0)
-                statistics[SEASON] = np.where(has_seasons, errors, np.nan)
-            if head.centres is not None:
-                x = (recent[:, HISTORY - 7 :] - centre) / spread
-                errors = head.errors(torch.from_numpy(x.T)).numpy().T * spread + 0 * x
-                statistics[RELATION] = limits.trailing_medians(errors, 8)
-        self.grid, self.lengths, self.done = self.grid[n:], self.lengths[n:], self.done + n
-        return Steps(statistics, aspects)
+    def append(self, samples: ndarray, durations: ndarray) -> None:
+        """Queue (steps, channels) of samples, whose steps stand for ``durations`` time steps."""
+        self.grid = np.concatenate([self.grid, samples])
+        self._queued_durations = np.append(self._queued_durations, durations)
 
-    def _window_scores(self, signals: ndarray, n: int) -> tuple[ndarray, ndarray]:
-        head, low, longest = self.head, self.head.history, self.head.windowing.longest
-        scores, aspects = np.zeros((len(signals), n)), np.full((len(signals), n), -1, np.int8)
-        model = head.table, self.atoms, head.spreads.numpy(), self.rule
-        grain, most_atoms = max(_GRAIN, 8 * longest), np.diff(head.table["bounds"]).max()
+    def measure_next(self, n_steps: int) -> Measurements:
+        """Take ``n_steps`` out of the queue, and measure them.
 
-        def work(spans: threads.Spans) -> None:
-            scratch = np.empty((9, max(min(grain, n), longest, len(self.atoms), most_atoms)))
-            for start, stop in spans:
-                out = scores[:, start:stop].copy(), aspects[:, start:stop].copy()
-                windows.score_steps(signals, self.done - low, low + start, model, scratch, out)
-                scores[:, start:stop], aspects[:, start:stop] = out
-
-        threads.share(work, n, grain, cost=n * len(head.table) * 2000)
-        return np.where(aspects < 0, np.nan, scores), aspects
-
-    def set_limits(self, stretches: Stretches) -> None:
-        assert self.head.units is not None
-        self.stretches, (_, spread, _, slack) = stretches, self.head.units.numpy()
-        self.limits, self.margins = stretches.limits(spread, slack, self.head.clean)
-
-    def scores(self, steps: Steps) -> tuple[ndarray, ndarray, ndarray]:
-        """Each step's score; and for each channel and step, its own score and the change behind it.
-
-        A step's score is the norm of the channels' window scores, or else that of the statistic
-        furthest beyond its limit. A change of -1 means that nothing was judged.
+        Unless the scorer is causal, windows reach ahead. The longest span should then be queued
+        beyond these steps, or else the recording is taken to end with the queue.
         """
-        own, changes = np.fmax(steps.statistics[0], 0), steps.aspects
-        if self.stretches is None:
-            return np.linalg.norm(own, axis=0), own, changes
-        bar, statistics = self.head.bar, steps.statistics[1:]
-        own = own / np.fmax(self.limits[1, 0, :, None] / bar, 1)  # A channel that often bursts.
-        low, high = self.limits[:, 1:, :, None]
-        below, above = self.margins[:, 1:, :, None]
-        beyond = np.fmax(np.fmax((-statistics - low) / below, (statistics - high) / above), 0)
-        excess = windows.SCORE_LIMIT * np.arcsinh(beyond.max(0) / windows.SCORE_LIMIT)
-        passed = (excess > 0) * (bar + excess)
-        changes = np.where((changes < 0) & ~np.isnan(statistics[0]), len(ASPECTS), changes)
-        changes = np.where(passed > own, len(ASPECTS) + beyond.argmax(0), changes)
-        total = np.maximum(np.linalg.norm(own, axis=0), passed.max(0))
-        return total, np.maximum(own, passed), changes
+        windowing = self._calibration.windowing
+        start = self._n_history_steps
+        stop = start + n_steps
+        samples = self.grid[: stop + windowing.longest_span]
+        signals = signals_of(samples, windowing.counters, windowing.wrapping)
+
+        statistics = np.full((len(STATISTICS), len(signals), n_steps), np.nan)
+        statistics[WINDOWS], top_aspects = self._score_windows(signals, n_steps)
+        profiles = self._calibration.profiles
+        if profiles is not None:  # A model of format 2 judges only windows.
+            runs = self._continue_runs(signals, start, stop, profiles)
+            statistics[RUNS] = runs[:_SINCE_GAP]
+            statistics[RECENT] = recent_statistics(signals, start, stop)
+            if any(windowing.seasons):
+                statistics[SEASON] = self._seasonal_errors(signals, start, stop, runs[_SINCE_GAP])
+            if self._calibration.centres is not None:
+                statistics[RELATION] = self._relation_errors(signals, start, stop, profiles)
+
+        self.grid = self.grid[n_steps:]
+        self._queued_durations = self._queued_durations[n_steps:]
+        self.n_measured += n_steps
+        return Measurements(statistics, top_aspects)
+
+    def _score_windows(self, signals: ndarray, n_steps: int) -> tuple[ndarray, ndarray]:
+        """The windows' score and its top aspect for the next steps, both (channels, steps)."""
+        scorer = self._window_scorer
+        scores = np.zeros((len(signals), n_steps))
+        top_aspects = np.full((len(signals), n_steps), NOT_JUDGED, np.int8)
+        step_of_first_sample = self.n_measured - self._n_history_steps
+
+        longest_span = self._calibration.windowing.longest_span
+        steps_per_part = max(_MIN_STEPS_PER_THREAD, _MIN_SPANS_PER_THREAD * longest_span)
+        row_length = len(scorer.atoms)
+        largest_member = np.diff(scorer.descriptors["bounds"]).max()
+        work_length = max(min(steps_per_part, n_steps), longest_span, row_length, largest_member)
+
+        def score_parts(parts: threads.Spans) -> None:
+            work = np.empty((_KERNEL_WORK_ROWS, work_length))
+            for start, stop in parts:
+                # Copies are contiguous, which is the one layout that the kernel is compiled for.
+                out = (scores[:, start:stop].copy(), top_aspects[:, start:stop].copy())
+                first_step = self._n_history_steps + start
+                kernels.score_steps(signals, step_of_first_sample, first_step, scorer, work, out)
+                scores[:, start:stop], top_aspects[:, start:stop] = out
+
+        cost = n_steps * len(scorer.descriptors) * _MULTIPLY_ADDS_PER_DESCRIPTOR_AND_STEP
+        threads.share(score_parts, n_steps, steps_per_part, cost=cost)
+        return np.where(top_aspects == NOT_JUDGED, np.nan, scores), top_aspects
+
+    def _continue_runs(
+        self, signals: ndarray, start: int, stop: int, profiles: ChannelProfiles
+    ) -> ndarray:
+        """Carry ``runs`` on to ``stop``, and return them at each step: (4, channels, steps)."""
+        durations = self._queued_durations[: stop - start]
+        values = signals[:, start:stop]
+        previous_values = signals[:, start - 1 : stop - 1]
+        is_idle = values == profiles.resting_value[:, None]
+        is_frozen = (values == previous_values) & ~is_idle
+        is_missing = np.isnan(self.grid[start:stop].T)
+        is_unbroken = np.broadcast_to(durations == 1, values.shape)
+
+        is_in_run = np.stack([is_frozen, is_idle, is_missing, is_unbroken])
+        runs = run_lengths(is_in_run, durations, earlier_lengths=self.runs)
+        self.runs = runs[..., -1].copy()
+        return runs
+
+    def _seasonal_errors(
+        self, signals: ndarray, start: int, stop: int, steps_since_gap: ndarray
+    ) -> ndarray:
+        """The statistic "season". It is NaN for a channel that has no season.
+
+        It is also NaN for two seasons after a gap in time, since closing that up shifts the phase.
+        """
+        seasons = np.array(self._calibration.windowing.seasons)
+        errors = seasonal_errors(signals, start, stop, seasons)
+        has_season = seasons[:, None] > 0
+        is_in_phase = steps_since_gap >= 2 * seasons[:, None] + SHORT_SPAN
+        return np.where(has_season & is_in_phase, errors, np.nan)
+
+    def _relation_errors(
+        self, signals: ndarray, start: int, stop: int, profiles: ChannelProfiles
+    ) -> ndarray:
+        """The trailing median of each sample less what the other channels predict for it."""
+        centre = profiles.centre[:, None]
+        spread = profiles.spread[:, None]
+        standardised = (signals[:, start - RELATION_SPAN + 1 : stop] - centre) / spread
+        errors = self._calibration.errors(torch.from_numpy(standardised.T)).numpy().T * spread
+        errors[~np.isfinite(standardised)] = np.nan
+        return trailing_medians(errors, RELATION_SPAN)
+
+    def score(self, measurements: Measurements) -> Scores:
+        """Judge measured steps by the present limits.
+
+        A step's score is the Euclidean norm of the channels' window scores, or the score of the
+        statistic that lies furthest beyond its limit if that is higher.
+        """
+        window_scores = np.fmax(measurements.statistics[WINDOWS], 0)
+        changes = measurements.top_aspects
+        if self.limits is None:
+            return Scores(np.linalg.norm(window_scores, axis=0), window_scores, changes)
+
+        # A channel that often bursts is scaled down, until its usual bursts are not flagged.
+        limit_score = self._calibration.bar
+        burst_heights = self.limits.bounds[UPPER, WINDOWS, :, None]
+        window_scores = window_scores / np.fmax(burst_heights / limit_score, 1)
+
+        excesses = _excesses(measurements.statistics, self.limits)
+        top_excess = kernels.SCORE_LIMIT * np.arcsinh(excesses.max(0) / kernels.SCORE_LIMIT)
+        statistic_scores = np.where(top_excess > 0, limit_score + top_excess, 0)
+
+        # A sample that no window covers has still been judged by its value.
+        has_value = ~np.isnan(measurements.statistics[VALUE])
+        changes = np.where((changes == NOT_JUDGED) & has_value, _VALUE_CHANGE, changes)
+        top_statistics = _VALUE_CHANGE + excesses.argmax(0)
+        return Scores(
+            total=np.maximum(np.linalg.norm(window_scores, axis=0), statistic_scores.max(0)),
+            of_channels=np.maximum(window_scores, statistic_scores),
+            changes=np.where(statistic_scores > window_scores, top_statistics, changes),
+        )
+
+
+def _excesses(statistics: ndarray, limits: Limits) -> ndarray:
+    """By how many margins each statistic from ``VALUE`` on passes a limit, or else 0."""
+    values = statistics[VALUE:]
+    bounds = limits.bounds[:, VALUE:, :, None]
+    margins = limits.margins[:, VALUE:, :, None]
+    below = (-values - bounds[LOWER]) / margins[LOWER]
+    above = (values - bounds[UPPER]) / margins[UPPER]
+    return np.fmax(np.fmax(below, above), 0)
+
+
+def statistic_behind(change: int) -> int:
+    """The number in ``STATISTICS`` of a change that is not an aspect of the windows."""
+    return VALUE + change - _VALUE_CHANGE

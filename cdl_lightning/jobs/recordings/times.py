@@ -1,9 +1,8 @@
-"""A recording's times: finding them in a frame, and reading them as numbers, or seconds."""
+"""Reading a recording's times as numbers. Dates and durations become seconds."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,129 +10,140 @@ import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.reading.columns import dates, parsing
-from cdl_lightning.reading.columns.dates import are_dates
-from cdl_lightning.reading.columns.parsing import CellError, Cells, as_text, is_text, joined_text
-from cdl_lightning.reading.layout import Layout, Names
-from cdl_lightning.reading.source import Frame
+from cdl_lightning.reading.columns.parsing import CellError, Cells, as_text, is_text
 
-_ISO = tuple(pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC"))
-_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+# The types to which Arrow casts text in ISO's spelling, without and with a zone.
+_TIMESTAMP_TYPES = (
+    pa.timestamp("us"),
+    pa.timestamp("us", "UTC"),
+    pa.timestamp("ns"),
+    pa.timestamp("ns", "UTC"),
+)
+_UNITS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_SECONDS_PER_DAY = 86400
+# Such as 20241231, 202412312359 or 20241231235959.
+_DIGITS_OF_DATE = re.compile(r"(19|20)\d{6}(\d{4}|\d{6})?")
+_DIGIT_FORMATS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+# The decimals after the seconds of 12:30:05.25 or of 12.30.05,25.
+_DECIMALS_OF_SECOND = r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)"
+# So many cells show whether a column of text holds durations, dates or numbers.
+_CELLS_TO_TELL_KIND = 100
+# A failing cast of more cells than this is slow to say so, so it is tried on one cell first.
+_MAX_CELLS_WITHOUT_TRIAL = 100
 
 
-def read_times(parts: Iterable[Cells], decimal: str | None, near: float | None) -> ndarray:
-    """Other spellings than ISO's are read at the end, when all rows can show day from month."""
-    found = [cells if (times := _plain(cells)) is None else times for cells in parts]
-    spelled = [number for number, part in enumerate(found) if not isinstance(part, ndarray)]
-    firsts = np.cumsum([0, *map(len, found)])
-    if spelled:
-        text = pa.chunked_array([c for number in spelled for c in as_text(found[number]).chunks])
-        try:
-            times = _spelled(text, decimal, near)
-        except CellError as error:
-            raise CellError(firsts[spelled[0]] + error.row, str(error)) from None
-        for number in spelled:
-            found[number], times = np.split(times, [len(found[number])])
-    times = np.concatenate(found)
-    if not (known := np.isfinite(times)).all():
-        raise CellError(known.argmin(), "it has no time; give it one, or remove the row")
+def read_times(parts: Iterable[Cells], decimal: str | None, nearby_time: float | None) -> ndarray:
+    """Read a column of times, which comes in consecutive parts. Raises ``CellError``.
+
+    Arrow casts numbers, typed times and ISO text a part at a time. The parts in other spellings
+    are read together at the end, since it may take all their rows to tell day from month.
+
+    Args:
+        parts: The column's cells.
+        decimal: The decimal mark of numbers, or None to guess it.
+        nearby_time: A time in seconds near these, for when they cannot tell day from month.
+    """
+    times_of_parts: list[ndarray] = []
+    spelled_parts: dict[int, Cells] = {}  # By the number of their first row.
+    n_rows = 0
+    for cells in parts:
+        part_times = _cast_to_numbers(cells)
+        if part_times is None:
+            spelled_parts[n_rows] = cells
+            part_times = np.empty(len(cells))
+        times_of_parts.append(part_times)
+        n_rows += len(cells)
+
+    times = np.concatenate(times_of_parts)
+    if spelled_parts:
+        _fill_in_spelled_parts(times, spelled_parts, decimal, nearby_time)
+    has_time = np.isfinite(times)
+    if not has_time.all():
+        raise CellError(has_time.argmin(), "it has no time; give it one, or remove the row")
     return times
 
 
-def _plain(cells: Cells) -> ndarray | None:
-    if len(cells) and re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", first := str(cells[0].as_py())):
-        with suppress(pa.ArrowException):  # Digits alone, such as 20241231.
-            form = "%Y%m%d%H%M%S"[: len(first) - 2]
-            cells = pc.strptime(as_text(cells), form, "s")
-    kinds = [pa.float64()]
-    if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
-        kinds = [cells.type]
-    elif pa.types.is_date(cells.type) or is_text(cells.type):
-        kinds = [*kinds * is_text(cells.type), *_ISO]
-    for kind in kinds:
+def _fill_in_spelled_parts(
+    times: ndarray, parts: dict[int, Cells], decimal: str | None, nearby_time: float | None
+) -> None:
+    """Parse the ``parts`` as one column, and write each into ``times`` from its first row on."""
+    chunks = [chunk for cells in parts.values() for chunk in as_text(cells).chunks]
+    try:
+        parsed = _parse_text(pa.chunked_array(chunks), decimal, nearby_time)
+    except CellError as error:
+        raise CellError(min(parts) + error.row, str(error)) from None
+    for first_row, cells in parts.items():
+        times[first_row : first_row + len(cells)] = parsed[: len(cells)]
+        parsed = parsed[len(cells) :]
+
+
+def _cast_to_numbers(cells: Cells) -> ndarray | None:
+    """The times by the first of Arrow's casts that takes every cell, or None if none does."""
+    cells = _digits_as_dates(cells)
+    for target in _cast_targets(cells.type):
         with suppress(pa.ArrowException):
-            if len(cells) > 100:  # A cast that fails takes long to say so.
-                cells[:1].cast(kind)
-            if not hasattr(kind, "unit"):
-                return cells.cast(kind, safe=False).to_numpy()
-            return cells.cast(kind).cast(pa.int64()).to_numpy() / _PER_SECOND[kind.unit]
+            if len(cells) > _MAX_CELLS_WITHOUT_TRIAL:
+                cells[:1].cast(target)
+            if target == pa.float64():
+                return cells.cast(target, safe=False).to_numpy()
+            counts = cells.cast(target).cast(pa.int64()).to_numpy()
+            return counts / _UNITS_PER_SECOND[target.unit]
     return None
 
 
-def _spelled(text: Cells, decimal: str | None, near: float | None) -> ndarray:
-    top = text[:100].combine_chunks()
-    if dates.are_durations(top.filter(~parsing.is_missing(top))).any():
-        return dates.durations(text)[0]
-    if not dates.are_dates(top).any():
-        return parsing.NumberReader(decimal)(text).to_numpy()
-
-    def in_order(order: str) -> ndarray:
-        return (dates.moments(text, order)[0] - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-
-    try:
-        seconds = in_order("")
-    except dates.EitherOrder:
-        seconds = in_order(dates.evenest_order(text))
-        if near is not None and np.ptp(seconds) < 86400:  # One day is even in either order.
-            seconds = min(map(in_order, ("dmy", "mdy")), key=lambda times: abs(times[0] - near))
-    match = pc.extract_regex(text, r"(?::|\s\d+\.\d\d\.)\d\d[.,](?P<digits>\d+)")
-    fractions = pc.binary_join_element_wise("0.", pc.struct_field(match, 0).fill_null(""), "0", "")
-    return seconds + fractions.cast(pa.float64()).to_numpy()
+def _digits_as_dates(cells: Cells) -> Cells:
+    """Turn cells such as 20241231 into timestamps, and leave any other column as it is."""
+    first_cell = str(cells[0].as_py()) if len(cells) else ""
+    if _DIGITS_OF_DATE.fullmatch(first_cell):
+        with suppress(pa.ArrowException):
+            return pc.strptime(as_text(cells), _DIGIT_FORMATS[len(first_cell)], "s")
+    return cells
 
 
-class Values(Sequence):
-    """Arrow's cells as Python's values, one at a time."""
-
-    def __init__(self, cells: Cells) -> None:
-        self.cells = cells
-
-    def __len__(self) -> int:
-        return len(self.cells)
-
-    def __getitem__(self, at: Any) -> Any:
-        return Values(self.cells[at]) if isinstance(at, slice) else self.cells[int(at)].as_py()
+def _cast_targets(cell_type: pa.DataType) -> tuple[pa.DataType, ...]:
+    """The types to try for such cells, in order."""
+    if pa.types.is_timestamp(cell_type) or pa.types.is_duration(cell_type):
+        return (cell_type,)
+    if pa.types.is_date(cell_type):
+        return _TIMESTAMP_TYPES
+    if is_text(cell_type):
+        return (pa.float64(), *_TIMESTAMP_TYPES)
+    return (pa.float64(),)
 
 
-class Timed(NamedTuple):
-    rest: Any
-    """The frame without them."""
-    name: str | None = None
-    cells: Cells | None = None
-    values: Sequence[Any] | None = None
-    """The frame's own objects."""
+def _parse_text(text: Cells, decimal: str | None, nearby_time: float | None) -> ndarray:
+    """Parse durations, dates or numbers, whichever the first cells show."""
+    first_cells = text[:_CELLS_TO_TELL_KIND].combine_chunks()
+    if dates.are_durations(first_cells.filter(~parsing.is_missing(first_cells))).any():
+        return dates.durations(text).seconds
+    if dates.are_dates(first_cells).any():
+        return _whole_seconds(text, nearby_time) + _fractions_of_second(text)
+    return parsing.NumberReader(decimal)(text).to_numpy()
 
 
-def split_times(x: Any, name: str | None) -> Timed:
-    """The column or index of this name; with no name, an index or the only column of times."""
-    frame = Frame(x, [str(column) for column in getattr(x, "column_names", x.columns)], Layout())
-    names, index = Names("x", frame.names), getattr(x, "index", None)
-    if name is not None and (place := names.get(name)) is not None:
-        places = [place]
-    elif name is not None and len(several := names.split(name)) > 1:
-        places = [names.require(part, "the times") for part in several]
-    elif index is not None and hasattr(index, "to_timestamp"):
-        return Timed(x, None, pa.chunked_array([pa.array(index.to_timestamp())]), index)
-    elif index is not None and (_holds_times(index) or (name and name == index.name)):
-        return Timed(x, index.name, pa.chunked_array([pa.array(index)]), index)
-    elif name is not None:
-        raise names.absence([name], "the times")
-    else:
-        columns = enumerate(next(frame.batches(range(len(frame.names)))))
-        places = [place for place, cells in columns if pa.types.is_temporal(cells.type)]
-    if len(places) > 1 and name is None:
-        listed = " and ".join(repr(frame.names[place]) for place in places)
-        raise ValueError(f'x has times in {listed}: choose with time=, or time="Date,Time"')
-    if not places:
-        return Timed(x)
-    found, name = next(frame.batches(places)), ",".join(frame.names[place] for place in places)
-    cells = joined_text(found) if len(found) > 1 else found[0]
-    others = [place for place in range(len(frame.names)) if place not in places]
-    if index is None:
-        return Timed(frame.x.select(others), name, cells, Values(cells))
-    values = Values(cells) if len(found) > 1 else x.iloc[:, places[0]].array
-    return Timed(x.iloc[:, others], name, cells, values)
+def _whole_seconds(text: Cells, nearby_time: float | None) -> ndarray:
+    """Dates as seconds since 1970.
+
+    If no cell tells day from month, the order that spaces them most evenly is taken. Within one
+    day both are even, and then the order that comes closer to ``nearby_time`` is taken.
+    """
+
+    def seconds_in(order: str) -> ndarray:
+        moments = dates.moments(text, order).times
+        return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+    with suppress(dates.EitherOrder):
+        return seconds_in(order="")
+    seconds = seconds_in(dates.evenest_order(text))
+    if nearby_time is not None and np.ptp(seconds) < _SECONDS_PER_DAY:
+        readings = [seconds_in("dmy"), seconds_in("mdy")]
+        return min(readings, key=lambda reading: abs(reading[0] - nearby_time))
+    return seconds
 
 
-def _holds_times(index: Any) -> bool:
-    if index.dtype.kind != "O" or not len(index):
-        return index.dtype.kind in "mMf"
-    return bool(are_dates(pa.array(map(str, index[:20]))).all())
+def _fractions_of_second(text: Cells) -> ndarray:
+    """The decimals of each date's seconds, which ``dates.moments`` leaves out; 0 if it has none."""
+    digits = pc.struct_field(pc.extract_regex(text, _DECIMALS_OF_SECOND), "digits").fill_null("")
+    # This spells "0.<digits>0", which is a number even with no digits. The last is the separator.
+    fractions = pc.binary_join_element_wise("0.", digits, "0", "")
+    return fractions.cast(pa.float64()).to_numpy()

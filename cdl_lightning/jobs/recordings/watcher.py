@@ -1,221 +1,272 @@
-"""Goes on with a recording as its rows arrive, and raises each alarm once."""
+"""Going on with a recording as its rows arrive, and saving the state from which to continue."""
 
-import os
-from collections import deque
+from collections.abc import Sized
 from datetime import date, datetime
-from itertools import islice
-from typing import Any
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import safetensors
 import torch
 from numpy import ndarray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cdl_lightning.base.files import Location
-from cdl_lightning.data.dataset import row_hashes
-from cdl_lightning.jobs.recordings.limits import HISTORY, Stretches
-from cdl_lightning.jobs.recordings.reading import read_recording
-from cdl_lightning.jobs.recordings.recording import gaps_before, moves_for
-from cdl_lightning.jobs.recordings.scan import chunk_steps
-from cdl_lightning.jobs.recordings.scoring import CHANGES, Calibration, Tracer
+from cdl_lightning.data.schema import Schema
+from cdl_lightning.jobs.recordings.alarms import AlarmTracker, ChannelAlarm, RaisedAlarm
+from cdl_lightning.jobs.recordings.calibration import Calibration
+from cdl_lightning.jobs.recordings.grid import find_gaps, place_on_grid, steps_to_advance
+from cdl_lightning.jobs.recordings.limits import BlockMaxima
+from cdl_lightning.jobs.recordings.reading import is_frame, is_path, is_series, read_recording
+from cdl_lightning.jobs.recordings.recording import Recording, WrittenTime
+from cdl_lightning.jobs.recordings.repeats import RowMemory
+from cdl_lightning.jobs.recordings.scoring import StepScorer, steps_per_chunk
+from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import Interval
-from cdl_lightning.model.tensor_file import Contents, FileFormat, NewerFormatError, checksum
+from cdl_lightning.model.tensor_file import Contents, FileFormat, Json, NewerFormatError, checksum
 from cdl_lightning.reading import Layout
 
 _STATE = FileFormat("cdl_lightning_watcher", "watcher's state", version=1)
-# So many rows are known again if they are sent twice. The clock is the latest of the last times.
-_REMEMBERED, _CLOCK_ROWS = 1024, 16
-# An alarm ends after a window's length with no flag, but within these bounds.
-_QUIET = 32, 100
+
+_StoredTime: TypeAlias = float | str | np.number | dict[str, str]
+
+
+class _Arrivals(NamedTuple):
+    """The new rows of one update, in the order in which they are taken."""
+
+    values: ndarray
+    written_times: list[WrittenTime]
+    elapsed: ndarray
+    """The number of time steps that passed before each."""
 
 
 class Watcher:
-    """A step's score rests only on that step and earlier ones, so no later row changes an alarm.
+    """Scores a recording's rows as they arrive, and raises each alarm once.
 
-    Unless training was clean, the limits follow the recording; but a stretch that ends within an
-    alarm is left out of them, so a failure that lasts never becomes usual.
+    A step's score rests only on that step and earlier ones, so no later row changes an alarm.
+    Unless training was clean, the limits follow the recording. But a block that ends during a
+    channel's alarm is left out of its limits, so that a lasting failure never becomes usual.
+
+    Args:
+        calibration: What the detector has learned.
+        atoms: Its atoms.
+        state: A file that ``save`` wrote. Without one, it begins where training ended.
 
     Attributes:
-        n_repeated: The rows that were passed over, as they had been seen before.
+        n_repeated: The number of rows that were passed over, because they were not new.
     """
 
-    def __init__(self, head: Calibration, atoms: Tensor, state: Location | None = None) -> None:
-        self._head, self._tracer = head, Tracer(head, atoms, causal=True, continues=True)
-        self._model = checksum({"threshold": head.threshold}, {"atoms": atoms})
-        self._quiet = int(np.clip(head.windowing.window, *_QUIET))
-        self._seen: dict[int, float] = {}
-        """The latest rows' hashes and times. No row is new that is as old as ``_oldest``."""
-        self._oldest = self._clock = -np.inf if head.last_time is None else head.last_time
-        self._labels: deque[Any] = deque(maxlen=HISTORY)
-        self._open: dict[int, tuple[int, bool, Interval]] = {}
-        """For a channel in an alarm: its last flagged step, whether it is raised, and the alarm."""
-        self._last_raised, self._n_rows, self.n_repeated = -head.history, 0, 0
+    def __init__(
+        self, calibration: Calibration, atoms: Tensor, state: Location | None = None
+    ) -> None:
+        self._calibration = calibration
+        self._model_checksum = checksum({"threshold": calibration.threshold}, {"atoms": atoms})
+        self._scorer = StepScorer(calibration, atoms, is_causal=True, continues_training=True)
+        self._alarms = AlarmTracker(calibration)
+        training_end = -np.inf if calibration.last_time is None else calibration.last_time
+        self._memory = RowMemory(horizon=training_end, clock=training_end)
+        self._n_rows = 0
+        self.n_repeated = 0
         if state is not None:
             self._restore(state)
 
     @property
     def ongoing(self) -> list[Interval]:
         """The alarms that have not ended, each up to its latest flagged row."""
-        return list(self._lasting().values())
+        return list(self._alarms.ongoing(self._scorer.n_measured).values())
 
-    def update(self, rows: Any) -> list[Interval]:
-        """The alarms that these rows raise. They may be an array, a frame, a file, or one row."""
-        return [Interval(*line[:4]) for line in self.lines(rows, Layout())]
+    def update(self, rows: UserInput) -> list[Interval]:
+        """Take the recording's next rows, and return the alarms that they raise.
 
-    def lines(self, rows: Any, layout: Layout) -> list[tuple[Any, ...]]:
-        """The same, with each alarm's change."""
-        windowing = self._head.windowing
+        Args:
+            rows: An array, a frame, a file, or a single row.
+        """
+        return [alarm.interval for alarm in self.raise_alarms(rows, Layout())]
+
+    def raise_alarms(self, rows: UserInput, layout: Layout) -> list[RaisedAlarm]:
+        """As ``update``, but it reads a file by ``layout``, and names each alarm's change."""
+        windowing = self._calibration.windowing
         rows = _as_rows(rows, windowing.channels)
-        if not isinstance(rows, str | os.PathLike) and not len(rows):
+        if not is_path(rows) and isinstance(rows, Sized) and not len(rows):
             return []
-        near = self._clock if np.isfinite(self._clock) else None
-        recording, found = read_recording(rows, layout, windowing, near), []
-        blocks = list(recording.blocks())  # A bad row must stop the update before it has begun.
-        x = np.concatenate([block.rows for block in blocks]).astype(float)
-        labels: Any = [label for block in blocks for label in block.ids]  # type: ignore[union-attr]
-        passed = np.ones(len(x))
-        recording.placed(windowing)  # Refuses another rate.
+        clock = self._memory.clock
+        nearby_time = clock if np.isfinite(clock) else None
+        arrivals = self._take_new_rows(read_recording(rows, layout, windowing, nearby_time))
+        if not len(arrivals.values):
+            return []
+        step_times = self._enqueue(arrivals)
+        return self._score_queue(step_times)
+
+    def _take_new_rows(self, recording: Recording) -> _Arrivals:
+        """Read and check every row, and only then change the state, so a bad row changes none."""
+        windowing = self._calibration.windowing
+        batches = list(recording.batches())
+        values = np.concatenate([batch.values for batch in batches]).astype(float)
+        written_times = [time for batch in batches for time in batch.written_times]
+        place_on_grid(recording, windowing)  # This refuses another rate.
+
+        elapsed = np.ones(len(values))
         if recording.times is None:
-            labels = ((self._n_rows + np.arange(len(x))) * (recording.step or 1)).tolist()
+            positions = self._n_rows + np.arange(len(values))
+            written_times = (positions * (recording.time_step or 1)).tolist()
         elif windowing.step:
-            new, passed = self._new_rows(x, recording.times, windowing.step)
-            x, labels = x[new], [labels[row] for row in new]
-        self._n_rows += len(x)
-        places = np.cumsum(moves_for(passed), dtype=int) - 1
-        grid = np.full((places[-1] + 1 if len(x) else 0, x.shape[1]), np.nan)
-        lengths, (ends, spans) = np.ones(len(grid)), gaps_before(places, passed)
-        grid[places], lengths[ends] = x, spans
-        # A place with no row is known by the next row's time.
-        labels = iter([labels[row] for row in places.searchsorted(np.arange(len(grid)))])
-        self._tracer.extend(grid, lengths)
-        while self._tracer.n_waiting:
-            found += self._advance(labels)
-        return found
+            new_rows, elapsed = self._memory.take_new_rows(values, recording.times, windowing.step)
+            self.n_repeated += len(values) - len(new_rows)
+            values = values[new_rows]
+            written_times = [written_times[row] for row in new_rows]
+        self._n_rows += len(values)
+        return _Arrivals(values, written_times, elapsed)
 
-    def _new_rows(self, x: ndarray, times: ndarray, step: float) -> tuple[list[int], ndarray]:
-        """Their numbers, and the steps that passed before each. A late row counts as the next."""
-        order = range(len(x))[:: -1 if len(x) > 2 and (np.diff(times) < 0).all() else 1]
-        hashes, new, passed = row_hashes(np.column_stack([times, x])).tolist(), [], []
-        for row, time in zip(order, times[order].tolist(), strict=True):
-            if time <= self._oldest or hashes[row] in self._seen:
-                self.n_repeated += 1
-                continue
-            new.append(row)
-            passed.append((time - self._clock) / step if np.isfinite(self._clock) else 1)
-            self._seen[hashes[row]] = time
-            self._clock = max(islice(reversed(self._seen.values()), _CLOCK_ROWS))
-            if len(self._seen) > _REMEMBERED:
-                forgotten = self._seen.pop(next(iter(self._seen)))
-                self._oldest = forgotten if self._oldest < forgotten < time else self._oldest
-        return new, np.array(passed)
+    def _enqueue(self, arrivals: _Arrivals) -> list[WrittenTime]:
+        """Put the rows on the grid, where a late one is the next step. Returns each step's time."""
+        row_steps = np.cumsum(steps_to_advance(arrivals.elapsed), dtype=int) - 1
+        n_steps = row_steps[-1] + 1
+        samples = np.full((n_steps, arrivals.values.shape[1]), np.nan)
+        samples[row_steps] = arrivals.values
+        gaps = find_gaps(row_steps, arrivals.elapsed)
+        durations = np.ones(n_steps)
+        durations[gaps.last_steps] = gaps.durations
+        self._scorer.append(samples, durations)
 
-    def _advance(self, labels: Any) -> list[tuple[Any, ...]]:
-        """At most to the end of a stretch, where the limits change."""
-        head, tracer, stretches, found = self._head, self._tracer, self._tracer.stretches, []
-        left = stretches.length - stretches.filled if stretches else tracer.n_waiting
-        first, steps = tracer.done, tracer.advance(min(tracer.n_waiting, left, chunk_steps(head)))
-        total, own, changes = tracer.scores(steps)
-        known = [*self._labels, *islice(labels, len(total))]
-        self._labels.extend(known[-len(total) :])
-        for t in np.flatnonzero(total > head.threshold).tolist():
-            order, now = np.argsort(-own[:, t], kind="stable"), len(known) - len(total) + t
-            for c in order[: max(1, (own[:, t] > head.threshold).sum())].tolist():
-                score, change = float(np.float32(total[t])), CHANGES[changes[c, t]]
-                step, is_raised, alarm = self._open.get(c, (None, False, None))
-                if alarm is None or not self._is_open(step, first + t):
-                    start = known[max(now - _REACHES.get(change, 12), 0)]
-                    alarm = Interval(start, known[now], score, head.windowing.channels.name_of(c))
-                    is_raised = False
-                alarm = alarm._replace(end=known[now], score=max(score, alarm.score))
-                # Soon after another channel's alarm, it is part of that event, unless it lasts.
-                others = (last for k, (last, raised, _) in self._open.items() if raised and k != c)
-                latest = max([self._last_raised, *(others if change == "relation" else ())])
-                if not is_raised and not self._is_open(latest, first + t):
-                    found.append((*alarm, change))
-                    self._last_raised = first + t
-                is_raised |= self._last_raised == first + t
-                self._open[c] = first + t, is_raised, alarm
-        if stretches:
-            stretches.add(steps.statistics)
-        if stretches and stretches.filled == stretches.length:
-            self._end_stretch(stretches)
-        return found
+        # A step with no row has the next row's time.
+        next_rows = row_steps.searchsorted(np.arange(n_steps))
+        return [arrivals.written_times[row] for row in next_rows]
 
-    def _end_stretch(self, stretches: Stretches) -> None:
-        if self._head.clean:
-            stretches.filled = 0
+    def _score_queue(self, step_times: list[WrittenTime]) -> list[RaisedAlarm]:
+        """Score the queued steps a chunk at a time, and return the alarms that they raise."""
+        scorer = self._scorer
+        raised_alarms = []
+        start = 0
+        while scorer.n_queued:
+            n_steps = self._next_chunk_length()
+            first_step = scorer.n_measured
+            measurements = scorer.measure_next(n_steps)
+            times = step_times[start : start + n_steps]
+            raised_alarms += self._alarms.update(first_step, scorer.score(measurements), times)
+            self._update_limits(measurements.statistics)
+            start += n_steps
+        return raised_alarms
+
+    def _next_chunk_length(self) -> int:
+        """A chunk stops at the end of a block, because the limits change there."""
+        n_steps = min(self._scorer.n_queued, steps_per_chunk(self._calibration))
+        if self._scorer.block_maxima is None:
+            return n_steps
+        return min(n_steps, self._scorer.block_maxima.n_remaining)
+
+    def _update_limits(self, statistics: ndarray) -> None:
+        """Add a chunk to the present block. If that is then full, let the limits follow it."""
+        block_maxima = self._scorer.block_maxima
+        if block_maxima is None:
             return
-        lasting = list(self._lasting())
-        stretches.maxima[-1][..., lasting] = -np.inf
-        stretches.begin_next()
-        self._tracer.set_limits(stretches)
-
-    def _lasting(self) -> dict[int, Interval]:
-        now = self._tracer.done
-        return {c: own[2] for c, own in self._open.items() if self._is_open(own[0], now)}
-
-    def _is_open(self, flagged: Any, now: int) -> bool:
-        return now - flagged <= self._quiet
+        block_maxima.add(statistics)
+        if block_maxima.n_remaining:
+            return
+        if self._calibration.clean:  # The limits stay those of training.
+            block_maxima.n_filled = 0
+            return
+        channels_in_alarm = list(self._alarms.ongoing(self._scorer.n_measured))
+        block_maxima.forget_channels(channels_in_alarm)
+        block_maxima.begin_next_block()
+        self._scorer.set_limits(block_maxima)
 
     def save(self, path: Location) -> None:
-        """Writes the state atomically, for ``watch(path)`` to go on from."""
-        tracer, stretches = self._tracer, self._tracer.stretches
-        header = {
-            "model": self._model,
-            "counts": [tracer.done, self._last_raised, self._n_rows],
-            "times": [self._oldest, self._clock],
-            "seen": list(self._seen.items()),
-            "labels": list(map(_plain, self._labels)),
-            "open": [[c, *own[:2], *map(_plain, own[2])] for c, own in self._open.items()],
-            "stretch": stretches and [stretches.length, stretches.filled],
+        """Write the state atomically, so that ``watch(path)`` can go on from it.
+
+        Args:
+            path: The file to write. docs/model-file.md lists its fields.
+        """
+        scorer = self._scorer
+        alarms = self._alarms
+        header: Json = {
+            "model": self._model_checksum,
+            "counts": [scorer.n_measured, alarms.last_raised_step, self._n_rows],
+            "times": [self._memory.horizon, self._memory.clock],
+            "seen": list(self._memory.times_by_hash.items()),
+            "labels": [_store_time(time) for time in alarms.recent_times],
+            "open": [_store_alarm(channel, alarm) for channel, alarm in alarms.latest.items()],
+            "stretch": None,
         }
-        arrays = {"grid": tracer.grid, "runs": tracer.runs}
-        arrays |= {"maxima": stretches.maxima} if stretches else {}
-        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        tensors = {"grid": torch.tensor(scorer.grid), "runs": torch.tensor(scorer.runs)}
+        if scorer.block_maxima is not None:
+            header["stretch"] = [scorer.block_maxima.block_length, scorer.block_maxima.n_filled]
+            tensors["maxima"] = torch.tensor(scorer.block_maxima.values)
         _STATE.write(path, _STATE.seal(Contents(header, tensors)))
 
     def _restore(self, path: Location) -> None:
-        try:
-            header, tensors = _STATE.unseal(_STATE.read(path))
-        except NewerFormatError as error:
-            raise ValueError(f"{path} is of a later format; upgrade cdl_lightning") from error
-        except (safetensors.SafetensorError, ValueError, KeyError) as error:
-            raise ValueError(f"{path} is damaged, or is not the state of a watcher") from error
-        if header["model"] != self._model:
+        """The inverse of ``save``."""
+        header, tensors = _read_state(path)
+        if header["model"] != self._model_checksum:
             raise ValueError(f"{path} is the state of another model; begin a new one")
-        tracer, arrays = self._tracer, {name: t.numpy().copy() for name, t in tensors.items()}
-        tracer.grid, tracer.runs = arrays["grid"], arrays["runs"]
-        tracer.done, self._last_raised, self._n_rows = header["counts"]
-        self._oldest, self._clock = header["times"]
-        self._seen = dict(header["seen"])
-        self._labels.extend(map(_label, header["labels"]))
-        for channel, step, is_raised, *alarm in header["open"]:
-            self._open[channel] = step, is_raised, Interval(*map(_label, alarm))
+        arrays = {name: tensor.numpy().copy() for name, tensor in tensors.items()}
+
+        scorer = self._scorer
+        alarms = self._alarms
+        scorer.n_measured, alarms.last_raised_step, self._n_rows = header["counts"]
+        scorer.grid = arrays["grid"]
+        scorer.runs = arrays["runs"]
         if header["stretch"]:
-            tracer.set_limits(Stretches(arrays["maxima"], *header["stretch"]))
+            block_length, n_filled = header["stretch"]
+            scorer.set_limits(BlockMaxima(arrays["maxima"], block_length, n_filled))
+
+        horizon, clock = header["times"]
+        self._memory = RowMemory(horizon, clock, times_by_hash=dict(header["seen"]))
+        alarms.recent_times.extend(_restore_time(time) for time in header["labels"])
+        for channel, last_flagged_step, is_raised, start, end, score, name in header["open"]:
+            interval = Interval(_restore_time(start), _restore_time(end), score, name)
+            alarms.latest[channel] = ChannelAlarm(last_flagged_step, is_raised, interval)
 
 
-# How many steps before its first flagged one an alarm begins; for windows, the shortest span.
-_REACHES = {"value": 0, "jump": 3, "season": 3, "relation": 7, "gap": 9, "frozen": 31, "idle": 31}
+def _as_rows(rows: UserInput, channels: Schema) -> UserInput:
+    """Turn a single row into a table of one row, and leave any other input as it is.
 
-
-def _as_rows(rows: Any, channels: Any) -> Any:
-    """One row may come as a number, a list of the channels' values, or a row of a frame."""
-    if hasattr(rows, "iloc") and rows.ndim == 1 and rows.index.isin(channels.columns or ()).any():
-        return rows.to_frame().T.infer_objects()
-    if isinstance(rows, str | os.PathLike) or hasattr(rows, "columns") or hasattr(rows, "to_frame"):
+    A single row is a number, a list of the channels' values, or a row of a pandas frame.
+    """
+    if is_series(rows):
+        is_pandas = hasattr(rows, "iloc")
+        is_row_of_frame = is_pandas and rows.index.isin(channels.columns or ()).any()
+        return rows.to_frame().T.infer_objects() if is_row_of_frame else rows
+    if is_path(rows) or is_frame(rows):
         return rows
-    is_one_row = np.shape(rows) in ((), (channels.n_features,))
-    return np.reshape(rows, (1, -1)) if is_one_row else rows
+    array_like = cast(ArrayLike, rows)
+    is_one_row = np.shape(array_like) in ((), (channels.n_features,))
+    return np.reshape(array_like, (1, -1)) if is_one_row else rows
 
 
-def _plain(label: Any) -> Any:
-    if isinstance(label, date):
-        return {"date": label.isoformat()}
-    return label if isinstance(label, int | float | np.number) else str(label)
+def _read_state(path: Location) -> Contents:
+    try:
+        return _STATE.unseal(_STATE.read(path))
+    except NewerFormatError as error:
+        raise ValueError(f"{path} is of a later format; upgrade cdl_lightning") from error
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise ValueError(f"{path} is damaged, or is not the state of a watcher") from error
 
 
-def _label(plain: Any) -> Any:
-    text = plain["date"] if isinstance(plain, dict) else None
-    return (datetime if "T" in text else date).fromisoformat(text) if text else plain
+def _store_alarm(channel: int, alarm: ChannelAlarm) -> list[object]:
+    interval = alarm.interval
+    times = [_store_time(interval.start), _store_time(interval.end)]
+    return [
+        channel,
+        alarm.last_flagged_step,
+        alarm.is_raised,
+        *times,
+        interval.score,
+        interval.channel,
+    ]
+
+
+def _store_time(time: WrittenTime) -> _StoredTime:
+    """A time as JSON can hold it. Whatever is neither a date nor a number becomes text."""
+    if isinstance(time, date):
+        return {"date": time.isoformat()}
+    if isinstance(time, int | float | np.number):
+        return time
+    return str(time)
+
+
+def _restore_time(stored: float | str | dict[str, str]) -> WrittenTime:
+    if not isinstance(stored, dict):
+        return stored
+    text = stored["date"]
+    has_time_of_day = "T" in text
+    return datetime.fromisoformat(text) if has_time_of_day else date.fromisoformat(text)
