@@ -12,6 +12,25 @@ from cdl_lightning.model.tensor_file import Contents, Json, Tensors
 
 # The tensors that format 1 had for each of its steps.
 _STEP_TENSORS = {"Standardise": ("mean", "spread"), "Whiten": ("directions", "variances")}
+# Format 4's names for the fields of a recording's head and of its windowing, and the present ones.
+_SERIES_FIELDS = {
+    "bar": "limit_score",
+    "clean": "is_clean",
+    "stretch": "block_length",
+}
+_SERIES_TENSORS = {
+    "head.spreads": "head.usual_residuals",
+    "head.medians": "head.residual_medians",
+    "head.tails": "head.residual_tails",
+    "head.units": "head.channel_profiles",
+    "head.maxima": "head.block_maxima",
+    "head.last_steps": "head.last_samples",
+}
+_WINDOWING_FIELDS = {
+    "step": "time_step",
+    "views": "descriptors",
+    "wrapping": "wrapping_counters",
+}
 
 
 def migrate(contents: Contents) -> Contents:
@@ -85,7 +104,8 @@ def _from_format_2(contents: Contents) -> Contents:
 def _from_format_4(contents: Contents) -> Contents:
     """Every model had a dictionary, and every head had groups of atoms.
 
-    A model of rows keeps its dictionary, also where only ``encode`` uses it.
+    A model of rows keeps its dictionary, also where only ``encode`` uses it. A recording's
+    head had other names for most of its fields.
     """
     header, tensors = contents
     head = header["head"]
@@ -101,10 +121,21 @@ def _from_format_4(contents: Contents) -> Contents:
         del head["joint_share"]
         del tensors["head.groups"]
         head["are_clusters"] = header["task"] == "cluster"
+    elif head["name"] == "SeriesHead":
+        _rename_keys(head, _SERIES_FIELDS)
+        _rename_keys(head["windowing"], _WINDOWING_FIELDS)
+        _rename_keys(tensors, _SERIES_TENSORS)
     if head["name"] == "SequenceHead":
         tensors["head.atoms"] = unit_rows(tensors.pop("atoms").double())
         header["coder"] = None
     return contents
+
+
+def _rename_keys(entries: Json | Tensors, new_names: dict[str, str]) -> None:
+    """Rename the keys that are there. A file of an earlier format lacks some of them."""
+    for old_name, new_name in new_names.items():
+        if old_name in entries:
+            entries[new_name] = entries.pop(old_name)
 
 
 def _take_prototypes_from_atoms(contents: Contents) -> None:

@@ -216,7 +216,7 @@ def test_days_in_other_forms(form):
     if form != "period":
         frame = frame.reset_index(drop=True).assign(day=days.strftime(form))
     detector = cdl.SeriesDetector(time="day" if form == "%Y%m%d" else None).fit(frame)
-    assert detector.model_.head.windowing.step == 86400
+    assert detector.model_.head.windowing.time_step == 86400
 
 
 def test_new_recordings_must_be_like_the_old(detector):

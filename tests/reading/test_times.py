@@ -157,12 +157,12 @@ def test_an_older_model_that_counted_durations_in_nanoseconds_reads_its_file():
     older = replace(windowing.channels, durations_in_seconds=False)
     assert (
         read_recording(
-            "t.parquet", Layout(), replace(windowing, step=1e9, channels=older)
+            "t.parquet", Layout(), replace(windowing, time_step=1e9, channels=older)
         ).time_step
         == 1
     )
     with pytest.raises(ValueError, match="resample"):
-        read_recording("t.parquet", Layout(), replace(windowing, step=1e9))
+        read_recording("t.parquet", Layout(), replace(windowing, time_step=1e9))
 
 
 @pytest.mark.parametrize(

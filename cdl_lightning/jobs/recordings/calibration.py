@@ -26,25 +26,25 @@ class Calibration(Relations):
     groups: Tensor
     """Each atom's member: 3 times its descriptor's number, plus the fold that it did not see."""
     windowing: Windowing
-    spreads: Tensor
+    usual_residuals: Tensor
     """Each atom's usual residual."""
-    medians: Tensor
+    residual_medians: Tensor
     """For each descriptor, the median of residual / usual residual over held-out windows."""
-    tails: Tensor
+    residual_tails: Tensor
     """For each descriptor, the distance from that median to about the 99th percentile."""
-    clean: bool
+    is_clean: bool
     """Whether the training recording was normal throughout, which the user says by ``novelty``."""
     threshold: float = math.inf
     """A step with a higher score is flagged."""
-    units: Tensor | None = None
+    channel_profiles: Tensor | None = None
     """(4, channels): the fields of ``ChannelProfiles``."""
-    maxima: Tensor | None = None
+    block_maxima: Tensor | None = None
     """The ``BlockMaxima.values`` of the training recording."""
-    stretch: int = 0
+    block_length: int = 0
     """The number of steps in each of those blocks."""
-    bar: float = math.inf
+    limit_score: float = math.inf
     """The score of a statistic that just passes its limit, which is also the default threshold."""
-    last_steps: Tensor | None = None
+    last_samples: Tensor | None = None
     """The last ``n_history_steps`` of the training grid, with infinity for a missing sample."""
     last_time: float | None = None
     """The time at which the training recording ended."""
@@ -61,16 +61,16 @@ class Calibration(Relations):
 
     @property
     def profiles(self) -> ChannelProfiles | None:
-        if self.units is None:
+        if self.channel_profiles is None:
             return None
-        return ChannelProfiles(*self.units.numpy())
+        return ChannelProfiles(*self.channel_profiles.numpy())
 
     @cached_property
     def descriptor_records(self) -> ndarray:
         """The descriptors as the kernels take them, with their calibration and their atoms."""
-        records = as_records(self.windowing.views)
-        records["median"] = self.medians.numpy()
-        records["tail"] = self.tails.numpy()
+        records = as_records(self.windowing.descriptors)
+        records["median"] = self.residual_medians.numpy()
+        records["tail"] = self.residual_tails.numpy()
         # Member m has the atoms from member_bounds[m] to member_bounds[m + 1].
         member_bounds = np.append(0, self.groups.bincount().cumsum(0))
         records["bounds"] = sliding_window_view(member_bounds, N_FOLDS + 1)[::N_FOLDS]

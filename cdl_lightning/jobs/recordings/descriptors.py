@@ -79,17 +79,17 @@ class Windowing:
     """How the training recording was laid out and cut. A new recording is treated alike."""
 
     channels: Schema
-    step: float | None
+    time_step: float | None
     """The time from one step to the next, or None if the recording had no times."""
     window: int
     """The window in steps: the user's, or else the median of the channels' windows."""
-    views: tuple[Descriptor, ...]
+    descriptors: tuple[Descriptor, ...]
     """These are sorted by channel, and then by aspect."""
     seasons: tuple[int, ...] = ()
     """For each channel, the lag at which it repeats best, or 0 if it does not repeat."""
     counters: tuple[int, ...] = ()
     """The channels that only rise, and are judged by their increments."""
-    wrapping: tuple[int, ...] = ()
+    wrapping_counters: tuple[int, ...] = ()
     """The counters that are known to start again from 0."""
     is_uneven: bool = False
     """Whether the rows had no usual time step, and were taken one after another."""
@@ -99,7 +99,7 @@ class Windowing:
         """Rebuild it from the result of ``asdict``, after that has been through JSON."""
         fields = with_tuples(plain)
         fields["channels"] = Schema.from_plain(plain["channels"])
-        fields["views"] = tuple(Descriptor(**entry) for entry in plain["views"])
+        fields["descriptors"] = tuple(Descriptor(**entry) for entry in plain["descriptors"])
         return cls(**fields)
 
     @property
@@ -108,7 +108,7 @@ class Windowing:
 
     @property
     def longest_span(self) -> int:
-        return max(descriptor.span for descriptor in self.views)
+        return max(descriptor.span for descriptor in self.descriptors)
 
 
 def signals_of(grid: ndarray, counters: Sequence[int], wrapping_counters: Sequence[int]) -> ndarray:

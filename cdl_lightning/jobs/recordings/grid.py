@@ -72,8 +72,8 @@ def _placed_by_times(
 
     time_step, is_uneven = _usual_time_step(differences)
     is_doubtful = is_uneven or len(differences) < _MIN_TIME_DIFFERENCES
-    if windowing and windowing.step and (is_doubtful or windowing.is_uneven):
-        time_step = windowing.step
+    if windowing and windowing.time_step and (is_doubtful or windowing.is_uneven):
+        time_step = windowing.time_step
     elif not time_step:
         raise ValueError(f"{recording.name}: all rows have the same time")
     elif is_uneven:
@@ -117,15 +117,15 @@ def _usual_time_step(differences: ndarray) -> _Spacing:
 
 def _require_same_rate(recording: Recording, windowing: Windowing) -> None:
     time_step = recording.time_step
-    if not time_step or not windowing.step:
+    if not time_step or not windowing.time_step:
         return
     # A model of format 2 may count typed durations in milli-, micro- or nanoseconds.
     units_per_second = (1,) if windowing.channels.durations_in_seconds else (1, 1e3, 1e6, 1e9)
-    ratios = [time_step * factor / windowing.step for factor in units_per_second]
+    ratios = [time_step * factor / windowing.time_step for factor in units_per_second]
     if not any(_MIN_TIME_STEP_RATIO < ratio < _MAX_TIME_STEP_RATIO for ratio in ratios):
         raise ValueError(
             f"{recording.name} has a sample every {time_step:,.6g}, but the model learned from one "
-            f"every {windowing.step:,.6g} (seconds, for dates): resample it, or train again"
+            f"every {windowing.time_step:,.6g} (seconds, for dates): resample it, or train again"
         )
 
 

@@ -112,9 +112,9 @@ class Scan:
         """From the last training row to this recording's first, if both have times."""
         times = self.recording.times
         last_time = self.calibration.last_time
-        if times is None or last_time is None or not self.windowing.step:
+        if times is None or last_time is None or not self.windowing.time_step:
             return None
-        return (times.min() - last_time) / self.windowing.step
+        return (times.min() - last_time) / self.windowing.time_step
 
     def _score_all(self, scorer: StepScorer) -> None:
         chunk_length = steps_per_chunk(self.calibration)

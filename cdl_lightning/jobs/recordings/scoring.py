@@ -112,8 +112,8 @@ class StepScorer:
         self._window_scorer = kernels.Scorer(
             descriptors=calibration.descriptor_records,
             atoms=atoms.T.contiguous().numpy(),
-            usual_residuals=calibration.spreads.numpy(),
-            rule=kernels.Rule(calibration.clean, is_causal, segment_length),
+            usual_residuals=calibration.usual_residuals.numpy(),
+            rule=kernels.Rule(calibration.is_clean, is_causal, segment_length),
         )
 
         n_channels = calibration.windowing.n_channels
@@ -121,16 +121,16 @@ class StepScorer:
         self.runs = np.zeros((_SINCE_GAP + 1, n_channels))
         self.n_measured = 0
         self._queued_durations = np.empty(0)
-        last_samples = calibration.last_steps
+        last_samples = calibration.last_samples
         if continues_training and last_samples is not None:
             self.grid = last_samples.masked_fill(last_samples.isinf(), torch.nan).numpy()
             self.runs[_SINCE_GAP] = self._n_history_steps
 
         self.block_maxima: BlockMaxima | None = None
         self.limits: Limits | None = None
-        if calibration.maxima is not None:
-            maxima = calibration.maxima.numpy().copy()
-            self.set_limits(BlockMaxima(maxima, calibration.stretch))
+        if calibration.block_maxima is not None:
+            maxima = calibration.block_maxima.numpy().copy()
+            self.set_limits(BlockMaxima(maxima, calibration.block_length))
 
     @property
     def n_queued(self) -> int:
@@ -141,7 +141,7 @@ class StepScorer:
         profiles = self._calibration.profiles
         assert profiles is not None
         self.block_maxima = block_maxima
-        self.limits = block_maxima.limits(profiles, self._calibration.clean)
+        self.limits = block_maxima.limits(profiles, self._calibration.is_clean)
 
     def append(self, samples: ndarray, durations: ndarray) -> None:
         """Queue (steps, channels) of samples, whose steps stand for ``durations`` time steps."""
@@ -158,7 +158,7 @@ class StepScorer:
         start = self._n_history_steps
         stop = start + n_steps
         samples = self.grid[: stop + windowing.longest_span]
-        signals = signals_of(samples, windowing.counters, windowing.wrapping)
+        signals = signals_of(samples, windowing.counters, windowing.wrapping_counters)
 
         statistics = np.full((len(STATISTICS), len(signals), n_steps), np.nan)
         statistics[WINDOWS], top_aspects = self._score_windows(signals, n_steps)
@@ -256,7 +256,7 @@ class StepScorer:
             return Scores(np.linalg.norm(window_scores, axis=0), window_scores, changes)
 
         # A channel that often bursts is scaled down, until its usual bursts are not flagged.
-        limit_score = self._calibration.bar
+        limit_score = self._calibration.limit_score
         burst_heights = self.limits.bounds[UPPER, WINDOWS, :, None]
         window_scores = window_scores / np.fmax(burst_heights / limit_score, 1)
 

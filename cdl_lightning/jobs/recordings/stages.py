@@ -74,10 +74,10 @@ def fit_series_head(state: FitState, contamination: float | None, is_clean: bool
     head = replace(
         head,
         threshold=limit_score,
-        bar=limit_score,
-        maxima=torch.from_numpy(block_maxima.values),
-        stretch=block_maxima.block_length,
-        last_steps=_last_samples(windows.grid, head.n_history_steps),
+        limit_score=limit_score,
+        block_maxima=torch.from_numpy(block_maxima.values),
+        block_length=block_maxima.block_length,
+        last_samples=_last_samples(windows.grid, head.n_history_steps),
         last_time=windows.recording.last_time,
     )
     if contamination is not None:
@@ -114,14 +114,15 @@ def _head_with_calibrated_residuals(
         atom_indices = atom_indices_by_member[first_member : first_member + N_FOLDS]
         members = [atoms[indices] for indices in atom_indices]
         scales.append(_residual_scales(windows, sample, members, is_clean))
+    usual_residuals = np.concatenate([scale.usual_residuals for scale in scales])
     return SeriesHead(
         groups=groups,
         windowing=windows.windowing,
-        spreads=torch.from_numpy(np.concatenate([scale.usual_residuals for scale in scales])),
-        medians=torch.tensor([scale.median for scale in scales], dtype=torch.float64),
-        tails=torch.tensor([scale.tail for scale in scales], dtype=torch.float64),
-        clean=is_clean,
-        units=torch.from_numpy(np.stack(windows.profiles)),
+        usual_residuals=torch.from_numpy(usual_residuals),
+        residual_medians=torch.tensor([scale.median for scale in scales], dtype=torch.float64),
+        residual_tails=torch.tensor([scale.tail for scale in scales], dtype=torch.float64),
+        is_clean=is_clean,
+        channel_profiles=torch.from_numpy(np.stack(windows.profiles)),
     )
 
 
@@ -235,7 +236,7 @@ def _step_scores(head: SeriesHead, atoms: Tensor, windows: Windows) -> ndarray:
     """The final score of each step of the training recording that can be judged."""
     scorer = _training_scorer(head, atoms, windows)
     step_scores = []
-    for measurements in _measure_in_blocks(scorer, head.stretch, steps_per_chunk(head)):
+    for measurements in _measure_in_blocks(scorer, head.block_length, steps_per_chunk(head)):
         scores = scorer.score(measurements)
         is_judged = (scores.changes != NOT_JUDGED).any(0)
         step_scores.append(scores.total[is_judged])
@@ -248,7 +249,7 @@ def _training_scorer(head: SeriesHead, atoms: Tensor, windows: Windows) -> StepS
     A clean detector will score new recordings, so each window goes to the member that has not seen
     it. Otherwise this very recording is to be judged, and it is scored as it will be then.
     """
-    segment_length = windows.folds.segment_length if head.clean else 0
+    segment_length = windows.folds.segment_length if head.is_clean else 0
     scorer = StepScorer(head, atoms, segment_length=segment_length)
     scorer.append(windows.grid, windows.recording.durations(0, len(windows.grid)))
     return scorer

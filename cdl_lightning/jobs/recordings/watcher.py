@@ -109,8 +109,10 @@ class Watcher:
         if recording.times is None:
             positions = self._n_rows + np.arange(len(values))
             written_times = (positions * (recording.time_step or 1)).tolist()
-        elif windowing.step:
-            new_rows, elapsed = self._memory.take_new_rows(values, recording.times, windowing.step)
+        elif windowing.time_step:
+            new_rows, elapsed = self._memory.take_new_rows(
+                values, recording.times, windowing.time_step
+            )
             self.n_repeated += len(values) - len(new_rows)
             values = values[new_rows]
             written_times = [written_times[row] for row in new_rows]
@@ -162,7 +164,7 @@ class Watcher:
         block_maxima.add(statistics)
         if block_maxima.n_remaining:
             return
-        if self._calibration.clean:  # The limits stay those of training.
+        if self._calibration.is_clean:  # The limits stay those of training.
             block_maxima.n_filled = 0
             return
         channels_in_alarm = list(self._alarms.ongoing(self._scorer.n_measured))

@@ -178,12 +178,12 @@ class Windows:
                 self.samples += self._sample_channel(channel, summary, seed)
         self.windowing = Windowing(
             channels=recording.channels,
-            step=self.recording.time_step,
+            time_step=self.recording.time_step,
             window=int(np.median(self.window_lengths)),
-            views=tuple(sample.descriptor for sample in self.samples),
+            descriptors=tuple(sample.descriptor for sample in self.samples),
             seasons=seasons,
             counters=counters,
-            wrapping=wrapping,
+            wrapping_counters=wrapping,
             is_uneven=self.recording.is_uneven,
         )
         self._rows = [self.rows_of(sample).astype(np.float32) for sample in self.samples]
@@ -316,7 +316,7 @@ def _check_size(recording: Recording, window: int | None) -> None:
 
 def _checksum(windows: Windows) -> int:
     """A checksum of the descriptors and of all samples, which are copied a chunk at a time."""
-    checksum = zlib.crc32(repr(windows.windowing.views).encode())
+    checksum = zlib.crc32(repr(windows.windowing.descriptors).encode())
     for start in range(0, len(windows.grid), _CHECKSUM_CHUNK_STEPS):
         chunk = windows.grid[start : start + _CHECKSUM_CHUNK_STEPS]
         checksum = zlib.crc32(chunk.tobytes(), checksum)
@@ -324,7 +324,7 @@ def _checksum(windows: Windows) -> int:
 
 
 def _notes_on_missing_channels(windowing: Windowing) -> Iterator[str]:
-    described_channels = {descriptor.channel for descriptor in windowing.views}
+    described_channels = {descriptor.channel for descriptor in windowing.descriptors}
     for channel in range(windowing.n_channels):
         if channel not in described_channels:
             name = windowing.channels.name_of(channel)
