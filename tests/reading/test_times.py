@@ -8,14 +8,17 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import cdl_lightning as cdl
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings import reading
 from cdl_lightning.jobs.recordings.grid import place_on_grid
+from cdl_lightning.jobs.recordings.times import read_times
 from cdl_lightning.reading import Layout, from_memory, read
 from cdl_lightning.reading.columns.guessing import RISING
+from cdl_lightning.reading.columns.parsing import CellError
 
 HOURS = pd.date_range("2024-03-01", periods=600, freq="h")
 NOISE = np.random.default_rng(0).normal(size=600).round(3)
@@ -180,6 +183,20 @@ def test_a_date_and_a_time_in_two_columns(saved, days, times):
     assert recording.time_step == 3600
     assert (np.diff(recording.row_steps) == 1).all()
     assert (recording.channels.id_column, recording.channels.columns) == ("Date,Time", ("x",))
+
+
+def test_an_empty_name_for_the_times_means_that_a_file_has_none():
+    pd.DataFrame({"x": NOISE}).to_csv("t.csv", index=False)
+    recording = read_recording("t.csv", Layout(id=""))
+    assert recording.times is None
+    assert recording.n_rows == len(NOISE)
+
+
+def test_a_bad_time_is_named_by_its_row_where_spellings_alternate():
+    parts = [["13.01.2024 10:00"], ["2024-01-13 11:00", "2024-01-13 12:00"], ["soon"]]
+    with pytest.raises(CellError) as caught:
+        read_times([pa.chunked_array([part]) for part in parts], decimal=None, nearby_time=None)
+    assert caught.value.row == 3
 
 
 def test_the_air_quality_file(command):

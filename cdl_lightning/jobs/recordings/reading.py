@@ -127,7 +127,7 @@ def _read_table_file(
             yield RowBatch(first_row, block.rows, written_times, block.kept)
             first_row = row_numbers.stop
 
-    if layout.id is None:
+    if not layout.id:
         n_rows = sum(len(batch.values) for batch in batches())
         return Recording(name, channels, n_rows, batches)
     time_cells = (batch.written_times for batch in batches())

@@ -68,13 +68,11 @@ def _fill_in_spelled_parts(
 ) -> None:
     """Parse the ``parts`` as one column, and write each into ``times`` from its first row on."""
     chunks = [chunk for cells in parts.values() for chunk in as_text(cells).chunks]
+    rows = np.concatenate([first_row + np.arange(len(cells)) for first_row, cells in parts.items()])
     try:
-        parsed = _parse_text(pa.chunked_array(chunks), decimal, nearby_time)
+        times[rows] = _parse_text(pa.chunked_array(chunks), decimal, nearby_time)
     except CellError as error:
-        raise CellError(min(parts) + error.row, str(error)) from None
-    for first_row, cells in parts.items():
-        times[first_row : first_row + len(cells)] = parsed[: len(cells)]
-        parsed = parsed[len(cells) :]
+        raise CellError(rows[error.row], str(error)) from None
 
 
 def _cast_to_numbers(cells: Cells) -> ndarray | None:
