@@ -1,4 +1,4 @@
-"""Opening whatever was saved."""
+"""Opening a saved model or index."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ from cdl_lightning.model.tensor_file import INDEX
 def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None = None) -> Any:
     """The ``Model`` in a model file, a run folder or a checkpoint; or a ``SparseIndex``.
 
+    The result is typed ``Any``, since a union would make every caller narrow it before any use.
+
     Args:
         path: A path, or a URL that fsspec reads.
         coder: Replaces the saved coder. A model trained with a coder of your own needs it.
@@ -23,6 +25,7 @@ def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None =
         return storage.load(path, coder, encoder)
     if coder is not None or encoder is not None:
         raise ValueError(f"{path} is an index, which takes no coder or encoder")
+
     from cdl_lightning.search.index import SparseIndex
 
     return SparseIndex.load(path)

@@ -100,6 +100,6 @@ def test_a_full_disk_gives_one_line_that_names_the_file(command, out, arguments)
 
 
 def test_a_parquet_column_may_begin_empty(monkeypatch, tmp_path):
-    monkeypatch.setattr(tables, "_PARQUET_CELLS", 2)
+    monkeypatch.setattr(tables, "_PARQUET_BATCH_CELLS", 2)
     tables.write_answers(tmp_path / "a.parquet", [("x",), *[(math.nan,)] * 3, (1.5,)])
     assert read_table(tmp_path / "a.parquet")["x"].to_pylist() == [None, None, None, 1.5]

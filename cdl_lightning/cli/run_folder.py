@@ -1,4 +1,4 @@
-"""The folder of one ``cdl fit``. An old run in it stays whole until the new one is."""
+"""The folder of one ``cdl fit``. An old run in it stays whole until the new one is complete."""
 
 import shlex
 import shutil
@@ -6,7 +6,6 @@ import signal
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -16,107 +15,178 @@ from cdl_lightning.model.storage import MODEL_FILE
 from cdl_lightning.report.page import REPORT_FILE
 from cdl_lightning.training.run_files import FINAL, LAST
 
-CONFIG_FILE, LOGS = "config.yaml", "tensorboard"
-# The model comes last, so a folder that has a model has all the other files.
-_FILES = (CONFIG_FILE, LAST, FINAL, REPORT_FILE, MODEL_FILE)
-_UNFINISHED, _SWITCH = "unfinished-run", ".current-run"
+CONFIG_FILE = "config.yaml"
+LOG_FOLDER = "tensorboard"
+# They are published in this order, so a folder that has a model has all the other files.
+_RUN_FILES = (CONFIG_FILE, LAST, FINAL, REPORT_FILE, MODEL_FILE)
+# A run that is to replace another writes into this subfolder until it is complete.
+_STAGING_FOLDER = "unfinished-run"
+# While one run replaces another, this link in the staging folder points to the visible one.
+_CURRENT_RUN_LINK = ".current-run"
+
+
+def output_folder(out: str | None, checkpoint: str | None, data_path: str) -> Path:
+    """``--out``; or else the folder of the run that is resumed; or else a new one in runs/.
+
+    Args:
+        out: The value of ``--out``.
+        checkpoint: The value of ``--ckpt_path``.
+        data_path: The training file, after which a new folder is named.
+    """
+    if is_url(out or checkpoint or ""):
+        raise ValueError("--out and --ckpt_path are local paths; copy the run afterwards")
+    if out is not None:
+        return Path(out)
+    if checkpoint is not None:
+        folder = Path(checkpoint).parent
+        if folder.name == _STAGING_FOLDER:
+            return folder.parent
+        return folder
+
+    file_name = Path(data_path.removeprefix("sklearn:")).resolve().name
+    stem = file_name.split(".")[0]
+    folder = Path("runs", stem)
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = Path("runs", f"{stem}-{number}")
+    return folder
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Where a run writes while it trains, and where its files belong once it has finished."""
+
     out: Path
+    """The folder of the finished run."""
     work: Path
     """Where the run writes: ``out``, or if that holds files to replace, a folder inside it."""
     is_new: bool = False
-    """Whether all of a run's files in ``work`` are this command's."""
-
-    @staticmethod
-    def name(out: str | None, checkpoint: str | None, data: str) -> Path:
-        if is_url(out or checkpoint or ""):
-            raise ValueError("--out and --ckpt_path are local paths; copy the run afterwards")
-        if out is not None:
-            return Path(out)
-        if checkpoint is not None:
-            folder = Path(checkpoint).parent
-            return folder.parent if folder.name == _UNFINISHED else folder
-        stem = Path(data.removeprefix("sklearn:")).resolve().name.split(".")[0]
-        names = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
-        return next(folder for folder in names if not folder.exists())
+    """Whether ``work`` held nothing of an earlier run, so that a failure may clear it."""
 
     @classmethod
     def open(cls, out: Path, checkpoint: str | None, overwrite: bool) -> Self:
-        """Call it with the folder's lock held."""
-        resumed, beside = checkpoint and Path(checkpoint).resolve().parent, out / _UNFINISHED
-        _undo_links(out)
-        if resumed == beside.resolve():
-            return cls(out, beside)
-        has_model, taken = (out / MODEL_FILE).exists(), [n for n in _FILES if (out / n).exists()]
-        if not taken or (resumed == out.resolve() and not has_model):
-            return cls(out, out, not taken and not (out / LOGS).exists())
+        """Decide where to write, and refuse to replace a run unasked. The caller holds the lock.
+
+        Args:
+            out: The folder of the finished run.
+            checkpoint: The checkpoint from which the run resumes, if it does.
+            overwrite: Whether a run that is in ``out`` already may be replaced.
+        """
+        staging = out / _STAGING_FOLDER
+        resumed_folder = Path(checkpoint).resolve().parent if checkpoint else None
+        _turn_links_into_files(out)
+        if resumed_folder == staging.resolve():
+            return cls(out, work=staging)
+
+        existing_files = [name for name in _RUN_FILES if (out / name).exists()]
+        if not existing_files:
+            return cls(out, work=out, is_new=not (out / LOG_FOLDER).exists())
+        if resumed_folder == out.resolve() and MODEL_FILE not in existing_files:
+            return cls(out, work=out)
         if not overwrite:
-            going_on = cls(out, beside if has_model else out).resume_command
-            raise ValueError(
-                f"{out} already holds {'a model' if has_model else ' and '.join(taken)}; choose "
-                f"another --out, or add --overwrite{f'. To go on: {going_on}' * bool(going_on)}"
-            )
-        shutil.rmtree(beside, ignore_errors=True)
-        return cls(out, beside, is_new=True)
+            raise ValueError(_refusal_to_overwrite(out, existing_files))
+        shutil.rmtree(staging, ignore_errors=True)
+        return cls(out, work=staging, is_new=True)
 
     @property
     def resume_command(self) -> str | None:
-        config, last = self.work / CONFIG_FILE, self.work / LAST
-        command = ["cdl", "fit", "--config", str(config), "--ckpt_path", str(last)]
-        return shlex.join(command) if last.exists() else None
+        """The command that resumes the run in ``work``; None if it has no checkpoint."""
+        checkpoint = self.work / LAST
+        if not checkpoint.exists():
+            return None
+        config = self.work / CONFIG_FILE
+        return shlex.join(["cdl", "fit", "--config", str(config), "--ckpt_path", str(checkpoint)])
 
     def discard(self) -> None:
-        """Remove the traces of a run that cannot be resumed."""
-        if self.is_new:
-            (self.work / CONFIG_FILE).unlink(missing_ok=True)
-            traces = self.work / LOGS if self.work == self.out else self.work
-            shutil.rmtree(traces, ignore_errors=True)
+        """Remove what this command wrote for a run that cannot be resumed."""
+        if not self.is_new:
+            return
+        (self.work / CONFIG_FILE).unlink(missing_ok=True)
+        if self.work == self.out:
+            shutil.rmtree(self.work / LOG_FOLDER, ignore_errors=True)
+        else:
+            shutil.rmtree(self.work, ignore_errors=True)
 
     def publish(self) -> None:
         """Replace the old run. If this is cut short, the new one can still be resumed."""
         if self.work == self.out:
             return
-        old_logs = list((self.out / LOGS).glob("version_*")) * (self.out / MODEL_FILE).exists()
+        old_logs = []
+        if (self.out / MODEL_FILE).exists():  # Logs with no model beside them are not a run's.
+            old_logs = list((self.out / LOG_FOLDER).glob("version_*"))
+
         with signals.handled_by(signal.SIG_IGN):  # The work is done, and this takes a moment.
-            with ExitStack() as drafts:
-                for name in reversed(_FILES):  # All are copied first, then renamed in order.
-                    if (self.work / name).exists():
-                        draft = drafts.enter_context(atomic(self.out / name))
-                        shutil.copyfile(self.work / name, draft)
-                with suppress(OSError):  # Not every file system has symbolic links.
-                    self._switch()
-            for name in (name for name in _FILES if not (self.work / name).exists()):
-                (self.out / name).unlink(missing_ok=True)
+            self._replace_files()
             for folder in old_logs:
                 shutil.rmtree(folder)
-            if (self.work / LOGS).exists():
-                shutil.copytree(self.work / LOGS, self.out / LOGS, dirs_exist_ok=True)
+            if (self.work / LOG_FOLDER).exists():
+                shutil.copytree(self.work / LOG_FOLDER, self.out / LOG_FOLDER, dirs_exist_ok=True)
             shutil.rmtree(self.work)
 
-    def _switch(self) -> None:
-        """Change all files in one rename, by making them links that pass through one link."""
-        old = Path(tempfile.mkdtemp(dir=self.work))
+    def _replace_files(self) -> None:
+        """Put the new run's files into ``out``, and remove those that only the old run had."""
+        new_files = [name for name in _RUN_FILES if (self.work / name).exists()]
+        # All are copied to drafts first. The stack then renames them, the last one entered first.
+        with ExitStack() as drafts:
+            for name in reversed(new_files):
+                draft = drafts.enter_context(atomic(self.out / name))
+                shutil.copyfile(self.work / name, draft)
+            with suppress(OSError):  # Not every file system has symbolic links.
+                self._switch_all_files_at_once()
 
-        def link(path: Path, target: str) -> None:
-            (old / "link").symlink_to(target)
-            (old / "link").replace(path)
+        for name in _RUN_FILES:
+            if name not in new_files:
+                (self.out / name).unlink(missing_ok=True)
 
-        link(self.work / _SWITCH, old.name)
-        for path in (self.out / name for name in _FILES if not (self.out / name).is_symlink()):
+    def _switch_all_files_at_once(self) -> None:
+        """Make ``out`` show the new run's files by one rename, so that it never shows a mixture.
+
+        Each file of ``out`` becomes a link that passes through one common link. That points to
+        copies of the old files at first, and is then redirected to the new ones.
+        """
+        old_copies = Path(tempfile.mkdtemp(dir=self.work))
+        common_link = self.work / _CURRENT_RUN_LINK
+
+        def replace_with_link(path: Path, target: str) -> None:
+            draft = old_copies / "link"
+            draft.symlink_to(target)
+            draft.replace(path)
+
+        replace_with_link(common_link, old_copies.name)
+        for name in _RUN_FILES:
+            path = self.out / name
+            if path.is_symlink():  # The user's own link stays, and its target is replaced.
+                continue
             if path.exists():
-                shutil.copy(path, old)
-            link(path, f"{_UNFINISHED}/{_SWITCH}/{path.name}")
-        link(self.work / _SWITCH, ".")
+                shutil.copy(path, old_copies)
+            replace_with_link(path, f"{_STAGING_FOLDER}/{_CURRENT_RUN_LINK}/{name}")
+        replace_with_link(common_link, ".")
 
 
-def _undo_links(out: Path) -> None:
-    """Turn the links that a killed ``publish`` left into the files that they point to."""
-    for path in (out / name for name in _FILES):
-        if path.is_symlink() and _SWITCH in path.readlink().parts:
-            if path.exists():
-                Path(shutil.copy(path, out / _UNFINISHED / ".cdl-copy")).replace(path)
-            else:
-                path.unlink()
+def _refusal_to_overwrite(out: Path, existing_files: list[str]) -> str:
+    """The message that says what ``out`` holds, and how to resume any stopped run in it."""
+    if MODEL_FILE in existing_files:
+        contents = "a model"
+        stopped_run = RunFolder(out, work=out / _STAGING_FOLDER)
+    else:
+        contents = " and ".join(existing_files)
+        stopped_run = RunFolder(out, work=out)
+    message = f"{out} already holds {contents}; choose another --out, or add --overwrite"
+    if stopped_run.resume_command:
+        message += f". To go on: {stopped_run.resume_command}"
+    return message
+
+
+def _turn_links_into_files(out: Path) -> None:
+    """Replace the links that a killed ``publish`` left with the files that they point to."""
+    for name in _RUN_FILES:
+        path = out / name
+        if not path.is_symlink() or _CURRENT_RUN_LINK not in path.readlink().parts:
+            continue
+        if path.exists():
+            draft = out / _STAGING_FOLDER / ".cdl-copy"
+            shutil.copy(path, draft)
+            draft.replace(path)
+        else:
+            path.unlink()

@@ -6,10 +6,10 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
@@ -17,109 +17,168 @@ from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.files import atomic
 from cdl_lightning.reading import Layout
 
-# A cell is text, or a number; NaN is an empty one.
-Line = Sequence[str | int | float]
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
-_SHEET_ROWS, _CELL_CHARACTERS, _PARQUET_CELLS = 1_048_576, 32_767, 2**19
+if TYPE_CHECKING:
+    import pyarrow
+    from xlsxwriter.worksheet import Worksheet
 
+Cell = str | int | float
+"""Text or a number. NaN is an empty cell."""
+Line = Sequence[Cell]
 
-def write_answers(path: Path | None, lines: Iterable[Line]) -> None:
-    """A header and its rows: to ``path``, all or nothing, or to standard output."""
-    if path is None:
-        _write_text(sys.stdout, lines, ",")
-        return
-    if (suffix := path.suffix.lower()) not in (".csv", ".tsv", ".txt", *_TYPED):
-        raise ValueError(f"{path}: the output is a table; name it .csv, .tsv, .xlsx or .parquet")
-    with atomic(path) as draft:
-        if suffix in _TYPED:
-            n_rows = _TYPED[suffix](draft, iter(lines))
-        else:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                n_rows = _write_text(file, lines, "\t" if suffix == ".tsv" else ",")
-    print(f"Wrote {n_rows:,} rows to {path}", file=sys.stderr)
-
-
-def is_typed(path: Path | None) -> bool:
-    """Whether its format tells numbers from text."""
-    return path is not None and path.suffix.lower() in _TYPED
-
-
-def _write_text(file: TextIO, lines: Iterable[Line], delimiter: str) -> int:
-    # The writer quotes a cell for the characters of its line end, so that must have both.
-    ends_in_newline: Any = SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))
-    writer, n_rows = csv.writer(ends_in_newline, delimiter=delimiter), -1
-    for line in lines:
-        writer.writerow(map(_spelled, line))
-        n_rows += 1
-    return n_rows
-
-
-def _spelled(cell: str | int | float) -> str:
-    """An apostrophe goes before text that a spreadsheet would run as a formula."""
-    if isinstance(cell, float):
-        return "" if math.isnan(cell) else f"{cell:.7g}"
-    text = str(cell)
-    runs = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if runs and not _NUMBER.fullmatch(text) else text
-
-
-def _write_workbook(path: Path, lines: Iterator[Line]) -> int:
-    from xlsxwriter import Workbook
-
-    with Workbook(path, {"constant_memory": True, "nan_inf_to_errors": True}) as book:
-        sheet = book.add_worksheet("answers")
-        sheet.freeze_panes(1, 0)
-        for row, line in enumerate(lines):
-            if row >= _SHEET_ROWS or max(len(str(cell)) for cell in line) > _CELL_CHARACTERS:
-                raise ValueError(
-                    f"a sheet holds {_SHEET_ROWS:,} rows, and a cell {_CELL_CHARACTERS:,} "
-                    "characters: write .csv or .parquet"
-                )
-            for column, cell in enumerate(line):
-                if isinstance(cell, str) and cell.startswith("<r>"):  # It would pass as markup.
-                    sheet.write_rich_string(row, column, *"<r", cell[2:])
-                elif isinstance(cell, str):
-                    sheet.write_string(row, column, cell)
-                elif not math.isnan(cell):
-                    sheet.write_number(row, column, cell)
-    return row
-
-
-def _write_parquet(path: Path, lines: Iterator[Line]) -> int:
-    import pyarrow as pa
-    from pyarrow.parquet import ParquetWriter
-
-    names, n_rows = list(next(lines)), 0
-
-    def following() -> pa.Table:
-        batch = list(islice(lines, -(-_PARQUET_CELLS // len(names))))
-        columns = zip(*batch, strict=True) if batch else [()] * len(names)
-        return pa.table([pa.array(cells, from_pandas=True) for cells in columns], names)
-
-    table = following()
-    types = (pa.float64() if kind == pa.null() else kind for kind in table.schema.types)
-    with ParquetWriter(path, pa.schema(zip(names, types, strict=True))) as writer:
-        while len(table):
-            writer.write_table(table.cast(writer.schema))
-            n_rows, table = n_rows + len(table), following()
-    return n_rows
-
-
-_TYPED = {".xlsx": _write_workbook, ".parquet": _write_parquet}
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": ","}
+_TYPED_SUFFIXES = (".xlsx", ".parquet")
+_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
+# These two are Excel's limits.
+_MAX_SHEET_ROWS = 1_048_576
+_MAX_CELL_CHARACTERS = 32_767
+# A Parquet file is written in batches of about this many cells.
+_PARQUET_BATCH_CELLS = 2**19
 
 
 def layout_of(options: Namespace) -> Layout:
-    given = {n: getattr(options, n) for n in ("id", "key", "samples", "decimal", "encoding")}
-    header = options.header and options.header == "true"
-    ignore, keep = getattr(options, "ignore", None) or (), getattr(options, "keep", None)
-    return Layout(**given, header=header, ignore=ignore, keep=keep)
+    """How a command's options say that its input is to be read."""
+    has_header = {"true": True, "false": False, None: None}[options.header]
+    return Layout(
+        id=options.id,
+        key=options.key,
+        samples=options.samples,
+        decimal=options.decimal,
+        encoding=options.encoding,
+        header=has_header,
+        ignore=options.ignore or (),
+        keep=options.keep,
+    )
+
+
+def write_answers(path: Path | None, lines: Iterable[Line]) -> None:
+    """Write a table. A file is written completely or not at all.
+
+    Args:
+        path: Its suffix chooses the format. With None, CSV goes to standard output.
+        lines: The header, and then the rows.
+    """
+    if path is None:
+        _write_text(sys.stdout, lines, delimiter=",")
+        return
+    suffix = path.suffix.lower()
+    if suffix not in _DELIMITERS and suffix not in _TYPED_SUFFIXES:
+        raise ValueError(f"{path}: the output is a table; name it .csv, .tsv, .xlsx or .parquet")
+
+    with atomic(path) as draft:
+        if suffix == ".xlsx":
+            n_rows = _write_workbook(draft, lines)
+        elif suffix == ".parquet":
+            n_rows = _write_parquet(draft, iter(lines))
+        else:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                n_rows = _write_text(file, lines, _DELIMITERS[suffix])
+    print(f"Wrote {n_rows:,} rows to {path}", file=sys.stderr)
+
+
+def has_typed_cells(path: Path | None) -> bool:
+    """Whether the format of this output tells numbers from text."""
+    return path is not None and path.suffix.lower() in _TYPED_SUFFIXES
 
 
 def write_sparse(path: Path, parts: Iterable[Codes]) -> None:
-    """The codes as one CSR matrix."""
+    """Write the codes of consecutive blocks of rows to ``path``, as one float32 CSR matrix."""
     from scipy import sparse
 
     matrix = sparse.vstack([codes.to_csr().astype(np.float32) for codes in parts])
     with atomic(path) as draft, draft.open("wb") as file:
         sparse.save_npz(file, matrix, compressed=False)
     print(f"Wrote {matrix.shape[0]:,} rows to {path}", file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class _UnixLineEnds:
+    """Passes the lines of a CSV writer on to a file, with LF in place of their final CR LF.
+
+    The writer quotes a cell only for the characters of its own line end, so that must have both.
+    """
+
+    file: TextIO
+
+    def write(self, line: str) -> int:
+        return self.file.write(line.removesuffix("\r\n") + "\n")
+
+
+def _write_text(file: TextIO, lines: Iterable[Line], delimiter: str) -> int:
+    """Write delimited text, and return the number of rows below the header."""
+    writer = csv.writer(_UnixLineEnds(file), delimiter=delimiter)
+    n_lines = 0
+    for line in lines:
+        writer.writerow(map(_cell_text, line))
+        n_lines += 1
+    return n_lines - 1
+
+
+def _cell_text(cell: Cell) -> str:
+    """The cell as text, with an apostrophe before it if a spreadsheet would run it as a formula."""
+    if isinstance(cell, float):
+        return "" if math.isnan(cell) else f"{cell:.7g}"
+    text = str(cell)
+    starts_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    if starts_formula and not _PLAIN_NUMBER.fullmatch(text):
+        return f"'{text}"
+    return text
+
+
+def _write_workbook(path: Path, lines: Iterable[Line]) -> int:
+    """Write an Excel workbook of one sheet, and return the number of rows below the header."""
+    from xlsxwriter import Workbook
+
+    with Workbook(path, {"constant_memory": True, "nan_inf_to_errors": True}) as workbook:
+        sheet = workbook.add_worksheet("answers")
+        sheet.freeze_panes(1, 0)  # The header stays in sight.
+        for row, line in enumerate(lines):
+            longest_cell = max(len(str(cell)) for cell in line)
+            if row >= _MAX_SHEET_ROWS or longest_cell > _MAX_CELL_CHARACTERS:
+                raise ValueError(
+                    f"a sheet holds {_MAX_SHEET_ROWS:,} rows, and a cell {_MAX_CELL_CHARACTERS:,} "
+                    "characters: write .csv or .parquet"
+                )
+            _write_sheet_row(sheet, row, line)
+    return row
+
+
+def _write_sheet_row(sheet: "Worksheet", row: int, line: Line) -> None:
+    """Write each cell by its type, so that no text is taken for a formula or a link."""
+    for column, cell in enumerate(line):
+        if isinstance(cell, str) and cell.startswith("<r>"):
+            # XlsxWriter would pass such text on as markup. In three fragments it is escaped.
+            sheet.write_rich_string(row, column, "<", "r", cell[2:])
+        elif isinstance(cell, str):
+            sheet.write_string(row, column, cell)
+        elif not math.isnan(cell):
+            sheet.write_number(row, column, cell)
+
+
+def _write_parquet(path: Path, lines: Iterator[Line]) -> int:
+    """Write a Parquet file whose types are those of the first batch, and return its row count."""
+    import pyarrow
+    from pyarrow.parquet import ParquetWriter
+
+    header = list(next(lines))
+    batch = _next_parquet_batch(lines, header)
+    # A column that is empty throughout the first batch holds NaN, so its later cells are numbers.
+    types = [pyarrow.float64() if kind == pyarrow.null() else kind for kind in batch.schema.types]
+
+    n_rows = 0
+    with ParquetWriter(path, pyarrow.schema(zip(header, types, strict=True))) as writer:
+        while len(batch):
+            writer.write_table(batch.cast(writer.schema))
+            n_rows += len(batch)
+            batch = _next_parquet_batch(lines, header)
+    return n_rows
+
+
+def _next_parquet_batch(lines: Iterator[Line], header: Line) -> "pyarrow.Table":
+    """The next lines as a table, with null for NaN. It has no rows once the lines have ended."""
+    import pyarrow
+
+    rows = list(islice(lines, math.ceil(_PARQUET_BATCH_CELLS / len(header))))
+    if not rows:
+        return pyarrow.table([pyarrow.array([]) for _ in header], header)
+    columns = zip(*rows, strict=True)
+    return pyarrow.table([pyarrow.array(cells, from_pandas=True) for cells in columns], header)
