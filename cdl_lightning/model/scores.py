@@ -1,7 +1,10 @@
-"""Scores of a model's answers against known labels."""
+"""Scores of a model's answers against known labels.
 
+In every function, ``y`` holds the user's label for each row. Rows with no label are left out.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,121 +16,188 @@ from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.labels import encode_labels, label_key, match_labels, require_known_class
 from cdl_lightning.data.rows import Masked
+from cdl_lightning.model.body import UserInput
+from cdl_lightning.model.tensor_file import Json
 
-_ANOMALY_WORDS = {"anomaly", "anomalous", "outlier", "abnormal", "true", "yes"}
-_NORMAL_WORDS = {"normal", "inlier", "false", "no"}
-# Each row's nearest neighbour is sought among about this many.
-_NEIGHBOUR_ROWS = 10_000
+_ANOMALY_LABELS = {"1", "anomaly", "anomalous", "outlier", "abnormal", "true", "yes"}
+_NORMAL_LABELS = {"0", "normal", "inlier", "false", "no"}
+# The log loss clips probabilities here, so that it stays finite.
+_MIN_PROBABILITY = 1e-15
+# Each row's nearest neighbour is sought among at most this many.
+_MOST_NEIGHBOUR_ROWS = 10_000
 
 
-def class_scores(probabilities: ndarray, classes: Sequence[Any], y: Any) -> dict[str, Any]:
-    """Over the rows that have a label. A class that the model does not know counts as an error."""
+def class_scores(probabilities: ndarray, classes: Sequence[object], y: UserInput) -> Json:
+    """The accuracy, log loss, recalls and ROC-AUC of (rows, classes) ``probabilities``.
+
+    A row whose label is none of the ``classes`` counts as an error in the accuracy, and is left
+    out of the other scores.
+    """
     if y is None:
         raise ValueError("scoring a classifier needs labels: give y, or --data.label")
     targets = match_labels(y, classes, len(probabilities))
-    probabilities, targets = probabilities[targets >= 0], targets[targets >= 0]
-    require_known_class(targets if len(targets) else np.array([len(classes)]), classes)
-    known = targets < len(classes)
-    own = probabilities[np.flatnonzero(known), targets[known]]
-    scores = {
+    has_label = targets >= 0
+    probabilities = probabilities[has_label]
+    targets = targets[has_label]
+    unknown_class = len(classes)
+    if not len(targets):  # This is refused in the same words as rows of only unknown classes.
+        targets = np.array([unknown_class])
+    require_known_class(targets, classes)
+
+    is_known = targets != unknown_class
+    true_class_probabilities = probabilities[np.flatnonzero(is_known), targets[is_known]]
+    scores: Json = {
         "rows": len(targets),
         "accuracy": float((probabilities.argmax(1) == targets).mean()),
-        "log_loss": float(-np.log(own.clip(1e-15)).mean()),
-    } | per_class_scores(probabilities[known], targets[known], classes)
-    return scores | ({} if known.all() else {"rows_of_unknown_classes": int((~known).sum())})
+        "log_loss": float(-np.log(true_class_probabilities.clip(_MIN_PROBABILITY)).mean()),
+    }
+    scores |= per_class_scores(probabilities[is_known], targets[is_known], classes)
+    if not is_known.all():
+        scores["rows_of_unknown_classes"] = int((~is_known).sum())
+    return scores
 
 
 def per_class_scores(
-    probabilities: ndarray, targets: ndarray, classes: Sequence[Any], weights: ndarray | None = None
-) -> dict[str, Any]:
-    """Each class's recall, and the mean one-against-the-rest ROC-AUC."""
+    probabilities: ndarray,
+    targets: ndarray,
+    classes: Sequence[object],
+    weights: ndarray | None = None,
+) -> Json:
+    """The recall of each class that has rows, and of two or more, the mean one-vs-rest ROC-AUC.
+
+    Args:
+        probabilities: (rows, classes).
+        targets: Each row's position in ``classes``.
+        classes: Their names are the keys of the recalls.
+        weights: The rows' weights in the ROC-AUC.
+    """
     from sklearn.metrics import roc_auc_score
 
-    present, right = np.unique(targets), probabilities.argmax(1) == targets
-    recall = {str(classes[c]): float(right[targets == c].mean()) for c in present}
-    if len(present) < 2:
+    present_targets = np.unique(targets)
+    is_correct = probabilities.argmax(1) == targets
+    recall = {
+        str(classes[target]): float(is_correct[targets == target].mean())
+        for target in present_targets
+    }
+    if len(present_targets) < 2:
         return {"recall": recall}
-    truth = targets[:, None] == present
-    area = roc_auc_score(truth, probabilities[:, present], sample_weight=weights)
+    one_hot = targets[:, None] == present_targets
+    area = roc_auc_score(one_hot, probabilities[:, present_targets], sample_weight=weights)
     return {"recall": recall, "roc_auc": float(area)}
 
 
-def cluster_scores(clusters: ndarray, y: Any) -> dict[str, Any]:
-    """With labels: the accuracy after Hungarian matching, and the adjusted mutual information."""
+def cluster_scores(clusters: ndarray, y: UserInput) -> Json:
+    """The number of ``clusters``, and with labels, how well the two partitions agree.
+
+    The accuracy is that of the best one-to-one matching of clusters to classes.
+    """
     from scipy.optimize import linear_sum_assignment
     from sklearn.metrics.cluster import adjusted_mutual_info_score, contingency_matrix
 
-    result: dict[str, Any] = {"rows": len(clusters), "clusters": len(np.unique(clusters))}
+    scores: Json = {"rows": len(clusters), "clusters": len(np.unique(clusters))}
     if y is None:
-        return result
-    targets = encode_labels(y, None, len(clusters))[1]
-    if not (known := targets >= 0).any():
+        return scores
+    targets = encode_labels(y, unlabelled=None, n_rows=len(clusters)).targets
+    has_label = targets >= 0
+    if not has_label.any():
         raise ValueError("no row has a label to compare the clusters with")
-    counts = contingency_matrix(targets[known], clusters[known])
-    return result | {
-        "accuracy": float(counts[linear_sum_assignment(-counts)].sum() / known.sum()),
-        "adjusted_mutual_information": adjusted_mutual_info_score(targets[known], clusters[known]),
-    }
+
+    targets = targets[has_label]
+    clusters = clusters[has_label]
+    counts = contingency_matrix(targets, clusters)
+    matching = linear_sum_assignment(-counts)
+    scores["accuracy"] = float(counts[matching].sum() / len(targets))
+    scores["adjusted_mutual_information"] = adjusted_mutual_info_score(targets, clusters)
+    return scores
 
 
-def detection_scores(scores: ndarray, threshold: float, y: Any) -> dict[str, Any]:
-    """The share that is flagged; and with labels, how well that finds the anomalies."""
+def detection_scores(scores: ndarray, threshold: float, y: UserInput) -> Json:
+    """The share of anomaly ``scores`` above the ``threshold``, and how well they match any labels.
+
+    A measure is left out where it is undefined, as the precision is if no row is flagged.
+    """
     from sklearn.metrics import average_precision_score, roc_auc_score
 
-    flagged = scores > threshold
-    result: dict[str, Any] = {"rows": len(scores), "flagged": float(flagged.mean())}
+    is_flagged = scores > threshold
+    measures: Json = {"rows": len(scores), "flagged": float(is_flagged.mean())}
     if y is None:
-        return result
-    names, targets = encode_labels(y, None, len(scores))
-    known = targets >= 0
-    truth, scores, flagged = _is_anomaly(names)[targets[known]], scores[known], flagged[known]
-    result["accuracy"] = float((flagged == truth).mean())
-    if flagged.any():
-        result["precision"] = float(truth[flagged].mean())
-    if truth.any():
-        result["recall"] = float(flagged[truth].mean())
-    if truth.any() and not truth.all():
-        result["roc_auc"] = float(roc_auc_score(truth, scores))
-        result["average_precision"] = float(average_precision_score(truth, scores))
-    return result
+        return measures
+
+    labels, targets = encode_labels(y, unlabelled=None, n_rows=len(scores))
+    has_label = targets >= 0
+    is_anomaly = _marks_anomaly(labels)[targets[has_label]]
+    scores = scores[has_label]
+    is_flagged = is_flagged[has_label]
+
+    measures["accuracy"] = float((is_flagged == is_anomaly).mean())
+    if is_flagged.any():
+        measures["precision"] = float(is_anomaly[is_flagged].mean())
+    if is_anomaly.any():
+        measures["recall"] = float(is_flagged[is_anomaly].mean())
+    if is_anomaly.any() and not is_anomaly.all():
+        measures["roc_auc"] = float(roc_auc_score(is_anomaly, scores))
+        measures["average_precision"] = float(average_precision_score(is_anomaly, scores))
+    return measures
 
 
-def _is_anomaly(names: ndarray) -> ndarray:
-    """For each label. Of -1 and 1, as ``predict`` gives them, -1 is one; else 0 is normal."""
-    keys = [label_key(name).lower() for name in names.tolist()]
+def _marks_anomaly(labels: ndarray) -> ndarray:
+    """For each of the different labels, whether it stands for an anomaly.
+
+    Of -1 and 1, as ``predict`` gives them, -1 does. Otherwise every label does but 0 and words
+    such as "normal". Labels that show neither convention are refused.
+    """
+    keys = [label_key(label).lower() for label in labels.tolist()]
     if "-1" in keys and set(keys) <= {"-1", "1"}:
         return np.array(keys) == "-1"
-    if keys and ({"0", *_NORMAL_WORDS} & set(keys) or set(keys) <= {"1", *_ANOMALY_WORDS}):
-        return ~np.isin(keys, ["0", *_NORMAL_WORDS])
+    has_normal_label = any(key in _NORMAL_LABELS for key in keys)
+    are_all_anomalies = bool(keys) and set(keys) <= _ANOMALY_LABELS
+    if has_normal_label or are_all_anomalies:
+        return np.array([key not in _NORMAL_LABELS for key in keys])
     raise ValueError(f"the labels {keys[:5]} do not show the anomalies: call the others 'normal'")
 
 
-def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: Any) -> dict[str, Any]:
-    """The relative error; and with labels, the leave-one-out accuracy of 1-NN on the codes."""
+def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: UserInput) -> Json:
+    """The relative error, the share of unused atoms, and with labels, the accuracy of 1-NN.
+
+    Args:
+        atoms: The unit atoms.
+        coder: It codes the rows.
+        blocks: The preprocessed rows and their masks, a few at a time.
+        y: The labels of all those rows, or None.
+    """
     from cdl_lightning.dictionary.metrics import ReconstructionError, UnusedAtoms
 
     error = ReconstructionError(sync_on_compute=False)
     unused_atoms = UnusedAtoms(len(atoms), sync_on_compute=False)
-    parts = []
+    codes_by_block = []
     for x, mask in blocks:
-        codes = code_with(coder, x, atoms, mask)
-        error.update(codes.decode(atoms), x, mask)
-        unused_atoms.update(codes)
-        parts.append(codes)
-    codes = Codes.collect(parts, sum(map(len, parts)))
-    result = {
+        block_codes = code_with(coder, x, atoms, mask)
+        error.update(block_codes.decode(atoms), x, mask)
+        unused_atoms.update(block_codes)
+        codes_by_block.append(block_codes)
+    codes = Codes.collect(codes_by_block, sum(map(len, codes_by_block)))
+
+    scores: Json = {
         "rows": len(codes),
         "reconstruction_error": float(error.compute()),
         "unused_atoms": float(unused_atoms.compute()),
     }
-    if y is None:
-        return result
-    targets = torch.from_numpy(encode_labels(y, None, len(codes))[1])
-    known = (targets >= 0).nonzero()[:, 0]
-    if len(known) < 2:
+    if y is not None:
+        scores["accuracy"] = _nearest_neighbour_accuracy(codes, y)
+    return scores
+
+
+def _nearest_neighbour_accuracy(codes: Codes, y: UserInput) -> float:
+    """The share of rows that have the label of the other row whose code is nearest by cosine."""
+    targets = torch.from_numpy(encode_labels(y, unlabelled=None, n_rows=len(codes)).targets)
+    row_indices = (targets >= 0).nonzero()[:, 0]
+    if len(row_indices) < 2:
         raise ValueError("scoring the codes by their labels needs at least 2 labelled rows")
-    known = known[:: -(-len(known) // _NEIGHBOUR_ROWS)]
-    z = unit_rows(Codes(codes.indices[known], codes.values[known].float(), len(atoms)).to_dense())
-    neighbours = nearest(z, z, 1, skip_self=True)[1][:, 0]
-    agree = targets[known][neighbours] == targets[known]
-    return result | {"accuracy": float(agree.double().mean())}
+    stride = math.ceil(len(row_indices) / _MOST_NEIGHBOUR_ROWS)
+    row_indices = row_indices[::stride]
+
+    targets = targets[row_indices]
+    sample = Codes(codes.indices[row_indices], codes.values[row_indices].float(), codes.n_atoms)
+    unit_codes = unit_rows(sample.to_dense())
+    neighbours = nearest(unit_codes, unit_codes, k=1, skip_self=True).indices[:, 0]
+    return float((targets[neighbours] == targets).double().mean())

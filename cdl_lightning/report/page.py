@@ -1,13 +1,13 @@
-"""The report of a run."""
+"""The report of a run, as one HTML page."""
 
 import base64
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -18,54 +18,61 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing.steps import AppendConstant
 from cdl_lightning.model.model import Model
 from cdl_lightning.report import figures
+from cdl_lightning.report.figures import Curves
 from cdl_lightning.report.summary import Section, data_facts, score_text, score_title, write_page
 
 REPORT_FILE = "report.html"
-Curves = Mapping[str, Sequence[tuple[int, float]]]
 
-_TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
+# The titles of the chosen settings whose names do not read well as words.
+_SETTING_TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
+_MOST_COLUMNS_LISTED = 1000
+# The pictures of the atoms and of their usage are made from at most this many training rows.
+_SAMPLE_ROWS = 3000
+_DOTS_PER_INCH = 130
 
 
-class _Reporter(Protocol):
+class _ReportingJob(Protocol):
     """The part of a job that a report needs."""
 
     def report(self, model: Model, dataset: Dataset) -> Iterable[Section]: ...
 
 
+class _DataModule(Protocol):
+    """The part of a VectorDataModule that a report needs."""
+
+    @property
+    def dataset(self) -> Dataset: ...
+
+
 def write_report(
-    model: Model, path: str | os.PathLike[str], data: Any, curves: Curves | None = None
+    model: Model, path: str | os.PathLike[str], data: _DataModule, curves: Curves | None = None
 ) -> None:
-    """Write the report of a model that was trained on the VectorDataModule ``data``."""
-    facts = data_facts(data.dataset, most=1000) | {"Task": model.task}
-    for name, value in model.summary.get("chosen", {}).items():
-        facts[_TITLES.get(name, name.replace("_", " ").capitalize())] = value
-    recall = (model.summary.get("held_out") or {}).get("recall", {})
-    if recall:
-        facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
-    job: _Reporter = catalog.load(catalog.job_path(model.task, model.input_kind))()
-    summary = model.summary
-    table = "".join(f"<tr><th>{escape(k)}<td>{escape(str(v))}" for k, v in facts.items())
-    has_atoms_of_rows = model.dictionary is not None and model.input_kind == "rows"
-    sections = [
-        *job.report(model, data.dataset),
-        *_scores(model),
-        ("The run", "What was read, and what was chosen.", f"<table>{table}</table>"),
-        *(_dictionary(model, data.dataset) if has_atoms_of_rows else ()),
-    ]
+    """Write a model's report: its score, its job's own sections, and pictures of its atoms.
+
+    Args:
+        model: The trained model.
+        path: The HTML file to write.
+        data: The VectorDataModule that the model was trained on.
+        curves: The module's ``curves``, if the report is to show the course of training.
+    """
+    dataset = data.dataset
+    job: _ReportingJob = catalog.load(catalog.job_path(model.task, model.input_kind))()
+    sections = list(job.report(model, dataset))
+    sections.extend(_score_sections(model))
+    sections.append(_run_section(model, dataset))
+    if model.dictionary is not None and model.input_kind == "rows":
+        sections.extend(_dictionary_sections(model, dataset))
     if curves and any(curves.values()):
         sections.append(("Training", "Lower is better.", figures.curves_figure(curves)))
+
+    summary = model.summary
     score = f'<p class="score"><b>{score_title(summary)}:</b> {escape(score_text(summary))}</p>'
-    body = "\n".join([score, *(_html(*section) for section in sections)])
-    write_page(path, f"Dictionary for {Path(data.dataset.name).name}", body)
+    body = "\n".join([score, *map(_section_html, sections)])
+    write_page(path, f"Dictionary for {Path(dataset.name).name}", body)
 
 
-def _html(title: str, text: str, content: str | Figure) -> str:
-    if isinstance(content, Figure):
-        content = f'<img alt="{title}" src="{_embedded(content)}">'
-    return f"<h2>{title}</h2>\n<p>{text}</p>\n{content}"
-
-
-def _scores(model: Model) -> Iterator[Section]:
+def _score_sections(model: Model) -> Iterator[Section]:
+    """A classifier's confusion matrix, or the histogram of a detector's scores."""
     held_out = model.summary.get("held_out") or {}
     if "confusion" in held_out:
         yield "Confusion matrix", "Of the held-out rows.", figures.confusion_figure(model)
@@ -74,27 +81,60 @@ def _scores(model: Model) -> Iterator[Section]:
         yield "Anomaly scores", text, figures.scores_figure(model)
 
 
-def _dictionary(model: Model, dataset: Dataset) -> Iterator[Section]:
-    classes = model.classes if model.task == "classify" else None
-    rows = dataset.rows if classes is None else dataset.rows.labelled()
-    rows = rows.sample(numpy_stream(0, "report"), 3000)
-    x, text = rows.raw(), "The patterns that rows are built from"
-    text += "." if classes is None else ", class by class."
+def _run_section(model: Model, dataset: Dataset) -> Section:
+    """A table of the data, the chosen settings, and every class's recall."""
+    summary = model.summary
+    facts = data_facts(dataset, _MOST_COLUMNS_LISTED)
+    facts["Task"] = model.task
+    for name, value in summary.get("chosen", {}).items():
+        title = _SETTING_TITLES.get(name, name.replace("_", " ").capitalize())
+        facts[title] = str(value)
+    recall = (summary.get("held_out") or {}).get("recall")
+    if recall:
+        facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
+
+    rows = "".join(f"<tr><th>{escape(title)}<td>{escape(text)}" for title, text in facts.items())
+    return "The run", "What was read, and what was chosen.", f"<table>{rows}</table>"
+
+
+def _dictionary_sections(model: Model, dataset: Dataset) -> Iterator[Section]:
+    """Pictures of the atoms, of how often they are used, and of their coherence."""
+    rng = numpy_stream(0, "report")
+    if model.task == "classify" and model.classes is not None:
+        rows = dataset.rows.labelled().sample(rng, _SAMPLE_ROWS)
+        labels = model.classes[rows.targets]
+        atoms_text = "The patterns that rows are built from, class by class."
+    else:
+        rows = dataset.rows.sample(rng, _SAMPLE_ROWS)
+        labels = None
+        atoms_text = "The patterns that rows are built from."
     if not model.preprocessor.keeps_columns:
-        text += " They are not made of pixels, so each is pictured by the images closest to it."
-    yield "Atoms", text, figures.atoms_figure(model, x)
-    usage = figures.usage_figure(model, x, None if classes is None else classes[rows.targets])
-    yield "Usage", "How often each atom is chosen when all of them compete.", usage
-    text = "How alike the atoms are: at 1, two are the same."
+        atoms_text += (
+            " They are not made of pixels, so each is pictured by the images closest to it."
+        )
+    raw_rows = rows.raw()
+    yield "Atoms", atoms_text, figures.atoms_figure(model, raw_rows)
+
+    usage_text = "How often each atom is chosen when all of them compete."
+    yield "Usage", usage_text, figures.usage_figure(model, raw_rows, labels)
+
+    coherence_text = "How alike the atoms are: at 1, two are the same."
     if model.preprocessor.find(AppendConstant):
-        text += " The appended constant, which all atoms share, raises every value."
-    yield "Coherence", text, figures.coherence_figure(model)
+        coherence_text += " The appended constant, which all atoms share, raises every value."
+    yield "Coherence", coherence_text, figures.coherence_figure(model)
 
 
-def _embedded(figure: Figure) -> str:
-    """SVG with real text, so that the browser's fonts draw names in any script."""
+def _section_html(section: Section) -> str:
+    title, text, content = section
+    if isinstance(content, Figure):
+        content = f'<img alt="{title}" src="{_svg_data_url(content)}">'
+    return f"<h2>{title}</h2>\n<p>{text}</p>\n{content}"
+
+
+def _svg_data_url(figure: Figure) -> str:
+    """The figure as SVG with real text, so that the browser's fonts draw names in any script."""
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(svg, format="svg", dpi=130)
+        figure.savefig(svg, format="svg", dpi=_DOTS_PER_INCH)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
