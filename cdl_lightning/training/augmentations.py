@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,23 +13,46 @@ from cdl_lightning.base.seeds import seeded, torch_stream
 from cdl_lightning.base.tensors import as_tensor, unit_rows, working_dtype
 
 Mask = Tensor | None
+"""True where an entry is observed; None if all are."""
 View = tuple[Tensor, Mask]
+"""Augmented rows, and their mask."""
 
 
 class Augmentation:
-    """Maps rows, their mask and a random generator to new rows and a new mask."""
+    """Maps rows and their mask to a view. The base class changes nothing."""
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
+        """A view of each row. The arguments stay as they are.
+
+        Args:
+            x: (rows, n_features).
+            mask: True where an entry of ``x`` is observed; None if all are.
+            generator: The source of all random draws; by default torch's own.
+        """
         return x, mask
 
 
-def _draw(sample: Any, x: Tensor, generator: Generator | None, *shape: int) -> Tensor:
-    return sample(shape, generator=generator, dtype=x.dtype, device=x.device)
+def _uniform_for_each_row(x: Tensor, generator: Generator | None) -> Tensor:
+    """A column of numbers that are uniform in [0, 1), of the type and on the device of ``x``."""
+    return torch.rand(len(x), 1, generator=generator, dtype=x.dtype, device=x.device)
+
+
+def _row_products(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product of each row of ``a`` with the same row of ``b``, as a column."""
+    return torch.linalg.vecdot(a, b)[:, None]
 
 
 @dataclass
 class Rotation(Augmentation):
-    """Turns each row in a random plane, by an angle uniform within ``degrees`` either way."""
+    """Turns each row in a random plane.
+
+    With orthonormal u and v that span the plane, a = x . u, b = x . v and the angle t, the view is
+
+        x + (a (cos t - 1) - b sin t) u + (a sin t + b (cos t - 1)) v
+
+    Args:
+        degrees: The angle is uniform within this much either way.
+    """
 
     degrees: float = 2.0
 
@@ -38,22 +60,29 @@ class Rotation(Augmentation):
         self.degrees = checks.within("degrees", self.degrees)
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
-        if x.shape[1] < 2:
+        if x.shape[1] < 2:  # There is no plane to turn in.
             return x, mask
-        u, v = _draw(torch.randn, x, generator, 2, *x.shape)
+        u, v = torch.randn(2, *x.shape, generator=generator, dtype=x.dtype, device=x.device)
         u = unit_rows(u)
-        v = unit_rows(v.addcmul_(u, torch.linalg.vecdot(u, v)[:, None], value=-1))
-        angle = (2 * _draw(torch.rand, x, generator, len(x), 1) - 1) * math.radians(self.degrees)
-        a, b = torch.linalg.vecdot(x, u)[:, None], torch.linalg.vecdot(x, v)[:, None]
-        cos, sin = angle.cos() - 1, angle.sin()
-        return x.addcmul(u, a * cos - b * sin).addcmul_(v, a * sin + b * cos), mask
+        v = unit_rows(v.addcmul_(u, _row_products(u, v), value=-1))  # Gram-Schmidt.
+        angle = (2 * _uniform_for_each_row(x, generator) - 1) * math.radians(self.degrees)
+
+        a = _row_products(x, u)
+        b = _row_products(x, v)
+        cos_minus_one = angle.cos() - 1
+        sin = angle.sin()
+        along_u = a * cos_minus_one - b * sin
+        along_v = a * sin + b * cos_minus_one
+        return x.addcmul(u, along_u).addcmul_(v, along_v), mask
 
 
 @dataclass
 class Cutout(Augmentation):
-    """Hides a random ``share`` of each row's features, always leaving one.
+    """Hides some random features of each row, but never all.
 
-    They are left out of the fit. With ``masked=False`` they are set to zero instead.
+    Args:
+        share: The share of the features to hide.
+        masked: Whether they are masked, so that the coder ignores them. If not, they become zero.
     """
 
     share: float = 0.2
@@ -63,20 +92,27 @@ class Cutout(Augmentation):
         self.share = checks.within("share", self.share, below=1)
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
-        n_hidden = min(round(self.share * x.shape[1]), x.shape[1] - 1)
+        n_features = x.shape[1]
+        n_hidden = min(round(self.share * n_features), n_features - 1)
         if not n_hidden:
             return x, mask
-        ranks = torch.rand(x.shape, generator=generator, device=x.device)
-        hidden = ranks.topk(n_hidden, sorted=False).indices
-        if self.masked:
-            mask = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
-            return x, mask.scatter(1, hidden, False)
-        return x.scatter(1, hidden, 0), mask
+        priorities = torch.rand(x.shape, generator=generator, device=x.device)
+        hidden_features = priorities.topk(n_hidden, sorted=False).indices
+
+        if not self.masked:
+            return x.scatter(1, hidden_features, 0), mask
+        if mask is None:
+            mask = torch.ones_like(x, dtype=torch.bool)
+        return x, mask.scatter(1, hidden_features, False)
 
 
 @dataclass
 class Noise(Augmentation):
-    """Adds Gaussian noise whose sigma is uniform up to ``level`` times the row's RMS."""
+    """Adds Gaussian noise in proportion to each row's size.
+
+    Args:
+        level: A row's sigma is uniform from 0 to this many times its root mean square.
+    """
 
     level: float = 0.2
 
@@ -85,13 +121,18 @@ class Noise(Augmentation):
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         rms = torch.linalg.vector_norm(x, dim=1, keepdim=True) / math.sqrt(x.shape[1])
-        sigma = self.level * rms * _draw(torch.rand, x, generator, len(x), 1)
-        return x.addcmul(_draw(torch.randn, x, generator, *x.shape), sigma), mask
+        sigma = self.level * rms * _uniform_for_each_row(x, generator)
+        noise = torch.randn(x.shape, generator=generator, dtype=x.dtype, device=x.device)
+        return x.addcmul(noise, sigma), mask
 
 
 @dataclass
 class Blur(Augmentation):
-    """A 3-tap Gaussian along the features, its width uniform up to ``sigma``. Not for tables."""
+    """A 3-tap Gaussian filter along the features. It suits signals and images, but not tables.
+
+    Args:
+        sigma: A row's filter has a standard deviation that is uniform from 0 to this.
+    """
 
     sigma: float = 0.5
 
@@ -99,23 +140,30 @@ class Blur(Augmentation):
         self.sigma = checks.positive("sigma", self.sigma)
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
-        side = torch.exp(-0.5 / (self.sigma * _draw(torch.rand, x, generator, len(x), 1)) ** 2)
+        sigma = self.sigma * _uniform_for_each_row(x, generator)
+        side_tap = torch.exp(-0.5 / sigma**2)  # The middle tap is 1.
 
-        def smooth(rows: Tensor) -> Tensor:
+        def filtered(rows: Tensor) -> Tensor:
             padded = F.pad(rows, (1, 1))
-            return rows + side * (padded[:, 2:] + padded[:, :-2])
+            return rows + side_tap * (padded[:, 2:] + padded[:, :-2])
 
-        # Dividing by the smoothed mask leaves out hidden neighbours, and those past either end.
-        seen = torch.ones_like(x[:1]) if mask is None else mask.to(x.dtype)
-        return smooth(x * seen) / smooth(seen).clamp_min(1), mask
+        # Dividing by the filtered mask leaves out hidden neighbours, and those past either end.
+        is_observed = torch.ones_like(x[:1]) if mask is None else mask.to(x.dtype)
+        return filtered(x * is_observed) / filtered(is_observed).clamp_min(1), mask
 
 
 Augment = Sequence[Augmentation | Callable] | Augmentation | Callable
+"""What users may pass as ``augment``: augmentations or plain functions, or a single one."""
 
 
 @dataclass
 class Compose(Augmentation):
-    """Applies each of ``steps`` in turn. A plain function gets samples of ``shape``, and a seed."""
+    """Applies several augmentations in turn.
+
+    Args:
+        steps: Augmentations, or plain functions from a batch of samples to another.
+        shape: The shape in which a plain function gets each sample.
+    """
 
     steps: Sequence[Augmentation | Callable]
     shape: tuple[int, ...] = (-1,)
@@ -124,27 +172,48 @@ class Compose(Augmentation):
         for step in self.steps:
             if isinstance(step, Augmentation):
                 x, mask = step(x, mask, generator)
-                continue
-            seed = torch.randint(2**62, (), generator=generator, device=x.device)
-            with seeded(int(seed), x.device):
-                view = as_tensor(step(x.clone().reshape(len(x), *self.shape)))
-            if view.shape[:1] != x.shape[:1] or view.numel() != x.numel():
-                raise ValueError(
-                    f"an augmentation must keep the batch's size, but for {len(x)} samples of "
-                    f"{x.shape[1]} values it gave the shape {tuple(view.shape)}"
-                )
-            x = view.reshape(x.shape).to(x)
+            else:
+                x = self._apply_function(step, x, generator)
         return x, mask
+
+    def _apply_function(self, function: Callable, x: Tensor, generator: Generator | None) -> Tensor:
+        """Call a user's function on a copy of the rows, with its draws seeded by ``generator``."""
+        seed = torch.randint(2**62, (), generator=generator, device=x.device)
+        samples = x.clone().reshape(len(x), *self.shape)
+        with seeded(int(seed), x.device):
+            view = as_tensor(function(samples))
+        if view.shape[:1] != x.shape[:1] or view.numel() != x.numel():
+            raise ValueError(
+                f"an augmentation must keep the batch's size, but for {len(x)} samples of "
+                f"{x.shape[1]} values it gave the shape {tuple(view.shape)}"
+            )
+        return view.reshape(x.shape).to(x)
 
 
 def draw_view(
     augment: Augment | None, shape: tuple[int, ...], rows: View, seed: int, *position: int
 ) -> View:
-    """One view of each row, the same for the same ``seed`` and ``position``."""
-    steps = (Rotation(), Cutout(), Noise()) if augment is None else augment
-    steps = steps.steps if isinstance(steps, Compose) else steps
-    (x, mask), device = rows, rows[0].device
-    generator = torch_stream(seed, "views", *position, device=device)
-    with torch.autocast(device.type, enabled=False):
-        compose = Compose(steps if isinstance(steps, Sequence) else [steps], shape)
+    """One view of each row, in at least float32. It depends only on the arguments.
+
+    Args:
+        augment: The user's augmentations; by default a rotation, a cutout and noise.
+        shape: The shape in which a plain function gets each sample.
+        rows: The preprocessed rows, and their mask.
+        seed: The run's seed.
+        position: Numbers that tell this draw from the run's others, such as the rank and the step.
+    """
+    x, mask = rows
+    compose = Compose(_steps_of(augment), shape)
+    generator = torch_stream(seed, "views", *position, device=x.device)
+    with torch.autocast(x.device.type, enabled=False):
         return compose(x.to(working_dtype(x.dtype)), mask, generator)
+
+
+def _steps_of(augment: Augment | None) -> Sequence[Augmentation | Callable]:
+    if augment is None:
+        return Rotation(), Cutout(), Noise()
+    if isinstance(augment, Compose):
+        return augment.steps
+    if isinstance(augment, Sequence):
+        return augment
+    return [augment]

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -19,12 +19,15 @@ from cdl_lightning.training.views import Positives
 # With these types, a config or a command line can name any optimiser or scheduler.
 OptimizerChoice = Literal["adam", "adamw", "sgd"] | Callable[[Iterable], Optimizer]
 ScheduleChoice = Literal["cosine", "constant"] | Callable[[Optimizer], LRScheduler]
-_OPTIMIZERS: dict[str, Any] = {"adam": Adam, "adamw": AdamW, "sgd": SGD}
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": Adam, "adamw": AdamW, "sgd": SGD}
+# The default learning rate is this share of 1 / sqrt(n_features), a unit atom's typical entry.
+_RELATIVE_LEARNING_RATE = 0.05
 
 
 @dataclass
 class Pretraining:
-    """``SimCDL`` documents the fields."""
+    """The checked settings of pretraining. ``SimCDL`` documents the fields."""
 
     temperature: float = 0.5
     pretrain_sparsity: int | None = None
@@ -44,10 +47,12 @@ class Pretraining:
         self.reconstruction = checks.within("reconstruction", self.reconstruction)
         if not self.contrastive and not self.reconstruction:
             raise ValueError("contrastive and reconstruction are both 0, so there is no loss")
+
         checks.one_of("positives", self.positives, "views", "class", "neighbours")
         checks.one_of("start", self.start, "data", "random")
         if self.pretrain_sparsity is not None:
             self.pretrain_sparsity = checks.whole("pretrain_sparsity", self.pretrain_sparsity)
+
         if self.learning_rate is not None:
             self.learning_rate = checks.positive("learning_rate", self.learning_rate)
         if not callable(self.optimizer):
@@ -56,19 +61,19 @@ class Pretraining:
             checks.one_of("schedule", self.schedule, "cosine", "constant")
 
     @staticmethod
-    def has_own_rate(optimizer: Any) -> bool:
-        """Whether it is a function that takes no ``lr``, or has one bound to it."""
+    def has_own_rate(optimizer: OptimizerChoice | None) -> bool:
+        """Whether ``optimizer`` is a function that takes no ``lr``, or has one bound to it."""
         if not callable(optimizer):
             return False
-        is_bound = "lr" in getattr(optimizer, "keywords", ())
-        return is_bound or "lr" not in inspect.signature(optimizer).parameters
+        bound_keywords = getattr(optimizer, "keywords", ())  # As ``functools.partial`` has them.
+        return "lr" in bound_keywords or "lr" not in inspect.signature(optimizer).parameters
 
     def for_layer(self, layer: DictionaryLayer) -> Self:
-        """Checked against the layer, and with the default learning rate for its width."""
-        self.coder(layer)
+        """These settings, checked against the layer, and with a learning rate if they need one."""
+        self.coder(layer)  # This refuses a pretrain_sparsity that the layer cannot have.
         if self.learning_rate is not None or self.has_own_rate(self.optimizer):
             return self
-        return replace(self, learning_rate=0.05 / math.sqrt(layer.n_features))
+        return replace(self, learning_rate=_RELATIVE_LEARNING_RATE / math.sqrt(layer.n_features))
 
     def coder(self, layer: DictionaryLayer) -> Coder:
         """The layer's coder, at the sparsity of pretraining."""
@@ -82,38 +87,57 @@ class Pretraining:
         return replace(layer.coder, sparsity=self.pretrain_sparsity)
 
     def build_optimizer(self, parameters: Iterable[Tensor], fused: bool = True) -> Optimizer:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        """The optimiser. If ``learning_rate`` is set, it replaces any rate of the optimiser's own.
+
+        Args:
+            parameters: Those that need no gradient are left out.
+            fused: Whether an optimiser that was chosen by name uses torch's fused step.
+        """
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         if not callable(self.optimizer):
-            return _OPTIMIZERS[self.optimizer](trained, self.learning_rate, fused=fused)
-        rate = {} if self.has_own_rate(self.optimizer) else {"lr": self.learning_rate}
-        optimizer = self.optimizer(trained, **rate)
-        if not rate and self.learning_rate is not None:
-            for group in optimizer.param_groups:
-                group["lr"] = self.learning_rate
+            return _OPTIMIZERS[self.optimizer](trainable, lr=self.learning_rate, fused=fused)
+
+        make_optimizer: Callable[..., Optimizer] = self.optimizer
+        if not self.has_own_rate(make_optimizer):
+            return make_optimizer(trainable, lr=self.learning_rate)
+        optimizer = make_optimizer(trainable)
+        if self.learning_rate is not None:
+            for parameter_group in optimizer.param_groups:
+                parameter_group["lr"] = self.learning_rate
         return optimizer
 
     def rate_factor(self, step: int, n_steps: float) -> float:
-        return cosine_decay(step, n_steps) if self.schedule == "cosine" else 1
+        """The share of the learning rate that a named schedule gives to ``step`` of ``n_steps``."""
+        if self.schedule == "cosine":
+            return cosine_decay(step, n_steps)
+        return 1
 
 
 class Schedule(LRScheduler):
-    """The starting rates times ``factor()``, which follows from the run's step.
+    """Sets the learning rates to their starting values times ``factor()``.
 
-    It keeps no state, so a resumed run takes the rate and the length that it is given.
+    It saves no state, so a resumed run takes the rate and the length that it is given.
+
+    Args:
+        optimizer: The optimiser whose rates it sets.
+        factor: Gives the factor for the run's present step.
     """
 
     def __init__(self, optimizer: Optimizer, factor: Callable[[], float]) -> None:
         self.factor = factor
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
-        # The first call comes before the Trainer may be asked for its length.
-        factor = self.factor() if self.last_epoch else 1
+    def get_lr(self) -> list[float | Tensor]:
+        # The constructor makes the first call, before the Trainer may be asked for its length.
+        if self.last_epoch == 0:
+            return list(self.base_lrs)
+        factor = self.factor()
         return [rate * factor for rate in self.base_lrs]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
-            group["lr"] = rate * self.factor()
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
+        """Replace the rates that the optimiser's checkpoint has restored with this run's own."""
+        for parameter_group, rate in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            parameter_group["lr"] = rate * self.factor()

@@ -2,10 +2,10 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -27,34 +27,72 @@ from cdl_lightning.training.fit_data import DataRequest, FitData
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.views import NEIGHBOUR_POOL
 
-# The stages see at most this many numbers of a loader, and this many rows of an endless one.
-_MOST_NUMBERS, _MOST_STREAMED = 2**28, 200_000
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+
+Loader = Iterable[object]
+"""Whatever a user gives the Trainer to draw batches from."""
+
+# The stages get at most this many numbers of a loader, but however wide its rows, this many rows.
+_MOST_NUMBERS = 2**28
+_LOWEST_ROW_LIMIT = 256
+# Of a stream, which may be endless, they get at most this many rows.
+_MOST_STREAMED_ROWS = 200_000
 # The atoms and the preprocessing start from at least this many rows of a stream.
 _FEWEST_ROWS_AHEAD = 256
-Batch = tuple[Tensor, ndarray | None]
+# A loader whose batch sampler sets the size is read again in batches of this size.
+_REREADING_BATCH_SIZE = 128
 
 
-def unpack(batch: Any) -> Batch:
-    """The samples, on the CPU, and their labels. Targets that are no class labels give None."""
+class Batch(NamedTuple):
+    samples: Tensor
+    """On the CPU, in the shape that the loader gave them."""
+    labels: ndarray | None
+    """One for each sample; None if the batch has no targets that can be class labels."""
+
+
+def unpack(batch: object) -> Batch:
+    """The samples and the labels of a loader's batch, which must be ``x`` or ``(x, y)``."""
     parts = batch if isinstance(batch, list | tuple) else [batch]
     if len(parts) > 2 or not isinstance(parts[0], Tensor | ndarray) or parts[0].ndim < 2:
-        found = ", ".join(str(getattr(part, "shape", type(part).__name__)) for part in parts[:4])
-        raise ValueError(f"a loader must yield x or (x, y), with a batch as x, but it gave {found}")
-    x, y = as_tensor(parts[0]).detach().cpu(), parts[1] if len(parts) == 2 else None
-    x = x.float() if x.dtype == torch.bfloat16 else x
-    if torch.is_tensor(y):
-        y = (y.detach().double() if y.is_floating_point() else y).cpu().numpy()
-    if y is None or np.size(y) != len(x):
-        return x, None
-    y = np.reshape(y, -1)
-    return x, None if y.dtype.kind == "f" and np.nan_to_num(y % 1).any() else y
+        shapes = ", ".join(str(getattr(part, "shape", type(part).__name__)) for part in parts[:4])
+        raise ValueError(
+            f"a loader must yield x or (x, y), with a batch as x, but it gave {shapes}"
+        )
+
+    samples = as_tensor(parts[0]).detach().cpu()
+    if samples.dtype == torch.bfloat16:  # NumPy has no such type.
+        samples = samples.float()
+    if len(parts) == 1 or parts[1] is None:
+        return Batch(samples, labels=None)
+    return Batch(samples, _class_labels(parts[1], len(samples)))
+
+
+def _class_labels(y: object, n_samples: int) -> ndarray | None:
+    """``y`` as a flat array; None if it holds fractions, or not one value for each sample."""
+    if isinstance(y, Tensor):
+        if y.is_floating_point():
+            y = y.detach().double()
+        y = y.cpu().numpy()
+    labels = np.asarray(y).reshape(-1)
+    if len(labels) != n_samples:
+        return None
+    if labels.dtype.kind == "f" and np.nan_to_num(labels % 1).any():
+        return None
+    return labels
 
 
 def prepare_user_loaders(trainer: Trainer, request: DataRequest, n_atoms: int) -> FitData:
-    """The data of a fit on the Trainer's loaders, whose first rows may start ``n_atoms``."""
+    """The data of a fit on the Trainer's own loaders.
+
+    Args:
+        trainer: It holds the loaders.
+        request: The module's settings for its data.
+        n_atoms: So many atoms may start from rows, so a stream is read at least that far ahead.
+    """
     options = DataOptions()
-    n_ahead = NEIGHBOUR_POOL if request.positives == "neighbours" else _FEWEST_ROWS_AHEAD
-    loaders = UserLoaders(trainer, options.seed, max(n_atoms, n_ahead))
+    fewest_rows = NEIGHBOUR_POOL if request.positives == "neighbours" else _FEWEST_ROWS_AHEAD
+    loaders = UserLoaders(trainer, options.seed, n_rows_ahead=max(n_atoms, fewest_rows))
     dataset, split = loaders.rows_so_far()
     return replace(
         FitData.prepare(dataset, options, request, split),
@@ -67,177 +105,281 @@ class UserLoaders:
     """The rows of the Trainer's loaders, for the start and the stages.
 
     A loader that can be indexed is read once more, in order. A stream is not: its rows are kept as
-    training draws them, and only ``n_ahead`` of them are read before that.
+    training draws them.
+
+    Args:
+        trainer: It holds the loaders.
+        seed: It seeds the loaders' random transforms, and the sample of a large data set.
+        n_rows_ahead: The rows of a stream that are read before training begins.
     """
 
-    def __init__(self, trainer: Trainer, seed: int, n_ahead: int) -> None:
+    def __init__(self, trainer: Trainer, seed: int, n_rows_ahead: int) -> None:
+        self.ranks = ranks_of(trainer)
+        self.seed = seed
         # Lightning's public loaders are already shuffled, sharded and padded for this rank.
-        loop, self.ranks, self.seed = trainer.fit_loop, ranks_of(trainer), seed
-        self.train = _loader_of(loop._data_source, n_ahead)
-        source = loop.epoch_loop.val_loop._data_source
-        held = _loader_of(source, MOST_HELD_OUT) if source.is_defined() else []
-        if isinstance(held, list) and held and isinstance(held[0], DataLoader):
-            held = held[0]
-        self.held = self.ranks.collect(list(_read(held, seed, MOST_HELD_OUT)))[0]
-        self.has_validation = sum(len(x) for x, _ in self.held) > 1
+        self.training_loader = _take_loader(trainer.fit_loop._data_source, n_rows_ahead)
+        validation_batches = list(_read(_validation_loader(trainer), seed, MOST_HELD_OUT))
+        self.held_out_batches = self.ranks.collect(validation_batches)[0]
+        self.n_held_out = sum(len(batch.samples) for batch in self.held_out_batches)
+        self.has_validation = self.n_held_out > 1
 
     @property
     def is_used_up(self) -> bool:
-        return isinstance(self.train, Stream) and self.train.is_used_up
+        """Whether another epoch would get no batch."""
+        return isinstance(self.training_loader, Stream) and self.training_loader.is_used_up
 
     def rows_so_far(self, reads_on: bool = False) -> tuple[Dataset, Split | None]:
-        """With a split that holds out the validation rows. ``reads_on`` draws more of a stream."""
-        loader, ranks, is_stream = self.train, self.ranks, isinstance(self.train, Stream)
-        if is_stream and reads_on:
-            loader.read_ahead(_MOST_STREAMED)
+        """The training and validation rows, and a split that holds out the latter if there are any.
+
+        Every rank gets the same rows. ``reads_on`` first draws a stream up to the stages' limit.
+        """
+        loader = self.training_loader
+        if isinstance(loader, Stream) and reads_on:
+            loader.read_ahead(_MOST_STREAMED_ROWS)
         batches = list(_read(loader, self.seed))
         if not batches:
             raise ValueError("the training loader yields no batch")
-        first = next(_read(loader, self.seed))[0]
-        repeats = all(ranks.collect(torch.equal(first.nan_to_num(), batches[0][0].nan_to_num())))
-        if not repeats:  # Random transforms: each rank drew the same samples anew.
-            batches = ranks.collect(batches)[0]
-        elif len(set(ranks.collect(sum(float(x.double().nansum()) for x, _ in batches)))) > 1:
-            batches = [batch for share in ranks.collect(batches) for batch in share]
-        dataset = _as_dataset(batches, self.held)
-        if is_stream or not repeats:
+
+        is_repeatable = self._reads_the_same_again(batches[0])
+        if not is_repeatable:  # Each rank has other random transforms of the same samples.
+            batches = self.ranks.collect(batches)[0]
+        elif self._is_sharded(batches):
+            batches = [batch for shard in self.ranks.collect(batches) for batch in shard]
+
+        dataset = _as_dataset(batches, self.held_out_batches)
+        is_stream = isinstance(loader, Stream)
+        if is_stream or not is_repeatable:
             dataset = replace(dataset, checksum=None, is_stream=is_stream)
-        n_held = sum(len(x) for x, _ in self.held)
-        return dataset, hold_out_last(dataset.rows, n_held) if self.has_validation else None
+        if not self.has_validation:
+            return dataset, None
+        return dataset, hold_out_last(dataset.rows, self.n_held_out)
+
+    def _reads_the_same_again(self, first_batch: Batch) -> bool:
+        """Whether a second reading of the training loader begins with this batch, on all ranks."""
+        second_reading = next(_read(self.training_loader, self.seed))
+        is_same = torch.equal(second_reading.samples.nan_to_num(), first_batch.samples.nan_to_num())
+        return all(self.ranks.collect(is_same))
+
+    def _is_sharded(self, batches: list[Batch]) -> bool:
+        """Whether the ranks have read different rows, as judged by the sums of their values."""
+        total = sum(float(batch.samples.double().nansum()) for batch in batches)
+        return len(set(self.ranks.collect(total))) > 1
 
 
 class Stream:
-    """Stands in for a loader that may be endless, or readable only once."""
+    """Stands in for a ``loader`` that may be endless, or readable only once.
 
-    def __init__(self, loader: Any) -> None:
-        self.loader, self.is_used_up = loader, False
-        self.kept: list[Batch] = []
-        """The first batches, up to the limit of the stages."""
-        self._n_kept, self._ahead = 0, deque[Any]()
-        self._first_pass: Iterator[Any] | None = iter(loader)
+    It keeps a copy of the first batches for the stages. Batches that are read ahead of training
+    wait in a queue, so training still gets every one.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.is_used_up = False
+        """Whether another epoch would get no batch."""
+        self.first_batches: list[Batch] = []
+        self._n_copied_rows = 0
+        self._queue: deque[object] = deque()
+        self._first_pass: Iterator[object] | None = iter(loader)
 
     def __len__(self) -> int:
-        return len(self.loader)
+        """The loader's length. If it has none, the TypeError tells Lightning so."""
+        return len(cast(Sized, self.loader))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         if self._first_pass is None:
-            self.is_used_up = True
-            for batch in self.loader:
-                self.is_used_up = False
-                yield batch
+            yield from self._later_pass()
             return
-        while self._ahead:
-            yield self._ahead.popleft()
+        while self._queue:
+            yield self._queue.popleft()
         for batch in self._first_pass:
-            self._keep(batch)
+            self._copy_if_below_limit(batch)
             yield batch
-        self._first_pass, self.is_used_up = None, isinstance(self.loader, Iterator)
+        self._first_pass = None
+        self.is_used_up = isinstance(self.loader, Iterator)
+
+    def _later_pass(self) -> Iterator[object]:
+        """The loader's batches. If there turn out to be none, the stream is used up."""
+        self.is_used_up = True
+        for batch in self.loader:
+            self.is_used_up = False
+            yield batch
 
     def read_ahead(self, n_rows: int) -> None:
-        for batch in () if self._first_pass is None else self._first_pass:
-            self._ahead.append(batch)
-            if not self._keep(batch) or self._n_kept >= n_rows:
+        """Draw batches into the queue, until ``first_batches`` has ``n_rows`` or is full."""
+        if self._first_pass is None:
+            return
+        for batch in self._first_pass:
+            self._queue.append(batch)
+            was_copied = self._copy_if_below_limit(batch)
+            if not was_copied or self._n_copied_rows >= n_rows:
                 return
 
-    def _keep(self, batch: Any) -> bool:
-        if self.kept and self._n_kept >= min(_MOST_STREAMED, _most_rows(self.kept[0][0])):
-            return False
-        x, y = unpack(batch)
-        self.kept.append((x.clone(), y))
-        self._n_kept += len(x)
+    def _copy_if_below_limit(self, batch: object) -> bool:
+        """Add the batch to ``first_batches`` unless the stages have enough, and say if it was."""
+        if self.first_batches:
+            limit = min(_MOST_STREAMED_ROWS, _row_limit(self.first_batches[0].samples))
+            if self._n_copied_rows >= limit:
+                return False
+        samples, labels = unpack(batch)
+        self.first_batches.append(Batch(samples.clone(), labels))
+        self._n_copied_rows += len(samples)
         return True
 
 
-def _loader_of(source: Any, n_ahead: int) -> Any:
-    """A stream is wrapped, for the Trainer too, so that no row that is read ahead is lost."""
+def _take_loader(source: "_DataLoaderSource", n_rows_ahead: int) -> Loader:
+    """A loop's loader, as the user gave it.
+
+    A stream is wrapped and read ahead. The loop gets the wrapper too, so that it misses no row.
+    """
     loader = source.dataloader()
-    data = getattr(loader, "dataset", loader)
-    if isinstance(data, IterableDataset | Iterator) or not isinstance(data, Sized):
-        source.instance = loader = Stream(loader)
-        loader.read_ahead(n_ahead)
+    dataset = getattr(loader, "dataset", loader)  # Not only torch's own loaders have one.
+    is_stream = isinstance(dataset, IterableDataset | Iterator) or not isinstance(dataset, Sized)
+    if not is_stream:
+        return loader
+    stream = Stream(loader)
+    source.instance = stream
+    stream.read_ahead(n_rows_ahead)
+    return stream
+
+
+def _validation_loader(trainer: Trainer) -> Loader:
+    """The Trainer's first validation loader, or an empty one if it has none."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if not source.is_defined():
+        return []
+    loader = _take_loader(source, MOST_HELD_OUT)
+    if isinstance(loader, list) and loader and isinstance(loader[0], DataLoader):
+        return loader[0]
     return loader
 
 
-def _as_dataset(train: list[Batch], held: list[Batch]) -> Dataset:
-    block = from_memory(torch.cat([x for x, _ in train + held]))
-    if all(y is not None for _, y in train):
-        parts = [np.full(len(x), None) if y is None else y for x, y in train + held]
-        labels = np.concatenate(parts)
+def _as_dataset(training_batches: list[Batch], held_out_batches: list[Batch]) -> Dataset:
+    """The rows of all these batches, in order. They have labels if every training batch has."""
+    batches = training_batches + held_out_batches
+    block = from_memory(torch.cat([batch.samples for batch in batches]))
+    if all(batch.labels is not None for batch in training_batches):
+        labels = np.concatenate([_labels_or_blanks(batch) for batch in batches])
         try:
             encode_labels(labels)
-            block = replace(block, labels=labels)
         except ValueError as error:  # Only a stage that needs classes will mind.
             note = f"The loader's y is not used: {error}, in a VectorDataModule."
             block = replace(block, notes=(note,))
+        else:
+            block = replace(block, labels=labels)
     return Dataset.checked(block, "the loader")
 
 
-def _most_rows(x: Tensor) -> int:
-    return max(256, _MOST_NUMBERS // x[0].numel())
+def _labels_or_blanks(batch: Batch) -> ndarray:
+    if batch.labels is None:
+        return np.full(len(batch.samples), None)
+    return batch.labels
 
 
-def _read(loader: Any, seed: int, most: int | None = None) -> Iterator[Batch]:
+def _row_limit(samples: Tensor) -> int:
+    """The most samples of this size that are read into memory."""
+    return max(_LOWEST_ROW_LIMIT, _MOST_NUMBERS // samples[0].numel())
+
+
+def _read(loader: Loader, seed: int, max_rows: int = sys.maxsize) -> Iterator[Batch]:
+    """Copies of a loader's batches, until they have ``max_rows`` or reach the limit of memory.
+
+    Of a stream, these are the batches that it has copied so far, whatever ``max_rows`` is.
+    """
     if isinstance(loader, Stream):
-        yield from loader.kept
+        yield from loader.first_batches
         return
     with seeded(seed):
-        for first in islice(loader, 1):
-            left = min(most or sys.maxsize, _most_rows(unpack(first)[0]))
-            ordered = _in_order(loader, left, seed) if isinstance(loader, DataLoader) else loader
-            for batch in ordered:
-                x, y = unpack(batch)
-                yield x.clone(), y  # A worker's tensor holds a file descriptor.
-                if (left := left - len(x)) <= 0:
-                    return
+        first_batches = list(islice(loader, 1))
+        if not first_batches:
+            return
+        max_rows = min(max_rows, _row_limit(unpack(first_batches[0]).samples))
+        if isinstance(loader, DataLoader):
+            loader = _in_order(loader, max_rows, seed)
+
+        n_rows = 0
+        for batch in loader:
+            samples, labels = unpack(batch)
+            yield Batch(samples.clone(), labels)  # A worker's tensor holds a file descriptor.
+            n_rows += len(samples)
+            if n_rows >= max_rows:
+                return
 
 
-def _in_order(loader: DataLoader, most: int, seed: int) -> DataLoader:
-    """Each sample that ``loader`` can draw, once; or a random ``most`` of them."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+def _in_order(loader: DataLoader, max_rows: int, seed: int) -> DataLoader:
+    """A loader of each sample that ``loader`` can draw, once; or of a random ``max_rows``."""
+    # A user's own batch sampler may have no sampler inside it.
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
     if sampler is None:  # The data set hands out whole batches.
         return loader
-    if isinstance(sampler, WeightedRandomSampler):
-        index = np.flatnonzero(sampler.weights)
-    elif isinstance(sampler, DistributedSampler) or hasattr(sampler, "data_source"):
-        index = np.arange(len(loader.dataset))  # type: ignore[arg-type]
-    else:
-        index = np.unique(np.hstack(list(sampler)))
-    if len(index) > most:
-        index = np.sort(numpy_stream(seed, "loader").choice(index, most, replace=False))
+    indices = _drawable_indices(sampler, cast(Sized, loader.dataset))
+    if len(indices) > max_rows:
+        indices = np.sort(numpy_stream(seed, "loader").choice(indices, max_rows, replace=False))
     return DataLoader(
         loader.dataset,
-        loader.batch_size or 128,
-        sampler=index.tolist(),
+        batch_size=loader.batch_size or _REREADING_BATCH_SIZE,
+        sampler=indices.tolist(),
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
     )
 
 
+def _drawable_indices(sampler: Iterable[int | list[int]], dataset: Sized) -> ndarray:
+    """The sorted indices that a sampler or a batch sampler can draw, on any rank."""
+    if isinstance(sampler, WeightedRandomSampler):
+        return np.flatnonzero(sampler.weights)
+    # Samplers of a whole data set, such as torch's random and sequential ones, have a data_source.
+    if isinstance(sampler, DistributedSampler) or hasattr(sampler, "data_source"):
+        return np.arange(len(dataset))
+    return np.unique(np.hstack(list(sampler)))
+
+
 def loader_rows(
     batch: object, preprocessor: Preprocessor, classes: ndarray | None, is_scored: bool
 ) -> Rows:
-    """A loader's batch as rows. If they are to be scored, they get the numbers of ``classes``."""
-    x, y = unpack(batch)
-    x = x.flatten(1)
+    """A loader's batch as flat, preprocessed rows.
+
+    Args:
+        batch: ``x`` or ``(x, y)``.
+        preprocessor: That of the fit.
+        classes: The labels that the fit knows, if it has any.
+        is_scored: Whether the rows' targets must be positions in ``classes``. Otherwise they only
+            say which rows of this batch are of one class.
+    """
+    samples, labels = unpack(batch)
+    x = samples.flatten(1)
     if x.shape[1] != preprocessor.n_inputs:
         raise ValueError(f"expected rows of {preprocessor.n_inputs} features, got {x.shape[1]}")
-    if y is None:
+
+    if labels is None:
         targets = None
     elif is_scored and classes is not None:
-        targets = match_labels(y, classes.tolist())
-    else:  # The numbers only say which rows are of one class.
-        minus_one_is_a_class = classes is None or -1 in classes.tolist()
-        _, targets = encode_labels(y, None if minus_one_is_a_class else -1)
+        targets = match_labels(labels, classes.tolist())
+    elif classes is None or -1 in classes.tolist():  # Then -1 is a class like any other.
+        targets = encode_labels(labels, unlabelled=None).targets
+    else:
+        targets = encode_labels(labels, unlabelled=-1).targets
     return Rows(x.numpy(), targets).preprocessed(preprocessor)
 
 
-def unpadded(rows: Rows, trainer: Trainer, number: int, which: int) -> Rows:
-    """Batch ``number`` without the repeats that make every rank's share equally long."""
-    loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    loader = loader[which] if isinstance(loader, list) and which < len(loader) else loader
+def unpadded(rows: Rows, trainer: Trainer, batch_number: int, loader_number: int) -> Rows:
+    """A batch's rows without the repeats by which a DistributedSampler evens out the ranks' shares.
+
+    Args:
+        rows: The rows of one batch of validation or testing.
+        trainer: It holds the loaders.
+        batch_number: The batch's position in its loader.
+        loader_number: That loader's position, if there are several.
+    """
+    loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    if isinstance(loader, list) and loader_number < len(loader):
+        loader = loader[loader_number]
     sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+    if loader is None or not isinstance(sampler, DistributedSampler) or not loader.batch_size:
         return rows
-    places = number * loader.batch_size + np.arange(len(rows))
-    return rows[sampler.rank + sampler.num_replicas * places < len(sampler.dataset)]  # type: ignore[arg-type]
+
+    # The sampler appends the repeats to the data set's indices, and deals them out to the ranks.
+    positions_in_share = batch_number * loader.batch_size + np.arange(len(rows))
+    positions = sampler.rank + sampler.num_replicas * positions_in_share
+    return rows[positions < len(cast(Sized, sampler.dataset))]
