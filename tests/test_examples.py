@@ -1,5 +1,6 @@
 """Every config, script and Python example of the docs runs."""
 
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -17,18 +18,20 @@ import cdl_lightning as cdl
 ROOT = Path(__file__).parents[1]
 
 
+def augmentations_in(config):
+    """The objects that a config's ``data.augment`` describes; None if it leaves them open."""
+    steps = yaml.safe_load(config.read_text())["data"].get("augment")
+    if steps is None:
+        return None
+    return [pkgutil.resolve_name(step["class_path"])(**step["init_args"]) for step in steps]
+
+
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
 def test_config(command, config):
     printed = command("fit", "--config", config)
     assert "runs/digits/model.safetensors" in printed and "tensorboard --logdir" in printed
     assert cdl.load("runs/digits").summary["held_out"]["value"] >= 0.97
-    given, saved = (
-        yaml.safe_load(Path(p).read_text()) for p in (config, "runs/digits/config.yaml")
-    )
-    assert saved["data"]["augment"] is None or (
-        [step["class_path"] for step in saved["data"]["augment"]]
-        == [step["class_path"] for step in given["data"]["augment"]]
-    )
+    assert augmentations_in(Path("runs/digits/config.yaml")) == augmentations_in(config)
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*.py")), ids=lambda p: p.name)
