@@ -56,7 +56,8 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_python_example_runs(digits, page):
     """The examples of one page share their names, and take their inputs from these."""
-    rng, (x, y, new, truth) = np.random.default_rng(0), digits
+    rng = np.random.default_rng(0)
+    x, y, new, truth = digits
     picture = np.kron(x[0].reshape(8, 8), np.ones((5, 5))) * 15
     names = {"cdl": cdl, "torch": torch, "nn": torch.nn, **vars(torch.utils.data), **vars(pytorch)}
     names |= {"X": x, "y": y, "X_new": new, "y_new": truth, "x": torch.tensor(x[:50])}

@@ -34,7 +34,8 @@ def write_model(path):
 @pytest.mark.parametrize("wanted", [0o600, 0o664, 0o444])
 def test_a_replaced_file_keeps_its_mode_and_its_links(write, wanted):
     Path("store").mkdir()
-    (target := Path("store/target")).write_text("old")
+    target = Path("store/target")
+    target.write_text("old")
     write("fresh")
     assert mode("fresh") == mode(target)
     target.chmod(wanted)

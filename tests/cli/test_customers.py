@@ -13,7 +13,8 @@ import cdl_lightning as cdl
 
 @pytest.fixture(scope="module")
 def customers():
-    rng, n = np.random.default_rng(0), 1200
+    rng = np.random.default_rng(0)
+    n = 1200
     frame = pd.DataFrame(
         {
             "customer": [f"C{number}" for number in rng.permutation(9000)[:n]],
@@ -44,7 +45,8 @@ def test_anomalies_come_with_their_reasons(command, customers):
     assert sum(int(line[1]) for line in groups) == pytest.approx(60, abs=8)
     assert "amount is -5000, expected about" in {g[0]: g[3] for g in groups}["amount is low"]
     new = customers.copy()
-    new.loc[5, "plan"], new.loc[6, "plan"] = "=Platinum", " basic "
+    new.loc[5, "plan"] = "=Platinum"
+    new.loc[6, "plan"] = " basic "
     new.to_csv("new.csv", index=False)
     command("predict", "run", "new.csv", "--out=top.csv", "--top=40")
     top = pd.read_csv("top.csv")
@@ -66,7 +68,8 @@ def test_a_classifier_s_report_shows_atoms_in_the_table_s_words(command, custome
 
 
 def test_the_estimators_take_the_frame_as_it_is(customers):
-    x, y = customers.drop(columns="left"), customers["left"]
+    x = customers.drop(columns="left")
+    y = customers["left"]
     classifier = cdl.DictionaryClassifier(0).fit(x[:800], y[:800])
     assert classifier.score(x[800:], y[800:]) > 0.97
     unseen, missing = (classifier.predict_proba(x[:9].assign(plan=p)) for p in ("New", None))

@@ -80,7 +80,8 @@ def test_the_report_is_self_contained_and_names_stay_text(command, folder):
 
 
 def test_the_saved_config_repeats_the_run_and_nothing_is_overwritten(command, folder):
-    config, before = folder / "run/config.yaml", (folder / "run/model.safetensors").read_bytes()
+    config = folder / "run/config.yaml"
+    before = (folder / "run/model.safetensors").read_bytes()
     with pytest.raises(SystemExit, match="already holds a model"):
         command("fit", "--config", config, "--out", folder / "run")
     printed = command("fit", "--config", config)

@@ -50,21 +50,25 @@ def test_after_any_rename_the_folder_holds_the_old_run_or_the_new_one(monkeypatc
         for name, text in files.items():
             Path(folder, name).write_text(text)
     Path("run/model.safetensors").chmod(0o600)
-    states, replace = [], Path.replace
+    states = []
+    replace = Path.replace
 
     def replace_and_copy(*paths):
         replace(*paths)
         states.append(shutil.copytree("run", Path(f"state{len(states)}"), symlinks=True))
 
-    def shown(folder):
+    def visible_files(folder):
         return {path.name: path.read_text() for path in folder.glob("[!.]*") if path.is_file()}
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", replace_and_copy)
         RunFolder(Path("run"), Path("run/unfinished-run")).publish()
-    assert shown(Path("run")) == runs["run/unfinished-run"] and len(os.listdir("run")) == 3
+    assert visible_files(Path("run")) == runs["run/unfinished-run"] and len(os.listdir("run")) == 3
     assert Path("run/model.safetensors").lstat().st_mode & 0o777 == 0o600
     for state in states:
-        assert (before := shown(state)) in runs.values()
+        before = visible_files(state)
+        assert before in runs.values()
         RunFolder.open(state, None, overwrite=True)
-        assert shown(state) == before and not any(p.is_symlink() for p in state.glob("[!.]*"))
+        assert visible_files(state) == before and not any(
+            p.is_symlink() for p in state.glob("[!.]*")
+        )

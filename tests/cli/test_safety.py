@@ -69,7 +69,8 @@ def test_a_stopped_fit_says_how_to_go_on_and_spares_the_old_run(
 
 def test_a_fit_that_dies_at_any_write_leaves_the_old_run_or_the_new_one(quick, monkeypatch):
     main([*FIT, "--model.n_atoms=5"])
-    old, replace = contents(), Path.replace
+    old = contents()
+    replace = Path.replace
     for last in range(30):
         calls = iter(range(last, -1, -1))
         with monkeypatch.context() as patch:

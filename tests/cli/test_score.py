@@ -17,9 +17,9 @@ import cdl_lightning as cdl
 def scores(command):
     def run(*arguments):
         printed = command("test", *arguments, "--out", "scores.json", "--overwrite")
-        found = json.loads(Path("scores.json").read_text())
-        assert all(name in printed for name in found)
-        return found
+        measures = json.loads(Path("scores.json").read_text())
+        assert all(name in printed for name in measures)
+        return measures
 
     return run
 
@@ -35,11 +35,11 @@ def test_a_classifier(command, scores, wine):
     frame(new[:, :2], kind=truth * 1.0).iloc[:, ::-1].to_csv("new.csv", index=False)
     np.savez("new.npz", X=new[:, :2], y=truth)
     chances = cdl.load("run").predict_proba(new[:, :2])
-    for found in (scores("run", "new.csv"), scores("run", "new.npz")):
-        assert found["accuracy"] == metrics.accuracy_score(truth, chances.argmax(1)) < 1
-        assert found["log_loss"] == pytest.approx(metrics.log_loss(truth, chances))
+    for measures in (scores("run", "new.csv"), scores("run", "new.npz")):
+        assert measures["accuracy"] == metrics.accuracy_score(truth, chances.argmax(1)) < 1
+        assert measures["log_loss"] == pytest.approx(metrics.log_loss(truth, chances))
         area = metrics.roc_auc_score(truth, chances, multi_class="ovr")
-        assert found["roc_auc"] == pytest.approx(area)
+        assert measures["roc_auc"] == pytest.approx(area)
     frame(new[:, :2], kind=np.where(truth == 2, 7, truth)).to_csv("new.csv", index=False)
     assert scores("run", "new.csv")["rows_of_unknown_classes"] == (truth == 2).sum()
     frame(new[:, :2]).to_csv("new.csv", index=False)
@@ -53,10 +53,10 @@ def test_a_detector(scores, wine, names):
     detector = cdl.DictionaryDetector(random_state=0, n_atoms=20).fit(frame(x[y == 0]))
     detector.save("model.safetensors")
     frame(new, odd=np.where(truth == 0, *names)).to_csv("new.csv", index=False)
-    found = scores("model.safetensors", "new.csv", "--data.label=odd")
+    measures = scores("model.safetensors", "new.csv", "--data.label=odd")
     area = metrics.roc_auc_score(truth > 0, -detector.score_samples(frame(new)))
-    assert found["roc_auc"] == pytest.approx(area) and area > 0.9
-    assert found["accuracy"] == ((detector.predict(frame(new)) < 0) == (truth > 0)).mean()
+    assert measures["roc_auc"] == pytest.approx(area) and area > 0.9
+    assert measures["accuracy"] == ((detector.predict(frame(new)) < 0) == (truth > 0)).mean()
 
 
 def test_a_recording_s_detector(scores):
@@ -73,8 +73,9 @@ def test_codes(scores, wine):
     learner = cdl.DictionaryLearner(12, 4, "reconstruct", 0).fit(frame(x))
     learner.save("model.safetensors")
     frame(new, label=truth).to_csv("new.csv", index=False)
-    found, z = scores("model.safetensors", "new.csv"), learner.transform(frame(new))
+    measures = scores("model.safetensors", "new.csv")
+    z = learner.transform(frame(new))
     error = np.linalg.norm(new - z @ learner.components_) / np.linalg.norm(new)
-    assert found["reconstruction_error"] == pytest.approx(error, rel=1e-4)
+    assert measures["reconstruction_error"] == pytest.approx(error, rel=1e-4)
     nearest = cross_val_score(KNeighborsClassifier(1, metric="cosine"), z, truth, cv=LeaveOneOut())
-    assert found["accuracy"] == pytest.approx(nearest.mean(), abs=0.04)
+    assert measures["accuracy"] == pytest.approx(nearest.mean(), abs=0.04)

@@ -8,7 +8,8 @@ from cdl_lightning.training import losses
 
 
 def written_out(z1, z2, temperature):
-    views, total = [*z1, *z2], 0.0
+    views = [*z1, *z2]
+    total = 0.0
     for i, view in enumerate(views):
         terms = [math.exp(torch.cosine_similarity(view, other, 0) / temperature) for other in views]
         total -= math.log(terms[(i + len(z1)) % len(views)] / (sum(terms) - terms[i]))
@@ -43,9 +44,11 @@ def test_bad_input(rows, temperature, message):
 
 @pytest.mark.parametrize("n_atoms", [20, 400])
 def test_the_training_losses_have_the_gradients_of_their_plain_forms(n_atoms):
-    layer, x = cdl.DictionaryLayer(10, n_atoms, cdl.OMP(3)).double(), torch.randn(12, 10).double()
+    layer = cdl.DictionaryLayer(10, n_atoms, cdl.OMP(3)).double()
+    x = torch.randn(12, 10).double()
     mask = torch.rand(12, 10) > 0.2
-    codes, z = layer.sparse(x, mask), layer(x, mask)
+    codes = layer.sparse(x, mask)
+    z = layer(x, mask)
     errors = ((x - layer.decode(z)) * mask).square().sum(1) / (x * mask).square().sum(1)
     for pair in (
         (

@@ -69,7 +69,8 @@ def test_the_rate_follows_its_schedule(trainer, problem, schedule):
 
 def test_every_step_starts_from_weights_of_unit_length(trainer, problem):
     """Weights that grew would take ever smaller turns at one and the same rate."""
-    (x, atoms), lengths = problem, []
+    x, atoms = problem
+    lengths = []
     watch = LambdaCallback(
         on_train_batch_start=lambda _, m, *__: lengths.append(m.layer.weight.detach().norm(dim=1))
     )
@@ -93,18 +94,23 @@ def test_each_step_draws_new_noise_of_the_level_asked_for(trainer):
 
 def test_a_small_class_gets_the_atom_that_all_of_its_rows_use(trainer):
     """By raw counts, the large class's 120 rows would outweigh the small one's 10."""
-    x, y = np.eye(2).repeat([130, 80], 0), np.repeat(["small", "large"], [10, 200])
-    module, assignment = simcdl(np.eye(2)), cdl.AtomAssignment()
+    x = np.eye(2).repeat([130, 80], 0)
+    y = np.repeat(["small", "large"], [10, 200])
+    module = simcdl(np.eye(2))
+    assignment = cdl.AtomAssignment()
     trainer(assignment, max_epochs=0).fit(module, as_they_are(x, y))
     assert assignment.usage.tolist() == [[120, 80], [10, 0]]
     assert module.model.predict(np.eye(2)).tolist() == ["small", "large"]
 
 
 def test_refinement_reports_the_error_with_which_a_pass_coded_its_rows(trainer, problem):
-    (x, atoms), refinement = problem, cdl.KSVDRefinement(2)
+    x, atoms = problem
+    refinement = cdl.KSVDRefinement(2)
     trainer(refinement, max_epochs=0).fit(simcdl(atoms, 3), as_they_are(x))
-    left = x - orthogonal_mp(atoms.T, x.T, n_nonzero_coefs=3).T @ atoms
-    assert refinement.errors[0] == pytest.approx(np.linalg.norm(left) / np.linalg.norm(x), rel=1e-4)
+    residual = x - orthogonal_mp(atoms.T, x.T, n_nonzero_coefs=3).T @ atoms
+    assert refinement.errors[0] == pytest.approx(
+        np.linalg.norm(residual) / np.linalg.norm(x), rel=1e-4
+    )
     assert len(refinement.errors) == 2 and refinement.errors[1] < refinement.errors[0]
 
 
@@ -112,7 +118,8 @@ def test_refinement_reports_the_error_with_which_a_pass_coded_its_rows(trainer, 
 def test_trimming_leaves_out_the_worst_fitted_rows(trainer, trim, n_kept):
     x = np.array([[1.0, 0, 0], [1, 2, 0]]).repeat([30, 10], 0)
     x += 0.05 * np.random.default_rng(0).standard_normal(x.shape)
-    module, refinement = simcdl(np.eye(1, 3)), cdl.KSVDRefinement(1, "exact", trim=trim)
+    module = simcdl(np.eye(1, 3))
+    refinement = cdl.KSVDRefinement(1, "exact", trim=trim)
     trainer(refinement, max_epochs=0).fit(module, as_they_are(x))
     axis = np.linalg.svd(x[:n_kept])[2][0]
     assert abs(module.model.atoms.numpy()[0] @ axis) == pytest.approx(1, abs=1e-6)
