@@ -16,7 +16,8 @@ def main() -> None:
     trainer = Trainer(max_epochs=10, callbacks=stages, default_root_dir="logs", log_every_n_steps=5)
     trainer.fit(cdl.SimCDL(layer), cdl.VectorDataModule(x_train, y_train, batch_size=128))
 
-    accuracy = (cdl.load(trainer.log_dir).predict(x_test) == y_test).mean()
+    model = cdl.load(trainer.log_dir)
+    accuracy = (model.predict(x_test) == y_test).mean()
     print(f"Test accuracy {accuracy:.1%}; the model is in {trainer.log_dir}")
 
 

@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import harness
 
 import numpy as np
 from features import probe_model
-from sklearn.metrics import roc_auc_score
 
 import cdl_lightning as cdl
 
-# A table's title, a row, a column and a value.
-Cells = Iterator[tuple[str, str, str, float]]
-PAPER = {
+ATOMS_PER_CLASS = 4
+SPARSITY = 2
+PRETRAINING_STEPS = 100
+LONG_PRETRAINING_STEPS = 300
+CONTRAST_STEPS = 300
+WHITENING = 0.3
+
+
+class Score(NamedTuple):
+    """One seed's value for one cell of a table."""
+
+    row: str
+    column: str
+    value: float
+
+
+class Variant(NamedTuple):
+    """A classifier's stages: settings of its ``Recipe``, and ``whiten`` of its preprocessing."""
+
+    settings: dict[str, object]
+    whiten: float | None = None
+
+
+PAPER_PRETRAINING = {
     "start": "random",
     "steps": 10,
     "optimizer": "sgd",
@@ -26,73 +46,112 @@ PAPER = {
     "positives": "views",
     "reconstruction": 0,
 }
-VARIANTS: dict[str, dict[str, Any]] = {
-    "K-SVD alone": {},
-    "the paper's pretraining, then K-SVD": PAPER,
-    "our pretraining, then K-SVD": {"steps": 100},
-    "greedy assignment": {"assignment": "greedy"},
-    **{f"K-SVD with {p.__name__}": {"penalty": p()} for p in (cdl.IDL, cdl.IDB, cdl.ITDB)},
-    "K-SVD, then contrast": {"contrast_steps": 300},
-    "pretraining, K-SVD and contrast": {"steps": 100, "contrast_steps": 300},
-    "whitening and K-SVD": {"whiten": 0.3},
-    "whitening, K-SVD and contrast": {"whiten": 0.3, "contrast_steps": 300},
+PRETRAINING = {"steps": PRETRAINING_STEPS}
+CONTRAST = {"contrast_steps": CONTRAST_STEPS}
+VARIANTS = {
+    "K-SVD alone": Variant({}),
+    "the paper's pretraining, then K-SVD": Variant(PAPER_PRETRAINING),
+    "our pretraining, then K-SVD": Variant(PRETRAINING),
+    "greedy assignment": Variant({"assignment": "greedy"}),
+    "K-SVD with IDL": Variant({"penalty": cdl.IDL()}),
+    "K-SVD with IDB": Variant({"penalty": cdl.IDB()}),
+    "K-SVD with ITDB": Variant({"penalty": cdl.ITDB()}),
+    "K-SVD, then contrast": Variant(CONTRAST),
+    "pretraining, K-SVD and contrast": Variant(PRETRAINING | CONTRAST),
+    "whitening and K-SVD": Variant({}, whiten=WHITENING),
+    "whitening, K-SVD and contrast": Variant(CONTRAST, whiten=WHITENING),
 }
 
 
-def fit(x: Any, y: Any, seed: int, steps: Any = None, **settings: Any) -> cdl.Model:
-    data = cdl.VectorDataModule(x, y, preprocessing=settings.pop("preprocessing", None), seed=seed)
-    return cdl.Recipe(steps=steps, **settings).fit_quietly(data.dataset, data.options)
-
-
-def stages(data: Path, seed: int) -> Cells:
+def stage_scores(data_folder: Path, seed: int) -> Iterator[Score]:
+    """The test accuracy of a small dictionary, trained with each variant's stages."""
     for name in ("digits", "isolet", "cifar10"):
-        x, y, new, truth = harness.classification_set(data, name)
-        for variant, changes in VARIANTS.items():
-            settings = {"n_atoms": 4 * len(set(y)), "sparsity": 2, "contrast_steps": 0} | changes
-            steps = cdl.Preprocessing(centre=True, whiten=settings.pop("whiten", None), unit=True)
-            model = fit(x, y, seed, preprocessing=steps, **settings)
-            yield "four atoms a class", variant, name, 100 * np.mean(model.predict(new) == truth)
+        split = harness.classification_set(data_folder, name)
+        n_atoms = ATOMS_PER_CLASS * split.n_classes
+        ksvd_alone = {"n_atoms": n_atoms, "sparsity": SPARSITY, "contrast_steps": 0}
+        for title, variant in VARIANTS.items():
+            recipe = cdl.Recipe(**(ksvd_alone | variant.settings))
+            preprocessing = cdl.Preprocessing(centre=True, whiten=variant.whiten, unit=True)
+            model = harness.fit_recipe(
+                recipe, split.x_train, split.y_train, preprocessing=preprocessing, seed=seed
+            )
+            yield Score(title, name, harness.accuracy_on_test(model, split))
 
 
-def few_labels(data: Path, seed: int) -> Cells:
+def few_label_scores(data_folder: Path, seed: int) -> Iterator[Score]:
+    """The test accuracy with few labels, with and without the use of the unlabelled rows."""
     for name in ("digits", "isolet"):
-        x, y, new, truth = harness.classification_set(data, name)
-        rng = np.random.default_rng(seed)
-        few = np.concatenate([rng.permutation(np.flatnonzero(y == c))[:5] for c in set(y)])
-        some = np.where(np.isin(np.arange(len(y)), few), y.astype(int), -1)
-        for variant, model in {
-            "the labelled rows alone": fit(x[few], y[few], seed),
-            "pseudo-labels": fit(x, some, seed, contrast_steps=0),
-            "pseudo-labels and contrast": fit(x, some, seed),
-        }.items():
-            yield "five labels a class", variant, name, 100 * np.mean(model.predict(new) == truth)
+        split = harness.classification_set(data_folder, name)
+        x = split.x_train
+        y = split.y_train
+        labelled = harness.draw_labelled_rows(y, seed)
+        partial_labels = np.full(len(y), harness.UNLABELLED)
+        partial_labels[labelled] = y[labelled]
+
+        default = cdl.Recipe()
+        no_contrast = cdl.Recipe(contrast_steps=0)
+        models = {
+            "the labelled rows alone": harness.fit_recipe(
+                default, x[labelled], y[labelled], seed=seed
+            ),
+            "pseudo-labels": harness.fit_recipe(no_contrast, x, partial_labels, seed=seed),
+            "pseudo-labels and contrast": harness.fit_recipe(default, x, partial_labels, seed=seed),
+        }
+        for title, model in models.items():
+            yield Score(title, name, harness.accuracy_on_test(model, split))
 
 
-def other_tasks(data: Path, seed: int) -> Cells:
-    x, y, new, truth = harness.classification_set(data, "usps")
-    _, rows, odd, test, test_odd = next(s for s in harness.anomaly_sets(data) if s[0] == "landsat")
-    for variant, steps in (("none", 0), ("300 steps", 300)):
-        score = probe_model(fit(x, None, seed, steps), x, y, new, truth)
-        yield "pretraining", variant, "features: probe on usps", score
-        model = fit(x, None, seed, steps, task="reconstruct")
-        error = np.linalg.norm(model.decode(model.encode(new)) - new) / np.linalg.norm(new)
-        yield "pretraining", variant, "reconstruct: error on usps, %", 100 * error
-        model = fit(rows[odd == 0], None, seed, steps, task="detect", novelty=True)
-        area = roc_auc_score(test_odd, model.anomaly_score(test))
-        yield "pretraining", variant, "detect: ROC-AUC on landsat", 100 * area
+def pretraining_scores(data_folder: Path, seed: int) -> Iterator[Score]:
+    """The scores of the three tasks without labels, with and without pretraining."""
+    usps = harness.classification_set(data_folder, "usps")
+    landsat = harness.anomaly_sets(data_folder)["landsat"]
+    normal_rows = landsat.x_train[landsat.y_train == 0]
+
+    for steps in (0, LONG_PRETRAINING_STEPS):
+        title = f"{steps} steps" if steps else "none"
+
+        model = harness.fit_recipe(cdl.Recipe(steps=steps), usps.x_train, seed=seed)
+        yield Score(title, "features: probe on usps", probe_model(model, usps))
+
+        model = harness.fit_recipe(cdl.Recipe("reconstruct", steps=steps), usps.x_train, seed=seed)
+        residual = model.decode(model.encode(usps.x_test)) - usps.x_test
+        error = np.linalg.norm(residual) / np.linalg.norm(usps.x_test)
+        yield Score(title, "reconstruct: error on usps, %", harness.percent(error))
+
+        recipe = cdl.Recipe("detect", steps=steps, novelty=True)
+        model = harness.fit_recipe(recipe, normal_rows, seed=seed)
+        auc = harness.roc_auc(landsat.y_test, model.anomaly_score(landsat.x_test))
+        yield Score(title, "detect: ROC-AUC on landsat", auc)
+
+
+# Each table's title, and the function that gives its scores from the data's folder and a seed.
+EXPERIMENTS: dict[str, Callable[[Path, int], Iterator[Score]]] = {
+    "four atoms a class": stage_scores,
+    "five labels a class": few_label_scores,
+    "pretraining": pretraining_scores,
+}
+
+
+def print_table(title: str, scores: list[Score]) -> None:
+    """Print each cell's spread over the seeds. Rows and columns keep the order of the scores."""
+    cell_values = defaultdict(list)
+    for score in scores:
+        cell_values[score.row, score.column].append(score.value)
+
+    rows = dict.fromkeys(score.row for score in scores)
+    columns = dict.fromkeys(score.column for score in scores)
+    table = harness.Table(title, *columns)
+    for row in rows:
+        table.add(row, *(harness.spread(cell_values[row, column]) for column in columns))
 
 
 def main() -> None:
     options = harness.options(__doc__, seeds=3)
-    results: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for seed in range(options.seeds):
-        for part in (stages, few_labels, other_tasks):
-            for title, row, column, value in part(options.data, seed):
-                results[title][row][column].append(float(value))
-    for title, rows in results.items():
-        table = harness.Table(title, *next(iter(rows.values())))
-        for name, columns in rows.items():
-            table.add(name, *(harness.spread(values, options.seeds) for values in columns.values()))
+    for title, experiment in EXPERIMENTS.items():
+        scores: list[Score] = []
+        for seed in range(options.seeds):
+            scores.extend(experiment(options.data, seed))
+        print_table(title, scores)
 
 
 if __name__ == "__main__":

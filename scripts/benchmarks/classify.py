@@ -11,12 +11,45 @@ from sklearn.svm import SVC
 
 import cdl_lightning as cdl
 
+CONFIDENCE_BINS = 10
+MAX_DPL_ATOMS_PER_CLASS = 30
 
-def calibration_error(probabilities: np.ndarray, right: np.ndarray) -> float:
-    """The gap between confidence and accuracy, averaged over ten bins of confidence."""
-    confidence = probabilities.max(1)
-    gaps = np.bincount((confidence * 10).astype(int).clip(0, 9), weights=confidence - right)
-    return 100 * float(np.abs(gaps).sum() / len(right))
+
+def fit_ours(split: harness.Split, seed: int) -> cdl.DictionaryClassifier:
+    return cdl.DictionaryClassifier(random_state=seed).fit(split.x_train, split.y_train)
+
+
+def calibration_error(classifier: cdl.DictionaryClassifier, split: harness.Split) -> float:
+    """The expected calibration error on the test rows, in points.
+
+    That is the gap between confidence and accuracy in each bin of confidence, averaged over the
+    bins in proportion to their rows.
+    """
+    is_correct = classifier.predict(split.x_test) == split.y_test
+    confidence = classifier.predict_proba(split.x_test).max(axis=1)
+    bins = (confidence * CONFIDENCE_BINS).astype(int).clip(0, CONFIDENCE_BINS - 1)
+    summed_gaps = np.bincount(bins, weights=confidence - is_correct)
+    return harness.percent(np.abs(summed_gaps).sum() / len(is_correct))
+
+
+def accuracy_with_shuffled_columns(split: harness.Split) -> float:
+    """Our accuracy when we cannot tell that the rows are images, which the peers never use."""
+    order = np.random.default_rng(0).permutation(split.x_train.shape[1])
+    shuffled = split.map_samples(lambda x: x[:, order])
+    return harness.percent(fit_ours(shuffled, seed=0).score(shuffled.x_test, shuffled.y_test))
+
+
+def peer_accuracies(split: harness.Split) -> list[float]:
+    """The test accuracies of the SVM and of DPL, on unit rows."""
+    _, class_sizes = np.unique(split.y_train, return_counts=True)
+    atoms_per_class = min(MAX_DPL_ATOMS_PER_CLASS, 3 * class_sizes.min() // 4)
+    unit_rows = split.map_samples(normalize)
+
+    accuracies = []
+    for peer in (SVC(C=100), DPLClassifier(n_components=atoms_per_class, random_state=0)):
+        peer.fit(unit_rows.x_train, unit_rows.y_train)
+        accuracies.append(harness.percent(peer.predict(unit_rows.x_test) == unit_rows.y_test))
+    return accuracies
 
 
 def main() -> None:
@@ -33,31 +66,22 @@ def main() -> None:
         "chosen",
     )
     for name in harness.CLASSIFICATION_SETS:
-        train, y_train, test, y_test = harness.classification_set(options.data, name)
-        ours, seconds = harness.timed(cdl.DictionaryClassifier(0).fit, train, y_train)
-        others = (cdl.DictionaryClassifier(s).fit(train, y_train) for s in range(1, options.seeds))
-        scores = [100 * model.score(test, y_test) for model in (ours, *others)]
-        right = ours.predict(test) == y_test
-        # Shuffling the columns hides that rows are images, which the peers do not use either.
-        order = np.random.default_rng(0).permutation(train.shape[1])
-        blind = cdl.DictionaryClassifier(0).fit(train[:, order], y_train)
-        n_atoms = min(30, 3 * np.unique(y_train, return_counts=True)[1].min() // 4)
-        peers = [SVC(C=100), DPLClassifier(n_components=n_atoms, random_state=0)]
-        chosen = ours.summary_["chosen"]
+        split = harness.classification_set(options.data, name)
+        first_fit, seconds = harness.timed(fit_ours, split, seed=0)
+        other_fits = [fit_ours(split, seed) for seed in range(1, options.seeds)]
+        accuracies = [
+            harness.percent(classifier.score(split.x_test, split.y_test))
+            for classifier in [first_fit, *other_fits]
+        ]
+        chosen = first_fit.summary_["chosen"]
         table.add(
             name,
-            float(np.mean(scores)),
-            float(np.ptp(scores)),
+            np.mean(accuracies),
+            np.ptp(accuracies),
             seconds,
-            calibration_error(ours.predict_proba(test), right),
-            100 * blind.score(test[:, order], y_test),
-            *(
-                100
-                * float(
-                    np.mean(p.fit(normalize(train), y_train).predict(normalize(test)) == y_test)
-                )
-                for p in peers
-            ),
+            calibration_error(first_fit, split),
+            accuracy_with_shuffled_columns(split),
+            *peer_accuracies(split),
             f"{chosen['n_atoms']} atoms; {chosen['preprocessing']}",
         )
     table.add_mean()

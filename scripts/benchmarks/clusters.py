@@ -3,112 +3,173 @@
 --part is sets, tables, open (the number of clusters is left open), scale, or all.
 """
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import harness
 
 import numpy as np
 import pandas as pd
-from scipy.io import loadmat
+from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.datasets import make_blobs
-from sklearn.metrics import adjusted_mutual_info_score
+from sklearn.metrics.cluster import adjusted_mutual_info_score, contingency_matrix
 from sklearn.preprocessing import normalize, scale
 
 import cdl_lightning as cdl
-from cdl_lightning.model.scores import cluster_scores
+
+SETS = ("digits", "usps", "isolet", "mnist5k", "coil20", "faces", *harness.EMBEDDING_SETS)
+MAX_ROWS = 4000
+
+Method = Callable[[np.ndarray, int, int], np.ndarray]
+"""From rows, the number of clusters and a seed to each row's cluster."""
 
 
-def labelled_sets(data: Path) -> Iterator[tuple[str, Any, Any]]:
-    for name in ("digits", "usps", "isolet", "mnist5k", "coil20", "faces", *harness.EMBEDDING_SETS):
-        if name == "faces":
-            file = loadmat(data / "files" / "yaleb_32x32.mat")
-            x, y = file["fea"], file["gnd"].ravel()
-        else:
-            x, y, more, more_labels = harness.classification_set(data, name)
-        if name not in ("faces", *harness.EMBEDDING_SETS):
-            x, y = np.concatenate([x, more]), np.concatenate([y, more_labels])
-        is_shuffled = name not in harness.EMBEDDING_SETS
-        order = np.random.default_rng(0).permutation(len(x)) if is_shuffled else np.arange(len(x))
-        yield name, x[order[:4000]].astype(np.float32), y[order[:4000]]
+def labelled_sets(data_folder: Path) -> dict[str, harness.LabelledRows]:
+    """The first ``MAX_ROWS`` rows of each set in float32, by name."""
+    sets = {}
+    for name in SETS:
+        x, y = all_rows(data_folder, name)
+        sets[name] = harness.LabelledRows(x[:MAX_ROWS].astype(np.float32), y[:MAX_ROWS])
+    return sets
 
 
-def accuracy(clusters: Any, y: Any) -> float:
-    return 100 * cluster_scores(clusters, y)["accuracy"]
+def all_rows(data_folder: Path, name: str) -> harness.LabelledRows:
+    """The training rows of a set of embeddings; of any other set, all of its rows, shuffled."""
+    if name == "faces":
+        return harness.faces(data_folder)
+    split = harness.classification_set(data_folder, name)
+    if name in harness.EMBEDDING_SETS:
+        return harness.LabelledRows(split.x_train, split.y_train)
+    x = np.concatenate([split.x_train, split.x_test])
+    y = np.concatenate([split.y_train, split.y_test])
+    return harness.LabelledRows(x, y).shuffled()
 
 
-def ours(x: Any, k: int | None, seed: int, **settings: Any) -> Any:
-    return cdl.DictionaryClusterer(k, seed, **settings).fit_predict(x)
+def accuracy(clusters: np.ndarray, y: np.ndarray) -> float:
+    """The percentage of correct rows under the best one-to-one matching of clusters to classes."""
+    counts = contingency_matrix(y, clusters)
+    matching = linear_sum_assignment(counts, maximize=True)
+    return harness.percent(counts[matching].sum() / len(y))
 
 
-def k_means(x: Any, k: int, seed: int) -> Any:
-    return KMeans(k, n_init=10, random_state=seed).fit_predict(normalize(x - x.mean(0)))
+def ours(x: np.ndarray | pd.DataFrame, n_clusters: int | None, seed: int) -> np.ndarray:
+    return cdl.DictionaryClusterer(n_clusters, random_state=seed).fit_predict(x)
 
 
-def umap_then(x: Any, k: int | None, seed: int) -> Any:
-    """Unseeded, as a seed would keep UMAP to one core."""
+def k_means(x: np.ndarray | pd.DataFrame, n_clusters: int, seed: int) -> np.ndarray:
+    return KMeans(n_clusters, n_init=10, random_state=seed).fit_predict(x)
+
+
+def centred_unit_rows(x: np.ndarray) -> np.ndarray:
+    return normalize(x - x.mean(axis=0))
+
+
+def umap_embedding(x: np.ndarray) -> np.ndarray:
+    """UMAP is not seeded, since a seed would keep it to one core."""
     from umap import UMAP
 
-    points = UMAP(n_components=10, min_dist=0).fit_transform(normalize(x - x.mean(0)))
-    second = KMeans(k, n_init=10, random_state=seed) if k else HDBSCAN(min_cluster_size=15)
-    return second.fit_predict(points)
+    return UMAP(n_components=10, min_dist=0).fit_transform(centred_unit_rows(x))
 
 
-def on_sets(data: Path, seeds: range) -> None:
+def k_means_on_unit_rows(x: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
+    return k_means(centred_unit_rows(x), n_clusters, seed)
+
+
+def umap_then_k_means(x: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
+    return k_means(umap_embedding(x), n_clusters, seed)
+
+
+def umap_then_hdbscan(x: np.ndarray) -> np.ndarray:
+    return HDBSCAN(min_cluster_size=15).fit_predict(umap_embedding(x))
+
+
+def mean_accuracy(
+    method: Method, rows: harness.LabelledRows, seeds: range, warm_up: bool
+) -> harness.Timed[float]:
+    """The mean accuracy and time over the seeds. ``warm_up`` adds an untimed run before them."""
+    n_clusters = len(np.unique(rows.y))
+    if warm_up:
+        method(rows.x, n_clusters, 0)
+    runs = [harness.timed(method, rows.x, n_clusters, seed) for seed in seeds]
+    accuracies = [accuracy(run.result, rows.y) for run in runs]
+    return harness.Timed(fmean(accuracies), fmean(run.seconds for run in runs))
+
+
+def compare_on_sets(data_folder: Path, seeds: range) -> None:
     table = harness.Table("set", "ours", "seconds", "UMAP, k-means", "seconds", "k-means")
-    for name, x, y in labelled_sets(data):
-        k, cells = len(set(y)), []
-        for method in (ours, umap_then, k_means):
-            if not table.rows:
-                method(x, k, 0)
-            runs = [harness.timed(method, x, k, seed) for seed in seeds]
-            cells += np.mean([(accuracy(found, y), seconds) for found, seconds in runs], 0).tolist()
-        table.add(name, *cells[:5])
+    for name, rows in labelled_sets(data_folder).items():
+        warm_up = name == SETS[0]  # Imports and compilation are not timed.
+        our_runs = mean_accuracy(ours, rows, seeds, warm_up)
+        umap_runs = mean_accuracy(umap_then_k_means, rows, seeds, warm_up)
+        k_means_runs = mean_accuracy(k_means_on_unit_rows, rows, seeds, warm_up)
+        table.add(
+            name,
+            our_runs.result,
+            our_runs.seconds,
+            umap_runs.result,
+            umap_runs.seconds,
+            k_means_runs.result,
+        )
     table.add_mean()
 
 
-def left_open(data: Path, seeds: range) -> None:
+def compare_on_tables(data_folder: Path, seeds: range) -> None:
+    """We get each frame as it is, and k-means gets standardised numbers and one-hot categories."""
+    table = harness.Table("table", "ours", "k-means")
+    for name, (frame, y) in harness.labelled_tables(data_folder).items():
+        n_clusters = len(np.unique(y))
+        standardised = {column: scale(frame[column]) for column in frame.select_dtypes("number")}
+        numeric_frame = pd.get_dummies(frame.assign(**standardised), dtype=float)
+
+        our_scores = [accuracy(ours(frame, n_clusters, seed), y) for seed in seeds]
+        peer_scores = [accuracy(k_means(numeric_frame, n_clusters, seed), y) for seed in seeds]
+        table.add(name, fmean(our_scores), fmean(peer_scores))
+    table.add_mean()
+
+
+def compare_with_open_count(data_folder: Path, seeds: range) -> None:
+    """Each method chooses the number of clusters itself."""
     table = harness.Table(
         "adjusted mutual information", "ours", "clusters", "UMAP, HDBSCAN", "true"
     )
-    for name, x, y in labelled_sets(data):
-        found = [[method(x, None, seed) for seed in seeds] for method in (ours, umap_then)]
-        own, peer = (np.mean([adjusted_mutual_info_score(y, f) for f in runs]) for runs in found)
-        counts = ", ".join(str(clusters.max() + 1) for clusters in found[0])
-        table.add(name, 100 * float(own), counts, 100 * float(peer), len(set(y)))
+    for name, (x, y) in labelled_sets(data_folder).items():
+        our_runs = [ours(x, n_clusters=None, seed=seed) for seed in seeds]
+        peer_runs = [umap_then_hdbscan(x) for _ in seeds]
+        table.add(
+            name,
+            harness.percent([adjusted_mutual_info_score(y, clusters) for clusters in our_runs]),
+            ", ".join(str(clusters.max() + 1) for clusters in our_runs),
+            harness.percent([adjusted_mutual_info_score(y, clusters) for clusters in peer_runs]),
+            len(np.unique(y)),
+        )
     table.add_mean()
 
 
-def on_tables(data: Path, seeds: range) -> None:
-    table = harness.Table("table", "ours", "k-means")
-    for path in sorted((data / "tables").glob("*.csv.gz")):
-        y = (frame := pd.read_csv(path)).pop("label")
-        numbers, k = frame.select_dtypes("number").columns, y.nunique()
-        plain = pd.get_dummies(frame.assign(**{n: scale(frame[n]) for n in numbers}), dtype=float)
-        own = [accuracy(ours(frame, k, seed), y) for seed in seeds]
-        peer = [accuracy(KMeans(k, n_init=10, random_state=s).fit_predict(plain), y) for s in seeds]
-        table.add(path.name.split(".")[0], float(np.mean(own)), float(np.mean(peer)))
-    table.add_mean()
-
-
-def at_scale(data: Path, seeds: range) -> None:
+def time_at_scale() -> None:
     table = harness.Table("rows of 64 features", "seconds", "accuracy")
     for n_rows in (10_000, 100_000, 1_000_000):
-        x, y = make_blobs(n_rows, 64, centers=10, cluster_std=6, random_state=0)
-        found, seconds = harness.timed(ours, x.astype(np.float32), None, 0)
-        table.add(f"{n_rows:,}", seconds, accuracy(found, y))
+        x, y = make_blobs(n_rows, n_features=64, centers=10, cluster_std=6, random_state=0)
+        clusters, seconds = harness.timed(ours, x.astype(np.float32), n_clusters=None, seed=0)
+        table.add(f"{n_rows:,}", seconds, accuracy(clusters, y))
 
 
 def main() -> None:
     options = harness.options(__doc__, seeds=3, part="all")
     warnings.simplefilter("ignore")
-    parts = {"sets": on_sets, "tables": on_tables, "open": left_open, "scale": at_scale}
-    for name, part in parts.items():
-        if options.part in (name, "all"):
-            part(options.data, range(options.seeds))
+    seeds = range(options.seeds)
+    if options.part in ("sets", "all"):
+        compare_on_sets(options.data, seeds)
+    if options.part in ("tables", "all"):
+        compare_on_tables(options.data, seeds)
+    if options.part in ("open", "all"):
+        compare_with_open_count(options.data, seeds)
+    if options.part in ("scale", "all"):
+        time_at_scale()
 
 
 if __name__ == "__main__":

@@ -42,10 +42,11 @@ def accuracy(model: cdl.Model, x: object, y: np.ndarray) -> float:
 
 
 def probe(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, *rows in features.centred_sets(folder, features.SETS + features.MORE_SETS):
+    for name in features.SETS:
+        split = features.centred_set(folder, name)
         sizes = {"n_atoms": 128, "sparsity": 8}
-        model = fit(rows[0], None, seed, sizes | dict(settings), val_fraction=0.0)
-        yield features.probe_model(model, *rows)
+        model = fit(split.x_train, None, seed, sizes | dict(settings), val_fraction=0.0)
+        yield features.probe_model(model, split)
 
 
 def purity(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
@@ -84,13 +85,13 @@ def tables(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
 
 
 def clustering(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, x, y in clusters.labelled_sets(folder):
+    for x, y in clusters.labelled_sets(folder).values():
         model = fit(x, None, seed, {"task": "cluster", "n_clusters": len(set(y)), **settings})
         yield 100 * model.evaluate(x, y)["accuracy"]
 
 
 def sequence_classes(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, x, y, new, truth in sequences.sets(folder):
+    for x, y, new, truth in sequences.sequence_sets(folder).values():
         yield accuracy(fit(x, y, seed, settings, sequences=True), new, truth)
 
 
@@ -104,7 +105,7 @@ def spoken_digits(folder: Path, seed: int, settings: Settings) -> Iterator[float
 
 
 def sequence_clusters(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, x, y, _, _ in sequences.sets(folder):
+    for x, y, _, _ in sequences.sequence_sets(folder).values():
         task = {"task": "cluster", "n_clusters": len(set(y))}
         model = fit(x, None, seed, task | dict(settings), sequences=True)
         yield 100 * model.evaluate(x, y)["accuracy"]
@@ -112,7 +113,7 @@ def sequence_clusters(folder: Path, seed: int, settings: Settings) -> Iterator[f
 
 def flat_rows(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
     """Sequences of one channel, given as plain rows and read as ``cdl fit`` reads them."""
-    for _, x, y, new, truth in sequences.sets(folder):
+    for x, y, new, truth in sequences.sequence_sets(folder).values():
         if x.shape[2] == 1 and x.shape[1] == new.shape[1]:
             data = cdl.VectorDataModule(x[..., 0], y, seed=seed)
             recipe = cdl.Recipe(**settings)
@@ -122,13 +123,13 @@ def flat_rows(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
 
 
 def contaminated(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, x, _, new, truth in harness.anomaly_sets(folder):
+    for x, _, new, truth in harness.anomaly_sets(folder).values():
         model = fit(x, None, seed, {"task": "detect", **settings})
         yield 100 * roc_auc_score(truth, model.anomaly_score(new))
 
 
 def clean(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for _, x, y, new, truth in harness.anomaly_sets(folder):
+    for x, y, new, truth in harness.anomaly_sets(folder).values():
         model = fit(x[y == 0], None, seed, {"task": "detect", "novelty": True, **settings})
         yield 100 * roc_auc_score(truth, model.anomaly_score(new))
 

@@ -2,72 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import harness
 
 import numpy as np
-from scipy.io import loadmat
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 
-SETS = ("digits", "usps", "isolet", "mnist5k")
-MORE_SETS = ("faces", *harness.EMBEDDING_SETS)
+SETS = ("digits", "usps", "isolet", "mnist5k", "faces", *harness.EMBEDDING_SETS)
+N_ATOMS = 128
+SPARSITY = 8
+TRAINING_FACES = 1600
+# The probe's accuracy is the mean over this many draws of the labelled rows.
+PROBE_DRAWS = 6
 
 
-def faces(data: Path) -> tuple[Any, ...]:
-    file = loadmat(data / "files" / "yaleb_32x32.mat")
-    order = np.random.default_rng(0).permutation(len(file["fea"]))
-    x, y = file["fea"][order], file["gnd"].ravel()[order]
-    return x[:1600], y[:1600], x[1600:], y[1600:]
-
-
-def centred_sets(data: Path, names: tuple[str, ...] = SETS) -> Iterator[tuple[Any, ...]]:
-    for name in names:
-        rows = faces(data) if name == "faces" else harness.classification_set(data, name)
-        train, y_train, test, y_test = rows
-        train, test = train.astype(np.float32), test.astype(np.float32)
-        yield name, train - train.mean(0), y_train, test - train.mean(0), y_test
-
-
-def probe(train: Any, y_train: Any, test: Any, y_test: Any) -> float:
-    train, test, scores = normalize(train), normalize(test), []
-    for draw in range(6):
-        rng = np.random.default_rng(draw)
-        few = np.concatenate(
-            [rng.choice(np.flatnonzero(y_train == c), 5, replace=False) for c in np.unique(y_train)]
+def centred_set(data_folder: Path, name: str) -> harness.Split:
+    """One of ``SETS`` in float32, less the mean of its training rows."""
+    if name == "faces":
+        x, y = harness.faces(data_folder)
+        split = harness.Split(
+            x_train=x[:TRAINING_FACES],
+            y_train=y[:TRAINING_FACES],
+            x_test=x[TRAINING_FACES:],
+            y_test=y[TRAINING_FACES:],
         )
-        scores.append(
-            LogisticRegression(C=30, max_iter=1000)
-            .fit(train[few], y_train[few])
-            .score(test, y_test)
+    else:
+        split = harness.classification_set(data_folder, name)
+    split = split.as_float32()
+    mean = split.x_train.mean(axis=0)
+    return split.map_samples(lambda rows: rows - mean)
+
+
+def probe(split: harness.Split) -> float:
+    """The test accuracy of logistic regression on unit rows, with a few labels for each class."""
+    x_train, y_train, x_test, y_test = split.map_samples(normalize)
+    class_rows = [np.flatnonzero(y_train == label) for label in np.unique(y_train)]
+
+    accuracies = []
+    for seed in range(PROBE_DRAWS):
+        rng = np.random.default_rng(seed)
+        labelled = np.concatenate(
+            [rng.choice(rows, harness.LABELS_PER_CLASS, replace=False) for rows in class_rows]
         )
-    return 100 * float(np.mean(scores))
+        classifier = LogisticRegression(C=30, max_iter=1000)
+        classifier.fit(x_train[labelled], y_train[labelled])
+        accuracies.append(classifier.score(x_test, y_test))
+    return harness.percent(accuracies)
 
 
-def probe_model(model: cdl.Model, train: Any, y_train: Any, test: Any, y_test: Any) -> float:
-    z_train, z_test = (model.encode(x).to_dense().numpy() for x in (train, test))
-    return probe(z_train, y_train, z_test, y_test)
+def probe_model(model: cdl.Model, split: harness.Split) -> float:
+    """The probe's accuracy on the model's codes."""
+    return probe(split.map_samples(lambda rows: model.encode(rows).to_dense().numpy()))
 
 
 def main() -> None:
     options = harness.options(__doc__, seed=0)
     table = harness.Table("set", "our codes", "seconds", "K-SVD codes", "dense input")
-    for name, *rows in centred_sets(options.data, SETS + MORE_SETS):
-        ours, seconds = harness.timed(
-            cdl.DictionaryLearner(128, 8, random_state=options.seed).fit, rows[0]
-        )
-        ksvd = cdl.DictionaryLearner(128, 8, "reconstruct", options.seed).fit(rows[0])
+    for name in SETS:
+        split = centred_set(options.data, name)
+        ours = cdl.DictionaryLearner(N_ATOMS, SPARSITY, random_state=options.seed)
+        seconds = harness.timed(ours.fit, split.x_train).seconds
+        ksvd = cdl.DictionaryLearner(N_ATOMS, SPARSITY, "reconstruct", random_state=options.seed)
+        ksvd.fit(split.x_train)
         table.add(
             name,
-            probe_model(ours.model_, *rows),
+            probe_model(ours.model_, split),
             seconds,
-            probe_model(ksvd.model_, *rows),
-            probe(*rows),
+            probe_model(ksvd.model_, split),
+            probe(split),
         )
     table.add_mean()
 

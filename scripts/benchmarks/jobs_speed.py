@@ -11,13 +11,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import harness
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs, make_classification
 from sklearn.decomposition import MiniBatchDictionaryLearning
@@ -26,6 +26,14 @@ from sklearn.svm import SVC
 
 import cdl_lightning as cdl
 
+# Every job is timed at these shares of its full size, which is a multiple of TABLE_ROWS.
+SIZE_SHARES = (1.0, 0.05)
+TABLE_ROWS = 20_000
+NUMERIC_COLUMNS = 30
+CATEGORICAL_COLUMNS = 5
+JOBS_WITH_COMMANDS = ("classify", "detect")
+
+# These programs are the peer's counterparts of `cdl fit` and `cdl predict`.
 PEER_FIT = """
 import pickle, pandas
 rows, model = pandas.read_csv("train.csv"), pickle.load(open("peer.pickle", "rb"))
@@ -40,69 +48,148 @@ rows = rows.astype({name: "category" for name in rows.select_dtypes(exclude="num
 pandas.Series(model.predict(rows)).to_csv("peer.csv")
 """
 
+Rows = np.ndarray | pd.DataFrame
 
-def table(n_rows: int) -> tuple[pd.DataFrame, np.ndarray]:
-    x, y = make_classification(n_rows, 35, n_informative=12, n_classes=3, random_state=0)
+
+class Job(NamedTuple):
+    name: str
+    ours: BaseEstimator
+    peer: BaseEstimator
+    x_train: Rows
+    x_new: Rows
+    y_train: np.ndarray | None = None
+    method: str = "predict"
+    """The method of both estimators that answers for new rows."""
+
+
+class Times(NamedTuple):
+    """The seconds that we and the peer take for the same work."""
+
+    ours: float
+    peer: float
+
+    def __str__(self) -> str:
+        return f"{self.peer / self.ours:.2f} ({self.ours:.2g} s)"
+
+
+def synthetic_table(n_rows: int) -> harness.LabelledTable:
+    """A table with three classes, whose last columns are cut into five categories each."""
+    n_columns = NUMERIC_COLUMNS + CATEGORICAL_COLUMNS
+    x, y = make_classification(n_rows, n_columns, n_informative=12, n_classes=3, random_state=0)
     frame = pd.DataFrame(x).add_prefix("x")
-    for name in frame.columns[30:]:
-        frame[name] = pd.qcut(frame[name], 5, labels=list("abcde"))
-    return frame, y
+    for column in frame.columns[NUMERIC_COLUMNS:]:
+        frame[column] = pd.qcut(frame[column], 5, labels=list("abcde"))
+    return harness.LabelledTable(frame, y)
 
 
-def jobs(data: Path, share: float) -> Iterator[tuple[Any, ...]]:
-    """The task, our estimator, the peer, training rows, their labels, and new rows."""
-    n = int(20_000 * share)
-    x, y = table(6 * n)
-    peer = HistGradientBoostingClassifier(random_state=0)
-    yield "classify", cdl.DictionaryClassifier(0), peer, x[:n], y[:n], x[n:]
-    x, y, new, _ = harness.classification_set(data, "usps")
-    few = slice(None, None, round(1 / share))
-    yield "images", cdl.DictionaryClassifier(0), SVC(C=100), x[few], y[few], new
-    x = make_blobs(5 * n, 30, centers=8, cluster_std=4, random_state=0)[0]
-    yield "detect", cdl.DictionaryDetector(random_state=0), IsolationForest(), x, None, x
-    yield "cluster", cdl.DictionaryClusterer(8, random_state=0), KMeans(8), x, None, x
-    x = new[np.arange(n // 4) % len(new)]
-    ours = cdl.DictionaryLearner(128, sparsity=8, task="reconstruct", random_state=0)
-    peer = MiniBatchDictionaryLearning(128, max_iter=3, transform_n_nonzero_coefs=8)
-    yield "reconstruct", ours, peer, x, None, new
+def classification_jobs(usps: harness.Split, size_share: float) -> Iterator[Job]:
+    n_rows = int(TABLE_ROWS * size_share)
+    frame, y = synthetic_table(6 * n_rows)  # There are five new rows for each training row.
+    yield Job(
+        "classify",
+        ours=cdl.DictionaryClassifier(random_state=0),
+        peer=HistGradientBoostingClassifier(random_state=0),
+        x_train=frame[:n_rows],
+        y_train=y[:n_rows],
+        x_new=frame[n_rows:],
+    )
+
+    stride = round(1 / size_share)
+    yield Job(
+        "images",
+        ours=cdl.DictionaryClassifier(random_state=0),
+        peer=SVC(C=100),
+        x_train=usps.x_train[::stride],
+        y_train=usps.y_train[::stride],
+        x_new=usps.x_test,
+    )
 
 
-def in_python(estimator: Any, x: Any, y: Any, new: Any) -> list[float]:
-    fitted, fit = harness.best_of(2, lambda: clone(estimator).fit(x, y))
-    answer = getattr(fitted, "predict", None) or fitted.transform
-    return [fit, harness.best_of(2, answer, new)[1], harness.best_of(30, answer, new[:1])[1]]
+def unsupervised_jobs(usps: harness.Split, size_share: float) -> Iterator[Job]:
+    n_rows = int(TABLE_ROWS * size_share)
+    blobs, _ = make_blobs(5 * n_rows, n_features=30, centers=8, cluster_std=4, random_state=0)
+    detector = cdl.DictionaryDetector(random_state=0)
+    yield Job("detect", ours=detector, peer=IsolationForest(), x_train=blobs, x_new=blobs)
+    clusterer = cdl.DictionaryClusterer(n_clusters=8, random_state=0)
+    yield Job("cluster", ours=clusterer, peer=KMeans(n_clusters=8), x_train=blobs, x_new=blobs)
+
+    repeated_rows = np.arange(n_rows // 4) % len(usps.x_test)
+    yield Job(
+        "reconstruct",
+        ours=cdl.DictionaryLearner(128, sparsity=8, task="reconstruct", random_state=0),
+        peer=MiniBatchDictionaryLearning(128, max_iter=3, transform_n_nonzero_coefs=8),
+        x_train=usps.x_test[repeated_rows],
+        x_new=usps.x_test,
+        method="transform",
+    )
 
 
-def by_commands(task: str, peer: Any, x: Any, y: Any, new: Any) -> Iterator[float]:
-    """Our fit, our prediction, and then the peer's."""
+def time_estimator(estimator: BaseEstimator, job: Job) -> list[float]:
+    """The seconds to fit, to answer for all new rows, and to answer for one."""
+    fitted, fit_seconds = harness.best_of(2, lambda: clone(estimator).fit(job.x_train, job.y_train))
+    answer = getattr(fitted, job.method)
+    many_rows_seconds = harness.best_of(2, answer, job.x_new).seconds
+    one_row_seconds = harness.best_of(30, answer, job.x_new[:1]).seconds
+    return [fit_seconds, many_rows_seconds, one_row_seconds]
+
+
+def time_in_python(job: Job) -> list[Times]:
+    our_times = time_estimator(job.ours, job)
+    peer_times = time_estimator(job.peer, job)
+    return [Times(ours, peer) for ours, peer in zip(our_times, peer_times, strict=True)]
+
+
+def write_files(job: Job, folder: Path) -> None:
+    """Write the rows as train.csv and new.csv, and the unfitted peer as peer.pickle."""
+    train = pd.DataFrame(job.x_train).add_prefix("c")
+    if job.y_train is not None:
+        train = train.assign(label=job.y_train)
+    train.to_csv(folder / "train.csv", index=False, float_format="%.6g")
+    new = pd.DataFrame(job.x_new).add_prefix("c")
+    new.to_csv(folder / "new.csv", index=False, float_format="%.6g")
+    (folder / "peer.pickle").write_bytes(pickle.dumps(job.peer))
+
+
+def time_commands(job: Job) -> list[Times]:
+    """The times to fit from a CSV file and to predict for another, each in a fresh process."""
+    fit = f"fit --data.path train.csv --out run --task {job.name}"
+    if job.y_train is not None:
+        fit += " --data.label label"
+    predict = "predict run new.csv --out ours.csv"
+
     with tempfile.TemporaryDirectory() as folder:
-        train, new = (pd.DataFrame(rows).add_prefix("c") for rows in (x, new))
-        train = train if y is None else train.assign(label=y)
-        for name, rows in ("train", train), ("new", new):
-            rows.to_csv(f"{folder}/{name}.csv", index=False, float_format="%.6g")
-        Path(folder, "peer.pickle").write_bytes(pickle.dumps(peer))
-        fit = f"fit --data.path train.csv --out run --task {task}"
-        ours = fit + " --data.label label" * (y is not None), "predict run new.csv --out ours.csv"
-        commands = [["-m", "cdl_lightning", *words.split()] for words in ours]
-        for arguments in *commands, ["-c", PEER_FIT], ["-c", PEER_PREDICT]:
-            quiet = {"cwd": folder, "capture_output": True, "check": True}
-            yield harness.timed(subprocess.run, [sys.executable, *arguments], **quiet)[1]
+
+        def run_python(*arguments: str) -> float:
+            command = [sys.executable, *arguments]
+            return harness.timed(
+                subprocess.run, command, cwd=folder, capture_output=True, check=True
+            ).seconds
+
+        write_files(job, Path(folder))
+        our_fit = run_python("-m", "cdl_lightning", *fit.split())
+        our_prediction = run_python("-m", "cdl_lightning", *predict.split())
+        peer_fit = run_python("-c", PEER_FIT)
+        peer_prediction = run_python("-c", PEER_PREDICT)
+    return [Times(our_fit, peer_fit), Times(our_prediction, peer_prediction)]
 
 
 def main() -> None:
     options = harness.options(__doc__, only="", commands=1)
-    titles = "job", "peer", "rows", "fit", "many rows", "one row", "`cdl fit`", "`cdl predict`"
-    results = harness.Table(*titles)
-    for share in 1.0, 0.05:
-        for task, ours, peer, x, y, new in jobs(options.data, share):
-            if options.only not in task:
+    table = harness.Table(
+        "job", "peer", "rows", "fit", "many rows", "one row", "`cdl fit`", "`cdl predict`"
+    )
+    usps = harness.classification_set(options.data, "usps")
+    for size_share in SIZE_SHARES:
+        for job in [*classification_jobs(usps, size_share), *unsupervised_jobs(usps, size_share)]:
+            if options.only not in job.name:
                 continue
-            pairs = list(zip(in_python(ours, x, y, new), in_python(peer, x, y, new), strict=True))
-            if options.commands and task in ("classify", "detect"):
-                fit, predict, peer_fit, peer_predict = by_commands(task, peer, x, y, new)
-                pairs += [(fit, peer_fit), (predict, peer_predict)]
-            cells = [f"{theirs / own:.2f} ({own:.2g} s)" for own, theirs in pairs]
-            results.add(task, type(peer).__name__, f"{len(x):,}", *cells, *[""] * (5 - len(cells)))
+            cells: list[object] = [job.name, type(job.peer).__name__, f"{len(job.x_train):,}"]
+            cells += time_in_python(job)
+            if options.commands and job.name in JOBS_WITH_COMMANDS:
+                cells += time_commands(job)
+            else:
+                cells += ["", ""]
+            table.add(*cells)
 
 
 if __name__ == "__main__":

@@ -2,25 +2,62 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import harness
 
 import spams
 import torch
+from torch import Tensor
 
 import cdl_lightning as cdl
 
-# Features, atoms, alpha, signals.
-SHAPES = [
-    (64, 256, 0.15, 20000),
-    (64, 256, 0.02, 5000),
-    (256, 1024, 0.1, 3000),
-    (504, 1520, 0.08, 1200),
+
+class Case(NamedTuple):
+    n_features: int
+    n_atoms: int
+    alpha: float
+    n_signals: int
+
+
+CASES = [
+    Case(64, 256, 0.15, 20000),
+    Case(64, 256, 0.02, 5000),
+    Case(256, 1024, 0.1, 3000),
+    Case(504, 1520, 0.08, 1200),
 ]
 
 
-def objective(z: torch.Tensor, x: torch.Tensor, atoms: torch.Tensor, alpha: float) -> str:
-    z, x, atoms = z.double(), x.double(), atoms.double()
-    return f"{float(((x - z @ atoms).square().sum() / 2 + alpha * z.abs().sum()) / len(x)):.6f}"
+def mean_objective(codes: Tensor, x: Tensor, atoms: Tensor, alpha: float) -> float:
+    """The mean over the signals of ½‖x - zD‖² + alpha ‖z‖₁, computed in float64."""
+    codes = codes.double()
+    residual = x.double() - codes @ atoms.double()
+    return float((residual.square().sum() / 2 + alpha * codes.abs().sum()) / len(x))
+
+
+def add_row(table: harness.Table, case: Case) -> None:
+    x, atoms = harness.gaussian_problem(case.n_features, case.n_atoms, case.n_signals)
+    x = torch.nn.functional.normalize(x)
+
+    layer = cdl.DictionaryLayer.from_atoms(atoms, cdl.Lasso(case.alpha))
+    our_codes, our_seconds = harness.best_of(3, layer.encode, x)
+    settings = {
+        "lambda1": case.alpha,
+        "mode": harness.SPAMS_L1_MODE,
+        "numThreads": torch.get_num_threads(),
+    }
+    peer = harness.best_of(3, spams.lasso, x.numpy().T, atoms.numpy().T, **settings)
+    peer_codes = torch.from_numpy(peer.result.T.toarray())
+
+    table.add(
+        tuple(case),
+        float(our_codes.values.count_nonzero()) / case.n_signals,
+        1e3 * our_seconds,
+        1e3 * peer.seconds,
+        peer.seconds / our_seconds,
+        f"{mean_objective(our_codes.to_dense(), x, atoms, case.alpha):.6f}",
+        f"{mean_objective(peer_codes, x, atoms, case.alpha):.6f}",
+    )
 
 
 def main() -> None:
@@ -34,23 +71,8 @@ def main() -> None:
         "objective: ours",
         "SPAMS",
     )
-    for m, n, alpha, n_signals in SHAPES:
-        x, atoms = harness.gaussian_problem(m, n, n_signals)
-        x = torch.nn.functional.normalize(x)
-        layer = cdl.DictionaryLayer.from_atoms(atoms, cdl.Lasso(alpha))
-        codes, ours = harness.best_of(3, layer.encode, x)
-        settings = {"lambda1": alpha, "mode": 2, "numThreads": torch.get_num_threads()}
-        answer, theirs = harness.best_of(3, spams.lasso, x.numpy().T, atoms.numpy().T, **settings)
-        both = codes.to_dense(), torch.from_numpy(answer.T.toarray())
-        used = float(codes.values.count_nonzero()) / n_signals
-        table.add(
-            (m, n, alpha, n_signals),
-            used,
-            1e3 * ours,
-            1e3 * theirs,
-            theirs / ours,
-            *(objective(z, x, atoms, alpha) for z in both),
-        )
+    for case in CASES:
+        add_row(table, case)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """Real server logs of NAB: the incidents found and the false alarms, whole and while watching."""
 
+from __future__ import annotations
+
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import harness
 
@@ -11,50 +14,104 @@ import pandas as pd
 
 import cdl_lightning as cdl
 
-
-def tally(flagged: Any, incidents: Any, skipped: int) -> Any:
-    """Incidents found, and false alarms. Flags within 50 rows are one alarm."""
-    rows = skipped + np.flatnonzero(flagged[skipped:])
-    alarms = np.split(rows, np.flatnonzero(np.diff(rows) > 50) + 1) if len(rows) else []
-    n_false = sum(not incidents[alarm[0] : alarm[-1] + 1].any() for alarm in alarms)
-    return np.array([len(set(incidents[rows]) - {0}), n_false])
-
-
-def logs(data: Path) -> Any:
-    """Each log's name, frame and incidents, and the rows that are skipped."""
-    for path in sorted((data / "series" / "nab").glob("*.csv.gz")):
-        frame = pd.read_csv(path, parse_dates=["timestamp"])
-        incidents = frame.pop("incident").to_numpy()
-        yield path.name.split(".")[0], frame, incidents, min(int(0.15 * len(frame)), 750)
+# The first rows of a log train the watcher, and count for no method.
+TRAINING_SHARE = 0.15
+MAX_TRAINING_ROWS = 750
+# Flags that are at most this many rows apart are one alarm.
+ALARM_GAP_ROWS = 50
+Z_SCORE_LIMIT = 4
+NO_INCIDENT = 0
 
 
-def watched(frame: Any, skipped: int, seed: int) -> Any:
-    flagged = np.zeros(len(frame), bool)
-    watcher = cdl.SeriesDetector(random_state=seed).fit(frame[:skipped]).watch()
-    for alarm in watcher.update(frame[skipped:]):
-        flagged |= frame["timestamp"].between(alarm.start, alarm.end).to_numpy()
-    return flagged
+class Log(NamedTuple):
+    frame: pd.DataFrame
+    """The columns ``timestamp`` and ``value``."""
+    incidents: np.ndarray
+    """For each row, the number of its incident, or ``NO_INCIDENT``."""
+
+    @property
+    def n_training_rows(self) -> int:
+        return min(int(TRAINING_SHARE * len(self.frame)), MAX_TRAINING_ROWS)
+
+
+@dataclass(frozen=True)
+class Tally:
+    incidents_found: int = 0
+    false_alarms: int = 0
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(
+            incidents_found=self.incidents_found + other.incidents_found,
+            false_alarms=self.false_alarms + other.false_alarms,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.incidents_found}; {self.false_alarms}"
+
+
+def read_log(path: Path) -> Log:
+    frame = pd.read_csv(path, parse_dates=["timestamp"])
+    incidents = frame.pop("incident").to_numpy()
+    return Log(frame, incidents)
+
+
+def count_incidents(incidents: np.ndarray) -> int:
+    return len(set(incidents) - {NO_INCIDENT})
+
+
+def tally(is_flagged: np.ndarray, log: Log) -> Tally:
+    """Count the incidents with a flagged row, and the alarms that touch no incident."""
+    flagged_rows = np.flatnonzero(is_flagged)
+    flagged_rows = flagged_rows[flagged_rows >= log.n_training_rows]
+    if len(flagged_rows) == 0:
+        return Tally()
+
+    alarm_starts = np.flatnonzero(np.diff(flagged_rows) > ALARM_GAP_ROWS) + 1
+    false_alarms = 0
+    for alarm_rows in np.split(flagged_rows, alarm_starts):
+        if count_incidents(log.incidents[alarm_rows[0] : alarm_rows[-1] + 1]) == 0:
+            false_alarms += 1
+    return Tally(count_incidents(log.incidents[flagged_rows]), false_alarms)
+
+
+def flag_whole_log(log: Log, seed: int) -> np.ndarray:
+    return cdl.SeriesDetector(random_state=seed).fit(log.frame).predict(log.frame) == -1
+
+
+def flag_while_watching(log: Log, seed: int) -> np.ndarray:
+    """Fit on the first rows, feed the others to a watcher, and flag the rows within its alarms."""
+    detector = cdl.SeriesDetector(random_state=seed).fit(log.frame[: log.n_training_rows])
+    is_flagged = np.zeros(len(log.frame), bool)
+    for alarm in detector.watch().update(log.frame[log.n_training_rows :]):
+        is_flagged |= log.frame["timestamp"].between(alarm.start, alarm.end).to_numpy()
+    return is_flagged
+
+
+def flag_by_z_score(log: Log) -> np.ndarray:
+    values = log.frame["value"].to_numpy()
+    return np.abs(values - values.mean()) > Z_SCORE_LIMIT * values.std()
 
 
 def main() -> None:
     options = harness.options(__doc__, seed=0)
     warnings.simplefilter("ignore", UserWarning)
     table = harness.Table("log", "incidents", "whole", "watched", "z-score over 4")
-    totals, n_incidents = np.zeros((3, 2), int), 0
-    for name, frame, incidents, skipped in logs(options.data):
-        values = frame["value"].to_numpy()
-        flags = (
-            cdl.SeriesDetector(random_state=options.seed).fit(frame).predict(frame) == -1,
-            watched(frame, skipped, options.seed),
-            np.abs(values - values.mean()) > 4 * values.std(),
-        )
-        counts = np.array([tally(flagged, incidents, skipped) for flagged in flags])
-        totals, n_incidents = (
-            totals + counts,
-            n_incidents + (own := len(set(incidents[skipped:]) - {0})),
-        )
-        table.add(name, own, *(f"{found}; {false}" for found, false in counts))
-    table.add("**found; false alarms**", n_incidents, *(f"{a}; {b}" for a, b in totals))
+
+    total_incidents = 0
+    totals = [Tally(), Tally(), Tally()]
+    for path in sorted((options.data / "series" / "nab").glob("*.csv.gz")):
+        log = read_log(path)
+        n_incidents = count_incidents(log.incidents[log.n_training_rows :])
+        tallies = [
+            tally(flag_whole_log(log, options.seed), log),
+            tally(flag_while_watching(log, options.seed), log),
+            tally(flag_by_z_score(log), log),
+        ]
+        table.add(path.name.removesuffix(".csv.gz"), n_incidents, *tallies)
+
+        total_incidents += n_incidents
+        totals = [total + addition for total, addition in zip(totals, tallies, strict=True)]
+    table.add("**found; false alarms**", total_incidents, *totals)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 import harness
 
@@ -14,84 +17,139 @@ from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 
+# A true atom is recovered if its absolute cosine with some learned atom is above this.
+RECOVERY_COSINE = 0.99
+SPAMS_ITERATIONS = 500
+SPAMS_L1_WEIGHT = 0.15
+
+
+class Problem(NamedTuple):
+    x: np.ndarray
+    atoms: np.ndarray
+
 
 @dataclass(frozen=True)
 class Case:
-    """After Aharon, Elad and Bruckstein (2006), whose sizes are the defaults."""
+    """The test of Aharon, Elad and Bruckstein (2006), whose sizes are the defaults."""
 
     decibels: float
+    """The ratio of signal to noise."""
     n_features: int = 20
     n_atoms: int = 50
     sparsity: int = 3
     n_rows: int = 1500
     pair_cosine: float | None = None
+    """If given, the atoms come in pairs with this cosine."""
     is_zipf: bool = False
+    """Whether atom k is used in proportion to 1 / k, in place of all equally often."""
 
-    def draw(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, and the true atoms."""
+    def draw(self, seed: int) -> Problem:
+        """Random unit atoms, and noisy rows that sum a few of them with Gaussian values."""
         rng = np.random.default_rng(seed)
+        atoms = self._draw_atoms(rng)
+        supports = self._draw_supports(rng)
+        values = rng.standard_normal(supports.shape)
+        x = np.einsum("rs,rsf->rf", values, atoms[supports])
+
+        noise_sigma = x.std() * 10 ** (-self.decibels / 20)
+        x += noise_sigma * rng.standard_normal(x.shape)
+        return Problem(x.astype(np.float32), atoms)
+
+    def _draw_atoms(self, rng: np.random.Generator) -> np.ndarray:
         atoms = normalize(rng.standard_normal((self.n_atoms, self.n_features)))
         if self.pair_cosine is not None:
+            # The second atom of each pair turns, in the pair's plane, to that angle from the first.
             first = atoms[::2]
-            across = normalize(atoms[1::2] - (atoms[1::2] * first).sum(1, keepdims=True) * first)
-            atoms[1::2] = self.pair_cosine * first + np.sqrt(1 - self.pair_cosine**2) * across
-        # The largest of these keys are a draw without replacement, in proportion to the weights.
-        weights = 1 / np.arange(1, self.n_atoms + 1) if self.is_zipf else 1
-        keys = np.log(weights) + rng.gumbel(size=(self.n_rows, self.n_atoms))
-        support = np.argsort(-keys, axis=1)[:, : self.sparsity]
-        x = np.einsum("rs,rsf->rf", rng.standard_normal(support.shape), atoms[support])
-        x += x.std() * 10 ** (-self.decibels / 20) * rng.standard_normal(x.shape)
-        return x.astype(np.float32), atoms
+            second = atoms[1::2]
+            orthogonal = normalize(second - (second * first).sum(axis=1, keepdims=True) * first)
+            atoms[1::2] = self.pair_cosine * first + np.sqrt(1 - self.pair_cosine**2) * orthogonal
+        return atoms
+
+    def _draw_supports(self, rng: np.random.Generator) -> np.ndarray:
+        """Each row's atom indices, of shape (rows, sparsity).
+
+        The largest of log(weight) + Gumbel noise are a weighted draw without replacement.
+        """
+        keys = rng.gumbel(size=(self.n_rows, self.n_atoms))
+        if self.is_zipf:
+            weights = 1 / np.arange(1, self.n_atoms + 1)
+            keys += np.log(weights)
+        return np.argsort(-keys, axis=1)[:, : self.sparsity]
 
 
-LARGE = {"n_features": 64, "n_atoms": 256, "sparsity": 6, "n_rows": 10_000}
+LARGE_CASE = Case(decibels=20, n_features=64, n_atoms=256, sparsity=6, n_rows=10_000)
 CASES = {
-    "10 dB": Case(10),
-    "20 dB": Case(20),
-    "no noise": Case(np.inf),
-    "64 x 256": Case(20, **LARGE),
-    "pairs at cosine 0.9": Case(20, **LARGE, pair_cosine=0.9),
-    "Zipf use": Case(20, **LARGE, is_zipf=True),
+    "10 dB": Case(decibels=10),
+    "20 dB": Case(decibels=20),
+    "no noise": Case(decibels=np.inf),
+    "64 x 256": LARGE_CASE,
+    "pairs at cosine 0.9": replace(LARGE_CASE, pair_cosine=0.9),
+    "Zipf use": replace(LARGE_CASE, is_zipf=True),
 }
+
+Learner = Callable[[np.ndarray, Case, int], np.ndarray]
+"""From rows, their case and a seed to the learned atoms."""
 
 
 def ours(x: np.ndarray, case: Case, seed: int) -> np.ndarray:
-    learner = cdl.DictionaryLearner(case.n_atoms, case.sparsity, "reconstruct", seed)
+    learner = cdl.DictionaryLearner(case.n_atoms, case.sparsity, "reconstruct", random_state=seed)
     return learner.fit(x).components_
 
 
-def with_spams(x: np.ndarray, case: Case, mode: int, lambda1: float) -> np.ndarray:
-    settings = {"K": case.n_atoms, "iter": 500, "numThreads": torch.get_num_threads()}
-    return spams.trainDL(x.T, mode=mode, lambda1=lambda1, verbose=False, **settings).T
+def spams_l0(x: np.ndarray, case: Case, _seed: int) -> np.ndarray:
+    return train_spams(x, case.n_atoms, mode=harness.SPAMS_L0_MODE, lambda1=case.sparsity)
 
 
-LEARNERS = {
-    "ours": ours,
-    "SPAMS, l0": lambda x, case, _: with_spams(x, case, 3, case.sparsity),
-    "SPAMS, l1": lambda x, case, _: with_spams(normalize(x), case, 2, 0.15),
-}
+def spams_l1(x: np.ndarray, case: Case, _seed: int) -> np.ndarray:
+    unit_rows = normalize(x)
+    return train_spams(unit_rows, case.n_atoms, mode=harness.SPAMS_L1_MODE, lambda1=SPAMS_L1_WEIGHT)
 
 
-def recovered(truth: np.ndarray, atoms: np.ndarray) -> float:
-    return 100 * float((np.abs(truth @ normalize(atoms).T).max(1) > 0.99).mean())
+def train_spams(x: np.ndarray, n_atoms: int, mode: int, lambda1: float) -> np.ndarray:
+    atom_columns = spams.trainDL(
+        x.T,
+        K=n_atoms,
+        mode=mode,
+        lambda1=lambda1,
+        iter=SPAMS_ITERATIONS,
+        numThreads=torch.get_num_threads(),
+        verbose=False,
+    )
+    return atom_columns.T
+
+
+def percent_recovered(true_atoms: np.ndarray, learned_atoms: np.ndarray) -> float:
+    cosines = np.abs(true_atoms @ normalize(learned_atoms).T)
+    return harness.percent(cosines.max(axis=1) > RECOVERY_COSINE)
+
+
+def measure(case: Case, learners: dict[str, Learner], seeds: range) -> list[object]:
+    """A row's cells: each learner's mean recovery and time, and then our lowest recovery."""
+    recoveries = defaultdict(list)
+    times = defaultdict(list)
+    for seed in seeds:
+        problem = case.draw(seed)
+        for name, learner in learners.items():
+            atoms, seconds = harness.timed(learner, problem.x, case, seed)
+            recoveries[name].append(percent_recovered(problem.atoms, atoms))
+            times[name].append(seconds)
+
+    cells = [f"{fmean(recoveries[name]):.1f} ({fmean(times[name]):.2f})" for name in learners]
+    return [*cells, min(recoveries["ours"])]
 
 
 def main() -> None:
     options = harness.options(__doc__, data=False, seeds=10, first_seed=0, peers=1)
-    names = list(LEARNERS) if options.peers else ["ours"]
-    table = harness.Table("% recovered (seconds)", *names, "our worst seed")
-    ours(CASES["10 dB"].draw(0)[0], CASES["10 dB"], 0)  # This compiles the kernels.
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    learners: dict[str, Learner] = {"ours": ours}
+    if options.peers:
+        learners |= {"SPAMS, l0": spams_l0, "SPAMS, l1": spams_l1}
+    table = harness.Table("% recovered (seconds)", *learners, "our worst seed")
+
+    small_case = CASES["10 dB"]
+    ours(small_case.draw(seed=0).x, small_case, seed=0)  # This compiles the kernels.
     for title, case in CASES.items():
-        scores = {name: [] for name in names}
-        seconds = {name: [] for name in names}
-        for seed in range(options.first_seed, options.first_seed + options.seeds):
-            x, truth = case.draw(seed)
-            for name in names:
-                atoms, spent = harness.timed(LEARNERS[name], x, case, seed)
-                scores[name].append(recovered(truth, atoms))
-                seconds[name].append(spent)
-        cells = [f"{fmean(scores[name]):.1f} ({fmean(seconds[name]):.2f})" for name in names]
-        table.add(title, *cells, min(scores["ours"]))
+        table.add(title, *measure(case, learners, seeds))
 
 
 if __name__ == "__main__":

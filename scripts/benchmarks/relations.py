@@ -1,46 +1,60 @@
 """ROC-AUC on tables in which 3% of the rows have one cell from another row."""
 
-from typing import Any
+from __future__ import annotations
 
 import harness
 
 import numpy as np
-import pandas as pd
 from sklearn.ensemble import IsolationForest
-from sklearn.metrics import roc_auc_score
-from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import scale
 
 import cdl_lightning as cdl
 
+BROKEN_SHARE = 0.03
+# Tables with fewer numeric columns or rows are left out.
+MIN_COLUMNS = 5
+MIN_ROWS = 500
 
-def with_swapped_cells(x: Any, rng: Any) -> tuple[Any, Any]:
-    changed, is_broken = x.copy(), np.zeros(len(x), bool)
-    for row in rng.choice(len(x), round(0.03 * len(x)), replace=False):
+
+def with_foreign_cells(x: np.ndarray, rng: np.random.Generator) -> harness.LabelledRows:
+    """A copy in which some rows have one cell from another row. The label is True for those.
+
+    A cell is drawn again until it changes by at least its column's standard deviation.
+    """
+    n_rows, n_columns = x.shape
+    changed = x.copy()
+    is_broken = np.zeros(n_rows, bool)
+    for row in rng.choice(n_rows, round(BROKEN_SHARE * n_rows), replace=False):
         while not is_broken[row]:
-            column, other = rng.integers(x.shape[1]), rng.integers(len(x))
-            if abs(x[other, column] - x[row, column]) >= x[:, column].std() > 0:
-                changed[row, column], is_broken[row] = x[other, column], True
-    return changed, is_broken
+            column = rng.integers(n_columns)
+            foreign_value = x[rng.integers(n_rows), column]
+            deviation = x[:, column].std()
+            if deviation > 0 and abs(foreign_value - x[row, column]) >= deviation:
+                changed[row, column] = foreign_value
+                is_broken[row] = True
+    return harness.LabelledRows(changed, is_broken)
+
+
+def detection_aucs(x: np.ndarray, seed: int) -> list[float]:
+    """Break some rows, and give the ROC-AUC of each method when it fits and scores all rows."""
+    rows, is_broken = with_foreign_cells(x, np.random.default_rng(seed))
+    method_scores = [
+        -cdl.DictionaryDetector(random_state=seed).fit(rows).score_samples(rows),
+        -IsolationForest(random_state=seed).fit(rows).score_samples(rows),
+        harness.fifth_neighbour_distances(scale(rows)),
+    ]
+    return [harness.roc_auc(is_broken, scores) for scores in method_scores]
 
 
 def main() -> None:
     options = harness.options(__doc__, seeds=3)
     table = harness.Table("set", "ours", "IsolationForest", "5-NN")
-    for path in sorted((options.data / "tables").glob("*.csv.gz")):
-        x = pd.read_csv(path).drop(columns="label").select_dtypes("number").to_numpy(float)
-        if x.shape[1] < 5 or len(x) < 500:
+    for name, (frame, _) in harness.labelled_tables(options.data).items():
+        x = frame.select_dtypes("number").to_numpy(float)
+        if x.shape[1] < MIN_COLUMNS or len(x) < MIN_ROWS:
             continue
-        areas = []
-        for seed in range(options.seeds):
-            rows, is_broken = with_swapped_cells(x, np.random.default_rng(seed))
-            scores = (
-                -cdl.DictionaryDetector(random_state=seed).fit(rows).score_samples(rows),
-                -IsolationForest(random_state=seed).fit(rows).score_samples(rows),
-                NearestNeighbors().fit(scale(rows)).kneighbors()[0][:, -1],
-            )
-            areas.append([100 * roc_auc_score(is_broken, score) for score in scores])
-        table.add(path.name.split(".")[0], *map(float, np.mean(areas, 0)))
+        aucs = [detection_aucs(x, seed) for seed in range(options.seeds)]
+        table.add(name, *np.mean(aucs, axis=0))
     table.add_mean()
 
 

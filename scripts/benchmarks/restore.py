@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 
 import harness
+from harness import psnr
 
 import bm3d
 import numpy as np
@@ -13,34 +14,14 @@ from skimage.restoration import inpaint_biharmonic
 
 import cdl_lightning as cdl
 
-
-def psnr(estimate: np.ndarray, truth: np.ndarray) -> float:
-    return float(10 * np.log10(255**2 / np.mean((estimate - truth) ** 2)))
-
-
-def through_jpeg(image: np.ndarray, quality: int) -> np.ndarray:
-    file = io.BytesIO()
-    Image.fromarray(image.round().clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=quality)
-    return np.asarray(Image.open(file))
+NOISE_SIGMA = 25
+AWKWARD_NOISE_SIGMA = 20
+OBSERVED_SHARE = 0.5
+WILD_PIXEL_VALUE = 1e9
+JPEG_QUALITIES = (75, 30)
 
 
-def awkward_cases(image: np.ndarray, noisy: np.ndarray) -> dict[str, float]:
-    """With sigma estimated. Only the picture's own pixels are scored."""
-    bar, wild = len(image) // 2, noisy.copy()
-    wild[len(image) // 3, image.shape[1] // 3] = 1e9
-    tame = wild == noisy
-    return {
-        "plain": psnr(cdl.denoise(noisy), image),
-        "grey as RGB": psnr(cdl.denoise(np.dstack([noisy] * 3)), image[..., None]),
-        "bars over half": psnr(cdl.denoise(np.pad(noisy, ((bar, bar), (0, 0))))[bar:-bar], image),
-        "one wild pixel": psnr(cdl.denoise(wild)[tame], image[tame]),
-        **{f"JPEG {q}": psnr(cdl.denoise(through_jpeg(noisy, q)), image) for q in (75, 30)},
-    }
-
-
-def main() -> None:
-    images, rng = harness.grey_images(harness.options(__doc__).data), np.random.default_rng(0)
-    cdl.denoise(rng.random((64, 64)), 0.1)
+def compare_denoising(images: dict[str, np.ndarray], rng: np.random.Generator) -> None:
     table = harness.Table(
         "denoise",
         "default",
@@ -52,39 +33,90 @@ def main() -> None:
         "seconds",
         digits=2,
     )
+    dct_atoms = cdl.bases.dct((8, 8), 256)
     for name, image in images.items():
-        noisy = image + 25 * rng.standard_normal(image.shape)
-        ours, seconds = harness.timed(cdl.denoise, noisy, sigma=25)
-        peer, peer_seconds = harness.timed(bm3d.bm3d, noisy, 25)
-        others = [
-            cdl.denoise(noisy),
-            cdl.denoise(noisy, 25, grouped=False),
-            cdl.denoise(noisy, 25, grouped=False, dictionary=cdl.bases.dct((8, 8), 256)),
-        ]
+        noisy = image + NOISE_SIGMA * rng.standard_normal(image.shape)
+        ours = harness.timed(cdl.denoise, noisy, sigma=NOISE_SIGMA)
+        peer = harness.timed(bm3d.bm3d, noisy, NOISE_SIGMA)
+        sigma_estimated = cdl.denoise(noisy)
+        ksvd_alone = cdl.denoise(noisy, NOISE_SIGMA, grouped=False)
+        dct_alone = cdl.denoise(noisy, NOISE_SIGMA, grouped=False, dictionary=dct_atoms)
         table.add(
             name,
-            psnr(ours, image),
-            seconds,
-            *(psnr(o, image) for o in others),
-            psnr(peer, image),
-            peer_seconds,
+            psnr(ours.result, image),
+            ours.seconds,
+            psnr(sigma_estimated, image),
+            psnr(ksvd_alone, image),
+            psnr(dct_alone, image),
+            psnr(peer.result, image),
+            peer.seconds,
         )
     table.add_mean()
+
+
+def compare_inpainting(images: dict[str, np.ndarray], rng: np.random.Generator) -> None:
     table = harness.Table("inpaint", "default", "seconds", "biharmonic", "seconds", digits=2)
     for name, image in images.items():
-        seen = rng.random(image.shape) < 0.5
-        ours, seconds = harness.timed(cdl.inpaint, image * seen, mask=seen)
-        peer, peer_seconds = harness.timed(inpaint_biharmonic, image * seen, ~seen)
-        table.add(name, psnr(ours, image), seconds, psnr(peer, image), peer_seconds)
+        mask = rng.random(image.shape) < OBSERVED_SHARE
+        ours = harness.timed(cdl.inpaint, image * mask, mask=mask)
+        peer = harness.timed(inpaint_biharmonic, image * mask, ~mask)
+        table.add(
+            name, psnr(ours.result, image), ours.seconds, psnr(peer.result, image), peer.seconds
+        )
     table.add_mean()
-    cases = {
-        name: awkward_cases(image, image + 20 * rng.standard_normal(image.shape))
-        for name, image in images.items()
-    }
-    table = harness.Table("sigma 20, estimated", *next(iter(cases.values())), digits=2)
-    for name, figures in cases.items():
-        table.add(name, *figures.values())
+
+
+def through_jpeg(image: np.ndarray, quality: int) -> np.ndarray:
+    """The image as it is read back from a JPEG file of this quality."""
+    levels = image.round().clip(0, 255).astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(levels).save(file, "JPEG", quality=quality)
+    return np.asarray(Image.open(file))
+
+
+def awkward_input_psnrs(image: np.ndarray, noisy: np.ndarray) -> dict[str, float]:
+    """Denoise several forms of ``noisy`` with sigma estimated. Added pixels are not scored."""
+    height, width = image.shape
+    psnrs = {"plain": psnr(cdl.denoise(noisy), image)}
+
+    as_rgb = np.dstack([noisy] * 3)
+    psnrs["grey as RGB"] = psnr(cdl.denoise(as_rgb), image[..., None])
+
+    bar_height = height // 2
+    with_bars = np.pad(noisy, ((bar_height, bar_height), (0, 0)))
+    psnrs["bars over half"] = psnr(cdl.denoise(with_bars)[bar_height:-bar_height], image)
+
+    with_wild_pixel = noisy.copy()
+    with_wild_pixel[height // 3, width // 3] = WILD_PIXEL_VALUE
+    is_unchanged = with_wild_pixel == noisy
+    psnrs["one wild pixel"] = psnr(cdl.denoise(with_wild_pixel)[is_unchanged], image[is_unchanged])
+
+    for quality in JPEG_QUALITIES:
+        psnrs[f"JPEG {quality}"] = psnr(cdl.denoise(through_jpeg(noisy, quality)), image)
+    return psnrs
+
+
+def compare_awkward_inputs(images: dict[str, np.ndarray], rng: np.random.Generator) -> None:
+    psnrs_by_image = {}
+    for name, image in images.items():
+        noisy = image + AWKWARD_NOISE_SIGMA * rng.standard_normal(image.shape)
+        psnrs_by_image[name] = awkward_input_psnrs(image, noisy)
+
+    case_names = next(iter(psnrs_by_image.values())).keys()
+    table = harness.Table("sigma 20, estimated", *case_names, digits=2)
+    for name, psnrs in psnrs_by_image.items():
+        table.add(name, *psnrs.values())
     table.add_mean()
+
+
+def main() -> None:
+    options = harness.options(__doc__)
+    images = harness.grey_images(options.data)
+    rng = np.random.default_rng(0)
+    cdl.denoise(rng.random((64, 64)), sigma=0.1)  # This compiles the kernels.
+    compare_denoising(images, rng)
+    compare_inpainting(images, rng)
+    compare_awkward_inputs(images, rng)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
 """Test accuracy and time on sequences, beside MiniRocket; and what K-SVD and the contrast earn."""
 
+from __future__ import annotations
+
 import csv
-import importlib.util
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
 
 import harness
 
@@ -13,86 +18,111 @@ import numpy as np
 
 import cdl_lightning as cdl
 
+MAX_TEST_SAMPLES = 400
+ABLATION_ATOMS_PER_SCALE = (4, 32)
+# The settings of the Recipe for each way of making the atoms.
+ABLATION_VARIANTS: dict[str, dict[str, object]] = {
+    "random": {"start": "random", "steps": 0},
+    "K-SVD": {"steps": 0},
+    "then NT-Xent": {"steps": 10},
+}
 
-def sets(data):
-    for path in sorted((data / "sequences").glob("*.npz")):
-        with np.load(path) as file:
-            yield (
-                path.stem,
-                file["X_train"],
-                file["y_train"],
-                file["X_test"][:400],
-                file["y_test"][:400],
-            )
-
-
-def ours(x, y, new, truth, seed):
-    return 100 * cdl.SequenceClassifier(seed).fit(x, y).score(new, truth)
+Method = Callable[[harness.Split, int], float]
+"""It fits with a seed, predicts, and returns the test accuracy in percent."""
 
 
-def minirocket(x, y, new, truth, seed):
+def sequence_sets(data_folder: Path) -> dict[str, harness.Split]:
+    """The sets by name, as (samples, steps, channels) with NaN after a sample's end."""
+    sets = {}
+    for path in sorted((data_folder / "sequences").glob("*.npz")):
+        split = harness.load_split(path)
+        sets[path.stem] = split._replace(
+            x_test=split.x_test[:MAX_TEST_SAMPLES], y_test=split.y_test[:MAX_TEST_SAMPLES]
+        )
+    return sets
+
+
+def ours(split: harness.Split, seed: int) -> float:
+    classifier = cdl.SequenceClassifier(random_state=seed).fit(split.x_train, split.y_train)
+    return harness.percent(classifier.score(split.x_test, split.y_test))
+
+
+def minirocket(split: harness.Split, seed: int) -> float:
+    """aeon gets (samples, channels, steps), with zeros in place of NaN."""
     from aeon.classification.convolution_based import MiniRocketClassifier
 
-    x, new = (np.nan_to_num(part).transpose(0, 2, 1) for part in (x, new))
-    return 100 * MiniRocketClassifier(random_state=seed).fit(x, y).score(new, truth)
+    split = split.map_samples(lambda x: np.nan_to_num(x).transpose(0, 2, 1))
+    classifier = MiniRocketClassifier(random_state=seed).fit(split.x_train, split.y_train)
+    return harness.percent(classifier.score(split.x_test, split.y_test))
 
 
-def variant(x, y, new, truth, seed, **settings):
-    data = cdl.VectorDataModule(x, y, sequences=True, seed=seed)
-    model = cdl.Recipe(**settings).fit_quietly(data.dataset, data.options)
-    return 100 * np.mean(model.predict(new) == truth)
+def compare_with_minirocket(sets: dict[str, harness.Split], seeds: range) -> None:
+    """Print the mean accuracy and the shortest time over the seeds. The peer needs aeon."""
+    methods: list[Method] = [ours]
+    header = ["set", "ours", "seconds"]
+    if find_spec("aeon"):
+        methods.append(minirocket)
+        header += ["MiniRocket", "seconds"]
 
-
-def sounds(data, seeds):
-    """Through the command line."""
-    table = harness.Table("spoken digits: seed", "accuracy", "seconds of `cdl fit`")
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.unpack_archive(data / "files" / "spoken_digits.zip", folder)
-
-        def command(words):
-            arguments = [sys.executable, "-m", "cdl_lightning", *words.split()]
-            return subprocess.check_output(arguments, cwd=folder, text=True)
-
-        for seed in seeds:
-            fit = f"fit --data.path train --out run{seed} --seed_everything {seed}"
-            seconds = harness.timed(command, fit)[1]
-            answers = list(csv.DictReader(command(f"predict run{seed} test").splitlines()))
-            right = [row["file"].split("/")[0] == row["label"] for row in answers]
-            table.add(seed, 100 * float(np.mean(right)), seconds)
-    table.add_mean()
-
-
-def main():
-    given = harness.options(__doc__, seeds=3, ablation=1)
-    seeds, methods = (
-        range(given.seeds),
-        [ours, minirocket][: 1 + bool(importlib.util.find_spec("aeon"))],
-    )
-    table = harness.Table(
-        "set", *["ours", "seconds", "MiniRocket", "seconds"][: 2 * len(methods)], digits=2
-    )
-    for name, *rows in sets(given.data):
+    table = harness.Table(*header, digits=2)
+    for set_number, (name, split) in enumerate(sets.items()):
         cells = []
         for method in methods:
-            if not table.rows:  # Both compile on first use.
-                method(*rows, 0)
-            scores, seconds = np.array([harness.timed(method, *rows, seed) for seed in seeds]).T
-            cells += [float(scores.mean()), float(seconds.min())]
+            if set_number == 0:  # Both methods compile on first use, which is not timed.
+                method(split, 0)
+            runs = [harness.timed(method, split, seed) for seed in seeds]
+            cells.append(fmean(run.result for run in runs))
+            cells.append(min(run.seconds for run in runs))
         table.add(name, *cells)
     table.add_mean()
-    sounds(given.data, seeds)
-    starts = {"random": {"start": "random", "steps": 0}, "K-SVD": {"steps": 0}, "then NT-Xent": {}}
-    table = harness.Table("atoms for each scale", *starts)
-    for n_atoms in (4, 32) if given.ablation else ():
-        scores = (
-            [
-                variant(*rows, seed, n_atoms=n_atoms, **settings)
-                for seed in seeds
-                for _, *rows in sets(given.data)
-            ]
-            for settings in starts.values()
-        )
-        table.add(n_atoms, *(harness.spread(values, given.seeds) for values in scores))
+
+
+def run_cdl(command: str, folder: str) -> str:
+    """Run a ``cdl`` command in a fresh process, and return what it prints."""
+    arguments = [sys.executable, "-m", "cdl_lightning", *command.split()]
+    return subprocess.check_output(arguments, cwd=folder, text=True)
+
+
+def classify_spoken_digits(data_folder: Path, seeds: range) -> None:
+    """Fit and predict through the command line. A sound file's folder is its true label."""
+    table = harness.Table("spoken digits: seed", "accuracy", "seconds of `cdl fit`")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.unpack_archive(data_folder / "files" / "spoken_digits.zip", folder)
+        for seed in seeds:
+            fit = f"fit --data.path train --out run{seed} --seed_everything {seed}"
+            seconds = harness.timed(run_cdl, fit, folder).seconds
+            answers = csv.DictReader(run_cdl(f"predict run{seed} test", folder).splitlines())
+            is_correct = [answer["label"] == answer["file"].split("/")[0] for answer in answers]
+            table.add(seed, harness.percent(is_correct), seconds)
+    table.add_mean()
+
+
+def mean_accuracy(recipe: cdl.Recipe, sets: dict[str, harness.Split], seed: int) -> float:
+    accuracies = []
+    for split in sets.values():
+        model = harness.fit_recipe(recipe, split.x_train, split.y_train, sequences=True, seed=seed)
+        accuracies.append(harness.accuracy_on_test(model, split))
+    return fmean(accuracies)
+
+
+def compare_variants(sets: dict[str, harness.Split], seeds: range, sizes: tuple[int, ...]) -> None:
+    """Print the accuracy of each way of making the atoms, for each number of atoms in ``sizes``."""
+    table = harness.Table("atoms for each scale", *ABLATION_VARIANTS)
+    for n_atoms in sizes:
+        cells = []
+        for settings in ABLATION_VARIANTS.values():
+            recipe = cdl.Recipe(n_atoms=n_atoms, **settings)
+            cells.append(harness.spread([mean_accuracy(recipe, sets, seed) for seed in seeds]))
+        table.add(n_atoms, *cells)
+
+
+def main() -> None:
+    options = harness.options(__doc__, seeds=3, ablation=1)
+    seeds = range(options.seeds)
+    sets = sequence_sets(options.data)
+    compare_with_minirocket(sets, seeds)
+    classify_spoken_digits(options.data, seeds)
+    compare_variants(sets, seeds, sizes=ABLATION_ATOMS_PER_SCALE if options.ablation else ())
 
 
 if __name__ == "__main__":
