@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.sequences.head import unbroken
 
 
 def shapes(n, seed, length=96):
@@ -54,7 +53,7 @@ def test_gaps_a_wild_sample_copies_and_unlabelled_samples():
 def test_the_kernel_pools_what_the_windows_give(classifier):
     head, atoms = classifier.model_.head, classifier.model_.head.atoms
     flat = torch.tensor(shapes(1, 5, 40)[0]).flatten(1)
-    windows = head.windows(*head.standardised(flat, None), (torch.arange(40)[None] + 0.5) / 40)
+    windows = head.windows(head.standardised(flat, None), (torch.arange(40)[None] + 0.5) / 40)
     responses = (head.filters(atoms) @ windows.mT).reshape(-1, 8, 40)
     wins = responses.abs() == responses.abs().amax(1, keepdim=True)
     parts = wins & (responses > 0), wins & (responses < 0), wins * responses.abs()
@@ -63,7 +62,7 @@ def test_the_kernel_pools_what_the_windows_give(classifier):
     passes = (flat_responses > head.thresholds[..., None, None]).sum(3).flatten(1) / 40
     extremes = torch.stack([responses.amax(2).flatten(), responses.amin(2).flatten()], 1)
     expected = torch.cat([*quarters, extremes, passes], 1)
-    pooled = head._pooled(*unbroken(head, flat, None))[0]
+    pooled = head._pooled(head.signals(flat, None))[0]
     assert ((pooled - expected).abs() < 1e-3).double().mean() > 0.999  # But for ties.
 
 

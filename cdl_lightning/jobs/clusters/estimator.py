@@ -1,6 +1,6 @@
 """Clustering, in scikit-learn's manner."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy import ndarray
@@ -11,6 +11,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.images import MIN_SIDE
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.sequences import reading
+from cdl_lightning.model.body import UserInput
 
 
 class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
@@ -31,12 +32,13 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
-    _sparse = False  # The checks of scikit-learn would take it for a classifier.
+    # Sparse input is refused, since scikit-learn's checks of it would take this for a classifier.
+    _sparse = False
 
     def __init__(
         self,
         n_clusters: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         *,
         n_atoms: int | None = None,
         sparsity: int | None = None,
@@ -44,30 +46,50 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         sequences: bool | None = None,
         kinds: dict[str, str] | None = None,
     ) -> None:
-        self.n_clusters, self.random_state, self.kinds = n_clusters, random_state, kinds
-        self.n_atoms, self.sparsity, self.steps = n_atoms, sparsity, steps
+        self.n_clusters = n_clusters
+        self.random_state = random_state
+        self.n_atoms = n_atoms
+        self.sparsity = sparsity
+        self.steps = steps
         self.sequences = sequences
+        self.kinds = kinds
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        if _are_sequences(X) if self.sequences is None else self.sequences:
-            dataset = reading.as_dataset(x := reading.from_memory(X), "x")
+    def fit(self, X: UserInput, y: UserInput = None) -> Self:
+        """Find the clusters of the rows, images or sequences in ``X``. ``y`` is ignored."""
+        are_sequences = _look_like_sequences(X) if self.sequences is None else self.sequences
+        if are_sequences:
+            block = reading.from_memory(X)
+            dataset = reading.as_dataset(block, "x")
         else:
-            dataset = Dataset.checked(x := self._training_rows(X))
-        settings = {"n_clusters": self.n_clusters, "steps": self.steps}
-        self._train(dataset, float_type(x), task="cluster", **settings)
-        self.labels_ = self.model_.predict(x)
+            block = self._training_rows(X)
+            dataset = Dataset.checked(block)
+
+        self._train(
+            dataset, float_type(block), task="cluster", n_clusters=self.n_clusters, steps=self.steps
+        )
+        self.labels_ = self.model_.predict(block)
         self.n_clusters_ = self.summary_["chosen"]["n_clusters"]
         return self
 
-    def predict_proba(self, X: Any) -> ndarray:
+    def predict_proba(self, X: UserInput) -> ndarray:
+        """(samples, clusters): how clearly each sample of ``X`` belongs to each cluster."""
         check_is_fitted(self, "model_")
-        are_rows = self.model_.input_kind == "rows"
-        return self.model_.predict_proba(self._new_rows(X) if are_rows else X)
+        if self.model_.input_kind == "rows":
+            return self.model_.predict_proba(self._new_rows(X))
+        return self.model_.predict_proba(X)
 
-    def predict(self, X: Any) -> ndarray:
+    def predict(self, X: UserInput) -> ndarray:
+        """The most probable cluster of each sample of ``X``."""
         return self.predict_proba(X).argmax(1)
 
 
-def _are_sequences(x: Any) -> bool:
-    shapes = set(map(np.shape, x)) if isinstance(x, list) else {getattr(x, "shape", ())[1:]}
-    return len(shapes) > 1 or any(len(shape) == 2 and shape[1] < MIN_SIDE for shape in shapes)
+def _look_like_sequences(x: UserInput) -> bool:
+    """Whether the samples differ in shape, or are matrices that are too narrow to be images."""
+    if isinstance(x, list):
+        sample_shapes = {np.shape(sample) for sample in x}
+    else:
+        shape = getattr(x, "shape", ())  # Arrays, tensors and frames have one.
+        sample_shapes = {shape[1:]}
+    if len(sample_shapes) > 1:
+        return True
+    return any(len(shape) == 2 and shape[1] < MIN_SIDE for shape in sample_shapes)

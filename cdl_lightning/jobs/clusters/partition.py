@@ -131,7 +131,7 @@ def _euclidean_neighbours(points: Tensor) -> Tensor:
     queries = F.pad(points, (0, 1), value=1)
     candidates = torch.cat([points, -points.square().sum(1, keepdim=True) / 2], 1)
     n_neighbours = int(np.clip(len(points) // 20, 1, 10))
-    return nearest(queries, candidates, n_neighbours, skip_self=True)[1]
+    return nearest(queries, candidates, n_neighbours, skip_self=True).indices
 
 
 def gaussian_like(x: Tensor, rng: np.random.Generator) -> Tensor:

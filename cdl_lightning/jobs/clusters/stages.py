@@ -18,8 +18,9 @@ from cdl_lightning.dictionary.neighbours import best_metric
 from cdl_lightning.jobs.clusters import partition
 from cdl_lightning.jobs.clusters.head import Clusters, GraphClusters, rows_and_codes
 from cdl_lightning.jobs.clusters.partition import Cloud
-from cdl_lightning.jobs.sequences.head import Scales, SequenceHead
-from cdl_lightning.jobs.sequences.stages import fit_features, standardised_features
+from cdl_lightning.jobs.sequences.features import fit_features, standardised_features
+from cdl_lightning.jobs.sequences.head import SequenceHead
+from cdl_lightning.jobs.sequences.windows import Scales
 from cdl_lightning.model.body import Dictionary
 from cdl_lightning.training.state import FitState, Outcome
 
@@ -68,15 +69,15 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
     x = x * weights
 
     reference = _table_reference(x, sources, is_discrete, state.rng("null"))
-    found = _partition(state, Cloud(x, x), Cloud(reference, reference), k, _TABLE_CUT_POWER)
-    coefficients, intercept = _nearest_mean(x, found.labels)
+    clusters = _partition(state, Cloud(x, x), Cloud(reference, reference), k, _TABLE_CUT_POWER)
+    coefficients, intercept = _nearest_mean(x, clusters.labels)
     head = Clusters(
-        classes=found.classes,
+        classes=clusters.classes,
         coefficients=weights[:, None] * coefficients,
         intercept=intercept,
         uses_codes=False,
     )
-    return _finish(state, head, found)
+    return _finish(state, head, clusters)
 
 
 def _without_tails(x: Tensor) -> Tensor:
@@ -131,16 +132,16 @@ def cluster_graph(state: FitState, k: int | None) -> Outcome:
     rows = _sample(state, k)
     metric = best_metric(rows, None, state.rng("neighbours"))
     points = metric(rows)
-    found = _partition_by_diffusion(state, points, points, k)
-    coefficients, intercept = _logistic_regression(points, found.labels)
+    clusters = _partition_by_diffusion(state, points, points, k)
+    coefficients, intercept = _logistic_regression(points, clusters.labels)
     head = GraphClusters(
-        classes=found.classes,
+        classes=clusters.classes,
         centre=metric.mean,
         axes=metric.axes,
         coefficients=coefficients,
         intercept=intercept,
     )
-    return _finish(state, head, found)
+    return _finish(state, head, clusters)
 
 
 def cluster_codes(state: FitState, k: int | None) -> Outcome:
@@ -153,33 +154,35 @@ def cluster_codes(state: FitState, k: int | None) -> Outcome:
     if metric is None:
         metric = best_metric(rows, state.dataset.schema.image_shape, state.rng("neighbours"))
     points = metric(rows)
-    found = _partition_by_diffusion(state, points, torch.cat([points, _CODE_WEIGHT * codes], 1), k)
-    coefficients, intercept = _logistic_regression(features, found.labels)
-    head = Clusters(
-        classes=found.classes, coefficients=coefficients, intercept=intercept, uses_codes=True
+    clusters = _partition_by_diffusion(
+        state, points, torch.cat([points, _CODE_WEIGHT * codes], 1), k
     )
-    return _finish(state, head, found)
+    coefficients, intercept = _logistic_regression(features, clusters.labels)
+    head = Clusters(
+        classes=clusters.classes, coefficients=coefficients, intercept=intercept, uses_codes=True
+    )
+    return _finish(state, head, clusters)
 
 
 def cluster_sequences(state: FitState, k: int | None, scales: Scales) -> Outcome:
     """Divide the kNN graph of the principal components of the sequences' features."""
-    describer = fit_features(state, scales)
-    blocks, mean, spread = standardised_features(describer, _sample(state, k, _SAMPLED_SEQUENCES))
+    extractor = fit_features(state, scales)
+    blocks, mean, divisors = standardised_features(extractor, _sample(state, k, _SAMPLED_SEQUENCES))
     features = torch.cat(blocks, 1)
-    axes = principal_axes(features, _SEQUENCE_COMPONENTS)[0].T
+    axes = principal_axes(features, _SEQUENCE_COMPONENTS).axes.T
     components = features @ axes
     points = unit_rows(components)
-    found = _partition_by_diffusion(state, points, points, k)
+    clusters = _partition_by_diffusion(state, points, points, k)
 
-    logits = _logistic_regression(components, found.labels)
-    coefficients = axes @ logits.coefficients / spread[:, None]  # For the features as they come.
+    logits = _logistic_regression(components, clusters.labels)
+    coefficients = axes @ logits.coefficients / divisors[:, None]  # For the raw features.
     head = SequenceHead(
-        **vars(describer),
-        classes=found.classes,
+        **vars(extractor),
+        classes=clusters.classes,
         coefficients=coefficients,
         intercept=logits.intercept - mean @ coefficients,
     )
-    return _finish(state, head, found)
+    return _finish(state, head, clusters)
 
 
 def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
@@ -236,7 +239,7 @@ def _logistic_regression(x: Tensor, labels: Tensor) -> LinearLogits:
     return LinearLogits(coefficients, intercept)
 
 
-def _finish(state: FitState, head: Clusters | SequenceHead, found: Partition) -> Outcome:
+def _finish(state: FitState, head: Clusters | SequenceHead, clusters: Partition) -> Outcome:
     """Give the model the head, with its clusters numbered by their sizes among all rows."""
     head = state.ranks.collect(replace(head, are_clusters=True, temperature=1.0))[0]
     model = replace(state.model, head=head)
@@ -246,20 +249,20 @@ def _finish(state: FitState, head: Clusters | SequenceHead, found: Partition) ->
     state.head = replace(
         head, coefficients=head.coefficients[:, order], intercept=head.intercept[order]
     )
-    return _outcome(found, sizes.tolist(), state.dataset.all_notes)
+    return _outcome(clusters, sizes.tolist(), state.dataset.all_notes)
 
 
-def _outcome(found: Partition, sizes: list[int], notes: list[str]) -> Outcome:
-    chosen: dict[str, object] = {"cut_ratio": found.cut_ratio}
-    if found.runners_up is not None:
-        chosen["runners_up"] = found.runners_up
+def _outcome(clusters: Partition, sizes: list[int], notes: list[str]) -> Outcome:
+    chosen: dict[str, object] = {"cut_ratio": clusters.cut_ratio}
+    if clusters.runners_up is not None:
+        chosen["runners_up"] = clusters.runners_up
     chosen |= {"n_clusters": len(sizes), "cluster_sizes": sizes}
 
     text = f"{len(sizes)} clusters, of {sizes[0]:,} down to {sizes[-1]:,} rows."
-    if found.runners_up:
-        runners_up = ", ".join(map(str, found.runners_up))
+    if clusters.runners_up:
+        runners_up = ", ".join(map(str, clusters.runners_up))
         text += f" That number was chosen; the runners-up were {runners_up}."
-    if found.cut_ratio > partition.MOST_CLEAR_CUT_RATIO and len(sizes) > 1:
+    if clusters.cut_ratio > partition.MOST_CLEAR_CUT_RATIO and len(sizes) > 1:
         notes = [*notes, _UNCLEAR]
         text += f" {_UNCLEAR}"
     return Outcome(chosen=chosen, measured={"result": text, "notes": notes})

@@ -4,26 +4,19 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.data.schema import Block
-from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Job, Recipe
-from cdl_lightning.jobs.sequences.head import (
-    Crop,
-    Scales,
-    fit_scales,
-    soft_pooled_codes,
-    starting_atoms,
-)
+from cdl_lightning.jobs.sequences.atoms import Crop, learned_atoms, random_atoms, soft_pooled_codes
+from cdl_lightning.jobs.sequences.flat_rows import are_better_as_sequences
 from cdl_lightning.jobs.sequences.reading import as_sequences
-from cdl_lightning.jobs.sequences.stages import SAMPLED, fit_ridge
+from cdl_lightning.jobs.sequences.stages import fit_ridge
+from cdl_lightning.jobs.sequences.windows import SAMPLED_SEQUENCES, Scales, fit_scales
 from cdl_lightning.jobs.settings import PRETRAINING, steps_for
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.options import DataOptions
@@ -45,9 +38,15 @@ SEQUENCE_SETTINGS = _POOLED_PRETRAINING | {
 }
 _ATOMS_PER_SCALE = 32
 _REFINEMENT_PASSES = 3
+_VAL_FRACTION = 0.2
+
 # Pretraining adds nothing at the default size, so it runs only if one of its settings is given.
-_STEPS = 10
-_TRIED = 600
+_PRETRAINING_STEPS = 10
+_PRETRAINING_EPOCHS = 20
+_BATCH_SIZE = 32
+_TEMPERATURE = 0.2
+# The learning rate, over the typical size of an entry of a unit atom, which is 1 / sqrt(width).
+_RELATIVE_LEARNING_RATE = 0.15
 
 
 class SequenceClassification(Job):
@@ -72,70 +71,77 @@ class SequenceClassification(Job):
         return sections(model, dataset)
 
     def adopt(self, dataset: Dataset, options: DataOptions) -> Dataset | None:
-        return as_sequences(dataset) if suits_better(dataset, options) else None
+        if are_better_as_sequences(dataset, options):
+            return as_sequences(dataset)
+        return None
 
 
-def plan_atoms(dataset: Dataset, options: DataOptions, recipe: Recipe) -> tuple[Plan, Scales]:
-    """A plan for the windows' atoms, with no stages; and how sequences become such windows."""
+class PlannedAtoms(NamedTuple):
+    plan: Plan
+    """It has the atoms and their pretraining, and no stages yet."""
+    scales: Scales
+    """How sequences become the windows that those atoms code."""
+
+
+def plan_atoms(dataset: Dataset, options: DataOptions, recipe: Recipe) -> PlannedAtoms:
+    """The start that classifying and clustering share: fit the scales, and learn their atoms."""
     if not recipe.starts_from("data", "random"):
         raise ValueError("a model of sequences does not use this start; leave it out")
+    # This comes before the defaults are added, since their augmentation would count as a setting.
     pretrains = bool(recipe.asked_of_pretraining(options))
-    shape = dataset.schema.shape
-    defaults = DataOptions(
-        batch_size=32, val_fraction=0.2, preprocessing=Preprocessing(), augment=[Crop(shape[1])]
-    )
-    options = options.with_defaults(defaults)
+    n_steps, n_channels = dataset.schema.shape
+    options = options.with_defaults(_default_options(n_channels))
+
     train = options.split(dataset).train
     rng = numpy_stream(options.seed, "windows")
-    scales, windows = fit_scales(train.sample(rng, SAMPLED).raw().unflatten(1, shape), rng)
+    sample = train.sample(rng, SAMPLED_SEQUENCES).raw().unflatten(1, (n_steps, n_channels))
+    scales, windows = fit_scales(sample, rng)
 
-    n_iter: int | None = _REFINEMENT_PASSES if recipe.refine_iter is None else recipe.refine_iter
-    n_iter = None if recipe.starts_from("random") else 0 if recipe.fixed else n_iter
-    atoms = starting_atoms(windows, recipe.n_atoms or _ATOMS_PER_SCALE, n_iter, rng)
-    pretraining = Pretraining(
-        temperature=0.2,
-        positives="views" if dataset.classes is None else "class",
-        learning_rate=0.15 / math.sqrt(atoms.shape[1]),
-    )
+    atoms_per_scale = recipe.n_atoms or _ATOMS_PER_SCALE
+    n_passes = _refinement_passes(recipe)
+    if recipe.starts_from("random"):
+        atoms = random_atoms(scales, atoms_per_scale, rng)
+    else:
+        atoms = learned_atoms(windows, atoms_per_scale, n_passes, rng)
+
+    steps = steps_for(len(train), options, _PRETRAINING_STEPS, epochs=_PRETRAINING_EPOCHS)
     dictionary = DictionaryPlan(
         atoms=atoms,
         pooling=partial(soft_pooled_codes, scales),
-        pretraining=pretraining,
-        steps=steps_for(len(train), options, _STEPS, epochs=20) if pretrains else 0,
+        pretraining=_default_pretraining(dataset, atoms),
+        steps=steps if pretrains else 0,
     )
     plan = Plan(
         data=options,
         dictionary=dictionary,
-        chosen={"preprocessing": "whitened windows", "refinement_passes": n_iter or 0},
+        chosen={"preprocessing": "whitened windows", "refinement_passes": n_passes},
         method=f"the pooled codes of {len(atoms):,} atoms",
     )
-    return plan, scales
+    return PlannedAtoms(plan, scales)
 
 
-def suits_better(dataset: Dataset, data: DataOptions) -> bool:
-    """Whether flat rows have a lower Brier score as sequences than by the usual classifier.
+def _default_options(n_channels: int) -> DataOptions:
+    """The rows are not preprocessed, since the scales standardise them."""
+    return DataOptions(
+        batch_size=_BATCH_SIZE,
+        val_fraction=_VAL_FRACTION,
+        preprocessing=Preprocessing(),
+        augment=[Crop(n_channels)],
+    )
 
-    They are tried only if neighbouring columns correlate, and on a sample of the rows.
-    """
-    schema, rng = dataset.schema, numpy_stream(data.seed, "sequences")
-    if dataset.kind != "rows" or dataset.classes is None or len(schema.shape) > 1:
-        return False
-    if schema.image_shape or schema.categories or schema.calendar or schema.n_features < 16:
-        return False
-    rows = dataset.rows.labelled().sample(rng, _TRIED)
-    x = (rows.raw() - rows.raw().nanmean(0)).nan_to_num()
-    if torch.cosine_similarity(x[:, 1:], x[:, :-1], 0).median() < 0.3:
-        return False
-    fold, errors = folds(rows, 3, rng), []
-    for number in np.unique(fold)[: 1 if len(rows) > 300 else 3]:
-        train, test = rows[fold != number], rows[fold == number]
-        block = Block(train.raw().numpy(), schema, dataset.labels(train))
-        part, truth = Dataset.checked(block, unlabelled=None), dataset.labels(test)[:, None]
-        if len(np.asarray(part.classes)) < 2:
-            return False
-        as_signals = Recipe(steps=0).fit_quietly(as_sequences(part), data)
-        models = Recipe().fit_quietly(part, data), as_signals
-        answers = (m.predict_proba(test.raw().numpy()) - (truth == m.classes) for m in models)
-        errors.append([np.square(answer).sum(1) for answer in answers])
-    as_rows, as_signals = np.concatenate(errors, 1)
-    return bool(as_signals.mean() < as_rows.mean())
+
+def _refinement_passes(recipe: Recipe) -> int:
+    """The passes of K-SVD. Random atoms and fixed ones get none."""
+    if recipe.starts_from("random") or recipe.fixed:
+        return 0
+    if recipe.refine_iter is None:
+        return _REFINEMENT_PASSES
+    return recipe.refine_iter
+
+
+def _default_pretraining(dataset: Dataset, atoms: Tensor) -> Pretraining:
+    return Pretraining(
+        temperature=_TEMPERATURE,
+        positives="views" if dataset.classes is None else "class",
+        learning_rate=_RELATIVE_LEARNING_RATE / math.sqrt(atoms.shape[1]),
+    )

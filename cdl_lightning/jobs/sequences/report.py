@@ -1,59 +1,115 @@
 """The report's section on sequences: the atoms that tell each class apart, in real examples."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.rows import Masked
-from cdl_lightning.jobs.sequences.head import SequenceHead, unbroken
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
 from cdl_lightning.report.summary import Section, shown
 
-_CLASSES, _ATOMS = 12, 2
+_SAMPLED_SEQUENCES = 600
+_MAX_CLASSES = 12
+_ATOMS_PER_CLASS = 2
+_MAX_LABEL_LENGTH = 14
+# The relative widths of the panel of an atom and the panel of its example.
+_PANEL_WIDTHS = [1, 2.5]
+# More channels than this are drawn as an image, and not as lines.
+_MAX_LINES = 6
+
+
+class _Match(NamedTuple):
+    """Where an atom responds most strongly in one sequence."""
+
+    signal: Tensor
+    """The standardised sequence, (channels, time)."""
+    middle: int
+    """The time step in the middle of the window."""
+    sign: Tensor
+    """The sign of the response."""
 
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
-    head, atoms = model.require(SequenceHead), model.atoms
-    rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), 600)
-    (x, mask), targets = rows.load(), torch.from_numpy(rows.targets)
-    strengths = head.features(x, mask)[0].unflatten(1, (-1, 3))[:, :, 2]
+    """One figure, with a row for each class: its strongest atoms, each beside an example."""
+    head = model.require(SequenceHead)
+    rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), _SAMPLED_SEQUENCES)
+    targets = torch.from_numpy(rows.targets)
+    strengths = head.features(*rows.load()).strengths
     strengths = (strengths - strengths.mean(0)) / (strengths.std(0) + 1e-3)
-    classes = targets.unique()[:_CLASSES].tolist()
-    widths = [1, 2.5] * _ATOMS
+
+    classes = targets.unique()[:_MAX_CLASSES].tolist()
+    widths = _PANEL_WIDTHS * _ATOMS_PER_CLASS
     figure, panels = figure_grid(len(classes) * len(widths), len(widths), 1.3, width_ratios=widths)
-    for group, row in zip(classes, panels.reshape(len(classes), _ATOMS, 2), strict=True):
-        own = (targets == group).nonzero()[:, 0]
-        row[0, 0].set_ylabel(shown(head.classes[group], 14), parse_math=False)
-        strongest = strengths[own].mean(0).topk(_ATOMS).indices.tolist()
-        for atom, pair in zip(strongest, row, strict=True):
-            typical = int(own[strengths[own, atom].argsort()[3 * len(own) // 4]])
-            _draw(head, atoms, atom, rows[np.array([typical])].load(), pair)
+    panels_by_class = panels.reshape(len(classes), _ATOMS_PER_CLASS, 2)
+    for target, panel_pairs in zip(classes, panels_by_class, strict=True):
+        label = shown(head.classes[target], _MAX_LABEL_LENGTH)
+        panel_pairs[0, 0].set_ylabel(label, parse_math=False)
+        is_member = targets == target
+        _draw_class(head, rows[is_member.numpy()], strengths[is_member], panel_pairs)
+
     text = "Each atom is strongest in its class. Beside it, its best match in a sample is marked."
     yield "What tells each class apart", text, figure
 
 
-def _draw(head: SequenceHead, atoms: Tensor, atom: int, sample: Masked, panels: Any) -> None:
-    (x, mask), (left, right) = sample, panels
-    scale, n_dilations = atom * len(head.whitening) // len(atoms), len(head.dilations)
-    signal, (length,) = unbroken(head, x, mask)
-    windows = head.windows(*head.standardised(x, mask), (torch.arange(length)[None] + 0.5) / length)
-    responses = windows[scale] @ head.filters(atoms).flatten(0, 1)[atom]
-    middle, dilation = int(responses.abs().argmax()), int(head.dilations[scale % n_dilations])
-    shape = atoms[atom].float() @ torch.linalg.pinv(head.whitening[scale], rtol=1e-4)
-    shape = shape.view(-1, head.n_taps) * responses[middle].sign()
-    reach = head.n_taps // 2 * dilation
-    for panel, values in ((left, shape), (right, signal[0, :, :length])):
-        if len(values) > 6:
-            panel.imshow(values, aspect="auto", origin="lower", cmap="Blues")
-        else:
-            panel.plot(values.T, color=BLUE if len(values) == 1 else None, lw=1)
-        panel.set_yticks([])
-    left.set_xticks([])
-    left.set_title(f"{2 * reach + 1} steps{', as changes' * (scale >= n_dilations)}", size=8)
-    right.axvspan(max(middle - reach, 0), min(middle + reach, length - 1), color=ORANGE, alpha=0.25)
+def _draw_class(head: SequenceHead, rows: Rows, strengths: Tensor, panel_pairs: np.ndarray) -> None:
+    """Draw the atoms with the highest mean of one class's ``strengths``, (rows, atoms).
+
+    An atom's example is the sequence at the upper quartile of that atom's strength.
+    """
+    strongest_atoms = strengths.mean(0).topk(_ATOMS_PER_CLASS).indices.tolist()
+    for atom, (atom_panel, example_panel) in zip(strongest_atoms, panel_pairs, strict=True):
+        example = int(strengths[:, atom].argsort()[3 * len(rows) // 4])
+        _draw_atom(head, atom, rows[example : example + 1], atom_panel, example_panel)
+
+
+def _draw_atom(
+    head: SequenceHead, atom: int, example: Rows, atom_panel: Axes, example_panel: Axes
+) -> None:
+    """Draw an atom as it looks before whitening, and mark its best match in the one example."""
+    scale = atom * head.n_scales // len(head.atoms)
+    n_dilations = len(head.dilations)
+    reach = head.n_taps // 2 * int(head.dilations[scale % n_dilations])
+    match = _best_match(head, atom, scale, example)
+
+    unwhitened = head.atoms[atom].float() @ torch.linalg.pinv(head.whitening[scale], rtol=1e-4)
+    _draw_channels(atom_panel, unwhitened.view(-1, head.n_taps) * match.sign)
+    atom_panel.set_xticks([])
+    title = f"{2 * reach + 1} steps"
+    if scale >= n_dilations:  # It is a scale of the first difference.
+        title += ", as changes"
+    atom_panel.set_title(title, size=8)
+
+    _draw_channels(example_panel, match.signal)
+    first_step = max(match.middle - reach, 0)
+    last_step = min(match.middle + reach, match.signal.shape[1] - 1)
+    example_panel.axvspan(first_step, last_step, color=ORANGE, alpha=0.25)
+
+
+def _best_match(head: SequenceHead, atom: int, scale: int, example: Rows) -> _Match:
+    x, mask = example.load()
+    signals = head.signals(x, mask)
+    length = int(signals.lengths[0])
+    every_step = (torch.arange(length)[None] + 0.5) / length
+    windows = head.windows(head.standardised(x, mask), every_step)[scale]
+    responses = windows @ head.filters(head.atoms).flatten(0, 1)[atom]
+    middle = int(responses.abs().argmax())
+    return _Match(
+        signal=signals.values[0, :, :length], middle=middle, sign=responses[middle].sign()
+    )
+
+
+def _draw_channels(panel: Axes, values: Tensor) -> None:
+    """Draw (channels, time) as one line for each channel, or as an image if there are many."""
+    if len(values) > _MAX_LINES:
+        panel.imshow(values, aspect="auto", origin="lower", cmap="Blues")
+    else:
+        panel.plot(values.T, color=BLUE if len(values) == 1 else None, lw=1)
+    panel.set_yticks([])
