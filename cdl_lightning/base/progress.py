@@ -8,13 +8,13 @@ _FORMAT_WITH_TOTAL = "{desc:<13}|{bar:24}| {n}/{total} [{elapsed}<{remaining}{po
 _SECONDS_BETWEEN_UPDATES = 0.5
 
 
-def bar(items: Iterable[object] | None, stage: str, shown: bool, **settings: object) -> tqdm:
+def bar(items: Iterable[object] | None, stage: str, is_shown: bool, **settings: object) -> tqdm:
     """A bar on standard error. A stage with nothing to do shows none.
 
     Args:
         items: What the bar iterates over, or None if the caller updates it.
         stage: The title.
-        shown: Whether to show the bar at all.
+        is_shown: Whether to show the bar at all.
         settings: Further arguments of ``tqdm``, such as ``total``.
     """
     has_total = "total" in settings or isinstance(items, list)
@@ -22,7 +22,7 @@ def bar(items: Iterable[object] | None, stage: str, shown: bool, **settings: obj
     return tqdm(
         items,
         desc=stage,
-        disable=is_empty or not shown,
+        disable=is_empty or not is_shown,
         mininterval=_SECONDS_BETWEEN_UPDATES,
         bar_format=_FORMAT_WITH_TOTAL if has_total else None,
         **settings,

@@ -30,9 +30,14 @@ from cdl_lightning.jobs.run import Run
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import CHECKPOINT_KEY, MODEL_FILE
-from cdl_lightning.reading.columns.guessing import RISING
+from cdl_lightning.reading.columns.guessing import SORTED_TIMESTAMP
 from cdl_lightning.report.page import REPORT_FILE, write_report
-from cdl_lightning.report.summary import describe_choices, describe_data, describe_score, shown
+from cdl_lightning.report.summary import (
+    describe_choices,
+    describe_data,
+    describe_score,
+    display_name,
+)
 from cdl_lightning.training.callbacks.dictionary_monitor import DictionaryMonitor
 from cdl_lightning.training.datamodule import VectorDataModule
 from cdl_lightning.training.module import PipelineModule
@@ -201,8 +206,8 @@ class FitCLI(cli.LightningCLI):
             advice = "to classify, name their column with --data.label"
             _print_on_first_rank(f"Labels       none; {advice}")
         for column in run.data.dataset.schema.table or ():
-            if self.config.task == "detect" and column.reason == RISING:
-                name = shlex.quote(shown(column.name, _LONGEST_COLUMN_NAME))
+            if self.config.task == "detect" and column.reason == SORTED_TIMESTAMP:
+                name = shlex.quote(display_name(column.name, _LONGEST_COLUMN_NAME))
                 advice = f"for a recording, add --data.time {name}"
                 _print_on_first_rank(f"Note         rows are judged alone; {advice}")
         _print_on_first_rank(describe_choices(str(plan.task), plan.chosen, plan.method), flush=True)

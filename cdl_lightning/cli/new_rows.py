@@ -80,7 +80,7 @@ def _copied_columns(block: Block, schema: Schema, as_numbers: bool) -> _InputCol
 
     With ``as_numbers``, those that the model reads as numbers are given as numbers instead.
     """
-    columns: _InputColumns = dict(block.kept)
+    columns: _InputColumns = dict(block.copied_columns)
     if as_numbers:
         for place, column in enumerate(schema.sources):
             if column.kind == "number" and column.name in columns:
@@ -147,7 +147,7 @@ def read_blocks(model: Model, path: str, layout: Layout, whole: bool = False) ->
     for block in blocks:
         for note in block.notes:
             print(note, file=sys.stderr)
-        if layout.keep and not block.kept:
+        if layout.keep and not block.copied_columns:
             raise ValueError(f"{path} has no named columns to keep")
         width = block.rows.shape[1]
         if head_block is None and width != schema.n_features:

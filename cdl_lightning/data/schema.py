@@ -216,7 +216,7 @@ class Block:
     """In training, the first column of free text, by which the report shows rows."""
     groups: Sequence[str] | None = None
     """The cells of the column ``Layout.group``; "" where a cell is empty."""
-    kept: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    copied_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The text of the columns ``Layout.keep``."""
 
     def part(self, index: ndarray) -> Self:
@@ -236,7 +236,10 @@ class Block:
             unseen=self._unseen_in(numbers),
             texts=select(self.texts),
             groups=select(self.groups),
-            kept={name: [cells[number] for number in numbers] for name, cells in self.kept.items()},
+            copied_columns={
+                name: [cells[number] for number in numbers]
+                for name, cells in self.copied_columns.items()
+            },
         )
 
     def _unseen_in(self, numbers: list[int]) -> dict[tuple[int, int], str]:

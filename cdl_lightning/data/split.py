@@ -20,7 +20,7 @@ from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.time_order import is_in_time_order, time_blocks
 
-MOST_HELD_OUT = 5000
+MAX_HELD_OUT_ROWS = 5000
 """The share that is held out is lowered so that it comes to no more than about this many rows."""
 # Nothing is held out unless both sides get this many rows.
 _MIN_ROWS_PER_SIDE = 2
@@ -56,7 +56,7 @@ class Split:
 
         Nothing is held out if that would leave fewer than two rows on either side.
         """
-        share = min(share, MOST_HELD_OUT / len(rows))
+        share = min(share, MAX_HELD_OUT_ROWS / len(rows))
         rng = numpy_stream(seed, "split")
         group_of_row, strata = _groups_and_strata(rows)
         places, stratum_sizes = place_in_class(strata, None if rows.in_time_order else rng)

@@ -241,6 +241,6 @@ def error_logits(errors: Tensor) -> Tensor:
     return -torch.log(errors / mean_errors + _MIN_ERROR_RATIO)
 
 
-def blend(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
+def blend_logits(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
     """The weighted mean of the logits from ``separate_errors`` and from ``joint_errors``."""
     return (1 - joint_share) * error_logits(separate) + joint_share * error_logits(joint)

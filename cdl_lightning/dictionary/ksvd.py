@@ -77,11 +77,27 @@ def sweep(
     max_iterations = _MAX_POWER_ITERATIONS if exact else 1
     settled_square = (_SETTLED_EPSILONS * torch.finfo(atoms.dtype).eps) ** 2
     ksvd.sweep(
-        (residual.numpy(), values, scratch_values, scratch_atoms),
-        (new_atoms.numpy(), atom_starts, slots, inertia_array, energies),
+        ksvd.State(
+            residual=residual.numpy(),
+            values=values,
+            new_values=scratch_values,
+            vectors=scratch_atoms,
+        ),
+        ksvd.ByAtom(
+            atoms=new_atoms.numpy(),
+            starts=atom_starts,
+            slots=slots,
+            inertia=inertia_array,
+            energies=energies,
+        ),
         _as_array(rows.mask, like=new_atoms),
         _as_array(push, like=new_atoms),
-        (_dead_zone(coder), positive, max_iterations, settled_square),
+        ksvd.Settings(
+            dead_zone=_dead_zone(coder),
+            positive=positive,
+            max_rounds=max_iterations,
+            tolerance=settled_square,
+        ),
     )
     return Sweep(
         atoms=new_atoms.to(atoms),

@@ -16,7 +16,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.reading import Block, Layout, from_memory
+from cdl_lightning.reading import Block, Layout, from_memory, is_frame
 from cdl_lightning.training.options import DataOptions
 
 RandomState: TypeAlias = int | np.random.RandomState | None
@@ -62,7 +62,7 @@ class DictionaryEstimator(ModelEstimator):
     n_atoms: int | None
     sparsity: int | None
     kinds: dict[str, str] | None
-    _sparse: Literal["csr", False] = "csr"
+    _accept_sparse: Literal["csr", False] = "csr"
     """The format to which a sparse matrix is converted, or False if it is refused."""
 
     def _train(
@@ -93,7 +93,7 @@ class DictionaryEstimator(ModelEstimator):
         """Copy the model's atoms to ``components_``, and keep them to notice a later change."""
         self.components_ = self.model_.atoms.numpy().astype(dtype)
         self.components_.flags.writeable = False
-        self._published = self.components_
+        self._published_atoms = self.components_
 
     def _require_model(self) -> None:
         super()._require_model()
@@ -101,10 +101,10 @@ class DictionaryEstimator(ModelEstimator):
 
     def _follow_changes(self) -> None:
         """Refuse ``components_`` that the user has replaced. A subclass may adopt them instead."""
-        if self.components_ is self._published:
+        if self.components_ is self._published_atoms:
             return
         # Unpickling may have made two arrays of the one, so their values decide.
-        if not np.array_equal(self.components_, self._published):
+        if not np.array_equal(self.components_, self._published_atoms):
             raise ValueError(
                 f"components_ was replaced, but a {type(self).__name__}'s answers are calibrated "
                 "for the atoms that it learned: fit it again"
@@ -124,8 +124,7 @@ class DictionaryEstimator(ModelEstimator):
 
     def _validated(self, x: UserInput, is_training: bool, fewest_rows: int) -> UserInput:
         """scikit-learn's checks, which note the columns in training and compare them later."""
-        is_frame = hasattr(x, "columns")
-        if is_frame:  # It must not become an array, since its columns may hold text and dates.
+        if is_frame(x):  # It must not become an array, since its columns may hold text and dates.
             return validate_data(self, x, reset=is_training, skip_check_array=True)
 
         shape = getattr(x, "shape", ())
@@ -140,7 +139,7 @@ class DictionaryEstimator(ModelEstimator):
             self,
             x,
             reset=is_training,
-            accept_sparse=self._sparse,
+            accept_sparse=self._accept_sparse,
             dtype=FLOAT_TYPES,
             ensure_all_finite="allow-nan",
             ensure_min_samples=fewest_rows,
@@ -149,5 +148,5 @@ class DictionaryEstimator(ModelEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = bool(self._sparse)
+        tags.input_tags.sparse = bool(self._accept_sparse)
         return tags

@@ -65,26 +65,23 @@ class Settings(NamedTuple):
 
 @kernel
 def sweep(
-    state_fields: tuple,
-    atom_fields: tuple,
+    state: State,
+    by_atom: ByAtom,
     visible: ndarray | None,
     push: ndarray | None,
-    setting_fields: tuple,
+    settings: Settings,
 ) -> None:
     """Refit each used atom and its values in turn, and keep the residual up to date.
 
     Numba compiles no code for ``visible`` or ``push`` where that is None.
 
     Args:
-        state_fields: A ``State``, or a tuple of its fields.
-        atom_fields: The same of a ``ByAtom``.
+        state: The residual and the values, which it changes.
+        by_atom: The atoms, which it changes, and the slots that use each.
         visible: (rows, features): the mask as ones and zeros.
         push: (atoms, features): a penalty's gradient, taken from an atom before it is normalised.
-        setting_fields: The same of a ``Settings``.
+        settings: How each atom is refitted.
     """
-    state = State(*state_fields)
-    by_atom = ByAtom(*atom_fields)
-    settings = Settings(*setting_fields)
     vectors = state.vectors
     n_atoms, n_features = by_atom.atoms.shape
     for j in range(n_atoms):

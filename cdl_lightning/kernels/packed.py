@@ -93,20 +93,16 @@ def _add_atom(products: ndarray, i: int, gram: ndarray, atom: int, value: float)
 
 
 @scalar_kernel
-def scan_one(
-    codes: ndarray, layout_fields: tuple, table: ndarray, first_row: int, heap_fields: tuple
-) -> None:
+def scan_one(codes: ndarray, layout: Layout, table: ndarray, first_row: int, heaps: Heaps) -> None:
     """Score packed rows for one query, and enter the best in its heap.
 
     Args:
         codes: (rows, bytes).
-        layout_fields: A ``Layout``, or a tuple of its fields.
+        layout: How a code is unpacked.
         table: The query's products with the atoms, and then with the mean.
         first_row: The number under which ``codes[0]`` enters the heap.
-        heap_fields: A ``Heaps``, or a tuple of its fields.
+        heaps: The best rows so far, which it updates.
     """
-    layout = Layout(*layout_fields)
-    heaps = Heaps(*heap_fields)
     last = len(codes) - 1
     # The sums of four rows stay in registers. A short last group repeats its final row.
     for i in range(0, len(codes), 4):
@@ -134,18 +130,16 @@ def _slot_score(codes: ndarray, i: int, k: int, layout: Layout, table: ndarray) 
 @kernel
 def scan_many(
     codes: ndarray,
-    layout_fields: tuple,
+    layout: Layout,
     table: ndarray,
     work: ndarray,
     first_row: int,
-    heap_fields: tuple,
+    heaps: Heaps,
 ) -> None:
     """``scan_one`` for a batch of queries, each of which has a column of ``table``.
 
     ``work`` is (2, queries). Its first row has the scores to beat, and infinity in unused columns.
     """
-    layout = Layout(*layout_fields)
-    heaps = Heaps(*heap_fields)
     n_lanes = lanes(table)
     first_query = np.intp(0)
     for i in range(len(codes)):

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from cdl_lightning.dictionary.groups import blend, error_logits, joint_errors, separate_errors
+from cdl_lightning.dictionary.groups import (
+    blend_logits,
+    error_logits,
+    joint_errors,
+    separate_errors,
+)
 from cdl_lightning.model.body import ModelBody
 from cdl_lightning.model.heads import ClassifyingHead
 
@@ -25,7 +30,7 @@ class ResidualClassifier(ClassifyingHead):
             return error_logits(separate)
         completed = dictionary.complete(x, mask)  # The ridge code has no masked form.
         joint = joint_errors(completed, dictionary.atoms, self.groups, dictionary.projector)
-        return blend(separate, joint, self.joint_share)
+        return blend_logits(separate, joint, self.joint_share)
 
     def atom_groups(self) -> Tensor:
         return self.groups

@@ -157,7 +157,7 @@ class ExplainingScorer(ScoringHead):
 
 
 class Interval(NamedTuple):
-    """An unusual stretch of a recording."""
+    """An unusual part of a recording."""
 
     start: float | str | date | np.datetime64
     """The time of its first sample; without times, that sample's position."""
@@ -192,7 +192,7 @@ class WatchingHead(ScoringHead):
 
     @abstractmethod
     def intervals(self, model: ModelBody, x: UserInput) -> list[Interval]:
-        """The unusual stretches, worst first."""
+        """The unusual intervals, worst first."""
 
     @abstractmethod
     def watch(self, model: ModelBody, state: Location | None = None) -> RecordingWatcher:

@@ -21,7 +21,7 @@ _CLOSEST_ROWS = 3
 _MIN_CONSTANT_ENTRY = 0.3
 
 
-def some_atoms(model: Model, most: int) -> ndarray:
+def atoms_to_show(model: Model, most: int) -> ndarray:
     """The indices of at most ``most`` atoms, in order of group and equally many from each."""
     atom_groups = None if model.head is None else model.head.atom_groups()
     if atom_groups is None:

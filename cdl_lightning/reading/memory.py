@@ -31,12 +31,13 @@ def from_memory(x: object, layout: Layout | None = None) -> Block:
         layout: How to read it. If the rows are new, ``layout.schema`` is the model's.
     """
     layout = layout or Layout()
-    if _is_frame(x):
+    if is_frame(x):
         return _read_frame(x, layout)
     return _read_array(_as_array(x), layout)
 
 
-def _is_frame(x: object) -> TypeGuard[DataFrame]:
+def is_frame(x: object) -> TypeGuard[DataFrame]:
+    """Recognise a pandas, polars or Arrow frame without importing its library."""
     return hasattr(x, "columns")
 
 

@@ -213,7 +213,7 @@ class _TableReader:
             unseen=raw_rows.unseen,
             texts=texts.get(self.free_text_column),
             groups=texts.get(roles.group),
-            kept={roles.names[position]: texts[position] for position in roles.keep},
+            copied_columns={roles.names[position]: texts[position] for position in roles.keep},
         )
 
     def _convert_features(

@@ -16,7 +16,7 @@ from cdl_lightning.model import pictures
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import ScoringHead
 from cdl_lightning.model.model import Model
-from cdl_lightning.report.summary import shown
+from cdl_lightning.report.summary import display_name
 
 Curves = Mapping[str, Sequence[tuple[int, float]]]
 """For each name, its points as (step, value)."""
@@ -73,7 +73,7 @@ def atoms_figure(model: Model, x: UserInput = None) -> Figure:
         model: The trained model.
         x: Raw rows. An atom of edge directions has no pixels, and is pictured by its closest rows.
     """
-    atom_indices = pictures.some_atoms(model, _MOST_ATOMS_AS_IMAGES)
+    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_AS_IMAGES)
     images_across = min(len(atom_indices), _IMAGES_ACROSS)
     mosaic = pictures.atom_mosaic(model, atom_indices, x, images_across)
     if mosaic is None:
@@ -87,7 +87,7 @@ def atoms_figure(model: Model, x: UserInput = None) -> Figure:
 
 def _atom_profiles_figure(model: Model) -> Figure:
     """A heat map with a row for each atom, and the input's columns across."""
-    atom_indices = pictures.some_atoms(model, _MOST_ATOMS_AS_PROFILES)
+    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_AS_PROFILES)
     profiles = pictures.atom_profiles(model, atom_indices)
     figure, panel = _one_panel(height=2.4 + min(0.08 * len(atom_indices), 4))
     _draw_heat_map(panel, profiles, "weight, after preprocessing", signed=True)
@@ -141,7 +141,7 @@ def _draw_curve(
 
 def coherence_figure(model: Model) -> Figure:
     """The absolute cosines between the model's atoms, as a matrix and as a histogram."""
-    atom_indices = pictures.some_atoms(model, _MOST_ATOMS_IN_MATRIX)
+    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_IN_MATRIX)
     atoms = model.atoms
     cosines = (atoms[atom_indices] @ atoms[atom_indices].T).abs().numpy()
     figure, (matrix, histogram) = figure_grid(2, across=2, height=3.2)
@@ -168,7 +168,7 @@ def usage_figure(model: Model, x: UserInput, y: UserInput = None) -> Figure:
         x: Raw rows.
         y: Their labels. With them, the shares are shown for each class.
     """
-    atom_indices = pictures.some_atoms(model, _MOST_ATOMS_IN_MATRIX)
+    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_IN_MATRIX)
     is_used = (model.encode(x).to_dense()[:, atom_indices] != 0).numpy()
     if y is None:
         figure, panel = _one_panel(height=2.6)
@@ -321,7 +321,7 @@ def _name_ticks(axis: Axis, positions: ndarray, names: Sequence[object]) -> None
         distance = abs(position - positions[ticks[-1]])
         if distance * axis_inches > inches_per_tick * axis_span:
             ticks.append(index)
-    labels = [shown(name) for name in names]
+    labels = [display_name(name) for name in names]
     tick_labels = [labels[index] for index in ticks]
     axis.set_ticks(positions[ticks], tick_labels, parse_math=False, fontsize=_TICK_FONT_SIZE)
 

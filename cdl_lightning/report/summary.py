@@ -57,7 +57,7 @@ h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
 """
 
 
-def shown(name: object, most: int = 28) -> str:
+def display_name(name: object, most: int = 28) -> str:
     """A user's name for something, cut to ``most`` characters, none of which steers a terminal."""
     text = "".join(character if character.isprintable() else " " for character in str(name))
     if len(text) <= most:
@@ -119,8 +119,8 @@ def _column_text(column: Column) -> str:
     }
     detail = detail_by_kind.get(column.kind)
     if not detail:
-        return shown(column.name)
-    return f"{shown(column.name)} ({detail})"
+        return display_name(column.name)
+    return f"{display_name(column.name)} ({detail})"
 
 
 def _rows_text(dataset: Dataset) -> str:
@@ -138,7 +138,7 @@ def _rows_text(dataset: Dataset) -> str:
 
     phrases = [count, size]
     if schema.id_column:
-        phrases.append(f"ids in '{shown(schema.id_column)}'")
+        phrases.append(f"ids in '{display_name(schema.id_column)}'")
     phrases.append(_labels_text(dataset))
     return ", ".join(phrases)
 
@@ -150,7 +150,7 @@ def _labels_text(dataset: Dataset) -> str:
     sizes = [len(class_rows) for class_rows in dataset.rows.by_class()]
     if len(sizes) <= _MOST_CLASSES_LISTED:
         named_sizes = zip(dataset.classes, sizes, strict=True)
-        detail = ", ".join(f"{shown(name)}: {size:,}" for name, size in named_sizes)
+        detail = ", ".join(f"{display_name(name)}: {size:,}" for name, size in named_sizes)
     else:
         detail = f"{min(sizes):,} to {max(sizes):,} rows each"
 
@@ -228,7 +228,7 @@ def _recall_text(recall: Mapping[str, float]) -> str:
     """The classes' recalls, lowest first. Of many classes, only the lowest are listed."""
     worst_classes = sorted(recall, key=lambda name: recall[name])[:_MOST_RECALLS_LISTED]
     title = "lowest recall" if len(recall) > len(worst_classes) else "recall"
-    values = ", ".join(f"{shown(name)}: {recall[name]:.0%}" for name in worst_classes)
+    values = ", ".join(f"{display_name(name)}: {recall[name]:.0%}" for name in worst_classes)
     return f"{title} {values}"
 
 

@@ -69,14 +69,14 @@ def _product_table(codec: Codec, queries: Tensor, batch_size: int) -> ndarray:
 def _scan(codec: Codec, codes: ndarray, table: ndarray, n_queries: int, k: int) -> Matches:
     """Share the codes among threads, and return the ``k`` best rows of each, side by side."""
     batch_size = table.shape[1]
-    codec_arrays = (codec.fields, codec.levels.numpy(), WEIGHTS)
+    layout = packed.Layout(codec.fields, codec.levels.numpy(), WEIGHTS)
     thread_matches: list[Matches] = []
 
     def work(spans: threads.Spans) -> None:
         # The kernels keep each query's best rows so far as a heap in these arrays.
         scores = np.full((n_queries, k), -np.inf, np.float32)
         rows = np.full((n_queries, k), -1)
-        heaps = (scores, rows)
+        heaps = packed.Heaps(scores, rows)
         # Row 0 holds the score that each query must beat, which is infinite in an unused column.
         # Row 1 is the kernel's scratch space.
         thresholds = np.full((2, batch_size), np.inf, np.float32)
@@ -84,9 +84,9 @@ def _scan(codec: Codec, codes: ndarray, table: ndarray, n_queries: int, k: int) 
 
         for start, stop in spans:
             if batch_size == 1:
-                packed.scan_one(codes[start:stop], codec_arrays, table.ravel(), start, heaps)
+                packed.scan_one(codes[start:stop], layout, table.ravel(), start, heaps)
             else:
-                packed.scan_many(codes[start:stop], codec_arrays, table, thresholds, start, heaps)
+                packed.scan_many(codes[start:stop], layout, table, thresholds, start, heaps)
         thread_matches.append(Matches(scores, rows))
 
     cost = _SLOT_COST * len(codes) * len(codec.fields)

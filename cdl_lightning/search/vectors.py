@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse
 from cdl_lightning.data.schema import Column, Schema
-from cdl_lightning.reading import Block, Layout, from_memory
+from cdl_lightning.reading import Block, Layout, from_memory, is_frame
 
 ColumnNames = tuple[str, ...]
 
@@ -80,8 +80,7 @@ def _as_frame_or_matrix(x: object) -> object:
     """``x`` in a form that has one row for each vector, as ``from_memory`` needs."""
     if _is_pandas_frame(x) and any(isinstance(name, str) for name in x.columns):
         return x.rename(columns=str)  # The columns are matched by name only if all names are text.
-    is_frame = hasattr(x, "columns")  # Of pandas, polars or Arrow.
-    if is_frame or is_sparse(x):
+    if is_frame(x) or is_sparse(x):
         return x
 
     array = x if isinstance(x, Tensor) else np.asarray(x)

@@ -20,7 +20,7 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.labels import encode_labels, match_labels
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import MOST_HELD_OUT, Split, hold_out_last
+from cdl_lightning.data.split import MAX_HELD_OUT_ROWS, Split, hold_out_last
 from cdl_lightning.reading import from_memory
 from cdl_lightning.training.checkpoints import ranks_of
 from cdl_lightning.training.fit_data import DataRequest, FitData
@@ -118,7 +118,7 @@ class UserLoaders:
         self.seed = seed
         # Lightning's public loaders are already shuffled, sharded and padded for this rank.
         self.training_loader = _take_loader(trainer.fit_loop._data_source, n_rows_ahead)
-        validation_batches = list(_read(_validation_loader(trainer), seed, MOST_HELD_OUT))
+        validation_batches = list(_read(_validation_loader(trainer), seed, MAX_HELD_OUT_ROWS))
         self.held_out_batches = self.ranks.collect(validation_batches)[0]
         self.n_held_out = sum(len(batch.samples) for batch in self.held_out_batches)
         self.has_validation = self.n_held_out > 1
@@ -248,7 +248,7 @@ def _validation_loader(trainer: Trainer) -> Loader:
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if not source.is_defined():
         return []
-    loader = _take_loader(source, MOST_HELD_OUT)
+    loader = _take_loader(source, MAX_HELD_OUT_ROWS)
     if isinstance(loader, list) and loader and isinstance(loader[0], DataLoader):
         return loader[0]
     return loader

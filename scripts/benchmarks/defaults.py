@@ -206,10 +206,10 @@ def main() -> None:
             benchmark = variant.suite.__name__.replace("_", " ")
             if options.only not in f"{benchmark} {variant.step}":
                 continue
-            with_step = with_defaults(variant.suite)
-            without_step = mean_scores(variant, options.data, options.seeds)
-            if variants is ADDITIONS:
-                with_step, without_step = without_step, with_step
+            default = with_defaults(variant.suite)
+            varied = mean_scores(variant, options.data, options.seeds)
+            with_step = varied if variants is ADDITIONS else default
+            without_step = default if variants is ADDITIONS else varied
             gains = ", ".join(f"{gain:+.2f}" for gain in with_step - without_step)
             means = float(with_step.mean()), float(without_step.mean())
             table.add(benchmark, variant.step, *means, gains)

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.recordings.windows import find_periods
+from cdl_lightning.jobs.recordings.channels import find_periods
 
 # An anomaly of UCR is found if the highest score is within this many steps of it.
 TOLERANCE_STEPS = 100
@@ -77,7 +77,7 @@ def our_scorer(novelty: bool, seed: int) -> Scorer:
 
 def window_length(signal: np.ndarray) -> int:
     """The period that our detector finds in a signal, or a fixed length if it finds none."""
-    period, _ = find_periods(signal)
+    period = find_periods(signal).period
     return period or WINDOW_WITHOUT_PERIOD
 
 

@@ -174,8 +174,8 @@ def test_row_names_from_r():
 def test_an_unnamed_index_is_not_copied_unless_it_is_asked_for():
     path = written(",a,b\n0,1.5,2\n1,3,4\n")
     assert read(path).ids == ["0", "1"]
-    assert read(path).kept == {}
-    assert read(path, Layout(keep="b")).kept == {"b": ["2", "4"]}
+    assert read(path).copied_columns == {}
+    assert read(path, Layout(keep="b")).copied_columns == {"b": ["2", "4"]}
 
 
 def test_no_header_and_then_no_label():

@@ -17,7 +17,7 @@ from cdl_lightning.jobs.recordings import reading
 from cdl_lightning.jobs.recordings.grid import place_on_grid
 from cdl_lightning.jobs.recordings.times import read_times
 from cdl_lightning.reading import Layout, from_memory, read
-from cdl_lightning.reading.columns.guessing import RISING
+from cdl_lightning.reading.columns.guessing import SORTED_TIMESTAMP
 from cdl_lightning.reading.columns.parsing import CellError
 
 HOURS = pd.date_range("2024-03-01", periods=600, freq="h")
@@ -91,7 +91,7 @@ def test_excel_s_minutes_and_seconds():
 def test_a_sorted_date_loses_only_its_trend(saved, when):
     data = block(saved(pd.DataFrame({"when": when, "x": NOISE})))
     assert data.schema.columns == ("when (weekday)", "when (hour)", "x")
-    assert data.schema.table[0].reason == RISING
+    assert data.schema.table[0].reason == SORTED_TIMESTAMP
     assert set(data.rows[:24, 1]) == set(range(24))
 
 

@@ -20,7 +20,12 @@ from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import folds
-from cdl_lightning.dictionary.groups import blend, joint_errors, ridge_projector, separate_errors
+from cdl_lightning.dictionary.groups import (
+    blend_logits,
+    joint_errors,
+    ridge_projector,
+    separate_errors,
+)
 from cdl_lightning.dictionary.ksvd import ksvd
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING
@@ -192,7 +197,7 @@ class CrossValidation:
                 if joint_share == 1 and sparsity != middle_sparsity:
                     continue  # The joint code alone is the same at every sparsity.
                 choice = replace(candidate, sparsity=sparsity, joint_share=joint_share)
-                yield choice, blend(separate, joint, joint_share)
+                yield choice, blend_logits(separate, joint, joint_share)
 
     def _sparsities(self, atoms_per_class: int, n_features: int) -> list[int]:
         """The sparsities to try: the user's, or else those that suit these sizes."""

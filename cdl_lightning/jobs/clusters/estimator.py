@@ -33,7 +33,7 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
     """
 
     # Sparse input is refused, since scikit-learn's checks of it would take this for a classifier.
-    _sparse = False
+    _accept_sparse = False
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from cdl_lightning.jobs.features.report import examples
 from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, figure_grid
-from cdl_lightning.report.summary import Html, Section, html_table, shown
+from cdl_lightning.report.summary import Html, Section, display_name, html_table
 
 # The clusters are described from a sample of this many rows, or of so many sequences.
 _SAMPLED_ROWS = 4000
@@ -268,7 +268,7 @@ def _value_text(schema: Schema, place: int, value: float) -> str:
     """A raw value as the user would write it."""
     spelled = in_words(schema, place, value)
     if isinstance(spelled, str):
-        return shown(spelled, _MAX_VALUE_LENGTH)
+        return display_name(spelled, _MAX_VALUE_LENGTH)
     if schema.sources[place].kind == "date":  # A year takes no thousands separator.
         return f"{spelled:.10g}"
     return f"{spelled:,.10g}"

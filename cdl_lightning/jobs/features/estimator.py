@@ -200,17 +200,17 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def _publish_atoms(self, dtype: np.dtype) -> None:
         """``components_`` is a writable copy here, since the user may change it in place."""
         super()._publish_atoms(dtype)
-        self.components_ = self._published.copy()
+        self.components_ = self._published_atoms.copy()
 
     def _follow_changes(self) -> None:
         """Bring ``model_`` up to date with the atoms and the coder that the user has set."""
         has_same_coder = self._present_coding() == self._coding
-        if has_same_coder and np.array_equal(self.components_, self._published):
+        if has_same_coder and np.array_equal(self.components_, self._published_atoms):
             return
         coder = self._requested_coder()
         layer = DictionaryLayer.from_atoms(self._checked_components(), coder)
         self.model_ = replace(self.model_, dictionary=Dictionary.copy_of(layer))
-        self._published = np.array(self.components_)
+        self._published_atoms = np.array(self.components_)
         self._begin_stream()
 
     def _present_coding(self) -> _Coding:

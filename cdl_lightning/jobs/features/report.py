@@ -17,7 +17,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.pictures import mosaic
-from cdl_lightning.report.summary import Html, Section, html_table, shown
+from cdl_lightning.report.summary import Html, Section, display_name, html_table
 
 _MOST_ATOMS_LISTED = 20
 _IMAGES_PER_ATOM = 8
@@ -154,7 +154,7 @@ def examples(items: Sequence[object], schema: Schema) -> Html:
         return _picture(items, schema)
     are_phrases = any(" " in str(item) for item in items)
     separator = "<br>" if are_phrases else ", "
-    return Html(separator.join(escape(shown(item, _LONGEST_TEXT)) for item in items))
+    return Html(separator.join(escape(display_name(item, _LONGEST_TEXT)) for item in items))
 
 
 def _picture(raw_rows: Sequence[object], schema: Schema) -> Html:

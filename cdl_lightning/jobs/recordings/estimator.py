@@ -7,7 +7,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from cdl_lightning.base.files import Location
 from cdl_lightning.base.seeds import seed_from
-from cdl_lightning.jobs.estimator import ModelEstimator
+from cdl_lightning.jobs.estimator import ModelEstimator, RandomState
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.recordings.windows import dataset_of_windows
@@ -36,7 +36,7 @@ class SeriesDetector(ModelEstimator):
         window: int | None = None,
         contamination: float | None = None,
         novelty: bool = False,
-        random_state: object = None,
+        random_state: RandomState = None,
         *,
         time: str | None = None,
     ) -> None:

@@ -124,7 +124,7 @@ def _read_table_file(
         for block in _stream(path, layout):
             row_numbers = range(first_row, first_row + len(block.rows))
             written_times = block.ids if layout.id and block.ids else row_numbers
-            yield RowBatch(first_row, block.rows, written_times, block.kept)
+            yield RowBatch(first_row, block.rows, written_times, block.copied_columns)
             first_row = row_numbers.stop
 
     if not layout.id:
@@ -175,13 +175,15 @@ def _read_memory(x: UserInput, layout: Layout, nearby_time: float | None) -> Rec
 
 def _read_frame(frame: "pd.DataFrame", layout: Layout, nearby_time: float | None) -> Recording:
     from cdl_lightning.jobs.recordings.frames import split_off_times
-    from cdl_lightning.reading.columns.guessing import RISING
+    from cdl_lightning.reading.columns.guessing import SORTED_TIMESTAMP
 
     frame, time_column = split_off_times(frame, layout.id)
     block = reading.from_memory(frame, replace(layout, id=None))
     if time_column is None and not layout.schema:
         # Times that are written as text or numbers show up as the only column of sorted dates.
-        sorted_dates = [column for column in block.schema.table or () if column.reason == RISING]
+        sorted_dates = [
+            column for column in block.schema.table or () if column.reason == SORTED_TIMESTAMP
+        ]
         if len(sorted_dates) == 1:
             return _read_frame(frame, replace(layout, id=sorted_dates[0].name), nearby_time)
 

@@ -13,7 +13,7 @@ from cdl_lightning.jobs.recordings.scan import GridInterval, Scan, TimedInterval
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
-from cdl_lightning.report.summary import Section, html_table, shown
+from cdl_lightning.report.summary import Section, display_name, html_table
 
 # So many of the worst intervals are listed, shaded in the overview, and drawn in close-up.
 _N_LISTED_INTERVALS = 20
@@ -128,7 +128,7 @@ def _steps_around(interval: GridInterval, window: int, grid_length: int) -> ndar
 
 def _channel_name(scan: Scan, channel: int) -> str:
     name = scan.windowing.channels.name_of(channel)
-    text = shown(name) if isinstance(name, str) else f"channel {name}"
+    text = display_name(name) if isinstance(name, str) else f"channel {name}"
     if channel in scan.windowing.counters:
         text += " (increments)"
     return text
@@ -138,7 +138,7 @@ def _set_time_ticks(panel: Axes, scan: Scan, positions: ndarray) -> None:
     """Label the steps at these positions with their times, with the date above the time of day."""
     steps = positions.astype(int)
     times = scan.recording.written_times_at(steps)
-    labels = [shown(time, _MAX_TICK_CHARACTERS).replace(" ", "\n", 1) for time in times]
+    labels = [display_name(time, _MAX_TICK_CHARACTERS).replace(" ", "\n", 1) for time in times]
     panel.set_xticks(steps, labels, parse_math=False, fontsize=8)
 
 

@@ -130,7 +130,7 @@ def _whole_seconds(text: Cells, nearby_time: float | None) -> ndarray:
         moments = dates.moments(text, order).times
         return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
 
-    with suppress(dates.EitherOrder):
+    with suppress(dates.AmbiguousDateOrder):
         return seconds_in(order="")
     seconds = seconds_in(dates.evenest_order(text))
     if nearby_time is not None and np.ptp(seconds) < _SECONDS_PER_DAY:

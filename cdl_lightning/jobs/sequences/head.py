@@ -11,7 +11,7 @@ from cdl_lightning.jobs.sequences import reading
 from cdl_lightning.jobs.sequences.features import SequenceFeatures
 from cdl_lightning.model.body import ModelBody, UserInput
 from cdl_lightning.model.heads import ClassifyingHead
-from cdl_lightning.reading import Layout, from_memory
+from cdl_lightning.reading import Layout, from_memory, is_frame
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,8 +25,7 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
 
     def read(self, model: ModelBody, x: UserInput) -> Block:
         """If the model was trained on a table's rows, a frame's columns are matched by name."""
-        is_frame = hasattr(x, "columns")  # Of pandas, polars or Arrow.
-        if is_frame and model.schema.table:
+        if is_frame(x) and model.schema.table:
             return from_memory(x, Layout(schema=model.schema))
         return reading.from_memory(x, self.n_channels)
 

@@ -14,7 +14,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
-from cdl_lightning.report.summary import Section, shown
+from cdl_lightning.report.summary import Section, display_name
 
 _SAMPLED_SEQUENCES = 600
 _MAX_CLASSES = 12
@@ -50,7 +50,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     figure, panels = figure_grid(len(classes) * len(widths), len(widths), 1.3, width_ratios=widths)
     panels_by_class = panels.reshape(len(classes), _ATOMS_PER_CLASS, 2)
     for target, panel_pairs in zip(classes, panels_by_class, strict=True):
-        label = shown(head.classes[target], _MAX_LABEL_LENGTH)
+        label = display_name(head.classes[target], _MAX_LABEL_LENGTH)
         panel_pairs[0, 0].set_ylabel(label, parse_math=False)
         is_member = targets == target
         _draw_class(head, rows[is_member.numpy()], strengths[is_member], panel_pairs)

@@ -80,7 +80,7 @@ class Converter:
         order = self._date_orders.get(column.name, column.order)
         try:
             moments = dates.moments(cells, order)
-        except dates.EitherOrder as error:
+        except dates.AmbiguousDateOrder as error:
             raise CellError(error.row, f"{error}; write the dates as 2024-12-31") from None
         self._date_orders[column.name] = moments.order
         values = np.stack(dates.calendar_parts(moments.times, column.parts), axis=1)

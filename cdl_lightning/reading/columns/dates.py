@@ -81,7 +81,7 @@ _FREQUENCIES = {
 }
 
 
-class EitherOrder(CellError):
+class AmbiguousDateOrder(CellError):
     """Day and month cannot be told apart."""
 
 
@@ -132,7 +132,7 @@ def moments(cells: Cells, order: str = "") -> Moments:
     """Read a column of typed dates, of numbers that count time since 1970, or of spelled dates.
 
     ``order`` is "dmy" or "mdy". Without it, the cells must show the order of day and month
-    wherever it matters, or else ``EitherOrder`` is raised.
+    wherever it matters, or else ``AmbiguousDateOrder`` is raised.
     """
     if parsing.is_date(cells.type):
         return _typed_moments(cells, order)
@@ -227,7 +227,7 @@ def _infer_order(fields: _DateFields, column: Distinct) -> str:
     n_month_first = (middle > 12).sum()
     if not n_day_first and not n_month_first:
         row, cell = _first_cell(column, order_matters)
-        raise EitherOrder(row, f"in {cell!r} the day or the month could come first")
+        raise AmbiguousDateOrder(row, f"in {cell!r} the day or the month could come first")
     return "dmy" if n_day_first >= n_month_first else "mdy"
 
 

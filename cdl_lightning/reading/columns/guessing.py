@@ -17,7 +17,7 @@ from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 KINDS = ("number", "category", "category:cased", "date", "date:dmy", "date:mdy")
 
 # Reasons for which a column, or the trend of a date, is left out.
-RISING = "a timestamp in order"
+SORTED_TIMESTAMP = "a timestamp in order"
 FREE_TEXT = "free text"
 COUNTER = "a row counter"
 DISTINCT_ID = "an id: nearly all different"
@@ -270,11 +270,11 @@ def _date_column(name: str, cells: Cells, order: str = "", keep_trend: bool = Fa
     """Describe dates, and ask for the order of day and month if the cells do not show it."""
     try:
         moments = dates.moments(cells, order)
-    except dates.EitherOrder as error:
+    except dates.AmbiguousDateOrder as error:
         # Sorted dates show the order in another way: only one reading of them is evenly spaced.
         if not keep_trend:
             column = _date_column(name, cells, dates.evenest_order(cells))
-            if column.reason == RISING:
+            if column.reason == SORTED_TIMESTAMP:
                 return column
         fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
         raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
@@ -297,7 +297,7 @@ def _column_of_moments(name: str, moments: dates.Moments, keep_trend: bool) -> C
     if is_sorted and not keep_trend:
         span_days = np.ptp(times) / np.timedelta64(1, "D")
         parts = tuple(part for part in parts if span_days > _CYCLE_DAYS[part])
-    reason = RISING if is_sorted else ""
+    reason = SORTED_TIMESTAMP if is_sorted else ""
     if not parts:
         return left_out(name, reason or "one date")
 

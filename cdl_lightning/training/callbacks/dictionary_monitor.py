@@ -188,7 +188,7 @@ def _draw(trainer: Trainer, state: FitState, step: int) -> None:
 
 def _pictures(state: FitState) -> dict[str, np.ndarray]:
     model = state.model
-    atom_indices = pictures.some_atoms(model, _ATOMS_SHOWN)
+    atom_indices = pictures.atoms_to_show(model, _ATOMS_SHOWN)
     atoms = model.atoms[atom_indices]
     raw = state.split.train.sample(state.rng("monitor"), 2 * _MEASURED_ROWS).raw()
     mosaic = pictures.atom_mosaic(model, atom_indices, raw)
