@@ -28,6 +28,8 @@ class LayerCall:
     x: Tensor | None = None
     codes: Codes | None = None
     dense_codes: Tensor | None = None
+    dense_version: int = 0
+    """The count of in-place changes that ``dense_codes`` had when they left the layer."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,7 +53,7 @@ class Objective:
                 terms.append(self.settings.contrastive * self._contrast(codes, pairs, call))
             if self.settings.reconstruction:
                 terms.append(self.settings.reconstruction * self._reconstruction(pairs, call))
-            return torch.stack(terms).sum()
+            return sum(terms[1:], start=terms[0])
 
     def _contrast(self, codes: Tensor, pairs: Pairs, call: LayerCall) -> Tensor:
         temperature = self.settings.temperature
@@ -75,8 +77,7 @@ class Objective:
         if n_samples * self.ranks.size == 1:  # A loader's last batch may have no negatives.
             values = both_views.values if isinstance(both_views, Codes) else both_views
             return 0 * values.sum()
-        first = _rows(both_views, slice(None, n_samples))
-        second = _rows(both_views, slice(n_samples, None))
+        first, second = _halves(both_views)
         return nt_xent(first, second, self.settings.temperature, ranks=self.ranks)
 
     def _reconstruction(self, pairs: Pairs, call: LayerCall) -> Tensor:
@@ -111,6 +112,8 @@ def _recording(layer: DictionaryLayer) -> Iterator[LayerCall]:
     def record_codes(_: nn.Module, inputs: tuple[Codes], output: Tensor) -> None:
         (call.codes,) = inputs
         call.dense_codes = output
+        if not output.is_inference():
+            call.dense_version = output._version
 
     with (
         layer.entry.register_forward_pre_hook(record_input),
@@ -122,20 +125,20 @@ def _recording(layer: DictionaryLayer) -> Iterator[LayerCall]:
 def _compact_if_unchanged(codes: Tensor, call: LayerCall) -> Tensor | Codes:
     """The compact form of ``codes``, if they are the layer's own output; NT-Xent is then faster.
 
-    A ``forward`` or a hook may have changed that output. Its zeros then have gradients that
-    matter, so it stays dense. So it does on a GPU, where dense products are cheap.
+    A ``forward`` or a hook may have replaced that output, changed it in place, or asked for its
+    gradient. The zeros then matter too, so the codes stay dense.
     """
-    if call.codes is None or codes is not call.dense_codes or not codes.is_cpu:
+    if call.codes is None or codes is not call.dense_codes:
         return codes
-    is_used = call.codes.values != 0
-    if codes.count_nonzero() != is_used.count_nonzero():  # It was changed in place.
-        return codes
-    # Reading the values from the dense codes sends the gradient through any hooks on those.
-    values = codes.gather(1, call.codes.indices) * is_used
-    return Codes(call.codes.indices, values, call.codes.n_atoms)
+    if codes.is_inference():  # It keeps no count of its changes.
+        is_changed = not torch.equal(codes, call.codes.to_dense())
+    else:  # Torch has no public way to ask these, and reading every entry would slow the step.
+        is_changed = codes._version != call.dense_version or bool(codes._backward_hooks)
+    return codes if is_changed or codes.retains_grad else call.codes
 
 
-def _rows(codes: Tensor | Codes, part: slice) -> Tensor | Codes:
-    if isinstance(codes, Codes):
-        return Codes(codes.indices[part], codes.values[part], codes.n_atoms)
-    return codes[part]
+def _halves(codes: Tensor | Codes) -> list[Tensor] | list[Codes]:
+    if isinstance(codes, Tensor):
+        return list(codes.chunk(2))
+    halves = zip(codes.indices.chunk(2), codes.values.chunk(2), strict=True)
+    return [Codes(indices, values, codes.n_atoms) for indices, values in halves]

@@ -80,6 +80,16 @@ def test_a_step_is_nt_xent_of_whatever_forward_gives(trainer, digits, build):
     torch.testing.assert_close(ours, written_out, rtol=1e-4, atol=1e-5)
 
 
+def test_validation_follows_a_change_in_place_too(trainer, digits):
+    def loss(hook):
+        module = with_hook(hook)(cdl.SimCDL)
+        return trainer().test(module, cdl.VectorDataModule(digits[0]), verbose=False)[0][
+            "test_loss"
+        ]
+
+    assert loss(lambda _, __, codes: codes.add_(1)) == pytest.approx(loss(lambda *a: a[2] + 1))
+
+
 def test_the_public_loss_gets_compact_codes_unless_they_were_changed(trainer, digits, monkeypatch):
     kinds = []
 

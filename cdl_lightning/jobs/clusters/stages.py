@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, unit_rows
@@ -227,7 +228,9 @@ def _logistic_regression(x: Tensor, labels: Tensor) -> LinearLogits:
     if not labels.any():  # There is one cluster.
         return LinearLogits(x.new_zeros(x.shape[1], 1), x.new_zeros(1))
     regression = LogisticRegression(C=_INVERSE_PENALTY, max_iter=_LOGISTIC_STEPS)
-    with warnings.catch_warnings():
+    # Its many small products alternate between NumPy's and SciPy's BLAS, whose idle threads would
+    # spin against each other.
+    with threadpool_limits(1, user_api="blas"), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The decisions settle long before.
         warnings.filterwarnings("ignore", "The number of unique classes")
         regression.fit(x.numpy(), labels.numpy())
