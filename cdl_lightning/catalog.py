@@ -78,6 +78,8 @@ def job_path(task: str, input_kind: str) -> str:
 
 def head_path(class_name: str) -> str:
     paths = {path.partition(":")[2]: path for entry in JOBS for path in entry.heads}
+    if class_name not in paths:
+        raise ValueError(f"no job of this release lists the head {class_name!r} in catalog.JOBS")
     return paths[class_name]
 
 

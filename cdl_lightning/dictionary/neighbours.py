@@ -22,6 +22,9 @@ _MAX_NEIGHBOURS = 10
 _POINTS_PER_NEIGHBOUR = 20
 # The metrics are compared on a sample of this many rows.
 COMPARED_ROWS = 1500
+# Whitened along nearly as many axes as there are rows, all rows would be equally far apart.
+_ROWS_PER_AXIS = 10
+_MIN_AXES = 2
 
 
 class _Whitening(NamedTuple):
@@ -124,9 +127,10 @@ def _candidates(
     features = describe(rows)
     mean = features.mean(0)
     axes, variances = principal_axes(features - mean, _FULL_WHITENING.n_axes)
+    most_axes = max(_MIN_AXES, len(rows) // _ROWS_PER_AXIS)
     for whitening in (_PARTIAL_WHITENING, _FULL_WHITENING):
         scaled_axes = axes.T * variances**-whitening.power
-        metric = Metric(describe, mean, scaled_axes[:, : whitening.n_axes])
+        metric = Metric(describe, mean, scaled_axes[:, : min(whitening.n_axes, most_axes)])
         score = whitening.head_start + head_start
         if len(rows) > 2:
             score += Graph(metric.project(features)).clustering()

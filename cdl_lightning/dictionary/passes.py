@@ -300,7 +300,9 @@ class Search:
     def _timetable(self, n_atoms: int, n_batches: int) -> _Timetable:
         """The timetable for passes of ``n_batches`` steps.
 
-        With held-out rows it has moves only while the sparsity grows, as later ones follow stalls.
+        The sparsity grows at the start, atoms move at intervals, and at the end they settle: they
+        remember more batches, and none moves. With held-out rows, moves are timetabled only while
+        the sparsity grows. After that they are tried when the held-out error stops falling.
         """
         n_steps = self.settings.n_iter * n_batches
         growth_steps = 0

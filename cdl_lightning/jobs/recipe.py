@@ -46,6 +46,7 @@ class Job(ABC):
     accepts: ClassVar[frozenset[str]]
     """The fields of ``Recipe`` and ``DataOptions`` that it uses. Setting another is an error."""
     uses_labels: ClassVar[bool] = False
+    """Whether it learns classes, and so needs labels. Other jobs get the rows without them."""
 
     @abstractmethod
     def plan(
@@ -227,6 +228,8 @@ class Recipe:
         task = self._task_for(dataset)
         job = job_for(task, dataset.kind)
         self._refuse_unused_settings(job, dataset.kind, options)
+        if job.uses_labels:
+            dataset.class_sizes()  # This refuses labels that are missing or cannot be learned.
         uses_labels = job.uses_labels or self.positives == "class"
         if not uses_labels:
             dataset = dataset.without_labels()

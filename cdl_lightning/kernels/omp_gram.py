@@ -119,6 +119,7 @@ def _choose_atoms(
         if not _extend_factor(gram, atom, size, stopping.noise, scratch):
             break
 
+        # The factor holds the reciprocals of its diagonal, so this divides by L[size, size].
         coordinate = scratch.products[i, atom] * scratch.factor[size, size]
         choice = _Choice(size, atom, coordinate, atom == prepared)
         codes.indices[i, size] = atom

@@ -66,7 +66,9 @@ def finish_strip_argmax(
 ) -> tuple[int, float]:
     """``finish_argmax`` for lanes that were updated once a strip, which is a quarter of the work.
 
-    The lanes then know only the best strip, so this looks up which of its vectors has the score.
+    A strip is four SIMD vectors of products, and a lane is one position in such a vector. The
+    lanes know only the best strip, so this looks up which of its vectors has the score. It goes
+    backwards, so that the first of equal scores wins.
     """
     first_candidate, top_score = finish_argmax(best_scores, best_columns)
     top_column = first_candidate

@@ -107,7 +107,12 @@ class Pool(NamedTuple):
 
 
 def pursue(signals: Tensor, atoms: Tensor, mask: Tensor | None, schedule: Schedule) -> Slots:
-    """The codes on the atoms at unit length. A row that is not finite gets NaN for its values."""
+    """The codes on the atoms at unit length. A row that is not finite gets NaN for its values.
+
+    In each round, a block of rows has its residuals correlated with all atoms. Each row then
+    chooses a new support among the strongest atoms and its old support. The correlations only
+    nominate, so they may be of atoms and residuals that are rounded to small integers.
+    """
     x = signals.numpy()
     n_rounds = len(schedule.sizes)
     # Rounded products are float32, and a mask's weights, which multiply them, must be so too.
@@ -116,7 +121,8 @@ def pursue(signals: Tensor, atoms: Tensor, mask: Tensor | None, schedule: Schedu
     mask_reader = MaskReader(mask, correlator.atoms)
     stopping = Stopping(schedule.signed, squared_tolerance=0.0, noise=rounding_noise(atoms))
     codes = Slots.zeros(x, schedule.sparsity)
-    # A few rows are one block, and the threads share each of its products.
+    # For a few rows the atoms are read in place, as packing them would cost more than it saves.
+    # Those rows are one block, and the threads share each of its products.
     is_one_block = isinstance(correlator, InPlace)
     block_rows = max(len(x), 1) if is_one_block else rows_per_block(len(x), BLOCK_ROWS)
 

@@ -72,10 +72,10 @@ class Model(ModelBody):
 
     @cached_property
     def codebook(self) -> Dictionary:
-        """What ``encode`` uses: the dictionary, or else the head's patterns at sparsity 1."""
+        """What ``encode`` uses: the dictionary, or else the closest of the head's patterns."""
         patterns = self._patterns()
         if self.dictionary is None and patterns is not None:
-            return Dictionary(unit_rows(patterns), OMP(1))
+            return Dictionary(unit_rows(patterns), OMP(1, non_negative=True))
         return self.require_dictionary()
 
     @property

@@ -53,7 +53,10 @@ def atom_profiles(model: Model, atom_indices: ndarray, raw: UserInput = None) ->
 
 
 def _without_whitening_and_constant(atoms: Tensor, preprocessor: Preprocessor) -> Tensor:
-    """The atoms with any whitening undone, and without the column of any appended constant."""
+    """The atoms with any whitening undone, and without the column of any appended constant.
+
+    That constant fixes an atom's scale and sign, so such an atom comes back as a typical row.
+    """
     n_columns = len(preprocessor.sources)
     profiles = atoms[:, :n_columns]
     whitening = preprocessor.find(Whiten)

@@ -96,6 +96,7 @@ def describe(model: Model) -> Sealed:
         header["coder"] = _describe_coder(model.dictionary.coder)
         tensors["atoms"] = model.dictionary.weight
     if model.head is not None:
+        catalog.head_path(type(model.head).__name__)  # A file with another head would not open.
         part = _describe_part(model.head, prefix="head.")
         header["head"] = part.header
         tensors |= part.tensors
@@ -225,7 +226,7 @@ def _tensors_under(prefix: str, tensors: Tensors) -> Tensors:
 def _require_matching_parts(model: Model) -> None:
     if model.dictionary is None:
         if model.head is None:
-            raise ValueError("it was saved before its model was fitted; resume the run")
+            raise ValueError("it was saved before its model was fitted; open final.ckpt, or resume")
         return
     n_atoms, n_features = model.dictionary.weight.shape
     row, _ = model.preprocessor(torch.zeros(1, model.schema.n_features))

@@ -68,7 +68,7 @@ def write_report(
     summary = model.summary
     score = f'<p class="score"><b>{score_title(summary)}:</b> {escape(score_text(summary))}</p>'
     body = "\n".join([score, *map(_section_html, sections)])
-    write_page(path, f"Dictionary for {Path(dataset.name).name}", body)
+    write_page(path, f"Model of {Path(dataset.name).name}", body)
 
 
 def _score_sections(model: Model) -> Iterator[Section]:

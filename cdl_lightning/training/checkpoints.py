@@ -3,7 +3,7 @@
 All of that is plain values and tensors, so loading a checkpoint runs no code.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -110,7 +110,10 @@ def read_run(
 def resume(state: FitState, checkpoint: Checkpoint) -> None:
     """Take the fit back to where pretraining stood. Call it after the weights are loaded."""
     saved = checkpoint[CHECKPOINT_KEY]
-    difference = state.data.fingerprint.difference(DataFingerprint(**saved.get("origin", {})))
+    origin = DataFingerprint(**saved.get("origin", {}))
+    if state.trainable is None:  # No weights are taken over, so none can be of other columns.
+        origin = replace(origin, preprocessing=None)
+    difference = state.data.fingerprint.difference(origin)
     if difference:
         raise ValueError(
             f"the checkpoint was trained with {difference}. Resume with the run's own data and "

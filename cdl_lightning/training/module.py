@@ -166,15 +166,23 @@ class PipelineModule(LightningModule):
         """Log the loss and a classifier's accuracy."""
         evaluation = self.evaluation
         assert evaluation is not None
+        ranks = checkpoints.ranks_of(self.trainer)
         if isinstance(batch, Rows):  # A VectorDataModule gives every rank all rows.
             rows = batch
-            our_rows = rows[checkpoints.ranks_of(self.trainer).share(len(rows))]
+            our_rows = rows[ranks.share(len(rows))]
+            has_labels = len(rows.labelled()) > 0
         else:
             rows = loader_rows(batch, evaluation.preprocessor, evaluation.classes, is_scored=True)
-            our_rows = unpadded(rows, self.trainer, batch_number, loader_number)
+            our_rows = rows
+            has_labels = len(rows.labelled()) > 0
+            if ranks.size > 1:
+                our_rows = unpadded(rows, self.trainer, batch_number, loader_number)
+                # Every rank must log the same names, even if only another's rows are labelled.
+                has_labels = unpack(batch).labels is not None
+
         self._log_loss(evaluation, rows, batch_number)
         is_classifier = evaluation.model.classes is not None and evaluation.classes is not None
-        if is_classifier and len(rows.labelled()):
+        if is_classifier and has_labels:
             self._log_accuracy(evaluation, our_rows.labelled(), loader_number)
         return {"rows": our_rows}
 
@@ -182,6 +190,11 @@ class PipelineModule(LightningModule):
         """A module that pretrains has a loss to log."""
 
     def _log_accuracy(self, evaluation: Evaluation, rows: Rows, loader_number: int) -> None:
+        """Add these labelled rows to the loader's accuracy.
+
+        A refitted model would score too well on its held-out rows, which it has since learned. For
+        those, the accuracy that was measured before the refit is logged.
+        """
         name = f"{evaluation.prefix}_accuracy"
         if evaluation.held_out_accuracy is not None:
             self.log(
@@ -189,15 +202,17 @@ class PipelineModule(LightningModule):
             )
             return
         model = evaluation.model
-        probabilities = model.predict_proba(model.block_of(rows))
+        assert model.classes is not None
         if loader_number not in evaluation.accuracies:
             # One more class stands for the labels that the model does not know.
-            n_classes = probabilities.shape[1] + 1
+            n_classes = len(model.classes) + 1
             metric = MulticlassAccuracy(n_classes, average="micro", validate_args=False)
             evaluation.accuracies[loader_number] = metric.to(self.device)
         accuracy = evaluation.accuracies[loader_number]
-        predicted = torch.from_numpy(probabilities.argmax(1)).to(self.device)
-        accuracy.update(predicted, torch.from_numpy(rows.targets).to(self.device))
+        if len(rows):  # This rank's share may be empty.
+            predicted = torch.from_numpy(model.predict_proba(model.block_of(rows)).argmax(1))
+            targets = torch.from_numpy(rows.targets)
+            accuracy.update(predicted.to(self.device), targets.to(self.device))
         self.log(name, accuracy, prog_bar=True, batch_size=len(rows), metric_attribute=name)
 
 

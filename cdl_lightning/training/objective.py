@@ -23,11 +23,13 @@ Forward = Callable[[Tensor, Tensor | None], Tensor]
 
 @dataclass(eq=False)
 class LayerCall:
-    """What went through a layer while it was recorded. A field is None if nothing did."""
+    """What went through the layer in one call."""
 
     x: Tensor | None = None
+    """None if ``forward`` never called the layer."""
     codes: Codes | None = None
     dense_codes: Tensor | None = None
+    """These two are None unless it was a call of the layer's ``forward``."""
     dense_version: int = 0
     """The count of in-place changes that ``dense_codes`` had when they left the layer."""
 
@@ -44,8 +46,9 @@ class Objective:
 
     def __call__(self, forward: Forward, pairs: Pairs) -> Tensor:
         coder = self.settings.coder(self.layer)
-        with _coding_with(self.layer, coder), _recording(self.layer) as call:
+        with _coding_with(self.layer, coder), _recording(self.layer) as calls:
             codes = forward(pairs.views, pairs.mask)
+        call = _main_call(calls, codes)
 
         terms = []
         with torch.autocast(codes.device.type, enabled=False):
@@ -59,10 +62,12 @@ class Objective:
         temperature = self.settings.temperature
         loss = self._nt_xent(_compact_if_unchanged(codes, call))
         if self.negatives is not None:
+            # The memory's keys come from the layer alone, so they meet the layer's own codes.
+            layer_codes = codes if call.codes is None else call.codes.to_dense()
             memory_loss = self.negatives(
                 self.layer,
                 self._at_layer(pairs, call),
-                unit_rows(codes.to(working_dtype(codes.dtype))),
+                unit_rows(layer_codes.to(working_dtype(codes.dtype))),
                 self.ranks.gather,
                 temperature,
                 self.settings.coder(self.layer),
@@ -103,13 +108,14 @@ def _coding_with(layer: DictionaryLayer, coder: Coder) -> Iterator[None]:
 
 
 @contextmanager
-def _recording(layer: DictionaryLayer) -> Iterator[LayerCall]:
-    call = LayerCall()
+def _recording(layer: DictionaryLayer) -> Iterator[list[LayerCall]]:
+    calls: list[LayerCall] = []
 
     def record_input(_: nn.Module, inputs: tuple[Tensor]) -> None:
-        (call.x,) = inputs
+        calls.append(LayerCall(x=inputs[0]))
 
     def record_codes(_: nn.Module, inputs: tuple[Codes], output: Tensor) -> None:
+        call = calls[-1]
         (call.codes,) = inputs
         call.dense_codes = output
         if not output.is_inference():
@@ -119,7 +125,18 @@ def _recording(layer: DictionaryLayer) -> Iterator[LayerCall]:
         layer.entry.register_forward_pre_hook(record_input),
         layer.to_dense.register_forward_hook(record_codes),
     ):
-        yield call
+        yield calls
+
+
+def _main_call(calls: list[LayerCall], codes: Tensor) -> LayerCall:
+    """The call that gave ``codes``; or if those were changed, the first that can have led to them.
+
+    A ``forward`` may call the layer again, to look at a residual or at a few codes.
+    """
+    dense_calls = [call for call in calls if call.dense_codes is not None]
+    returned = [call for call in dense_calls if call.dense_codes is codes]
+    trained = [call for call in dense_calls if call.codes and call.codes.values.requires_grad]
+    return next(iter(returned or trained or dense_calls or calls), LayerCall())
 
 
 def _compact_if_unchanged(codes: Tensor, call: LayerCall) -> Tensor | Codes:

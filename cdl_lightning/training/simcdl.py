@@ -1,6 +1,7 @@
 """SimCDL: contrastive pretraining of a dictionary, as a LightningModule."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, Literal
 
 import torch
@@ -143,7 +144,9 @@ class SimCDL(PipelineModule):
 
     @property
     def settings(self) -> Pretraining:
-        return Pretraining(**self.hparams, **self._functions)
+        """As ``hparams`` now has them. A subclass may keep others of its own there."""
+        names = {setting.name for setting in fields(Pretraining)} & self.hparams.keys()
+        return Pretraining(**{name: self.hparams[name] for name in names}, **self._functions)
 
     def data_request(self) -> DataRequest:
         trainable = self.plan.trainable(self.layer, self.encoder)
@@ -252,6 +255,9 @@ class SimCDL(PipelineModule):
 
     def _log_loss(self, evaluation: Evaluation, rows: Rows, batch_number: int) -> None:
         """Positives and negatives come from within the batch."""
+        has_pooling = self.plan.dictionary is not None and self.plan.dictionary.pooling is not None
+        if evaluation.model.input_kind == "sequences" and not has_pooling:
+            return  # A checkpoint holds the model of sequences, but not their pretraining's loss.
         pairs = evaluation.views.for_evaluation(rows, self.layer.weight, batch_number)
         objective = Objective(
             layer=self.layer, settings=self.settings, has_encoder=self.encoder is not None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
@@ -372,11 +373,10 @@ def unpadded(rows: Rows, trainer: Trainer, batch_number: int, loader_number: int
         batch_number: The batch's position in its loader.
         loader_number: That loader's position, if there are several.
     """
-    loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    if isinstance(loader, list) and loader_number < len(loader):
-        loader = loader[loader_number]
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    loader = CombinedLoader(loaders).flattened[loader_number]
     sampler = getattr(loader, "sampler", None)
-    if loader is None or not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+    if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
         return rows
 
     # The sampler appends the repeats to the data set's indices, and deals them out to the ranks.

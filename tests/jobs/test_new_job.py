@@ -43,5 +43,12 @@ def test_it_is_fitted_saved_applied_and_scored(documented_job, command):
     command("test", "run", "new.csv", "--out=scores.json")
     assert json.loads(Path("scores.json").read_text())["accuracy"] == 1
 
+    model = cdl.load("run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(catalog, "JOBS", catalog.JOBS[:-1])
+        for use in (lambda: cdl.load("run"), lambda: cdl.save(model, "copy.safetensors")):
+            with pytest.raises(ValueError, match="lists the head 'Distance'"):
+                use()
+
     with pytest.raises(ValueError, match="'distance' does not use n_atoms"):
         cdl.Recipe("distance", n_atoms=4).assemble(cdl.VectorDataModule(rows))

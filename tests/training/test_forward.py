@@ -130,3 +130,50 @@ def test_a_trainer_that_is_used_again_reads_the_loader_that_it_is_given(trainer,
     module = cdl.SimCDL(layer())
     run.fit(module, DataLoader(TensorDataset(torch.tensor(x[y < 3]), torch.tensor(y[y < 3])), 64))
     assert module.model.classes.tolist() == [0, 1, 2]
+
+
+class LooksAgain(cdl.SimCDL):
+    """Its further calls of the layer change nothing."""
+
+    def __init__(self, layer, width=3, **settings):
+        super().__init__(layer, **settings)
+        self.save_hyperparameters("width")
+
+    def forward(self, x, mask=None):
+        self.layer.encode(x[:4])
+        codes = super().forward(x, mask)
+        with torch.no_grad():
+            self.layer(x - self.layer.decode(codes))
+        return codes + 0
+
+
+def test_the_loss_follows_the_call_that_made_the_codes(trainer, digits):
+    looking = first_step(trainer, LooksAgain(layer(), reconstruction=10), digits[0])
+    plain = first_step(trainer, cdl.SimCDL(layer(), reconstruction=10), digits[0])
+    torch.testing.assert_close(looking, plain, rtol=1e-4, atol=1e-5)
+
+
+def test_a_projection_head_trains_beside_a_memory_of_negatives(trainer, digits):
+    class Projected(cdl.SimCDL):
+        def __init__(self):
+            super().__init__(layer(), negatives=cdl.MomentumQueue())
+            self.projection = torch.nn.Linear(40, 8)
+
+        def forward(self, x, mask=None):
+            return self.projection(super().forward(x, mask))
+
+    _, gradients = first_step(trainer, Projected(), digits[0])
+    assert gradients["projection.weight"].any()
+    assert gradients["layer.weight"].any()
+
+
+def test_a_rank_s_share_of_a_batch_may_be_empty(trainer, digits, monkeypatch):
+    x, y, new, truth = digits
+    module = cdl.SimCDL(layer())
+    run = trainer(cdl.AtomAssignment(), cdl.DictionaryMonitor(), max_epochs=0)
+    run.fit(module, cdl.VectorDataModule(x, y))
+    shares = iter([slice(None), slice(0)])
+    monkeypatch.setattr("cdl_lightning.base.ranks.Ranks.share", lambda *_: next(shares))
+    (result,) = run.test(module, cdl.VectorDataModule(new[:400], truth[:400]), verbose=False)
+    expected = (module.model.predict(new[:200]) == truth[:200]).mean()
+    assert result["test_accuracy"] == pytest.approx(expected)

@@ -74,7 +74,6 @@ class Classification(Job):
         options = options.with_defaults(
             DataOptions(val_fraction=_HELD_OUT_SHARE, augment=[Noise()])
         )
-        dataset.class_sizes()  # This refuses labels that cannot be learned.
         split = options.split(dataset)
         may_be_table = not pretrains and _allows_table(dataset, options, recipe)
         choice, accuracy = choose_classifier(

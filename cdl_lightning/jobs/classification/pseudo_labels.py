@@ -277,6 +277,7 @@ def _lda_posteriors(points: Tensor, fitted_points: Tensor, responsibilities: Ten
     """Each point's class probabilities by linear discriminant analysis, (points, classes).
 
     The Gaussians are fitted to ``fitted_points``, whose soft labels are ``responsibilities``.
+    This is one step of the EM that estimates the classes' shares.
     """
     n_fitted, width = fitted_points.shape
     class_sizes = responsibilities.sum(0)

@@ -18,6 +18,8 @@ class Clusters(ClassifyingHead):
     intercept: Tensor
     uses_codes: bool
     """If so, the features are the unit row and its unit code; else the row, as in a table."""
+    means: Tensor | None = None
+    """Each cluster's mean preprocessed row. None where the model has a dictionary for its codes."""
 
     def features(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.uses_codes:
@@ -28,8 +30,7 @@ class Clusters(ClassifyingHead):
         return self.features(model, x, mask) @ self.coefficients.double() + self.intercept
 
     def patterns(self) -> Tensor | None:
-        """For a table: each cluster's coefficients, which point toward its centre."""
-        return None if self.uses_codes else self.coefficients.T
+        return self.means
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,10 +44,6 @@ class GraphClusters(Clusters):
 
     def features(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
         return unit_rows((unit_rows(x) - self.centre) @ self.axes.double())
-
-    def patterns(self) -> Tensor:
-        """Each cluster's coefficients, in the columns of the preprocessed rows."""
-        return (self.axes @ self.coefficients).T
 
 
 def rows_and_codes(dictionary: Dictionary, x: Tensor, mask: Tensor | None) -> Tensor:

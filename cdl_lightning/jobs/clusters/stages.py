@@ -67,6 +67,7 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
     sources = _column_sources(state.data.preprocessor)
     is_discrete = _is_discrete(x, sources)
     weights = torch.where(is_discrete, _discrete_weights(x, sources), 1)
+    unweighted = x
     x = x * weights
 
     reference = _table_reference(x, sources, is_discrete, state.rng("null"))
@@ -77,6 +78,7 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
         coefficients=weights[:, None] * coefficients,
         intercept=intercept,
         uses_codes=False,
+        means=class_means(unweighted, clusters.labels),
     )
     return _finish(state, head, clusters)
 
@@ -139,6 +141,7 @@ def cluster_graph(state: FitState, k: int | None) -> Outcome:
         classes=clusters.classes,
         centre=metric.mean,
         axes=metric.axes,
+        means=class_means(unit_rows(rows.load()[0]), clusters.labels),
         coefficients=coefficients,
         intercept=intercept,
     )
@@ -244,15 +247,31 @@ def _logistic_regression(x: Tensor, labels: Tensor) -> LinearLogits:
 
 def _finish(state: FitState, head: Clusters | SequenceHead, clusters: Partition) -> Outcome:
     """Give the model the head, with its clusters numbered by their sizes among all rows."""
-    head = state.ranks.collect(replace(head, are_clusters=True, temperature=1.0))[0]
+    shares = clusters.labels.bincount().double() / len(clusters.labels)
+    # A row with no values gets the clusters' shares, and any other is trusted in full.
+    trust = torch.tensor([[0.0, 1e-9], [0.0, 1.0]], dtype=torch.float64)
+    head = replace(head, are_clusters=True, temperature=1.0, log_prior=shares.log(), trust=trust)
+    head = state.ranks.collect(head)[0]
     model = replace(state.model, head=head)
     labels = [model.predict(model.block_of(rows)) for rows in state.rows.chunks()]
     counts = torch.from_numpy(np.concatenate(labels)).bincount(minlength=len(head.classes))
     sizes, order = counts.sort(stable=True, descending=True)
-    state.head = replace(
-        head, coefficients=head.coefficients[:, order], intercept=head.intercept[order]
-    )
+    state.head = _renumbered(head, order)
     return _outcome(clusters, sizes.tolist(), state.dataset.all_notes)
+
+
+def _renumbered(head: Clusters | SequenceHead, order: Tensor) -> Clusters | SequenceHead:
+    """The head in which cluster ``order[i]`` has the number i."""
+    assert head.log_prior is not None
+    head = replace(
+        head,
+        coefficients=head.coefficients[:, order],
+        intercept=head.intercept[order],
+        log_prior=head.log_prior[order],
+    )
+    if isinstance(head, Clusters) and head.means is not None:
+        return replace(head, means=head.means[order])
+    return head
 
 
 def _outcome(clusters: Partition, sizes: list[int], notes: list[str]) -> Outcome:

@@ -170,7 +170,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         self.n_iter_ = chosen["refinement_passes"]
         if not self.n_iter_:
             self.n_iter_ = chosen["pretraining_steps"]
-        self._begin_stream()
+        self._reset_stream_and_coding()
 
     def _fit_start(self, block: Block) -> None:
         """Before a first ``partial_fit``: read the columns and start the atoms, with no pass."""
@@ -190,7 +190,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             )
         return atoms
 
-    def _begin_stream(self) -> None:
+    def _reset_stream_and_coding(self) -> None:
         """Note how the model now codes rows, and let ``partial_fit`` begin afresh with that."""
         self._coding = self._present_coding()
         self._stream = StreamLearner(self.model_.codebook.coder, positive=self.positive_dict)
@@ -211,7 +211,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         layer = DictionaryLayer.from_atoms(self._checked_components(), coder)
         self.model_ = replace(self.model_, dictionary=Dictionary.copy_of(layer))
         self._published_atoms = np.array(self.components_)
-        self._begin_stream()
+        self._reset_stream_and_coding()
 
     def _present_coding(self) -> _Coding:
         settings = self.coder.get_params() if isinstance(self.coder, Coder) else None

@@ -110,8 +110,15 @@ def _read_file(
 def _read_table_file(
     path: str | os.PathLike[str], layout: Layout, nearby_time: float | None
 ) -> Recording:
-    """Read the table's times, or count its rows. Its values stay in the file until needed."""
+    """Read the table's times, or count its rows. Its values stay in the file until needed.
+
+    Args:
+        path: The table.
+        layout: Its ``id`` names the column of times. Its ``schema`` is a model's, if there is one.
+        nearby_time: A time near the file's, which settles the order of day and month.
+    """
     name = str(path)
+    # A first look finds the numeric columns, and a second shows the file as it is read with those.
     schema = layout.schema or _numeric_columns(name, next(_stream(path, layout)).schema)
     layout = replace(layout, schema=schema)
     file_schema = next(_stream(path, layout)).schema

@@ -55,7 +55,6 @@ class SequenceClassification(Job):
     uses_labels = True
 
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
-        dataset.class_sizes()  # This refuses labels that cannot be learned.
         plan, scales = plan_atoms(dataset, options, recipe)
         method = f"ridge on {plan.method}"
         return replace(

@@ -32,7 +32,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     """The one section of a ``model`` whose head is a table's classifier."""
     rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), _SAMPLE_ROWS)
     text = "In the most important columns; beside each name is its share of the kernel's distances."
-    yield "Typical atoms of each class", text, _prototype_table(model, rows)
+    yield "Typical prototypes of each class", text, _prototype_table(model, rows)
 
 
 def _prototype_table(model: Model, rows: Rows) -> str:
