@@ -114,7 +114,7 @@ JOBS: dict[str, Job] = {
     "the same on 50,000 atoms, a hundredth of the rows": partial(
         encode_in_memory, n_atoms=50_000, row_divisor=100
     ),
-    "shards: features, a tenth of an epoch": fit_features,
+    "shards: features, a fifth of an epoch": fit_features,
     "shards: reconstruct, one pass and its refit": fit_reconstruction,
     "shards: classify, one pass and its refit": fit_classifier,
     "shards: `cdl encode` to .npz": encode_by_command,

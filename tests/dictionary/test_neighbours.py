@@ -11,14 +11,14 @@ from cdl_lightning.dictionary.neighbours import Graph, best_metric
 
 def test_plain_clusters_get_the_cosine_on_40_half_whitened_components():
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((20, 120)).repeat(15, axis=0) + rng.standard_normal((300, 120))
+    x = rng.standard_normal((20, 120)).repeat(20, axis=0) + rng.standard_normal((400, 120))
     pca = PCA(40, svd_solver="full")
     expected = normalize(pca.fit_transform(normalize(x)) * pca.explained_variance_**-0.25)
 
     rows = Rows(x)
     points = best_metric(rows, None, rng)(rows)
     np.testing.assert_allclose(points @ points.T, expected @ expected.T, atol=1e-3)
-    assert Graph(points).neighbours.shape == (300, 10)
+    assert Graph(points).neighbours.shape == (400, 10)
 
 
 def test_images_of_shifted_stripes_are_compared_by_their_edges():
