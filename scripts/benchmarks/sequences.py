@@ -1,4 +1,4 @@
-"""Test accuracy and time on sequences, beside MiniRocket; and what K-SVD and the contrast earn."""
+"""Test accuracy and time on sequences, beside MiniRocket, and on spoken digits."""
 
 from __future__ import annotations
 
@@ -19,13 +19,6 @@ import numpy as np
 import cdl_lightning as cdl
 
 MAX_TEST_SAMPLES = 400
-ABLATION_ATOMS_PER_SCALE = (4, 32)
-# The settings of the Recipe for each way of making the atoms.
-ABLATION_VARIANTS: dict[str, dict[str, object]] = {
-    "random": {"start": "random", "steps": 0},
-    "K-SVD": {"steps": 0},
-    "then NT-Xent": {"steps": 10},
-}
 
 Method = Callable[[harness.Split, int], float]
 """It fits with a seed, predicts, and returns the test accuracy in percent."""
@@ -97,32 +90,12 @@ def classify_spoken_digits(data_folder: Path, seeds: range) -> None:
     table.add_mean()
 
 
-def mean_accuracy(recipe: cdl.Recipe, sets: dict[str, harness.Split], seed: int) -> float:
-    accuracies = []
-    for split in sets.values():
-        model = harness.fit_recipe(recipe, split.x_train, split.y_train, sequences=True, seed=seed)
-        accuracies.append(harness.accuracy_on_test(model, split))
-    return fmean(accuracies)
-
-
-def compare_variants(sets: dict[str, harness.Split], seeds: range, sizes: tuple[int, ...]) -> None:
-    """Print the accuracy of each way of making the atoms, for each number of atoms in ``sizes``."""
-    table = harness.Table("atoms for each scale", *ABLATION_VARIANTS)
-    for n_atoms in sizes:
-        cells = []
-        for settings in ABLATION_VARIANTS.values():
-            recipe = cdl.Recipe(n_atoms=n_atoms, **settings)
-            cells.append(harness.spread([mean_accuracy(recipe, sets, seed) for seed in seeds]))
-        table.add(n_atoms, *cells)
-
-
 def main() -> None:
-    options = harness.options(__doc__, seeds=3, ablation=1)
+    options = harness.options(__doc__, seeds=3)
     seeds = range(options.seeds)
     sets = sequence_sets(options.data)
     compare_with_minirocket(sets, seeds)
     classify_spoken_digits(options.data, seeds)
-    compare_variants(sets, seeds, sizes=ABLATION_ATOMS_PER_SCALE if options.ablation else ())
 
 
 if __name__ == "__main__":

@@ -62,12 +62,14 @@ def two_blobs(n_rows, width):
 
 @pytest.mark.parametrize("width", [40, 100], ids=["table", "graph"])
 def test_a_code_names_the_row_s_cluster_and_an_empty_row_gets_the_shares(width):
-    x, y = two_blobs(300, width)
-    clusterer = cdl.DictionaryClusterer(2, 0).fit(x)
+    rng = np.random.default_rng(0)
+    y = np.repeat(range(4), [160, 120, 80, 40])
+    x = 2 * rng.normal(size=(4, width))[y] + rng.normal(size=(400, width))
+    clusterer = cdl.DictionaryClusterer(4, 0).fit(x)
     assert clusterer.labels_.tolist() == y.tolist()
     assert clusterer.model_.encode(x).indices[:, 0].tolist() == y.tolist()
     empty = np.full((1, width), np.nan)
-    np.testing.assert_allclose(clusterer.predict_proba(empty), [[2 / 3, 1 / 3]])
+    np.testing.assert_allclose(clusterer.predict_proba(empty), [[0.4, 0.3, 0.2, 0.1]])
 
 
 @pytest.mark.parametrize("n_rows", [20, 30, 100])
