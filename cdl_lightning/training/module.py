@@ -83,6 +83,7 @@ class PipelineModule(LightningModule):
         return {} if self.restored is None else self.restored.curves
 
     def trained_model(self) -> Model:
+        """``model`` as a method, which the DataModule's Protocol can test for without calling."""
         if self.fit_state is not None:
             return self.fit_state.model
         if self.restored is not None:
@@ -118,7 +119,7 @@ class PipelineModule(LightningModule):
         return codes.to_dense()
 
     def on_validation_start(self) -> None:
-        if self.trainer.state.fn == "fit" and self.fit_state is not None:
+        if self._is_fitting() and self.fit_state is not None:
             self._begin_evaluation("val", provisional_classifier(self.fit_state))
         else:
             self._begin_evaluation("val", self.model)

@@ -16,7 +16,7 @@ from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording, RowBatch, WrittenTime
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.reading import Block, Layout
+from cdl_lightning.reading import Block, Layout, is_frame
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.sounds import read_sound
 
@@ -74,11 +74,6 @@ def is_recording(path: str | os.PathLike[str]) -> bool:
 
 def is_path(x: UserInput) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(x, str | os.PathLike)
-
-
-def is_frame(x: UserInput) -> TypeGuard["pd.DataFrame"]:
-    """Recognise a pandas, polars or Arrow frame without importing its library."""
-    return hasattr(x, "columns")
 
 
 def is_series(x: UserInput) -> TypeGuard["pd.Series"]:

@@ -17,14 +17,14 @@ from cdl_lightning.jobs.recordings.alarms import AlarmTracker, ChannelAlarm, Rai
 from cdl_lightning.jobs.recordings.calibration import Calibration
 from cdl_lightning.jobs.recordings.grid import find_gaps, place_on_grid, steps_to_advance
 from cdl_lightning.jobs.recordings.limits import BlockMaxima
-from cdl_lightning.jobs.recordings.reading import is_frame, is_path, is_series, read_recording
+from cdl_lightning.jobs.recordings.reading import is_path, is_series, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording, WrittenTime
 from cdl_lightning.jobs.recordings.repeats import RowMemory
 from cdl_lightning.jobs.recordings.scoring import StepScorer, steps_per_chunk
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import Interval
 from cdl_lightning.model.tensor_file import Contents, FileFormat, Json, NewerFormatError, checksum
-from cdl_lightning.reading import Layout
+from cdl_lightning.reading import Layout, is_frame
 
 _STATE = FileFormat("cdl_lightning_watcher", "watcher's state", version=1)
 
