@@ -2,17 +2,19 @@
 
 A step is removed by a public setting where there is one, and otherwise by patching the package.
 The second table has the steps that earned nothing, and so run only if a setting asks for them.
---only chooses the steps whose job or name contains a word.
+--only chooses the steps whose job or name matches a regular expression.
 """
 
 import contextlib
 import functools
+import re
 import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import harness
@@ -21,11 +23,16 @@ import clusters
 import features
 import numpy as np
 import pandas as pd
+import recordings
+import recovery
+import relations
 import sequences
 from sklearn.metrics import roc_auc_score
 
 import cdl_lightning as cdl
+import logs
 from cdl_lightning.dictionary import neighbours
+from cdl_lightning.dictionary.moves import Moves
 
 Settings = Mapping[str, object]
 Suite = Callable[[Path, int, Settings], Iterator[float]]
@@ -134,6 +141,90 @@ def clean(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
         yield 100 * roc_auc_score(truth, model.anomaly_score(new))
 
 
+def foreign_cells(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    for x in relations.numeric_tables(folder).values():
+        rows, is_broken = relations.with_foreign_cells(x, np.random.default_rng(seed))
+        model = fit(rows, None, seed, {"task": "detect", **settings})
+        yield harness.roc_auc(is_broken, model.anomaly_score(rows))
+
+
+class RareLevelAlarms(NamedTuple):
+    is_flagged: np.ndarray
+    is_anomaly: np.ndarray
+    is_rare: np.ndarray
+
+
+def alarms_with_rare_level(
+    folder: Path, seed: int, settings: Settings
+) -> Iterator[RareLevelAlarms]:
+    """Flag the rows of each anomaly set, after giving a random 8% of them a rare level.
+
+    As in real tables, the level shows in six columns: with no internet there are no such services.
+    """
+    for x, y, _, _ in harness.anomaly_sets(folder).values():
+        rng = np.random.default_rng(seed)
+        is_rare = rng.random(len(x)) < 0.08
+        frame = pd.DataFrame(x).add_prefix("x")
+        for number in range(6):
+            usual_levels = rng.choice(["yes", "no"], len(x))
+            frame[f"service {number}"] = np.where(is_rare, "no internet", usual_levels)
+        model = fit(frame, None, seed, {"task": "detect", **settings})
+        yield RareLevelAlarms(model.predict(frame) == -1, y == 1, is_rare)
+
+
+def anomalies_flagged(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    for alarms in alarms_with_rare_level(folder, seed, settings):
+        yield harness.percent(alarms.is_flagged[alarms.is_anomaly])
+
+
+def alarms_for_others(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    for alarms in alarms_with_rare_level(folder, seed, settings):
+        yield harness.percent(~alarms.is_rare[alarms.is_flagged])
+
+
+def planted_atoms(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    for case in recovery.CASES.values():
+        problem = case.draw(seed)
+        yield recovery.percent_recovered(problem.atoms, recovery.ours(problem.x, case, seed))
+
+
+def explained(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    """The percentage of the test rows' energy that 128 atoms explain at sparsity 8."""
+    for name in harness.CLASSIFICATION_SETS:
+        x, _, new, _ = harness.classification_set(folder, name)
+        sizes = {"task": "reconstruct", "n_atoms": 128, "sparsity": 8}
+        model = fit(x, None, seed, sizes | dict(settings))
+        yield 100 * (1 - model.evaluate(new)["reconstruction_error"] ** 2)
+
+
+def ucr(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    archive = recordings.load_recordings(folder, "ucr")
+    yield recordings.share_found(recordings.our_scorer(novelty=True, seed=seed), archive)
+
+
+def skab(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    archive = recordings.load_recordings(folder, "skab")
+    yield recordings.mean_auc(recordings.our_scorer(novelty=True, seed=seed), archive)
+
+
+def ucr_whole(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    archive = [recording.joined() for recording in recordings.load_recordings(folder, "ucr")]
+    yield recordings.share_found(recordings.our_scorer(novelty=False, seed=seed), archive)
+
+
+def skab_whole(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    archive = [recording.joined() for recording in recordings.load_recordings(folder, "skab")]
+    yield recordings.mean_auc(recordings.our_scorer(novelty=False, seed=seed), archive)
+
+
+def incidents(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
+    """The number of incidents that are found in logs that are fitted whole."""
+    tallies = [
+        logs.tally(logs.flag_whole_log(log, seed), log) for log in logs.read_logs(folder).values()
+    ]
+    yield sum(tally.incidents_found for tally in tallies)
+
+
 @dataclass(frozen=True)
 class Variant:
     suite: Suite
@@ -147,6 +238,10 @@ def do_nothing(*_: object, **__: object) -> None:
     pass
 
 
+def no_excesses(statistics: np.ndarray, _limits: object) -> np.ndarray:
+    return np.zeros_like(statistics[1:])
+
+
 NO_HEAD_STARTS = {
     "dictionary.neighbours._EDGES_HEAD_START": 0.0,
     "dictionary.neighbours._FULL_WHITENING": neighbours._FULL_WHITENING._replace(head_start=0.0),
@@ -155,7 +250,18 @@ NO_LAST_MOVES = {"jobs.features.job.use_every_atom": do_nothing}
 NO_WEAK_MOVES = {"jobs.features.stages._SETTLING_PASSES": 8}
 NO_DIFFUSION = {"jobs.clusters.partition._DIFFUSION_STEPS": 0}
 NO_SEQUENCES = {"jobs.sequences.job.SequenceClassification.adopt": do_nothing}
+NO_MOVES = {
+    "dictionary.passes.Search._try_moves": lambda _, atoms, *__: (atoms, False),
+    "dictionary.minibatch.move_atoms": lambda atoms, *_: Moves(atoms, atoms[:, 0].isnan()),
+}
+NO_REFIT = {"training.state.FitState.add_held_out_rows": do_nothing}
+NO_RELATIONS = {"jobs.detection.stages._with_relations": lambda head, scores, *_: (head, scores)}
+NO_DISCOUNTS = {"jobs.detection.minorities._MOST_DISCOUNTS": 0}
+NO_WINDOW_KSVD = {"jobs.recordings.job._REFINEMENT_PASSES": 0}
+NO_STATISTICS = {"jobs.recordings.scoring._excesses": no_excesses}
 REMOVALS = [
+    Variant(planted_atoms, "moves inside K-SVD", patches=NO_MOVES),
+    Variant(explained, "the refit", patches=NO_REFIT),
     Variant(probe, "pretraining", {"steps": 0}),
     Variant(probe, "neighbours as positives", {"positives": "views"}),
     Variant(probe, "pair noise", {"pair_noise": 0.0}),
@@ -164,7 +270,9 @@ REMOVALS = [
     Variant(purity, "moving weak atoms", patches=NO_WEAK_MOVES),
     Variant(classification, "K-SVD", {"refine_iter": 0}),
     Variant(classification, "the contrast of residuals", {"contrast_steps": 0}),
+    Variant(classification, "the refit", patches=NO_REFIT),
     Variant(tables, "column weights", {"contrast_steps": 0}),
+    Variant(tables, "the refit", patches=NO_REFIT),
     Variant(clustering, "averaging over the graph", patches=NO_DIFFUSION),
     Variant(clustering, "the metrics' head starts", patches=NO_HEAD_STARTS),
     Variant(sequence_classes, "K-SVD", {"start": "random"}),
@@ -174,6 +282,15 @@ REMOVALS = [
     Variant(contaminated, "K-SVD", {"refine_iter": 0}),
     Variant(contaminated, "trimming", patches={"jobs.detection.job._TRIM": 0.0}),
     Variant(clean, "K-SVD", {"refine_iter": 0}),
+    Variant(foreign_cells, "relations", patches=NO_RELATIONS),
+    Variant(alarms_for_others, "discounts", patches=NO_DISCOUNTS),
+    Variant(anomalies_flagged, "discounts", patches=NO_DISCOUNTS),
+    Variant(ucr, "K-SVD", patches=NO_WINDOW_KSVD),
+    Variant(skab, "K-SVD", patches=NO_WINDOW_KSVD),
+    Variant(ucr_whole, "K-SVD", patches=NO_WINDOW_KSVD),
+    Variant(skab_whole, "K-SVD", patches=NO_WINDOW_KSVD),
+    Variant(skab, "statistics", patches=NO_STATISTICS),
+    Variant(incidents, "statistics", patches=NO_STATISTICS),
 ]
 ADDITIONS = [
     Variant(clustering, "pretrained codes", {"steps": 80}),
@@ -204,7 +321,7 @@ def main() -> None:
         table = harness.Table("benchmark", "step", "with", "without", "gain, by seed", digits=2)
         for variant in variants:
             benchmark = variant.suite.__name__.replace("_", " ")
-            if options.only not in f"{benchmark} {variant.step}":
+            if not re.search(options.only, f"{benchmark} {variant.step}"):
                 continue
             default = with_defaults(variant.suite)
             varied = mean_scores(variant, options.data, options.seeds)

@@ -55,6 +55,11 @@ def read_log(path: Path) -> Log:
     return Log(frame, incidents)
 
 
+def read_logs(data_folder: Path) -> dict[str, Log]:
+    paths = sorted((data_folder / "series" / "nab").glob("*.csv.gz"))
+    return {path.name.removesuffix(".csv.gz"): read_log(path) for path in paths}
+
+
 def count_incidents(incidents: np.ndarray) -> int:
     return len(set(incidents) - {NO_INCIDENT})
 
@@ -99,15 +104,14 @@ def main() -> None:
 
     total_incidents = 0
     totals = [Tally(), Tally(), Tally()]
-    for path in sorted((options.data / "series" / "nab").glob("*.csv.gz")):
-        log = read_log(path)
+    for name, log in read_logs(options.data).items():
         n_incidents = count_incidents(log.incidents[log.n_training_rows :])
         tallies = [
             tally(flag_whole_log(log, options.seed), log),
             tally(flag_while_watching(log, options.seed), log),
             tally(flag_by_z_score(log), log),
         ]
-        table.add(path.name.removesuffix(".csv.gz"), n_incidents, *tallies)
+        table.add(name, n_incidents, *tallies)
 
         total_incidents += n_incidents
         totals = [total + addition for total, addition in zip(totals, tallies, strict=True)]

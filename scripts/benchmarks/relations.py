@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import harness
 
 import numpy as np
@@ -14,6 +16,16 @@ BROKEN_SHARE = 0.03
 # Tables with fewer numeric columns or rows are left out.
 MIN_COLUMNS = 5
 MIN_ROWS = 500
+
+
+def numeric_tables(data_folder: Path) -> dict[str, np.ndarray]:
+    """The numeric columns of each table that has enough of them, and enough rows."""
+    tables = {}
+    for name, (frame, _) in harness.labelled_tables(data_folder).items():
+        x = frame.select_dtypes("number").to_numpy(float)
+        if x.shape[1] >= MIN_COLUMNS and len(x) >= MIN_ROWS:
+            tables[name] = x
+    return tables
 
 
 def with_foreign_cells(x: np.ndarray, rng: np.random.Generator) -> harness.LabelledRows:
@@ -49,10 +61,7 @@ def detection_aucs(x: np.ndarray, seed: int) -> list[float]:
 def main() -> None:
     options = harness.options(__doc__, seeds=3)
     table = harness.Table("set", "ours", "IsolationForest", "5-NN")
-    for name, (frame, _) in harness.labelled_tables(options.data).items():
-        x = frame.select_dtypes("number").to_numpy(float)
-        if x.shape[1] < MIN_COLUMNS or len(x) < MIN_ROWS:
-            continue
+    for name, x in numeric_tables(options.data).items():
         aucs = [detection_aucs(x, seed) for seed in range(options.seeds)]
         table.add(name, *np.mean(aucs, axis=0))
     table.add_mean()

@@ -169,6 +169,10 @@ def test_a_large_consistent_minority_takes_at_most_a_third_of_the_alarms(novelty
     detector = fit(frame, novelty)
     is_flagged = detector.predict(frame) == -1
     assert has_no_phone[is_flagged].mean() <= 1 / 3
+    if not novelty:  # A clean detector's members learn the minority, which needs no discount.
+        scores = -detector.score_samples(frame)
+        assert np.median(scores[has_no_phone]) > 0.99 * -detector.offset_  # It keeps its rank.
+        assert any(key.startswith("large group, by ") for key in detector.summary_["chosen"])
 
     faults = [fault for reason in detector.explain(frame[is_flagged]) for fault in reason]
     assert {fault.expected for fault in faults if fault.column == "senior"} <= {0, 1}
@@ -185,16 +189,9 @@ def test_a_customer_s_name_is_no_reason():
     assert sum(reason[0].column == "name" for reason in detector.explain(worst)) <= 2
 
 
-def test_a_far_mode_as_wide_as_the_bulk_takes_few_alarms_and_keeps_its_rank():
+def test_a_far_mode_of_numbers_gets_no_discount():
     x = normal(6000, 4)
     is_in_mode = np.arange(6000) % 14 == 0
     x[is_in_mode, 3] += 30
     detector = fit(x, novelty=False)
-
-    is_flagged = detector.predict(x) == -1
-    assert is_in_mode[is_flagged].mean() < 0.4
-    assert 0.03 < is_flagged.mean() < 0.07
-    scores = -detector.score_samples(x)
-    threshold = -detector.offset_
-    assert scores[is_in_mode].min() > 0.99 * threshold
-    assert "large group, by column 3" in detector.summary_["chosen"]
+    assert is_in_mode[detector.predict(x) == -1].mean() > 0.8

@@ -7,7 +7,7 @@ import torch
 
 import cdl_lightning as cdl
 from cdl_lightning.jobs.detection import relations as relations_module
-from cdl_lightning.jobs.detection.minorities import discount_minorities
+from cdl_lightning.jobs.detection.minorities import discount_minorities, one_hot_columns
 from cdl_lightning.jobs.detection.relations import fit_relations, relation_inputs
 from cdl_lightning.jobs.detection.stages import threshold_for
 from cdl_lightning.model.body import Chunk
@@ -270,7 +270,7 @@ def minority(n_members, n_far, n_rows=4000):
 @pytest.mark.parametrize(("n_members", "quota"), [(240, 50), (800, 96)])
 def test_a_minority_keeps_a_quarter_of_the_alarms_or_2_4_times_its_share(n_members, quota):
     raw, scores = minority(n_members, n_far=n_members)
-    discounts, lowered = discount_minorities(raw, scores, contamination=0.05)
+    discounts, lowered = discount_minorities(raw, [0], scores, contamination=0.05)
     assert [discount.mode for discount in discounts] == [(0, 1, 1)]
     flagged = np.argsort(-lowered)[:200]
     assert (flagged < n_members).sum() == pytest.approx(quota, abs=1)
@@ -287,11 +287,20 @@ def test_a_minority_keeps_a_quarter_of_the_alarms_or_2_4_times_its_share(n_membe
 )
 def test_a_minority_gets_no_discount(n_members, n_far, n_rows, contamination):
     raw, scores = minority(n_members, n_far, n_rows)
-    assert discount_minorities(raw, scores, contamination).discounts == []
+    assert discount_minorities(raw, [0], scores, contamination).discounts == []
 
 
 def test_each_of_two_minorities_gets_a_discount():
     raw, scores = minority(n_members=600, n_far=600)
     raw[:300] = 2
-    discounts, _ = discount_minorities(raw, scores, contamination=0.05)
+    discounts, _ = discount_minorities(raw, [0], scores, contamination=0.05)
     assert {discount.mode for discount in discounts} == {(0, 1, 1), (0, 2, 2)}
+
+
+def test_one_hot_blocks_are_categories_but_a_lone_flag_is_not():
+    rng = np.random.default_rng(0)
+    three = np.eye(3)[rng.integers(3, size=200)]
+    two = np.eye(2)[rng.integers(2, size=200)]
+    flag = rng.random(200) < 0.1
+    raw = np.column_stack([rng.random(200), flag, three, two, flag])
+    assert list(one_hot_columns(raw)) == [2, 3, 4, 5, 6]

@@ -1,10 +1,10 @@
 """Discounts on the scores of a large, harmless minority that would take most of the alarms.
 
-A minority is a mode of one column: a category's level, or a range of values that a gap separates
-from the others. It is allowed a quota of the alarms, so its most unusual rows are still flagged.
+A minority is a level of one category. It is allowed a quota of the alarms, so its most unusual rows
+are still flagged. A range of numbers is never one, since it may be a sensor's fault, as -999 is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,12 +15,6 @@ from torch import Tensor
 # A minority holds more than this share of the rows, and more than the share that is to be flagged.
 _LEAST_ROW_SHARE = 0.01
 _MOST_ROW_SHARE = 0.5
-
-# Gaps in a column are sought between about this many of its quantiles.
-_N_QUANTILES = 200
-# A mode reaches beyond its outermost quantiles by a margin, here in median gaps between quantiles.
-# The first margin suits a narrow mode, and the second a mode that is as wide as the bulk.
-_MARGINS = np.array([5, 100])
 
 # A minority may take this share of the alarms,
 _ALLOWED_ALARM_SHARE = 0.25
@@ -38,7 +32,10 @@ _Array = TypeVar("_Array", ndarray, Tensor)
 
 
 class Mode(NamedTuple):
-    """The rows whose raw value in ``column`` is from ``low`` to ``high``, inclusive."""
+    """The rows whose raw value in ``column`` is from ``low`` to ``high``, inclusive.
+
+    For a level the two are equal. Models up to format 5 may also hold ranges of numbers.
+    """
 
     column: int
     low: float
@@ -63,16 +60,19 @@ class Discounted(NamedTuple):
     """The rows' scores after all of the discounts."""
 
 
-def discount_minorities(raw: ndarray, scores: ndarray, contamination: float) -> Discounted:
+def discount_minorities(
+    raw: ndarray, categories: Iterable[int], scores: ndarray, contamination: float
+) -> Discounted:
     """Lower the scores of one minority after another, until none takes too many of the alarms.
 
     Args:
         raw: (rows, columns), in the input's units, with NaN where a cell is missing.
+        categories: The columns that hold the numbers of levels.
         scores: The anomaly score of each row.
         contamination: The share of the rows that are to be flagged.
     """
     n_alarms = contamination * len(raw)
-    modes = list(_minority_modes(raw, least_share=max(contamination, _LEAST_ROW_SHARE)))
+    modes = list(_minority_levels(raw, categories, max(contamination, _LEAST_ROW_SHARE)))
     if not modes or n_alarms < _FEWEST_ALARMS:
         return Discounted([], scores)
 
@@ -106,32 +106,35 @@ def _factor_for_quota(scores: ndarray, is_in_mode: ndarray, quota: float, n_alar
     return min(lowest_other_alarm / first_past_quota, _LARGEST_FACTOR)
 
 
-def _minority_modes(raw: ndarray, least_share: float) -> Iterator[Mode]:
-    """The modes of all columns that hold more than ``least_share`` of the rows, but under half."""
-    for column, values in enumerate(np.sort(raw, axis=0).T):
-        values = values[~np.isnan(values)]
-        for lows, highs in _separate_ranges(values):
-            n_rows = values.searchsorted(highs, "right") - values.searchsorted(lows)
-            shares = n_rows / len(raw)
-            is_minority = (least_share < shares) & (shares < _MOST_ROW_SHARE)
-            for low, high in zip(lows[is_minority], highs[is_minority], strict=True):
-                yield Mode(column, low, high)
+def _minority_levels(raw: ndarray, categories: Iterable[int], least_share: float) -> Iterator[Mode]:
+    """The levels that hold more than ``least_share`` of the rows, but under half."""
+    for column in categories:
+        levels, counts = np.unique(raw[:, column], return_counts=True)
+        shares = counts / len(raw)
+        is_minority = (least_share < shares) & (shares < _MOST_ROW_SHARE) & ~np.isnan(levels)
+        for level in levels[is_minority].tolist():
+            yield Mode(column, low=level, high=level)
 
 
-def _separate_ranges(sorted_values: ndarray) -> Iterator[tuple[ndarray, ndarray]]:
-    """For each margin, the low and the high ends of the ranges into which the values fall.
+def one_hot_columns(raw: ndarray) -> Iterator[int]:
+    """The columns in blocks of adjacent indicators, of which exactly one is on in every row.
 
-    Each quantile covers the values within the margin of it, and a range ends where two successive
-    quantiles do not overlap. In a column of a few levels the margin is 0, so each level is a range.
+    A lone indicator is left out, since it may be the flag of a fault.
     """
-    quantiles = sorted_values[:: max(1, len(sorted_values) // _N_QUANTILES)]
-    if len(quantiles) <= 2:
-        return
-    gaps = np.diff(quantiles, append=np.inf)
-    for margin in np.unique(_MARGINS * np.median(gaps)):
-        lasts = np.flatnonzero(gaps > 2 * margin)
-        firsts = np.append(0, lasts[:-1] + 1)
-        yield quantiles[firsts] - margin, quantiles[lasts] + margin
+    first = 0
+    n_on = np.zeros(len(raw))
+    for column, values in enumerate(raw.T):
+        n_on += values
+        is_indicator = ((values == 0) | (values == 1)).all()
+        if is_indicator and n_on.max() > 1:  # This column begins another block.
+            first = column
+            n_on = values.astype(float)
+        is_complete = is_indicator and n_on.min() == 1
+        if is_complete:
+            yield from range(first, column + 1)
+        if is_complete or not is_indicator:
+            first = column + 1
+            n_on = np.zeros(len(raw))
 
 
 def pack_discounts(discounts: list[Discount]) -> Tensor | None:

@@ -17,6 +17,7 @@ from cdl_lightning.jobs.detection.ensemble import Ensemble
 from cdl_lightning.jobs.detection.head import Detector
 from cdl_lightning.jobs.detection.minorities import (
     discount_minorities,
+    one_hot_columns,
     pack_discounts,
     unpack_discounts,
 )
@@ -128,7 +129,9 @@ def fit_detector(state: FitState, contamination: float, is_clean: bool) -> Outco
     if is_table:
         fitted = _fit_sample_relations(model, sample, state.rng("relations"))
         head, scores = _with_relations(head, scores, fitted, is_clean)
-        discounts, scores = discount_minorities(sample.chunk.raw.numpy(), scores, contamination)
+        raw = sample.chunk.raw.numpy()
+        categories = [*model.schema.categories, *one_hot_columns(raw)]
+        discounts, scores = discount_minorities(raw, categories, scores, contamination)
         head = replace(head, discounts=pack_discounts(discounts))
 
     threshold = threshold_for(scores, contamination)
@@ -275,9 +278,9 @@ def _describe_scores(scores: ndarray, rows: Rows) -> Measured:
 
 
 def _describe_minorities(head: Detector, schema: Schema) -> dict[str, str]:
-    """For the summary: the column and the middle value of each discounted minority."""
+    """For the summary: the column and the level of each discounted minority."""
     descriptions = {}
     for mode, _ in unpack_discounts(head.discounts):
-        middle = in_words(schema, mode.column, round((mode.low + mode.high) / 2, 3))
-        descriptions[f"large group, by {schema.title_of(mode.column)}"] = f"around {middle}"
+        level = in_words(schema, mode.column, mode.low)
+        descriptions[f"large group, by {schema.title_of(mode.column)}"] = str(level)
     return descriptions
