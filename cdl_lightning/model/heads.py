@@ -4,6 +4,7 @@ A job subclasses one of them as a frozen dataclass. Its fields are plain values 
 a model file holds by name.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import date
@@ -117,6 +118,9 @@ class ClassifyingHead(Head):
         if self.trust is None or self.log_prior is None:
             return log_probabilities
         shares, trusts = self.trust.numpy()
+        is_complete = not math.isnan(chunk.raw.sum())
+        if is_complete and trusts[-1] == 1:
+            return log_probabilities
         trust = torch.from_numpy(np.interp(self.observed_share(chunk.raw), shares, trusts))
         return self.log_prior.lerp(log_probabilities, trust[:, None]).log_softmax(1)
 
