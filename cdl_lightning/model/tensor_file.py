@@ -94,7 +94,7 @@ class FileFormat:
         return True
 
 
-MODEL = FileFormat("cdl_lightning", "model", version=5, first_version_with_checksum=2)
+MODEL = FileFormat("cdl_lightning", "model", version=6, first_version_with_checksum=2)
 INDEX = FileFormat("cdl_lightning_index", "index", version=1)
 
 
