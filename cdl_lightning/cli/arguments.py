@@ -41,6 +41,7 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("fit", help="train on a file, and write a model and a report")
     _add_predict(commands)
+    _add_accept(commands)
     _add_test(commands)
     _add_encode(commands)
     _add_atoms(commands)
@@ -69,6 +70,15 @@ def _add_predict(commands: _Commands) -> None:
     command.add_argument("--reasons", action="store_true", help="name the weightiest columns")
     command.add_argument("--state", type=Path, help="continue a recording, and keep its state here")
     command.add_argument("--keep", metavar="COLUMNS", help=_KEEP_HELP)
+
+
+def _add_accept(commands: _Commands) -> None:
+    purpose = "take a watcher's ongoing alarms as usual, or else its latest"
+    command = commands.add_parser("accept", help=purpose, description=purpose)
+    command.set_defaults(module="series", claims_its_output=True)
+    command.add_argument("model", type=Path, help="a run folder or a model file")
+    command.add_argument("--state", type=Path, required=True, help="as given to cdl predict")
+    command.add_argument("--channel", metavar="NAME", help="only this channel's alarm")
 
 
 def _add_test(commands: _Commands) -> None:

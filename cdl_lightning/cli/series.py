@@ -1,4 +1,4 @@
-"""``cdl predict`` for a recording: its intervals, its rows' scores, or a watcher's alarms."""
+"""The commands for a recording: its intervals, its rows' scores, and a watcher's alarms."""
 
 import sys
 from argparse import Namespace
@@ -11,6 +11,7 @@ from cdl_lightning.cli.tables import Line, layout_of, write_answers
 from cdl_lightning.jobs.recordings.alarms import RaisedAlarm
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan, TimedInterval
+from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 
 # A verdict of 0, 1 or -1 is an index into these.
@@ -59,10 +60,29 @@ def _watch(model: Model, options: Namespace) -> None:
         sys.stdout.flush()
         watcher.save(state)
 
-    if watcher.n_repeated:
-        print(f"{watcher.n_repeated:,} rows were not new, and were passed over.", file=sys.stderr)
+    for note in watcher.notes:
+        print(note, file=sys.stderr)
     for alarm in watcher.ongoing:
-        print(f"The alarm on {alarm.channel!r} from {alarm.start!r} goes on.", file=sys.stderr)
+        print(f"The alarm on {alarm.channel!r} from {alarm.start} goes on.", file=sys.stderr)
+    if watcher.ongoing:
+        print("If that is the new normal, cdl accept takes it as usual.", file=sys.stderr)
+
+
+def accept(options: Namespace) -> None:
+    """``cdl accept``: take a watcher's ongoing alarms as usual, or else its latest."""
+    model = storage.load(options.model)
+    if not isinstance(model.head, SeriesHead):
+        raise ValueError(f"{options.model} is not a recording's detector, so it has no watcher")
+    if not options.state.is_file():
+        raise FileNotFoundError(f"{options.state}: no such state; cdl predict --state writes it")
+    with one_writer(options.state):
+        watcher = model.head.watch(model, options.state)
+        alarms = watcher.accept(options.channel)
+        if not alarms:
+            raise ValueError(f"{options.state} has no alarm to accept")
+        watcher.save(options.state)
+    for alarm in alarms:
+        print(f"What {alarm.channel!r} did from {alarm.start} to {alarm.end} now counts as usual.")
 
 
 def _interval_lines(

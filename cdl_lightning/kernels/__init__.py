@@ -8,7 +8,7 @@
 | ``omp_*`` | OMP, whose entry points are in ``omp_cpu``, ``omp_torch`` and ``omp_triton`` |
 | ``shortlist_*``, ``homotopy``, ``convolution`` | the other coders |
 | ``ksvd`` | the update of the atoms |
-| ``packed``, ``patches``, ``pooling``, ``relations``, ``windows`` | the loops of single jobs |
+| ``growing``, ``packed``, ``patches``, ``pooling``, ``relations``, ``windows`` | single jobs |
 
 Three habits serve the compiler:
 

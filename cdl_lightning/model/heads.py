@@ -183,6 +183,9 @@ class RecordingWatcher(Protocol):
     def update(self, rows: UserInput) -> list[Interval]:
         """The alarms that these rows raise."""
 
+    def accept(self, channel: str | int | None = None) -> list[Interval]:
+        """Take the ongoing alarms as usual, or else the latest."""
+
     def save(self, path: Location) -> None:
         """Write the state from which ``Model.watch`` can go on."""
 

@@ -84,11 +84,11 @@ def flag_whole_log(log: Log, seed: int) -> np.ndarray:
 
 
 def flag_while_watching(log: Log, seed: int) -> np.ndarray:
-    """Fit on the first rows, feed the others to a watcher, and flag the rows within its alarms."""
+    """Fit on the first rows, watch the others, and flag each row that raises an alarm."""
     detector = cdl.SeriesDetector(random_state=seed).fit(log.frame[: log.n_training_rows])
     is_flagged = np.zeros(len(log.frame), bool)
     for alarm in detector.watch().update(log.frame[log.n_training_rows :]):
-        is_flagged |= log.frame["timestamp"].between(alarm.start, alarm.end).to_numpy()
+        is_flagged |= (log.frame["timestamp"] == alarm.end).to_numpy()
     return is_flagged
 
 

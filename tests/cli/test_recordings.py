@@ -109,3 +109,18 @@ def test_a_state_continues_the_recording_and_a_killed_run_loses_no_alarm(run, co
 def test_the_command_and_python_agree(run):
     by_python = cdl.SeriesDetector(random_state=0).fit(log()).score_samples(log())
     np.testing.assert_allclose(cdl.load(run).anomaly_score(log()), -by_python, atol=1e-3)
+
+
+def test_accepting_a_lasting_change(run, command):
+    later = log().assign(when=lambda frame: frame.when + pd.Timedelta("1500s"))
+    later["flow"] += 20
+    later[:100].to_csv("a.csv", index=False)
+    later[100:200].to_csv("b.csv", index=False)
+    with pytest.raises(SystemExit, match="no such state"):
+        command("accept", run, "--state=w")
+    assert "flow" in table(command("predict", run, "a.csv", "--state=w")).channel.tolist()
+    assert "'flow' did from 2026-01-03 00:15" in command(
+        "accept", run, "--state=w", "--channel=flow"
+    )
+    command("predict", run, "b.csv", "--state=w")
+    assert "flow" not in [alarm.channel for alarm in cdl.load(run).watch("w").ongoing]

@@ -79,10 +79,12 @@ def test_a_sensor_that_is_frozen_by_day_and_rests_at_night():
     assert flagged[288 * 12 + 42 : 288 * 12 + 100].all() and flagged.mean() < 0.05
 
 
-def test_a_quiet_wednesday_among_quiet_weekends():
-    hours = np.arange(24 * 7 * 12)
+@pytest.mark.parametrize(("n_weeks", "quiet_height"), [(12, 10), (16, 10), (16, 0)])
+def test_a_quiet_wednesday_among_quiet_weekends(n_weeks, quiet_height):
+    hours = np.arange(24 * 7 * n_weeks)
     busy = (hours // 24 % 7 < 5) & (hours // 24 != 7 * 7 + 2)
-    x = 20 + np.where(busy, 60, 10) * np.sin(np.pi * (hours % 24) / 24) ** 2 + 2 * noise(len(hours))
+    daily_bump = np.sin(np.pi * (hours % 24) / 24) ** 2
+    x = 20 + np.where(busy, 60, quiet_height) * daily_bump + 2 * noise(len(hours))
     (found,) = fit(x).intervals(x)
     assert 24 * 51 - 12 <= found.start < found.end <= 24 * 52 + 12
 
@@ -170,7 +172,7 @@ def test_single_values_and_a_state_of_bounded_size():
         sizes.append(sum(t.numel() for t in load_file("state.safetensors").values()))
     assert sizes[0] == sizes[1]
     with safe_open("state.safetensors", "pt") as file:
-        assert json.loads(file.metadata()[KEY])["format_version"] == 1
+        assert json.loads(file.metadata()[KEY])["format_version"] == 2
     with pytest.raises(ValueError, match="another model"):
         fit(noise((600, 2), 1)).watch("state.safetensors")
 

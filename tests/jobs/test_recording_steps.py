@@ -1,7 +1,5 @@
 """Each step of a recording's method, against its formula or on a planted case."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -111,24 +109,24 @@ def member_scores(model, number, signal, starts):
 
 
 @pytest.mark.parametrize(("fixture", "combine"), [("clean", np.mean), ("contaminated", np.max)])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_a_step_s_window_score(request, fixture, combine, is_causal):
+@pytest.mark.parametrize("is_watching", [False, True])
+def test_a_step_s_window_score(request, fixture, combine, is_watching):
     model = request.getfixturevalue(fixture)
     x = three_channels(300, seed=1)
     x[140:160] = 1.5 * x[140:160] + 0.3
     step = 155
     by_aspect = {}
     for number, descriptor in enumerate(model.head.windowing.descriptors):
-        if descriptor.channel == 0:
+        if descriptor.channel == 0 and not (is_watching and descriptor.aspect == "level"):
             span = descriptor.span
-            last_start = step - span + 1 if is_causal else step
+            last_start = step - span + 1 if is_watching else step
             starts = np.arange(last_start - span + 1, last_start + 1)
             starts = starts[starts % max(2, span // 8) == 0]
             scores = combine(member_scores(model, number, x[:, 0].copy(), starts), axis=0)
             by_aspect.setdefault(descriptor.aspect, []).append(scores.mean())
     means = np.array([np.mean(scores) for scores in by_aspect.values()]).clip(0)
     expected = np.linalg.norm(10 * np.arcsinh(means / 10))
-    statistics = measure(model, x, is_causal=is_causal).statistics
+    statistics = measure(model, x, is_watching=is_watching).statistics
     assert statistics[WINDOWS, 0, step] == pytest.approx(expected, rel=1e-3)
 
 
@@ -196,13 +194,8 @@ def test_a_limit_lies_a_margin_beyond_the_usual_block_maximum(is_clean, usual):
     assert bounds[UPPER, STATISTICS.index("frozen")] == 3 * usual + 16
 
 
-def test_training_is_cut_into_32_blocks_and_a_watcher_keeps_the_latest_64(clean):
+def test_training_is_cut_into_32_blocks(clean):
     assert clean.head.block_length == N_TRAINING_STEPS // 32
-    maxima = BlockMaxima.empty(n_channels=1, block_length=512)
-    for height in range(100):
-        maxima.add(np.full((len(STATISTICS), 1, 1), float(height)))
-        maxima.begin_next_block()
-    assert maxima.values[:, UPPER, VALUE, 0].tolist() == [*range(37, 100), -np.inf]
 
 
 def test_a_step_scores_the_higher_of_its_windows_and_its_excess(clean):
@@ -228,21 +221,3 @@ def test_anomalies_in_training_lengthen_the_tail_only_up_to_its_bound():
     scores = np.linspace(0, 10, 101)
     assert _default_threshold(scores, is_clean=True) == pytest.approx(5 + 1.5 * 4.9)
     assert _default_threshold(scores, is_clean=False) == pytest.approx(5 + 1.5 * 1.3)
-
-
-@pytest.mark.parametrize(("is_clean", "n_alarms"), [(True, 1), (False, 0)])
-def test_a_watcher_s_limits_follow_a_slow_drift_unless_training_was_clean(is_clean, n_alarms):
-    rng = np.random.default_rng(0)
-    model = cdl.SeriesDetector(random_state=0, window=8).fit(rng.standard_normal(1000)).model_
-    # With very long tails no window is flagged, and only the limits judge.
-    head = replace(model.head, is_clean=is_clean, residual_tails=1e6 * model.head.residual_tails)
-    watcher = head.watch(model)
-    watcher.update(np.linspace(0, 3, 12_000) + rng.standard_normal(12_000))
-    assert len(watcher.ongoing) == n_alarms
-
-
-def test_a_lasting_failure_does_not_widen_a_watcher_s_limits(contaminated):
-    head = replace(contaminated.head, residual_tails=1e6 * contaminated.head.residual_tails)
-    watcher = head.watch(contaminated)
-    watcher.update(three_channels(2000, seed=1) + np.array([10, 20, 0]))
-    assert {0, 1} <= {alarm.channel for alarm in watcher.ongoing}

@@ -11,5 +11,6 @@ These words have one meaning each throughout this folder:
 - The folds take turns in time, and each turn is a *segment*.
 - A *statistic* is a number for each channel and step, such as the median of the latest samples.
   Its *limits* come from its maxima in consecutive *blocks* of steps.
+- A watcher judges consecutive rows on a *track*, by a *growing dictionary* of each statistic.
 - An *interval* is a run of flagged steps. A watcher reports one as an *alarm* when it begins.
 """

@@ -1,15 +1,18 @@
-"""Turning a watcher's flagged steps into alarms, each of which is raised once."""
+"""Turning a watcher's flagged steps into alarms: one for each event, and another if it worsens.
 
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+Steps are compared by their *position*, which is their time in time steps, or without times their
+row's number. So a row that comes late or again falls into the alarm that its time belongs to.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from cdl_lightning.jobs.recordings.calibration import Calibration
 from cdl_lightning.jobs.recordings.recording import WrittenTime
-from cdl_lightning.jobs.recordings.scoring import CHANGES, Scores
 from cdl_lightning.kernels.windows import FINE
 from cdl_lightning.model.heads import Interval
 
@@ -27,8 +30,18 @@ _STEPS_BEFORE_FLAG = {
     "idle": 31,
 }
 _DEFAULT_STEPS_BEFORE_FLAG = FINE
-# The times of so many of the latest steps are kept, to date an alarm's start.
-_N_RECENT_TIMES = 64
+N_RECENT_TIMES = 64
+"""The times of so many of the latest steps are needed to date an alarm's start."""
+
+# An event is worse if its value is this many times as far out as was reported, on that side,
+_WORSE_FACTOR = 2
+# and at least so many of the channel's ranges.
+_MIN_WORSE_EXCESS = 0.5
+# A value that grows by this factor at least once in so many steps is still the same onset.
+_ONSET_GROWTH = 1.1
+_ONSET_STEPS = 4
+# So many past alarms are kept beside the ongoing ones, to recognise rows that belong to them.
+_N_PAST_ALARMS = 64
 
 
 class RaisedAlarm(NamedTuple):
@@ -45,101 +58,140 @@ class RaisedAlarm(NamedTuple):
         return Interval(self.start, self.end, self.score, self.channel)
 
 
-@dataclass
-class ChannelAlarm:
-    """A channel's latest alarm, which may have ended."""
+class Flag(NamedTuple):
+    """One channel's flagged step."""
 
-    last_flagged_step: int
-    is_raised: bool
-    """Whether it has been reported, by itself or through another channel's at the same step."""
+    channel: int
+    position: float
+    step: int
+    """Its number among all steps that the watcher has judged."""
+    score: float
+    change: str
+    excess: float
+    """By how many ranges its value is above the usual ones, or below them if negative."""
+    times: Sequence[WrittenTime]
+    """The times of the steps that lead up to it, and last its own."""
+
+    @property
+    def start(self) -> WrittenTime:
+        """An estimate of when the change began."""
+        n_steps_before = _STEPS_BEFORE_FLAG.get(self.change, _DEFAULT_STEPS_BEFORE_FLAG)
+        return self.times[max(len(self.times) - 1 - n_steps_before, 0)]
+
+
+@dataclass
+class Alarm:
+    """One channel's event, which may have ended."""
+
+    channel: int
     interval: Interval
+    first_position: float
+    last_position: float
+    first_step: int
+    is_raised: bool = False
+    """Whether it has been reported, by itself or through another channel's at the same step."""
+    is_accepted: bool = False
+    onset_position: float = -np.inf
+    """Where it was last raised, or its value last grew as part of that onset."""
+    reported_excesses: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """How far below and how far above the usual values its onsets went."""
+
+    def extend(self, flag: Flag) -> None:
+        self.interval = self.interval._replace(score=max(flag.score, self.interval.score))
+        if flag.position >= self.last_position:
+            self.last_position = flag.position
+            self.interval = self.interval._replace(end=flag.times[-1])
+        self.first_position = min(self.first_position, flag.position)
+
+    def worsens(self, flag: Flag) -> bool:
+        """Whether the flag's value is much further out than was reported, after the onset."""
+        size = abs(flag.excess)
+        reported = self.reported_excesses[flag.excess > 0]
+        if abs(flag.position - self.onset_position) < _ONSET_STEPS:
+            if size > _ONSET_GROWTH * reported:
+                self.begin_onset(flag)
+            return False
+        if size <= _MIN_WORSE_EXCESS:
+            if size and not reported:  # An oscillation swings out to its other side.
+                self.reported_excesses[flag.excess > 0] = max(size, *self.reported_excesses)
+            return False
+        return size > _WORSE_FACTOR * reported
+
+    def begin_onset(self, flag: Flag) -> None:
+        self.onset_position = flag.position
+        self.reported_excesses[flag.excess > 0] = abs(flag.excess)
 
 
 class AlarmTracker:
     """Follows each channel's alarm, which ends after a quiet time with no flagged step.
 
     Attributes:
-        latest: The latest alarm of each channel that has had one.
-        last_raised_step: The step at which any alarm was last raised.
-        recent_times: The times of the latest steps.
+        alarms: The ongoing and some past alarms, in the order in which they were last flagged.
+        last_raised_position: Where any alarm was last raised.
     """
 
     def __init__(self, calibration: Calibration) -> None:
         windowing = calibration.windowing
-        self._threshold = calibration.threshold
         self._channels = windowing.channels
         self._quiet_steps = int(np.clip(windowing.window, _MIN_QUIET_STEPS, _MAX_QUIET_STEPS))
-        self.latest: dict[int, ChannelAlarm] = {}
-        self.last_raised_step = -calibration.n_history_steps  # Longer ago than any quiet time.
-        self.recent_times: deque[WrittenTime] = deque(maxlen=_N_RECENT_TIMES)
+        self.alarms: list[Alarm] = []
+        self.last_raised_position = -np.inf
 
-    def ongoing(self, step: int) -> dict[int, Interval]:
-        """The alarms that have not ended by this step, by their channel."""
-        return {
-            channel: alarm.interval
-            for channel, alarm in self.latest.items()
-            if self._is_within_quiet_time(alarm.last_flagged_step, step)
-        }
+    def ongoing(self, position: float) -> list[Alarm]:
+        """The alarms that have neither ended by this position nor been accepted, by channel."""
+        alarms = [alarm for alarm in self._reaching(position + 1) if not alarm.is_accepted]
+        return sorted(alarms, key=lambda alarm: alarm.channel)
 
-    def update(
-        self, first_step: int, scores: Scores, times: Sequence[WrittenTime]
-    ) -> list[RaisedAlarm]:
-        """Take in the scores and times of the steps from ``first_step`` on; return new alarms."""
-        n_earlier = len(self.recent_times)
-        timeline = [*self.recent_times, *times]
-        self.recent_times.extend(times)
+    def take(self, flag: Flag) -> RaisedAlarm | None:
+        """Add a flag to its alarm, and return what it raises. Of one step, give the worst first."""
+        alarm = self._alarm_of(flag)
+        alarm.extend(flag)
+        steps_since_raise = abs(flag.position - self.last_raised_position)
+        if alarm.is_raised:
+            if not alarm.worsens(flag):
+                return None
+            start = flag.times[-1]
+        elif steps_since_raise > self._quiet_steps or steps_since_raise == 0:
+            start = alarm.interval.start
+        else:  # So far it is part of the event that another channel has just raised.
+            return None
 
-        raised_alarms = []
-        for t in np.flatnonzero(scores.total > self._threshold).tolist():
-            step = first_step + t
-            score = float(np.float32(scores.total[t]))  # As precise as a scan's scores.
-            for channel in self._channels_at_fault(scores, t):
-                change = CHANGES[scores.changes[channel, t]]
-                n_steps_before = _STEPS_BEFORE_FLAG.get(change, _DEFAULT_STEPS_BEFORE_FLAG)
-                start = timeline[max(n_earlier + t - n_steps_before, 0)]
-                flagged = Interval(start, times[t], score, self._channels.name_of(channel))
-                alarm = self._begin_or_extend(channel, step, flagged)
-                if not alarm.is_raised and not self._is_part_of_event(channel, change, step):
-                    raised_alarms.append(RaisedAlarm(*alarm.interval, change))
-                    self.last_raised_step = step
-                if self.last_raised_step == step:  # Channels that fail together raise one alarm.
-                    alarm.is_raised = True
-        return raised_alarms
+        alarm.is_raised = True
+        alarm.is_accepted = False
+        alarm.begin_onset(flag)
+        if steps_since_raise == 0:  # Channels that fail together raise one alarm.
+            return None
+        self.last_raised_position = flag.position
+        return RaisedAlarm(start, flag.times[-1], flag.score, alarm.interval.channel, flag.change)
 
-    def _channels_at_fault(self, scores: Scores, t: int) -> list[int]:
-        """The channels that pass the threshold by themselves, worst first, or else the worst."""
-        channel_scores = scores.of_channels[:, t]
-        worst_first = np.argsort(-channel_scores, kind="stable")
-        n_above = np.count_nonzero(channel_scores > self._threshold)
-        return worst_first[: max(1, n_above)].tolist()
-
-    def _begin_or_extend(self, channel: int, step: int, flagged: Interval) -> ChannelAlarm:
-        """Extend the channel's ongoing alarm to a flagged step, or begin one that is not raised."""
-        alarm = self.latest.get(channel)
-        if alarm is not None and self._is_within_quiet_time(alarm.last_flagged_step, step):
-            top_score = max(flagged.score, alarm.interval.score)
-            alarm.interval = alarm.interval._replace(end=flagged.end, score=top_score)
-            alarm.last_flagged_step = step
+    def _alarm_of(self, flag: Flag) -> Alarm:
+        """The channel's alarm within whose quiet time the flag lies, or else a new one."""
+        for alarm in self._reaching(flag.position):
+            if alarm.channel == flag.channel:
+                self.alarms.remove(alarm)
+                break
         else:
-            alarm = ChannelAlarm(last_flagged_step=step, is_raised=False, interval=flagged)
-            self.latest[channel] = alarm
+            name = self._channels.name_of(flag.channel)
+            alarm = Alarm(
+                channel=flag.channel,
+                interval=Interval(flag.start, flag.times[-1], flag.score, name),
+                first_position=flag.position,
+                last_position=flag.position,
+                first_step=flag.step,
+            )
+        self.alarms.append(alarm)
+        del self.alarms[: -(_N_PAST_ALARMS + self._channels.n_features)]
         return alarm
 
-    def _is_part_of_event(self, channel: int, change: str, step: int) -> bool:
-        """Whether an alarm that was raised before accounts for this flagged step.
+    def _reaching(self, position: float) -> Iterator[Alarm]:
+        """The alarms that are at most a quiet time from this position, the latest first."""
+        for alarm in reversed(self.alarms):
+            distance = max(alarm.first_position - position, position - alarm.last_position)
+            if distance <= self._quiet_steps:
+                yield alarm
 
-        It does so for one quiet time. A failed sensor also breaks its partners' relations, so it
-        accounts for a broken relation for as long as it lasts.
-        """
-        if self._is_within_quiet_time(self.last_raised_step, step):
-            return True
-        if change != "relation":
-            return False
-        return any(
-            alarm.is_raised and self._is_within_quiet_time(alarm.last_flagged_step, step)
-            for other_channel, alarm in self.latest.items()
-            if other_channel != channel
-        )
 
-    def _is_within_quiet_time(self, earlier_step: int, step: int) -> bool:
-        return step - earlier_step <= self._quiet_steps
+def flagged_channels(scores: ndarray, threshold: float) -> list[int]:
+    """The channels whose scores at one step pass the threshold, the worst first."""
+    worst_first = np.argsort(-scores, kind="stable")
+    return worst_first[: np.count_nonzero(scores > threshold)].tolist()

@@ -13,6 +13,7 @@ from cdl_lightning.jobs.detection.relations import Relations
 from cdl_lightning.jobs.recordings.channels import ChannelProfiles
 from cdl_lightning.jobs.recordings.descriptors import N_FOLDS, Windowing, as_records
 from cdl_lightning.jobs.recordings.statistics import BASELINE_SPAN, SHORT_SPAN
+from cdl_lightning.jobs.recordings.written_times import StoredTime
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,6 +49,8 @@ class Calibration(Relations):
     """The last ``n_history_steps`` of the training grid, with infinity for a missing sample."""
     last_time: float | None = None
     """The time at which the training recording ended."""
+    last_written_time: StoredTime | None = None
+    """The same as its source wrote it. Files up to format 5 do not have it."""
 
     def __post_init__(self) -> None:
         if isinstance(self.windowing, dict):  # A model file holds it as plain values.

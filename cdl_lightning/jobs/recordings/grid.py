@@ -9,12 +9,13 @@ from numpy import ndarray
 
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.recording import Gaps, Recording, WrittenTime
+from cdl_lightning.jobs.recordings.stray_times import without_stray_times
 from cdl_lightning.kernels.windows import LONGEST_HOLE
 
 # A row may be early by this share of a time step, and still count as on time.
 _EARLY_TOLERANCE = 0.25
 # A row after a gap lies so many steps on, which leaves one more empty step than a window bridges.
-_STEPS_ACROSS_GAP = LONGEST_HOLE + 2
+STEPS_ACROSS_GAP = LONGEST_HOLE + 2
 
 # A new recording's rate is judged only from so many differences of times. Very many are thinned.
 _MIN_TIME_DIFFERENCES = 20
@@ -43,40 +44,47 @@ def place_on_grid(recording: Recording, windowing: Windowing | None = None) -> R
         windowing: For a new recording, that of the model, whose rate it must have.
     """
     if recording.times is not None and recording.row_steps is None:
-        recording = _placed_by_times(recording, recording.times, windowing)
+        spacing = _usual_time_step(np.diff(np.sort(recording.times)))
+        if spacing.time_step:
+            recording = without_stray_times(recording, spacing.time_step)
+        recording = _placed_by_times(recording, windowing)
     if windowing is not None:
         _require_same_rate(recording, windowing)
     return recording
 
 
+def check_rate(recording: Recording, windowing: Windowing) -> None:
+    """Refuse a recording whose rate is clearly not the model's, without placing it on a grid."""
+    if recording.times is not None:
+        spacing = _spacing_beside(np.diff(np.unique(recording.times)), windowing)
+        recording = replace(recording, time_step=spacing.time_step)
+    _require_same_rate(recording, windowing)
+
+
 def steps_to_advance(elapsed: ndarray) -> ndarray:
     """How many steps after the previous row a row lies, if ``elapsed`` time steps have passed."""
-    return np.floor(elapsed + _EARLY_TOLERANCE).clip(1, _STEPS_ACROSS_GAP)
+    return np.floor(elapsed + _EARLY_TOLERANCE).clip(1, STEPS_ACROSS_GAP)
 
 
 def find_gaps(row_steps: ndarray, elapsed: ndarray) -> Gaps:
     """The gaps before the rows at ``row_steps``, before which ``elapsed`` time steps passed."""
-    follows_gap = elapsed + _EARLY_TOLERANCE >= _STEPS_ACROSS_GAP
+    follows_gap = elapsed + _EARLY_TOLERANCE >= STEPS_ACROSS_GAP
     whole_time_steps = (elapsed[follows_gap] + _EARLY_TOLERANCE).astype(int)
     return Gaps(last_steps=row_steps[follows_gap] - 1, durations=whole_time_steps - LONGEST_HOLE)
 
 
-def _placed_by_times(
-    recording: Recording, times: ndarray, windowing: Windowing | None
-) -> Recording:
+def _placed_by_times(recording: Recording, windowing: Windowing | None) -> Recording:
     """Sort the rows by time, and advance along the grid by the time between each two."""
-    times, notes = _separate_clashes(recording, times)
+    assert recording.times is not None
+    times, notes = _separate_clashes(recording, recording.times)
     is_sorted = (times[1:] >= times[:-1]).all()
     by_time = slice(None) if is_sorted else np.argsort(times, kind="stable")
     differences = np.diff(times[by_time])
 
-    time_step, is_uneven = _usual_time_step(differences)
-    is_doubtful = is_uneven or len(differences) < _MIN_TIME_DIFFERENCES
-    if windowing and windowing.time_step and (is_doubtful or windowing.is_uneven):
-        time_step = windowing.time_step
-    elif not time_step:
+    time_step, is_uneven = _spacing_beside(differences, windowing)
+    if not time_step:
         raise ValueError(f"{recording.name}: all rows have the same time")
-    elif is_uneven:
+    if is_uneven and not (windowing and windowing.time_step):
         notes += (f"{recording.name} has no usual time step: its rows follow one another.",)
 
     elapsed = np.divide(differences, time_step, out=differences)
@@ -90,7 +98,7 @@ def _placed_by_times(
         row_steps=row_steps,
         gaps=find_gaps(sorted_steps[1:], elapsed),
         is_uneven=is_uneven,
-        notes=notes,
+        notes=recording.notes + notes,
     )
 
 
@@ -98,6 +106,15 @@ class _Spacing(NamedTuple):
     time_step: float
     """0 if all rows have the same time."""
     is_uneven: bool
+
+
+def _spacing_beside(differences: ndarray, windowing: Windowing | None) -> _Spacing:
+    """The usual time step, or the model's where there is one and the times leave it in doubt."""
+    spacing = _usual_time_step(differences)
+    is_doubtful = spacing.is_uneven or len(differences) < _MIN_TIME_DIFFERENCES
+    if windowing and windowing.time_step and (is_doubtful or windowing.is_uneven):
+        return spacing._replace(time_step=windowing.time_step)
+    return spacing
 
 
 def _usual_time_step(differences: ndarray) -> _Spacing:

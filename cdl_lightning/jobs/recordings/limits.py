@@ -18,9 +18,6 @@ LOWER = 0
 UPPER = 1
 
 N_TRAINING_BLOCKS = 32
-# A watcher keeps so many blocks. It merges them in pairs for as long as they are short.
-_MAX_BLOCKS = 2 * N_TRAINING_BLOCKS
-_MERGE_BLOCKS_SHORTER_THAN = 512
 # A statistic has no limit unless it had a value in so many blocks.
 _MIN_BLOCKS = 4
 # Unless training is clean, this share of the blocks may hold anomalies.
@@ -73,18 +70,9 @@ class BlockMaxima:
         np.fmax(last_block, [-lowest, highest], out=last_block)
         self.n_filled += statistics.shape[2]
 
-    def forget_channels(self, channels: list[int]) -> None:
-        """Leave the last block out of these channels' limits."""
-        self.values[-1][..., channels] = -np.inf
-
     def begin_next_block(self) -> None:
-        """If there is no room for it, short blocks are merged, or else the oldest is dropped."""
-        if len(self.values) == _MAX_BLOCKS and self.block_length < _MERGE_BLOCKS_SHORTER_THAN:
-            self.values = np.maximum(self.values[::2], self.values[1::2])
-            self.block_length *= 2
-        latest_blocks = self.values[-(_MAX_BLOCKS - 1) :]
         empty_block = np.full_like(self.values[:1], -np.inf)
-        self.values = np.concatenate([latest_blocks, empty_block])
+        self.values = np.concatenate([self.values, empty_block])
         self.n_filled = 0
 
     def limits(self, profiles: ChannelProfiles, is_clean: bool) -> Limits:
@@ -96,7 +84,7 @@ class BlockMaxima:
             margin = 0.5 (u - median of the maxima) + 0.15 range + 0.25 spread + slack
         """
         anomalous_share = 0 if is_clean else _ANOMALOUS_BLOCK_SHARE
-        median, p65, p80, usual_maxima = self._exceeded_by([0.5, 0.35, 0.2, anomalous_share])
+        median, p65, p80, usual_maxima = self.exceeded_by([0.5, 0.35, 0.2, anomalous_share])
         usual_range = usual_maxima[LOWER] + usual_maxima[UPPER]
         margins = _MARGIN_PER_SCATTER * (usual_maxima - median) + _MARGIN_PER_RANGE * usual_range
         margins += _MARGIN_PER_SPREAD * profiles.spread + profiles.slack
@@ -110,7 +98,7 @@ class BlockMaxima:
         bounds[UPPER, RUNS][is_endless] = np.nan
         return Limits(bounds, margins)
 
-    def _exceeded_by(self, shares: list[float]) -> ndarray:
+    def exceeded_by(self, shares: list[float]) -> ndarray:
         """For each share, the maximum that this share of the finished blocks exceeds.
 
         Only the blocks in which a statistic had a value count, and too few of them give NaN.

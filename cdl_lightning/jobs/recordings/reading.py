@@ -31,6 +31,10 @@ _CELLS_PER_BATCH = 2**19
 _SOUND_TIME_DECIMALS = 6
 
 
+class NoRowsError(ValueError):
+    """A table has only its header."""
+
+
 def read_recording(
     x: UserInput,
     layout: Layout,
@@ -145,7 +149,7 @@ def _stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
             has_rows = True
             yield block
     if not has_rows:
-        raise ValueError(f"{path} has a header but no rows")
+        raise NoRowsError(f"{path} has a header but no rows")
 
 
 def _numeric_columns(name: str, schema: Schema) -> Schema:

@@ -135,7 +135,10 @@ class Recording:
         """
         if not len(steps):
             return []
-        rows = self._nearest_rows(steps, round_down)
+        return self.written_times_of(self._nearest_rows(steps, round_down))
+
+    def written_times_of(self, rows: ndarray) -> list[WrittenTime]:
+        """The times of these rows as the source writes them, which reads it once."""
         time_of_row: dict[int, WrittenTime] = {}
         for batch in self.batches():
             is_in_batch = (batch.rows.start <= rows) & (rows < batch.rows.stop)

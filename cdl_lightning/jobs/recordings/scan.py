@@ -18,7 +18,7 @@ from cdl_lightning.jobs.recordings.scoring import (
     statistic_behind,
     steps_per_chunk,
 )
-from cdl_lightning.jobs.recordings.statistics import GAP, VALUE
+from cdl_lightning.jobs.recordings.statistics import GAP, SEASON, VALUE
 from cdl_lightning.kernels.windows import LONGEST_HOLE, SCORE_LIMIT
 from cdl_lightning.model.heads import Interval
 
@@ -32,6 +32,10 @@ _FIRST_RUN_CHANGE = CHANGES.index("frozen")
 _GAP_CHANGE = CHANGES.index("gap")
 # An interval's ends are cut back to where the score has this share of the highest near them.
 _EDGE_SHARE = 0.3
+# A seasonal error under this share of its limit is no sign of anything.
+_MAX_USUAL_SEASONAL_ERROR = 0.6
+# These changes are measured on the flagged step itself, and not on a window that only reaches it.
+_SHARP_CHANGES = [CHANGES.index(name) for name in ("value", "relation", "frozen", "idle", "gap")]
 # The sinh of more than about this overflows in single precision.
 _MAX_SINH_ARGUMENT = 80
 # A note names a channel if at least one in so many of its steps was not judged.
@@ -85,6 +89,7 @@ class Scan:
         self.scores = np.zeros(recording.grid_length, np.float32)
         self.causes = np.full(recording.grid_length, NOT_JUDGED, np.int16)
         self._has_no_sample = np.zeros(recording.grid_length, bool)
+        self._seasonal_errors = np.full(recording.grid_length, np.nan, np.float32)
         self._n_judged_by_channel = np.zeros(self.windowing.n_channels, int)
         self._n_scored = 0
 
@@ -143,6 +148,10 @@ class Scan:
         causes = channels * len(CHANGES) + changes
         self.causes[chunk] = np.where(changes == NOT_JUDGED, NOT_JUDGED, causes)
         self._has_no_sample[chunk] = (measurements.statistics[GAP] > 0).all(0)
+        if scorer.limits is not None:
+            errors = measurements.statistics[SEASON, channels, np.arange(n_steps)]
+            limits = scorer.limits.bounds[:, SEASON].mean(0)
+            self._seasonal_errors[chunk] = np.abs(errors) / limits[channels]
         self._n_judged_by_channel += (is_judged & (scores.changes != _GAP_CHANGE)).sum(1)
 
         is_long_run = changes >= _FIRST_RUN_CHANGE
@@ -232,6 +241,7 @@ class Scan:
 
     def _interval_of(self, steps: range) -> GridInterval:
         """Trim the ends of these flagged steps, and name the cause at their peak."""
+        steps = self._off_season_part(steps)
         scores = self.scores[steps.start : steps.stop]
         peak = steps.start + int(scores.argmax())
         channel, change = divmod(int(self.causes[peak]), len(CHANGES))
@@ -243,6 +253,24 @@ class Scan:
             channel=channel,
             change=CHANGES[change],
         )
+
+    def _off_season_part(self, steps: range) -> range:
+        """Where the steps differ from earlier seasons, if they clearly do anywhere; else all.
+
+        A window as long as a week cannot tell which of its days was odd, but the season can. The
+        errors are in multiples of their limit, and NaN where they could not be measured.
+        """
+        errors = self._seasonal_errors[steps.start : steps.stop]
+        largest_error = np.fmax.reduce(errors)
+        if not largest_error > 1:
+            return steps
+        changes = self.causes[steps.start : steps.stop] % len(CHANGES)
+        is_in_season = errors < max(_EDGE_SHARE * largest_error, _MAX_USUAL_SEASONAL_ERROR)
+        odd_steps = np.flatnonzero(~is_in_season | np.isin(changes, _SHARP_CHANGES))
+        margins = np.array([odd_steps[0], len(steps) - 1 - odd_steps[-1]])
+        # A margin that no window can span is a change that lasted, and so resembles a season ago.
+        n_before, n_after = np.where(margins <= self.windowing.longest_span, margins, 0)
+        return steps[n_before : len(steps) - n_after]
 
     def _n_leading_weak_steps(self, scores: ndarray) -> int:
         """Count the first steps, which are flagged only as their windows reach a strong anomaly."""

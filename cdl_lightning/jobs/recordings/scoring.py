@@ -1,5 +1,6 @@
 """A score for each step of a recording, from the windows over it and from its statistics."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -85,7 +86,8 @@ class StepScorer:
     Args:
         calibration: What the detector has learned.
         atoms: Its atoms, one in each row.
-        is_causal: Whether a window counts only for the steps from its last one on.
+        is_watching: Whether a window counts only for the steps from its last one on. The windows'
+            levels are then left to the statistics, since a watcher's usual level may change.
         segment_length: If not 0, the steps are those of training, whose folds have segments of
             this length. Each window is then scored only by the member that has not seen it.
         continues_training: Whether the first step follows the last one of training.
@@ -95,7 +97,7 @@ class StepScorer:
         runs: (4, channels): for how long each channel has been frozen, idle and missing, and the
             number of steps since the latest gap in time.
         n_measured: The number of steps that have been taken out of the queue.
-        block_maxima: Those behind the ``limits``. Both are None if the model has none.
+        limits: The limits of the statistics, or None if the model has none.
     """
 
     def __init__(
@@ -103,17 +105,20 @@ class StepScorer:
         calibration: Calibration,
         atoms: Tensor,
         *,
-        is_causal: bool = False,
+        is_watching: bool = False,
         segment_length: int = 0,
         continues_training: bool = False,
     ) -> None:
         self._calibration = calibration
         self._n_history_steps = calibration.n_history_steps
+        descriptors = calibration.descriptor_records
+        if is_watching and calibration.block_maxima is not None:
+            descriptors = descriptors[descriptors["aspect"] != kernels.LEVEL]
         self._window_scorer = kernels.Scorer(
-            descriptors=calibration.descriptor_records,
+            descriptors=descriptors,
             atoms=atoms.T.contiguous().numpy(),
             usual_residuals=calibration.usual_residuals.numpy(),
-            rule=kernels.Rule(calibration.is_clean, is_causal, segment_length),
+            rule=kernels.Rule(calibration.is_clean, is_watching, segment_length),
         )
 
         n_channels = calibration.windowing.n_channels
@@ -126,22 +131,17 @@ class StepScorer:
             self.grid = last_samples.masked_fill(last_samples.isinf(), torch.nan).numpy()
             self.runs[_SINCE_GAP] = self._n_history_steps
 
-        self.block_maxima: BlockMaxima | None = None
-        self.limits: Limits | None = None
-        if calibration.block_maxima is not None:
-            maxima = calibration.block_maxima.numpy().copy()
-            self.set_limits(BlockMaxima(maxima, calibration.block_length))
+    @cached_property
+    def limits(self) -> Limits | None:
+        calibration = self._calibration
+        if calibration.block_maxima is None or calibration.profiles is None:
+            return None
+        block_maxima = BlockMaxima(calibration.block_maxima.numpy(), calibration.block_length)
+        return block_maxima.limits(calibration.profiles, calibration.is_clean)
 
     @property
     def n_queued(self) -> int:
         return len(self.grid) - self._n_history_steps
-
-    def set_limits(self, block_maxima: BlockMaxima) -> None:
-        """Take the limits from these block maxima."""
-        profiles = self._calibration.profiles
-        assert profiles is not None
-        self.block_maxima = block_maxima
-        self.limits = block_maxima.limits(profiles, self._calibration.is_clean)
 
     def append(self, samples: ndarray, durations: ndarray) -> None:
         """Queue (steps, channels) of samples, whose steps stand for ``durations`` time steps."""
@@ -245,7 +245,7 @@ class StepScorer:
         return trailing_medians(errors, RELATION_SPAN)
 
     def score(self, measurements: Measurements) -> Scores:
-        """Judge measured steps by the present limits.
+        """Judge measured steps by the limits.
 
         A step's score is the Euclidean norm of the channels' window scores, or the score of the
         statistic that lies furthest beyond its limit if that is higher.
@@ -261,7 +261,7 @@ class StepScorer:
         window_scores = window_scores / np.fmax(burst_heights / limit_score, 1)
 
         excesses = _excesses(measurements.statistics, self.limits)
-        top_excess = kernels.SCORE_LIMIT * np.arcsinh(excesses.max(0) / kernels.SCORE_LIMIT)
+        top_excess = soft_clipped(excesses.max(0))
         statistic_scores = np.where(top_excess > 0, limit_score + top_excess, 0)
 
         # A sample that no window covers has still been judged by its value.
@@ -273,6 +273,11 @@ class StepScorer:
             of_channels=np.maximum(window_scores, statistic_scores),
             changes=np.where(statistic_scores > window_scores, top_statistics, changes),
         )
+
+
+def soft_clipped(excesses: ndarray) -> ndarray:
+    """Small excesses as they are, and large ones growing only as their logarithm."""
+    return kernels.SCORE_LIMIT * np.arcsinh(excesses / kernels.SCORE_LIMIT)
 
 
 def _excesses(statistics: ndarray, limits: Limits) -> ndarray:

@@ -16,6 +16,7 @@ from cdl_lightning.jobs.detection.stages import threshold_for
 from cdl_lightning.jobs.recordings.descriptors import N_FOLDS
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.limits import N_TRAINING_BLOCKS, BlockMaxima
+from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.jobs.recordings.scoring import (
     NOT_JUDGED,
     Measurements,
@@ -24,6 +25,7 @@ from cdl_lightning.jobs.recordings.scoring import (
 )
 from cdl_lightning.jobs.recordings.statistics import WINDOWS
 from cdl_lightning.jobs.recordings.windows import Windows, WindowSample
+from cdl_lightning.jobs.recordings.written_times import StoredTime, store_time
 from cdl_lightning.kernels import windows as kernels
 from cdl_lightning.training.state import FitState, Outcome
 
@@ -79,6 +81,7 @@ def fit_series_head(state: FitState, contamination: float | None, is_clean: bool
         block_length=block_maxima.block_length,
         last_samples=_last_samples(windows.grid, head.n_history_steps),
         last_time=windows.recording.last_time,
+        last_written_time=_last_written_time(windows.recording),
     )
     if contamination is not None:
         scores = _step_scores(head, atoms, windows)
@@ -268,6 +271,14 @@ def _default_threshold(window_scores: ndarray, is_clean: bool) -> float:
     max_tail = np.inf if is_clean else _MAX_STEP_TAIL_IF_CONTAMINATED
     tail = np.clip(_tail(window_scores, is_clean), _MIN_STEP_TAIL, max_tail)
     return float(np.median(window_scores) + _THRESHOLD_TAILS * tail)
+
+
+def _last_written_time(recording: Recording) -> StoredTime | None:
+    """The recording's last time as its source writes it, in the form that a model holds."""
+    if recording.times is None:
+        return None
+    (time,) = recording.written_times_of(np.array([recording.times.argmax()]))
+    return store_time(time)
 
 
 def _last_samples(grid: ndarray, n_steps: int) -> Tensor:

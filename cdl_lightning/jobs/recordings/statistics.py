@@ -22,6 +22,8 @@ STATISTICS = (
 )
 WINDOWS = STATISTICS.index("windows")
 VALUE = STATISTICS.index("value")
+LEVEL = STATISTICS.index("level")
+JUMP = STATISTICS.index("jump")
 SEASON = STATISTICS.index("season")
 RELATION = STATISTICS.index("relation")
 GAP = STATISTICS.index("gap")

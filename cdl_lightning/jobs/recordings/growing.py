@@ -1,0 +1,253 @@
+"""What a watcher takes as usual: the training's intervals, and prototypes that it adds to them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.jobs.recordings.calibration import Calibration
+from cdl_lightning.jobs.recordings.limits import LOWER, UPPER, BlockMaxima, Limits
+from cdl_lightning.jobs.recordings.statistics import (
+    JUMP,
+    LEVEL,
+    RECENT,
+    RELATION,
+    RELATION_SPAN,
+    RUNS,
+    SEASON,
+    STATISTICS,
+    VALUE,
+    WINDOWS,
+)
+from cdl_lightning.kernels import growing as kernels
+
+_N_SLOTS = 48
+# Unless training was clean, this share of its blocks may hold anomalies: 2 of the 32.
+_ANOMALOUS_BLOCK_SHARE = 0.07
+# The radius is the sum of these shares of the channel's range and of its spread, and its slack.
+_RADIUS_PER_RANGE = 0.1
+_RADIUS_PER_SPREAD = 0.25
+# In a steady channel, a number is a failure if it is so many ranges from all that is usual, or
+# further than the range of the channel's jumps,
+_FAILURE_DISTANCE = 0.5
+# or if it has crept so many ranges beyond the trained and the accepted numbers.
+_FAILURE_EXCESS = 1.5
+# A steady channel's extremes are at most this multiple of those of Gaussian noise.
+_MAX_STEADY_TAIL = 1.2
+# A failure becomes usual once it has lasted so many windows, and at least so many steps.
+_LASTING_WINDOWS = 4
+_MIN_LASTING_STEPS = 256
+# A value beyond the trained ones is a spike if it is so many ranges from the level around it.
+_SPIKE_HEIGHT = 1
+
+_NUMBERS = range(len(STATISTICS))
+_DIRECT_STATISTICS = (*_NUMBERS[RECENT], *_NUMBERS[RUNS])
+
+
+class Novelty(NamedTuple):
+    """A watcher's verdicts on consecutive steps."""
+
+    in_radii: ndarray
+    """(statistics, channels, steps): the distance from all that is usual if over 1, or else 0."""
+    excesses: ndarray
+    """(channels, steps): by how many ranges a flagged value is above all usual ones, or below."""
+    n_promoted: int
+    """The number of statistics in which a failure became usual by lasting."""
+
+
+class GrowingDictionary:
+    """Judges each statistic of each channel by the nearest of its prototypes.
+
+    ``kernels/growing.py`` has the method. All but the ``rules`` is state.
+
+    Attributes:
+        rules: (statistics, channels) of ``kernels.RULE``.
+        streams: (statistics, channels) of ``kernels.STREAM``.
+        prototypes: (statistics, channels, slots) of ``kernels.PROTOTYPE``.
+        last_disturbed: For each channel, the last step that leaves an echo.
+        n_steps: The number of steps that it has judged.
+    """
+
+    def __init__(self, calibration: Calibration) -> None:
+        self.rules = _rules_of(calibration)
+        self.streams = np.zeros(self.rules.shape, kernels.STREAM)
+        self.streams["lowest_accepted"] = self.rules["low"]
+        self.streams["highest_accepted"] = self.rules["high"]
+        self.streams["last_failed"] = -np.inf
+        self.prototypes = np.zeros((*self.rules.shape, _N_SLOTS), kernels.PROTOTYPE)
+        self.prototypes["last_step"] = -np.inf
+        self.last_disturbed = np.full(calibration.windowing.n_channels, -np.inf)
+        self.n_steps = 0
+        self._echo_steps = calibration.n_history_steps
+        if calibration.block_maxima is not None:
+            self.learn_extremes(calibration.block_maxima.numpy())
+
+    def learn_extremes(self, block_maxima: ndarray) -> None:
+        """Take in the extremes of past blocks, from the mildest on, as if they had just occurred.
+
+        Args:
+            block_maxima: The ``values`` of a ``BlockMaxima``.
+        """
+        mildest_first = np.sort(block_maxima, axis=0)
+        extremes = np.concatenate([-mildest_first[:, LOWER], mildest_first[:, UPPER]])
+        statistics = np.where(np.isfinite(extremes), extremes, np.nan).transpose(1, 2, 0)
+        first_step = self.n_steps - len(extremes)
+        out = _blank_verdicts(statistics.shape)
+        for statistic in (*_NUMBERS[RECENT], SEASON, RELATION):
+            self._judge(statistic, statistics[statistic], first_step, out)
+        self.streams["last_failed"] = -np.inf
+
+    def judge(self, statistics: ndarray) -> Novelty:
+        """Judge and learn from the next steps' (statistics, channels, steps).
+
+        A wrong value disturbs the windows, the seasons and the relations that reach it. Such an
+        echo is not flagged, so that an alarm ends when its cause does.
+        """
+        out = _blank_verdicts(statistics.shape)
+        n_promoted = 0
+        for statistic in _DIRECT_STATISTICS:
+            n_promoted += self._judge(statistic, statistics[statistic], self.n_steps, out)
+
+        is_disturbed = self._is_spike(statistics) | (out.novelty[VALUE] > 0)
+        steps_since = self._steps_since_disturbance(is_disturbed | out.novelty[RUNS].any(0))
+        for statistic in (WINDOWS, SEASON):
+            values = np.where(steps_since > self._echo_steps, statistics[statistic], np.nan)
+            n_promoted += self._judge(statistic, values, self.n_steps, out)
+        # A relation is judged in an echo too, so that it becomes usual together with its cause.
+        n_promoted += self._judge(RELATION, statistics[RELATION], self.n_steps, out)
+        out.novelty[RELATION][:, (steps_since <= RELATION_SPAN).any(0)] = 0
+
+        self.n_steps += statistics.shape[2]
+        return Novelty(out.novelty, out.distances[VALUE], n_promoted)
+
+    def accept(self, channel: int, first_step: float) -> None:
+        """Make usual the channel's failures from ``first_step`` on, and broken relations."""
+        for statistic in _NUMBERS:
+            channels = slice(None) if statistic == RELATION else slice(channel, channel + 1)
+            streams = self.streams[statistic, channels]
+            prototypes = self.prototypes[statistic, channels]
+            kernels.accept(streams, prototypes, float(first_step), self.n_steps)
+
+    def _judge(
+        self, statistic: int, values: ndarray, first_step: int, out: kernels.Verdicts
+    ) -> int:
+        """Write one statistic's part of ``out``. The values set the stretches for all."""
+        rules = self.rules[statistic]
+        if np.isnan(rules["high"]).all():
+            return 0
+        # A size is not in the values' units, so their range does not stretch its own.
+        stretches = np.zeros_like(out.stretches) if rules["is_size"].any() else out.stretches
+        return kernels.judge(
+            np.ascontiguousarray(values),
+            first_step,
+            rules,
+            self.streams[statistic],
+            self.prototypes[statistic],
+            statistic == VALUE,
+            kernels.Verdicts(out.novelty[statistic], out.distances[statistic], stretches),
+        )
+
+    def _steps_since_disturbance(self, is_disturbed: ndarray) -> ndarray:
+        """(channels, steps) from the last disturbed step. It updates ``last_disturbed``."""
+        steps = self.n_steps + np.arange(is_disturbed.shape[1])
+        disturbed_steps = np.where(is_disturbed, steps, self.last_disturbed[:, None])
+        last_disturbed = np.maximum.accumulate(disturbed_steps, axis=1)
+        self.last_disturbed = last_disturbed[:, -1].copy()
+        return steps - last_disturbed
+
+    def _is_spike(self, statistics: ndarray) -> ndarray:
+        """(channels, steps). A spike leaves an echo also once it has become usual."""
+        rules = self.rules[VALUE][:, None]
+        values = statistics[VALUE]
+        is_untrained = (values < rules["low"]) | (values > rules["high"])
+        return is_untrained & (np.abs(values - statistics[LEVEL]) > _SPIKE_HEIGHT * rules["unit"])
+
+
+def _blank_verdicts(shape: tuple[int, ...]) -> kernels.Verdicts:
+    """Zeros for (statistics, channels, steps). All statistics share the stretches."""
+    return kernels.Verdicts(np.zeros(shape), np.zeros(shape), stretches=np.zeros(shape[1:]))
+
+
+def _rules_of(calibration: Calibration) -> ndarray:
+    """The rule of each statistic and channel, from the training's block maxima."""
+    rules = np.zeros((len(STATISTICS), calibration.windowing.n_channels), kernels.RULE)
+    rules["low"] = np.nan
+    rules["high"] = np.nan
+    rules["lasting_steps"] = np.inf
+    profiles = calibration.profiles
+    if calibration.block_maxima is None or profiles is None:  # A model of format 2 has neither.
+        _set_size_limit(rules[WINDOWS], calibration.threshold)
+        return rules
+
+    maxima = BlockMaxima(calibration.block_maxima.numpy(), calibration.block_length)
+    limits = maxima.limits(profiles, calibration.is_clean)
+    (extremes,) = maxima.exceeded_by([0 if calibration.is_clean else _ANOMALOUS_BLOCK_SHARE])
+    rules["low"] = -extremes[LOWER]
+    rules["high"] = extremes[UPPER]
+    value_range = extremes[LOWER, VALUE] + extremes[UPPER, VALUE]
+    rules["unit"] = np.fmax(value_range, profiles.spread)
+    is_steady = _is_steady(rules[VALUE], calibration)
+    if calibration.is_clean:
+        rules["base_radius"] = limits.margins[UPPER]
+    else:
+        rules["base_radius"] = _RADIUS_PER_SPREAD * profiles.spread + profiles.slack
+        rules["radius_share"] = _RADIUS_PER_RANGE
+        _allow_noise(rules, limits, is_steady)
+
+    # A channel whose windows often burst has a higher limit, as in a scan.
+    burst_factor = np.fmax(limits.bounds[UPPER, WINDOWS] / calibration.limit_score, 1)
+    _set_size_limit(rules[WINDOWS], calibration.threshold * burst_factor)
+    _set_size_limit(rules[RUNS], limits.bounds[UPPER, RUNS])
+    if not calibration.is_clean:
+        _allow_learning(rules, is_steady, calibration)
+    return rules
+
+
+def _allow_noise(rules: ndarray, limits: Limits, is_steady: ndarray) -> None:
+    """Widen a steady channel's intervals until nothing within the limits of a scan is flagged."""
+    radius = rules["base_radius"] + rules["radius_share"] * rules["unit"]
+    bounds = np.where(is_steady, limits.bounds, np.nan)
+    rules["low"] = np.fmin(rules["low"], radius - bounds[LOWER])
+    rules["high"] = np.fmax(rules["high"], bounds[UPPER] - radius)
+
+
+def _set_size_limit(rules: ndarray, limit: ndarray | float) -> None:
+    """Flag the numbers above ``limit``, which therefore lies one radius above the interval."""
+    rules["is_size"] = 1
+    rules["unit"] = limit
+    rules["base_radius"] = 0
+    rules["radius_share"] = _RADIUS_PER_RANGE
+    rules["low"] = -np.inf
+    rules["high"] = (1 - _RADIUS_PER_RANGE) * limit
+
+
+def _allow_learning(rules: ndarray, is_steady: ndarray, calibration: Calibration) -> None:
+    """Let mild and lasting changes become usual. In a channel that bursts, every change is mild."""
+    jump_range = (rules["high"][JUMP] - rules["low"][JUMP]) / rules["unit"][VALUE]
+    rules["failure_distance"] = np.where(is_steady, np.fmin(jump_range, _FAILURE_DISTANCE), np.inf)
+    rules["failure_excess"] = np.where(is_steady, _FAILURE_EXCESS, np.inf)
+    rules["lasting_steps"] = max(
+        _LASTING_WINDOWS * calibration.windowing.window, _MIN_LASTING_STEPS
+    )
+
+    # An outage or a frozen sensor is a failure every time, and for as long as it lasts.
+    rules["failure_distance"][RUNS] = 0
+    rules["lasting_steps"][RUNS] = np.inf
+
+    # So is a new shape, until it outlasts the windows that reach back to it. Bursts have none.
+    rules["failure_distance"][WINDOWS] = 0
+    rules["lasting_steps"][WINDOWS] += calibration.n_history_steps
+    rules["high"][WINDOWS][~is_steady] = np.nan
+
+
+def _is_steady(value_rules: ndarray, calibration: Calibration) -> ndarray:
+    """For each channel, whether its usual values reach hardly further than Gaussian noise would.
+
+    The usual extreme is passed once in about n samples, which for noise is at sqrt(2 ln n) spreads.
+    """
+    profiles = calibration.profiles
+    assert profiles is not None
+    reach = np.fmax(value_rules["high"] - profiles.centre, profiles.centre - value_rules["low"])
+    n_samples = calibration.block_length / _ANOMALOUS_BLOCK_SHARE
+    return reach <= _MAX_STEADY_TAIL * math.sqrt(2 * math.log(n_samples)) * profiles.spread
