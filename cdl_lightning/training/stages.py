@@ -73,6 +73,7 @@ def _finished_model(state: FitState, outcomes: list[Outcome]) -> Model:
     for outcome in outcomes:
         summary["chosen"] |= outcome.chosen
         summary |= outcome.measured
+        summary["notes"] += outcome.notes
     if not state.gives_score:
         summary["held_out"] = None
     return replace(model, summary_json=to_json(summary))

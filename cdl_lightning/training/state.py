@@ -213,6 +213,8 @@ class Outcome:
     """Its settings and choices, for ``summary["chosen"]``."""
     measured: Mapping[str, object] = field(default_factory=dict)
     """Other entries of the model's summary, such as the ``held_out`` score."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the user, which join ``summary["notes"]``, and are printed or warned."""
     asks_for_refit: bool = False
     """Whether it and all later stages are to run again, with the held-out rows too."""
     refit: "StageFunction | None" = None

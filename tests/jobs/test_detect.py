@@ -195,3 +195,46 @@ def test_a_far_mode_of_numbers_gets_no_discount():
     x[is_in_mode, 3] += 30
     detector = fit(x, novelty=False)
     assert is_in_mode[detector.predict(x) == -1].mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("code", "n_broken", "novelty"),
+    [(-999, 240, False), (-999, 240, True), (-999, 1000, False), (850.25, 240, False)],
+)
+def test_a_fault_s_code_is_never_normal_and_hides_nothing(code, n_broken, novelty):
+    frame = pd.DataFrame(20 + 2 * normal(3000, 4), columns=list("abcd"))
+    frame.loc[: n_broken - 1, "b"] = code
+    with pytest.warns(UserWarning, match=f"codes of faults: {code} in 'b'"):
+        detector = fit(frame, novelty)
+    is_flagged = detector.predict(frame) == -1
+    assert is_flagged[:n_broken].all()
+    assert is_flagged[n_broken:].mean() < 0.02
+
+    cdl.save(detector.model_, "model.safetensors")
+    model = cdl.load("model.safetensors")
+    new = pd.DataFrame({"a": 20.0, "b": [code, 35, 20], "c": 20.0, "d": 20.0})
+    assert model.predict(new).tolist() == [-1, -1, 1]
+    (fault,) = model.explain(new[:1])[0]
+    assert (fault.column, fault.value) == ("b", code)
+    assert 18 < fault.expected < 22
+
+
+@pytest.mark.parametrize("n_customers", [40, 600])
+@CLEAN_OR_NOT
+def test_ids_and_names_do_not_lead(novelty, n_customers):
+    rng = np.random.default_rng(0)
+    customers = rng.zipf(1.3, 4000) % n_customers
+    frame = pd.DataFrame(
+        {
+            "customer_id": [f"C{number}" for number in customers],
+            "customer": [f"Name {7 * number % (n_customers - 1)}" for number in customers],
+            "account": 1000 + customers,
+            "items": rng.poisson(3, 4000),
+            "price": rng.lognormal(3, 0.6, 4000),
+        }
+    )
+    with pytest.warns(UserWarning, match="ids or names.*'customer_id', 'customer', 'account'"):
+        detector = fit(frame, novelty)
+    worst = frame.iloc[np.argsort(detector.score_samples(frame))[:50]]
+    assert {reason[0].column for reason in detector.explain(worst)} <= {"items", "price"}
+    assert "baseline_value" not in detector.summary_["held_out"]

@@ -50,6 +50,8 @@ class Categories(Step):
     """For each category in turn: the rarity of each level, and then of an unseen one."""
     encodings: Tensor | None = None
     """For each category of many levels in turn: 32 numbers for each level and an unseen one."""
+    identifiers: tuple[int, ...] = ()
+    """The places whose indicators are all off, so that only an unseen level counts."""
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor | None, categories: Mapping[int, int]) -> Self:
@@ -72,17 +74,24 @@ class Categories(Step):
         return replace(step, means=step._blocks(x).double().nanmean(0).nan_to_num())
 
     @classmethod
-    def fit_with_rarities(cls, x: Tensor, categories: Mapping[int, int]) -> Self:
+    def fit_with_rarities(
+        cls, x: Tensor, categories: Mapping[int, int], identifiers: tuple[int, ...] = ()
+    ) -> Self:
         """Blocks for a detector, which end in the level's rarity. Arguments are as in ``fit``."""
-        rarities = [
-            _level_rarities(x[:, place], n_levels, n_columns=x.shape[1])
-            for place, n_levels in categories.items()
-        ]
+        rarities = []
+        for place, n_levels in categories.items():
+            level_rarities = _level_rarities(x[:, place], n_levels, n_columns=x.shape[1])
+            if place in identifiers:
+                level_rarities[:n_levels] = 0
+                if (x[:, place] == UNSEEN).any():  # New names come all the time.
+                    level_rarities[n_levels] = 0
+            rarities.append(level_rarities)
         return cls(
             places=tuple(categories),
             n_levels=tuple(categories.values()),
             height=_HEIGHT_WITH_RARITIES,
             rarities=torch.cat(rarities),
+            identifiers=identifiers,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -99,7 +108,8 @@ class Categories(Step):
         first_rarity = 0
         for place, n_levels in zip(self.places, self.n_levels, strict=True):
             levels = _level_numbers(x[:, place], n_levels)
-            block = self.height * _indicators(levels, n_levels).to(x)
+            height = 0 if place in self.identifiers else self.height
+            block = height * _indicators(levels, n_levels).to(x)
             if self.encodings is not None and n_levels > _MAX_ONE_HOT_LEVELS:
                 encodings = self.encodings[first_encoding + levels].to(x)
                 block[:, _N_COMMON_LEVELS:] = self.height * encodings

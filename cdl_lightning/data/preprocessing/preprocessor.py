@@ -136,6 +136,8 @@ class Preprocessing:
         whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
         constant: Append this times the root of the width, so that residuals see sign and length.
         unit: Scale each row to length 1.
+        identifiers: With ``deviations``: the columns in which only an unseen level counts.
+        fault_codes: With ``deviations``: pairs of a column and a value that counts as missing.
     """
 
     edges: bool = False
@@ -148,6 +150,8 @@ class Preprocessing:
     warp: bool = False
     impute: bool = False
     deviations: float | None = None
+    identifiers: tuple[int, ...] = ()
+    fault_codes: tuple[tuple[int, float], ...] = ()
 
     def __post_init__(self) -> None:
         checks.one_of("scale", self.scale, "none", "common", "columns")
@@ -156,6 +160,8 @@ class Preprocessing:
             checks.positive("whiten", self.whiten)
         if self.deviations is not None:
             checks.positive("deviations", self.deviations)
+        elif self.identifiers or self.fault_codes:
+            raise ValueError("identifiers and fault_codes need deviations")
 
     def fit(
         self, raw: Tensor, targets: Tensor | None = None, schema: Schema | None = None
@@ -219,7 +225,13 @@ class Preprocessing:
         if self.edges:
             yield _PlannedStep("edge directions", lambda x: Edges(schema.image_shape or ()))
         if self.deviations:
-            fit = partial(Deviations.fit, softness=self.deviations, schema=schema)
+            fit = partial(
+                Deviations.fit,
+                softness=self.deviations,
+                schema=schema,
+                identifiers=self.identifiers,
+                fault_codes=self.fault_codes,
+            )
             yield _PlannedStep("deviations", fit)
         if self.warp:
             yield _PlannedStep("columns warped", partial(Warp.fit, categories=categories))
@@ -228,7 +240,11 @@ class Preprocessing:
             yield _PlannedStep(self._standardising_in_words(), fit)
         if categories:
             if self.deviations:
-                fit = partial(Categories.fit_with_rarities, categories=categories)
+                fit = partial(
+                    Categories.fit_with_rarities,
+                    categories=categories,
+                    identifiers=self.identifiers,
+                )
             else:
                 fit = partial(Categories.fit, targets=targets, categories=categories)
             yield _PlannedStep("categories spread out", fit)

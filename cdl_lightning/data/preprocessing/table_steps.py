@@ -35,6 +35,8 @@ _MAX_SLOPE = 4
 _TWO_VALUE_SOFTNESS = 10.0
 # At this softness, nothing is clipped.
 _NO_CLIPPING = 1e12
+# With this spread, the size of a number that is an identifier counts for nothing.
+_SPREAD_OF_IDENTIFIER = 1e30
 # A constant column has changed if a value differs by this share of the constant.
 _MIN_RELATIVE_CHANGE = 1e-6
 # A level is fairly common down to e ** -1.5, or 22%, of the commonest one's share.
@@ -157,11 +159,22 @@ class Deviations(Step):
     """(2, columns): what a spread counts for below the bulk, and above it."""
     softness: Tensor
     """For each column, the size from which deviations grow only as their logarithm."""
+    fault_codes: tuple[tuple[int, float], ...] = ()
+    """Pairs of a column and a value, such as -999, that counts as missing."""
+    identifiers: tuple[int, ...] = ()
+    """The columns of ids or names. Those that hold numbers have an immense spread."""
 
     @classmethod
-    def fit(cls, x: Tensor, softness: float, schema: Schema) -> Self:
-        """Fit to training rows ``x``. The ``schema`` tells where categories and dates are."""
-        x = x.double()
+    def fit(
+        cls,
+        x: Tensor,
+        softness: float,
+        schema: Schema,
+        identifiers: tuple[int, ...] = (),
+        fault_codes: tuple[tuple[int, float], ...] = (),
+    ) -> Self:
+        """Fit to training rows ``x``. The other arguments are as in ``Preprocessing``."""
+        x = x.double().masked_fill(holds_fault_code(x, fault_codes), torch.nan)
         without_wild = without_wild_cells(x)
         centre = without_wild.nanmedian(0).values.nan_to_num()
         spread, is_two_valued = _deviation_units(x, centre)
@@ -175,7 +188,10 @@ class Deviations(Step):
             ends=ends,
             slopes=slopes.masked_fill(is_two_valued, 1),
             softness=torch.where(is_two_valued, _TWO_VALUE_SOFTNESS, softness).double(),
+            fault_codes=fault_codes,
+            identifiers=identifiers,
         )
+        step.spread[list(identifiers)] = _SPREAD_OF_IDENTIFIER
         step._pass_through(list(schema.categories))
         for place, part in schema.calendar.items():
             step._allow_later_dates(place, part, x[:, place])
@@ -207,6 +223,8 @@ class Deviations(Step):
 
     def __call__(self, x: Tensor) -> Tensor:
         offsets = x.double() - self.centre
+        if self.fault_codes:
+            offsets.masked_fill_(holds_fault_code(x, self.fault_codes), torch.nan)
         scores = self._with_tail_slopes(offsets / self.spread, self.slopes)
         clipped = self.softness * torch.from_numpy(np.arcsinh((scores / self.softness).numpy()))
 
@@ -227,6 +245,14 @@ class Deviations(Step):
         within_bulk = z_scores.clamp(low_end, high_end)
         excess = z_scores - within_bulk
         return within_bulk + excess * torch.where(z_scores < within_bulk, low_slope, high_slope)
+
+
+def holds_fault_code(raw: Tensor, fault_codes: tuple[tuple[int, float], ...]) -> Tensor:
+    """Whether each cell holds one of its column's codes, in whichever float type it came."""
+    is_code = torch.zeros(raw.shape, dtype=torch.bool, device=raw.device)
+    for place, code in fault_codes:
+        is_code[:, place] |= raw[:, place].float() == code
+    return is_code
 
 
 class _Units(NamedTuple):

@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.preprocessing.table_steps import Deviations, holds_fault_code
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.data.schema import Schema, in_words
 from cdl_lightning.jobs.detection.ensemble import Ensemble
@@ -45,6 +46,12 @@ class _FaultyCell(NamedTuple):
     value: float
     expected: float
     share: float
+
+
+def fault_code_cells(model: ModelBody, raw: Tensor) -> Tensor:
+    """Whether each raw cell holds a code such as -999. Its row is always flagged."""
+    deviations = model.preprocessor.find(Deviations)
+    return holds_fault_code(raw, deviations.fault_codes if deviations else ())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,6 +98,7 @@ class Detector(ExplainingScorer, Ensemble, Relations):
         if self.has_relations:
             scores = scores.maximum(self._relation_scores(model, chunk.preprocessed).amax(1))
         scores = self._discounted(scores, chunk.raw)
+        scores[fault_code_cells(model, chunk.raw).any(1)] += _JUST_OVER * self.threshold
 
         # Nothing shows that a row with no values is normal, so it is flagged, but only just.
         is_empty = chunk.raw.isnan().all(1)
@@ -117,7 +125,7 @@ class Detector(ExplainingScorer, Ensemble, Relations):
     # Reasons.
 
     def _blame(self, model: ModelBody, chunk: Chunk) -> _Blame:
-        """Divide each row's score among its columns. A broken relation is all one column's."""
+        """Divide each row's score among its columns. A broken relation or a code takes it all."""
         if not model.preprocessor.keeps_columns:
             raise ValueError("this model scores features of its own, not the input's columns")
         contributions = self._residual_contributions(model, chunk)
@@ -127,6 +135,8 @@ class Detector(ExplainingScorer, Ensemble, Relations):
             breaks_relation = worst.values > self.member_scores(model, chunk).mean(1)
             only_worst = F.one_hot(worst.indices[breaks_relation], chunk.raw.shape[1])
             contributions[breaks_relation] = only_worst.double()
+        is_code = fault_code_cells(model, chunk.raw)
+        contributions = torch.where(is_code.any(1, keepdim=True), is_code.double(), contributions)
         return _Blame(contributions / contributions.sum(1, keepdim=True), breaks_relation)
 
     def _residual_contributions(self, model: ModelBody, chunk: Chunk) -> Tensor:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.jobs.detection.columns import find_fault_codes, find_identifiers
 from cdl_lightning.jobs.detection.stages import assign_to_members, fit_detector
 from cdl_lightning.jobs.recipe import USUAL_CONTAMINATION, Job, Recipe
 from cdl_lightning.jobs.settings import MOST_NUMBERS, WHOLE_PIPELINE
@@ -39,6 +41,8 @@ _CONSTANT = 3.0
 # The z-scores at which the soft clipping of a table's cells begins.
 _CLEAN_CLIPPING = 10.0
 _CONTAMINATED_CLIPPING = 1.5
+# Identifiers and the codes of faults are sought in so many rows.
+_INSPECTED_ROWS = 8000
 
 
 class Detection(Job):
@@ -49,7 +53,7 @@ class Detection(Job):
 
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
         is_clean = recipe.novelty
-        preprocessing = _preprocessing(dataset, is_clean)
+        preprocessing = _preprocessing(dataset, is_clean, options.seed)
         defaults = DataOptions(val_fraction=0.0, preprocessing=preprocessing, augment=[Noise()])
         options = options.with_defaults(defaults)
 
@@ -76,12 +80,17 @@ class Detection(Job):
         return sections(model, dataset)
 
 
-def _preprocessing(dataset: Dataset, is_clean: bool) -> Preprocessing:
+def _preprocessing(dataset: Dataset, is_clean: bool, seed: int) -> Preprocessing:
     """Contaminated rows have their tails tamed, so that no outlier draws an atom to itself."""
     if dataset.schema.image_shape:  # Pixels have one unit, and many are nearly constant.
         return Preprocessing(centre=True, scale="common", compress=not is_clean, constant=_CONSTANT)
-    deviations = _CLEAN_CLIPPING if is_clean else _CONTAMINATED_CLIPPING
-    return Preprocessing(deviations=deviations, constant=_CONSTANT)
+    raw = dataset.rows.sample(numpy_stream(seed, "columns"), _INSPECTED_ROWS).raw().numpy()
+    return Preprocessing(
+        deviations=_CLEAN_CLIPPING if is_clean else _CONTAMINATED_CLIPPING,
+        constant=_CONSTANT,
+        identifiers=find_identifiers(raw, dataset.schema),
+        fault_codes=find_fault_codes(raw, dataset.schema, is_clean),
+    )
 
 
 def _member_sizes(dataset: Dataset, options: DataOptions, recipe: Recipe) -> list[int]:

@@ -1,6 +1,6 @@
 """A detector's stages: dividing the atoms among members, and fitting the head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning.data.dataset import row_hashes
+from cdl_lightning.data.preprocessing.table_steps import Deviations
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema, in_words
 from cdl_lightning.data.split import folds
 from cdl_lightning.dictionary.groups import atoms_by_group, data_start
 from cdl_lightning.jobs.detection.ensemble import Ensemble
-from cdl_lightning.jobs.detection.head import Detector
+from cdl_lightning.jobs.detection.head import Detector, fault_code_cells
 from cdl_lightning.jobs.detection.minorities import (
     discount_minorities,
     one_hot_columns,
@@ -23,11 +24,15 @@ from cdl_lightning.jobs.detection.minorities import (
 )
 from cdl_lightning.jobs.detection.relations import FittedRelations, fit_relations, relation_inputs
 from cdl_lightning.model.body import Chunk, ModelBody
-from cdl_lightning.training.evaluation import Measured, score
+from cdl_lightning.training.evaluation import Measured, kind_of_split
 from cdl_lightning.training.state import AtomGroups, FitState, Outcome
 
 _CALIBRATION_ROWS = 8000
 _HISTOGRAM_BINS = 60
+# However many rows hold a fault's code, the others get this share of the alarms that were asked.
+_LEAST_ALARM_SHARE = 0.2
+# If more rows than this hold a code, too few would be left to calibrate on without them.
+_MOST_FAULTY_SHARE = 0.9
 
 # A relation's score is lowered by this many times the distance from the ensemble's median score to
 # its 90th percentile. The large members of a clean detector see mild breaks themselves.
@@ -117,7 +122,9 @@ def fit_detector(state: FitState, contamination: float, is_clean: bool) -> Outco
     """
     assert state.groups is not None and state.groups.bags is not None
     model = state.model
-    sample = _calibration_sample(state, model)
+    sample, faulty_share = _calibration_sample(state, model)
+    # Rows with a fault's code use up the alarms that were asked for, but not all of them.
+    alarm_share = max(contamination - faulty_share, _LEAST_ALARM_SHARE * contamination)
     head = Detector(
         groups=state.groups.of_atom,
         whole_numbers=_whole_number_columns(sample.chunk),
@@ -131,30 +138,35 @@ def fit_detector(state: FitState, contamination: float, is_clean: bool) -> Outco
         head, scores = _with_relations(head, scores, fitted, is_clean)
         raw = sample.chunk.raw.numpy()
         categories = [*model.schema.categories, *one_hot_columns(raw)]
-        discounts, scores = discount_minorities(raw, categories, scores, contamination)
+        discounts, scores = discount_minorities(raw, categories, scores, alarm_share)
         head = replace(head, discounts=pack_discounts(discounts))
 
-    threshold = threshold_for(scores, contamination)
+    threshold = threshold_for(scores, alarm_share)
     if not is_clean:
         training_scores = head.scores(model, sample.chunk).numpy()
-        threshold = _tuned_to_training(threshold, training_scores, contamination)
+        threshold = _tuned_to_training(threshold, training_scores, alarm_share)
     state.head = replace(head, threshold=threshold)
 
     held_out = _describe_scores(scores, sample.rows)
     return Outcome(
         chosen=_describe_minorities(head, model.schema),
         measured={"contamination": contamination, "held_out": held_out},
+        notes=tuple(_notes(head, model, faulty_share)),
     )
 
 
-def _calibration_sample(state: FitState, model: ModelBody) -> _Sample:
-    """A sample of the training rows, without those that have no values."""
+def _calibration_sample(state: FitState, model: ModelBody) -> tuple[_Sample, float]:
+    """A sample of the training rows that have values and no fault's code; and the codes' share."""
     rows = state.split.train.sample(state.rng("evaluation"), _CALIBRATION_ROWS)
-    is_empty = rows.raw().isnan().all(1).numpy()
-    rows = rows[~is_empty]
+    raw = rows.raw()
+    is_faulty = fault_code_cells(model, raw).any(1).numpy()
+    is_usable = ~raw.isnan().all(1).numpy()
+    if is_faulty.mean() < _MOST_FAULTY_SHARE:
+        is_usable &= ~is_faulty
+    rows = rows[is_usable]
     raw = rows.raw().double()
     _, value_ids = np.unique(row_hashes(raw.numpy()), return_inverse=True)
-    return _Sample(rows, Chunk(raw, model.preprocess(raw)), value_ids)
+    return _Sample(rows, Chunk(raw, model.preprocess(raw)), value_ids), float(is_faulty.mean())
 
 
 def _whole_number_columns(chunk: Chunk) -> tuple[int, ...]:
@@ -265,14 +277,13 @@ def _describe_scores(scores: ndarray, rows: Rows) -> Measured:
     # 0.5 / sqrt(n), and the interval spans 1.96 of those on each side.
     n_independent = len(np.unique(rows.groups))
     half_width = min(0.98 / n_independent**0.5, 0.5)
-    median = score(
-        rows,
-        measure="median anomaly score",
-        value=np.median(scores),
-        interval=np.quantile(scores, [0.5 - half_width, 0.5 + half_width]),
-        baseline="",
-        baseline_value=0,
-    )
+    median = {
+        "rows": len(rows.distinct()),
+        "split": kind_of_split(rows),
+        "measure": "median anomaly score",
+        "value": float(np.median(scores)),
+        "interval": np.quantile(scores, [0.5 - half_width, 0.5 + half_width]).tolist(),
+    }
     counts, edges = np.histogram(scores, bins=_HISTOGRAM_BINS)
     return median | {"score_counts": counts.tolist(), "score_edges": edges.tolist()}
 
@@ -284,3 +295,26 @@ def _describe_minorities(head: Detector, schema: Schema) -> dict[str, str]:
         level = in_words(schema, mode.column, mode.low)
         descriptions[f"large group, by {schema.title_of(mode.column)}"] = str(level)
     return descriptions
+
+
+def _notes(head: Detector, model: ModelBody, faulty_share: float) -> Iterator[str]:
+    """Say which values are always flagged, and which count for less."""
+    schema = model.schema
+    deviations = model.preprocessor.find(Deviations)
+    if deviations is not None and deviations.fault_codes:
+        codes = [
+            f"{code:g} in {schema.title_of(place)!r}" for place, code in deviations.fault_codes
+        ]
+        yield (
+            f"These values look like codes of faults: {', '.join(codes)}. The {faulty_share:.1%} "
+            "of the rows that hold one are always flagged."
+        )
+    if deviations is not None and deviations.identifiers:
+        names = ", ".join(repr(schema.title_of(place)) for place in deviations.identifiers)
+        yield f"These columns are ids or names, so only an unseen name counts in them: {names}."
+    for mode, _ in unpack_discounts(head.discounts):
+        level = in_words(schema, mode.column, mode.low)
+        yield (
+            f"The rows whose {schema.title_of(mode.column)!r} is {level!r} would take most of the "
+            "alarms, so their scores are discounted."
+        )
