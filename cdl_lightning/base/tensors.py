@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def as_tensor(data: object, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor of real numbers, from a tensor, a sparse matrix or anything that NumPy can read.
 
     Memory is shared where torch can share it. Reversed, read-only and byte-swapped arrays are
-    copied. Without ``dtype``, the numbers keep their type.
+    copied. Without ``dtype``, the numbers keep their type. A masked entry becomes NaN.
     """
     tensor = data if isinstance(data, Tensor) else _from_array(data)
     if tensor.is_complex():
@@ -41,11 +41,56 @@ def as_tensor(data: object, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _from_array(data: object) -> Tensor:
-    array = data.toarray() if is_sparse(data) else np.asarray(data)
+    array = data.toarray() if is_sparse(data) else np.asarray(masked_as_nan(data))
     if array.dtype.kind not in "biuf":  # Booleans, integers with or without sign, and floats.
         raise ValueError(f"expected real numbers, got an array of {array.dtype}")
     native_dtype = array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, native_dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def masked_as_nan(data: T) -> T:
+    """``data``, with NaN for the masked entries of an ``np.ma`` array, or of such arrays in a list.
+
+    NumPy's conversions drop the mask and keep the values under it, so this must come before them.
+    Masked text becomes None. Input with no mask is returned as it is.
+    """
+    if isinstance(data, list | tuple) and _holds_masked_arrays(data):
+        return cast(T, [masked_as_nan(item) for item in data])
+    if not isinstance(data, np.ma.MaskedArray):
+        return data
+    if not np.ma.is_masked(data):
+        return cast(T, data.data)
+    if data.dtype.kind not in "biufc":
+        return masked_as_none(data)
+    float_type = data.dtype if data.dtype.kind in "fc" else np.float64
+    return cast(T, np.where(data.mask, np.nan, data.data.astype(float_type, copy=False)))
+
+
+def _holds_masked_arrays(items: Sequence[object]) -> bool:
+    """Whether a list has a masked array in it, at any depth."""
+    item_types = set(map(type, items))
+    if any(issubclass(item_type, np.ma.MaskedArray) for item_type in item_types):
+        return True
+    if not item_types & {list, tuple}:
+        return False
+    return any(isinstance(item, list | tuple) and _holds_masked_arrays(item) for item in items)
+
+
+def masked_as_none(values: T) -> T:
+    """Labels or names, with None for the masked entries of an ``np.ma`` array."""
+    if not isinstance(values, np.ma.MaskedArray):
+        return values
+    if not np.ma.is_masked(values):
+        return cast(T, values.data)
+    objects = values.data.astype(object)
+    objects[values.mask] = None
+    return cast(T, objects)
+
+
+def refuse_masked(data: object, name: str) -> None:
+    """Refuse an ``np.ma`` array with masked entries, where no value may be missing."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked entries (np.ma), but none may be missing")
 
 
 def is_sparse(x: object) -> "TypeGuard[spmatrix]":
@@ -55,6 +100,7 @@ def is_sparse(x: object) -> "TypeGuard[spmatrix]":
 
 def as_mask(mask: object) -> Tensor:
     """A boolean tensor, from booleans or from zeros and ones. Other values are refused."""
+    refuse_masked(mask, "mask")
     tensor = as_tensor(mask)
     if tensor.dtype != torch.bool and not is_traced():
         invalid = tensor[(tensor != 0) & (tensor != 1)]

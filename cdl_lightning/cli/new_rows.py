@@ -134,6 +134,8 @@ def read_blocks(model: Model, path: str, layout: Layout, whole: bool = False) ->
     """
     schema = model.schema
     layout = replace(layout, image_shape=schema.image_shape, schema=schema)
+    if model.input_kind == "sequences" and layout.id == layout.time:
+        layout = replace(layout, id=None)  # Times name a recording's rows, but no sequences.
     # A head whose samples are not plain rows, such as sequences of any length, reads them itself.
     head_block = None if model.head is None else model.head.read_file(path, layout)
     blocks: Iterable[Block]

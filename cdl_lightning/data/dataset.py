@@ -133,7 +133,7 @@ class Dataset:
             _, schema = self.cut_from
         left_out = [
             f"{column.name!r} ({column.reason})"
-            for column in schema.table or ()
+            for column in schema.table or schema.channels or ()
             if column.kind == "left out" and column.reason not in _EXPECTED_REASONS
         ]
         notes = list(self.notes)

@@ -86,6 +86,14 @@ class Schema:
     label_column: str | None = None
     durations_in_seconds: bool = False
     """Whether a recording's typed durations counted seconds, or else the file's own unit."""
+    channels: tuple[Column, ...] | None = None
+    """If sequences came as tables with a row for each step: all columns but the label and id."""
+    time_column: str | None = None
+    """The column by which those steps were ordered."""
+    has_file_ids: bool = False
+    """Whether each sequence was a file, so that ``id_column`` is no column of a table."""
+    channels_first: bool = False
+    """Whether arrays of sequences come as (samples, channels, time)."""
 
     @classmethod
     def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Self:
@@ -97,7 +105,8 @@ class Schema:
     def from_plain(cls, plain: PlainFields) -> Self:
         """The schema whose ``asdict`` was written to JSON and parsed again as ``plain``."""
         table = tuple(Column(**with_tuples(column)) for column in plain["table"] or ())
-        return replace(cls(**with_tuples(plain)), table=table or None)
+        channels = tuple(Column(**with_tuples(column)) for column in plain.get("channels") or ())
+        return replace(cls(**with_tuples(plain)), table=table or None, channels=channels or None)
 
     @property
     def n_features(self) -> int:

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,22 @@ def read_npz(path: Path, layout: Layout) -> Block:
                 raise ValueError(f"{path}: {key!r} holds Python objects, not numbers") from None
 
         shapes = {key: _stored_shape(archive, key) for key in npz.files}
-        return read_named_arrays(NamedArrays(path, shapes, load), layout)
+        arrays = NamedArrays(path, shapes, load)
+        block = read_named_arrays(arrays, layout)
+        if layout.group is None:
+            return block
+        return replace(block, groups=_load_groups(arrays, layout.group, len(block.rows)))
+
+
+def _load_groups(arrays: NamedArrays, key: str, n_samples: int) -> list[str]:
+    """Load the array ``key``, which must have a group for each sample, as text."""
+    groups = arrays.load(arrays.require(key, "--data.group"))
+    if groups.size != n_samples:
+        raise ValueError(
+            f"{arrays.path}: {key!r} has shape {groups.shape}, and not a group for each of the "
+            f"{n_samples} samples"
+        )
+    return groups.ravel().astype(str).tolist()
 
 
 def _stored_shape(archive: zipfile.ZipFile, key: str) -> tuple[int, ...]:

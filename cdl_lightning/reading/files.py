@@ -19,6 +19,7 @@ from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading import arrays, matlab, svmlight
 from cdl_lightning.reading.image_folder import IMAGE_SUFFIXES, ImageFolder
 from cdl_lightning.reading.layout import Layout, natural_order
+from cdl_lightning.reading.sounds import SOUND_SUFFIXES
 from cdl_lightning.reading.text import PACKED_SUFFIXES, TextFile
 
 if TYPE_CHECKING:
@@ -26,13 +27,24 @@ if TYPE_CHECKING:
 
 _BUILT_IN_PREFIX = "sklearn:"
 _BUILT_IN_NAMES = ("digits", "wine", "iris", "breast_cancer")
-_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls")
+_TEXT_TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".dat",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".arff",
+)
 # Formats that are refused by name. A file of any other unknown suffix is tried as text.
 _REFUSED_SUFFIX = re.compile(
     r"\.(ods|numbers|pkl|pickle|joblib|pt|pth|safetensors|h5|hdf5?|nc|feather|arrow|orc"
     r"|avro|db|sqlite3?|rds|rdata|sav|dta|sas7bdat|xml|html?|ya?ml|pdf|docx?|tar|tgz|7z|rar|zst"
-    r"|flac|ogg|mp3|mp4)"
+    r"|m4a|aac|wma|mp4)"
 )
 # The number of values in a streamed block of an array.
 _BLOCK_CELLS = 2**20
@@ -89,6 +101,58 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
             yield from stream_table(contents, layout)
 
 
+def is_table_file(path: Path) -> bool:
+    """Whether the file's name is that of a table, which may be compressed."""
+    suffix = path.suffix.lower()
+    if suffix in PACKED_SUFFIXES:
+        suffix = Path(path.stem).suffix.lower()
+    return suffix in (*_TEXT_TABLE_SUFFIXES, *PARQUET_SUFFIXES, *_WORKBOOK_SUFFIXES)
+
+
+def notes_on_parts(path: Path) -> tuple[str, ...]:
+    """A note if Parquet files were read as one table, though their folders could be classes."""
+    files = _find_parquet_files(path) if path.is_dir() else []
+    folders = {file.parent for file in files if "=" not in file.parent.name}  # As in year=2024.
+    if len(folders) < 2:
+        return ()
+    return (
+        "The Parquet files are read as one table. If each is a sequence, and its folder is its "
+        "class, add --data.sequences true.",
+    )
+
+
+def open_table(path: Path, layout: Layout) -> Source:
+    """Open a table of any format as its named columns. Arrays and images are refused."""
+    with _errors_naming(path):
+        contents = _open(path, layout)
+    if isinstance(contents, Block | ImageFolder):
+        raise ValueError(f"{path} has no named columns, so it has no column of ids or times")
+    return contents
+
+
+def first_row(path: Path, layout: Layout) -> list[str]:
+    """The text of a table's first row. It is empty if the file has no rows, or is no table."""
+    from cdl_lightning.reading.columns.parsing import as_text
+
+    with _errors_naming(path):
+        contents = _open(path, layout)
+        if isinstance(contents, Block | ImageFolder):
+            return []
+        batch = next(contents.batches(range(len(contents.names))), [])
+    return [text for cells in batch for text in as_text(cells[:1]).to_pylist()]
+
+
+def text_columns(source: Source) -> list[list[str]]:
+    """The text of all cells of a table, column by column."""
+    from cdl_lightning.reading.columns.parsing import as_text
+
+    columns: list[list[str]] = [[] for _ in source.names]
+    for batch in source.batches(range(len(source.names))):
+        for column, cells in zip(columns, batch, strict=True):
+            column += as_text(cells).to_pylist()
+    return columns
+
+
 def _split_rows(block: Block) -> Iterator[Block]:
     """Yield an array's rows in dense blocks, without labels. The first block has the notes."""
     n_rows = len(block.rows)
@@ -107,7 +171,7 @@ def _open(path: Path, layout: Layout) -> Block | Source | ImageFolder:
         return _open_folder(path, layout)
 
     suffix = path.suffix.lower()
-    if suffix == ".wav":
+    if suffix in SOUND_SUFFIXES:
         raise ValueError(f"{path} is a recording, and has no rows: it needs a recording's detector")
     if suffix in IMAGE_SUFFIXES:
         return ImageFolder(path, layout)
@@ -119,7 +183,7 @@ def _open(path: Path, layout: Layout) -> Block | Source | ImageFolder:
         return arrays.read_npz(path, layout)
     if suffix == ".mat":
         return matlab.read_mat(path, layout)
-    if suffix in _PARQUET_SUFFIXES:
+    if suffix in PARQUET_SUFFIXES:
         from cdl_lightning.reading.parquet import ParquetTable
 
         return ParquetTable(path, [path], layout)
@@ -148,7 +212,7 @@ def _find_parquet_files(folder: Path) -> list[Path]:
     """List the Parquet files at any depth, less those under names that start with . or _."""
     files = []
     for file in folder.rglob("*"):
-        if file.suffix.lower() in _PARQUET_SUFFIXES and file.is_file():
+        if file.suffix.lower() in PARQUET_SUFFIXES and file.is_file():
             is_hidden = any(name.startswith((".", "_")) for name in file.relative_to(folder).parts)
             if not is_hidden:
                 files.append(file)

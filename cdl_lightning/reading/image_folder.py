@@ -10,7 +10,8 @@ from numpy import ndarray
 from PIL import Image
 
 from cdl_lightning.data.schema import Block, Schema
-from cdl_lightning.reading.layout import Layout, check_size, check_width, natural_order
+from cdl_lightning.reading import folders
+from cdl_lightning.reading.layout import Layout, check_size, check_width
 from cdl_lightning.reading.pictures import read_picture
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm", ".gif", ".webp"}
@@ -33,12 +34,15 @@ class ImageFolder:
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path = path
+        self._layout = layout
         if path.is_dir():
             self._root = path
-            self._files = _visible_images(list(path.rglob("*")), self._root)
+            listing = folders.list_folder(path)
         else:
             self._root = path.parent
-            self._files = _visible_images([path], self._root)
+            listing = folders.Listing(files=[Path(path.name)], folders=[])
+        self._files = listing.with_suffix(IMAGE_SUFFIXES)
+        self._notes = listing.notes_on_rest(self._files, "they are no images")
         if not self._files:
             raise ValueError(f"{path} holds no images and no .npy files; give a data file in it")
         if layout.n_features is not None and layout.image_shape is None:
@@ -51,12 +55,17 @@ class ImageFolder:
     def read(self) -> Block:
         """Read all images. If none is in a subfolder, the rows have no labels."""
         check_size(self._path, len(self._files), self._schema.n_features)
-        labels = list(map(_label_of, self._files))
+        labels = self._labels_of(self._files)
+        groups = None
+        if self._layout.group is not None:
+            groups = folders.groups_of_files(self._root, self._files, self._layout.group)
         return Block(
             rows=np.concatenate([block.rows for block in self.stream()]),
             schema=self._schema,
             labels=labels if any(labels) else None,
             ids=[file.as_posix() for file in self._files],
+            notes=self._notes,
+            groups=groups,
         )
 
     def stream(self) -> Iterator[Block]:
@@ -67,9 +76,14 @@ class ImageFolder:
             yield Block(
                 rows=np.stack(rows),
                 schema=self._schema,
-                labels=list(map(_label_of, files)),
+                labels=self._labels_of(files),
+                notes=self._notes if start == 0 else (),
                 ids=[file.as_posix() for file in files],
             )
+
+    def _labels_of(self, files: list[Path]) -> list[str]:
+        level = folders.label_level(self._layout)
+        return [folders.folder_name(file, level) for file in files]
 
     def _commonest_shape(self) -> tuple[int, ...]:
         """Return the commonest size, scaled down if large, with 3 channels if any is in colour."""
@@ -83,20 +97,6 @@ class ImageFolder:
         if any(n_channels > 2 for _, _, n_channels in shapes):
             return (height, width, 3)
         return (height, width)
-
-
-def _visible_images(files: list[Path], root: Path) -> list[Path]:
-    """Return the images among ``files``, less hidden ones, relative to ``root`` and in order."""
-    images = [file.relative_to(root) for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-    visible = [file for file in images if not any(name.startswith(".") for name in file.parts)]
-    return sorted(visible, key=natural_order)
-
-
-def _label_of(file: Path) -> str:
-    """Return the first folder in a relative path, or "" if the file is in none."""
-    if len(file.parts) == 1:
-        return ""
-    return file.parts[0]
 
 
 def _read_pixels(file: Path, shape: tuple[int, ...]) -> ndarray:

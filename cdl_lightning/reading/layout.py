@@ -48,6 +48,10 @@ class Layout:
     time: str | None = None
     window: int | None = None
     sequences: bool | None = None
+    channels_first: bool | None = None
+    unlabelled: object = "auto"
+    group_values: object = None
+    """The groups, if the user gave them as values and not by the name ``group``."""
     schema: Schema | None = None
     """What a trained model expects of new rows. It is None in training."""
     with_labels: bool = False
@@ -81,9 +85,19 @@ class Layout:
     @property
     def expected_names(self) -> set[str]:
         """The normalised names that a header should hold."""
-        id_names = (self.id or "").split(",")  # An id may be several columns, as in Date,Time.
-        names = [self.label, self.group, *id_names, *self.used_names]
+        # An id and a time may each be several columns, as in Date,Time.
+        names = [self.label, self.group, *self.used_names]
+        names += [*(self.id or "").split(","), *(self.time or "").split(",")]
+        if self.schema is not None and self.schema.channels:
+            names += [column.name for column in self.schema.channels if column.features]
+            names += (self.schema.time_column or "").split(",")
         return {normalise_name(name) for name in names if name}
+
+    def refuse(self, what: str, *options: str) -> None:
+        """Refuse any of these ``options`` that is set, as the input ``what`` has no use for it."""
+        for option in options:
+            if getattr(self, option) not in (None, (), []):
+                raise ValueError(f"the option {option} (--data.{option}) does not apply to {what}")
 
     def check_groups(self, block: Block, title: object) -> None:
         """Refuse ``block``, which messages call ``title``, if it lacks the groups asked for."""
@@ -241,12 +255,13 @@ class Names:
         similar = difflib.get_close_matches(absent[0], self.names[:_MOST_NAMES_SEARCHED], n=1)
         hint = f"did you mean {similar[0]!r}? " if similar else ""
         return ValueError(
-            f"{self.title} has no {self.noun} {_list_names(absent)} ({purpose}); {hint}it has "
-            f"{_list_names(self.names)}"
+            f"{self.title} has no {self.noun} {list_names(absent)} ({purpose}); {hint}it has "
+            f"{list_names(self.names)}"
         )
 
 
-def _list_names(names: Sequence[str]) -> str:
+def list_names(names: Sequence[str]) -> str:
+    """The first of the names, in quotes, for a message."""
     text = ", ".join(map(repr, names[:_MOST_NAMES_LISTED]))
     if len(names) > _MOST_NAMES_LISTED:
         text += ", ..."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from cdl_lightning.base.tensors import is_sparse
+from cdl_lightning.base.tensors import is_sparse, masked_as_nan
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.reading.layout import Array, Layout, SparseRows, as_rows
 
@@ -51,6 +51,7 @@ def _as_array(x: object) -> Array:
     if is_sparse(x):
         return x
 
+    x = masked_as_nan(x)
     array = np.asarray(x)
     if array.dtype.kind == "U" and isinstance(x, list | tuple):
         return np.array(x, object)  # Numbers that stand beside text must not become text.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -23,6 +24,8 @@ from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.data.split import grouped
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
+from cdl_lightning.reading.files import notes_on_parts
+from cdl_lightning.reading.long_tables import notes_on_steps
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import OrderedBatches, ShuffledBatches
@@ -58,13 +61,15 @@ class VectorDataModule(LightningDataModule):
             sklearn:digits.
         label: The column, the array or the .npy file that holds the labels.
         id: The column that names the rows. By default one called "id", if there is one.
-        group: The column, or the values, that say which rows belong together, as a patient's do.
-            No split divides a group. By default rows with the same id are one.
-        time: The column of times, which makes the table a recording, whose rows are windows. A
-            WAV file and a 1-D .npy file are recordings anyway.
+        group: What says which rows belong together, as a patient's do: a column, an array in an
+            .npz file, "subfolder" or "folder" for a folder of files, or the values. No split
+            divides a group. By default rows with the same id are one.
+        time: The column of times. With ``id``, the rows of each id are a sequence. Without, the
+            table is a recording, whose rows are windows; a sound and a 1-D .npy file are anyway.
         window: A recording's window, in steps. By default each channel's period.
         sequences: Whether the samples are sequences, as (samples, time, channels) or as flat rows.
-            Folders of WAV files and .ts files are anyway.
+            Those of .ts files, of manifests and of class folders of sounds or tables are anyway.
+        channels_first: Whether an array of sequences is (samples, channels, time).
         ignore: Columns that are no features.
         kinds: Columns whose kind is not to be guessed: "number", "category" or "date", by name.
         key: The array of features in an .npz or .mat file.
@@ -96,6 +101,7 @@ class VectorDataModule(LightningDataModule):
         time: str | None = None,
         window: int | None = None,
         sequences: bool | None = None,
+        channels_first: bool | None = None,
         ignore: str | Sequence[str] = (),
         kinds: dict[str, str] | None = None,
         key: str | None = None,
@@ -137,8 +143,11 @@ class VectorDataModule(LightningDataModule):
             time=time,
             window=window,
             sequences=sequences,
+            channels_first=channels_first,
+            unlabelled=unlabelled,
+            group_values=None if isinstance(group, str) else group,
         )
-        self.dataset = self._read_dataset(unlabelled, None if isinstance(group, str) else group)
+        self.dataset = self._read_dataset()
         checks.warn(self.dataset.all_notes)
         self.gives_held_out = False
         """Whether the last loader for testing gave the rows that the model's fit held out."""
@@ -260,7 +269,7 @@ class VectorDataModule(LightningDataModule):
         model = self._trained_model()
         if model is None or self._module is None:
             return self.prepared.split.everything
-        rows, labels = self._read_as(model.schema)
+        rows, labels = self._read_as(model)
         state = checkpoints.fit_state_of(self._module)
         classes = model.classes if state is None else state.dataset.classes
         if labels is not None and classes is not None:
@@ -268,30 +277,57 @@ class VectorDataModule(LightningDataModule):
             require_known_class(rows.targets, classes.tolist())
         return rows.preprocessed(model.preprocessor.without(Encoder))
 
-    def _read_as(self, schema: Schema) -> tuple[Rows, np.ndarray | None]:
+    def _read_as(self, model: Model) -> tuple[Rows, np.ndarray | None]:
         """The rows and their labels. They are read again if the columns or levels differ."""
         dataset = self.dataset
+        schema = model.schema
         has_same_table = dataset.schema.table == schema.table
         has_same_width = dataset.rows.n_features == schema.n_features
         if dataset.kind != "rows" or (has_same_table and has_same_width):
             labels = None if dataset.classes is None else dataset.labels(dataset.rows)
-            return dataset.rows, labels
+            return self._with_channels_of(model), labels
         block = self._read_block(replace(self._layout, group=None, schema=schema, with_labels=True))
         checks.warn(block.notes)
         return Rows(block.rows), block.labels
+
+    def _with_channels_of(self, model: Model) -> Rows:
+        """The rows. Sequences are read again if their channels or bands may not be the model's."""
+        schema = self.dataset.schema
+        are_matched = (
+            schema.channels == model.schema.channels and schema.table == model.schema.table
+        )
+        if model.input_kind != "sequences" or (are_matched and not schema.has_file_ids):
+            return self.dataset.rows
+        assert model.head is not None
+        block = None
+        if self._is_file:
+            layout = replace(self._layout, schema=model.schema)
+            block = model.head.read_file(str(self._source), layout)
+        elif schema.channels or schema.table:
+            block = model.read(self._source)
+        if block is None:
+            return self.dataset.rows
+        return Rows(block.rows, self.dataset.rows.all_targets)
 
     @property
     def _is_file(self) -> bool:
         return isinstance(self._source, str | os.PathLike)
 
-    def _read_dataset(self, unlabelled: int | str | None, groups: object) -> Dataset:
+    def _read_dataset(self) -> Dataset:
+        unlabelled = self._layout.unlabelled
+        groups = self._layout.group_values
         dataset = self._read_other_kind()
         if dataset is not None:
-            if groups is None:
+            if groups is None or dataset.kind == "sequences":  # Their reader has taken the groups.
                 return dataset
             return replace(dataset, rows=grouped(dataset.rows, groups, True))
 
+        self._layout.refuse("plain rows", "channels_first")
         block = self._read_block(self._layout)
+        notes = (*block.notes, *notes_on_steps(block))
+        if self._is_file and block.labels is None:
+            notes += notes_on_parts(Path(self._source))
+        block = replace(block, notes=notes)
         if groups is None:
             groups = block.groups
         if self._layout.image_shape:
@@ -308,7 +344,8 @@ class VectorDataModule(LightningDataModule):
         """The input as sequences, a recording or another job's kind, if it is one of those."""
         layout = self._layout
         # An array or a frame holds plain rows unless an option says otherwise.
-        if not (self._is_file or layout.time or layout.window is not None or layout.sequences):
+        has_option = layout.window is not None or layout.channels_first is not None
+        if not (self._is_file or has_option or layout.time or layout.sequences):
             return None
         for path in catalog.reader_paths():
             dataset = catalog.load(path)(self._source, self._y, layout, self.options.seed)

@@ -49,7 +49,7 @@ def test_bad_files_are_named_and_nothing_is_unpickled():
     np.savez("short.npz", X=X, y=Y[:4])
     np.save("cut.npy", X)
     Path("cut.npy").write_bytes(Path("cut.npy").read_bytes()[:-8])
-    for name in ("text.mat", "text.npz", "t.xlsx", "t.flac"):
+    for name in ("text.mat", "text.npz", "t.xlsx", "t.m4a"):
         Path(name).write_text("hello")
     for name, message in {
         "objects.npy": "Python objects",
@@ -60,7 +60,7 @@ def test_bad_files_are_named_and_nothing_is_unpickled():
         "text.mat": "cannot be read",
         "text.npz": "cannot be read",
         "t.xlsx": "cannot be read",
-        "t.flac": "not read; save it as CSV",
+        "t.m4a": "not read; save it as CSV",
         "absent.csv": "no such file",
     }.items():
         with pytest.raises((ValueError, OSError), match=f"{name}.*{message}"):

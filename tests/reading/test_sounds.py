@@ -27,6 +27,18 @@ def test_reading_what_was_written_gives_it_back(subtype, seed):
     assert (back.rate, back.subtype, back.format) == (rate, subtype, container)
 
 
+@pytest.mark.parametrize("suffix", [".flac", ".ogg", ".aiff", ".mp3"])
+def test_other_formats_are_written_as_they_came(suffix):
+    tone = 0.5 * np.sin(np.arange(8000) / 15)
+    soundfile.write(f"first{suffix}", tone, 16000)
+    sound = read_sound(Path(f"first{suffix}"))
+    assert suffix in sound.suffixes()
+    write_sound(sound, Path(f"second{suffix}"))
+    back = read_sound(Path(f"second{suffix}"))
+    assert (back.format, back.subtype) == (sound.format, sound.subtype)
+    assert np.abs(back.full_scale() - tone).mean() < 0.02
+
+
 @pytest.mark.parametrize("subtype", ["ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM", "GSM610", "PCM_24"])
 def test_loud_samples_are_clipped(subtype):
     loud = 1.3 * np.sin(np.arange(4000) / 15)

@@ -12,6 +12,7 @@ from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.jobs.sequences.reading import as_sequences
 from cdl_lightning.model.model import Model
+from cdl_lightning.reading.long_tables import find_time_column
 from cdl_lightning.training.options import DataOptions
 
 # Rows are tried as sequences only with this many columns, and such a correlation of neighbours.
@@ -51,13 +52,14 @@ def are_better_as_sequences(dataset: Dataset, options: DataOptions) -> bool:
 
 
 def _has_labelled_rows_of_numbers(dataset: Dataset) -> bool:
-    """Whether the rows have labels, and are flat, wide enough, and free of categories and dates."""
+    """Whether the rows have labels, and are flat, wide enough, with no categories or times."""
     schema = dataset.schema
     if dataset.kind != "rows" or dataset.classes is None:
         return False
     if len(schema.shape) > 1 or schema.image_shape or schema.categories or schema.calendar:
         return False
-    return schema.n_features >= _MIN_COLUMNS
+    is_long_table = find_time_column(schema.columns or ()) is not None
+    return schema.n_features >= _MIN_COLUMNS and not is_long_table
 
 
 def _neighbour_correlation(rows: Rows) -> float:

@@ -1,63 +1,47 @@
-"""Arrays, lists, .ts files and sounds as sequences: flat rows, with NaN after each one's end."""
+"""Picks the reader for sequences in any form: arrays, frames, tables, .ts files and folders.
 
+In every function, ``layout.schema`` is a trained model's, or None in training.
+"""
+
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from numpy import ndarray
 
 from cdl_lightning import reading
-from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.schema import Block, Schema
-from cdl_lightning.jobs.sequences.sounds import is_folder_of_sounds, read_sounds
+from cdl_lightning.data.schema import Block
+from cdl_lightning.jobs.sequences import frames
+from cdl_lightning.jobs.sequences.blocks import PaddedSequences as PaddedSequences
+from cdl_lightning.jobs.sequences.blocks import block_of_arrays, is_ragged
+from cdl_lightning.jobs.sequences.sample_files import (
+    SampleFiles,
+    find_sample_files,
+    read_sample_files,
+)
+from cdl_lightning.jobs.sequences.ts_files import read_ts
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.reading import Layout
+from cdl_lightning.reading import Layout, is_frame
+from cdl_lightning.reading.files import is_table_file, open_table
+from cdl_lightning.reading.long_tables import seems_long
+from cdl_lightning.reading.memory import DataFrame
 from cdl_lightning.reading.text import TextFile
 
-# The limits of one sequence.
-_MAX_CHANNELS = 256
-_MAX_VALUES = 2**22
+if TYPE_CHECKING:
+    from cdl_lightning.reading.source import Source
 
-# Time and channels seem swapped if there are more channels than this for each time step.
-_MAX_CHANNELS_PER_STEP = 4
-# They also do if the differences across channels are less than this share of those along time,
-# in the first so many sequences.
-_SWAPPED_ROUGHNESS_RATIO = 0.8
-_COMPARED_SEQUENCES = 200
-
-
-class PaddedSequences:
-    """A source of flat rows, which pads sequences with NaN to one length only as they are read.
-
-    Args:
-        sequences: Each is (time, channels).
-        top_frequency: If they are the log-mel frames of sounds, where the top band ends, in hertz.
-    """
-
-    def __init__(self, sequences: Sequence[ndarray], top_frequency: float = 0.0) -> None:
-        self.sequences = sequences
-        self.top_frequency = top_frequency
-        self.shape = (len(sequences), max(sequence.size for sequence in sequences))
-
-    def __len__(self) -> int:
-        return len(self.sequences)
-
-    def __getitem__(self, index: ndarray) -> ndarray:
-        rows = np.full((len(index), self.shape[1]), np.nan)
-        for row, number in zip(rows, index, strict=True):
-            sequence = self.sequences[number]
-            row[: sequence.size] = sequence.ravel()
-        return rows
+_HOW_TO_READ_LONG = (
+    "Name its columns with --data.id and --data.time (id= and time= in Python). If each row is a "
+    "whole sequence, ignore the columns that are no steps, and give a repeated id as the group"
+)
 
 
 def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> Dataset | None:
     """The catalog's reader: training data as sequences, or None if they are something else.
-
-    Folders of sounds and .ts files always hold sequences. Other input does if the layout says so.
 
     Args:
         source: A path, or sequences in memory.
@@ -65,30 +49,28 @@ def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> 
         layout: The user's options for reading.
         seed: Unused, since nothing here is random.
     """
+    is_long = layout.time and layout.id
+    if layout.sequences is None and (is_long or layout.channels_first is not None):
+        layout = replace(layout, sequences=True)
+
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if not (layout.sequences or _is_ts_file(path) or is_folder_of_sounds(path)):
-            return None
-        block = from_file(path, layout)
         name = str(source)
-    elif layout.sequences:
-        block = from_memory(source)
-        name = "x"
+        block = _from_path(Path(source), layout, y, top_frequency=0.0)
     else:
+        name = "x"
+        block = from_memory(source, layout, y) if layout.sequences else None
+    if block is None:
         return None
+    if layout.sequences is False:
+        raise ValueError(f"{name} holds sequences, so leave out --data.sequences false")
+    layout.refuse("sequences", "window", "image_shape")
+    layout.check_groups(block, name)
+    return as_dataset(block, name, layout.unlabelled)
 
-    if y is not None:
-        block = replace(block, labels=y)
-    return as_dataset(block, name)
 
-
-def as_dataset(
-    block: Block, name: str, groups: UserInput = None, unlabelled: object = "auto"
-) -> Dataset:
-    """``Dataset.checked``, for sequences. The ``groups`` are by default the block's own."""
-    if groups is None:
-        groups = block.groups
-    return as_sequences(Dataset.checked(block, name, unlabelled, groups))
+def as_dataset(block: Block, name: str, unlabelled: object = "auto") -> Dataset:
+    """``Dataset.checked``, for sequences, with the block's own groups."""
+    return as_sequences(Dataset.checked(block, name, unlabelled, block.groups))
 
 
 def as_sequences(dataset: Dataset) -> Dataset:
@@ -102,163 +84,186 @@ def as_sequences(dataset: Dataset) -> Dataset:
     return replace(dataset, schema=schema, kind="sequences")
 
 
-def from_memory(x: UserInput, model_channels: int | None = None, name: str = "x") -> Block:
-    """Check sequences, and make a block of them.
+def from_memory(x: UserInput, layout: Layout, y: UserInput = None) -> Block:
+    """Read an array, a list of arrays or of frames, or one frame.
 
     Args:
-        x: (samples, time, channels), (samples, time), or a list of (time,) or (time, channels).
-        model_channels: If the sequences are for a trained model, its number of channels.
-        name: What messages call ``x``.
+        x: The sequences. A frame has a row for each step, or else a row for each sequence.
+        layout: How to read them.
+        y: Labels for the block. For a long frame, ``RowOwners.align`` says how they may come.
     """
-    sequences = _as_matrices(x, name)
-    block = _block_of(sequences, name)
-    n_steps, n_channels = block.schema.shape
-
-    if model_channels is None:
-        seem_swapped = _seem_swapped(sequences)
+    if is_frame(x):
+        block = _from_frame(x, layout, y)
+    elif is_ragged(x) and _are_named_frames(list(cast(Iterable[object], x)), layout):
+        block = _with_given(_from_frames(cast(Iterable[DataFrame], x), layout), layout, y)
     else:
-        seem_swapped = n_channels != model_channels and n_steps == model_channels
-    if seem_swapped:
-        raise ValueError(
-            f"{name} has {n_steps} time steps of {n_channels} channels: time and channels seem "
-            "swapped. Give (samples, time, channels), as x.transpose(0, 2, 1); and one sample "
-            "as [x]"
-        )
-    if model_channels is not None and n_channels != model_channels:
+        layout.refuse("arrays", "label", "id", "time", "ignore", "kinds")
+        block = _with_given(block_of_arrays(x, layout, "x"), layout, y)
+    layout.check_groups(block, "x")
+    return _checked_for_model(block, layout, "x")
+
+
+def from_file(path: Path, layout: Layout, top_frequency: float) -> Block:
+    """Read new sequences for a model from a file or a folder of any kind.
+
+    Args:
+        path: The file or the folder.
+        layout: The user's options for reading, with the model's schema.
+        top_frequency: If the model was trained on sounds, where its top band ends; else 0.
+    """
+    block = _from_path(path, replace(layout, sequences=True), None, top_frequency)
+    assert block is not None
+    return _checked_for_model(block, layout, str(path))
+
+
+def _checked_for_model(block: Block, layout: Layout, name: str) -> Block:
+    if layout.schema is None:
+        return block
+    n_channels = math.prod(block.schema.shape[1:])
+    model_channels = layout.schema.shape[1]
+    if n_channels != model_channels:
         raise ValueError(f"{name} has {n_channels} channel(s); the model has {model_channels}")
     return block
 
 
-def _as_matrices(x: UserInput, name: str) -> list[ndarray]:
-    """Each sample of ``x`` as an array of (time, channels)."""
-    # An array or a pandas Series of objects may hold sequences of any lengths, as a list does.
-    is_ragged = isinstance(x, list | tuple) or getattr(x, "dtype", None) == np.dtype(object)
-    samples = cast(Iterable[object], x) if is_ragged else as_tensor(x)
-    arrays = [as_tensor(sample).detach().cpu().numpy() for sample in samples]
-    if not arrays or any(array.ndim not in (1, 2) or array.size == 0 for array in arrays):
-        raise ValueError(
-            f"{name} must be (samples, time, channels), or a list of (time,) or (time, channels)"
-        )
-    return [array.reshape(len(array), -1) for array in arrays]
+def _with_given(block: Block, layout: Layout, y: UserInput) -> Block:
+    """The block with the labels and groups that the user gave as values, one for each sample."""
+    if y is not None:
+        block = replace(block, labels=y)
+    if layout.group_values is not None:
+        block = replace(block, groups=cast(list[str], layout.group_values))
+    return block
 
 
-def _seem_swapped(sequences: Sequence[ndarray]) -> bool:
-    """Whether training sequences seem to be (channels, time).
+# Tables and frames.
 
-    They must be equally long, with more channels than steps. Then they seem so if there are far
-    more, or if the values change more smoothly across the channels than along time.
-    """
-    n_steps, n_channels = sequences[0].shape
-    lengths = {len(sequence) for sequence in sequences}
-    if n_channels <= n_steps or len(lengths) > 1:
+
+def _with_id_of_model(layout: Layout) -> Layout:
+    """If the model was trained on a long table, new ones have their ids in the same column."""
+    schema = layout.schema
+    if layout.id or schema is None or schema.channels is None or schema.has_file_ids:
+        return layout
+    return replace(layout, id=schema.id_column)
+
+
+def _is_long(layout: Layout) -> bool:
+    """Whether the options or the model say that a table has a row for each step of each id."""
+    if not layout.id:
         return False
-    if n_channels > _MAX_CHANNELS_PER_STEP * n_steps:
+    return bool(layout.time) or (layout.schema is not None and layout.schema.channels is not None)
+
+
+def _from_long_table(source: "Source", layout: Layout, y: UserInput) -> Block:
+    from cdl_lightning.jobs.sequences.step_tables import read_long_table
+
+    layout.refuse("a long table", "channels_first", "samples")
+    block, owners = read_long_table(source, layout)
+    if layout.group_values is not None:
+        layout = replace(layout, group_values=owners.align(layout.group_values, "group"))
+    return _with_given(block, layout, None if y is None else owners.align(y, "label"))
+
+
+def _require_id(layout: Layout, name: str) -> None:
+    """Refuse a table that has a row for each step, if no column of ids is named."""
+    if not layout.id:
+        raise ValueError(f"{name} seems to have a row for each time step. {_HOW_TO_READ_LONG}")
+
+
+def _from_frame(frame: DataFrame, layout: Layout, y: UserInput) -> Block:
+    if layout.schema is not None and layout.schema.table:
+        return _with_given(reading.from_memory(frame, layout), layout, y)
+
+    with_index = frames.with_roles_of_index(frame, layout)
+    if layout.schema is None or not frames.has_columns(frame, _with_id_of_model(layout).id):
+        layout = with_index
+    layout = _with_id_of_model(layout)
+    if not _is_long(layout):
+        has_named_channels = layout.schema is not None and layout.schema.channels is not None
+        if has_named_channels:
+            raise ValueError("give a list with a frame for each sample, or (id, time) as the index")
+        rows = reading.from_memory(frame, replace(layout, schema=None))
+        if layout.time or seems_long(_with_given(rows, layout, y)):
+            _require_id(layout, "x")
+        elif layout.schema is not None and layout.label is None:  # The model knows no names.
+            return _with_given(block_of_arrays(frame, layout, "x"), layout, y)
+        else:
+            return _with_given(_rows_as_sequences(rows, layout, "x"), layout, y)
+    return _from_long_table(frames.frame_source(frame, layout), layout, y)
+
+
+def _are_named_frames(samples: list[object], layout: Layout) -> bool:
+    """Whether each sample is a frame, and its columns' names are to be used."""
+    if not samples or not all(map(is_frame, samples)):
+        return False
+    names = frames.column_names(cast(DataFrame, samples[0]))
+    channels = layout.schema.channels if layout.schema else None
+    if channels and {column.name for column in channels} >= set(map(str, names)):
         return True
-
-    x = np.nan_to_num(np.stack(sequences[:_COMPARED_SEQUENCES]).astype(float))
-    centred = x - x.mean(0)
-    roughness_in_time = np.abs(np.diff(centred, axis=1)).mean()
-    roughness_across_channels = np.abs(np.diff(centred, axis=2)).mean()
-    return bool(roughness_across_channels < _SWAPPED_ROUGHNESS_RATIO * roughness_in_time)
+    return not layout.channels_first and all(isinstance(name, str) for name in names)
 
 
-def _block_of(sequences: list[ndarray], name: str, top_frequency: float = 0.0) -> Block:
-    """A block of (time, channels) arrays, which must agree in their channels and fit the limits."""
-    channel_counts = {sequence.shape[1] for sequence in sequences}
-    if len(channel_counts) > 1:
-        raise ValueError(
-            f"the sequences of {name} have {min(channel_counts)} to {max(channel_counts)} "
-            "channels, and must have equally many: each is (time, channels), so are those swapped?"
-        )
-    (n_channels,) = channel_counts
-    n_steps = max(len(sequence) for sequence in sequences)
+def _from_frames(samples: Iterable[DataFrame], layout: Layout) -> Block:
+    from cdl_lightning.jobs.sequences.step_tables import read_sample_tables
 
-    # More channels than steps are left to the check for swapped axes, whose message helps more.
-    has_too_many_channels = _MAX_CHANNELS < n_channels <= n_steps
-    if has_too_many_channels or n_steps * n_channels > _MAX_VALUES:
-        raise ValueError(
-            f"a sequence of {name} is over the limit of {_MAX_VALUES:,} values or {_MAX_CHANNELS} "
-            "channels: cut it up, or average it"
-        )
-    return Block(PaddedSequences(sequences, top_frequency), Schema((n_steps, n_channels)))
+    layout.refuse("a list of frames", "id")
+    sources = (frames.frame_source(frame, layout, f"x[{i}]") for i, frame in enumerate(samples))
+    return read_sample_tables(sources, layout, "x")
 
 
-def from_file(
-    path: Path, layout: Layout, model_channels: int | None = None, top_frequency: float = 0.0
-) -> Block:
-    """Read the sequences in a file of any format, or in a folder of sounds.
-
-    Args:
-        path: The file or the folder.
-        layout: The user's options for reading, with the model's schema if there is a model.
-        model_channels: If the sequences are for a trained model, its number of channels.
-        top_frequency: If that model was trained on sounds, where its top band ends; else 0.
-    """
-    if path.suffix.lower() == ".wav" or is_folder_of_sounds(path):
-        if model_channels is not None and not top_frequency:
-            raise ValueError(f"{path} holds sounds, but the model was not trained on any")
-        return _block_of_sounds(path, top_frequency)
-
-    if _is_ts_file(path):
-        sequences, labels = _read_ts(TextFile(path, layout.encoding))
-        return replace(from_memory(sequences, model_channels, str(path)), labels=labels)
-
-    if layout.schema is not None and not layout.schema.table:
-        layout = replace(layout, schema=None)  # New arrays need not be as long as in training.
-    block = reading.read(path, layout)
-    if block.schema.table:  # Each row of a table is a sequence of one channel already.
-        return block
-    x = block.rows[np.arange(len(block.rows))].reshape(-1, *block.schema.shape)
-    return replace(from_memory(x, model_channels, str(path)), labels=block.labels)
-
-
-def _block_of_sounds(path: Path, top_frequency: float) -> Block:
-    """A sound's id is its file's name, and its label is the subfolder that it is in."""
-    sounds = read_sounds(path, top_frequency)
-    block = _block_of(sounds.spectrograms, str(path), sounds.top_frequency)
-    return replace(
-        block,
-        schema=replace(block.schema, id_column="file"),
-        labels=sounds.labels(),
-        ids=[name.as_posix() for name in sounds.names],
-    )
-
-
-def _is_ts_file(path: Path) -> bool:
-    return path.suffix.lower() == ".ts"
-
-
-class _TsContents(NamedTuple):
-    sequences: list[ndarray]
-    labels: list[str] | None
-
-
-def _read_ts(file: TextFile) -> _TsContents:
-    """Read the format of sktime and aeon.
-
-    Lines such as "@classLabel true" form its header, and "#" or "%" starts a comment. Every other
-    line is a sequence, such as "1,2,?:4,5,6:walk": its channels, and then its label if it has one.
-    """
-    header: dict[str, str] = {}
-    sequences = []
-    labels = []
-    for line_number, line in enumerate(map(str.strip, file.lines()), 1):
-        if not line or line.startswith(("#", "%")):
-            continue
-        if line.startswith("@"):
-            key, *values = line.lower().split()
-            header[key] = values[0] if values else ""
-            continue
-
-        if header.get("@timestamps") == "true" or header.get("@targetlabel") == "true":
-            raise ValueError(f"{file.path}: time stamps and regression targets are not read")
-        channels = line.replace("?", "nan").split(":")
-        if header.get("@classlabel") == "true":
-            labels.append(channels.pop().strip())
-        try:
-            sequences.append(np.array([channel.split(",") for channel in channels], float).T)
-        except ValueError as error:
+def _rows_as_sequences(rows: Block, layout: Layout, name: str) -> Block:
+    """A table's rows as they are, each a sequence of one channel; or an array's samples."""
+    if rows.schema.table:
+        layout.refuse("a table", "channels_first")
+        if sum(column.kind == "vector" for column in rows.schema.table) > 1:
             raise ValueError(
-                f"{file.path}, line {line_number}: channels must be equally long lists of numbers"
-            ) from error
-    return _TsContents(sequences, labels or None)
+                f"{name} has several columns of lists, which would be joined into one channel: "
+                "explode them into a long table, or stack them into an array"
+            )
+        return rows
+    x = rows.rows[np.arange(len(rows.rows))].reshape(-1, *rows.schema.shape)
+    block = block_of_arrays(x, layout, name)
+    return replace(block, labels=rows.labels, groups=rows.groups, notes=rows.notes)
+
+
+# Files and folders.
+
+
+def _from_path(path: Path, layout: Layout, y: UserInput, top_frequency: float) -> Block | None:
+    """The sequences at ``path``. Unless the layout asks for sequences, it may hold none."""
+    if path.suffix.lower() == ".ts":
+        layout.refuse("a .ts file", "label", "id", "time", "ignore", "key", "channels_first")
+        return _with_given(read_ts(TextFile(path, layout.encoding)), layout, y)
+
+    may_list_samples = path.is_dir() or not (layout.sequences is False or _is_long(layout))
+    samples = find_sample_files(path, layout) if may_list_samples else None
+    if samples is not None:
+        return _with_given(read_sample_files(samples, layout, top_frequency), layout, y)
+    if not layout.sequences:
+        return None
+
+    schema = layout.schema
+    if schema is not None and schema.table:
+        layout.refuse("a model whose sequences were rows", "time")
+        return reading.read(path, layout)
+    is_table = is_table_file(path) or (path.is_dir() and not any(path.glob("*.npy")))
+    if is_table:
+        layout = _with_id_of_model(layout)
+    if is_table and schema is not None and schema.channels is not None and not layout.id:
+        return _from_single_table(path, layout, top_frequency)
+
+    if not _is_long(layout):
+        # New arrays need not be as long as in training, so they are read without the schema.
+        rows = reading.read(path, replace(layout, schema=None))
+        if not (layout.time or seems_long(_with_given(rows, layout, y))):
+            return _with_given(_rows_as_sequences(rows, layout, str(path)), layout, y)
+        _require_id(layout, str(path))
+    return _from_long_table(open_table(path, layout), layout, y)
+
+
+def _from_single_table(path: Path, layout: Layout, top_frequency: float) -> Block:
+    """One sample, for a model that was trained on a table for each."""
+    from cdl_lightning.jobs.sequences.step_tables import holds_several_sequences
+
+    if holds_several_sequences(open_table(path, layout), layout):
+        raise ValueError(f"{path} seems to hold several sequences: name their column with --id")
+    return read_sample_files(SampleFiles(path.parent, [Path(path.name)]), layout, top_frequency)

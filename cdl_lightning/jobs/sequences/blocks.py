@@ -1,0 +1,136 @@
+"""Sequences as a block of flat rows, with NaN after each one's end, and the order of their axes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.data.schema import Block, Schema
+from cdl_lightning.reading import Layout
+
+# The limits of one sequence.
+_MAX_CHANNELS = 256
+_MAX_VALUES = 2**22
+
+# Time and channels seem swapped if there are more channels than this for each time step.
+_MAX_CHANNELS_PER_STEP = 4
+# They also do if the differences across channels are less than this share of those along time,
+# in the first so many sequences.
+_SWAPPED_ROUGHNESS_RATIO = 0.8
+_COMPARED_SEQUENCES = 200
+
+
+class PaddedSequences:
+    """A source of flat rows, which pads sequences with NaN to one length only as they are read.
+
+    Args:
+        sequences: Each is (time, channels).
+        top_frequency: If they are the log-mel frames of sounds, where the top band ends, in hertz.
+    """
+
+    def __init__(self, sequences: Sequence[ndarray], top_frequency: float = 0.0) -> None:
+        self.sequences = sequences
+        self.top_frequency = top_frequency
+        self.shape = (len(sequences), max(sequence.size for sequence in sequences))
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        rows = np.full((len(index), self.shape[1]), np.nan)
+        for row, number in zip(rows, index, strict=True):
+            sequence = self.sequences[number]
+            row[: sequence.size] = sequence.ravel()
+        return rows
+
+
+def block_of(sequences: Sequence[ndarray], name: str, top_frequency: float = 0.0) -> Block:
+    """A block of (time, channels) arrays, which must agree in their channels and fit the limits."""
+    n_channels = _count_channels(sequences, name)
+    n_steps = max(len(sequence) for sequence in sequences)
+    if n_channels > _MAX_CHANNELS or n_steps * n_channels > _MAX_VALUES:
+        raise ValueError(
+            f"a sequence of {name} is over the limit of {_MAX_VALUES:,} values or {_MAX_CHANNELS} "
+            "channels: cut it up, or average it"
+        )
+    return Block(PaddedSequences(sequences, top_frequency), Schema((n_steps, n_channels)))
+
+
+def block_of_arrays(x: object, layout: Layout, name: str) -> Block:
+    """Sequences whose channels have no names. A model's arrays have the axes of its training.
+
+    Args:
+        x: An array with the samples along its first axis, or a list of arrays.
+        layout: It may state the axes, and may have a model's schema.
+        name: What messages call ``x``.
+    """
+    channels_first = layout.channels_first
+    if channels_first is None and layout.schema is not None:
+        channels_first = layout.schema.channels_first
+    sequences = _as_matrices(x, name, bool(channels_first))
+
+    n_channels = _count_channels(sequences, name)
+    n_steps = max(len(sequence) for sequence in sequences)
+    problem = f"{name} has {n_steps} time steps of {n_channels} channels: the axes seem swapped"
+    if channels_first is None and _seem_swapped(sequences):
+        raise ValueError(
+            f"{problem}. State them with channels_first (--data.channels_first): true for "
+            "(samples, channels, time), or false for (samples, time, channels)"
+        )
+    if layout.schema is not None and n_channels != n_steps == layout.schema.shape[1]:
+        axes = "channels, time" if channels_first else "time, channels"
+        raise ValueError(f"{problem}. Give (samples, {axes}), and one sample as [x]")
+
+    block = block_of(sequences, name)
+    return replace(block, schema=replace(block.schema, channels_first=bool(channels_first)))
+
+
+def is_ragged(x: object) -> bool:
+    """An array or a pandas Series of objects may hold sequences of any lengths, as a list does."""
+    return isinstance(x, list | tuple) or getattr(x, "dtype", None) == np.dtype(object)
+
+
+def _as_matrices(x: object, name: str, channels_first: bool) -> list[ndarray]:
+    """Each sample of ``x`` as an array of (time, channels)."""
+    samples = cast(Iterable[object], x) if is_ragged(x) else as_tensor(x)
+    arrays = [as_tensor(sample).detach().cpu().numpy() for sample in samples]
+    if not arrays or any(array.ndim not in (1, 2) or array.size == 0 for array in arrays):
+        raise ValueError(
+            f"{name} must be (samples, time, channels), or a list of (time,) or (time, channels)"
+        )
+    if channels_first:
+        arrays = [array.T for array in arrays]
+    return [array.reshape(len(array), -1) for array in arrays]
+
+
+def _count_channels(sequences: Sequence[ndarray], name: str) -> int:
+    counts = {sequence.shape[1] for sequence in sequences}
+    if len(counts) > 1:
+        raise ValueError(
+            f"the sequences of {name} have {min(counts)} to {max(counts)} channels, and must have "
+            "equally many: are the axes swapped? channels_first states them"
+        )
+    return counts.pop()
+
+
+def _seem_swapped(sequences: Sequence[ndarray]) -> bool:
+    """Whether training sequences seem to be (channels, time).
+
+    They must be equally long, with more channels than steps. Then they seem so if there are far
+    more, or if the values change more smoothly across the channels than along time.
+    """
+    n_steps, n_channels = sequences[0].shape
+    lengths = {len(sequence) for sequence in sequences}
+    if n_channels <= n_steps or len(lengths) > 1:
+        return False
+    if n_channels > _MAX_CHANNELS_PER_STEP * n_steps:
+        return True
+
+    x = np.nan_to_num(np.stack(sequences[:_COMPARED_SEQUENCES]).astype(float))
+    centred = x - x.mean(0)
+    roughness_in_time = np.abs(np.diff(centred, axis=1)).mean()
+    roughness_across_channels = np.abs(np.diff(centred, axis=2)).mean()
+    return bool(roughness_across_channels < _SWAPPED_ROUGHNESS_RATIO * roughness_in_time)
