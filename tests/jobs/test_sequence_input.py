@@ -139,11 +139,12 @@ def test_the_clusterer_takes_a_long_frame():
     assert clusterer.predict(table[["time", "b", "a", "id"]]).tolist() == list(clusterer.labels_)
 
 
-def test_a_column_of_labels_is_no_channel_and_absent_steps_are_gaps():
+def test_labels_and_counters_are_no_channels_and_absent_steps_are_gaps():
     table = long_frame(4, shuffle=False).drop(index=[3, 4])
     table.loc[6, ["a", "b"]] = np.nan
-    table.drop(columns="person").assign(copy=table.label.eq("a") * 1).to_csv("t.csv", index=False)
-    with pytest.warns(UserWarning, match="'copy' .it never changes"):
+    table = table.assign(copy=table.label.eq("a") * 1, line=range(len(table)))
+    table.drop(columns="person").to_csv("t.csv", index=False)
+    with pytest.warns(UserWarning, match="'copy' .it never changes.*'line' .a row counter"):
         first = sequences_of(read("t.csv", **LONG))["s0"]
     assert first.shape == (30, 2) and np.flatnonzero(np.isnan(first[:, 0])).tolist() == [3, 4, 6]
 

@@ -14,6 +14,7 @@ from cdl_lightning.jobs.sequences.blocks import block_of
 from cdl_lightning.jobs.sequences.row_owners import RowOwners
 from cdl_lightning.reading import Layout
 from cdl_lightning.reading.columns import parsing
+from cdl_lightning.reading.columns.guessing import COUNTER
 from cdl_lightning.reading.layout import Names, list_names
 from cdl_lightning.reading.long_tables import find_time_column
 from cdl_lightning.reading.source import Source
@@ -273,7 +274,7 @@ def _block_of_steps(
     channels = table_schema.table or ()
     arrays = [sequence.values for sequence in sequences]
     if layout.schema is None:
-        channels, arrays = _without_fixed_columns(channels, arrays, layout)
+        channels, arrays = _only_signals(channels, arrays, layout)
 
     block = block_of(arrays, name)
     schema = replace(
@@ -311,20 +312,32 @@ class _Channels(NamedTuple):
     sequences: list[ndarray]
 
 
-def _without_fixed_columns(
+def _are_counters(sequences: list[ndarray]) -> ndarray:
+    """For each channel, whether its values in all sequences are n, n + 1, ..., in any order."""
+    are_counters = []
+    for channel in range(sequences[0].shape[1]):
+        values = np.concatenate([sequence[:, channel] for sequence in sequences])
+        values = values[~np.isnan(values)]
+        has_range = len(values) > 1 and np.ptp(values) == len(values) - 1
+        are_counters.append(has_range and (np.diff(np.sort(values)) == 1).all())
+    return np.array(are_counters)
+
+
+def _only_signals(
     columns: tuple[Column, ...], sequences: list[ndarray], layout: Layout
 ) -> _Channels:
-    """Leave out the columns that are empty, or that differ only from one sequence to another.
+    """Leave out the columns that never change within a sequence, or that number all the rows.
 
-    Such a column is no signal, but a label, a speaker's number or the like, and would leak the
-    class. The user keeps it by giving it a kind.
+    Such a column is no signal, but a label, a speaker's number or a place in the file, and would
+    leak the class. The user keeps it by giving it a kind.
     """
     lows = np.array([np.fmin.reduce(sequence) for sequence in sequences])
     highs = np.array([np.fmax.reduce(sequence) for sequence in sequences])
     varies_within = (highs > lows).any(0)
     is_dead = np.fmin.reduce(lows) == np.fmax.reduce(highs)  # A stuck sensor is still a channel.
-    is_signal = varies_within | is_dead
-    if not varies_within.any():
+    is_counter = _are_counters(sequences)
+    is_signal = (varies_within | is_dead) & ~is_counter
+    if not (varies_within & is_signal).any():
         return _Channels(columns, sequences)
 
     judged = []
@@ -338,5 +351,6 @@ def _without_fixed_columns(
             judged.append(column)
             places += column_places
         else:
-            judged.append(Column(column.name, "left out", reason="it never changes in a sequence"))
+            reason = COUNTER if is_counter[column_places[0]] else "it never changes in a sequence"
+            judged.append(Column(column.name, "left out", reason=reason))
     return _Channels(tuple(judged), [sequence[:, places] for sequence in sequences])
