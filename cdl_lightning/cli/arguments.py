@@ -18,7 +18,7 @@ _Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
 
 _TABLE_HELP = "a .csv, .tsv, .xlsx or .parquet file; by default standard output"
 _OVERWRITE_HELP = "replace --out if it exists"
-_TIME_HELP = "a recording's column of times"
+_TIME_HELP = "the column of times, of a recording or of sequences"
 _KEEP_HELP = "copy these input columns, as a,b"
 _IGNORE_HELP = "columns to omit"
 _EXAMPLES = """examples:
@@ -53,7 +53,7 @@ def build_parser() -> ArgumentParser:
 def _add_predict(commands: _Commands) -> None:
     purpose = "write labels, clusters or anomalies"
     command = _add_model_command(commands, "predict", purpose, module="predict")
-    _add_reading_option(command, "time", _TIME_HELP, dest="id")
+    _add_reading_option(command, "time", _TIME_HELP)
     command.add_argument(
         "--details",
         action="store_true",
@@ -75,7 +75,7 @@ def _add_test(commands: _Commands) -> None:
     purpose = "score a model on new, labelled rows"
     command = _add_model_command(commands, "test", purpose, module="score", out_help="a .json file")
     _add_reading_option(command, "label", "by default as in training")
-    _add_reading_option(command, "time", _TIME_HELP, dest="id")
+    _add_reading_option(command, "time", _TIME_HELP)
 
 
 def _add_encode(commands: _Commands) -> None:
@@ -142,20 +142,19 @@ def _add_input_and_output(
     _add_reading_option(command, "decimal", "the decimal mark", choices=(".", ","))
     _add_reading_option(command, "encoding", "the text's encoding")
     _add_reading_option(command, "header", header_help, choices=("true", "false"))
-    # ``layout_of`` reads these two as well, though only some commands offer them.
-    command.set_defaults(ignore=None, keep=None)
+    # ``layout_of`` reads these as well, though only some commands offer them.
+    command.set_defaults(ignore=None, keep=None, time=None)
 
 
 def _add_reading_option(
     command: ArgumentParser,
     name: str,
     meaning: str,
-    dest: str | None = None,
     choices: Sequence[str] | None = None,
 ) -> None:
     """Add an option that can be spelled ``--data.NAME``, as in ``cdl fit``, or ``--NAME``."""
     spellings = f"--data.{name}", f"--{name}"
-    command.add_argument(*spellings, dest=dest or name, help=meaning, choices=choices)
+    command.add_argument(*spellings, dest=name, help=meaning, choices=choices)
 
 
 def _add_restoration_commands(commands: _Commands) -> None:
@@ -174,7 +173,7 @@ def _add_restoration(commands: _Commands, name: str, purpose: str) -> ArgumentPa
     """Add a command that turns one image or sound into another."""
     command = commands.add_parser(name, help=purpose, description=purpose)
     command.set_defaults(module="restore", claims_its_output=True)
-    command.add_argument("input", type=Path, help="an image, a WAV file or an .npy array")
+    command.add_argument("input", type=Path, help="an image, a sound or an .npy array")
     command.add_argument("--out", type=Path, help="by default beside the input, with a longer name")
     command.add_argument(
         "--dictionary",

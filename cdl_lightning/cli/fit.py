@@ -109,7 +109,11 @@ class FitCLI(cli.LightningCLI):
         add("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
 
         parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y", "group", "n_views"})
-        add("--data.group", type=str | None, help="The column whose rows stay together in splits.")
+        add(
+            "--data.group",
+            type=str | None,
+            help="The column, array or subfolder of groups.",
+        )
 
         parser.add_class_arguments(Recipe, "model", skip={"task"})
         add("--optimizer", type=cli.OptimizerCallable | None, help="Any of torch.optim.")

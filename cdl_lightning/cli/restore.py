@@ -15,7 +15,7 @@ from torch import Tensor
 from cdl_lightning.base.files import atomic, output_file
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.pictures import PictureFile, read_picture, write_picture
-from cdl_lightning.reading.sounds import SoundFile, read_sound, write_sound
+from cdl_lightning.reading.sounds import SOUND_SUFFIXES, SoundFile, read_sound, write_sound
 from cdl_lightning.restoration import compression, denoising, inpainting, masks, noise
 
 Media = PictureFile | SoundFile
@@ -118,7 +118,7 @@ def _read_media(path: Path) -> Media:
         raise FileNotFoundError(f"{path}: no such file; check the path")
     if _is_npy(path):
         return PictureFile(map_npy(path))
-    if path.suffix.lower() == ".wav":
+    if path.suffix.lower() in SOUND_SUFFIXES:
         return read_sound(path)
     return read_picture(path)
 

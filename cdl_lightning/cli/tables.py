@@ -39,7 +39,8 @@ def layout_of(options: Namespace) -> Layout:
     """How a command's options say that its input is to be read."""
     has_header = {"true": True, "false": False, None: None}[options.header]
     return Layout(
-        id=options.id,
+        id=options.id or options.time,  # A recording's rows are named by their times.
+        time=options.time,
         key=options.key,
         samples=options.samples,
         decimal=options.decimal,

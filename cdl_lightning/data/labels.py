@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.base.tensors import masked_as_none
+
 UNLABELLED = -1
 """The target of a row with no label."""
 MAX_CLASSES = 5000
@@ -85,7 +87,7 @@ def encode_labels(
 
 def _as_vector(y: object, n_rows: int | None) -> ndarray:
     """The labels as a flat array. They may come as a matrix of one column."""
-    y = on_cpu(y)
+    y = masked_as_none(on_cpu(y))
     # Left to choose a type, NumPy would turn a NaN in a list of strings into the class "nan".
     labels = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.seeds import numpy_stream
+from cdl_lightning.base.tensors import masked_as_none
 from cdl_lightning.data.labels import on_cpu, place_in_class, share_of
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
@@ -244,7 +245,7 @@ def grouped(rows: Rows, names: object, is_asked: bool) -> Rows:
 
 def _numbered_groups(rows: Rows, names: object) -> ndarray:
     """A number for each row, which rows of one name share. A row with a blank name is alone."""
-    texts = np.asarray(on_cpu(names)).astype(str).ravel()
+    texts = np.asarray(masked_as_none(on_cpu(names))).astype(str).ravel()
     if len(texts) != len(rows):
         raise ValueError(f"there are {len(rows)} rows but {len(texts)} groups")
     _, numbers = np.unique(texts, return_inverse=True)

@@ -80,6 +80,7 @@ class DictionaryLayer(nn.Module):
             atoms: A tensor or an array of (n_atoms, n_features).
             coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
         """
+        tensors.refuse_masked(atoms, "atoms")
         weight = as_tensor(atoms).detach()
         if weight.ndim != 2 or not weight.numel():
             shape = tuple(weight.shape)
@@ -143,6 +144,7 @@ class DictionaryLayer(nn.Module):
 
     def encode(self, x: object, mask: object = None) -> Codes:
         """Compact codes, with no gradient. ``x`` and ``mask`` are as in ``forward``."""
+        mask = _without_masked(mask, x)
         rows = self.entry(_as_array(x))
         if mask is None:
             codes = self._encode_by_shortcut(rows)
@@ -172,7 +174,7 @@ class DictionaryLayer(nn.Module):
             mask: As in ``forward``.
             coder: It stands in for the layer's own.
         """
-        return self._code(self.entry(_as_array(x)), mask, coder or self.coder)
+        return self._code(self.entry(_as_array(x)), _without_masked(mask, x), coder or self.coder)
 
     def _code(self, x: _Array, mask: object, coder: Coder) -> Codes:
         """Check ``x``, code its rows in at least float32, and give the codes its leading axes."""
@@ -221,6 +223,7 @@ class DictionaryLayer(nn.Module):
         if isinstance(codes, Codes):
             self._require_n_atoms(codes.n_atoms)
             return codes.decode(self.atoms)
+        tensors.refuse_masked(codes, "codes")
         dense_codes = as_tensor(codes).to(self.weight)
         self._require_n_atoms(dense_codes.shape[-1])
         return dense_codes @ self.atoms
@@ -244,7 +247,15 @@ def _as_array(x: object) -> _Array:
         return x if x.layout == torch.strided else x.to_dense()
     if tensors.is_sparse(x):
         return x.tocsr()
-    return np.asarray(x)
+    return np.asarray(tensors.masked_as_nan(x))
+
+
+def _without_masked(mask: object, x: object) -> object:
+    """The user's mask, which also hides the masked entries of ``x`` if that is an np.ma array."""
+    if not isinstance(x, np.ma.MaskedArray) or not np.ma.is_masked(x):
+        return mask
+    is_observed = torch.from_numpy(~np.ma.getmaskarray(x))
+    return is_observed if mask is None else is_observed & tensors.as_mask(mask).cpu()
 
 
 def _zero_hidden(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.seeds import seed_from
+from cdl_lightning.base.tensors import masked_as_nan
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
@@ -127,6 +128,7 @@ class DictionaryEstimator(ModelEstimator):
         if is_frame(x):  # It must not become an array, since its columns may hold text and dates.
             return validate_data(self, x, reset=is_training, skip_check_array=True)
 
+        x = masked_as_nan(x)
         shape = getattr(x, "shape", ())
         if len(shape) <= 2:
             return self._validated_matrix(x, is_training, fewest_rows)

@@ -103,6 +103,8 @@ class ModelBody:
         """Read, check and preprocess ``x`` a few rows at a time, so that memory stays bounded."""
         rows = self.read(x).rows
         observed = None if mask is None else _checked_mask(mask, rows.shape)
+        if observed is not None and observed.ndim == 3 and self.schema.channels_first:
+            observed = observed.mT
         step = chunk_rows(self._numbers_per_row(rows.shape[1]), least=256)
         for start in range(0, max(len(rows), 1), step):
             index = np.arange(start, min(start + step, len(rows)))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.files import Location
-from cdl_lightning.base.tensors import as_tensor, is_sparse, unit_rows
+from cdl_lightning.base.tensors import as_tensor, is_sparse, refuse_masked, unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Block, Schema
@@ -112,6 +112,7 @@ class Model(ModelBody):
 
     def decode(self, codes: Codes | Tensor | ndarray) -> ndarray:
         """The rows, in the input's units, that compact, dense or SciPy sparse codes stand for."""
+        refuse_masked(codes, "codes")
         atoms = self.codebook.atoms
         width = codes.n_atoms if isinstance(codes, Codes) else np.shape(codes)[-1]
         if width != len(atoms):

@@ -31,7 +31,7 @@ def read_table(source: Source, layout: Layout) -> Block:
     """Read all rows of ``source``. In training, a file's rows without any value are dropped."""
     reader = _TableReader(source, layout)
     block = reader.add_novelty_notes(reader.read_all())
-    if layout.schema or source.in_memory:
+    if layout.schema or source.in_memory or layout.is_recording:  # Its empty rows are gaps.
         return block
 
     block = _drop_rows(block, _empty_rows(block.rows))

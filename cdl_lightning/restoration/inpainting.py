@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
@@ -39,7 +40,7 @@ _SMOOTH_FILL_EXTRA_WEIGHT = 10
 @torch.no_grad()
 def inpaint(
     image: PictureLike,
-    mask: PictureLike,
+    mask: PictureLike | None = None,
     *,
     dictionary: DictionaryLike | None = None,
     patch: int | None = None,
@@ -54,9 +55,12 @@ def inpaint(
     Args:
         image: As for ``denoise``. Hidden values may be anything, NaN too.
         mask: True, or over half of its largest value, where a value is known; of the input's
-            shape, with or without channels.
+            shape, with or without channels. An ``np.ma`` image needs none: its masked values
+            are hidden.
         dictionary, patch, signal, progress: As for ``denoise``.
     """
+    if mask is None and isinstance(image, np.ma.MaskedArray):
+        mask = ~np.ma.getmaskarray(image)
     if mask is None:
         raise ValueError("inpaint needs a mask that is True where values are known")
     picture = Picture(image, signal, mask)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.tensors import refuse_masked
 from cdl_lightning.restoration import masks
 
 Shape = tuple[int, int]
@@ -66,6 +67,8 @@ class Picture:
         if isinstance(data, Tensor):
             self.device = data.device
             data = data.detach().cpu()
+        if mask is None and np.ma.is_masked(data):
+            raise ValueError("the input has masked entries (np.ma); inpaint can fill them in")
         self.array = np.asarray(data)
         self.is_signal = signal or self.array.ndim == 1
         _check_array(self.array, self.is_signal)
@@ -73,6 +76,8 @@ class Picture:
         self.values = self.as_channels(self.array)
         self.is_colour = not self.is_signal and self.values.shape[2] == 3
         self.mask = None if mask is None else self._read_mask(mask)
+        if self.mask is not None and np.ma.is_masked(data):
+            self.mask = self.mask & self._read_mask(~np.ma.getmaskarray(np.asanyarray(data)))
         self._measure_range()
 
         # Channels can be mixed only if they are observed together. A mask that they share is
@@ -104,6 +109,7 @@ class Picture:
         """The user's mask, checked, as booleans that are broadcast to the shape of ``values``."""
         if isinstance(user_mask, Tensor):
             user_mask = user_mask.cpu()
+        refuse_masked(user_mask, "mask")
         marks = np.asarray(user_mask)
         size = self.array.shape[:1] if self.is_signal else self.array.shape[:2]
 

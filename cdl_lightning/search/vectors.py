@@ -11,7 +11,13 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import as_tensor, chunk_rows, is_sparse
+from cdl_lightning.base.tensors import (
+    as_tensor,
+    chunk_rows,
+    is_sparse,
+    masked_as_nan,
+    refuse_masked,
+)
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
 
@@ -64,7 +70,8 @@ def read_vectors(
     """
     if isinstance(x, Block):
         return _vectors_of_block(x)
-    data = _as_frame_or_matrix(x)
+    refuse_masked(x, "x")
+    data = _as_frame_or_matrix(masked_as_nan(x))
     if np.shape(data)[:1] == (0,):  # type: ignore[call-overload]
         return Vectors(np.empty((0, n_features or 0)), None)
 
@@ -171,6 +178,7 @@ def _coordinate_columns(block: Block, n_features: int | None) -> list[Column]:
 
 def id_texts(ids: Iterable[object]) -> list[str]:
     """The ids as text, from a list, an array, a tensor or a frame's column. None may be missing."""
+    refuse_masked(ids, "ids")
     from cdl_lightning.reading.columns.parsing import spelled
 
     is_one_dimensional = getattr(ids, "ndim", 1) == 1

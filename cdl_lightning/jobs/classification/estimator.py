@@ -10,6 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
+from cdl_lightning.base.tensors import masked_as_none, refuse_masked
 from cdl_lightning.data.dataset import Dataset, row_hashes
 from cdl_lightning.data.labels import encode_labels
 from cdl_lightning.data.schema import Block, RowSource
@@ -76,7 +77,7 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         if y is None:
             raise ValueError("a classifier requires y to be passed, but the target y is None")
         block = self._training_rows(X)
-        y_array = column_or_1d(y, warn=True)
+        y_array = column_or_1d(masked_as_none(y), warn=True)
         check_consistent_length(range(len(block.rows)), y_array)
 
         # A list is read as it is, since NumPy turns a NaN among words into the word "nan".
@@ -121,7 +122,7 @@ def _weighted_dataset(block: Block, sample_weight: UserInput, groups: UserInput)
     weights = _checked_weights(sample_weight, n_rows=len(block.rows))
     group_names = None
     if groups is not None:
-        group_names = np.asarray(groups)
+        group_names = np.asarray(masked_as_none(groups))
         check_consistent_length(weights, group_names)
 
     row_indices = np.flatnonzero(weights)
@@ -145,6 +146,7 @@ def _weighted_dataset(block: Block, sample_weight: UserInput, groups: UserInput)
 
 
 def _checked_weights(sample_weight: UserInput, n_rows: int) -> ndarray:
+    refuse_masked(sample_weight, "sample_weight")
     weights = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, float)
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}, but there are {n_rows} rows")

@@ -12,6 +12,7 @@ from cdl_lightning.data.images import MIN_SIDE
 from cdl_lightning.jobs.estimator import DictionaryEstimator, float_type
 from cdl_lightning.jobs.sequences import reading
 from cdl_lightning.model.body import UserInput
+from cdl_lightning.reading import Layout, is_frame
 
 
 class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
@@ -29,6 +30,8 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         steps: Steps of contrastive pretraining.
         sequences: Whether X is as for ``SequenceClassifier``. By default a list of unequal lengths
             is, and a 3-D array of under 6 channels; any other 3-D array holds images.
+        id, time, channels_first: As for ``SequenceClassifier``. Each implies ``sequences``, and
+            ``ids_`` then has a long frame's ids in the order of ``labels_``.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
     """
 
@@ -44,6 +47,9 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         sparsity: int | None = None,
         steps: int | None = None,
         sequences: bool | None = None,
+        id: str | None = None,
+        time: str | None = None,
+        channels_first: bool | None = None,
         kinds: dict[str, str] | None = None,
     ) -> None:
         self.n_clusters = n_clusters
@@ -52,15 +58,26 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         self.sparsity = sparsity
         self.steps = steps
         self.sequences = sequences
+        self.id = id
+        self.time = time
+        self.channels_first = channels_first
         self.kinds = kinds
 
     def fit(self, X: UserInput, y: UserInput = None) -> Self:
         """Find the clusters of the rows, images or sequences in ``X``. ``y`` is ignored."""
-        are_sequences = _look_like_sequences(X) if self.sequences is None else self.sequences
+        layout = Layout(
+            id=self.id, time=self.time, channels_first=self.channels_first, kinds=self.kinds
+        )
+        are_sequences = self.sequences
+        if are_sequences is None:
+            is_implied = self.id or self.time or self.channels_first is not None
+            are_sequences = bool(is_implied) or _look_like_sequences(X)
         if are_sequences:
-            block = reading.from_memory(X)
+            block = reading.from_memory(X, layout)
+            self.ids_ = block.ids
             dataset = reading.as_dataset(block, "x")
         else:
+            layout.refuse("plain rows", "id", "time", "channels_first")
             block = self._training_rows(X)
             dataset = Dataset.checked(block)
 
@@ -86,6 +103,8 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
 def _look_like_sequences(x: UserInput) -> bool:
     """Whether the samples differ in shape, or are matrices that are too narrow to be images."""
     if isinstance(x, list):
+        if any(map(is_frame, x)):
+            return True
         sample_shapes = {np.shape(sample) for sample in x}
     else:
         shape = getattr(x, "shape", ())  # Arrays, tensors and frames have one.

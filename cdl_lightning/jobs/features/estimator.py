@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.tensors import refuse_masked
 from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
@@ -140,6 +141,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
     def inverse_transform(self, X: UserInput) -> ndarray:
         """The rows, in the input's units, that the dense or sparse codes ``X`` stand for."""
         self._require_model()
+        refuse_masked(X, "X")
         codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES)
         return self.model_.decode(codes).astype(codes.dtype, copy=False)
 
@@ -183,6 +185,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """The recipe's ``start``: the atoms in ``dict_init``, if there are any."""
         if self.dict_init is None:
             return "data"
+        refuse_masked(self.dict_init, "dict_init")
         atoms = check_array(self.dict_init, dtype=np.float32, input_name="dict_init")
         if self.n_atoms not in (None, len(atoms)):
             raise ValueError(
@@ -228,6 +231,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         return self.model_.codebook.coder
 
     def _checked_components(self) -> ndarray:
+        refuse_masked(self.components_, "components_")
         atoms = check_array(self.components_, dtype=FLOAT_TYPES, input_name="components_")
         n_features = self.model_.codebook.weight.shape[1]
         if atoms.shape[1] != n_features:

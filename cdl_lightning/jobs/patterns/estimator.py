@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import seed_from
+from cdl_lightning.base.tensors import masked_as_nan
 from cdl_lightning.jobs.patterns.decomposition import Decomposition
 from cdl_lightning.jobs.patterns.learning import learn
 from cdl_lightning.jobs.patterns.pieces import JoinedRecordings, find_bursts, join, without_spikes
@@ -130,7 +131,7 @@ class ConvDictionaryLearner(BaseEstimator):
         """
         return [
             self._checked_recording(recording, number, reset=reset and number == 0)
-            for number, recording in enumerate(_split_into_recordings(x))
+            for number, recording in enumerate(_split_into_recordings(masked_as_nan(x)))
         ]
 
     def _checked_recording(self, recording: ArrayLike, number: int, reset: bool) -> ndarray:

@@ -11,21 +11,21 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning import reading
-from cdl_lightning.base.tensors import as_tensor, refuse_infinity
+from cdl_lightning.base.tensors import as_tensor, masked_as_nan, refuse_infinity
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording, RowBatch, WrittenTime
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Block, Layout, is_frame
 from cdl_lightning.reading.arrays import map_npy
-from cdl_lightning.reading.sounds import read_sound
+from cdl_lightning.reading.sounds import SOUND_SUFFIXES, read_sound
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from cdl_lightning.reading.columns.parsing import Cells
 
-_ARRAY_SUFFIXES = (".wav", ".npy")
+_ARRAY_SUFFIXES = (*SOUND_SUFFIXES, ".npy")
 _CELLS_PER_BATCH = 2**19
 # A sound's times are written in seconds, with so many decimals.
 _SOUND_TIME_DECIMALS = 6
@@ -69,7 +69,9 @@ def is_recording(path: str | os.PathLike[str]) -> bool:
     """Whether the file can only be a recording: a sound, or an array of one dimension."""
     file = Path(path)
     suffix = file.suffix.lower()
-    return suffix == ".wav" or (suffix == ".npy" and file.is_file() and map_npy(file).ndim == 1)
+    if suffix in SOUND_SUFFIXES:
+        return True
+    return suffix == ".npy" and file.is_file() and map_npy(file).ndim == 1
 
 
 def is_path(x: UserInput) -> TypeGuard[str | os.PathLike[str]]:
@@ -168,11 +170,9 @@ def _read_memory(x: UserInput, layout: Layout, nearby_time: float | None) -> Rec
         return _read_frame(x.to_frame(), layout, nearby_time)
     if is_frame(x):
         return _read_frame(x, layout, nearby_time)
-    if isinstance(x, np.ma.MaskedArray):
-        x = np.ma.filled(x.astype(float), np.nan)
-    elif isinstance(x, torch.Tensor):
+    if isinstance(x, torch.Tensor):
         x = x.detach().cpu().numpy()
-    return _from_array("x", np.asarray(x))
+    return _from_array("x", np.asarray(masked_as_nan(x)))
 
 
 def _read_frame(frame: "pd.DataFrame", layout: Layout, nearby_time: float | None) -> Recording:

@@ -80,7 +80,11 @@ def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> 
     if not (has_recording_options or (is_path(source) and is_recording(source))):
         return None
     if y is not None or layout.label or layout.id:
-        raise ValueError("a recording takes no labels or ids: ignore those columns")
+        raise ValueError(
+            "a recording takes no labels or ids: ignore those columns, or for labelled sequences "
+            "give both --data.id and --data.time"
+        )
+    layout.refuse("a recording", "group")
     recording = read_recording(source, replace(layout, id=layout.time))
     return dataset_of_windows(recording, layout.window, seed)
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.checks import warn
 from cdl_lightning.data.schema import Block
 from cdl_lightning.jobs.sequences import reading
 from cdl_lightning.jobs.sequences.features import SequenceFeatures
 from cdl_lightning.model.body import ModelBody, UserInput
 from cdl_lightning.model.heads import ClassifyingHead
-from cdl_lightning.reading import Layout, from_memory, is_frame
+from cdl_lightning.model.tensor_file import Json
+from cdl_lightning.reading import Layout
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,13 +26,21 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
     intercept: Tensor
 
     def read(self, model: ModelBody, x: UserInput) -> Block:
-        """If the model was trained on a table's rows, a frame's columns are matched by name."""
-        if is_frame(x) and model.schema.table:
-            return from_memory(x, Layout(schema=model.schema))
-        return reading.from_memory(x, self.n_channels)
+        """A frame's columns are matched by name."""
+        block = reading.from_memory(x, Layout(schema=model.schema))
+        warn(block.notes)
+        return block
 
     def read_file(self, path: str, layout: Layout) -> Block:
-        return reading.from_file(Path(path), layout, self.n_channels, self.top_frequency)
+        return reading.from_file(Path(path), layout, self.top_frequency)
+
+    def evaluate(self, model: ModelBody, x: UserInput, y: UserInput) -> Json:
+        """The labels of a long frame may come for each row or by id, as in training."""
+        if isinstance(x, Block):
+            return super().evaluate(model, x, y)
+        block = reading.from_memory(x, Layout(schema=model.schema), y)
+        warn(block.notes)
+        return super().evaluate(model, block, block.labels)
 
     def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
         features = torch.cat(self.features(x, mask), 1)

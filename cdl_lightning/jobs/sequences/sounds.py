@@ -1,6 +1,6 @@
-"""WAV files as sequences of log-mel frames, which are alike at any sampling rate and loudness."""
+"""Sounds as sequences of log-mel frames, which are alike at any sampling rate and loudness."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.reading.layout import natural_order
 from cdl_lightning.reading.sounds import read_sound
 
 _N_BANDS = 24
@@ -26,55 +25,22 @@ _POWER_FLOOR = 1e-7
 class Sounds(NamedTuple):
     spectrograms: list[ndarray]
     """Each is (frames, bands)."""
-    names: list[Path]
-    """Each file's path, relative to the folder that was read."""
     top_frequency: float
     """Where the top band ends, in hertz."""
 
-    def labels(self) -> list[str | None] | None:
-        """The subfolder that each file is in, if any. It is None if no file is in one."""
-        labels = [name.parts[0] if len(name.parts) > 1 else None for name in self.names]
-        return labels if any(labels) else None
 
-
-def is_folder_of_sounds(path: Path) -> bool:
-    """Whether ``path`` is a folder with a WAV file in it, at any depth."""
-    return path.is_dir() and any(_wav_files(path))
-
-
-def read_sounds(path: Path, top_frequency: float) -> Sounds:
-    """Read one WAV file, or all under a folder.
+def read_sounds(files: Sequence[Path], top_frequency: float) -> Sounds:
+    """Read each of the ``files``.
 
     Args:
-        path: The file or the folder.
+        files: Sounds in any format.
         top_frequency: A model's. With 0, it is the highest frequency that all the files can hold,
             up to 8 kHz.
     """
-    if path.is_dir():
-        folder = path
-        files = sorted(_wav_files(path), key=natural_order)
-    else:
-        folder = path.parent
-        files = [path]
-
     if not top_frequency:
         lowest_rate = min(read_sound(file).rate for file in files)
         top_frequency = min(_MAX_TOP_FREQUENCY, lowest_rate / 2)
-    return Sounds(
-        spectrograms=[_log_mel_spectrogram(file, top_frequency) for file in files],
-        names=[file.relative_to(folder) for file in files],
-        top_frequency=top_frequency,
-    )
-
-
-def _wav_files(folder: Path) -> Iterator[Path]:
-    """The WAV files under ``folder``, but not hidden ones or those that macOS adds to archives."""
-    for file in folder.rglob("*"):
-        if file.suffix.lower() != ".wav":
-            continue
-        names = file.relative_to(folder).parts
-        if not any(name.startswith(".") or name == "__MACOSX" for name in names):
-            yield file
+    return Sounds([_log_mel_spectrogram(file, top_frequency) for file in files], top_frequency)
 
 
 def _log_mel_spectrogram(file: Path, top_frequency: float) -> ndarray:
