@@ -3,7 +3,7 @@
 A sequence's *outline* is the sequence stretched or shrunk to a fixed number of points.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,13 @@ from torch import Tensor
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.sequences.atoms import dictionary_size
+from cdl_lightning.jobs.sequences.evidence import (
+    LeastEvidence,
+    evidence_of,
+    least_evidence,
+    notes_on,
+)
+from cdl_lightning.jobs.sequences.gaps import usual_shapes
 from cdl_lightning.jobs.sequences.reading import PaddedSequences
 from cdl_lightning.jobs.sequences.windows import SAMPLED_SEQUENCES, Scales, Signals
 from cdl_lightning.kernels import threads
@@ -36,6 +43,9 @@ _N_FREQUENCIES = 256
 # The frequencies' standard deviation, for outlines that ``_column_divisors`` has scaled. With it,
 # the Fourier features approximate the Gaussian kernel exp(-|a - b|^2 / 4).
 _FREQUENCY_DEVIATION = 0.5**0.5
+
+# Sequences have a fixed length if this share of them have the same.
+_FIXED_LENGTH_SHARE = 0.7
 
 # A column's divisor is its standard deviation plus this share of the columns' mean one.
 _DIVISOR_SHRINKAGE = 0.1
@@ -75,6 +85,16 @@ class SequenceFeatures(Scales):
     """(channels, points, 256): the frequencies of the outline's random Fourier features."""
     top_frequency: float = 0.0
     """If the sequences are the log-mel frames of sounds, where the top band ends, in hertz."""
+    least_duration: float = 0.0
+    least_variation: float = 0.0
+
+    @property
+    def least_evidence(self) -> LeastEvidence:
+        return LeastEvidence(self.least_duration, self.least_variation)
+
+    def notes_on(self, rows: Rows) -> list[str]:
+        """Sentences on the sequences that have wild values, or too little to go by."""
+        return notes_on(rows, self, self.least_evidence)
 
     def features(self, x: Tensor, mask: Tensor | None) -> FeatureBlocks:
         """The features of the sequences in the flat rows ``x``, observed where ``mask`` is True."""
@@ -165,15 +185,21 @@ def fit_features(state: FitState, scales: Scales) -> SequenceFeatures:
     """Features from the layer's atoms, with thresholds and frequencies that suit the rows."""
     atoms = state.atoms("cpu")
     rng = state.rng("features")
-    x, mask = state.rows.sample(rng, SAMPLED_SEQUENCES).load()
+    sample = state.rows.cut_short().sample(rng, SAMPLED_SEQUENCES)
+    x, mask = sample.load()
     windows = scales.random_windows(scales.standardised(x, mask), rng)
     responses = (scales.filters(atoms) @ windows.mT).flatten(0, 1)
 
-    n_steps = state.dataset.schema.shape[0]
+    n_steps = x.shape[1] // scales.n_channels
     most_for_channels = max(_MAX_OUTLINE_VALUES // scales.n_channels, _MIN_OUTLINE_POINTS)
     n_points = min(n_steps, _MAX_OUTLINE_POINTS, most_for_channels)
-    outlines = _outlines(scales.signals(x, mask), n_points)
+    signals = scales.signals(x, mask)
+    outlines = _outlines(signals, n_points)
+    scales = replace(
+        scales, shapes=usual_shapes(outlines), fixed_length=_fixed_length(signals.lengths)
+    )
 
+    least = least_evidence(evidence_of(scales.believed(x, mask), scales.spread), sample.targets)
     source = state.rows.source
     return SequenceFeatures(
         **vars(scales),
@@ -181,7 +207,14 @@ def fit_features(state: FitState, scales: Scales) -> SequenceFeatures:
         thresholds=_random_quantiles(responses, rng),
         frequencies=_random_frequencies(outlines, torch_stream(state.seed, "outline")),
         top_frequency=source.top_frequency if isinstance(source, PaddedSequences) else 0.0,
+        least_duration=least.duration,
+        least_variation=least.variation,
     )
+
+
+def _fixed_length(lengths: Tensor) -> int:
+    median = lengths.median()
+    return int(median) if (lengths == median).double().mean() >= _FIXED_LENGTH_SHARE else 0
 
 
 def _random_quantiles(responses: Tensor, rng: np.random.Generator) -> Tensor:

@@ -1,17 +1,23 @@
 """The head that assigns sequences to classes or clusters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.checks import warn
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
 from cdl_lightning.jobs.sequences import reading
+from cdl_lightning.jobs.sequences.evidence import evidence_of
 from cdl_lightning.jobs.sequences.features import SequenceFeatures
-from cdl_lightning.model.body import ModelBody, UserInput
+from cdl_lightning.model.body import Chunk, ModelBody, UserInput
 from cdl_lightning.model.heads import ClassifyingHead
 from cdl_lightning.reading import Layout, from_memory, is_frame
+
+# A sequence has some 15,000 features however short it is, so only this many are held at once.
+_SEQUENCES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,15 +32,36 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
     def read(self, model: ModelBody, x: UserInput) -> Block:
         """If the model was trained on a table's rows, a frame's columns are matched by name."""
         if is_frame(x) and model.schema.table:
-            return from_memory(x, Layout(schema=model.schema))
-        return reading.from_memory(x, self.n_channels)
+            block = from_memory(x, Layout(schema=model.schema))
+        else:
+            block = reading.from_memory(x, self.n_channels)
+        block = self._with_notes(block)
+        warn(block.notes)
+        return block
 
     def read_file(self, path: str, layout: Layout) -> Block:
-        return reading.from_file(Path(path), layout, self.n_channels, self.top_frequency)
+        block = reading.from_file(Path(path), layout, self.n_channels, self.top_frequency)
+        return self._with_notes(block)
+
+    def _with_notes(self, block: Block) -> Block:
+        return replace(block, notes=(*block.notes, *self.notes_on(Rows(block.rows))))
 
     def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
-        features = torch.cat(self.features(x, mask), 1)
-        return features.double() @ self.coefficients.double() + self.intercept
+        logits = []
+        for start in range(0, max(len(x), 1), _SEQUENCES_AT_ONCE):
+            rows = slice(start, start + _SEQUENCES_AT_ONCE)
+            features = torch.cat(self.features(x[rows], None if mask is None else mask[rows]), 1)
+            logits.append(features.double() @ self.coefficients.double() + self.intercept)
+        return torch.cat(logits)
+
+    def _log_probabilities(self, model: ModelBody, chunk: Chunk) -> Tensor:
+        """They move to the prior for a sequence that is flat, or far shorter than in training."""
+        log_probabilities = super()._log_probabilities(model, chunk)
+        evidence = evidence_of(self.believed(*chunk.preprocessed), self.spread)
+        trust = self.least_evidence.trust(evidence)
+        if self.log_prior is None or (trust == 1).all():
+            return log_probabilities
+        return self.log_prior.lerp(log_probabilities, trust[:, None]).log_softmax(1)
 
     def observed_share(self, raw: Tensor) -> Tensor:
         """A sequence with any value counts as whole, since NaN also pads the shorter ones."""

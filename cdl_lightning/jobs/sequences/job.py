@@ -88,13 +88,13 @@ def plan_atoms(dataset: Dataset, options: DataOptions, recipe: Recipe) -> Planne
         raise ValueError("a model of sequences does not use this start; leave it out")
     # This comes before the defaults are added, since their augmentation would count as a setting.
     pretrains = bool(recipe.asked_of_pretraining(options))
-    n_steps, n_channels = dataset.schema.shape
+    _, n_channels = dataset.schema.shape
     options = options.with_defaults(_default_options(n_channels))
 
     train = options.split(dataset).train
     rng = numpy_stream(options.seed, "windows")
-    sample = train.sample(rng, SAMPLED_SEQUENCES).raw().unflatten(1, (n_steps, n_channels))
-    scales, windows = fit_scales(sample, rng)
+    sample = train.cut_short().sample(rng, SAMPLED_SEQUENCES)
+    scales, windows = fit_scales(sample.raw().unflatten(1, (-1, n_channels)), rng, sample.targets)
 
     atoms_per_scale = recipe.n_atoms or _ATOMS_PER_SCALE
     n_passes = _refinement_passes(recipe)

@@ -12,6 +12,7 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.sequences.head import SequenceHead
+from cdl_lightning.jobs.sequences.windows import MaskedSequences
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, ORANGE, figure_grid
 from cdl_lightning.report.summary import Section, display_name
@@ -42,7 +43,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     head = model.require(SequenceHead)
     rows = dataset.rows.labelled().sample(numpy_stream(0, "report"), _SAMPLED_SEQUENCES)
     targets = torch.from_numpy(rows.targets)
-    strengths = head.features(*rows.load()).strengths
+    strengths = torch.cat([head.features(*chunk.load()).strengths for chunk in rows.chunks()])
     strengths = (strengths - strengths.mean(0)) / (strengths.std(0) + 1e-3)
 
     classes = targets.unique()[:_MAX_CLASSES].tolist()
@@ -94,16 +95,15 @@ def _draw_atom(
 
 
 def _best_match(head: SequenceHead, atom: int, scale: int, example: Rows) -> _Match:
-    x, mask = example.load()
-    signals = head.signals(x, mask)
+    signals = head.signals(*example.load())
     length = int(signals.lengths[0])
+    signal = signals.values[0, :, :length]
+    sequence = MaskedSequences.of_rows(signal.T.reshape(1, -1), None, head.n_channels)
     every_step = (torch.arange(length)[None] + 0.5) / length
-    windows = head.windows(head.standardised(x, mask), every_step)[scale]
+    windows = head.windows(sequence, every_step)[scale]
     responses = windows @ head.filters(head.atoms).flatten(0, 1)[atom]
     middle = int(responses.abs().argmax())
-    return _Match(
-        signal=signals.values[0, :, :length], middle=middle, sign=responses[middle].sign()
-    )
+    return _Match(signal=signal, middle=middle, sign=responses[middle].sign())
 
 
 def _draw_channels(panel: Axes, values: Tensor) -> None:

@@ -86,6 +86,9 @@ def _log_mel_spectrogram(file: Path, top_frequency: float) -> ndarray:
     if not len(signal) or not signal.isfinite().all():
         raise ValueError(f"{file} is empty, or holds samples that are not finite")
 
+    if signal.min() == signal.max():  # The rounding of its mean would leave a sound.
+        signal = torch.zeros_like(signal)
+
     frame_length = round(_FRAME_SECONDS * sound.rate)
     n_fft = 2 * frame_length
     spectra = torch.stft(

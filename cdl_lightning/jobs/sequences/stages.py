@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdl_lightning.data.labels import stratified
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import folds
 from cdl_lightning.jobs.sequences.features import (
@@ -34,6 +35,11 @@ _PENALTIES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0])
 # The time of a regression is cubic in its samples. More than this many are dealt into parts, whose
 # regressions are averaged.
 _MAX_SAMPLES_AT_ONCE = 2500
+# Comparing the candidates takes four eigendecompositions, so it is done on about this many samples
+# at most. A larger part is then solved once, for the mean candidate.
+_MAX_COMPARED_SAMPLES = 700
+# A Gram matrix is computed in strips of this many rows, so that one triangle is nearly enough.
+_GRAM_STRIP_ROWS = 256
 
 
 class _Regression(NamedTuple):
@@ -52,21 +58,32 @@ class _DualSolutions(NamedTuple):
     """The sums of squared leave-one-out errors, (penalties,)."""
 
 
+class _Candidates(NamedTuple):
+    """The regressions for every weighting of the blocks with every penalty."""
+
+    duals: Tensor
+    """(weightings, penalties, samples, classes)."""
+    shares: Tensor
+    """(weightings, penalties): in proportion to ``(leave-one-out error) ** (-samples / 4)``."""
+
+
 def fit_ridge(state: FitState, scales: Scales) -> Outcome:
     """Fit the head on the labelled samples. A refit keeps its features and its calibration."""
     if isinstance(state.head, SequenceHead):
         coefficients, intercept = _averaged_regression(state, state.head)
         state.head = replace(state.head, coefficients=coefficients, intercept=intercept)
-    else:
-        extractor = fit_features(state, scales)
-        coefficients, intercept = _averaged_regression(state, extractor)
-        state.head = SequenceHead(
-            **vars(extractor),
-            classes=state.classes(),
-            coefficients=coefficients,
-            intercept=intercept,
-        )
-    return Outcome(asks_for_refit=True)
+        return Outcome()
+
+    extractor = fit_features(state, scales)
+    coefficients, intercept = _averaged_regression(state, extractor)
+    state.head = SequenceHead(
+        **vars(extractor),
+        classes=state.classes(),
+        coefficients=coefficients,
+        intercept=intercept,
+    )
+    notes = extractor.notes_on(state.split.everything)
+    return Outcome(measured={"notes": [*state.dataset.all_notes, *notes]}, asks_for_refit=True)
 
 
 def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regression:
@@ -76,7 +93,7 @@ def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regre
     n_parts = math.ceil(len(rows) / _MAX_SAMPLES_AT_ONCE)
     part_of_row = folds(rows, n_parts, state.rng("parts"))
     regressions = [
-        _ridge_regression(extractor, rows[part_of_row == part], n_classes)
+        _ridge_regression(extractor, rows[part_of_row == part], n_classes, state.rng("compared"))
         for part in np.unique(part_of_row)
     ]
 
@@ -85,12 +102,17 @@ def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regre
     return _Regression(state.ranks.first(coefficients), state.ranks.first(intercept))
 
 
-def _ridge_regression(extractor: SequenceFeatures, rows: Rows, n_classes: int) -> _Regression:
+def _ridge_regression(
+    extractor: SequenceFeatures, rows: Rows, n_classes: int, rng: np.random.Generator
+) -> _Regression:
     """Ridge regression from the raw features to one-hot labels, solved in the dual."""
     features = standardised_features(extractor, rows)
     targets, class_shares = centred_one_hot(rows.targets, n_classes)
-    grams = torch.stack([block @ block.T for block in features.blocks])
-    duals = _averaged_duals(grams, targets)
+    if len(rows) <= _MAX_COMPARED_SAMPLES:
+        duals = _averaged_duals(_block_grams(features.blocks), targets)
+    else:
+        compared = stratified(rows.targets, _MAX_COMPARED_SAMPLES / len(rows), rng, 2)
+        duals = _duals_of_mean_candidate(features.blocks, targets, torch.from_numpy(compared))
 
     by_block = [block.T @ dual for block, dual in zip(features.blocks, duals, strict=True)]
     coefficients = torch.cat(by_block)
@@ -99,12 +121,43 @@ def _ridge_regression(extractor: SequenceFeatures, rows: Rows, n_classes: int) -
     return _Regression(coefficients, intercept)
 
 
-def _averaged_duals(grams: Tensor, targets: Tensor) -> Tensor:
-    """Each block's dual coefficients, (blocks, samples, classes), averaged over the candidates.
+def _block_grams(blocks: list[Tensor]) -> Tensor:
+    return torch.stack([block @ block.T for block in blocks])
 
-    A candidate is a weighting of the blocks' Gram matrices with a penalty. Its share in the average
-    is proportional to ``(leave-one-out error) ** (-samples / 4)``.
-    """
+
+def _averaged_duals(grams: Tensor, targets: Tensor) -> Tensor:
+    """Each block's dual coefficients, (blocks, samples, classes), averaged over the candidates."""
+    duals, shares = _candidates(grams, targets)
+    # The axes are weightings, penalties, blocks, samples and classes.
+    return torch.einsum("wp,wb,wpsc->bsc", shares, _BLOCK_WEIGHTS, duals)
+
+
+def _duals_of_mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Tensor) -> Tensor:
+    """The same for one weighting and penalty: the candidates' mean on the ``compared`` samples."""
+    grams = _block_grams([block[compared] for block in blocks])
+    shares = _candidates(grams, targets[compared]).shares
+    block_weights = shares.sum(1) @ _BLOCK_WEIGHTS
+    penalty = (shares.sum(0) @ _PENALTIES.log()).exp()
+
+    system = _weighted_gram(blocks, block_weights).double()
+    system.diagonal().add_(penalty)
+    # Rounding can leave the kernel slightly indefinite, which a Cholesky factor would not survive.
+    duals = torch.linalg.solve(system, targets.double()).float()
+    return block_weights[:, None, None] * duals
+
+
+def _weighted_gram(blocks: list[Tensor], weights: Tensor) -> Tensor:
+    """The sum of ``weight * block @ block.T``."""
+    n_samples = len(blocks[0])
+    upper = torch.zeros(n_samples, n_samples)
+    for start in range(0, n_samples, _GRAM_STRIP_ROWS):
+        strip = slice(start, start + _GRAM_STRIP_ROWS)
+        for block, weight in zip(blocks, weights.tolist(), strict=True):
+            upper[strip, start:].addmm_(block[strip], block[start:].T, alpha=weight)
+    return upper.triu() + upper.triu(1).T
+
+
+def _candidates(grams: Tensor, targets: Tensor) -> _Candidates:
     solutions = []
     for block_weights in _BLOCK_WEIGHTS:
         kernel = torch.tensordot(block_weights, grams, 1) + 1  # The 1 stands for an intercept.
@@ -114,8 +167,7 @@ def _averaged_duals(grams: Tensor, targets: Tensor) -> Tensor:
 
     log_shares = -len(targets) / 4 * errors.log()
     shares = log_shares.softmax(0).view(len(_BLOCK_WEIGHTS), len(_PENALTIES))
-    # The axes are weightings, penalties, blocks, samples and classes.
-    return torch.einsum("wp,wb,wpsc->bsc", shares, _BLOCK_WEIGHTS, duals)
+    return _Candidates(duals, shares)
 
 
 def _solve_for_each_penalty(kernel: Tensor, targets: Tensor) -> _DualSolutions:

@@ -6,15 +6,18 @@ difference. Sequences arrive as flat rows, each a flattened (time, channels).
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base.linear import whitening_matrix
 from cdl_lightning.data.statistics import shortened
+from cdl_lightning.jobs.sequences import gaps
+from cdl_lightning.jobs.sequences.wild_values import believed_ranges, find_wild_values
 
 # The windows and the outlines are measured on this many sequences.
 SAMPLED_SEQUENCES = 512
@@ -27,7 +30,7 @@ _MANY_CHANNELS = 12
 _TAPS_FOR_MANY_CHANNELS = 5
 _OCTAVES_BETWEEN_DILATIONS = 0.5
 
-# These two are in units of a channel's spread. They keep a wild value, or a wild sequence, from
+# These two are in units of a channel's spread. They keep a high peak, or a loud sequence, from
 # outweighing the others.
 _MAX_VALUE = 30
 _MAX_ROOT_MEAN_SQUARE = 3
@@ -85,6 +88,14 @@ class Scales:
     """The scales are these dilations of the signal, and then the same of its first difference."""
     whitening: Tensor
     """For each scale, a matrix that removes each channel's mean from a window, and whitens it."""
+    ranges: Tensor | None = field(default=None, kw_only=True)
+    """(2, channels): each channel's believed range. With None, no value is wild."""
+    shapes: Tensor | None = field(default=None, kw_only=True)
+    """The training sequences' usual shapes, which fill long gaps. With None, lines fill them."""
+    fixed_length: int = field(default=0, kw_only=True)
+    """The length of nearly all training sequences, if they have one; else 0."""
+    skips_leading_gap: bool = field(default=False, kw_only=True)
+    """Whether NaN before a sequence's first value may be padding. If not, it is a gap."""
 
     @property
     def n_channels(self) -> int:
@@ -98,9 +109,16 @@ class Scales:
     def n_taps(self) -> int:
         return self.whitening.shape[1] // self.n_channels
 
-    def standardised(self, x: Tensor, mask: Tensor | None) -> MaskedSequences:
-        """Flat rows as float32 sequences in units of the spread, with 0 where they are missing."""
+    def believed(self, x: Tensor, mask: Tensor | None) -> MaskedSequences:
+        """Flat rows as sequences in their own units, in which wild values are missing too."""
         values, mask = MaskedSequences.of_rows(x, mask, self.n_channels)
+        if self.ranges is not None:
+            mask = mask & ~find_wild_values(values, mask, self.ranges)
+        return MaskedSequences(values, mask)
+
+    def standardised(self, x: Tensor, mask: Tensor | None) -> MaskedSequences:
+        """The ``believed`` sequences in float32 and in units of the spread, and 0 where missing."""
+        values, mask = self.believed(x, mask)
         values = (values - self.centre.to(values)) / self.spread.to(values)
         values = values.clamp(-_MAX_VALUE, _MAX_VALUE) * mask
 
@@ -110,18 +128,37 @@ class Scales:
         return MaskedSequences((values * damping).float(), mask)
 
     def signals(self, x: Tensor, mask: Tensor | None) -> Signals:
-        """Flat rows as standardised signals, with their gaps filled by linear interpolation."""
+        """Flat rows as standardised signals that begin at step 0 and have no gaps."""
         sequences = self.standardised(x, mask)
-        values = sequences.values.mT.contiguous()
-        lengths = sequences.spans().last + 1
+        first, last = sequences.spans()
+        lengths = last + 1
+        n_extra_steps = max(self.fixed_length - sequences.values.shape[1], 0)
+        values = F.pad(sequences.values.mT, (0, n_extra_steps)).contiguous()
+        is_observed = F.pad(sequences.mask.mT, (0, n_extra_steps))
 
-        n_observed = sequences.mask.sum(1)  # (samples, channels)
-        has_gaps = (n_observed > 0) & (n_observed < lengths[:, None])
-        for sample, channel in has_gaps.nonzero().tolist():
-            signal = values[sample, channel].numpy()
-            observed_steps = sequences.mask[sample, :, channel].nonzero()[:, 0].numpy()
-            signal[:] = np.interp(np.arange(len(signal)), observed_steps, signal[observed_steps])
+        n_observed = is_observed.sum((1, 2))
+        is_whole = n_observed == self.n_channels * lengths.clamp_min(self.fixed_length)
+        for sample in (~is_whole & (n_observed > 0)).nonzero()[:, 0].tolist():
+            signal = values[sample].where(is_observed[sample], torch.nan).numpy()
+            signal = self._extent(signal, int(first[sample]), int(last[sample]))
+            length = signal.shape[1]
+            values[sample, :, :length] = torch.from_numpy(gaps.filled(signal, self.shapes))
+            lengths[sample] = length
+        lengths[n_observed == 0] = 1
         return Signals(values, lengths)
+
+    def _extent(self, signal: np.ndarray, first: int, last: int) -> np.ndarray:
+        """The steps of (channels, time) that make up the sequence. The rest is padding.
+
+        They run from its first observed step to its last, unless it has lost an end.
+        """
+        if not self.skips_leading_gap:
+            return signal[:, : last + 1]
+        alone = signal[:, first : last + 1]
+        in_place = signal[:, : self.fixed_length]
+        if self.shapes is None or last >= self.fixed_length or alone.shape == in_place.shape:
+            return alone
+        return in_place if gaps.is_part_of_whole(in_place, alone, self.shapes) else alone
 
     def windows(self, sequences: MaskedSequences, positions: Tensor) -> Tensor:
         """Windows before whitening, (scales, samples * positions, channels * taps).
@@ -171,13 +208,18 @@ class FittedScales(NamedTuple):
     """The windows that gave the whitening, whitened: (scales, windows, channels * taps)."""
 
 
-def fit_scales(raw: Tensor, rng: np.random.Generator) -> FittedScales:
+def fit_scales(
+    raw: Tensor, rng: np.random.Generator, targets: np.ndarray | None = None
+) -> FittedScales:
     """Choose the scales, and fit their whitening to random windows.
 
     Args:
         raw: A sample of the sequences, (samples, time, channels), with NaN where missing.
         rng: Draws the windows.
+        targets: The sequences' class numbers, by which a class's own spikes are recognised.
     """
+    ranges = believed_ranges(raw, targets)
+    raw = raw.masked_fill(find_wild_values(raw, ~raw.isnan(), ranges), torch.nan)
     mask = ~raw.isnan()
     n_channels = raw.shape[2]
     n_taps = _USUAL_TAPS if n_channels <= _MANY_CHANNELS else _TAPS_FOR_MANY_CHANNELS
@@ -197,7 +239,8 @@ def fit_scales(raw: Tensor, rng: np.random.Generator) -> FittedScales:
     windows = torch.stack([shortened(of_scale, _MAX_WINDOW_NORM) for of_scale in windows])
     covariances = windows.mT @ windows / windows.shape[1]
     whitening = mean_removal @ whitening_matrix(covariances, shrinkage=_WHITENING_SHRINKAGE)
-    return FittedScales(replace(unwhitened, whitening=whitening), windows @ whitening)
+    scales = replace(unwhitened, whitening=whitening, ranges=ranges, skips_leading_gap=True)
+    return FittedScales(scales, windows @ whitening)
 
 
 def _channel_spreads(centred: Tensor) -> Tensor:
