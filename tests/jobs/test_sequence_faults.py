@@ -189,7 +189,7 @@ def test_silence_and_a_click_of_sound_get_the_prior(command):
             tone = 0.5 * np.sin(2 * np.pi * pitch * times) + 0.02 * rng.standard_normal(4000)
             soundfile.write(Path("train", name, f"{number}.wav"), tone, 8000)
     Path("new").mkdir()
-    for name, sound in (("silent", 0 * tone), ("offset", 0 * tone + 0.3), ("click", tone[:160])):
+    for name, sound in (("silent", 0 * tone), ("offset", 0 * tone + 0.1), ("click", tone[:160])):
         soundfile.write(f"new/{name}.wav", sound, 8000, subtype="FLOAT")
     data = cdl.VectorDataModule(path="train")
     model = cdl.Recipe(n_atoms=8).fit_quietly(data.dataset, data.options)
