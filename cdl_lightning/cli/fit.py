@@ -150,7 +150,7 @@ class FitCLI(cli.LightningCLI):
             if trainer.is_global_zero:
                 self._salvage_stopped_run()
             raise
-        _print_result(model, self.folder.out)
+        _print_result(model, self.folder.out, self.datamodule.dataset.all_notes)
 
     def _claim_folder(self) -> RunFolder:
         """Lock the run's folder until the command ends. Ranks after the first only get its name."""
@@ -312,11 +312,14 @@ def _choose_accelerator(run: Run, user_settings: Namespace) -> str:
     return "cpu"
 
 
-def _print_result(model: Model, out: Path) -> None:
+def _print_result(model: Model, out: Path, printed_notes: list[str]) -> None:
     """Print the score, the run's files, and the command that applies the model."""
     quoted_out = shlex.quote(str(out))
     next_command = "encode" if model.head is None else "predict"
     print(f"\n{describe_score(model.summary)}")
+    for note in model.summary.get("notes", ()):
+        if note not in printed_notes and note not in model.summary.get("result", ""):
+            print(f"Note         {note}")
     print(f"Model        {out / MODEL_FILE}")
     print(f"Report       {out / REPORT_FILE}")
     if (out / LOG_FOLDER).exists():

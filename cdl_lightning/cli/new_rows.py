@@ -12,6 +12,7 @@ from cdl_lightning import reading
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
 from cdl_lightning.cli.tables import Line, has_typed_cells, layout_of
+from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.heads import WatchingHead
 from cdl_lightning.model.model import Model
@@ -122,6 +123,11 @@ def checked_blocks(model: Model, options: Namespace, max_rows: int) -> Iterator[
 def _split(block: Block, max_rows: int) -> Iterator[Block]:
     """Consecutive parts of at most ``max_rows`` rows, or fewer if the rows are wide."""
     n_rows = len(block.rows)
+    if ragged := mostly_padding(block.rows):
+        index = np.arange(n_rows)
+        for positions, source in ragged.runs(index):
+            yield replace(block, rows=source).part(index[positions])
+        return
     part_size = min(max_rows, chunk_rows(block.rows.shape[1], least=_SMALLEST_CHUNK_ROWS))
     for start in range(0, n_rows, part_size):
         yield block.part(np.arange(start, min(start + part_size, n_rows)))

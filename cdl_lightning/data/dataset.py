@@ -13,6 +13,7 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
 from cdl_lightning.data.images import SHAPE_SAMPLE_ROWS, guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
+from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
 from cdl_lightning.data.split import grouped
@@ -213,7 +214,10 @@ def _check_and_hash(rows: Rows, schema: Schema) -> ndarray:
     for chunk in rows.chunks():
         raw = chunk.raw()
         refuse_infinity(raw, first_row=int(chunk.index[0]), columns=schema.columns)
-        hashes[chunk.index] = row_hashes(raw.numpy())
+        if ragged := mostly_padding(rows.source):  # A hash must not depend on its chunk's width.
+            hashes[chunk.index] = [row_hashes(ragged.unpadded(i)[None])[0] for i in chunk.index]
+        else:
+            hashes[chunk.index] = row_hashes(raw.numpy())
         if not has_non_zero:
             has_non_zero = bool(raw.nan_to_num().any())
     if not has_non_zero:
@@ -228,7 +232,7 @@ def _image_shape(rows: Rows, schema: Schema) -> tuple[int, ...] | None:
         if len(shape) not in (2, 3) or math.prod(shape) != rows.n_features:
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
         return shape
-    if schema.categories:
+    if schema.categories or mostly_padding(rows.source):
         return None
     return guess_image_shape(rows.sample(numpy_stream(0, "shape"), SHAPE_SAMPLE_ROWS).raw())
 
@@ -282,7 +286,7 @@ def _find_originals(rows: Rows, hashes: ndarray) -> ndarray | None:
         return None
     _, first_rows, hash_of_row = np.unique(hashes, return_index=True, return_inverse=True)
     distinct = rows[np.sort(first_rows)].sample(numpy_stream(0, "copies"), _REPEATS_SAMPLE_ROWS)
-    if _repeat_by_chance(distinct.raw().numpy(), repeats=np.bincount(hash_of_row)):
+    if _repeat_by_chance(distinct.cut_short().raw().numpy(), repeats=np.bincount(hash_of_row)):
         return None
     return first_rows[hash_of_row].astype(rows.index.dtype)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from cdl_lightning.base.tensors import as_tensor, chunk_rows
 from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.schema import RowSource
 
 # Rows are preprocessed once and kept in memory if they hold no more numbers than this.
@@ -176,8 +177,18 @@ class Rows:
 
     def chunks(self) -> Iterator[Self]:
         """Consecutive parts of the selection, each small enough to load at once."""
+        if ragged := mostly_padding(self.source):
+            return (
+                self[run.positions].changed(source=run.source) for run in ragged.runs(self.index)
+            )
         size = chunk_rows(self.source.shape[1], least=_MIN_CHUNK_ROWS)
         return (self[start : start + size] for start in range(0, len(self), size))
+
+    def cut_short(self) -> Self:
+        """The same rows, without the ends of any sequences that are far longer than the mean."""
+        if ragged := mostly_padding(self.source):
+            return self.changed(source=ragged.cut_short())
+        return self
 
     # The same rows with other attributes.
 
@@ -204,7 +215,7 @@ class Rows:
 
         Every selection that is made from the result shares that cache.
         """
-        if len(self.source) * self.n_features > _CACHE_ELEMENTS:
+        if len(self.source) * self.n_features > _CACHE_ELEMENTS or mostly_padding(self.source):
             return self
         whole_source = self.at(row_numbers(len(self.source)))
         return self.changed(_cache=stack([chunk.load() for chunk in whole_source.chunks()]))

@@ -44,7 +44,7 @@ def is_in_time_order(rows: Rows) -> bool:
         return False
 
     def values_at(places: ndarray) -> ndarray:
-        return rows[by_class[places]].raw().numpy()
+        return rows[by_class[places]].cut_short().raw().numpy()
 
     start_values = values_at(starts)
     short_changes = np.nan_to_num(values_at(starts + 1) - start_values)

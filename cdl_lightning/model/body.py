@@ -16,8 +16,9 @@ from cdl_lightning.base.tensors import as_mask, as_tensor, chunk_rows, refuse_in
 from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
+from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.rows import Masked, Rows
-from cdl_lightning.data.schema import UNSEEN, Block, Schema
+from cdl_lightning.data.schema import UNSEEN, Block, RowSource, Schema
 from cdl_lightning.dictionary.groups import ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.encoder import Encoder
@@ -97,22 +98,34 @@ class ModelBody:
 
     def block_of(self, rows: Rows) -> Block:
         """Rows that have been read already, in the form that ``read`` passes through."""
+        if ragged := mostly_padding(rows.source):
+            return Block(ragged.selected(rows.index), self.schema)
         return Block(rows.raw().numpy(), self.schema)
 
     def chunks(self, x: UserInput, mask: UserInput = None) -> Iterator[Chunk]:
         """Read, check and preprocess ``x`` a few rows at a time, so that memory stays bounded."""
         rows = self.read(x).rows
         observed = None if mask is None else _checked_mask(mask, rows.shape)
-        step = chunk_rows(self._numbers_per_row(rows.shape[1]), least=256)
-        for start in range(0, max(len(rows), 1), step):
-            index = np.arange(start, min(start + step, len(rows)))
-            raw = as_tensor(rows[index], torch.float64)
+        for start, raw in self._raw_chunks(rows):
             if observed is not None:
-                raw = raw.masked_fill(~observed[start : start + step].flatten(1), torch.nan)
+                is_observed = observed[start : start + len(raw)].flatten(1)[:, : raw.shape[1]]
+                raw = raw.masked_fill(~is_observed, torch.nan)
             refuse_infinity(raw, start)
             if not self._keeps_unseen_levels():
                 self._hide_unseen_levels(raw)
             yield Chunk(raw, self.preprocess(raw))
+
+    def _raw_chunks(self, rows: RowSource) -> Iterator[tuple[int, Tensor]]:
+        """The number of each chunk's first row, and its values."""
+        if ragged := mostly_padding(rows):
+            index = np.arange(len(rows))
+            for positions, source in ragged.runs(index):
+                yield positions.start, as_tensor(source[index[positions]], torch.float64)
+            return
+        step = chunk_rows(self._numbers_per_row(rows.shape[1]), least=256)
+        for start in range(0, max(len(rows), 1), step):
+            index = np.arange(start, min(start + step, len(rows)))
+            yield start, as_tensor(rows[index], torch.float64)
 
     def preprocess(self, raw: Tensor) -> Masked:
         if self.dictionary is None or self.preprocessor.find(Encoder):

@@ -252,7 +252,9 @@ def evaluate_classifier(state: FitState) -> Outcome:
     probabilities = replace(model, head=state.head).predict_proba(model.block_of(held_out))
     predicted = probabilities.argmax(1)
     baselines = {
-        "nearest class mean": _nearest_class_mean(train.thinned(rng).sample(rng), held_out.raw()),
+        "nearest class mean": _nearest_class_mean(
+            train.cut_short().thinned(rng).sample(rng), held_out.cut_short().raw()
+        ),
         "commonest class": (class_sizes * class_weights).argmax(),
     }
     result = _accuracy_score(held_out, predicted, baselines, class_weights)

@@ -56,7 +56,7 @@ class DataOptions:
     def preprocess(self, dataset: Dataset, split: Split) -> Split:
         """The split, with the preprocessing fitted on a sample of its training rows."""
         rng = numpy_stream(self.seed, "preprocessing")
-        sample = split.train.distinct().thinned(rng).sample(rng)
+        sample = split.train.cut_short().distinct().thinned(rng).sample(rng)
         targets = torch.from_numpy(sample.targets) if _has_classes(dataset) else None
         steps = self.preprocessing or Preprocessing()
         return split.preprocessed(steps.fit(sample.raw(), targets, dataset.schema))

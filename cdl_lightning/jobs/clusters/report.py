@@ -76,7 +76,7 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     """A map of the rows, a table of the clusters, and for sequences a plot of typical ones."""
     rng = numpy_stream(0, "report")
     rows = dataset.rows.sample(rng, _SAMPLED_ROWS if dataset.kind == "rows" else _SAMPLED_SEQUENCES)
-    raw = rows.raw().double()
+    raw = rows.cut_short().raw().double()
     labels = model.predict(model.block_of(rows))
     sample = _Sample(rows=rows, raw=raw, labels=labels, points=_points(model, raw))
 
@@ -204,7 +204,7 @@ def _sequences_figure(schema: Schema, sample: _Sample) -> Figure:
     figure, panels = figure_grid(len(clusters), 3, 1.5)
     for panel, cluster in zip(panels, clusters, strict=True):
         typical = sample.raw[sample.most_typical(cluster, _TYPICAL_ROWS)]
-        first_channels = typical.unflatten(1, schema.shape)[..., 0]
+        first_channels = typical.unflatten(1, (-1, schema.shape[1]))[..., 0]
         panel.plot(first_channels.T, color=BLUE, lw=0.8, alpha=0.6)
         panel.set_title(f"cluster {cluster}", loc="left", size=10)
     return figure

@@ -257,7 +257,10 @@ def _finish(state: FitState, head: Clusters | SequenceHead, clusters: Partition)
     counts = torch.from_numpy(np.concatenate(labels)).bincount(minlength=len(head.classes))
     sizes, order = counts.sort(stable=True, descending=True)
     state.head = _renumbered(head, order)
-    return _outcome(clusters, sizes.tolist(), state.dataset.all_notes)
+    notes = state.dataset.all_notes
+    if isinstance(head, SequenceHead):
+        notes += head.notes_on(state.rows)
+    return _outcome(clusters, sizes.tolist(), notes)
 
 
 def _renumbered(head: Clusters | SequenceHead, order: Tensor) -> Clusters | SequenceHead:

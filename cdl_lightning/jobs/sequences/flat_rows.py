@@ -76,4 +76,4 @@ def _subset(dataset: Dataset, rows: Rows) -> Dataset:
 def _brier_scores(model: Model, dataset: Dataset, rows: Rows) -> ndarray:
     """For each row, the squared distance from its probabilities to its one-hot label."""
     one_hot = dataset.labels(rows)[:, None] == model.classes
-    return np.square(model.predict_proba(rows.raw().numpy()) - one_hot).sum(1)
+    return np.square(model.predict_proba(model.block_of(rows)) - one_hot).sum(1)

@@ -12,6 +12,7 @@ from numpy import ndarray
 from cdl_lightning import reading
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.ragged import RaggedRows
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.jobs.sequences.sounds import is_folder_of_sounds, read_sounds
 from cdl_lightning.model.body import UserInput
@@ -30,7 +31,7 @@ _SWAPPED_ROUGHNESS_RATIO = 0.8
 _COMPARED_SEQUENCES = 200
 
 
-class PaddedSequences:
+class PaddedSequences(RaggedRows):
     """A source of flat rows, which pads sequences with NaN to one length only as they are read.
 
     Args:
@@ -39,19 +40,8 @@ class PaddedSequences:
     """
 
     def __init__(self, sequences: Sequence[ndarray], top_frequency: float = 0.0) -> None:
-        self.sequences = sequences
+        super().__init__(sequences)
         self.top_frequency = top_frequency
-        self.shape = (len(sequences), max(sequence.size for sequence in sequences))
-
-    def __len__(self) -> int:
-        return len(self.sequences)
-
-    def __getitem__(self, index: ndarray) -> ndarray:
-        rows = np.full((len(index), self.shape[1]), np.nan)
-        for row, number in zip(rows, index, strict=True):
-            sequence = self.sequences[number]
-            row[: sequence.size] = sequence.ravel()
-        return rows
 
 
 def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> Dataset | None:
