@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.data.ragged import RaggedRows
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.reading import Layout
 
@@ -23,7 +24,7 @@ _SWAPPED_ROUGHNESS_RATIO = 0.8
 _COMPARED_SEQUENCES = 200
 
 
-class PaddedSequences:
+class PaddedSequences(RaggedRows):
     """A source of flat rows, which pads sequences with NaN to one length only as they are read.
 
     Args:
@@ -32,19 +33,8 @@ class PaddedSequences:
     """
 
     def __init__(self, sequences: Sequence[ndarray], top_frequency: float = 0.0) -> None:
-        self.sequences = sequences
+        super().__init__(sequences)
         self.top_frequency = top_frequency
-        self.shape = (len(sequences), max(sequence.size for sequence in sequences))
-
-    def __len__(self) -> int:
-        return len(self.sequences)
-
-    def __getitem__(self, index: ndarray) -> ndarray:
-        rows = np.full((len(index), self.shape[1]), np.nan)
-        for row, number in zip(rows, index, strict=True):
-            sequence = self.sequences[number]
-            row[: sequence.size] = sequence.ravel()
-        return rows
 
 
 def block_of(sequences: Sequence[ndarray], name: str, top_frequency: float = 0.0) -> Block:

@@ -12,7 +12,9 @@ from cdl_lightning.base.checks import warn
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.base.tensors import refuse_masked
 from cdl_lightning.data.labels import UNLABELLED, match_labels
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.estimator import ModelEstimator
+from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.jobs.sequences.reading import as_dataset, from_memory
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout
@@ -114,7 +116,7 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
         check_is_fitted(self, "model_")
         layout = Layout(schema=self.model_.schema, label=y if isinstance(y, str) else None)
         block = from_memory(X, layout, None if isinstance(y, str) else y)
-        warn(block.notes)
+        warn([*block.notes, *self.model_.require(SequenceHead).notes_on(Rows(block.rows))])
         targets = match_labels(block.labels, self.classes_.tolist(), len(block.rows))
         is_labelled = targets != UNLABELLED
         if sample_weight is not None:
