@@ -8,6 +8,7 @@ Each group belongs to a stratum, which is as a rule its class, and every stratum
 same proportion.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -18,7 +19,8 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.labels import on_cpu, place_in_class, share_of
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.time_order import is_in_time_order, time_blocks
+from cdl_lightning.data.schema import RowTimes
+from cdl_lightning.data.time_order import is_widely_autocorrelated, time_blocks
 
 MAX_HELD_OUT_ROWS = 5000
 """The share that is held out is lowered so that it comes to no more than about this many rows."""
@@ -36,6 +38,7 @@ _LARGE_GROUP_SHARE = 0.01
 _MIN_SHARE_IN_STRATUM = 0.9
 # As the name of a group, each of these texts means that the row has none.
 _BLANK_NAMES = ["", "None", "nan", "<NA>"]
+_MOST_CLASSES_NAMED = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,7 +225,13 @@ def _main_class_of_groups(group_of_row: ndarray, classes: ndarray, class_sizes: 
     return classes[by_group_then_share[last_of_each_group]]
 
 
-def grouped(rows: Rows, names: object, is_asked: bool) -> Rows:
+def grouped(
+    rows: Rows,
+    names: object,
+    is_asked: bool,
+    times: Sequence[RowTimes] = (),
+    calendar: Sequence[int] = (),
+) -> Rows:
     """The same rows, with the groups that no split may divide.
 
     Rows with one name form a group. Failing that, rows that are in time order are cut into blocks.
@@ -232,14 +241,59 @@ def grouped(rows: Rows, names: object, is_asked: bool) -> Rows:
         rows: All rows of their source.
         names: None, or a name for each row, such as its id.
         is_asked: Whether the names were given as groups. Otherwise they count only if some repeat.
+        times: The columns that may give a time order to rows that were shuffled.
+        calendar: The columns of the rows that hold parts of dates.
     """
     if names is not None:
         groups = _numbered_groups(rows, names)
         if is_asked or len(np.unique(groups)) < len(rows):
             return rows.changed(all_groups=_with_copies(groups, rows.originals))
-    if is_in_time_order(rows.distinct()):
-        return rows.changed(all_groups=time_blocks(rows), in_time_order=True)
+    blocks = time_blocks(rows, times, calendar)
+    if blocks is None:
+        return rows
+    return rows.changed(all_groups=blocks, in_time_order=True)
+
+
+def grouped_as_sequences(rows: Rows) -> Rows:
+    """The same rows, without a time order for which their labels were the main evidence.
+
+    Sequences are often recorded a class at a time, and one slow column among their many says
+    little. Windows of one drifting recording, in which many columns are slow, keep their blocks.
+    """
+    if rows.in_time_order and not is_widely_autocorrelated(rows.distinct()):
+        return rows.changed(all_groups=None, in_time_order=False)
     return rows
+
+
+def notes_on_groups(rows: Rows, classes: ndarray | None) -> tuple[str, ...]:
+    """A note if the rows' named groups keep all of them, or whole classes, from being held out."""
+    if rows.all_groups is None or rows.in_time_order:
+        return ()
+    if np.ptp(rows.groups) == 0:
+        return (
+            "All rows are in one group, so none can be held out, and there is no score or "
+            "calibration. Give several groups, or none.",
+        )
+    if classes is None:
+        return ()
+
+    confined = [
+        repr(name)
+        for name, members in zip(classes.tolist(), rows.by_class(), strict=True)
+        if len(members.distinct()) > 1 and np.ptp(members.groups) == 0
+    ]
+    if not confined:
+        return ()
+    if len(confined) == len(classes):
+        return (
+            "Each class lies in one group, so a classifier can hold out no rows, and has no score "
+            "or calibration. Give several groups for each class, or none.",
+        )
+    examples = ", ".join(confined[:_MOST_CLASSES_NAMED])
+    return (
+        f"{len(confined):,} of the {len(classes):,} classes ({examples}) each lie in one group, "
+        "which a classifier cannot hold out, so its score says nothing of them.",
+    )
 
 
 def _numbered_groups(rows: Rows, names: object) -> ndarray:

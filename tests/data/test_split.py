@@ -52,8 +52,10 @@ def test_time_order_is_judged_from_a_hundred_rows_on():
 
 
 def test_a_row_is_compared_with_the_next_of_its_own_class():
-    interleaved = series(500, n_slow=8, n_columns=8).reshape(1000, 4)
-    assert checked_rows(interleaved, np.arange(1000) % 2).in_time_order
+    """The classes are too many for their turns to be found without the labels."""
+    waves = np.sin(np.arange(40)[:, None] / 5 + np.random.default_rng(0).uniform(0, 7, 400))
+    interleaved = waves.reshape(4000, 4) + np.tile(series(100, n_slow=0), (40, 1))
+    assert checked_rows(interleaved, np.arange(4000) % 100).in_time_order
     assert not checked_rows(interleaved).in_time_order
 
 

@@ -161,7 +161,8 @@ def _dataset_of_rows(block: Block, row_indices: ndarray, group_names: ndarray | 
     if group_names is not None:
         group_names = group_names[row_indices]
     rows = _SelectedRows(block.rows, row_indices)
-    selection = replace(block, rows=rows, labels=block.labels[row_indices], ids=ids)
+    labels = block.labels[row_indices]
+    selection = replace(block, rows=rows, labels=labels, ids=ids, times=block.times_at(row_indices))
     return Dataset.checked(selection, unlabelled=None, groups=group_names)
 
 
