@@ -1,6 +1,5 @@
 """The folder of one ``cdl fit``. An old run in it stays whole until the new one is complete."""
 
-import shlex
 import shutil
 import signal
 import tempfile
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from cdl_lightning.base import shell
 from cdl_lightning.base.files import atomic, is_url
 from cdl_lightning.cli import signals
 from cdl_lightning.model.storage import MODEL_FILE
@@ -96,7 +96,7 @@ class RunFolder:
         if not checkpoint.exists():
             return None
         config = self.work / CONFIG_FILE
-        return shlex.join(["cdl", "fit", "--config", str(config), "--ckpt_path", str(checkpoint)])
+        return shell.join(["cdl", "fit", "--config", str(config), "--ckpt_path", str(checkpoint)])
 
     def discard(self) -> None:
         """Remove what this command wrote for a run that cannot be resumed."""
