@@ -12,6 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning import reading
+from cdl_lightning.base.checks import warn
 from cdl_lightning.base.files import output_file
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import chunk_rows
@@ -129,6 +130,8 @@ def _unit_blocks(path: str, layout: Layout, noun: Literal["row", "query"]) -> It
         if noun == "row" and block.ids and "" in block.ids:
             row = row_numbers[block.ids.index("")]
             raise ValueError(f"{path}: row {row} has no id; give it one")
+        if start:  # The first block's notes were given when its columns were chosen.
+            warn(block.notes)
         rows = unit_vectors(block.rows.astype(float), row_numbers, f"{path}: {noun}")
         yield replace(block, rows=rows)
         start = row_numbers.stop

@@ -1,24 +1,68 @@
-"""Weka's ARFF files, with dense or sparse rows."""
+"""Weka's ARFF files, with dense or sparse rows.
 
+They are read as Weka's ``ArffLoader`` reads them. Beyond that, a bare cell may hold spaces, and a
+nominal cell may hold a level that was not declared.
+"""
+
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from cdl_lightning.reading.columns.parsing import Cells, from_values
 from cdl_lightning.reading.source import LoadedTable
 from cdl_lightning.reading.text import TextFile
+
+Value: TypeAlias = float | str | datetime | None
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ATTRIBUTE = re.compile(
     rf"@attribute\s+(?P<name>{_QUOTED}|[^\s{{]+)\s*(?P<type>[^\s%].*)", re.IGNORECASE
 )
 _NOMINAL_TYPE = re.compile(rf"\{{(?P<levels>(?:{_QUOTED}|[^}}])*)\}}")
-_SPARSE_ROW = re.compile(r"\{(?P<pairs>.*?)\}\s*(%.*)?$")
-# Each of these matches a comment, a quoted token or a bare token.
-_TOKEN = re.compile(rf"%.*|({_QUOTED})|([^\s,][^,\t ]*)")
-_TOKEN_WITH_SPACES = re.compile(rf"%.*|({_QUOTED})|([^\s,][^,\t]*)")
+_SPARSE_ROW = re.compile(r"\{(?P<pairs>.*)\}")
+_WEIGHT = re.compile(r"\{\s*(?P<weight>[^\s{}'\"]+)\s*\}$")
+# A quote opens a text only where a token starts, so that the apostrophe in O'Neil does not.
+_QUOTED_OR_COMMENT = re.compile(rf"(?<![^\s,{{])(?P<quoted>{_QUOTED})|%.*")
+# Each of these matches a quoted token or a bare token.
+_TOKEN = re.compile(rf"({_QUOTED})|([^\s,][^,\t ]*)")
+_TOKEN_WITH_SPACES = re.compile(rf"({_QUOTED})|([^\s,][^,\t]*)")
+# The escapes of Java's StreamTokenizer, with which Weka reads. Any other stands for its character.
+_ESCAPE = re.compile(r"\\(?:(?P<octal>[0-3][0-7]{2}|[0-7]{1,2})|(?P<character>.))")
+_CONTROL_CHARACTERS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+
+# A time zone as Java writes it, where strptime needs an offset: GMT+02:00, +02, or a name.
+_ZONE_BEFORE_OFFSET = re.compile(r"(GMT|UTC)(?=[-+]\d)")
+_OFFSET_IN_HOURS = re.compile(r"(:\d\d(?:\.\d+)? ?[-+]\d\d)$")
+_ZONE_HOURS = {
+    "UTC": 0,
+    "GMT": 0,
+    "WET": 0,
+    "WEST": 1,
+    "BST": 1,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "EST": -5,
+    "EDT": -4,
+    "CST": -6,
+    "CDT": -5,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
+    "JST": 9,
+    "AEST": 10,
+    "AEDT": 11,
+    "NZST": 12,
+    "NZDT": 13,
+}
+_ZONE_NAME = re.compile(rf"(?<![A-Z])({'|'.join(_ZONE_HOURS)})\b")
 
 # strptime's directives for the letters of Java's SimpleDateFormat. A run of one letter that is
 # not listed means what the single letter does.
@@ -38,10 +82,24 @@ _JAVA_TO_STRPTIME = {
     "s": "%S",
     "S": "%f",
     "a": "%p",
-    "z": "%Z",
+    "z": "%z",
     "Z": "%z",
     "X": "%z",
 }
+
+
+class _Token(NamedTuple):
+    text: str
+    is_quoted: bool
+
+
+class _Row(NamedTuple):
+    values: list[Value]
+    weight: float
+
+
+class _RelationalAttribute(Exception):
+    """An attribute whose cells are tables. Its argument is the attribute's name."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +112,24 @@ class _Attribute:
     date_format: str = ""
     """A date's format for strptime."""
 
-    def parse(self, cell: str) -> float | str | datetime | None:
+    @property
+    def omitted_value(self) -> Value:
+        """The value of a cell that a sparse row omits, which Weka stores as 0."""
+        if self.kind == "number":
+            return 0.0
+        if self.kind == "date":
+            return datetime(1970, 1, 1, tzinfo=UTC if "%z" in self.date_format else None)
+        return self.levels[0] if self.levels else None
+
+    def parse(self, token: _Token) -> Value:
         """Return the value of one of this column's cells, or None if it is missing."""
-        if cell == "?":
+        if token.text == "?" and not token.is_quoted:
             return None
         if self.kind == "number":
-            return float(cell)
+            return float(token.text)
         if self.kind == "date":
-            return datetime.strptime(cell, self.date_format).replace(tzinfo=None)
-        return cell
+            return _parse_date(token.text, self.date_format)
+        return token.text
 
     def to_cells(self, values: Sequence[object]) -> Cells:
         """Make a column of parsed values. A nominal one gets Arrow's categorical type."""
@@ -72,33 +139,57 @@ class _Attribute:
         return cells
 
 
-def read_arff(file: TextFile) -> LoadedTable:
-    """Read the whole of an ARFF ``file``."""
+class ArffTable(LoadedTable):
+    """The whole of an ARFF file."""
+
+    options = frozenset({"encoding"})
+    may_have_totals = False
+
+    def __init__(self, file: TextFile) -> None:
+        attributes, rows = _parse_file(file)
+        if not rows or not attributes:
+            raise ValueError(f"{file.path} has no rows: it needs @attribute lines, @data and rows")
+        self.nominal_columns = [i for i, column in enumerate(attributes) if column.levels]
+
+        notes = file.notes
+        if any(row.weight != 1 for row in rows):
+            self.weights = np.array([row.weight for row in rows])
+            notes += (f"{file.path} gives its rows weights, which only train a classifier.",)
+
+        columns = zip(*(row.values for row in rows), strict=True)
+        super().__init__(
+            title=str(file.path),
+            names=[attribute.name for attribute in attributes],
+            columns=list(map(_Attribute.to_cells, attributes, columns)),
+            notes=notes,
+        )
+
+
+def _parse_file(file: TextFile) -> tuple[list[_Attribute], list[_Row]]:
     attributes: list[_Attribute] = []
     rows = []
     is_in_data = False
-    for line_number, line in enumerate(map(str.strip, file.lines()), 1):
+    for line_number, line in enumerate(map(_without_comment, file.lines()), 1):
         try:
             if not is_in_data:
                 declaration = _ATTRIBUTE.fullmatch(line)
                 if declaration:
                     attributes.append(_parse_attribute(declaration["name"], declaration["type"]))
+                elif line.lower().startswith("@attribute"):
+                    raise ValueError("an attribute needs a name and a type")
                 is_in_data = line.lower().startswith("@data")
-            elif has_content(line):
+            elif line:
                 rows.append(_parse_row(line, attributes))
-        except (ValueError, IndexError) as error:
+        except _RelationalAttribute as error:
+            raise ValueError(
+                f"{file.path}, line {line_number}: the attribute {str(error)!r} is 'relational', "
+                "and ARFF does not say which axis of its cells is time. Use the same data as a .ts "
+                "file, or save (samples, time, channels) as .npz and add --data.sequences true"
+            ) from None
+        except ValueError as error:
             message = f"{file.path}, line {line_number}: this is not ARFF ({error})"
             raise ValueError(message) from error
-    if not rows:
-        raise ValueError(f"{file.path} has no rows: it needs @attribute lines, @data and rows")
-
-    values_by_column = zip(attributes, zip(*rows, strict=True), strict=True)
-    return LoadedTable(
-        title=str(file.path),
-        names=[attribute.name for attribute in attributes],
-        columns=[attribute.to_cells(values) for attribute, values in values_by_column],
-        notes=file.notes,
-    )
+    return attributes, rows
 
 
 def has_content(line: str) -> bool:
@@ -106,36 +197,73 @@ def has_content(line: str) -> bool:
     return bool(line) and not line.startswith("%")
 
 
-def _split_tokens(text: str, keep_spaces: bool = False) -> list[str]:
-    """Split text at commas, tabs and, unless ``keep_spaces``, spaces. A comment ends it."""
+def _without_comment(line: str) -> str:
+    """Strip a line, which ends at any % outside quotes."""
+    if "%" in line:
+        line = _QUOTED_OR_COMMENT.sub(lambda match: match["quoted"] or "", line)
+    return line.strip()
+
+
+def _split_tokens(text: str, keep_spaces: bool = False) -> list[_Token]:
+    """Split text at commas, tabs and, unless ``keep_spaces``, spaces."""
     pattern = _TOKEN_WITH_SPACES if keep_spaces else _TOKEN
     tokens = []
     for quoted, bare in pattern.findall(text):
         if bare:
-            tokens.append(bare.strip())
-        elif quoted:
-            tokens.append(re.sub(r"\\(.)", r"\1", quoted[1:-1]))  # Backslashes escape characters.
+            tokens.append(_Token(bare.strip(), is_quoted=False))
+        else:
+            tokens.append(_Token(_ESCAPE.sub(_unescape, quoted[1:-1]), is_quoted=True))
     return tokens
 
 
+def _split_words(text: str, keep_spaces: bool = False) -> list[str]:
+    return [token.text for token in _split_tokens(text, keep_spaces)]
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    if escape["octal"]:
+        return chr(int(escape["octal"], 8))
+    return _CONTROL_CHARACTERS.get(escape["character"], escape["character"])
+
+
 def _parse_attribute(name_text: str, type_text: str) -> _Attribute:
-    """Parse the two parts of an @attribute line."""
-    name = ",".join(_split_tokens(name_text))
+    """Parse the two parts of an @attribute line. Weka passes over a range such as [1,10]."""
+    name = ",".join(_split_words(name_text))
     nominal = _NOMINAL_TYPE.match(type_text)
     if nominal:
-        levels = _split_tokens(nominal["levels"], keep_spaces="," in nominal["levels"])
+        levels = _split_words(nominal["levels"], keep_spaces="," in nominal["levels"])
         return _Attribute(name, "nominal", levels=levels)
 
-    type_name, *java_format = _split_tokens(type_text)
-    if type_name.lower() not in ("numeric", "real", "integer", "string", "date"):
-        raise ValueError(f"attributes of the type {type_name!r} are not read")
-    if java_format and not java_format[0].startswith("yyyy-MM-dd"):
-        return _Attribute(name, "date", date_format=_strptime_format(" ".join(java_format)))
+    type_name, *other_words = _split_words(type_text)
+    match type_name.lower().partition("[")[0]:
+        case "numeric" | "real" | "integer":
+            return _Attribute(name, "number")
+        case "string":
+            return _Attribute(name, "text")
+        case "date":
+            return _date_attribute(name, java_format=" ".join(other_words))
+        case "relational":
+            raise _RelationalAttribute(name)
+    raise ValueError(f"attributes of the type {type_name!r} are not read")
 
-    # Dates in ISO's format stay text, and are recognised as a CSV's are.
-    if type_name.lower() in ("string", "date"):
+
+def _date_attribute(name: str, java_format: str) -> _Attribute:
+    """Dates in ISO's format with no time zone stay text, and are recognised as a CSV's are."""
+    date_format = _strptime_format(java_format)
+    is_iso = not java_format or java_format.startswith("yyyy-MM-dd")
+    if is_iso and "%z" not in date_format:
         return _Attribute(name, "text")
-    return _Attribute(name, "number")
+    return _Attribute(name, "date", date_format=date_format)
+
+
+def _parse_date(text: str, date_format: str) -> datetime:
+    """Parse a date. One with a time zone is an instant, as in Weka, and is returned in UTC."""
+    if "%z" not in date_format:
+        return datetime.strptime(text, date_format)
+    text = _ZONE_BEFORE_OFFSET.sub("", text)
+    text = _ZONE_NAME.sub(lambda name: f"{_ZONE_HOURS[name[0]]:+03}00", text)
+    text = _OFFSET_IN_HOURS.sub(r"\g<1>00", text)
+    return datetime.strptime(text, date_format).astimezone(UTC)
 
 
 def _strptime_format(java_format: str) -> str:
@@ -152,30 +280,41 @@ def _strptime_format(java_format: str) -> str:
     return re.sub(r"'(?P<literal>[^']*)'|(?P<letter>[a-zA-Z])(?P=letter)*", translate, java_format)
 
 
-def _parse_row(line: str, attributes: list[_Attribute]) -> list[float | str | datetime | None]:
-    """Parse a dense or sparse row into one value for each attribute."""
-    sparse_row = _SPARSE_ROW.match(line)
+def _parse_row(line: str, attributes: list[_Attribute]) -> _Row:
+    """Parse a dense or sparse row, which may end in a weight such as {5}."""
+    weight = 1.0
+    written_weight = _WEIGHT.search(line) if line.endswith("}") else None
+    if written_weight and written_weight.start() > 0:
+        weight = float(written_weight["weight"])
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"a row's weight must be finite and at least 0, got {weight:g}")
+        line = line[: written_weight.start()].rstrip(", \t")
+
+    sparse_row = _SPARSE_ROW.fullmatch(line)
     if sparse_row:
-        cells = _sparse_cells(sparse_row["pairs"], attributes)
-    else:
-        cells = _dense_cells(line, len(attributes))
-    return [attribute.parse(cell) for attribute, cell in zip(attributes, cells, strict=True)]
+        return _Row(_sparse_values(sparse_row["pairs"], attributes), weight)
+    return _Row(_dense_values(line, attributes), weight)
 
 
-def _sparse_cells(pairs: str, attributes: list[_Attribute]) -> list[str]:
-    """Expand "position value" pairs. A cell that they omit is 0, or a nominal's first level."""
-    cells = [column.levels[0] if column.kind == "nominal" else "0" for column in attributes]
+def _sparse_values(pairs: str, attributes: list[_Attribute]) -> list[Value]:
+    """Expand "position value" pairs into one value for each attribute."""
+    values = [attribute.omitted_value for attribute in attributes]
     tokens = _split_tokens(pairs)
-    for position, cell in zip(tokens[::2], tokens[1::2], strict=True):
-        cells[int(position)] = cell
-    return cells
+    if len(tokens) % 2:
+        raise ValueError("a sparse row needs a value after each index")
+    for index, token in zip(tokens[::2], tokens[1::2], strict=True):
+        position = int(index.text)
+        if not 0 <= position < len(attributes):
+            raise ValueError(f"the index {position} is none of the {len(attributes)} attributes")
+        values[position] = attributes[position].parse(token)
+    return values
 
 
-def _dense_cells(line: str, n_attributes: int) -> list[str]:
+def _dense_values(line: str, attributes: list[_Attribute]) -> list[Value]:
     """Split a row. If that gives the wrong number of cells, its bare cells may hold spaces."""
-    cells = _split_tokens(line)
-    if len(cells) != n_attributes:
-        cells = _split_tokens(line, keep_spaces=True)
-    if len(cells) != n_attributes:
-        raise ValueError(f"{len(cells)} values for {n_attributes} attributes")
-    return cells
+    tokens = _split_tokens(line)
+    if len(tokens) != len(attributes):
+        tokens = _split_tokens(line, keep_spaces=True)
+    if len(tokens) != len(attributes):
+        raise ValueError(f"{len(tokens)} values for {len(attributes)} attributes")
+    return list(map(_Attribute.parse, attributes, tokens))

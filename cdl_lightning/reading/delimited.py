@@ -35,6 +35,8 @@ _MOST_BLOCK_CHARACTERS = 2**26
 class DelimitedTable(Source):
     """A text file whose cells are separated by commas, semicolons, tabs, bars or spaces."""
 
+    options = frozenset({"header", "encoding"})
+
     def __init__(self, file: TextFile, layout: Layout) -> None:
         self.file = file
         self.title = str(file.path)
@@ -45,6 +47,7 @@ class DelimitedTable(Source):
         if word_vectors is not None:
             self.dialect = word_vectors.dialect
             self.index_columns = [0]
+            self.may_have_totals = False  # "total" is a word like any other.
             header = Header(names=None, first_data_line=word_vectors.first_data_line)
             width = word_vectors.width
         else:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import dropwhile, pairwise, zip_longest
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from cdl_lightning.reading.layout import Layout, are_default_names, normalise_na
 HEAD_ROWS = 100
 # A row of numbers alone, such as wavelengths, needs this many to be taken for a header.
 _FEWEST_RISING_NAMES = 10
+_MOST_HEADER_ROWS = 3
 # A bad cell of data such as "about 13" or "#DIV/0!", as opposed to a unit such as "1/s".
 _BAD_NUMBER = re.compile(r"(^|\s)[-+<>]?\d+(?![\d/^])|^#.*[!?]$")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class Record(NamedTuple):
@@ -64,14 +67,23 @@ def find_header(title: str, records: list[Record], layout: Layout) -> Header:
             _refuse_unless_comment(title, records[start - 1], width)
         return Header(names=None, first_data_line=line)
 
-    names = _clean_names(cells, below, width)
-    numeric_columns -= _columns_not_trained_as_numbers(names, layout)
-    units = _rows_of_units(records[start + 1 :], numeric_columns)
-    notes = [_note_on_units(title, record) for record in units]
+    notes = []
+    end = start + 1
+    stacked = _stacked_header(rows, start, numeric_columns, layout)
+    if stacked is not None:
+        cells = stacked.names
+        end = stacked.rows.stop
+        lines = f"lines {records[stacked.rows.start].line} to {records[end - 1].line}"
+        example = max(cells, key=len)
+        notes.append(f"{title}: {lines} were joined into names such as {example!r:.40}.")
+    names = _clean_names(cells, rows[end:], width)
     if not has_expected_names and not all(names[1:]):
-        doubt = f"{title}: line {line} was taken as the header, but leaves columns unnamed."
-        notes.insert(0, doubt)
-    last_line = units[-1].line if units else line
+        notes.append(f"{title}: line {line} was taken as the header, but leaves columns unnamed.")
+
+    numeric_columns -= _columns_not_trained_as_numbers(names, layout)
+    units = _rows_of_units(records[end:], numeric_columns)
+    notes += [_note_on_units(title, record) for record in units]
+    last_line = records[end + len(units) - 1].line
     return Header(names, first_data_line=last_line + 1, notes=tuple(notes))
 
 
@@ -175,6 +187,96 @@ def _count_names(cells: list[str], width: int) -> int:
     return n_names
 
 
+class _StackedHeader(NamedTuple):
+    """A header of several rows, such as "inlet" and "outlet" above "temp" and "flow"."""
+
+    names: list[str]
+    rows: range
+
+
+def _stacked_header(
+    rows: list[list[str]], start: int, numeric_columns: set[int], layout: Layout
+) -> _StackedHeader | None:
+    """Join the header's row, ``start``, with its neighbours if only that names the columns.
+
+    In training that is so if a row repeats its names, and the joined ones all differ. For a model,
+    it is so if the joined names include more of those that the model expects.
+    """
+    for span in _spans_around(start, len(rows)):
+        levels = rows[span.start : span.stop]
+        if not all(_may_be_names(cells, numeric_columns) for cells in levels):
+            continue
+        names = _joined_names(levels)
+        if _has_repeats(names):
+            continue
+        if layout.used_names:
+            is_needed = _count_expected(names, layout) > _count_expected(rows[start], layout)
+        else:
+            is_needed = _has_repeats(rows[start]) or _repeats_under_spans(levels)
+        if is_needed:
+            return _with_name_of_index(_StackedHeader(names, span), rows)
+    return None
+
+
+def _spans_around(start: int, n_rows: int) -> Iterator[range]:
+    """Yield the runs of rows that include ``start`` and leave data below: short and high first."""
+    for length in range(2, _MOST_HEADER_ROWS + 1):
+        for first in range(max(0, start - length + 1), start + 1):
+            if first + length < n_rows:
+                yield range(first, first + length)
+
+
+def _may_be_names(cells: list[str], numeric_columns: set[int]) -> bool:
+    """Whether the row has words, or years that repeat, where the data have numbers."""
+    above_numbers = [cells[i] for i in numeric_columns if i < len(cells) and cells[i]]
+    are_years = all(map(_YEAR.fullmatch, above_numbers)) and _has_repeats(above_numbers)
+    return are_years or (bool(above_numbers) and all(map(_is_word, above_numbers)))
+
+
+def _has_repeats(cells: list[str]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return len(set(names)) < len(names)
+
+
+def _repeats_under_spans(levels: list[list[str]]) -> bool:
+    """Whether the lowest row repeats its names below wider cells, as a row of units does not."""
+    top_cells = list(dropwhile(lambda cell: not cell, levels[0]))
+    has_spans = _has_repeats(top_cells) or "" in top_cells[: len(levels[-1])]
+    return has_spans and _has_repeats(levels[-1])
+
+
+def _count_expected(names: list[str], layout: Layout) -> int:
+    return len(layout.expected_names.intersection(map(normalise_name, names)))
+
+
+def _joined_names(levels: list[list[str]]) -> list[str]:
+    """Join each column's cells with spaces.
+
+    A blank cell continues the one to its left, as a merged cell does, but only above a name that
+    repeats. So a last column called "label" keeps that name.
+    """
+    columns = [[cell.strip() for cell in cells] for cells in zip_longest(*levels, fillvalue="")]
+    counts = Counter(cells[-1] for cells in columns)
+    spanning = [""] * len(levels)
+    names = []
+    for cells in columns:
+        spanning = [cell or left for cell, left in zip(cells, spanning, strict=True)]
+        is_ambiguous = cells[-1] and counts[cells[-1]] > 1
+        parts = spanning if is_ambiguous else cells
+        # A cell that is merged down stands in each of its rows.
+        names.append(" ".join(dict.fromkeys(filter(None, parts))))
+    return names
+
+
+def _with_name_of_index(header: _StackedHeader, rows: list[list[str]]) -> _StackedHeader:
+    """Add the row in which pandas names the index, below a header of several rows."""
+    first_cell, *other_cells = rows[header.rows.stop]
+    if header.names[0] or any(other_cells) or not _is_word(first_cell):
+        return header
+    with_next_row = range(header.rows.start, header.rows.stop + 1)
+    return _StackedHeader([first_cell, *header.names[1:]], with_next_row)
+
+
 def _refuse_unless_comment(title: str, record: Record, width: int) -> None:
     """Refuse a short line above data that have no header, as it may itself be a header or data."""
     if not record.cells[0].startswith("#"):
@@ -265,7 +367,7 @@ def is_header(cells: list[str], below: list[list[str]], trained_headerless: bool
         return False
 
     if numbers:  # Numbers beside words are names only if they are years, as in "land, 2019, 2020".
-        are_years = all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers)
+        are_years = all(map(_YEAR.fullmatch, numbers))
         return are_years and len(numbers) > 1 and not recurring and _rises(numbers)
     if 2 * len(recurring) <= len(word_columns):
         return True

@@ -21,6 +21,8 @@ class JsonTable(Source):
     It is parsed by ``json``, because pyarrow refuses a key that holds both 13 and "13" or "N/A".
     """
 
+    options = frozenset({"encoding"})
+
     def __init__(self, file: TextFile) -> None:
         self.file = file
         self.title = str(file.path)

@@ -40,6 +40,8 @@ class ParquetTable(Source):
         layout: How to read them.
     """
 
+    reads_all_columns = False
+
     def __init__(self, path: Path, files: Sequence[Path], layout: Layout) -> None:
         self.title = str(path)
         self._layout = layout

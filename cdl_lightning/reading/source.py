@@ -35,12 +35,37 @@ class Source(ABC):
     """What was assumed in order to read it, for the run to say."""
     index_columns: Sequence[int] = ()
     """The positions of the columns that the format itself marks as the rows' names."""
+    nominal_columns: Sequence[int] = ()
+    """The positions of the columns whose levels the file declares."""
     headerless = False
     """Whether the table had no names, so that ``names`` are the default ones."""
     in_memory = False
     """Whether the caller gave the table as an object, and not as a file."""
     usual_decimal: str | None = "."
     """The decimal mark to assume when no cell shows it; None if nothing should be assumed."""
+    weights: ndarray | None = None
+    """Each row's weight, if the format has weights and the file uses them."""
+    may_have_totals = True
+    """Whether a last row that is called Total may be no sample."""
+    reads_all_columns = True
+    """Whether a column that is not asked for is parsed all the same, and so costs nothing more."""
+    options: frozenset[str] = frozenset()
+    """Which of ``key``, ``header`` and ``encoding`` this format uses."""
+
+    def refuse_unused_options(self, layout: Layout) -> None:
+        """Refuse an option that asks for something which this format cannot do."""
+        is_set = {
+            "key": layout.key is not None,
+            "header": layout.header is False,
+            "encoding": layout.encoding is not None,
+            "samples": layout.samples == "columns",
+        }
+        for name in is_set:
+            if is_set[name] and name not in self.options:
+                raise ValueError(
+                    f"{self.title} is a kind of table for which --data.{name} has no effect; "
+                    "leave it out"
+                )
 
     @abstractmethod
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
@@ -77,6 +102,8 @@ class Frame(Source):
 
     title = "x"
     in_memory = True
+    may_have_totals = False
+    reads_all_columns = False
 
     def __init__(
         self, x: pd.DataFrame | pa.Table | ndarray, names: list[str] | None, layout: Layout

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from cdl_lightning.data.schema import Block, Column, Schema
-from cdl_lightning.reading.columns import guessing, parsing
+from cdl_lightning.data.schema import Block, Column, RowTimes, Schema
+from cdl_lightning.reading import totals
+from cdl_lightning.reading.columns import guessing, parsing, row_times
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 from cdl_lightning.reading.layout import Layout, check_size, check_width
@@ -23,19 +24,21 @@ CellsByColumn: TypeAlias = dict[int, Cells]
 
 # A message explains the bad cells of this many columns, and only names the others.
 _MOST_ERRORS_EXPLAINED = 30
-# In fewer rows, the last is not suspected of being a total.
-_FEWEST_ROWS_WITH_TOTAL = 5
+# A row of totals may have its name in one of this many first columns, even if that is not used.
+_NAMING_COLUMNS = 3
 
 
 def read_table(source: Source, layout: Layout) -> Block:
-    """Read all rows of ``source``. In training, a file's rows without any value are dropped."""
+    """Read all rows of ``source``. In training, a file's empty or weightless rows are dropped."""
     reader = _TableReader(source, layout)
-    block = reader.add_novelty_notes(reader.read_all())
+    block = reader.add_last_notes(reader.read_all())
     if layout.schema or source.in_memory:
         return block
 
-    block = _drop_rows(block, _empty_rows(block.rows))
-    _refuse_row_of_totals(source.title, block)
+    if source.weights is not None:
+        block = replace(block, weights=source.weights[: len(block.rows)])
+    block = _drop_unusable_rows(source, block)
+    totals.refuse_unnamed_total(source.title, block)
     _refuse_labels_differing_in_case(source.title, block.labels or [])
     return block
 
@@ -43,13 +46,18 @@ def read_table(source: Source, layout: Layout) -> Block:
 def stream_table(source: Source, layout: Layout) -> Iterator[Block]:
     """Yield blocks of rows. Without a model's schema, the first block settles the kinds."""
     reader = _TableReader(source, layout)
+    n_spacers = 0
     for block, next_block in pairwise(chain(reader.read_blocks(), [None])):
         assert block is not None
         if block.ids is not None:  # A row with neither id nor values is only a rule or a spacer.
             spacers = [row for row in _empty_rows(block.rows) if not block.ids[row]]
             block = _drop_rows(block, spacers)
+            n_spacers += len(spacers)
         if next_block is None:
-            block = reader.add_novelty_notes(block)
+            if n_spacers:
+                spacer_rows = f"{n_spacers:,} row(s) with neither id nor values"
+                reader.notes.append(f"{source.title}: {spacer_rows} were left out.")
+            block = reader.add_last_notes(block)
         yield block
 
 
@@ -65,6 +73,7 @@ class _TableReader:
 
     def __init__(self, source: Source, layout: Layout) -> None:
         check_width(source.title, len(source.names) - 2)  # Two may be the id and the label.
+        source.refuse_unused_options(layout)
         self.source = source
         self.layout = layout
         self.roles = Roles(source, layout)
@@ -91,6 +100,8 @@ class _TableReader:
         self.verbatim_columns = [position for position in verbatim if position is not None]
         self.columns_to_read = list(dict.fromkeys(self.feature_columns + self.verbatim_columns))
 
+        self.notes: list[str] = []
+        """What became known only while the rows were read."""
         self.n_rows_read = 0
         self.cell_errors: dict[int, CellError] = {}
 
@@ -113,7 +124,10 @@ class _TableReader:
             position: _concatenate([batch[position] for batch in batches], decimal)
             for position in self.columns_to_read
         }
-        return self._to_block(columns, is_whole=True)
+        block = self._to_block(columns, is_whole=True)
+        if self.layout.schema or self.layout.is_recording:
+            return block
+        return replace(block, times=self._find_times(columns))
 
     def read_blocks(self) -> Iterator[Block]:
         """Yield a block for each batch that has rows."""
@@ -121,11 +135,11 @@ class _TableReader:
             if self._count_rows(batch):
                 yield self._to_block(batch, is_whole=False)
 
-    def add_novelty_notes(self, last_block: Block) -> Block:
-        """Add notes on what a tenth or more of all new rows had, and training had not."""
+    def add_last_notes(self, last_block: Block) -> Block:
+        """Add the ``notes``, and what a tenth or more of all new rows had, and training had not."""
+        notes = [*last_block.notes, *self.notes]
         if self.layout.schema is None or not self.n_rows_read:
-            return last_block
-        notes = list(last_block.notes)
+            return replace(last_block, notes=tuple(notes))
         for novelty, n_rows in self.converter.novelties.items():
             if 10 * n_rows >= self.n_rows_read:
                 notes.append(
@@ -158,11 +172,45 @@ class _TableReader:
 
     def _batches(self) -> Iterator[CellsByColumn]:
         """Yield the source's batches, with spelled vectors split and bare numbers parsed."""
-        for batch in self.source.batches(self.columns_to_read):
-            columns = dict(zip(self.columns_to_read, batch, strict=True))
+        for columns in self._batches_without_totals():
             for position in self.feature_columns:
                 columns[position] = parsing.split_vectors(columns[position])
             yield columns | self._parse_bare_numbers(columns)
+
+    def _batches_without_totals(self) -> Iterator[CellsByColumn]:
+        """Yield the source's batches, of which the last has lost any rows of totals or means."""
+        positions = self.columns_to_read
+        if self.source.reads_all_columns:
+            first_columns = range(min(_NAMING_COLUMNS, len(self.source.names)))
+            positions = list(dict.fromkeys([*positions, *first_columns]))
+
+        for batch, next_batch in pairwise(chain(self.source.batches(positions), [None])):
+            assert batch is not None
+            columns = dict(zip(positions, batch, strict=True))
+            if next_batch is None and self.source.may_have_totals:
+                columns = self._without_totals(columns)
+            yield {position: columns[position] for position in self.columns_to_read}
+
+    def _without_totals(self, columns: CellsByColumn) -> CellsByColumn:
+        levels = {match.position: match.column.levels for match in self.matches or ()}
+        decimal = self.number_reader.decimal
+        n_rows = self._count_rows(columns)
+        names = totals.summary_rows(columns, n_rows, levels, decimal)
+        for name in names:
+            self.notes.append(
+                f"{self.source.title}: the row {name!r} at its end was left out, as it sums up "
+                "the rows above it."
+            )
+        return {position: cells[: n_rows - len(names)] for position, cells in columns.items()}
+
+    def _find_times(self, columns: CellsByColumn) -> tuple[RowTimes, ...]:
+        """Find the times among the ids, the features and the columns that were judged useless."""
+        described = dict(zip(self.roles.schema_columns, self.table, strict=True))
+        for position in set(self.roles.id) - described.keys():
+            name = self.roles.names[position]
+            described[position] = row_times.describe_id(name, columns[position], self.number_reader)
+        read_columns = [(described[i], columns[i]) for i in sorted(described) if i in columns]
+        return row_times.find_times(read_columns, self.number_reader)
 
     def _parse_bare_numbers(self, columns: CellsByColumn) -> CellsByColumn:
         """Parse the columns of bare numbers whose spelling is not needed, which saves memory."""
@@ -194,7 +242,7 @@ class _TableReader:
         self.n_rows_read += self._count_rows(columns)
 
         roles = self.roles
-        text_columns = {roles.label, roles.group, self.free_text_column, *roles.keep}
+        text_columns = {roles.label, roles.group, self.free_text_column}
         texts: dict[int | None, list[str]] = {
             position: parsing.as_text(columns[position]).to_pylist()
             for position in text_columns
@@ -213,7 +261,10 @@ class _TableReader:
             unseen=raw_rows.unseen,
             texts=texts.get(self.free_text_column),
             groups=texts.get(roles.group),
-            copied_columns={roles.names[position]: texts[position] for position in roles.keep},
+            copied_columns={
+                roles.names[position]: parsing.as_written(columns[position]).to_pylist()
+                for position in roles.keep
+            },
         )
 
     def _convert_features(
@@ -287,6 +338,8 @@ class _TableReader:
         kind = self.roles.kinds.get(position)
         if self.layout.schema:  # The model was trained on an array, and takes only numbers.
             kind = "number"
+        if kind is None and position in self.source.nominal_columns:
+            return guessing.declared_category(name, columns[position])
         column = guessing.guess_column(name, columns[position], self.number_reader, kind)
         if column.reason == guessing.COUNTER and self.layout.is_recording:
             return Column(name)  # In a recording, a column that counts up is a meter's reading.
@@ -370,31 +423,25 @@ def _empty_rows(rows: ndarray) -> list[int]:
     return candidates[np.isnan(rows[candidates]).all(axis=1)].tolist()
 
 
+def _drop_unusable_rows(source: Source, block: Block) -> Block:
+    """Drop the training rows that have no values or a weight of 0, with a note on each kind."""
+    rows_by_fault = {"no values": _empty_rows(block.rows)}
+    if block.weights is not None:
+        rows_by_fault["a weight of 0"] = np.flatnonzero(block.weights == 0).tolist()
+    notes = tuple(
+        f"{source.title}: {len(rows):,} row(s) with {fault} were left out; the first is "
+        f"{source.locate_row(rows[0])}."
+        for fault, rows in rows_by_fault.items()
+        if rows
+    )
+    block = replace(block, notes=block.notes + notes)
+    return _drop_rows(block, list(chain(*rows_by_fault.values())))
+
+
 def _drop_rows(block: Block, row_indices: list[int]) -> Block:
     if not row_indices:
         return block
     return block.part(np.delete(np.arange(len(block.rows)), row_indices))
-
-
-def _refuse_row_of_totals(title: str, block: Block) -> None:
-    """Refuse a last row in which every non-zero number is the sum of the numbers above it."""
-    rows = block.rows
-    if len(rows) < _FEWEST_ROWS_WITH_TOTAL:
-        return
-
-    # In sparse counts a row can equal the sums by chance, but it then exceeds no row above it.
-    exceeds_other_rows = False
-    for feature in np.flatnonzero(np.nan_to_num(rows[-1])):
-        if block.schema.sources[feature].kind not in ("number", "vector"):
-            continue
-        last = rows[-1, feature]
-        above = np.nan_to_num(rows[:-1, feature])
-        if not np.isclose(last, above.sum(), rtol=1e-3):
-            return
-        if abs(last) > np.abs(above).max():
-            exceeds_other_rows = True
-    if exceeds_other_rows:
-        raise ValueError(f"{title}: the last row is the total of the rows above it; remove it")
 
 
 def _refuse_labels_differing_in_case(title: str, labels: list[str]) -> None:

@@ -24,6 +24,8 @@ _FORMULA = re.compile(rb'<c r="(\w+)"([^>]*)><f[^<]*(?:</f>)?(?:<v>([^<]*))?')
 class Sheet(LoadedTable):
     """The sheet that ``layout.key`` names, or else the first that holds the table."""
 
+    options = frozenset({"key", "header"})
+
     def __init__(self, path: Path, layout: Layout) -> None:
         sheets = _load_sheets(path, layout.key)
         filled_sheets = [name for name, rows in sheets.items() if rows]

@@ -117,7 +117,7 @@ def test_headers_are_told_from_data(text, rows):
         (CLEAN.replace("1.5", '"1,5"'), "line 2, column 'größe'.*one mark"),
         (CLEAN.replace("NA", "ROSÉ"), "differ only in letter case"),
         ("id;x;kind\n1;1.234;a\n2;5;b\n", "line 2, column 'x'.*--data.decimal"),
-        ("id,x,kind\n" + "1,2.5,a\n" * 5 + "Total,12.5,\n", "last row is the total"),
+        ("id,x,kind\n" + "1,2.5,a\n" * 5 + ",12.5,\n", "last row is the total"),
         ("id,x,kind\n", "no rows"),
         ("", "no rows"),
         (bytes(range(256)), ""),

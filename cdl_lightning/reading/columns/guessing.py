@@ -1,5 +1,6 @@
 """The kind of a column, judged by its training cells. docs/input.md states the rules."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
+from cdl_lightning.base import shell
 from cdl_lightning.base.tensors import LARGEST_VALUE
 from cdl_lightning.data.schema import ID_NAME, Column
 from cdl_lightning.reading.columns import dates, parsing
@@ -93,6 +95,17 @@ def guess_column(
     return _text_column(name, cells, number_reader)
 
 
+def declared_category(name: str, cells: Cells) -> Column:
+    """Describe a column whose levels the file declares. Even "?" or "NA" is then a level."""
+    texts = _count_texts(cells)
+    level_counts = count_levels(
+        texts.texts.to_pylist(), texts.counts, cased=True, are_declared=True
+    )
+    if not level_counts:
+        return left_out(name, "empty")
+    return _category_if_repeated(name, level_counts, len(cells), sum(level_counts.values()))
+
+
 def left_out(name: str, reason: str) -> Column:
     """Describe a column that gives no features, and say why."""
     return Column(name, "left out", reason=reason)
@@ -138,8 +151,15 @@ def _text_column(name: str, cells: Cells, number_reader: NumberReader) -> Column
             return replace(_number_column(name, number_reader(cells)), percent=bool(has_percent))
 
     level_counts = count_levels(all_texts.texts.to_pylist(), all_texts.counts, is_categorical_type)
-    if len(cells) >= _FEWEST_ROWS_TO_JUDGE_TEXT:
-        reason = _why_no_category(list(level_counts), filled.n_rows)
+    return _category_if_repeated(name, level_counts, len(cells), filled.n_rows)
+
+
+def _category_if_repeated(
+    name: str, level_counts: dict[str, int], n_rows: int, n_filled_rows: int
+) -> Column:
+    """Describe a category, or leave out text that repeats too little to be one."""
+    if n_rows >= _FEWEST_ROWS_TO_JUDGE_TEXT:
+        reason = _why_no_category(list(level_counts), n_filled_rows)
         if reason:
             return left_out(name, reason)
     return _category_column(name, level_counts)
@@ -276,7 +296,8 @@ def _date_column(name: str, cells: Cells, order: str = "", keep_trend: bool = Fa
             column = _date_column(name, cells, dates.evenest_order(cells))
             if column.reason == SORTED_TIMESTAMP:
                 return column
-        fix = f'say which with --data.kinds \'{{{name}: "date:dmy"}}\' or "date:mdy"'
+        kinds = shell.quote(json.dumps({name: "date:dmy"}, ensure_ascii=False))
+        fix = f"say which with --data.kinds {kinds}, or date:mdy"
         raise CellError(error.row, f"{error}; {fix} (kinds= in Python)") from None
     return _column_of_moments(name, moments, keep_trend)
 

@@ -20,13 +20,16 @@ _COMMON_SPELLING_ROWS = 3
 _COMMON_SPELLING_ONE_IN = 50
 
 
-def count_levels(texts: list[str], counts: ndarray, cased: bool) -> dict[str, int]:
+def count_levels(
+    texts: list[str], counts: ndarray, cased: bool, are_declared: bool = False
+) -> dict[str, int]:
     """Merge the spellings of each level, and count its rows.
 
     Args:
         texts: The column's different texts.
         counts: The number of rows that hold each text.
         cased: Whether letter case always tells levels apart.
+        are_declared: Whether the format lists the levels, so that no text means a missing value.
 
     Returns:
         The rows of each level, the commonest first, under the level's most frequent spelling.
@@ -39,7 +42,8 @@ def count_levels(texts: list[str], counts: ndarray, cased: bool) -> dict[str, in
     }
 
     levels = Counter[str]()
-    for key in sorted(spellings_by_key.keys() - _missing_keys(usual_spellings)):
+    missing_keys = {""} if are_declared else _missing_keys(usual_spellings)
+    for key in sorted(spellings_by_key.keys() - missing_keys):
         spellings = spellings_by_key[key]
         if _case_matters(key, spellings, cased):
             levels.update(spellings)

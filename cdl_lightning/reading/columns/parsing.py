@@ -123,6 +123,11 @@ def spelled(value: object) -> str | None:
 
 def as_text(cells: Cells) -> Cells:
     """Return cells of any type as text without surrounding spaces. A null or NaN becomes ""."""
+    return pc.utf8_trim_whitespace(as_written(cells))
+
+
+def as_written(cells: Cells) -> Cells:
+    """Return cells of any type as text, with all their spaces. A null or NaN becomes ""."""
     if types.is_duration(cells.type):
         cells = _in_seconds(cells)
     if types.is_floating(cells.type):
@@ -133,7 +138,7 @@ def as_text(cells: Cells) -> Cells:
     arrow_can_spell = is_text(cells.type) or is_number(cells.type) or types.is_temporal(cells.type)
     if not arrow_can_spell:
         cells = pa.chunked_array([[spelled(value) for value in cells.to_pylist()]], pa.string())
-    return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+    return cells.cast(pa.string()).fill_null("")
 
 
 def joined_text(columns: Sequence[Cells]) -> Cells:
