@@ -3,7 +3,6 @@
 import logging
 import os
 import pickle
-import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
 from cdl_lightning import catalog
-from cdl_lightning.base import checks
+from cdl_lightning.base import checks, shell
 from cdl_lightning.base.files import atomic, one_writer
 from cdl_lightning.base.progress import bar
 from cdl_lightning.cli.run_folder import CONFIG_FILE, LOG_FOLDER, RunFolder, output_folder
@@ -123,6 +122,8 @@ class FitCLI(cli.LightningCLI):
         if self.config.data.path is None:
             raise ValueError("give the training file with --data.path, or a config with --config")
         checks.one_of("task", self.config.task, None, *catalog.tasks())
+        if self.config.trainer.default_root_dir is not None:
+            raise ValueError("name the run's folder with --out, not --trainer.default_root_dir")
         self.folder = self._claim_folder()
         # The reader warns of what it assumed, which the description of the data says anyway.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -180,8 +181,7 @@ class FitCLI(cli.LightningCLI):
 
         user_settings = self.config_init.trainer
         if _sets_length(user_settings):
-            # The plan must know whether there is pretraining. The Trainer then counts it.
-            recipe.steps = max(user_settings.max_epochs or 0, user_settings.max_steps)
+            recipe = _with_trainers_length(recipe, user_settings)
         show_progress = _shows_progress(user_settings) and _is_first_rank()
         return recipe.assemble(data, show_progress=show_progress)
 
@@ -207,7 +207,7 @@ class FitCLI(cli.LightningCLI):
             _print_on_first_rank(f"Labels       none; {advice}")
         for column in run.data.dataset.schema.table or ():
             if self.config.task == "detect" and column.reason == SORTED_TIMESTAMP:
-                name = shlex.quote(display_name(column.name, _LONGEST_COLUMN_NAME))
+                name = shell.quote(display_name(column.name, _LONGEST_COLUMN_NAME))
                 advice = f"for a recording, add --data.time {name}"
                 _print_on_first_rank(f"Note         rows are judged alone; {advice}")
         _print_on_first_rank(describe_choices(str(plan.task), plan.chosen, plan.method), flush=True)
@@ -280,6 +280,18 @@ def _sets_length(user_settings: Namespace) -> bool:
     return user_settings.max_epochs is not None or user_settings.max_steps != -1
 
 
+def _with_trainers_length(recipe: Recipe, user_settings: Namespace) -> Recipe:
+    """The recipe, with ``steps`` that say whether there is pretraining. The Trainer counts it."""
+    option = "--trainer.max_epochs" if user_settings.max_steps == -1 else "--trainer.max_steps"
+    # Lightning's -1 is a run with no end.
+    steps = max(abs(user_settings.max_epochs or 0), user_settings.max_steps)
+    if recipe.fixed and steps:
+        raise ValueError(f"fixed keeps the start as it is, so it does not use {option}")
+    if recipe.steps is not None:
+        _print_on_first_rank(f"Note         {option} takes the place of steps={recipe.steps}")
+    return replace(recipe, steps=steps)
+
+
 def _shows_progress(user_settings: Namespace) -> bool:
     return user_settings.enable_progress_bar is not False  # Its default is None.
 
@@ -314,7 +326,7 @@ def _choose_accelerator(run: Run, user_settings: Namespace) -> str:
 
 def _print_result(model: Model, out: Path) -> None:
     """Print the score, the run's files, and the command that applies the model."""
-    quoted_out = shlex.quote(str(out))
+    quoted_out = shell.quote(str(out))
     next_command = "encode" if model.head is None else "predict"
     print(f"\n{describe_score(model.summary)}")
     print(f"Model        {out / MODEL_FILE}")

@@ -143,6 +143,8 @@ class Recipe:
             if self.contamination > _MOST_CONTAMINATION:
                 raise ValueError(f"contamination must be at most 0.5, got {self.contamination!r}")
         checks.one_of("task", self.task, None, *catalog.tasks())
+        if self.fixed:
+            self._refuse_training()
 
     def assemble(self, data: "VectorDataModule", show_progress: bool = False) -> Run:
         """Choose what was left open, and build the parts to hand to a Trainer.
@@ -152,6 +154,7 @@ class Recipe:
             show_progress: Whether a long search for settings shows a bar.
         """
         plan, layer = self._plan(data.dataset, data.options, show_progress)
+        checks.warn(plan.notes)
         return Run.of(plan, layer, data, copy.deepcopy(self.negatives))
 
     def fit_quietly(self, dataset: Dataset, options: DataOptions) -> Model:
@@ -216,6 +219,16 @@ class Recipe:
         if unused and not n_iter and self.refine_iter != 0:
             raise ValueError(f"this run does not use {' or '.join(unused)}: set refine_iter")
         return Refinement(n_iter, self.refine_method, penalty=self.penalty, positive=self.positive)
+
+    def _refuse_training(self) -> None:
+        """Refuse the settings that would change a fixed start. A count of 0 changes nothing."""
+        counts = {"steps", "refine_iter", "contrast_steps"}
+        changed = self.changed(settings.PRETRAINING | settings.REFINEMENT | counts)
+        unused = [name for name, value in changed.items() if name not in counts or value]
+        if unused:
+            raise ValueError(
+                f"fixed keeps the start as it is, so it does not use {' or '.join(unused)}"
+            )
 
     def _check_count(self, name: str, least: int) -> None:
         if getattr(self, name) is not None:
@@ -312,6 +325,8 @@ class Recipe:
             shape = dataset.schema.image_shape
             size = shape if shape and math.prod(shape) == width else width
             atoms = bases.by_name(self.start, size, rows, self.n_atoms)
+        elif self.n_atoms not in (None, len(atoms)):
+            raise ValueError(f"n_atoms={self.n_atoms}, but the start has {len(atoms)} atoms")
         sparsity = self.sparsity or default_sparsity(width, len(atoms))
         return DictionaryLayer.from_atoms(atoms, self.coder or OMP(sparsity))
 

@@ -42,6 +42,8 @@ class DataRequest:
     """Where neither sets any. A network in front of the layer gets the rows as they are."""
     uses_labels: bool = True
     pseudo_labels: PseudoLabels | None = None
+    notes: tuple[str, ...] = ()
+    """The plan's, to be added to the data set's own."""
     augment: Augment | None = None
     """The module's own."""
     positives: Positives = "views"
@@ -135,6 +137,8 @@ class FitData:
         split: Split | None = None,
     ) -> Self:
         """Split the rows, unless a ``split`` is given, and fit the preprocessing."""
+        if request.notes:
+            dataset = replace(dataset, notes=dataset.notes + request.notes)
         if not request.uses_labels:
             dataset = dataset.without_labels()
             if split is not None:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.images import has_edges
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.jobs.classification.contrast import contrast_residuals
 from cdl_lightning.jobs.classification.cross_validation import Choice
 from cdl_lightning.jobs.classification.pseudo_labels import pseudo_label
-from cdl_lightning.jobs.classification.selection import choose_classifier
+from cdl_lightning.jobs.classification.selection import choose_classifier, looks_like_table
 from cdl_lightning.jobs.recipe import Job, Recipe
 from cdl_lightning.jobs.settings import (
     DICTIONARY,
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 # Any of these asks for the classifier by residuals. A table's has n_atoms too: its prototypes.
 _RESIDUAL_SETTINGS = (DICTIONARY | REFINEMENT | {"assignment"}) - {"n_atoms"}
 _HELD_OUT_SHARE = 0.2
+# Whether rows are a table's is judged by this many of them.
+_JUDGED_ROWS = 2000
 
 _KSVD_PASSES = 5
 # From this many rows on, fewer passes of K-SVD are enough.
@@ -71,11 +74,12 @@ class Classification(Job):
     def plan(self, dataset: Dataset, options: DataOptions, recipe: Recipe, progress: bool) -> Plan:
         """Choose the classifier, add any pseudo-labels, and plan the fit of that kind."""
         pretrains = bool(recipe.asked_of_pretraining(options))
+        notes = _notes_on_pretraining_a_table(dataset, options, recipe)
         options = options.with_defaults(
             DataOptions(val_fraction=_HELD_OUT_SHARE, augment=[Noise()])
         )
         split = options.split(dataset)
-        may_be_table = not pretrains and _allows_table(dataset, options, recipe)
+        may_be_table = not (pretrains or recipe.steps) and _allows_table(dataset, options, recipe)
         choice, accuracy = choose_classifier(
             split.train, dataset.schema, options, recipe, may_be_table, progress
         )
@@ -83,7 +87,7 @@ class Classification(Job):
         graph_preprocessing = _graph_preprocessing(dataset, options, choice)
         pseudo_labels = pseudo_label(dataset, split, graph_preprocessing, accuracy, options.seed)
         class_sizes = _class_sizes(dataset, pseudo_labels)
-        chosen = {}
+        chosen: dict[str, object] = {}
         if pseudo_labels is not None:
             choice = _robust_to_wrong_labels(choice, class_sizes, recipe)
             n_with_any_label = int((pseudo_labels.final >= 0).sum())
@@ -95,7 +99,8 @@ class Classification(Job):
             plan = plan_table(options, recipe, class_sizes, width)
         else:
             plan = _plan_residuals(options, recipe, choice, class_sizes, width, pretrains)
-        return replace(plan, pseudo_labels=pseudo_labels, chosen={**plan.chosen, **chosen})
+        chosen = {**plan.chosen, **chosen}
+        return replace(plan, pseudo_labels=pseudo_labels, chosen=chosen, notes=notes)
 
     def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
         """Only a table's classifier has a section of its own."""
@@ -107,10 +112,28 @@ class Classification(Job):
 
 
 def _allows_table(dataset: Dataset, options: DataOptions, recipe: Recipe) -> bool:
-    """False for images, and if a setting is given that only the classifier by residuals has."""
+    """False for images, and if a setting asks for the atoms of the classifier by residuals."""
     if dataset.schema.image_shape:
         return False
-    return not (recipe.changed(_RESIDUAL_SETTINGS) or recipe.steps or options.preprocessing)
+    return not (recipe.changed(_RESIDUAL_SETTINGS) or options.preprocessing)
+
+
+def _notes_on_pretraining_a_table(
+    dataset: Dataset, options: DataOptions, recipe: Recipe
+) -> tuple[str, ...]:
+    """A note if only the settings of pretraining keep a table from its usual classifier."""
+    names = recipe.asked_of_pretraining(options)
+    if recipe.steps:
+        names.append("steps (or the trainer's max_epochs or max_steps)")
+    if not names or not _allows_table(dataset, options, recipe):
+        return ()
+    sample = dataset.rows.sample(numpy_stream(options.seed, "table"), _JUDGED_ROWS)
+    if not looks_like_table(sample.raw(), dataset.schema):
+        return ()
+    return (
+        "A table's usual classifier, kernel ridge regression, has no pretraining, so this run "
+        f"classifies by a dictionary's residuals. For the usual one, leave out {', '.join(names)}.",
+    )
 
 
 def _class_sizes(dataset: Dataset, pseudo_labels: PseudoLabels | None) -> np.ndarray:
