@@ -3,12 +3,13 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from cdl_lightning import reading
 from cdl_lightning.base.files import atomic
 from cdl_lightning.cli.new_rows import read_blocks
-from cdl_lightning.cli.tables import layout_of
+from cdl_lightning.cli.tables import Line, layout_of, names_a_table, write_answers
 from cdl_lightning.model import storage
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import WatchingHead
@@ -16,7 +17,10 @@ from cdl_lightning.model.model import Model
 
 
 def test(options: Namespace) -> None:
-    """Print the scores, and with ``--out`` also write them as JSON."""
+    """Print the scores, and with ``--out`` also write them, as JSON or as a table."""
+    out = options.out
+    if out and out.suffix.lower() != ".json" and not names_a_table(out):
+        raise ValueError(f"{out}: name the scores' file .json, .csv, .tsv, .xlsx or .parquet")
     model = storage.load(options.model)
     samples, labels = _read_samples_and_labels(model, options)
     scores = model.evaluate(samples, labels)
@@ -26,9 +30,20 @@ def test(options: Namespace) -> None:
 
     for name, score in scores.items():
         print(f"{name:<29}{_format_score(score)}")
-    if options.out:
-        with atomic(options.out) as draft:
+    if out and names_a_table(out):
+        write_answers(out, _score_lines(scores))
+    elif out:
+        with atomic(out) as draft:
             draft.write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+
+
+def _score_lines(scores: Mapping[str, float | dict[str, float]]) -> Iterator[Line]:
+    """A header, and a line for each score. A measure such as recall has one for each class."""
+    yield "measure", "class", "value"
+    for measure, score in scores.items():
+        values = score if isinstance(score, dict) else {"": score}
+        for class_name, value in values.items():
+            yield measure, str(class_name), float(value)
 
 
 def _read_samples_and_labels(model: Model, options: Namespace) -> tuple[UserInput, UserInput]:

@@ -1,11 +1,15 @@
 """How the commands read their input, and write answers as tables or sparse matrices."""
 
 import csv
+import io
 import math
 import re
 import sys
+import tempfile
+import traceback
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,8 +32,9 @@ Line = Sequence[Cell]
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": ","}
 _TYPED_SUFFIXES = (".xlsx", ".parquet")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
-# These two are Excel's limits.
+# These three are Excel's limits.
 _MAX_SHEET_ROWS = 1_048_576
+_MAX_SHEET_COLUMNS = 16_384
 _MAX_CELL_CHARACTERS = 32_767
 # A Parquet file is written in batches of about this many cells.
 _PARQUET_BATCH_CELLS = 2**19
@@ -61,7 +66,7 @@ def write_answers(path: Path | None, lines: Iterable[Line]) -> None:
         _write_text(sys.stdout, lines, delimiter=",")
         return
     suffix = path.suffix.lower()
-    if suffix not in _DELIMITERS and suffix not in _TYPED_SUFFIXES:
+    if not names_a_table(path):
         raise ValueError(f"{path}: the output is a table; name it .csv, .tsv, .xlsx or .parquet")
 
     with atomic(path) as draft:
@@ -73,6 +78,36 @@ def write_answers(path: Path | None, lines: Iterable[Line]) -> None:
             with draft.open("w", encoding="utf-8", newline="") as file:
                 n_rows = _write_text(file, lines, _DELIMITERS[suffix])
     print(f"Wrote {n_rows:,} rows to {path}", file=sys.stderr)
+
+
+def names_a_table(path: Path) -> bool:
+    """Whether the path has the suffix of a format that ``write_answers`` writes."""
+    return path.suffix.lower() in (*_DELIMITERS, *_TYPED_SUFFIXES)
+
+
+def input_names(
+    id_name: str, kept_names: Collection[str], answer_names: Collection[str]
+) -> list[str]:
+    """The names under which the id and the ``--keep`` columns are written beside the answers.
+
+    A name that is taken gets a prefix, as often as it needs one. No other name changes.
+
+    >>> input_names("row", ["row", "label", "input_label"], ["label"])
+    ['row', 'input_row', 'input_input_label', 'input_label']
+    """
+    taken = {id_name, *kept_names, *answer_names}
+
+    def prefixed(prefix: str, name: str) -> str:
+        while name in taken:
+            name = prefix + name
+        taken.add(name)
+        return name
+
+    names = [prefixed("id_", id_name) if id_name in answer_names else id_name]
+    for name in kept_names:
+        is_taken = name == id_name or name in answer_names
+        names.append(prefixed("input_", name) if is_taken else name)
+    return names
 
 
 def has_typed_cells(path: Path | None) -> bool:
@@ -125,20 +160,45 @@ def _cell_text(cell: Cell) -> str:
 
 
 def _write_workbook(path: Path, lines: Iterable[Line]) -> int:
-    """Write an Excel workbook of one sheet, and return the number of rows below the header."""
-    from xlsxwriter import Workbook
+    """Write an Excel workbook of one sheet, and return the number of rows below the header.
 
-    with Workbook(path, {"constant_memory": True, "nan_inf_to_errors": True}) as workbook:
+    XlsxWriter cleans up nothing after a failure. So its temporary files get a folder of their own,
+    and it packs the workbook in memory, where closing the archive cannot fail a second time.
+    """
+    from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
+
+    archive = io.BytesIO()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        settings = {"constant_memory": True, "nan_inf_to_errors": True, "tmpdir": folder}
+        workbook = Workbook(archive, settings)
         sheet = workbook.add_worksheet("answers")
-        sheet.freeze_panes(1, 0)  # The header stays in sight.
-        for row, line in enumerate(lines):
-            longest_cell = max(len(str(cell)) for cell in line)
-            if row >= _MAX_SHEET_ROWS or longest_cell > _MAX_CELL_CHARACTERS:
-                raise ValueError(
-                    f"a sheet holds {_MAX_SHEET_ROWS:,} rows, and a cell {_MAX_CELL_CHARACTERS:,} "
-                    "characters: write .csv or .parquet"
-                )
-            _write_sheet_row(sheet, row, line)
+        try:
+            n_rows = _fill_sheet(sheet, lines)
+            workbook.close()
+        except FileCreateError as error:
+            (cause,) = error.args
+            traceback.clear_frames(cause.__traceback__)  # This closes the unfinished archive.
+            raise cause from None
+        finally:
+            with suppress(OSError):
+                sheet.row_data_fh.close()
+    path.write_bytes(archive.getbuffer())
+    return n_rows
+
+
+def _fill_sheet(sheet: "Worksheet", lines: Iterable[Line]) -> int:
+    """Write the lines, of which XlsxWriter would silently drop whatever is over Excel's limits."""
+    sheet.freeze_panes(1, 0)  # The header stays in sight.
+    for row, line in enumerate(lines):
+        longest_cell = max(len(str(cell)) for cell in line)
+        is_outside_sheet = row >= _MAX_SHEET_ROWS or len(line) > _MAX_SHEET_COLUMNS
+        if is_outside_sheet or longest_cell > _MAX_CELL_CHARACTERS:
+            raise ValueError(
+                f"a sheet holds {_MAX_SHEET_ROWS:,} rows of {_MAX_SHEET_COLUMNS:,} columns, and a "
+                f"cell {_MAX_CELL_CHARACTERS:,} characters: write .csv or .parquet"
+            )
+        _write_sheet_row(sheet, row, line)
     return row
 
 
