@@ -73,7 +73,8 @@ def _add_predict(commands: _Commands) -> None:
 
 def _add_test(commands: _Commands) -> None:
     purpose = "score a model on new, labelled rows"
-    command = _add_model_command(commands, "test", purpose, module="score", out_help="a .json file")
+    out_help = "a .json, .csv, .tsv, .xlsx or .parquet file"
+    command = _add_model_command(commands, "test", purpose, module="score", out_help=out_help)
     _add_reading_option(command, "label", "by default as in training")
     _add_reading_option(command, "time", _TIME_HELP, dest="id")
 

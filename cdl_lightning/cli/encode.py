@@ -18,6 +18,8 @@ def encode(options: Namespace) -> None:
     """Write the codes as a SciPy matrix, as a column for each atom, or as (atom, value) pairs."""
     model = storage.load(options.model)
     if options.out and options.out.suffix.lower() == ".npz":
+        if options.keep or options.dense:
+            raise ValueError("--keep and --dense need a table, and .npz holds only sparse codes")
         blocks = checked_blocks(model, options, max_rows=CELLS_PER_BLOCK)
         write_sparse(options.out, (model.encode(block) for block in blocks))
         return

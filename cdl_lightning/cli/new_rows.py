@@ -11,7 +11,7 @@ from numpy import ndarray
 from cdl_lightning import reading
 from cdl_lightning.base.progress import bar
 from cdl_lightning.base.tensors import as_tensor, chunk_rows, refuse_infinity
-from cdl_lightning.cli.tables import Line, has_typed_cells, layout_of
+from cdl_lightning.cli.tables import Line, has_typed_cells, input_names, layout_of
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.model.heads import WatchingHead
 from cdl_lightning.model.model import Model
@@ -19,7 +19,8 @@ from cdl_lightning.reading import Block, Layout
 
 Answers = dict[str, list[str] | ndarray]
 """A model's output for a block, by column name. A column is a list of text or an array."""
-_InputColumns = dict[str, Sequence[str] | range | ndarray]
+_InputColumn = Sequence[str] | range | ndarray
+_InputColumns = dict[str, _InputColumn]
 
 # Answers are made for about this many cells of output at a time.
 CELLS_PER_BLOCK = 2**19
@@ -44,18 +45,15 @@ def answer_lines(
         _clear_answers_of_empty_rows(answers, block)
 
         id_name = block.schema.id_column or "row"
-        if id_name in answers:
-            id_name = f"id_{id_name}"
-        inputs: _InputColumns = {id_name: ids_or_row_numbers(block, n_earlier_rows)}
+        ids: _InputColumn = ids_or_row_numbers(block, n_earlier_rows)
         copied = _copied_columns(block, model.schema, has_typed_cells(options.out))
-        for name, cells in copied.items():
-            if name in answers:
-                name = f"input_{name}"
-            inputs.setdefault(name, cells)
+        if block.ids and id_name in copied:  # The id's own column is written only once.
+            ids = block.copied_columns[id_name]
+            del copied[id_name]
 
         if not n_earlier_rows:
-            yield *inputs, *answers
-        yield from _lines_of({**inputs, **answers}.values())
+            yield *input_names(id_name, copied, answers), *answers
+        yield from _lines_of([ids, *copied.values(), *answers.values()])
         n_earlier_rows += len(block.rows)
 
 

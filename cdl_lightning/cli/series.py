@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from cdl_lightning.base.files import one_writer
-from cdl_lightning.cli.tables import Line, layout_of, write_answers
+from cdl_lightning.cli.tables import Line, input_names, layout_of, write_answers
 from cdl_lightning.jobs.recordings.alarms import RaisedAlarm
 from cdl_lightning.jobs.recordings.head import SeriesHead
 from cdl_lightning.jobs.recordings.scan import Scan, TimedInterval
@@ -82,7 +82,9 @@ def _row_lines(scan: Scan) -> Iterator[Line]:
     for batch in recording.batches():
         if batch.first_row == 0:
             time_column = recording.channels.id_column or "time"
-            yield time_column, "label", "score", "channel", *batch.kept_cells
+            answer_names = ("label", "score", "channel")
+            time_name, *kept_names = input_names(time_column, batch.kept_cells, answer_names)
+            yield time_name, *answer_names, *kept_names
         steps = batch.rows if recording.row_steps is None else recording.row_steps[batch.rows]
         channels_at_fault = np.where(scan.is_flagged[steps], names[scan.channels_at(steps)], "")
         yield from zip(

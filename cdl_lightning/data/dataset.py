@@ -15,7 +15,7 @@ from cdl_lightning.data.images import SHAPE_SAMPLE_ROWS, guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
-from cdl_lightning.data.split import grouped
+from cdl_lightning.data.split import grouped, notes_on_groups
 
 # A column that is left out for one of these reasons is no surprise, and gets no note.
 _EXPECTED_REASONS = ("ignored", "the rows' index")
@@ -112,9 +112,11 @@ class Dataset:
                 title = subjects.column_title
                 notes += (f"Rows with one {title!r} have one label, so no split divides them.",)
         group_names = block.ids if groups is None else groups
-        rows = grouped(rows, group_names, is_asked=groups is not None)
+        calendar = list(block.schema.calendar)
+        rows = grouped(rows, group_names, groups is not None, block.times, calendar)
+        notes += notes_on_groups(rows, classes)
 
-        return cls(
+        dataset = cls(
             rows=rows,
             classes=classes,
             schema=replace(block.schema, image_shape=_image_shape(rows, block.schema)),
@@ -124,6 +126,9 @@ class Dataset:
             notes=notes,
             texts=block.texts,
         )
+        if block.weights is None or classes is None or not len(classes):
+            return dataset
+        return dataset.weighted(block.weights)
 
     @property
     def all_notes(self) -> list[str]:

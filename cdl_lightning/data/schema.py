@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from numpy import ndarray
 
@@ -199,6 +199,15 @@ def in_words(schema: Schema, place: int, value: float) -> float | str:
     return float(round(value))
 
 
+class RowTimes(NamedTuple):
+    """A column that may say when each row was recorded."""
+
+    values: ndarray
+    """Floats that rise with time, with NaN where it is unknown."""
+    are_dates: bool
+    """If not, they are numbers under a name such as "time", which may also be a duration."""
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Rows as a reader found them: all of a file, or a part of it."""
@@ -218,6 +227,14 @@ class Block:
     """The cells of the column ``Layout.group``; "" where a cell is empty."""
     copied_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The text of the columns ``Layout.keep``."""
+    times: tuple[RowTimes, ...] = ()
+    """In training, the columns by which the splitter looks for a time order."""
+    weights: ndarray | None = None
+    """In training, each row's positive weight, if the file has weights."""
+
+    def times_at(self, index: ndarray) -> tuple[RowTimes, ...]:
+        """The ``times`` of only the rows with these numbers."""
+        return tuple(times._replace(values=times.values[index]) for times in self.times)
 
     def part(self, index: ndarray) -> Self:
         """A block of only the rows with these numbers, with their labels, ids and other cells."""
@@ -236,6 +253,8 @@ class Block:
             unseen=self._unseen_in(numbers),
             texts=select(self.texts),
             groups=select(self.groups),
+            times=self.times_at(index),
+            weights=None if self.weights is None else self.weights[index],
             copied_columns={
                 name: [cells[number] for number in numbers]
                 for name, cells in self.copied_columns.items()

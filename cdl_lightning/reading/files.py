@@ -172,7 +172,7 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
     file = TextFile(path, layout.encoding)
     first_line = next(filter(arff.has_content, map(str.strip, file.head)), "")
     if suffix == ".arff" or first_line.lower().startswith("@relation"):
-        return arff.read_arff(file)
+        return arff.ArffTable(file)
     if suffix in (".json", ".jsonl", ".ndjson") or first_line.startswith('{"'):
         return json_table.JsonTable(file)
     if suffix in (".svm", ".svmlight", ".libsvm") or svmlight.is_svmlight(file.head):

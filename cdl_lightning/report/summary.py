@@ -95,7 +95,7 @@ def data_facts(dataset: Dataset, most_columns: int) -> dict[str, str]:
             n_listed = len(columns) if kind == "left out" else most_columns
             facts[title] = _columns_text(columns, n_listed)
     if "Left out" in facts and dataset.cut_from is None:
-        facts["Left out"] += ". To keep one: --data.kinds '{NAME: number}', or category or date"
+        facts["Left out"] += '. To keep one: --data.kinds "{NAME: number}", or category or date'
     if dataset.notes:
         facts["Note"] = " ".join(dataset.notes)
     return facts

@@ -20,7 +20,7 @@ from cdl_lightning.data.labels import match_labels, require_known_class
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Block, Schema
-from cdl_lightning.data.split import grouped
+from cdl_lightning.data.split import grouped, notes_on_groups
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
@@ -289,7 +289,9 @@ class VectorDataModule(LightningDataModule):
         if dataset is not None:
             if groups is None:
                 return dataset
-            return replace(dataset, rows=grouped(dataset.rows, groups, True))
+            rows = grouped(dataset.rows, groups, True)
+            notes = dataset.notes + notes_on_groups(rows, dataset.classes)
+            return replace(dataset, rows=rows, notes=notes)
 
         block = self._read_block(self._layout)
         if groups is None:

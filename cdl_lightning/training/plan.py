@@ -52,6 +52,8 @@ class Plan:
     pseudo_labels: PseudoLabels | None = None
     chosen: Mapping[str, object] = field(default_factory=dict)
     """For the model's summary."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the user, which join those of the data."""
     method: str = ""
     """For the console: what a model with no dictionary of rows is, in a few words."""
     task: str | None = None
@@ -72,12 +74,16 @@ class Plan:
         """What a module that follows this plan asks of its data."""
         if trainable is None or settings is None:
             return DataRequest(
-                defaults=self.data, uses_labels=self.uses_labels, pseudo_labels=self.pseudo_labels
+                defaults=self.data,
+                uses_labels=self.uses_labels,
+                pseudo_labels=self.pseudo_labels,
+                notes=self.notes,
             )
         return DataRequest(
             defaults=self.data,
             uses_labels=self.uses_labels,
             pseudo_labels=self.pseudo_labels,
+            notes=self.notes,
             wants_usual_preprocessing=trainable.encoder is None,
             augment=augment,
             positives=settings.positives,

@@ -176,7 +176,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """Before a first ``partial_fit``: read the columns and start the atoms, with no pass."""
         if len(block.rows) == 1:  # A fit needs two rows.
             block = replace(block, rows=block.rows[np.zeros(2, int)], ids=None)
-        n_atoms = self.n_atoms or most_reconstruction_atoms(block.schema.n_features)
+        n_atoms = self.n_atoms
+        if n_atoms is None and self.dict_init is None:
+            n_atoms = most_reconstruction_atoms(block.schema.n_features)
         self._fit(block, n_atoms, max_iter=0)
 
     def _checked_start(self) -> ndarray | Literal["data"]:

@@ -90,7 +90,7 @@ def _placed_by_times(
         row_steps=row_steps,
         gaps=find_gaps(sorted_steps[1:], elapsed),
         is_uneven=is_uneven,
-        notes=notes,
+        notes=recording.notes + notes,
     )
 
 

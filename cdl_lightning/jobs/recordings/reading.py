@@ -121,9 +121,12 @@ def _read_table_file(
     # A model that learned from an array has no names, so the file's own are used.
     channels = replace(schema if schema.table else file_schema, id_column=time_column)
 
+    notes: dict[str, None] = {}  # Every pass over the file gives the same ones.
+
     def batches() -> Iterator[RowBatch]:
         first_row = 0
         for block in _stream(path, layout):
+            notes.update(dict.fromkeys(block.notes))
             row_numbers = range(first_row, first_row + len(block.rows))
             written_times = block.ids if layout.id and block.ids else row_numbers
             yield RowBatch(first_row, block.rows, written_times, block.copied_columns)
@@ -131,10 +134,10 @@ def _read_table_file(
 
     if not layout.id:
         n_rows = sum(len(batch.values) for batch in batches())
-        return Recording(name, channels, n_rows, batches)
+        return Recording(name, channels, n_rows, batches, notes=tuple(notes))
     time_cells = (batch.written_times for batch in batches())
     times = _read_times(name, time_cells, layout, nearby_time, first_row_number=1)
-    return Recording(name, channels, len(times), batches, times)
+    return Recording(name, channels, len(times), batches, times, notes=tuple(notes))
 
 
 def _stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:

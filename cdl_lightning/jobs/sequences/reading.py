@@ -13,6 +13,7 @@ from cdl_lightning import reading
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Block, Schema
+from cdl_lightning.data.split import grouped_as_sequences
 from cdl_lightning.jobs.sequences.sounds import is_folder_of_sounds, read_sounds
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout
@@ -99,7 +100,9 @@ def as_sequences(dataset: Dataset) -> Dataset:
     n_steps = schema.shape[0]
     n_channels = schema.n_features // n_steps
     schema = replace(schema, shape=(n_steps, n_channels), image_shape=None)
-    return replace(dataset, schema=schema, kind="sequences")
+    return replace(
+        dataset, rows=grouped_as_sequences(dataset.rows), schema=schema, kind="sequences"
+    )
 
 
 def from_memory(x: UserInput, model_channels: int | None = None, name: str = "x") -> Block:
