@@ -15,6 +15,7 @@ import numpy as np
 from cdl_lightning import reading
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Block
+from cdl_lightning.data.split import grouped_as_sequences
 from cdl_lightning.jobs.sequences import frames
 from cdl_lightning.jobs.sequences.blocks import PaddedSequences as PaddedSequences
 from cdl_lightning.jobs.sequences.blocks import block_of_arrays, is_ragged
@@ -81,7 +82,9 @@ def as_sequences(dataset: Dataset) -> Dataset:
     n_steps = schema.shape[0]
     n_channels = schema.n_features // n_steps
     schema = replace(schema, shape=(n_steps, n_channels), image_shape=None)
-    return replace(dataset, schema=schema, kind="sequences")
+    return replace(
+        dataset, rows=grouped_as_sequences(dataset.rows), schema=schema, kind="sequences"
+    )
 
 
 def from_memory(x: UserInput, layout: Layout, y: UserInput = None) -> Block:
