@@ -25,6 +25,8 @@ def predict(model: Model, options: Namespace) -> None:
         raise ValueError("for a recording, give only one of --top, --details and --state")
     if options.keep and not options.details:
         raise ValueError("--keep copies cells of rows, so for a recording it needs --details")
+    if options.reasons:
+        raise ValueError("a recording's answers always name a channel, so leave out --reasons")
     if options.state:
         _watch(model, options)
     else:

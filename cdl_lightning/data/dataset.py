@@ -15,7 +15,7 @@ from cdl_lightning.data.images import SHAPE_SAMPLE_ROWS, guess_image_shape
 from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurements
 from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, Schema
+from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, IgnoredColumn, Schema
 from cdl_lightning.data.split import grouped, notes_on_groups
 
 # A column that is left out for one of these reasons is no surprise, and gets no note.
@@ -71,6 +71,8 @@ class Dataset:
     """Sentences for the user about what was assumed when the rows were read."""
     texts: Sequence[str] | None = None
     """A free text for each row, by which the report shows it."""
+    ignored: tuple[IgnoredColumn, ...] = ()
+    """Some of the columns that the user left out, for the report."""
     class_weights: ndarray | None = None
     """If rows have weights: each class's typical weight, scaled so that the largest is 1."""
     is_stream: bool = False
@@ -126,6 +128,7 @@ class Dataset:
             name=name,
             notes=notes,
             texts=block.texts,
+            ignored=block.ignored,
         )
         if block.weights is None or classes is None or not len(classes):
             return dataset

@@ -217,6 +217,16 @@ class RowTimes(NamedTuple):
     """If not, they are numbers under a name such as "time", which may also be a duration."""
 
 
+class IgnoredColumn(NamedTuple):
+    """A column that is no feature, but that a report may show."""
+
+    name: str
+    values: ndarray
+    """Each row's number, or that of its level. NaN where it is missing."""
+    levels: tuple[str, ...] = ()
+    """Empty for a column of numbers."""
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Rows as a reader found them: all of a file, or a part of it."""
@@ -240,6 +250,8 @@ class Block:
     """In training, the columns by which the splitter looks for a time order."""
     weights: ndarray | None = None
     """In training, each row's positive weight, if the file has weights."""
+    ignored: tuple[IgnoredColumn, ...] = ()
+    """In training, some of the columns ``Layout.ignore``."""
 
     def times_at(self, index: ndarray) -> tuple[RowTimes, ...]:
         """The ``times`` of only the rows with these numbers."""
@@ -263,6 +275,7 @@ class Block:
             texts=select(self.texts),
             groups=select(self.groups),
             times=self.times_at(index),
+            ignored=tuple(column._replace(values=column.values[index]) for column in self.ignored),
             weights=None if self.weights is None else self.weights[index],
             copied_columns={
                 name: [cells[number] for number in numbers]

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +18,9 @@ import numpy as np
 from cdl_lightning.base import checks
 from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading import arrays, matlab, svmlight
+from cdl_lightning.reading.folders import list_folder
 from cdl_lightning.reading.image_folder import IMAGE_SUFFIXES, ImageFolder
-from cdl_lightning.reading.layout import Layout, natural_order
+from cdl_lightning.reading.layout import Layout, list_names, natural_order
 from cdl_lightning.reading.sounds import SOUND_SUFFIXES
 from cdl_lightning.reading.text import PACKED_SUFFIXES, TextFile
 
@@ -68,13 +70,15 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
         contents = _open(file, layout)
         if isinstance(contents, ImageFolder):
             contents = contents.read()
-        if isinstance(contents, Block):
             layout.check_groups(contents, file)
             return contents
+        if isinstance(contents, Block):
+            layout.check_groups(contents, file)
+        else:
+            from cdl_lightning.reading.tables import read_table
 
-        from cdl_lightning.reading.tables import read_table
-
-        return read_table(contents, layout)
+            contents = read_table(contents, layout)
+    return replace(contents, notes=(*contents.notes, *_notes_on_other_files(file, layout)))
 
 
 def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
@@ -206,6 +210,24 @@ def _open_folder(folder: Path, layout: Layout) -> Block | Source | ImageFolder:
 
         return ParquetTable(folder, parquet_files, layout)
     return ImageFolder(folder, layout)
+
+
+def _notes_on_other_files(path: Path, layout: Layout) -> tuple[str, ...]:
+    """For a folder of .npy shards or of Parquet files, a note that names what else it holds."""
+    if not path.is_dir():
+        return ()
+    parts = sorted(path.glob("[!.]*.npy")) or _find_parquet_files(path)
+    if layout.label is not None:
+        parts.append(path / layout.label)
+    names = {part.relative_to(path) for part in parts if part.is_relative_to(path)}
+    others = [
+        file.as_posix()
+        for file in list_folder(path).files
+        if file not in names and not any(name.startswith("_") for name in file.parts)
+    ]
+    if not others:
+        return ()
+    return (f"{len(others):,} other file(s) of {path} are left out: {list_names(others)}.",)
 
 
 def _find_parquet_files(folder: Path) -> list[Path]:

@@ -33,6 +33,8 @@ class Roles:
     group: int | None
     id: list[int]
     """The columns whose cells, joined by spaces, name a row."""
+    ignored: list[int]
+    """In training, the columns that the user left out."""
     keep: list[int]
     """The columns whose text is copied beside the rows."""
     kinds: dict[int, str]
@@ -57,13 +59,16 @@ class Roles:
         if not self.id and not source.in_memory:
             self.id = self._default_id_of_file()
 
-        if layout.schema is None:
-            self.excluded |= dict.fromkeys(self._find_ignored(), "ignored")
+        self.ignored = self._find_ignored() if layout.schema is None else []
+        self.excluded |= dict.fromkeys(self.ignored, "ignored")
         if self.group is not None:
             self.excluded[self.group] = "the rows' group"
         id_and_label = {*self.id, self.label}
         self.schema_columns = [i for i in range(len(source.names)) if i not in id_and_label]
         self.keep = self._require_all(layout.keep, "--keep")
+        for position in self.kinds.keys() & {*id_and_label, *self.ignored, self.group}:
+            name = self.names.names[position]
+            raise ValueError(f"{name!r} is no feature, so leave it out of --data.kinds")
 
         # A training frame's id column stays in the schema, as left out. Its cells are read all the
         # same, because ids that repeat are groups.

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from cdl_lightning.data.schema import Block, Column, RowTimes, Schema
 from cdl_lightning.reading import totals
-from cdl_lightning.reading.columns import guessing, parsing, row_times
+from cdl_lightning.reading.columns import guessing, ignored, parsing, row_times
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
 from cdl_lightning.reading.layout import Layout, check_size, check_width
@@ -98,7 +98,12 @@ class _TableReader:
         # The cells of these columns are handed on as text, just as the table spells them.
         verbatim = [*self.roles.id, self.roles.label, self.roles.group, *self.roles.keep]
         self.verbatim_columns = [position for position in verbatim if position is not None]
-        self.columns_to_read = list(dict.fromkeys(self.feature_columns + self.verbatim_columns))
+        self.ignored_columns = (
+            [] if layout.is_recording else self.roles.ignored[: ignored.MOST_COLUMNS]
+        )
+        self.columns_to_read = list(
+            dict.fromkeys(self.feature_columns + self.verbatim_columns + self.ignored_columns)
+        )
 
         self.notes: list[str] = []
         """What became known only while the rows were read."""
@@ -127,7 +132,15 @@ class _TableReader:
         block = self._to_block(columns, is_whole=True)
         if self.layout.schema or self.layout.is_recording:
             return block
-        return replace(block, times=self._find_times(columns))
+        summaries = (
+            ignored.summarise(
+                self.roles.names[position], columns[position], self.number_reader.decimal
+            )
+            for position in self.ignored_columns
+        )
+        return replace(
+            block, times=self._find_times(columns), ignored=tuple(filter(None, summaries))
+        )
 
     def read_blocks(self) -> Iterator[Block]:
         """Yield a block for each batch that has rows."""
@@ -204,9 +217,9 @@ class _TableReader:
         return {position: cells[: n_rows - len(names)] for position, cells in columns.items()}
 
     def _find_times(self, columns: CellsByColumn) -> tuple[RowTimes, ...]:
-        """Find the times among the ids, the features and the columns that were judged useless."""
+        """Find the times among the ids, the features, and the useless or ignored columns."""
         described = dict(zip(self.roles.schema_columns, self.table, strict=True))
-        for position in set(self.roles.id) - described.keys():
+        for position in (set(self.roles.id) - described.keys()) | set(self.ignored_columns):
             name = self.roles.names[position]
             described[position] = row_times.describe_id(name, columns[position], self.number_reader)
         read_columns = [(described[i], columns[i]) for i in sorted(described) if i in columns]

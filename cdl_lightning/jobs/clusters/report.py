@@ -1,28 +1,29 @@
 """The report's sections on clusters: a map of the rows, and what is particular to each cluster."""
 
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy import ndarray
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.labels import UNLABELLED
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.schema import Schema, in_words, rounded
-from cdl_lightning.data.statistics import column_moments, principal_axes, without_wild_cells
+from cdl_lightning.data.schema import IgnoredColumn, Schema
+from cdl_lightning.data.statistics import principal_axes
 from cdl_lightning.jobs.clusters.head import Clusters
+from cdl_lightning.jobs.clusters.profiles import describe_differences, describe_ignored
 from cdl_lightning.jobs.features.report import examples
 from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.report.figures import BLUE, figure_grid
-from cdl_lightning.report.summary import Html, Section, display_name, html_table
+from cdl_lightning.report.summary import Html, Section, html_table
 
 # The clusters are described from a sample of this many rows, or of so many sequences.
 _SAMPLED_ROWS = 4000
@@ -33,21 +34,14 @@ _N_COMPONENTS = 50
 _MAPPED_ROWS = 1200
 _MAX_PERPLEXITY = 30
 _TSNE_STEPS = 400
-# A cluster's number is left off the map if it is within this share of the side from another's.
-_MIN_NUMBER_DISTANCE = 0.05
+# A cluster's number takes this share of the map's side. Only the largest clusters have one.
+_NUMBER_SIZE = 0.04
+_MAX_NUMBERED_CLUSTERS = 40
 
 _MAX_LISTED_CLUSTERS = 100
 _MAX_PLOTTED_CLUSTERS = 24
 _TYPICAL_IMAGES = 8
 _TYPICAL_ROWS = 3
-
-_MAX_DIFFERENCES = 4
-# A difference is named if it has this many standard deviations, and this share of the largest.
-_MIN_DIFFERENCE = 0.25
-_MIN_SHARE_OF_LARGEST = 0.3
-# This is added to the variance of a level's indicator, so that a rare level does not stand out.
-_LEVEL_VARIANCE_FLOOR = 0.02
-_MAX_VALUE_LENGTH = 40
 
 
 class _Sample(NamedTuple):
@@ -139,16 +133,19 @@ def _map_positions(points: ndarray) -> ndarray:
 
 
 def _write_cluster_numbers(panel: Axes, positions: ndarray, labels: ndarray) -> None:
-    """Write each number on the member nearest its cluster's median, unless one is there already."""
-    box = {"boxstyle": "round", "fc": "white", "lw": 0, "alpha": 0.8}
-    occupied: list[ndarray] = []
-    for cluster in np.unique(labels):
+    """Write each number in the nearest free spot, with a line to its cluster, to hide no point."""
+    axis = np.arange(-_NUMBER_SIZE, 1 + 2 * _NUMBER_SIZE, _NUMBER_SIZE)
+    spots = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    is_free = cdist(spots, positions, "chebyshev").min(1) > _NUMBER_SIZE * 0.7
+    line = {"arrowstyle": "-", "color": "0.4", "lw": 0.6, "shrinkA": 0, "shrinkB": 0}
+    for cluster in np.unique(labels)[:_MAX_NUMBERED_CLUSTERS]:
         members = positions[labels == cluster]
-        distances = np.abs(members - np.median(members, 0)).sum(1)
-        middle = members[distances.argmin()]
-        if all(np.abs(middle - other).max() > _MIN_NUMBER_DISTANCE for other in occupied):
-            panel.annotate(str(cluster), middle, ha="center", va="center", bbox=box)
-            occupied.append(middle)
+        middle = members[np.abs(members - np.median(members, 0)).sum(1).argmin()]
+        spot = np.where(is_free, np.linalg.norm(spots - middle, axis=1), np.inf).argmin()
+        is_free[spot] = False
+        panel.annotate(
+            str(cluster), middle, spots[spot], ha="center", va="center", size=9, arrowprops=line
+        )
 
 
 def _cluster_table(model: Model, dataset: Dataset, sample: _Sample) -> str:
@@ -158,16 +155,31 @@ def _cluster_table(model: Model, dataset: Dataset, sample: _Sample) -> str:
     header = ["cluster", "rows", "share"]
     if describes_columns:
         header.append("how it differs")
+    ignored = _columns_to_show(dataset)
+    header += [column.name for column in ignored]
     header.append("typical rows")
 
     lines = []
     for cluster in sample.listed_clusters():
         cells = [cluster, f"{sizes[cluster]:,}", f"{sizes[cluster] / sum(sizes):.0%}"]
         if describes_columns:
-            cells.append(_describe_differences(model.schema, sample.raw, sample.labels == cluster))
+            cells.append(describe_differences(model.schema, sample.raw, sample.labels == cluster))
+        members = sample.rows.index[sample.labels == cluster]
+        cells += [describe_ignored(column, members) for column in ignored]
         cells.append(_typical_rows(model.schema, dataset, sample, cluster))
         lines.append(cells)
     return html_table(header, lines)
+
+
+def _columns_to_show(dataset: Dataset) -> list[IgnoredColumn]:
+    """The columns that had no part in the clusters, and so can judge them, such as churn."""
+    columns = list(dataset.ignored)
+    if dataset.classes is not None:
+        targets = dataset.rows.all_targets
+        values = np.where(targets == UNLABELLED, np.nan, targets)
+        name = dataset.schema.label_column or "label"
+        columns.append(IgnoredColumn(name, values, levels=tuple(map(str, dataset.classes))))
+    return columns
 
 
 def _has_readable_columns(model: Model, dataset: Dataset) -> bool:
@@ -208,67 +220,3 @@ def _sequences_figure(schema: Schema, sample: _Sample) -> Figure:
         panel.plot(first_channels.T, color=BLUE, lw=0.8, alpha=0.6)
         panel.set_title(f"cluster {cluster}", loc="left", size=10)
     return figure
-
-
-class _Difference(NamedTuple):
-    """How a cluster differs from all rows in one column. These sort by their size."""
-
-    size: float
-    """In standard deviations of the column."""
-    place: int
-    words: str
-
-
-def _describe_differences(schema: Schema, raw: Tensor, is_member: ndarray) -> Html:
-    """Name the columns in which a cluster's members differ most from all rows."""
-    largest = sorted(_differences(schema, raw, is_member), reverse=True)[:_MAX_DIFFERENCES]
-    lines = []
-    for difference in largest:
-        if difference.size >= max(_MIN_DIFFERENCE, _MIN_SHARE_OF_LARGEST * largest[0].size):
-            title = schema.title_of(difference.place)
-            lines.append(f"<b>{escape(title)}</b>: {escape(difference.words)}")
-    return Html("<br>".join(lines) or "near the average")
-
-
-def _differences(schema: Schema, raw: Tensor, is_member: ndarray) -> Iterator[_Difference]:
-    """One for each column that can differ: by a level if it has levels, and else by its mean."""
-    moments = column_moments(raw)
-    member_means = without_wild_cells(raw)[is_member].nanmean(0)
-    for place, values in enumerate(raw.T):
-        levels = values[~values.isnan()].unique()
-        mean = float(moments.mean[place])
-        spread = float(moments.spread[place])
-        member_mean = float(member_means[place])
-        if place in schema.categories or len(levels) == 2:
-            yield _level_difference(schema, place, values, levels, is_member)
-        elif spread > 0 and not np.isnan(member_mean):
-            direction = "higher" if member_mean > mean else "lower"
-            in_cluster = _value_text(schema, place, rounded(member_mean, spread))
-            overall = _value_text(schema, place, rounded(mean, spread))
-            words = f"{direction}, about {in_cluster} (overall {overall})"
-            yield _Difference(size=abs(member_mean - mean) / spread, place=place, words=words)
-
-
-def _level_difference(
-    schema: Schema, place: int, values: Tensor, levels: Tensor, is_member: ndarray
-) -> _Difference:
-    """The level of a column that is most over-represented among a cluster's members."""
-    indicators = (values[:, None] == levels).double()
-    member_shares = indicators[is_member].mean(0)
-    shares = indicators.mean(0)
-    deviations = torch.sqrt(shares * (1 - shares) + _LEVEL_VARIANCE_FLOOR)
-    size, best = ((member_shares - shares) / deviations).max(0)
-
-    level = _value_text(schema, place, float(levels[best]))
-    words = f"{level} in {member_shares[best]:.0%} (overall {shares[best]:.0%})"
-    return _Difference(size=float(size), place=place, words=words)
-
-
-def _value_text(schema: Schema, place: int, value: float) -> str:
-    """A raw value as the user would write it."""
-    spelled = in_words(schema, place, value)
-    if isinstance(spelled, str):
-        return display_name(spelled, _MAX_VALUE_LENGTH)
-    if schema.sources[place].kind == "date":  # A year takes no thousands separator.
-        return f"{spelled:.10g}"
-    return f"{spelled:,.10g}"
