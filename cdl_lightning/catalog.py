@@ -62,6 +62,12 @@ JOBS = (
         heads=("jobs.recordings.head:SeriesHead",),
         reader="jobs.recordings.windows:read_dataset",
     ),
+    Entry(
+        "patterns",
+        "recording",
+        "jobs.patterns.job:PatternLearning",
+        heads=("jobs.patterns.head:PatternHead",),
+    ),
 )
 
 

@@ -5,11 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from cdl_lightning.base import checks
+from cdl_lightning.cli.encode import load_model_of_codes
 from cdl_lightning.cli.new_rows import checked_blocks, ids_or_row_numbers
 from cdl_lightning.cli.tables import Line, write_answers
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.jobs.features.report import Strongest, meanings_table
-from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading.columns.guessing import FREE_TEXT
 from cdl_lightning.report.summary import write_page
@@ -19,7 +19,7 @@ _ROWS_PER_BLOCK = 2**16
 
 def atoms(options: Namespace) -> None:
     """Write a table of the atoms, or an HTML page, on which images are shown as pictures."""
-    model = storage.load(options.model)
+    model = load_model_of_codes(options.model)
     n_top_rows = checks.whole("--top", options.top)
     is_page = options.out is not None and options.out.suffix.lower() in (".html", ".htm")
     shows_images = is_page and bool(model.schema.image_shape) and not options.text

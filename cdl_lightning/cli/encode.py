@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from cdl_lightning.cli.tables import write_answers, write_sparse
 from cdl_lightning.coders import MatchingPursuit, sparsity_of
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import storage
+from cdl_lightning.model.heads import EventHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block
 
 
 def encode(options: Namespace) -> None:
     """Write the codes as a SciPy matrix, as a column for each atom, or as (atom, value) pairs."""
-    model = storage.load(options.model)
+    model = load_model_of_codes(options.model)
     if options.out and options.out.suffix.lower() == ".npz":
         blocks = checked_blocks(model, options, max_rows=CELLS_PER_BLOCK)
         write_sparse(options.out, (model.encode(block) for block in blocks))
@@ -31,6 +33,17 @@ def encode(options: Namespace) -> None:
         answer = partial(_compact_columns, model, n_slots)
         cells_per_row = 2 * n_slots
     write_answers(options.out, answer_lines(model, options, answer, cells_per_row))
+
+
+def load_model_of_codes(path: Path) -> Model:
+    """The saved model, unless it finds events, and so gives no codes of rows."""
+    model = storage.load(path)
+    if isinstance(model.head, EventHead):
+        raise ValueError(
+            f"{path} holds repeated patterns: cdl predict writes their events, and the run's "
+            "report shows them"
+        )
+    return model
 
 
 def _most_atoms_in_a_code(layer: DictionaryLayer) -> int:

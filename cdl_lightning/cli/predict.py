@@ -16,7 +16,13 @@ from cdl_lightning.cli.new_rows import Answers, answer_lines
 from cdl_lightning.cli.tables import Line, write_answers
 from cdl_lightning.data.labels import match_labels
 from cdl_lightning.model import storage
-from cdl_lightning.model.heads import ClassifyingHead, ExplainingScorer, ScoringHead, WatchingHead
+from cdl_lightning.model.heads import (
+    ClassifyingHead,
+    EventHead,
+    ExplainingScorer,
+    ScoringHead,
+    WatchingHead,
+)
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading import Block
 
@@ -31,6 +37,10 @@ def predict(options: Namespace) -> None:
         from cdl_lightning.cli import series
 
         series.predict(model, options)
+    elif isinstance(model.head, EventHead):
+        from cdl_lightning.cli import events
+
+        events.predict(model, options)
     elif isinstance(model.head, ClassifyingHead):
         _write_classes(model, options)
     else:
@@ -49,7 +59,9 @@ def _check_options(model: Model, options: Namespace) -> None:
     if options.ranked_class and (model.classes is None or not options.top):
         raise ValueError("--class says by which class or cluster --top ranks the rows")
     if options.state and not isinstance(model.head, WatchingHead):
-        raise ValueError(f"--state continues a recording, but {options.model} judges rows alone")
+        raise ValueError(
+            f"--state continues a recording, but {options.model} is not a recording's detector"
+        )
 
 
 def _write_classes(model: Model, options: Namespace) -> None:

@@ -1,6 +1,6 @@
 """A signal as a sparse sum of shifted atoms. One atom at one time is an event."""
 
-from itertools import islice
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from cdl_lightning.base.precision import full_float32
 from cdl_lightning.base.tensors import unit_rows, untraced, working_dtype
 from cdl_lightning.kernels.convolution import compiled_rounds, torch_rounds
 
-# Some tens of rounds are usual. The limit keeps the time linear under any threshold.
-_MAX_ROUNDS = 1000
+# A few events in each atom's length of signal are usual. This limit ends the pursuit under any
+# threshold. The rounds have no limit, since a row of ever larger events takes one for each.
+_MAX_EVENTS_PER_BLOCK = 300
 # The default threshold is this share of a signal's largest correlation with an atom.
 _DEFAULT_THRESHOLD_SHARE = 0.25
 
@@ -121,10 +122,23 @@ def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> Pursuit:
     find_rounds = compiled_rounds if x.is_cpu else torch_rounds
     block_size = atom_length * n_atoms
     picks = find_rounds(scores.view(-1), cross_correlations(atoms).flatten(1), block_size)
-    rounds = [Events(places, values) for places, values in islice(picks, _MAX_ROUNDS)]
+    rounds = _take_rounds(picks, max_events=_MAX_EVENTS_PER_BLOCK * scores.numel() // block_size)
     if not rounds:
         rounds = [Events(places=x.new_empty(0, dtype=torch.long), values=x.new_empty(0))]
     return Pursuit(scores, rounds)
+
+
+def _take_rounds(picks: Iterable[tuple[Tensor, Tensor]], max_events: int) -> list[Events]:
+    """All rounds; or with a warning, those that it takes to pass ``max_events``."""
+    rounds = []
+    n_events = 0
+    for places, values in picks:
+        rounds.append(Events(places, values))
+        n_events += len(places)
+        if n_events > max_events:
+            checks.warn(["The pursuit stopped before it reached its threshold, which is too low."])
+            break
+    return rounds
 
 
 def cross_correlations(atoms: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kinds of head: one classifies, one scores anomalies, and one watches a recording.
+"""The kinds of head: they classify, score anomalies, watch a recording, or find its events.
 
 A job subclasses one of them as a frozen dataclass. Its fields are plain values and tensors, which
 a model file holds by name.
@@ -201,3 +201,32 @@ class WatchingHead(ScoringHead):
     @abstractmethod
     def watch(self, model: ModelBody, state: Location | None = None) -> RecordingWatcher:
         """A watcher that begins where training ended, or at a saved ``state``."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EventHead(Head):
+    """Finds where its atoms occur in a signal."""
+
+    answers = ("events", "reconstruct")
+    input_kind = "recording"
+
+    @abstractmethod
+    def shaped_atoms(self) -> Tensor:
+        """Unit atoms in the input's units, each with the axes of a signal."""
+
+    @abstractmethod
+    def events(self, x: UserInput) -> ndarray:
+        """A record for each occurrence of an atom."""
+
+    @abstractmethod
+    def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
+        """The signal as the events explain it."""
+
+    def predict(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
+        """The events."""
+        if mask is not None:
+            raise ValueError("a recording takes no mask: set its missing samples to NaN")
+        return self.events(x)
+
+    def patterns(self) -> Tensor:
+        return self.shaped_atoms().flatten(1)

@@ -22,6 +22,7 @@ from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.heads import (
     ClassifyingHead,
+    EventHead,
     ExplainingScorer,
     Head,
     Interval,
@@ -59,7 +60,12 @@ class Model(ModelBody):
 
     @property
     def atoms(self) -> Tensor:
-        """Unit rows: the dictionary's atoms, or else the head's prototypes or filters."""
+        """Unit rows: the dictionary's atoms, or else the head's prototypes or filters.
+
+        Repeated patterns keep their shape, which is (n_atoms, atom_length, channels).
+        """
+        if isinstance(self.head, EventHead):
+            return self.head.shaped_atoms()
         return self.codebook.atoms.clone()
 
     @property
@@ -73,6 +79,8 @@ class Model(ModelBody):
     @cached_property
     def codebook(self) -> Dictionary:
         """What ``encode`` uses: the dictionary, or else the closest of the head's patterns."""
+        if isinstance(self.head, EventHead):
+            self._refuse("codes of rows")
         patterns = self._patterns()
         if self.dictionary is None and patterns is not None:
             return Dictionary(unit_rows(patterns), OMP(1, non_negative=True))
@@ -171,6 +179,18 @@ class Model(ModelBody):
             self._refuse("watch")
         return self.head.watch(self, state)
 
+    def events(self, x: UserInput) -> ndarray:
+        """Where repeated patterns occur, as records of ``recording, start, atom, amplitude``."""
+        if not isinstance(self.head, EventHead):
+            self._refuse("events")
+        return self.head.events(x)
+
+    def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
+        """A recording as its baseline plus the events of repeated patterns."""
+        if not isinstance(self.head, EventHead):
+            self._refuse("reconstruct")
+        return self.head.reconstruct(x)
+
     def evaluate(self, x: UserInput, y: UserInput = None) -> Json:
         """Scores on new rows with the labels ``y``, as ``cdl test`` prints them."""
         if self.head is not None:
@@ -200,6 +220,8 @@ class Model(ModelBody):
         raise ValueError(f"this model, trained for '{self.task}', has no {answer}: {advice}")
 
     def _require_rows(self, answers: str) -> None:
+        if isinstance(self.head, EventHead):
+            self._refuse(f"{answers} of rows")
         if self.input_kind != "rows":
             raise ValueError(
                 f"this model ({self.input_kind}) codes windows, and gives no {answers} of rows"

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import safetensors
 import torch
@@ -30,8 +31,17 @@ CHECKPOINT_KEY = "cdl"
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
-def save(model: Model, path: files.Location) -> None:
+class SavesItself(Protocol):
+    """A fitted estimator, or an index."""
+
+    def save(self, path: files.Location) -> None: ...
+
+
+def save(model: Model | SavesItself, path: files.Location) -> None:
     """Write ``model`` atomically to ``path``, which may be a URL that fsspec writes."""
+    if not isinstance(model, Model):
+        model.save(path)
+        return
     _require_answers(model)
     MODEL.write(path, describe(model))
 

@@ -43,9 +43,12 @@ def test_coordinate_descent_improves_on_the_pursuit():
 def test_a_step_of_the_atoms_has_the_best_length():
     parts = overlapping_events()
     parts.code(update.unit_atoms(ATOM + 0.1), 0.2)
+    before = parts.residual
     change = parts.sum_of_events(update._descent_step(parts))
-    assert np.square(change).sum() > 0
-    assert np.vdot(change, parts.residual) == pytest.approx(np.square(change).sum(), rel=1e-6)
+    assert np.square(parts.residual).sum() < np.square(before).sum()
+    assert abs(np.vdot(change, parts.residual)) < 1e-6 * np.vdot(change, before)
+    fitted = (parts.baseline + parts.patterns + parts.residual).reshape(parts.x.shape)
+    np.testing.assert_allclose(fitted * parts.mask, parts.x, atol=1e-9)
 
 
 def test_the_wiener_filter_brings_a_noisy_smooth_atom_closer():

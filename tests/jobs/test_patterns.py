@@ -153,12 +153,12 @@ def test_one_recording_in_any_form_repeats_exactly():
         (np.ones((3, 500)), "axes swapped"),
         (np.ones((2, 40, 500)), "axes swapped"),
         ([np.arange(50), np.arange(5)], "recording 1 .* atom_length=10"),
-        (np.ones((0, 50, 2)), "has shape"),
-        ([np.ones((50, 2)), np.ones((50, 3))], "3 features"),
-        (np.r_[np.ones(50), np.inf], "infinity"),
+        (np.ones((0, 50, 2)), r"\(0, 50, 2\)"),
+        ([np.ones((50, 2)), np.ones((50, 3))], "recording 1: .* 3 channel"),
+        (np.r_[np.ones(50), np.inf], "must be finite"),
+        (np.r_[np.arange(50) % 7, [3e38] * 3], r"row 50, column 0 is 3e\+38"),
         (np.full(100, np.nan), "no patterns"),
         (np.arange(500), "no patterns"),
-        (pd.DataFrame({"t": pd.date_range("2020", periods=50), "a": 1.0}), "times to the index"),
     ],
 )
 def test_bad_recordings(x, message):

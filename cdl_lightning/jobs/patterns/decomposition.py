@@ -4,7 +4,7 @@ An *event* is one atom at one time, with an amplitude. Atoms are (n_atoms, chann
 here, and have unit norm.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -81,6 +81,7 @@ class Decomposition:
     Attributes:
         x: The pieces, with 0 where they are missing.
         mask: True where they are observed.
+        has_sample: (time,): True where some channel is observed.
         n_observed: The number of observed samples in each channel.
         events: Those that ``code`` found last.
         baseline: (channels, time), where time runs through all pieces.
@@ -96,6 +97,7 @@ class Decomposition:
         self.atom_length = atom_length
         self.mask = ~np.isnan(pieces)
         self.x = np.where(self.mask, pieces, 0)
+        self.has_sample = self.mask.any(0).ravel()
         self.n_observed = self.mask.sum((1, 2))
         self.events = Events(np.empty(0, int), np.empty(0, int), np.empty(0), n_atoms=0)
         self.correlation_spread = 0.0
@@ -121,6 +123,59 @@ class Decomposition:
 
         self._set_patterns(self.sum_of_events(atoms))
         return np.square(self.residual).sum() + threshold**2 * len(self.events)
+
+    def keep_events(self, is_kept: ndarray, atoms: ndarray) -> None:
+        """Drop the other events, and move the amplitudes of these to make up for them."""
+        if is_kept.all():
+            return
+        events = self.events
+        self.events = Events(
+            starts=events.starts[is_kept],
+            atom_indices=events.atom_indices[is_kept],
+            amplitudes=events.amplitudes[is_kept],
+            n_atoms=events.n_atoms,
+        )
+        self._set_patterns(self.sum_of_events(atoms))
+
+        kept = self.events
+        windows = self.residual[:, kept.starts[:, None] + np.arange(self.atom_length)]
+        gradient = np.einsum("cet,ect->e", windows, atoms[kept.atom_indices])
+        self.events = replace(kept, amplitudes=gradient)
+        length = self.move_along(self.sum_of_events(atoms))
+        self.events = replace(kept, amplitudes=kept.amplitudes + length * gradient)
+
+    def move_along(self, change: ndarray) -> float:
+        """Add the best multiple of ``change`` to the patterns, and return that multiple.
+
+        The baseline moves too. If it were held fixed, a periodic signal's mean would take many
+        passes to get from the baseline into the atoms.
+        """
+        observed_change = change.reshape(self.x.shape) * self.mask
+        baseline_change = self._fit_baseline(observed_change)
+        net_change = (observed_change - baseline_change * self.mask).reshape(change.shape)
+        net_energy = np.vdot(net_change, net_change) + TINY
+        length = float(np.vdot(net_change, self.residual) / net_energy)
+        self.patterns = self.patterns + length * change
+        self.baseline = self.baseline - length * baseline_change.reshape(change.shape)
+        self.residual = self.residual - length * net_change
+        self.signal = self.residual + self.patterns
+        return length
+
+    def explained_share(self) -> float:
+        """The share of the observed energy about the baseline that the events remove."""
+        energy = np.square(self.signal * self.mask.reshape(self.signal.shape)).sum()
+        return float(max(0, 1 - (np.square(self.residual).sum() + TINY) / (energy + TINY)))
+
+    def usual_residual_variances(self) -> ndarray:
+        """Each channel's median, over blocks of an atom's length, of the mean squared residual."""
+        shape = (len(self.x), -1, self.atom_length)
+        energies = np.square(self.residual).reshape(shape).sum(2)
+        counts = self.mask.reshape(shape).sum(2)
+        variances = np.zeros(len(self.x))
+        for channel in np.flatnonzero(self.n_observed):
+            is_used = counts[channel] > 0
+            variances[channel] = np.median(energies[channel, is_used] / counts[channel, is_used])
+        return variances
 
     def sum_of_events(self, atoms: ndarray) -> ndarray:
         """(channels, time): the signal that the present events give with these atoms."""

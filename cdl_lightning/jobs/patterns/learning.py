@@ -7,7 +7,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cdl_lightning.dictionary.convolution import cross_correlations
 from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition
-from cdl_lightning.jobs.patterns.update import ConvDictionary, ThresholdRule, improve, unit_atoms
+from cdl_lightning.jobs.patterns.update import (
+    ConvDictionary,
+    ThresholdRule,
+    improve,
+    settle_baseline,
+    unit_atoms,
+)
 
 _USUAL_RULE = ThresholdRule(floor=0.15, coloured_ceiling=0.0)
 # An atom that has absorbed part of another leaves no residual while weak events cancel the excess.
@@ -41,7 +47,9 @@ _MAX_SPARES_FOR_TRIALS = 2
 _CLOSE_LOSS_RATIO = 4
 
 
-def learn(pieces: ndarray, n_atoms: int, atom_length: int, seed: int) -> ConvDictionary:
+def learn(
+    pieces: ndarray, n_atoms: int, atom_length: int, seed: int
+) -> tuple[ConvDictionary, Decomposition]:
     """Learn atoms, of which the one that explains most comes first, and a threshold for events.
 
     Args:
@@ -50,6 +58,9 @@ def learn(pieces: ndarray, n_atoms: int, atom_length: int, seed: int) -> ConvDic
         n_atoms: The number of atoms.
         atom_length: The number of steps in an atom.
         seed: Fixes the sample and the atoms' starts.
+
+    Returns:
+        Those, and the decomposition of the sample from which they were last updated.
     """
     rng = np.random.default_rng(seed)
     sample = _GrowingSample(pieces, atom_length, _FIRST_RUNS_PER_ATOM * n_atoms, rng)
@@ -68,20 +79,20 @@ def learn(pieces: ndarray, n_atoms: int, atom_length: int, seed: int) -> ConvDic
         has_few_events = n_events < _MIN_EVENTS_PER_ATOM * n_atoms
         should_grow = n_unchanged > 0 or has_few_events or cycle % _CYCLES_PER_GROWTH == 0
         if should_grow and not sample.is_whole:
-            sample.grow(max(2, _WANTED_EVENTS_PER_ATOM * n_atoms // (n_events + 1)))
+            sample.grow(max(2, _WANTED_EVENTS_PER_ATOM * n_atoms // (n_events + 1)), dictionary)
             sample.parts.code(dictionary.atoms, dictionary.threshold)
 
-    sample.grow(_FINAL_GROWTH)
+    sample.grow(_FINAL_GROWTH, dictionary)
     dictionary = improve(sample.parts, dictionary, _FINAL_PASSES)
-    return ConvDictionary(_signed_and_sorted(dictionary.atoms, sample.parts), dictionary.threshold)
+    atoms = _signed_and_sorted(dictionary.atoms, sample.parts)
+    return ConvDictionary(atoms, dictionary.threshold), sample.parts
 
 
 class _GrowingSample:
     """Random runs of consecutive pieces. The runs are ranked once, so growing only adds pieces.
 
     Attributes:
-        parts: The decomposition of the runs up to the last rank. Growing replaces it by a new one,
-            which has no events yet.
+        parts: The decomposition of the runs up to the last rank. Growing replaces it by a new one.
     """
 
     def __init__(
@@ -98,8 +109,12 @@ class _GrowingSample:
     def is_whole(self) -> bool:
         return self._last_rank >= self._rank_of_piece.max()
 
-    def grow(self, factor: int) -> None:
+    def grow(self, factor: int, dictionary: ConvDictionary) -> None:
+        if self.is_whole:
+            return
+        typical_amplitude = self.parts.events.typical_amplitude()
         self._take_up_to(factor * self._last_rank)
+        settle_baseline(self.parts, dictionary.atoms, dictionary.threshold, typical_amplitude)
 
     def _take_up_to(self, last_rank: int) -> None:
         self._last_rank = last_rank

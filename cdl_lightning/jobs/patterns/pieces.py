@@ -18,11 +18,11 @@ _SPIKE_RANGES = 5
 # The local range is that of those medians over an atom's length, and at least this many samples.
 _MIN_RANGE_SAMPLES = 64
 
-# A piece holds a burst if its range is over this many times that of all ordinary pieces.
-_BURST_RANGES = 10
-# At most this many pieces of a channel hold bursts, and at most one piece in so many.
-_MAX_BURSTS = 4
-_PIECES_PER_BURST = 10
+# A piece is outsized if its range is over this many times that of all ordinary pieces.
+_OUTSIZED_RANGES = 10
+# At most this many pieces of a channel are outsized, and at most one piece in so many.
+_MAX_OUTSIZED = 4
+_PIECES_PER_OUTSIZED = 10
 
 
 class JoinedRecordings(NamedTuple):
@@ -65,9 +65,9 @@ def without_spikes(pieces: ndarray, atom_length: int) -> ndarray:
     return channels.reshape(pieces.shape)
 
 
-def find_bursts(pieces: ndarray) -> ndarray:
+def find_outsized(pieces: ndarray) -> ndarray:
     """(channels, pieces): True for the few pieces whose range dwarfs that of all the others."""
     ranges = np.nan_to_num(np.fmax.reduce(pieces, 2) - np.fmin.reduce(pieces, 2))
-    most_bursts = min(_MAX_BURSTS, ranges.shape[1] // _PIECES_PER_BURST)
-    largest_ordinary_range = np.sort(ranges)[:, -1 - most_bursts]
-    return ranges > _BURST_RANGES * largest_ordinary_range[:, None]
+    most_outsized = min(_MAX_OUTSIZED, ranges.shape[1] // _PIECES_PER_OUTSIZED)
+    largest_ordinary_range = np.sort(ranges)[:, -1 - most_outsized]
+    return ranges > _OUTSIZED_RANGES * largest_ordinary_range[:, None]

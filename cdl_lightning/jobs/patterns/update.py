@@ -14,6 +14,9 @@ from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition
 # exceeds it at one shift in 150,000.
 _THRESHOLD_DEVIATIONS = 4.5
 _MIN_NOISE_VARIANCE = 1e-6
+# A baseline is first fitted so many times with the events over this share of the typical amplitude.
+_SETTLING_ROUNDS = 2
+_LARGE_EVENT_SHARE = 0.4
 
 # When an atom is recentred, the energy at its ends counts this much less than that in its middle.
 _END_DISCOUNT = 0.2
@@ -61,6 +64,24 @@ def improve(
     return ConvDictionary(atoms, threshold)
 
 
+def settle_baseline(
+    parts: Decomposition, atoms: ndarray, threshold: float, typical_amplitude: float
+) -> None:
+    """Fit a new decomposition's baseline together with its large events alone.
+
+    The first baseline holds the events' mean. Small events would fill the troughs that this leaves
+    between the large ones, and so keep the baseline where it is.
+    """
+    for _ in range(_SETTLING_ROUNDS):
+        parts.code(atoms, max(threshold, _LARGE_EVENT_SHARE * typical_amplitude))
+
+
+def white_noise_threshold(atoms: ndarray, noise_variances: ndarray) -> float:
+    """The amplitude that white noise, with these variances in the channels, hardly ever reaches."""
+    channel_shares = np.square(atoms).sum(2).mean(0)
+    return _THRESHOLD_DEVIATIONS * float(np.sqrt(channel_shares @ noise_variances))
+
+
 def unit_atoms(atoms: ndarray) -> ndarray:
     """Each atom of a 3-D array, divided by its norm."""
     return atoms / np.linalg.norm(atoms, axis=(1, 2), keepdims=True)
@@ -70,12 +91,10 @@ def _descent_step(parts: Decomposition) -> ndarray:
     """A change of the atoms that lowers the squared residual, with the events held fixed.
 
     Its direction is the negative gradient, divided by each atom's energy. The patterns are linear
-    in the atoms, so the best length along that direction has a closed form.
+    in the atoms, so the best length along that direction has a closed form. ``parts`` is moved too.
     """
     direction = parts.mean_shapes(parts.residual)
-    change = parts.sum_of_events(direction)
-    best_length = np.vdot(change, parts.residual) / (np.vdot(change, change) + TINY)
-    return direction * best_length
+    return direction * parts.move_along(parts.sum_of_events(direction))
 
 
 def _recentred(atoms: ndarray, parts: Decomposition) -> ndarray:
@@ -127,8 +146,7 @@ def _next_threshold(
 ) -> float:
     """The highest of three: the thresholds for white and for coloured noise, and the floor."""
     typical_amplitude = parts.events.typical_amplitude()
-    channel_shares = np.square(atoms).sum(2).mean(0)
-    for_white_noise = _THRESHOLD_DEVIATIONS * np.sqrt(channel_shares @ noise_variances)
+    for_white_noise = white_noise_threshold(atoms, noise_variances)
     for_coloured_noise = min(
         _THRESHOLD_DEVIATIONS * parts.correlation_spread, rule.coloured_ceiling * typical_amplitude
     )

@@ -1,0 +1,108 @@
+"""From training signals to patterns: clean them, scale their channels, and learn the atoms."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.jobs.patterns.bursts import unrepeated_bursts
+from cdl_lightning.jobs.patterns.coding import Levels, Patterns
+from cdl_lightning.jobs.patterns.decomposition import Decomposition
+from cdl_lightning.jobs.patterns.learning import learn
+from cdl_lightning.jobs.patterns.pieces import find_outsized, join, without_spikes
+
+# A channel counts as white noise if it stays under both of these. A Gaussian's kurtosis is 3.
+_MAX_NOISE_KURTOSIS = 4
+_MAX_NOISE_AUTOCORRELATION = 0.1
+# In a channel's roughness, the weight of its squared values beside its squared differences.
+_VALUE_WEIGHT = 1 / 8
+# A roughness under this share of a channel's largest value is only rounding error.
+_FLAT_ROUGHNESS = 1e-12
+# So many of the pieces that were not learned from are coded, to see whether they deserve a note.
+_MAX_SUSPECT_PIECES = 32
+
+
+class Fitted(NamedTuple):
+    patterns: Patterns
+    explained_share: float
+    """The events' share of the energy about the baseline, in the sample that was learned from."""
+    has_bursts: bool
+    """Whether loud stretches were left out that are no pattern."""
+
+
+def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: int) -> Fitted:
+    """Learn from ``signals``, each of which is (time, channels) with NaN for a missing sample."""
+    pieces = join(signals, atom_length).pieces
+    cleaned = without_spikes(pieces, atom_length)
+    is_outsized = find_outsized(cleaned)
+    cleaned[is_outsized] = np.nan
+    parts = Decomposition(cleaned, atom_length)
+    # If only noise is left without the spikes and the outsized pieces, then they are the patterns.
+    drops_spikes = not _is_only_noise(parts)
+    if drops_spikes:
+        pieces = cleaned
+    else:
+        parts = Decomposition(pieces, atom_length)
+
+    scale = _channel_scales(parts)
+    parts = Decomposition(pieces / scale[:, None, None], atom_length)
+    in_burst = unrepeated_bursts(parts).reshape(pieces.shape[1:])
+    levels = Levels.of(parts)
+    calm_pieces = np.where(in_burst, np.nan, pieces)
+    if in_burst.any():
+        scale = _channel_scales(Decomposition(calm_pieces, atom_length))
+        levels = Levels.of(Decomposition(calm_pieces / scale[:, None, None], atom_length))
+
+    dictionary, sample = learn(calm_pieces / scale[:, None, None], n_atoms, atom_length, seed)
+    patterns = Patterns(
+        atoms=dictionary.atoms,
+        scale=scale,
+        threshold=float(dictionary.threshold),
+        typical_amplitude=float(sample.events.typical_amplitude()),
+        levels=levels,
+        drops_spikes=drops_spikes,
+    )
+    has_outsized = drops_spikes and bool(is_outsized.any())
+    has_bursts = has_outsized or _is_any_unexplained(patterns, pieces, in_burst.any(1))
+    return Fitted(patterns, sample.explained_share(), has_bursts)
+
+
+def _is_any_unexplained(patterns: Patterns, pieces: ndarray, is_suspect: ndarray) -> bool:
+    """Whether a suspect piece holds a burst, and not just events that happen to overlap."""
+    suspects = np.flatnonzero(is_suspect)[:_MAX_SUSPECT_PIECES]
+    if not len(suspects):
+        return False
+    # The ordinary pieces show what residual is usual.
+    ordinary = np.flatnonzero(~is_suspect)[: 2 * len(suspects)]
+    chosen = pieces[:, np.union1d(suspects, ordinary)] / patterns.scale[:, None, None]
+    _, in_burst = patterns.decompose_around_bursts(chosen)
+    return bool(in_burst.any())
+
+
+def _is_only_noise(parts: Decomposition) -> bool:
+    """Whether no channel's residual has heavy tails, or resembles itself a step later."""
+    x = parts.residual
+    energies = np.square(x).sum(1) + 1e-300
+    kurtoses = np.square(np.square(x) / energies[:, None]).sum(1) * parts.n_observed
+    autocorrelations = (x[:, 1:] * x[:, :-1]).sum(1) / energies
+    has_light_tails = kurtoses < _MAX_NOISE_KURTOSIS
+    is_white = abs(autocorrelations) < _MAX_NOISE_AUTOCORRELATION
+    return bool((has_light_tails & is_white).all())
+
+
+def _channel_scales(parts: Decomposition) -> ndarray:
+    """Each channel's roughness without its baseline, or a harmless divisor if it has none.
+
+    The differences between neighbouring steps measure the noise. The values themselves count a
+    little too, or else a smooth channel would outweigh all others.
+    """
+    squared_differences = np.square(np.diff(parts.residual)).sum(1)
+    squared_values = np.square(parts.residual).sum(1)
+    energies = squared_differences + _VALUE_WEIGHT * squared_values
+    roughness = np.sqrt(energies / parts.n_observed.clip(1))
+
+    peaks = abs(parts.x).max((1, 2))
+    is_flat = roughness <= _FLAT_ROUGHNESS * peaks
+    if is_flat.all():
+        raise ValueError("there are no patterns: each channel is missing, constant or a trend")
+    return np.where(is_flat, peaks + 1, roughness)
