@@ -39,6 +39,8 @@ _CROWD_OF_EVENTS = 7
 _DOMINANT_SHARE = 0.6
 # A burst ends where its squares stay under this share of its loudest window's mean.
 _EDGE_SHARE = 0.25
+# A run at its edge belongs to it only with this share of the energy of its strongest run.
+_STRONG_RUN_SHARE = 0.1
 
 
 class _Peaks(NamedTuple):
@@ -63,12 +65,12 @@ def unrepeated_bursts(parts: Decomposition) -> ndarray:
     is_burst = np.bincount(stretches[peaks.steps], votes, n_stretches + 1) > 0
     is_burst[0] = False  # This label is for the steps between the stretches.
     in_burst = ndimage.maximum_filter1d(is_burst[stretches], parts.atom_length)
-    if in_burst[parts.has_sample].mean() > _MAX_BURST_SHARE:
+    if in_burst[parts.has_sample].sum() > _MAX_BURST_SHARE * parts.has_sample.sum():
         return np.zeros_like(in_burst)
     return in_burst
 
 
-def unexplained_bursts(parts: Decomposition, typical_amplitude: float) -> ndarray:
+def unexplained_bursts(parts: Decomposition, atoms: ndarray, typical_amplitude: float) -> ndarray:
     """(time,): True where events leave a large residual or come in a crowd, and none dominates."""
     atom_length = parts.atom_length
     energies = _window_energies(parts.signal, atom_length)
@@ -79,11 +81,10 @@ def unexplained_bursts(parts: Decomposition, typical_amplitude: float) -> ndarra
     for (middles,) in ndimage.find_objects(ndimage.label(is_unexplained)[0]):
         steps = slice(max(middles.start - atom_length // 2, 0), middles.stop + atom_length // 2)
         squares = np.square(parts.signal[:, steps]).sum(0)
-        if _largest_amplitude(parts, steps) ** 2 > _DOMINANT_SHARE * squares.sum():
+        if _best_correlation(parts, atoms, steps) ** 2 > _DOMINANT_SHARE * squares.sum():
             continue
         edge = _EDGE_SHARE * energies[middles].max() / atom_length
-        first, last = steps.start + np.flatnonzero(squares >= edge)[[0, -1]]
-        in_burst[first : last + 1] = True
+        in_burst[steps][_extent(squares, edge, atom_length)] = True
     return in_burst
 
 
@@ -117,11 +118,24 @@ def _is_crowded(parts: Decomposition) -> ndarray:
     return counts.round() >= _CROWD_OF_EVENTS + _quantile_where_observed(counts, parts, 0.5)
 
 
-def _largest_amplitude(parts: Decomposition, steps: slice) -> float:
-    """Of the events whose middles lie in these steps."""
+def _extent(squares: ndarray, edge: float, atom_length: int) -> slice:
+    """From the first to the last strong run of squares over ``edge``. A weak one is an event."""
+    is_high = squares >= edge
+    runs, _ = ndimage.label(ndimage.maximum_filter1d(is_high, atom_length // 4 + 1))
+    run_energies = np.bincount(runs, squares * is_high)
+    is_strong = run_energies >= _STRONG_RUN_SHARE * run_energies.max()
+    first, last = np.flatnonzero(is_high & is_strong[runs])[[0, -1]]
+    return slice(first, last + 1)
+
+
+def _best_correlation(parts: Decomposition, atoms: ndarray, steps: slice) -> float:
+    """The signal's largest product with the atom of an event whose middle lies in these steps.
+
+    The amplitudes would not do, since those of a crowd may be huge and cancel one another.
+    """
     bounds = np.array([steps.start, steps.stop]) - parts.atom_length // 2
-    first, stop = np.searchsorted(parts.events.starts, bounds)
-    return abs(parts.events.amplitudes[first:stop]).max(initial=0)
+    events = parts.events.select(slice(*np.searchsorted(parts.events.starts, bounds)))
+    return abs(events.correlations(parts.signal, atoms)).max(initial=0)
 
 
 def _loudest_windows(parts: Decomposition, energies: ndarray, background: float) -> _Peaks:

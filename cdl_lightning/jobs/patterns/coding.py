@@ -118,7 +118,7 @@ class Patterns:
         parts = self._decompose(pieces)
         in_burst = np.zeros_like(parts.has_sample)
         for _ in range(_BURST_SEARCHES):
-            in_new_burst = unexplained_bursts(parts, self.typical_amplitude)
+            in_new_burst = unexplained_bursts(parts, self.atoms, self.typical_amplitude)
             if not in_new_burst.any():
                 break
             in_burst |= in_new_burst

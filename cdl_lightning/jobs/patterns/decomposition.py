@@ -34,6 +34,16 @@ class Events:
     def __len__(self) -> int:
         return len(self.starts)
 
+    def select(self, index: ndarray | slice) -> "Events":
+        return Events(
+            self.starts[index], self.atom_indices[index], self.amplitudes[index], self.n_atoms
+        )
+
+    def correlations(self, x: ndarray, atoms: ndarray) -> ndarray:
+        """The product of each event's atom with ``x``, which is (channels, time), at its place."""
+        windows = x[:, self.starts[:, None] + np.arange(atoms.shape[2])]
+        return np.einsum("cet,ect->e", windows, atoms[self.atom_indices])
+
     def energies(self) -> ndarray:
         """For each atom, the sum of its events' squared amplitudes."""
         return np.bincount(self.atom_indices, self.amplitudes**2, self.n_atoms) + TINY
@@ -128,18 +138,11 @@ class Decomposition:
         """Drop the other events, and move the amplitudes of these to make up for them."""
         if is_kept.all():
             return
-        events = self.events
-        self.events = Events(
-            starts=events.starts[is_kept],
-            atom_indices=events.atom_indices[is_kept],
-            amplitudes=events.amplitudes[is_kept],
-            n_atoms=events.n_atoms,
-        )
+        kept = self.events.select(is_kept)
+        self.events = kept
         self._set_patterns(self.sum_of_events(atoms))
 
-        kept = self.events
-        windows = self.residual[:, kept.starts[:, None] + np.arange(self.atom_length)]
-        gradient = np.einsum("cet,ect->e", windows, atoms[kept.atom_indices])
+        gradient = kept.correlations(self.residual, atoms)
         self.events = replace(kept, amplitudes=gradient)
         length = self.move_along(self.sum_of_events(atoms))
         self.events = replace(kept, amplitudes=kept.amplitudes + length * gradient)

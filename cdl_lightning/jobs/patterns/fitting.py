@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
+from scipy import ndimage
 
 from cdl_lightning.jobs.patterns.bursts import unrepeated_bursts
 from cdl_lightning.jobs.patterns.coding import Levels, Patterns
@@ -19,7 +20,7 @@ _VALUE_WEIGHT = 1 / 8
 # A roughness under this share of a channel's largest value is only rounding error.
 _FLAT_ROUGHNESS = 1e-12
 # So many of the pieces that were not learned from are coded, to see whether they deserve a note.
-_MAX_SUSPECT_PIECES = 32
+_MAX_SUSPECT_PIECES = 12
 
 
 class Fitted(NamedTuple):
@@ -63,20 +64,21 @@ def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: i
         drops_spikes=drops_spikes,
     )
     has_outsized = drops_spikes and bool(is_outsized.any())
-    has_bursts = has_outsized or _is_any_unexplained(patterns, pieces, in_burst.any(1))
+    has_bursts = has_outsized or _is_any_unexplained(patterns, pieces, in_burst)
     return Fitted(patterns, sample.explained_share(), has_bursts)
 
 
 def _is_any_unexplained(patterns: Patterns, pieces: ndarray, is_suspect: ndarray) -> bool:
-    """Whether a suspect piece holds a burst, and not just events that happen to overlap."""
-    suspects = np.flatnonzero(is_suspect)[:_MAX_SUSPECT_PIECES]
-    if not len(suspects):
+    """Whether some suspect steps, (pieces, steps), are a burst and not just overlapping events."""
+    is_chosen = is_suspect.any(1)
+    is_chosen &= is_chosen.cumsum() <= _MAX_SUSPECT_PIECES
+    if not is_chosen.any():
         return False
-    # The ordinary pieces show what residual is usual.
-    ordinary = np.flatnonzero(~is_suspect)[: 2 * len(suspects)]
-    chosen = pieces[:, np.union1d(suspects, ordinary)] / patterns.scale[:, None, None]
-    _, in_burst = patterns.decompose_around_bursts(chosen)
-    return bool(in_burst.any())
+    # The neighbouring pieces complete the events at the edges, and show what residual is usual.
+    is_chosen = ndimage.binary_dilation(is_chosen, iterations=2)
+    scaled_pieces = pieces[:, is_chosen] / patterns.scale[:, None, None]
+    _, in_burst = patterns.decompose_around_bursts(scaled_pieces)
+    return bool((in_burst & is_suspect[is_chosen].ravel()).any())
 
 
 def _is_only_noise(parts: Decomposition) -> bool:
