@@ -138,3 +138,20 @@ def test_it_learns_in_a_lightning_module(trainer):
 def test_bad_input(x, message):
     with pytest.raises(ValueError, match=message):
         ConvDictionaryLayer(2, 4, 8)(x)
+
+
+def test_a_long_row_of_rising_events_is_coded_to_its_end():
+    torch.manual_seed(0)
+    layer = ConvDictionaryLayer(1, 1, 16, threshold=0.5).requires_grad_(False)
+    amplitudes = torch.linspace(1, 2, 5000)
+    activations = layer((amplitudes[:, None] * layer.atoms[0]).view(1, 1, -1))
+    assert activations.count_nonzero() == 5000
+    torch.testing.assert_close(activations[0, 0, ::16], amplitudes)
+
+
+def test_a_pursuit_that_cannot_reach_its_threshold_says_so():
+    torch.manual_seed(0)
+    layer = ConvDictionaryLayer(1, 1, 32, threshold=1e-9).requires_grad_(False)
+    layer.weight.copy_(torch.hann_window(32))
+    with pytest.warns(UserWarning, match="stopped before it reached its threshold"):
+        layer(torch.randn(1, 1, 200))

@@ -13,7 +13,7 @@ from scipy import fft, ndimage, signal
 
 from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition
 
-# The background is this quantile of the windows' energies.
+# What is usual for a window is this quantile over all, so that long bursts do not set it.
 _BACKGROUND_QUANTILE = 0.25
 # A window repeats if another one fits it but for this share of its energy and so many backgrounds.
 # Each of the two windows has a background of its own.
@@ -38,9 +38,9 @@ _CROWD_OF_EVENTS = 7
 # Neither holds where one event has this share of the energy.
 _DOMINANT_SHARE = 0.6
 # A burst ends where its squares stay under this share of its loudest window's mean.
-_EDGE_SHARE = 0.25
-# A run at its edge belongs to it only with this share of the energy of its strongest run.
-_STRONG_RUN_SHARE = 0.1
+_EDGE_SHARE = 0.1
+# A stretch counts beside a larger one only with this share of that one's energy.
+_STRONG_SHARE = 0.1
 
 
 class _Peaks(NamedTuple):
@@ -53,7 +53,7 @@ class _Peaks(NamedTuple):
 def unrepeated_bursts(parts: Decomposition) -> ndarray:
     """(time,): True in and around the loud stretches in which most windows do not repeat."""
     energies = _window_energies(parts.signal, parts.atom_length)
-    background = _quantile_where_observed(energies, parts, _BACKGROUND_QUANTILE)
+    background = _background(energies, parts)
     peaks = _loudest_windows(parts, energies, background)
     repeated_energies = energies[peaks.steps[peaks.repeats]]
     typical_energy = _MISFIT_BACKGROUNDS * background
@@ -74,17 +74,22 @@ def unexplained_bursts(parts: Decomposition, atoms: ndarray, typical_amplitude: 
     """(time,): True where events leave a large residual or come in a crowd, and none dominates."""
     atom_length = parts.atom_length
     energies = _window_energies(parts.signal, atom_length)
-    is_loud = energies > _CROWD_OF_EVENTS * typical_amplitude**2
-    is_unexplained = _has_large_residual(parts, typical_amplitude) | (is_loud & _is_crowded(parts))
+    piece_length = parts.x.shape[2]
+    piece_peaks = energies.reshape(-1, piece_length).max(1).repeat(piece_length)
+    is_crowded = _is_crowded(parts) & (energies > _CROWD_OF_EVENTS * typical_amplitude**2)
+    is_unexplained = is_crowded | _has_large_residual(parts, typical_amplitude)
 
     in_burst = np.zeros_like(is_unexplained)
     for (middles,) in ndimage.find_objects(ndimage.label(is_unexplained)[0]):
+        if energies[middles].max() < _STRONG_SHARE * piece_peaks[middles].max():
+            continue  # A larger burst may have bent the baseline here, so this waits for a refit.
         steps = slice(max(middles.start - atom_length // 2, 0), middles.stop + atom_length // 2)
-        squares = np.square(parts.signal[:, steps]).sum(0)
-        if _best_correlation(parts, atoms, steps) ** 2 > _DOMINANT_SHARE * squares.sum():
+        energy = np.square(parts.signal[:, steps]).sum()
+        if _best_correlation(parts, atoms, steps) ** 2 > _DOMINANT_SHARE * energy:
             continue
-        edge = _EDGE_SHARE * energies[middles].max() / atom_length
-        in_burst[steps][_extent(squares, edge, atom_length)] = True
+        # The residual leaves out true events beside the burst, but a crowd may leave no residual.
+        unexplained = parts.signal if is_crowded[middles].any() else parts.residual
+        in_burst[steps][_extent(unexplained[:, steps], atom_length)] = True
     return in_burst
 
 
@@ -99,14 +104,15 @@ def _window_energies(x: ndarray, atom_length: int) -> ndarray:
     return atom_length * means.clip(0)  # A running sum may be rounded to below zero.
 
 
-def _quantile_where_observed(values: ndarray, parts: Decomposition, quantile: float) -> float:
+def _background(values: ndarray, parts: Decomposition) -> float:
+    """A low quantile of a value of each window, where the signal is observed."""
     observed = values[parts.has_sample]
-    return float(np.quantile(observed, quantile)) if len(observed) else 0.0
+    return float(np.quantile(observed, _BACKGROUND_QUANTILE)) if len(observed) else 0.0
 
 
 def _has_large_residual(parts: Decomposition, typical_amplitude: float) -> ndarray:
     energies = _window_energies(parts.residual, parts.atom_length)
-    usual_energy = _quantile_where_observed(energies, parts, 0.5)
+    usual_energy = _background(energies, parts)
     least_energy = _RESIDUAL_SHARE_OF_EVENT * typical_amplitude**2
     return energies > max(_UNUSUAL_RATIO * usual_energy, least_energy)
 
@@ -115,15 +121,16 @@ def _is_crowded(parts: Decomposition) -> ndarray:
     middles = parts.events.starts + parts.atom_length // 2
     per_step = np.bincount(middles, minlength=len(parts.has_sample)).astype(float)
     counts = parts.atom_length * ndimage.uniform_filter1d(per_step, parts.atom_length)
-    return counts.round() >= _CROWD_OF_EVENTS + _quantile_where_observed(counts, parts, 0.5)
+    return counts.round() >= _CROWD_OF_EVENTS + _background(counts, parts)
 
 
-def _extent(squares: ndarray, edge: float, atom_length: int) -> slice:
-    """From the first to the last strong run of squares over ``edge``. A weak one is an event."""
-    is_high = squares >= edge
+def _extent(x: ndarray, atom_length: int) -> slice:
+    """From the first to the last strong run of high values in ``x``. A weak one is an event."""
+    squares = np.square(x).sum(0)
+    is_high = squares >= _EDGE_SHARE * _window_energies(x, atom_length).max() / atom_length
     runs, _ = ndimage.label(ndimage.maximum_filter1d(is_high, atom_length // 4 + 1))
     run_energies = np.bincount(runs, squares * is_high)
-    is_strong = run_energies >= _STRONG_RUN_SHARE * run_energies.max()
+    is_strong = run_energies >= _STRONG_SHARE * run_energies.max()
     first, last = np.flatnonzero(is_high & is_strong[runs])[[0, -1]]
     return slice(first, last + 1)
 

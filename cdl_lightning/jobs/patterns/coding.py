@@ -18,6 +18,8 @@ from cdl_lightning.jobs.patterns.update import settle_baseline, unit_atoms, whit
 _CODING_ROUNDS = 4
 # A large burst may hide a smaller one, so the search for them is repeated up to so many times.
 _BURST_SEARCHES = 3
+# An event with more of its energy in a burst may only fit the burst's edge.
+_MAX_SHARE_IN_BURST = 0.2
 
 _QUIET_QUANTILE = 0.2
 _LOUD_QUANTILE = 0.95
@@ -100,7 +102,9 @@ class Patterns:
         pieces = pieces / self.scale[:, None, None]
         gain = self._gain(pieces)
         parts, in_burst = self.decompose_around_bursts(pieces / gain)
-        parts.keep_events(~_are_corrections(parts.events, self.atoms), self.atoms)
+        is_in_burst = _shares_within(in_burst, parts.events, self.atoms) > _MAX_SHARE_IN_BURST
+        is_correction = _are_corrections(parts.events, self.atoms)
+        parts.keep_events(~(is_in_burst | is_correction), self.atoms)
 
         events = parts.events
         norms = np.linalg.norm(self.atoms * self.scale[:, None], axis=(1, 2))
@@ -142,6 +146,11 @@ class Patterns:
             for_noise = white_noise_threshold(self.atoms, parts.usual_residual_variances())
             parts.code(self.atoms, max(self.threshold, for_noise))
         return parts
+
+
+def _shares_within(is_marked: ndarray, events: Events, atoms: ndarray) -> ndarray:
+    """The share of each event's energy that lies in the marked steps."""
+    return events.correlations(is_marked[None], np.square(atoms).sum(1, keepdims=True))
 
 
 def _are_corrections(events: Events, atoms: ndarray) -> ndarray:

@@ -103,6 +103,10 @@ class Decomposition:
             atoms.
     """
 
+    baseline: ndarray
+    patterns: ndarray
+    residual: ndarray
+
     def __init__(self, pieces: ndarray, atom_length: int) -> None:
         self.atom_length = atom_length
         self.mask = ~np.isnan(pieces)

@@ -95,7 +95,7 @@ def is_list_of_recordings(x: UserInput) -> TypeGuard[Sequence[UserInput]]:
 
 def is_stack_of_recordings(x: UserInput) -> TypeGuard[ndarray]:
     """An empty 3-D array is not, so that its shape is refused by name."""
-    shape = getattr(x, "shape", ())
+    shape: tuple[int, ...] = getattr(x, "shape", ())
     return len(shape) == 3 and shape[0] > 0
 
 
@@ -109,18 +109,14 @@ def read_placed(
     """One recording on its grid.
 
     Args:
-        source: An array, a frame, a series, a path or a ``Recording``.
+        source: An array, a frame, a series or a path.
         name: What messages call it, unless it is a file.
         atom_length: It must have at least so many steps.
         windowing: The channels and the rate that it must have, if any.
         layout: How to read a file.
     """
-    if isinstance(source, Recording):
-        return source
-    if windowing and windowing.channels.columns and is_series(source):
-        source = source.rename(windowing.channels.columns[0])  # One channel needs no matching.
     try:
-        recording = read_recording(source, layout or Layout(), windowing)
+        recording = _read(source, layout or Layout(), windowing)
     except ValueError as error:
         if name == "x":
             raise
@@ -145,6 +141,23 @@ def rows_at(recording: Recording, steps: ndarray) -> ndarray:
     rows_by_time = np.argsort(recording.row_steps, kind="stable")
     ranks = np.searchsorted(recording.row_steps, steps, sorter=rows_by_time)
     return np.where(steps < 0, steps, rows_by_time.take(ranks, mode="clip"))
+
+
+def _read(source: UserInput, layout: Layout, windowing: Windowing | None) -> Recording:
+    """``read_recording``, but that None is NaN, and that data in memory needs no times."""
+    if is_path(source):
+        return read_recording(source, layout, windowing)
+    if isinstance(source, list | tuple) or (type(source) is ndarray and source.dtype == object):
+        source = np.asarray(source, float)
+    if windowing is None:
+        return read_recording(source, layout)
+
+    channels = windowing.channels
+    if channels.columns and is_series(source):
+        source = source.rename(channels.columns[0])  # One channel needs no matching.
+    if channels.id_column not in getattr(source, "columns", ()):
+        windowing = replace(windowing, channels=replace(channels, id_column=None))
+    return read_recording(source, layout, windowing)
 
 
 def _with_wide_gaps(recording: Recording, atom_length: int) -> Recording:

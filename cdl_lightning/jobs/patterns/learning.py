@@ -19,9 +19,11 @@ _USUAL_RULE = ThresholdRule(floor=0.15, coloured_ceiling=0.0)
 # An atom that has absorbed part of another leaves no residual while weak events cancel the excess.
 # One pass at a high threshold drops those events.
 _STRICT_RULE = ThresholdRule(floor=0.5, coloured_ceiling=0.0)
-_PASSES_WITH_SPARES = (_STRICT_RULE, _USUAL_RULE, _USUAL_RULE, _USUAL_RULE)
+# Above the coloured noise, a spare atom cannot live on the parts of a beat that vary.
+_CAUTIOUS_RULE = ThresholdRule(floor=0.15, coloured_ceiling=0.4)
+_PASSES_WITH_SPARES = (_STRICT_RULE, _CAUTIOUS_RULE, _CAUTIOUS_RULE, _CAUTIOUS_RULE)
 _PASSES_AFTER_PRUNING = (_USUAL_RULE, _USUAL_RULE)
-_FINAL_PASSES = (ThresholdRule(floor=0.15, coloured_ceiling=0.4),) * 4
+_FINAL_PASSES = (_CAUTIOUS_RULE,) * 4
 
 _MAX_CYCLES = 12
 # A cycle changes nothing if every old atom has more than this correlation with some new one.

@@ -32,7 +32,7 @@ def sections(head: PatternHead, training: TrainingSignals) -> Iterator[Section]:
     events = coded.signal.events
     signal = training.signals[0]
 
-    text = "The shapes that repeat, each in its strongest channels. The first explains most."
+    text = "The shapes that repeat, in their strongest channels. The first explains most."
     yield "Patterns", text, _atoms_figure(head, events)
     yield "Events", f"An event is one atom at one time: {len(events):,} in all.", _counts(events)
     text = "Below the signal, each dot is an event. Red bands are stretches that no atom explains."
@@ -60,12 +60,14 @@ def _atoms_figure(head: PatternHead, events: Events) -> Figure:
     atoms = head.learned.atoms[:_MAX_DRAWN_ATOMS]
     counts = np.bincount(events.atom_indices, minlength=events.n_atoms)
     figure, panels = figure_grid(len(atoms), min(len(atoms), 3), 2.2)
+    channels = _strongest_channels(np.hstack(list(atoms)))
     for number, (panel, atom) in enumerate(zip(panels, atoms, strict=True)):
-        for channel, style in zip(_strongest_channels(atom), _CHANNEL_LINE_STYLES, strict=False):
+        for channel, style in zip(channels, _CHANNEL_LINE_STYLES, strict=False):
             panel.plot(atom[channel], style, color=f"C{number}", label=_name(head, channel))
         _set_title(panel, f"atom {number}: {counts[number]:,} events")
         panel.set_xlabel("step")
         if len(atom) > 1:
+            # Matplotlib would drop a label that starts with "_", and parse one that has "$".
             lines = panel.get_lines()
             legend = panel.legend(lines, [" "] * len(lines), fontsize=8, frameon=False)
             for text, line in zip(legend.get_texts(), lines, strict=True):
