@@ -81,9 +81,8 @@ def test_the_command_and_the_estimator_learn_the_same(run, frame):
 
 
 def test_no_event_jumps_a_gap_in_time(run, frame):
-    halves = frame.iloc[:900].drop(range(500, 575))  # The gap runs from one peak to the next.
-    amplitudes = cdl.load(run).events(halves)["amplitude"]
-    assert len(amplitudes) > len(cdl.load(run).events(halves.drop(columns="when")))
+    row_steps = cdl.load(run).head.read_recording(frame).row_steps
+    assert np.flatnonzero(np.diff(row_steps) > 32).tolist() == [999]
 
 
 def test_the_report_has_the_atoms_and_their_counts(run):
