@@ -65,8 +65,8 @@ def test_every_python_example_runs(digits, page):
         "own-parts.md": {"X": torch.tensor(x), "y": torch.tensor(y)},
         "embeddings.md": {"sample": x, "x": x, "names": range(len(x)), "queries": new[:5]},
         "recordings.md": {"x": np.sin(np.arange(2000) / 5) + 0.1 * rng.standard_normal(2000)},
-        "sequences.md": {"x": np.sin(np.arange(2000) / 5)[:, None] ** 9}
-        | {"signals": x[:100].reshape(-1, 32, 2), "y": y[:100]},
+        "patterns.md": {"x": np.sin(np.arange(2000) / 5)[:, None] ** 9},
+        "sequences.md": {"signals": x[:100].reshape(-1, 32, 2), "y": y[:100]},
         "restoration.md": dict.fromkeys(["noisy", "holed", "photo"], picture)
         | {"seen": rng.random(picture.shape) > 0.3},
     }.get(page.name, {})

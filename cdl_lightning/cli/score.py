@@ -11,13 +11,15 @@ from cdl_lightning.cli.new_rows import read_blocks
 from cdl_lightning.cli.tables import layout_of
 from cdl_lightning.model import storage
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.model.heads import WatchingHead
+from cdl_lightning.model.heads import EventHead, WatchingHead
 from cdl_lightning.model.model import Model
 
 
 def test(options: Namespace) -> None:
     """Print the scores, and with ``--out`` also write them as JSON."""
     model = storage.load(options.model)
+    if isinstance(model.head, EventHead):
+        raise ValueError(f"{options.model} holds repeated patterns, for cdl predict alone")
     samples, labels = _read_samples_and_labels(model, options)
     scores = model.evaluate(samples, labels)
     if labels is None:

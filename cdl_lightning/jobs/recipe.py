@@ -251,6 +251,11 @@ class Recipe:
         if self.task is None:
             has_labels = dataset.classes is not None
             return "classify" if has_labels and "classify" in allowed else allowed[0]
+        if self.task not in allowed and dataset.kind == "rows":
+            raise ValueError(
+                f"the task {self.task!r} needs a recording: name the column of times with "
+                "--data.time, or give a pattern's length in steps with --data.window"
+            )
         if self.task not in allowed:
             tasks = " or ".join(map(repr, allowed))
             raise ValueError(
