@@ -12,7 +12,7 @@ from cdl_lightning.cli.new_rows import read_blocks
 from cdl_lightning.cli.tables import Line, layout_of, names_a_table, write_answers
 from cdl_lightning.model import storage
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.model.heads import WatchingHead
+from cdl_lightning.model.heads import EventHead, WatchingHead
 from cdl_lightning.model.model import Model
 
 
@@ -22,6 +22,8 @@ def test(options: Namespace) -> None:
     if out and out.suffix.lower() != ".json" and not names_a_table(out):
         raise ValueError(f"{out}: name the scores' file .json, .csv, .tsv, .xlsx or .parquet")
     model = storage.load(options.model)
+    if isinstance(model.head, EventHead):
+        raise ValueError(f"{options.model} holds repeated patterns, for cdl predict alone")
     samples, labels = _read_samples_and_labels(model, options)
     scores = model.evaluate(samples, labels)
     if labels is None:

@@ -38,18 +38,17 @@ class _Difference(NamedTuple):
 def describe_differences(schema: Schema, raw: Tensor, is_member: ndarray) -> Html:
     """Name the columns in which a cluster's members differ most from all rows."""
     differences = sorted(_differences(schema, raw, is_member), key=lambda each: -each.size)
+    largest_size = differences[0].size if differences else 0
+    least_size = max(_MIN_DIFFERENCE, _MIN_SHARE_OF_LARGEST * largest_size)
     named: list[_Difference] = []
+    lines = []
     for difference in differences:
-        is_large = difference.size >= max(
-            _MIN_DIFFERENCE, _MIN_SHARE_OF_LARGEST * differences[0].size
-        )
-        if not is_large or len(named) == _MAX_DIFFERENCES:
+        if difference.size < least_size or len(named) == _MAX_DIFFERENCES:
             break
         if not any(_say_the_same(difference, other) for other in named):
             named.append(difference)
-    lines = [
-        f"<b>{escape(schema.title_of(each.place))}</b>: {escape(each.words)}" for each in named
-    ]
+            title = schema.title_of(difference.place)
+            lines.append(f"<b>{escape(title)}</b>: {escape(difference.words)}")
     return Html("<br>".join(lines) or "near the average")
 
 
@@ -62,7 +61,7 @@ def _say_the_same(first: _Difference, second: _Difference) -> bool:
 
 
 def describe_ignored(column: IgnoredColumn, rows: ndarray) -> str:
-    """A column's mean in these rows. Of two levels, the rarer one's share; of more, the commonest."""
+    """The mean in these rows; or the share of the rarer of two levels, or else of the commonest."""
     values = column.values[rows]
     values = values[~np.isnan(values)]
     if not len(values):

@@ -4,7 +4,7 @@ An *event* is one atom at one time, with an amplitude. Atoms are (n_atoms, chann
 here, and have unit norm.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -33,6 +33,16 @@ class Events:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def select(self, index: ndarray | slice) -> "Events":
+        return Events(
+            self.starts[index], self.atom_indices[index], self.amplitudes[index], self.n_atoms
+        )
+
+    def correlations(self, x: ndarray, atoms: ndarray) -> ndarray:
+        """The product of each event's atom with ``x``, which is (channels, time), at its place."""
+        windows = x[:, self.starts[:, None] + np.arange(atoms.shape[2])]
+        return np.einsum("cet,ect->e", windows, atoms[self.atom_indices])
 
     def energies(self) -> ndarray:
         """For each atom, the sum of its events' squared amplitudes."""
@@ -81,6 +91,7 @@ class Decomposition:
     Attributes:
         x: The pieces, with 0 where they are missing.
         mask: True where they are observed.
+        has_sample: (time,): True where some channel is observed.
         n_observed: The number of observed samples in each channel.
         events: Those that ``code`` found last.
         baseline: (channels, time), where time runs through all pieces.
@@ -92,10 +103,15 @@ class Decomposition:
             atoms.
     """
 
+    baseline: ndarray
+    patterns: ndarray
+    residual: ndarray
+
     def __init__(self, pieces: ndarray, atom_length: int) -> None:
         self.atom_length = atom_length
         self.mask = ~np.isnan(pieces)
         self.x = np.where(self.mask, pieces, 0)
+        self.has_sample = self.mask.any(0).ravel()
         self.n_observed = self.mask.sum((1, 2))
         self.events = Events(np.empty(0, int), np.empty(0, int), np.empty(0), n_atoms=0)
         self.correlation_spread = 0.0
@@ -121,6 +137,52 @@ class Decomposition:
 
         self._set_patterns(self.sum_of_events(atoms))
         return np.square(self.residual).sum() + threshold**2 * len(self.events)
+
+    def keep_events(self, is_kept: ndarray, atoms: ndarray) -> None:
+        """Drop the other events, and move the amplitudes of these to make up for them."""
+        if is_kept.all():
+            return
+        kept = self.events.select(is_kept)
+        self.events = kept
+        self._set_patterns(self.sum_of_events(atoms))
+
+        gradient = kept.correlations(self.residual, atoms)
+        self.events = replace(kept, amplitudes=gradient)
+        length = self.move_along(self.sum_of_events(atoms))
+        self.events = replace(kept, amplitudes=kept.amplitudes + length * gradient)
+
+    def move_along(self, change: ndarray) -> float:
+        """Add the best multiple of ``change`` to the patterns, and return that multiple.
+
+        The baseline moves too. If it were held fixed, a periodic signal's mean would take many
+        passes to get from the baseline into the atoms.
+        """
+        observed_change = change.reshape(self.x.shape) * self.mask
+        baseline_change = self._fit_baseline(observed_change)
+        net_change = (observed_change - baseline_change * self.mask).reshape(change.shape)
+        net_energy = np.vdot(net_change, net_change) + TINY
+        length = float(np.vdot(net_change, self.residual) / net_energy)
+        self.patterns = self.patterns + length * change
+        self.baseline = self.baseline - length * baseline_change.reshape(change.shape)
+        self.residual = self.residual - length * net_change
+        self.signal = self.residual + self.patterns
+        return length
+
+    def explained_share(self) -> float:
+        """The share of the observed energy about the baseline that the events remove."""
+        energy = np.square(self.signal * self.mask.reshape(self.signal.shape)).sum()
+        return float(max(0, 1 - (np.square(self.residual).sum() + TINY) / (energy + TINY)))
+
+    def usual_residual_variances(self) -> ndarray:
+        """Each channel's median, over blocks of an atom's length, of the mean squared residual."""
+        shape = (len(self.x), -1, self.atom_length)
+        energies = np.square(self.residual).reshape(shape).sum(2)
+        counts = self.mask.reshape(shape).sum(2)
+        variances = np.zeros(len(self.x))
+        for channel in np.flatnonzero(self.n_observed):
+            is_used = counts[channel] > 0
+            variances[channel] = np.median(energies[channel, is_used] / counts[channel, is_used])
+        return variances
 
     def sum_of_events(self, atoms: ndarray) -> ndarray:
         """(channels, time): the signal that the present events give with these atoms."""
