@@ -139,7 +139,7 @@ def _judge_step(
 
     beyond_accepted = max(stream["lowest_accepted"] - x, x - stream["highest_accepted"])
     is_abrupt = distance > rule["base_radius"] + rule["failure_distance"] * unit
-    is_far = beyond_accepted > radius + rule["failure_excess"] * rule["unit"]
+    is_far = beyond_accepted > rule["base_radius"] + rule["failure_excess"] * rule["unit"]
     if is_abrupt or is_far:
         _note_failure(x, step, radius, rule, stream, slots)
     else:

@@ -297,3 +297,11 @@ def test_dicts_and_arrays_continue_the_times_of_training(detector):
     assert watcher.update([{"when": when[1], "x": 20.3}, {"x": 20.6, "when": when[2]}]) == []
     (alarm,) = watcher.update(np.array([21.0, 100.0]))
     assert alarm.start == alarm.end == when[4]
+
+
+def test_a_wild_value_in_many_training_blocks_does_not_deafen_it():
+    frame = log(30)
+    frame.loc[[100, 500, 900, 1300], "x"] = -9999
+    frame.loc[25 * DAY, "x"] = 50
+    alarms = watch_days(fit(frame[: 21 * DAY]).watch(), frame, range(21, 30))
+    assert rows_of(alarms, frame) == [25 * DAY]

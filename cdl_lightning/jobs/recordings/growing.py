@@ -23,8 +23,11 @@ from cdl_lightning.jobs.recordings.statistics import (
 from cdl_lightning.kernels import growing as kernels
 
 _N_SLOTS = 48
-# Unless training was clean, this share of its blocks may hold anomalies: 2 of the 32.
-_ANOMALOUS_BLOCK_SHARE = 0.07
+# Unless training was clean, this share of its blocks may hold anomalies: 1 of the 32.
+_ANOMALOUS_BLOCK_SHARE = 0.04
+# A wild value may be in more, so an interval ends within so many ranges of most blocks' extremes.
+_MOST_BLOCKS = 0.75
+_MAX_RANGES_BEYOND_MOST = 2
 # The radius is the sum of these shares of the channel's range and of its spread, and its slack.
 _RADIUS_PER_RANGE = 0.1
 _RADIUS_PER_SPREAD = 0.25
@@ -33,6 +36,10 @@ _RADIUS_PER_SPREAD = 0.25
 _FAILURE_DISTANCE = 0.5
 # or if it has crept so many ranges beyond the trained and the accepted numbers.
 _FAILURE_EXCESS = 1.5
+# The windows' score, or the length of a run, is a failure at this multiple of its limit.
+_FAILURE_SIZE = 3
+# The radius of such a size is this share of its limit, since it varies more than a value does.
+_RADIUS_PER_SIZE = 0.7
 # A steady channel's extremes are at most this multiple of those of Gaussian noise.
 _MAX_STEADY_TAIL = 1.2
 # A failure becomes usual once it has lasted so many windows, and at least so many steps.
@@ -182,12 +189,12 @@ def _rules_of(calibration: Calibration) -> ndarray:
 
     maxima = BlockMaxima(calibration.block_maxima.numpy(), calibration.block_length)
     limits = maxima.limits(profiles, calibration.is_clean)
-    (extremes,) = maxima.exceeded_by([0 if calibration.is_clean else _ANOMALOUS_BLOCK_SHARE])
+    extremes = _usual_extremes(maxima, calibration.is_clean)
     rules["low"] = -extremes[LOWER]
     rules["high"] = extremes[UPPER]
     value_range = extremes[LOWER, VALUE] + extremes[UPPER, VALUE]
     rules["unit"] = np.fmax(value_range, profiles.spread)
-    is_steady = _is_steady(rules[VALUE], calibration)
+    is_steady = _is_steady(maxima, calibration)
     if calibration.is_clean:
         rules["base_radius"] = limits.margins[UPPER]
     else:
@@ -204,6 +211,15 @@ def _rules_of(calibration: Calibration) -> ndarray:
     return rules
 
 
+def _usual_extremes(maxima: BlockMaxima, is_clean: bool) -> ndarray:
+    """(2 sides, statistics, channels): the ends of each interval, with the lower one negated."""
+    highest, recurring, common = maxima.exceeded_by([0, _ANOMALOUS_BLOCK_SHARE, 1 - _MOST_BLOCKS])
+    if is_clean:
+        return highest
+    common_range = common[LOWER, VALUE] + common[UPPER, VALUE]
+    return np.minimum(recurring, common + _MAX_RANGES_BEYOND_MOST * common_range)
+
+
 def _allow_noise(rules: ndarray, limits: Limits, is_steady: ndarray) -> None:
     """Widen a steady channel's intervals until nothing within the limits of a scan is flagged."""
     radius = rules["base_radius"] + rules["radius_share"] * rules["unit"]
@@ -217,9 +233,9 @@ def _set_size_limit(rules: ndarray, limit: ndarray | float) -> None:
     rules["is_size"] = 1
     rules["unit"] = limit
     rules["base_radius"] = 0
-    rules["radius_share"] = _RADIUS_PER_RANGE
+    rules["radius_share"] = _RADIUS_PER_SIZE
     rules["low"] = -np.inf
-    rules["high"] = (1 - _RADIUS_PER_RANGE) * limit
+    rules["high"] = (1 - _RADIUS_PER_SIZE) * limit
 
 
 def _allow_learning(rules: ndarray, is_steady: ndarray, calibration: Calibration) -> None:
@@ -227,27 +243,28 @@ def _allow_learning(rules: ndarray, is_steady: ndarray, calibration: Calibration
     jump_range = (rules["high"][JUMP] - rules["low"][JUMP]) / rules["unit"][VALUE]
     rules["failure_distance"] = np.where(is_steady, np.fmin(jump_range, _FAILURE_DISTANCE), np.inf)
     rules["failure_excess"] = np.where(is_steady, _FAILURE_EXCESS, np.inf)
-    rules["lasting_steps"] = max(
-        _LASTING_WINDOWS * calibration.windowing.window, _MIN_LASTING_STEPS
-    )
+    window = calibration.windowing.window
+    rules["lasting_steps"] = max(_LASTING_WINDOWS * window, _MIN_LASTING_STEPS)
 
-    # An outage or a frozen sensor is a failure every time, and for as long as it lasts.
-    rules["failure_distance"][RUNS] = 0
+    # A size builds up step by step, so only how far it gets tells a failure.
+    for statistic in (WINDOWS, RUNS):
+        rules["failure_distance"][statistic] = np.inf
+        rules["failure_excess"][statistic] = _FAILURE_SIZE - (1 - _RADIUS_PER_SIZE)
     rules["lasting_steps"][RUNS] = np.inf
-
-    # So is a new shape, until it outlasts the windows that reach back to it. Bursts have none.
-    rules["failure_distance"][WINDOWS] = 0
-    rules["lasting_steps"][WINDOWS] += calibration.n_history_steps
-    rules["high"][WINDOWS][~is_steady] = np.nan
+    rules["lasting_steps"][WINDOWS] += calibration.n_history_steps  # Windows outlast their cause.
+    rules["high"][WINDOWS][~is_steady] = np.nan  # Bursts have no usual shape.
 
 
-def _is_steady(value_rules: ndarray, calibration: Calibration) -> ndarray:
+def _is_steady(maxima: BlockMaxima, calibration: Calibration) -> ndarray:
     """For each channel, whether its usual values reach hardly further than Gaussian noise would.
 
     The usual extreme is passed once in about n samples, which for noise is at sqrt(2 ln n) spreads.
     """
     profiles = calibration.profiles
     assert profiles is not None
-    reach = np.fmax(value_rules["high"] - profiles.centre, profiles.centre - value_rules["low"])
+    (extremes,) = maxima.exceeded_by([_ANOMALOUS_BLOCK_SHARE])
+    lowest = -extremes[LOWER, VALUE]
+    highest = extremes[UPPER, VALUE]
+    reach = np.fmax(highest - profiles.centre, profiles.centre - lowest)
     n_samples = calibration.block_length / _ANOMALOUS_BLOCK_SHARE
     return reach <= _MAX_STEADY_TAIL * math.sqrt(2 * math.log(n_samples)) * profiles.spread
