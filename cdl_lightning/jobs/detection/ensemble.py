@@ -15,6 +15,8 @@ from cdl_lightning.model.body import Chunk, ModelBody
 # Rows meet the atoms in batches, so that about this many products are in the CPU's cache at once.
 _CACHED_NUMBERS = 2**18
 _FEWEST_BATCH_ROWS = 64
+# A perfect fit counts as this score, which a negative power leaves finite.
+_LEAST_SCORE = 1e-12
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,6 +25,16 @@ class Ensemble:
 
     groups: Tensor
     """For each atom, the number of its member."""
+    power: float = 1.0
+    """The members' scores are combined by their power mean with this exponent."""
+
+    def combined(self, member_scores: Tensor, is_counted: Tensor | None = None) -> Tensor:
+        """Each row's power mean of (rows, members), over the members that count."""
+        if self.power != 1:
+            member_scores = member_scores.clamp_min(_LEAST_SCORE) ** self.power
+        if is_counted is None:
+            return member_scores.mean(1) ** (1 / self.power)
+        return ((member_scores * is_counted).sum(1) / is_counted.sum(1)) ** (1 / self.power)
 
     def member_scores(self, model: ModelBody, chunk: Chunk) -> Tensor:
         """(rows, members): the norm of each row's residual under each member.

@@ -94,7 +94,7 @@ class Detector(ExplainingScorer, Ensemble, Relations):
 
     def scores(self, model: ModelBody, chunk: Chunk) -> Tensor:
         """The anomaly score of each row of one chunk."""
-        scores = self.member_scores(model, chunk).mean(1)
+        scores = self.combined(self.member_scores(model, chunk))
         if self.has_relations:
             scores = scores.maximum(self._relation_scores(model, chunk.preprocessed).amax(1))
         scores = self._discounted(scores, chunk.raw)
@@ -132,7 +132,7 @@ class Detector(ExplainingScorer, Ensemble, Relations):
         breaks_relation = torch.zeros(len(chunk.raw), dtype=torch.bool)
         if self.has_relations:
             worst = self._relation_scores(model, chunk.preprocessed).max(1)
-            breaks_relation = worst.values > self.member_scores(model, chunk).mean(1)
+            breaks_relation = worst.values > self.combined(self.member_scores(model, chunk))
             only_worst = F.one_hot(worst.indices[breaks_relation], chunk.raw.shape[1])
             contributions[breaks_relation] = only_worst.double()
         is_code = fault_code_cells(model, chunk.raw)

@@ -14,13 +14,18 @@ from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.jobs.detection.columns import find_fault_codes, find_identifiers
-from cdl_lightning.jobs.detection.stages import assign_to_members, fit_detector
+from cdl_lightning.jobs.detection.stages import (
+    assign_to_members,
+    fit_detector,
+    redraw_from_usual_rows,
+)
 from cdl_lightning.jobs.recipe import USUAL_CONTAMINATION, Job, Recipe
 from cdl_lightning.jobs.settings import MOST_NUMBERS, WHOLE_PIPELINE
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.augmentations import Noise
 from cdl_lightning.training.options import DataOptions
 from cdl_lightning.training.plan import DictionaryPlan, Plan
+from cdl_lightning.training.state import StageFunction
 
 if TYPE_CHECKING:
     from cdl_lightning.report.summary import Section
@@ -36,6 +41,8 @@ _SMALLEST_BAG = 48
 # The share of a contaminated bag's rows that each update leaves out.
 _TRIM = 0.25
 _REFINEMENT_PASSES = 3
+# A first ensemble on contaminated rows only has to show which of them are usual.
+_FIRST_PASSES = 1
 # With this constant appended, the residual of one atom is a distance, and not an angle.
 _CONSTANT = 3.0
 # The z-scores at which the soft clipping of a table's cells begins.
@@ -58,19 +65,21 @@ class Detection(Job):
         options = options.with_defaults(defaults)
 
         sizes = _member_sizes(dataset, options, recipe)
-        assignment = partial(
-            assign_to_members,
-            sizes=sizes,
-            bags=max(_SMALLEST_BAG, _BAG_ROWS_PER_ATOM * max(sizes)),
-            restart=recipe.starts_from("data") and not recipe.steps,
-        )
+        bag_size = max(_SMALLEST_BAG, _BAG_ROWS_PER_ATOM * max(sizes))
+        restart = recipe.starts_from("data") and not recipe.steps
+        stages: list[StageFunction] = [
+            partial(assign_to_members, sizes=sizes, bags=bag_size, restart=restart)
+        ]
+        if not is_clean:
+            stages.append(recipe.refinement(_FIRST_PASSES, has_groups=True, trim=_TRIM))
+            stages.append(partial(redraw_from_usual_rows, bag_size=bag_size, restart=restart))
         trim = 0.0 if is_clean else _TRIM
         refinement = recipe.refinement(_REFINEMENT_PASSES, has_groups=True, trim=trim)
         contamination = float(recipe.contamination or USUAL_CONTAMINATION)
         return Plan(
             data=options,
             dictionary=DictionaryPlan(n_atoms=sum(sizes)),
-            stages=(assignment, refinement),
+            stages=(*stages, refinement),
             final_stage=partial(fit_detector, contamination=contamination, is_clean=is_clean),
         )
 

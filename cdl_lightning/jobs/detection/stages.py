@@ -29,14 +29,19 @@ from cdl_lightning.training.state import AtomGroups, FitState, Outcome
 
 _CALIBRATION_ROWS = 8000
 _HISTOGRAM_BINS = 60
+# This share of contaminated rows, which a first ensemble scores highest, is in no final bag.
+_UNUSUAL_SHARE = 0.2
 # However many rows hold a fault's code, the others get this share of the alarms that were asked.
 _LEAST_ALARM_SHARE = 0.2
 # If more rows than this hold a code, too few would be left to calibrate on without them.
 _MOST_FAULTY_SHARE = 0.9
 
+# A row is normal if any bag of clean rows has one like it, so the members' lowest scores count most.
+_CLEAN_POWER = -4.0
+
 # A relation's score is lowered by this many times the distance from the ensemble's median score to
 # its 90th percentile. The large members of a clean detector see mild breaks themselves.
-_CONTAMINATED_HANDICAP = 0.65
+_CONTAMINATED_HANDICAP = 0.55
 _CLEAN_HANDICAP = 4.0
 # The distance from the relations' median error to their 90th percentile counts as at least this.
 _LEAST_ERROR_SPREAD = 0.1
@@ -66,9 +71,7 @@ def assign_to_members(
         raise ValueError(f"a detector needs n_atoms={state.layer.n_atoms} for this start")
     rng = state.rng("bags")
     if isinstance(bags, int):
-        # Repeated rows are drawn as often as they occur, but must not make the bags larger.
-        bag_size = max(1, min(bags, len(state.rows.distinct()) // 2))
-        bags = _draw_bags(state.rows, len(sizes), bag_size, rng)
+        bags = _draw_bags(state.rows, len(sizes), _largest_bag(state.rows, bags), rng)
     member_of_atom = torch.repeat_interleave(torch.tensor(sizes))
     bag_rows = [state.rows[np.sort(bag)] for bag in bags]
     state.groups = AtomGroups(member_of_atom, bag_rows)
@@ -78,6 +81,31 @@ def assign_to_members(
         members = zip(atoms_by_group(member_of_atom), bag_rows, strict=True)
         starts = [data_start(atoms[atom_indices], rows, rng) for atom_indices, rows in members]
         state.layer.set_atoms(torch.cat(starts))
+
+
+def redraw_from_usual_rows(state: FitState, bag_size: int, restart: bool) -> None:
+    """Give each member a new bag, without the rows that the present members score highest.
+
+    Anomalies that are alike would otherwise win atoms of their own.
+    """
+    assert state.groups is not None
+    rng = state.rng("usual rows")
+    rows = state.rows
+    positions = np.sort(rng.choice(len(rows), min(len(rows), _CALIBRATION_ROWS), replace=False))
+    ensemble = Ensemble(groups=state.groups.of_atom)
+    model = state.model
+    chunks = model.chunks(model.block_of(rows[positions]))
+    scores = torch.cat([ensemble.member_scores(model, chunk).mean(1) for chunk in chunks]).numpy()
+    usual = positions[scores <= np.quantile(scores, 1 - _UNUSUAL_SHARE)]
+
+    sizes = state.groups.of_atom.bincount().tolist()
+    bags = _draw_bags(rows[usual], len(sizes), _largest_bag(rows[usual], bag_size), rng)
+    assign_to_members(state, sizes, [usual[bag] for bag in bags], restart)
+
+
+def _largest_bag(rows: Rows, size: int) -> int:
+    """Repeated rows are drawn as often as they occur, but must not make the bags larger."""
+    return max(1, min(size, len(rows.distinct()) // 2))
 
 
 def _draw_bags(rows: Rows, n_bags: int, size: int, rng: np.random.Generator) -> list[ndarray]:
@@ -128,6 +156,7 @@ def fit_detector(state: FitState, contamination: float, is_clean: bool) -> Outco
     head = Detector(
         groups=state.groups.of_atom,
         whole_numbers=_whole_number_columns(sample.chunk),
+        power=_CLEAN_POWER if is_clean else 1.0,
         threshold=0.0,  # Until the threshold is set, discounts apply in full.
     )
     scores = _out_of_bag_scores(head, model, sample, state.groups.bags)
@@ -184,8 +213,10 @@ def _out_of_bag_scores(
     """
     is_out_of_bag = np.stack([~np.isin(sample.rows.groups, bag.groups) for bag in bags], axis=1)
     is_in_every_bag = ~is_out_of_bag.any(1, keepdims=True)
-    member_scores = ensemble.member_scores(model, sample.chunk).numpy()
-    scores = np.average(member_scores, axis=1, weights=is_out_of_bag | is_in_every_bag)
+    member_scores = ensemble.member_scores(model, sample.chunk)
+    scores = ensemble.combined(
+        member_scores, torch.from_numpy(is_out_of_bag | is_in_every_bag)
+    ).numpy()
 
     mean_by_value = np.bincount(sample.value_ids, weights=scores) / np.bincount(sample.value_ids)
     return mean_by_value[sample.value_ids]
