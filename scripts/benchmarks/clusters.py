@@ -1,6 +1,6 @@
 """Clustering beside k-means and UMAP: accuracy after Hungarian matching, and time.
 
---part is sets, tables, open (the number of clusters is left open), scale, or all.
+--part is sets, tables, open (the number of clusters is left open), stability, scale, or all.
 """
 
 from __future__ import annotations
@@ -19,11 +19,22 @@ from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.datasets import make_blobs
 from sklearn.metrics.cluster import adjusted_mutual_info_score, contingency_matrix
 from sklearn.preprocessing import normalize, scale
+from sklearn.utils import shuffle
 
 import cdl_lightning as cdl
 
 SETS = ("digits", "usps", "isolet", "mnist5k", "coil20", "faces", *harness.EMBEDDING_SETS)
 MAX_ROWS = 4000
+STABILITY_SEEDS = 5
+# The numbers of blobs, rows and columns.
+CLEAR_BLOBS = [
+    (2, 200, 4),
+    (3, 1000, 5),
+    (5, 30_000, 8),
+    (8, 800, 6),
+    (13, 3000, 10),
+    (37, 4000, 20),
+]
 
 Method = Callable[[np.ndarray, int, int], np.ndarray]
 """From rows, the number of clusters and a seed to each row's cluster."""
@@ -150,6 +161,27 @@ def compare_with_open_count(data_folder: Path, seeds: range) -> None:
     table.add_mean()
 
 
+def choices_of_count(x: np.ndarray | pd.DataFrame) -> tuple[str, int]:
+    """The numbers that several seeds choose, each on its own order of the rows; and how many warn."""
+    counts = []
+    n_warned = 0
+    for seed in range(STABILITY_SEEDS):
+        clusterer = cdl.DictionaryClusterer(random_state=seed).fit(shuffle(x, random_state=seed))
+        counts.append(clusterer.n_clusters_)
+        n_warned += any("clusters" in note for note in clusterer.summary_["notes"])
+    return ", ".join(map(str, counts)), n_warned
+
+
+def check_stability(data_folder: Path) -> None:
+    """On real tables the seeds should agree or warn, and on clear clusters none should warn."""
+    table = harness.Table("table", "clusters, by seed", "runs that warn")
+    for name, (frame, _) in harness.labelled_tables(data_folder).items():
+        table.add(name, *choices_of_count(frame))
+    for n_blobs, n_rows, n_columns in CLEAR_BLOBS:
+        x, _ = make_blobs(n_rows, n_columns, centers=n_blobs, center_box=(-15, 15), random_state=0)
+        table.add(f"{n_blobs} blobs in {n_rows:,} x {n_columns}", *choices_of_count(x))
+
+
 def time_at_scale() -> None:
     table = harness.Table("rows of 64 features", "seconds", "accuracy")
     for n_rows in (10_000, 100_000, 1_000_000):
@@ -168,6 +200,8 @@ def main() -> None:
         compare_on_tables(options.data, seeds)
     if options.part in ("open", "all"):
         compare_with_open_count(options.data, seeds)
+    if options.part in ("stability", "all"):
+        check_stability(options.data)
     if options.part in ("scale", "all"):
         time_at_scale()
 

@@ -256,6 +256,7 @@ NO_MOVES = {
 }
 NO_REFIT = {"training.state.FitState.add_held_out_rows": do_nothing}
 NO_RELATIONS = {"jobs.detection.stages._with_relations": lambda head, scores, *_: (head, scores)}
+NO_SECOND_BAGS = {"jobs.detection.job.redraw_from_usual_rows": do_nothing}
 NO_DISCOUNTS = {"jobs.detection.minorities._MOST_DISCOUNTS": 0}
 NO_WINDOW_KSVD = {"jobs.recordings.job._REFINEMENT_PASSES": 0}
 NO_STATISTICS = {"jobs.recordings.scoring._excesses": no_excesses}
@@ -281,7 +282,9 @@ REMOVALS = [
     Variant(flat_rows, "trying them as sequences", patches=NO_SEQUENCES),
     Variant(contaminated, "K-SVD", {"refine_iter": 0}),
     Variant(contaminated, "trimming", patches={"jobs.detection.job._TRIM": 0.0}),
+    Variant(contaminated, "bags of usual rows", patches=NO_SECOND_BAGS),
     Variant(clean, "K-SVD", {"refine_iter": 0}),
+    Variant(clean, "the power mean", patches={"jobs.detection.stages._CLEAN_POWER": 1.0}),
     Variant(foreign_cells, "relations", patches=NO_RELATIONS),
     Variant(alarms_for_others, "discounts", patches=NO_DISCOUNTS),
     Variant(anomalies_flagged, "discounts", patches=NO_DISCOUNTS),

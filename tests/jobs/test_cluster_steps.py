@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 import cdl_lightning as cdl
 from cdl_lightning.data.preprocessing.steps import Edges
 from cdl_lightning.dictionary.neighbours import Graph
-from cdl_lightning.jobs.clusters import partition, stages
+from cdl_lightning.jobs.clusters import counting, partition, stages
 from cdl_lightning.jobs.clusters.head import GraphClusters
 
 
@@ -25,6 +25,7 @@ def rankings(monkeypatch):
         return candidates
 
     monkeypatch.setattr(partition, "ranked_counts", record)
+    monkeypatch.setattr(counting, "ranked_counts", record)
     return calls
 
 

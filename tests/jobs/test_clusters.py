@@ -158,3 +158,51 @@ def test_a_useless_column_splits_no_segment(seed):
     x[:, :2] += np.array([[0, 0], [9, 20], [20, 8]])[segment]
     labels = cdl.DictionaryClusterer(random_state=0).fit_predict(x)
     assert labels.any() and all(len(set(labels[segment == s])) == 1 for s in range(3))
+
+
+@pytest.mark.parametrize("k", [None, 3])
+@pytest.mark.parametrize("width", [2, 5, 100])
+def test_identical_rows_apart_from_the_others_are_a_cluster(k, width):
+    blobs, _ = make_blobs(2000, width, centers=8 * np.eye(2, width), random_state=0)
+    x = np.vstack([np.full((3000, width), -1.0 if width > 60 else -4.0), blobs])
+    assert fit(x, k).summary_["chosen"]["cluster_sizes"] == [3000, 1000, 1000]
+
+
+@pytest.mark.parametrize(("n_clusters", "width"), [(13, 10), (130, 80)])
+def test_a_number_between_the_tried_ones_is_found(n_clusters, width):
+    x, _ = make_blobs(24 * n_clusters, width, centers=n_clusters, random_state=0)
+    clusterer = fit(x)
+    assert clusterer.n_clusters_ == n_clusters
+    assert not clusterer.summary_["notes"]
+
+
+def test_the_number_depends_on_neither_seed_nor_order_and_a_close_call_warns():
+    x, _ = make_blobs(500, 2, centers=9, random_state=2)
+    counts = set()
+    for seed in range(3):
+        with pytest.warns(UserWarning, match="unstable: some samples of these rows give"):
+            counts.add(fit(np.random.default_rng(seed).permutation(x), seed=seed).n_clusters_)
+    assert len(counts) == 1
+
+
+def test_the_report_shows_ignored_columns_and_says_nothing_twice(command):
+    rng = np.random.default_rng(0)
+    is_large = np.arange(400) % 2 == 0
+    spend = rng.normal(100 + 100 * is_large, 10)
+    frame = pd.DataFrame(
+        {
+            "spend": spend,
+            "spend_in_cents": 100 * spend + rng.normal(size=400),
+            "age": rng.normal(40 + 10 * is_large, 8),
+            "churn": np.where(np.arange(400) % 8 == 0, "<b>yes", "no"),
+            "refund": 3.0 * is_large,
+        }
+    )
+    frame.to_csv("t.csv", index=False)
+    options = ["--task=cluster", "--model.n_clusters=2", "--data.ignore=[churn,refund]"]
+    command("fit", "--data.path=t.csv", "--out=run", *options)
+    page = Path("run/report.html").read_text("utf-8")
+    assert "<th>churn<th>refund" in page
+    assert "<td>&lt;b&gt;yes: 25%<td>3<" in page
+    assert "<td>&lt;b&gt;yes: 0%<td>0<" in page
+    assert page.count("<b>spend") == page.count("<b>age") == 2

@@ -304,3 +304,22 @@ def test_one_hot_blocks_are_categories_but_a_lone_flag_is_not():
     flag = rng.random(200) < 0.1
     raw = np.column_stack([rng.random(200), flag, three, two, flag])
     assert list(one_hot_columns(raw)) == [2, 3, 4, 5, 6]
+
+
+def test_a_tight_group_of_anomalies_is_left_out_of_the_final_bags():
+    x = np.random.default_rng(0).standard_normal((2000, 6))
+    x[:300] = 0.3 * x[:300] + 5
+    detector = cdl.DictionaryDetector(random_state=0).fit(x)
+    atoms = detector.model_.atoms[:, :-1] / detector.model_.atoms[:, -1:]
+    group, _ = detector.model_.preprocess(torch.from_numpy(x[:300]))
+    centre = (group[:, :-1] / group[:, -1:]).mean(0)
+    is_near_group = (atoms - centre).norm(dim=1) < 0.3 * centre.norm()
+    assert is_near_group.double().mean() < 0.04
+
+
+def test_a_clean_detector_takes_the_power_mean_of_its_members():
+    x = np.random.default_rng(0).standard_normal((300, 1))
+    model = cdl.DictionaryDetector(novelty=True, random_state=0).fit(x[:200]).model_
+    (chunk,) = model.chunks(x[200:])
+    expected = model.head.member_scores(model, chunk).pow(-4).mean(1).pow(-1 / 4)
+    np.testing.assert_allclose(model.anomaly_score(x[200:]), expected, rtol=1e-6)

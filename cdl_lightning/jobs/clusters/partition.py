@@ -1,4 +1,4 @@
-"""k-means on points that are averaged over their kNN graph, and the choice of k.
+"""k-means on points that are averaged over their kNN graph, and the merit of its partitions.
 
 A partition is judged by a gap statistic: the share of the graph's edges that it cuts, over that
 share in reference rows that have no clusters.
@@ -19,8 +19,6 @@ from torch import Tensor
 from cdl_lightning.base.tensors import class_means, nearest, unit_rows
 from cdl_lightning.dictionary.neighbours import Graph
 
-_COUNTS = (*range(2, 13), 14, 16, 19, 22, 26, 30, 35, 40, 47, 55, 65, 77, 90, 105)
-_FEWEST_ROWS_PER_CLUSTER = 10
 # All counts are cut from one hierarchy of this many small clusters, and then polished.
 _MICRO_CLUSTERS = 400
 _POLISHING_STEPS = 4
@@ -37,6 +35,9 @@ class Cloud(NamedTuple):
     """They give the kNN graph whose cut edges are counted."""
     smoothed: Tensor
     """They are what k-means divides."""
+
+    def part(self, positions: np.ndarray) -> "Cloud":
+        return Cloud(self.points[positions], self.smoothed[positions])
 
 
 class Candidate(NamedTuple):
@@ -86,15 +87,13 @@ def _labels(estimator: KMeans, x: Tensor) -> Tensor:
 
 
 def ranked_counts(
-    rows: Cloud, reference: Cloud, k: int | None, rng: np.random.Generator, power: int = 1
+    rows: Cloud, reference: Cloud, counts: Sequence[int], rng: np.random.Generator, power: int = 1
 ) -> list[Candidate]:
-    """The numbers of clusters, the best first; or just ``k``.
+    """These numbers of clusters, the best first.
 
     The merit is ``(1 - cut ratio) ** power * (1 - sum(cluster shares ** 2))``.
     """
     n_rows = len(rows.points)
-    most = max(n_rows // _FEWEST_ROWS_PER_CLUSTER, 2)
-    counts = [k] if k else [count for count in _COUNTS if count <= most]
     cuts = _cuts(rows, counts, rng)
     reference_cuts = _cuts(reference, counts, rng)
 
@@ -109,16 +108,19 @@ def ranked_counts(
 def _cuts(cloud: Cloud, counts: Sequence[int], rng: np.random.Generator) -> _Cuts:
     x = cloud.smoothed
     neighbours = _euclidean_neighbours(cloud.points)
-    n_micro = min(max(min(len(x) // 3, _MICRO_CLUSTERS), 2 * counts[-1]), len(x))
+    n_micro = min(max(min(len(x) // 3, _MICRO_CLUSTERS), 2 * max(counts)), len(x))
     micro_labels = _polished(x, x[rng.choice(len(x), n_micro, replace=False)])
     if not micro_labels.any():  # All rows are equal.
         return _Cuts(np.zeros(len(counts)), np.full(len(counts), 1e-9))
-    hierarchy = linkage(class_means(x, micro_labels), "ward")
+    # Ward's method takes no weights, so a large micro cluster stands in it several times.
+    n_copies = (micro_labels.bincount() * n_micro // len(x)).clamp_min(1)
+    hierarchy = linkage(class_means(x, micro_labels).repeat_interleave(n_copies, dim=0), "ward")
+    leaves = (n_copies.cumsum(0) - 1)[micro_labels]
 
     of_edges = []
     of_pairs = []
     for count in counts:
-        merged = torch.from_numpy(fcluster(hierarchy, count, "maxclust"))[micro_labels]
+        merged = torch.from_numpy(fcluster(hierarchy, count, "maxclust"))[leaves]
         labels = _polished(x, class_means(x, merged.unique(return_inverse=True)[1]))
         shares = labels.bincount() / len(x)
         of_edges.append(float((labels[neighbours] != labels[:, None]).float().mean()))

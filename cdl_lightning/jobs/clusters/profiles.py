@@ -22,6 +22,8 @@ _LEVEL_VARIANCE_FLOOR = 0.02
 _MAX_VALUE_LENGTH = 40
 # A column is not named beside another if the two correlate this strongly, as they say the same.
 _MAX_CORRELATION = 0.8
+# Nor if they are equal in this share of the rows, as the levels "no internet" of two services are.
+_MIN_EQUAL_SHARE = 0.99
 
 
 class _Difference(NamedTuple):
@@ -45,19 +47,23 @@ def describe_differences(schema: Schema, raw: Tensor, is_member: ndarray) -> Htm
     for difference in differences:
         if difference.size < least_size or len(named) == _MAX_DIFFERENCES:
             break
-        if not any(_say_the_same(difference, other) for other in named):
+        if not any(_say_the_same(difference, other, is_member) for other in named):
             named.append(difference)
             title = schema.title_of(difference.place)
             lines.append(f"<b>{escape(title)}</b>: {escape(difference.words)}")
     return Html("<br>".join(lines) or "near the average")
 
 
-def _say_the_same(first: _Difference, second: _Difference) -> bool:
+def _say_the_same(first: _Difference, second: _Difference, is_member: ndarray) -> bool:
+    """Whether two columns are nearly equal, or correlate for more reason than the cluster."""
     pairs = np.column_stack([first.values, second.values])
-    pairs = pairs[~np.isnan(pairs).any(1)]
-    if len(pairs) < 2 or not np.ptp(pairs, axis=0).all():
-        return False
-    return bool(abs(np.corrcoef(pairs.T)[0, 1]) > _MAX_CORRELATION)
+    is_complete = ~np.isnan(pairs).any(1)
+    if np.mean(first.values == second.values) > _MIN_EQUAL_SHARE:
+        return True
+    sides = [pairs[is_complete & is_member], pairs[is_complete & ~is_member]]
+    centred = np.concatenate([side - side.mean(0) for side in sides if len(side)] or [pairs[:0]])
+    products = centred.T @ centred
+    return bool(products[0, 1] ** 2 > _MAX_CORRELATION**2 * products[0, 0] * products[1, 1])
 
 
 def describe_ignored(column: IgnoredColumn, rows: ndarray) -> str:

@@ -11,12 +11,15 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import class_means, unit_rows
+from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import principal_axes
 from cdl_lightning.dictionary.neighbours import best_metric
 from cdl_lightning.jobs.clusters import partition
+from cdl_lightning.jobs.clusters.counting import Choice, choose_count
 from cdl_lightning.jobs.clusters.head import Clusters, GraphClusters, rows_and_codes
 from cdl_lightning.jobs.clusters.partition import Cloud
 from cdl_lightning.jobs.sequences.features import fit_features, standardised_features
@@ -36,6 +39,10 @@ _CATEGORY_WEIGHT = 1 / 1.4
 _MOST_DISCRETE_VALUES = 12
 # A cut along one useless column of a table cuts few edges, so a table's cuts must count more.
 _TABLE_CUT_POWER = 5
+# In a graph, one cluster more or less only divides a class into its styles, so such numbers agree.
+_GRAPH_COUNT_TOLERANCE = 0.25
+# A row that is repeated this many times as often as usual is a mass of its own, and no mere copy.
+_HEAVY_REPEATS = 10
 # The head is to repeat the partition, so it is regularised only a little.
 _INVERSE_PENALTY = 100.0
 _LOGISTIC_STEPS = 30
@@ -45,8 +52,8 @@ _UNCLEAR = "The rows have no clear clusters: one Gaussian cloud splits about as 
 class Partition(NamedTuple):
     labels: Tensor
     cut_ratio: float
-    runners_up: list[int] | None
-    """The next best numbers of clusters; None if the number was given."""
+    choice: Choice | None
+    """How the number of clusters was chosen; None if it was given."""
 
     @property
     def classes(self) -> tuple[int, ...]:
@@ -70,8 +77,10 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
     unweighted = x
     x = x * weights
 
-    reference = _table_reference(x, sources, is_discrete, state.rng("null"))
-    clusters = _partition(state, Cloud(x, x), Cloud(reference, reference), k, _TABLE_CUT_POWER)
+    reference = _table_reference(x, sources, is_discrete, _rng(state, k, "null"))
+    clusters = _partition(
+        state, Cloud(x, x), Cloud(reference, reference), k, _TABLE_CUT_POWER, tolerance=0
+    )
     coefficients, intercept = _nearest_mean(x, clusters.labels)
     head = Clusters(
         classes=clusters.classes,
@@ -133,7 +142,7 @@ def _table_reference(
 def cluster_graph(state: FitState, k: int | None) -> Outcome:
     """Divide the rows' kNN graph. The head is a logistic regression on the graph's points."""
     rows = _sample(state, k)
-    metric = best_metric(rows, None, state.rng("neighbours"))
+    metric = best_metric(rows, None, _rng(state, k, "neighbours"))
     points = metric(rows)
     clusters = _partition_by_diffusion(state, points, points, k)
     coefficients, intercept = _logistic_regression(points, clusters.labels)
@@ -189,29 +198,56 @@ def cluster_sequences(state: FitState, k: int | None, scales: Scales) -> Outcome
     return _finish(state, head, clusters)
 
 
+def _rng(state: FitState, k: int | None, purpose: str) -> np.random.Generator:
+    """Random numbers. Those behind a choice of the number of clusters do not depend on the seed."""
+    return state.rng(purpose) if k else numpy_stream(0, purpose)
+
+
 def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
-    return state.rows.distinct().sample(state.rng("sample"), max(size, 10 * (k or 0)))
+    """Rows to partition. If the number is to be chosen, they do not depend on the rows' order."""
+    rows = _without_mere_copies(state.rows)
+    if k:
+        return rows.sample(state.rng("sample"), max(size, 10 * k))
+    hashes = np.concatenate([row_hashes(chunk.raw().numpy()) for chunk in rows.chunks()])
+    return rows[np.argsort(hashes, kind="stable")].sample(_rng(state, k, "sample"), size)
+
+
+def _without_mere_copies(rows: Rows) -> Rows:
+    """Each row once, but one that is repeated far more than usual as often as its weight asks."""
+    if rows.originals is None:
+        return rows
+    usual_repeats = rows.usual_repeats()
+    originals, repeats = np.unique(rows.originals[rows.index], return_counts=True)
+    weights = (repeats / usual_repeats).astype(int)
+    return rows.at(np.repeat(originals, np.where(weights >= _HEAVY_REPEATS, weights, 1)))
 
 
 def _partition_by_diffusion(
     state: FitState, points: Tensor, features: Tensor, k: int | None
 ) -> Partition:
     """The ``features`` are diffused and divided, and the ``points`` judge the result."""
-    reference = unit_rows(partition.gaussian_like(points, state.rng("null")))
+    reference = unit_rows(partition.gaussian_like(points, _rng(state, k, "null")))
     rows = Cloud(points, partition.diffused(features))
     return _partition(state, rows, Cloud(reference, partition.diffused(reference)), k)
 
 
 def _partition(
-    state: FitState, rows: Cloud, reference: Cloud, k: int | None, power: int = 1
+    state: FitState,
+    rows: Cloud,
+    reference: Cloud,
+    k: int | None,
+    power: int = 1,
+    tolerance: float = _GRAPH_COUNT_TOLERANCE,
 ) -> Partition:
     rng = state.rng("partition")
-    best, *others = partition.ranked_counts(rows, reference, k, rng, power)
-    return Partition(
-        labels=partition.k_means(rows.smoothed, best.n_clusters, rng),
-        cut_ratio=round(best.cut_ratio, 2),
-        runners_up=None if k else [candidate.n_clusters for candidate in others[:3]],
-    )
+    choice = None
+    if k:
+        (best,) = partition.ranked_counts(rows, reference, [k], rng, power)
+    else:
+        choice = choose_count(rows, reference, _rng(state, k, "count"), power, tolerance)
+        best = choice.best
+    labels = partition.k_means(rows.smoothed, best.n_clusters, rng)
+    return Partition(labels, cut_ratio=round(best.cut_ratio, 2), choice=choice)
 
 
 def _nearest_mean(x: Tensor, labels: Tensor) -> LinearLogits:
@@ -257,9 +293,7 @@ def _finish(state: FitState, head: Clusters | SequenceHead, clusters: Partition)
     counts = torch.from_numpy(np.concatenate(labels)).bincount(minlength=len(head.classes))
     sizes, order = counts.sort(stable=True, descending=True)
     state.head = _renumbered(head, order)
-    notes = state.dataset.all_notes
-    if isinstance(head, SequenceHead):
-        notes += head.notes_on(state.rows)
+    notes = head.notes_on(state.rows) if isinstance(head, SequenceHead) else []
     return _outcome(clusters, sizes.tolist(), notes)
 
 
@@ -279,15 +313,25 @@ def _renumbered(head: Clusters | SequenceHead, order: Tensor) -> Clusters | Sequ
 
 def _outcome(clusters: Partition, sizes: list[int], notes: list[str]) -> Outcome:
     chosen: dict[str, object] = {"cut_ratio": clusters.cut_ratio}
-    if clusters.runners_up is not None:
-        chosen["runners_up"] = clusters.runners_up
+    text = f"{len(sizes)} clusters, of {sizes[0]:,} down to {sizes[-1]:,} rows."
+    choice = clusters.choice
+    if choice is not None:
+        chosen["runners_up"] = choice.runners_up
+        if choice.runners_up:
+            text += f" That number was chosen; the runners-up were {_listed(choice.runners_up)}."
     chosen |= {"n_clusters": len(sizes), "cluster_sizes": sizes}
 
-    text = f"{len(sizes)} clusters, of {sizes[0]:,} down to {sizes[-1]:,} rows."
-    if clusters.runners_up:
-        runners_up = ", ".join(map(str, clusters.runners_up))
-        text += f" That number was chosen; the runners-up were {runners_up}."
+    doubts = []
     if clusters.cut_ratio > partition.MOST_CLEAR_CUT_RATIO and len(sizes) > 1:
-        notes = [*notes, _UNCLEAR]
-        text += f" {_UNCLEAR}"
-    return Outcome(chosen=chosen, measured={"result": text, "notes": notes})
+        doubts.append(_UNCLEAR)
+    if choice is not None and choice.rivals:
+        doubts.append(
+            f"The number of clusters is unstable: some samples of these rows give "
+            f"{_listed(choice.rivals)} instead. Compare them with n_clusters."
+        )
+    result = " ".join([text, *doubts])
+    return Outcome(chosen=chosen, measured={"result": result}, notes=(*notes, *doubts))
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers))

@@ -36,7 +36,7 @@ _LEAST_ALARM_SHARE = 0.2
 # If more rows than this hold a code, too few would be left to calibrate on without them.
 _MOST_FAULTY_SHARE = 0.9
 
-# A row is normal if any bag of clean rows has one like it, so the members' lowest scores count most.
+# A row is normal if any clean bag has one like it, so the members' lowest scores count most.
 _CLEAN_POWER = -4.0
 
 # A relation's score is lowered by this many times the distance from the ensemble's median score to

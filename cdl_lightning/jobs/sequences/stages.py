@@ -83,7 +83,7 @@ def fit_ridge(state: FitState, scales: Scales) -> Outcome:
         intercept=intercept,
     )
     notes = extractor.notes_on(state.split.everything)
-    return Outcome(measured={"notes": [*state.dataset.all_notes, *notes]}, asks_for_refit=True)
+    return Outcome(notes=tuple(notes), asks_for_refit=True)
 
 
 def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regression:
