@@ -162,7 +162,7 @@ def compare_with_open_count(data_folder: Path, seeds: range) -> None:
 
 
 def choices_of_count(x: np.ndarray | pd.DataFrame) -> tuple[str, int]:
-    """The numbers that several seeds choose, each on its own order of the rows; and how many warn."""
+    """The numbers that several seeds choose, each with the rows reordered; and how many warn."""
     counts = []
     n_warned = 0
     for seed in range(STABILITY_SEEDS):

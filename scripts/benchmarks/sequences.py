@@ -17,6 +17,7 @@ import harness
 import numpy as np
 
 import cdl_lightning as cdl
+from cdl_lightning.reading import Layout
 
 MAX_TEST_SAMPLES = 400
 
@@ -90,12 +91,49 @@ def classify_spoken_digits(data_folder: Path, seeds: range) -> None:
     table.add_mean()
 
 
+def write_manifest(path: Path, sounds: list[Path]) -> None:
+    """A table of each sound's file, digit and speaker, which its name gives."""
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["file", "label", "speaker"])
+        for sound in sounds:
+            digit, speaker, _ = sound.name.split("_")
+            writer.writerow([sound.relative_to(path.parent).as_posix(), digit, speaker])
+
+
+def classify_new_speakers(data_folder: Path, seeds: range) -> None:
+    """For each speaker: train on the others' training files, and test on all of that one's."""
+    table = harness.Table("new speaker", "accuracy", "reported", "interval from", "to")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shutil.unpack_archive(data_folder / "files" / "spoken_digits.zip", folder)
+        sounds = sorted(folder.rglob("*.wav"))
+        for speaker in sorted({sound.name.split("_")[1] for sound in sounds}):
+            own = [sound for sound in sounds if f"_{speaker}_" in sound.name]
+            others = [sound for sound in sorted(folder.glob("train/*/*")) if sound not in own]
+            write_manifest(folder / "others.csv", others)
+            write_manifest(folder / "own.csv", own)
+            scores = [score_new_speaker(folder, seed) for seed in seeds]
+            table.add(speaker, *(100 * np.mean(scores, axis=0)))
+    table.add_mean()
+
+
+def score_new_speaker(folder: Path, seed: int) -> list[float]:
+    """The accuracy on own.csv, and the reported score with its interval, after others.csv."""
+    data = cdl.VectorDataModule(folder / "others.csv", label="label", group="speaker", seed=seed)
+    model = cdl.Recipe().fit_quietly(data.dataset, data.options)
+    new = model.head.read_file(folder / "own.csv", Layout(schema=model.schema, label="label"))
+    held_out = model.summary["held_out"]
+    return [model.evaluate(new, new.labels)["accuracy"], held_out["value"], *held_out["interval"]]
+
+
 def main() -> None:
     options = harness.options(__doc__, seeds=3)
     seeds = range(options.seeds)
     sets = sequence_sets(options.data)
     compare_with_minirocket(sets, seeds)
     classify_spoken_digits(options.data, seeds)
+    classify_new_speakers(options.data, seeds)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,8 @@ def _read_files(
     if kind == "arrays":
         return block_of_arrays([map_npy(path) for path in paths], layout, name)
     layout.refuse(f"the sounds in {name}", "channels_first")
-    sounds = read_sounds(paths, top_frequency)
+    n_bands = None if layout.schema is None else layout.schema.shape[1]
+    sounds = read_sounds(paths, top_frequency, n_bands)
     return block_of(sounds.spectrograms, name, sounds.top_frequency)
 
 

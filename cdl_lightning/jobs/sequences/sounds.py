@@ -12,14 +12,36 @@ from torch import Tensor
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.reading.sounds import read_sound
 
-_N_BANDS = 24
 _HOP_SECONDS = 0.01
-_FRAME_SECONDS = 0.025
 _MAX_TOP_FREQUENCY = 8000.0
 # The mel scale is proportional to log(1 + frequency / this), in hertz.
 _MEL_BREAK_FREQUENCY = 700
 # This share of the loudest band's power is added to all, so that silence has a logarithm.
 _POWER_FLOOR = 1e-7
+
+
+class _Form(NamedTuple):
+    """How a spectrogram is made."""
+
+    n_bands: int
+    frame_seconds: float
+    emphasis: float
+    """The top band gains this over the bottom one, in the natural logarithm of power."""
+    trims: bool
+    """Whether the near silence at both ends is cut off."""
+
+
+# Wide bands and long frames blur a voice's pitch, and so carry over to new speakers. The emphasis
+# of 20 dB keeps a faint hiss, such as an s, from being cut off as silence.
+_FORM = _Form(n_bands=16, frame_seconds=0.04, emphasis=4.6, trims=True)
+# A model's number of bands tells its form. Those of formats up to 5 have the other one.
+_FORMS = {
+    _FORM.n_bands: _FORM,
+    24: _Form(n_bands=24, frame_seconds=0.025, emphasis=0.0, trims=False),
+}
+# Each end loses this share of the sound's energy, but then gets so many frames back.
+_TRIMMED_ENERGY = 0.0005
+_MARGIN_FRAMES = 2
 
 
 class Sounds(NamedTuple):
@@ -29,21 +51,24 @@ class Sounds(NamedTuple):
     """Where the top band ends, in hertz."""
 
 
-def read_sounds(files: Sequence[Path], top_frequency: float) -> Sounds:
+def read_sounds(files: Sequence[Path], top_frequency: float, n_bands: int | None = None) -> Sounds:
     """Read each of the ``files``.
 
     Args:
         files: Sounds in any format.
         top_frequency: A model's. With 0, it is the highest frequency that all the files can hold,
             up to 8 kHz.
+        n_bands: A model's, or None in training.
     """
     if not top_frequency:
         lowest_rate = min(read_sound(file).rate for file in files)
         top_frequency = min(_MAX_TOP_FREQUENCY, lowest_rate / 2)
-    return Sounds([_log_mel_spectrogram(file, top_frequency) for file in files], top_frequency)
+    form = _FORM if n_bands is None else _FORMS[n_bands]
+    spectrograms = [_log_mel_spectrogram(file, top_frequency, form) for file in files]
+    return Sounds(spectrograms, top_frequency)
 
 
-def _log_mel_spectrogram(file: Path, top_frequency: float) -> ndarray:
+def _log_mel_spectrogram(file: Path, top_frequency: float, form: _Form) -> ndarray:
     """(frames, bands): the logarithm of each band's power, relative to the sound's largest."""
     sound = read_sound(file)
     signal = as_tensor(sound.full_scale(), torch.float32)
@@ -55,7 +80,7 @@ def _log_mel_spectrogram(file: Path, top_frequency: float) -> ndarray:
     if signal.min() == signal.max():  # The rounding of its mean would leave a sound.
         signal = torch.zeros_like(signal)
 
-    frame_length = round(_FRAME_SECONDS * sound.rate)
+    frame_length = round(form.frame_seconds * sound.rate)
     n_fft = 2 * frame_length
     spectra = torch.stft(
         signal - signal.mean(),
@@ -67,15 +92,25 @@ def _log_mel_spectrogram(file: Path, top_frequency: float) -> ndarray:
         return_complex=True,
     )
     frequencies = torch.fft.rfftfreq(n_fft, 1 / sound.rate)
-    powers = _mel_filters(frequencies, top_frequency) @ spectra.abs() ** 2
+    powers = _mel_filters(frequencies, top_frequency, form.n_bands) @ spectra.abs() ** 2
     relative_powers = powers / powers.max().clamp_min(1e-30)
-    return (relative_powers + _POWER_FLOOR).log().T.numpy()
+    gains = form.emphasis * torch.linspace(-0.5, 0.5, form.n_bands)
+    spectrogram = (relative_powers + _POWER_FLOOR).log().T + gains
+    return (_trimmed(spectrogram) if form.trims else spectrogram).numpy()
 
 
-def _mel_filters(frequencies: Tensor, top_frequency: float) -> Tensor:
+def _trimmed(spectrogram: Tensor) -> Tensor:
+    """The frames that hold nearly all of the energy, so that a click in the silence is no start."""
+    energies = spectrogram.double().exp().sum(1).cumsum(0)
+    bounds = energies[-1] * energies.new_tensor([_TRIMMED_ENERGY, 1 - _TRIMMED_ENERGY])
+    first, last = torch.searchsorted(energies, bounds).tolist()
+    return spectrogram[max(first - _MARGIN_FRAMES, 0) : last + _MARGIN_FRAMES + 1]
+
+
+def _mel_filters(frequencies: Tensor, top_frequency: float, n_bands: int) -> Tensor:
     """(bands, frequencies): triangles, evenly spaced on the mel scale, that overlap by half."""
     mels = torch.log1p(frequencies / _MEL_BREAK_FREQUENCY)
-    band_spacing = np.log1p(top_frequency / _MEL_BREAK_FREQUENCY) / (_N_BANDS + 1)
-    band_numbers = torch.arange(1, _N_BANDS + 1)[:, None]
+    band_spacing = np.log1p(top_frequency / _MEL_BREAK_FREQUENCY) / (n_bands + 1)
+    band_numbers = torch.arange(1, n_bands + 1)[:, None]
     distances = (mels / band_spacing - band_numbers).abs()
     return (1 - distances).clamp_min(0)
