@@ -4,7 +4,7 @@
 calibrate the head, and its outcome has the score.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -114,10 +114,17 @@ def estimate_mean(values: ndarray, rows: Rows, weights: ndarray) -> Estimate:
     return Estimate(float(mean), float(np.sqrt(variance)))
 
 
-def accuracy_interval(is_correct: ndarray, rows: Rows, weights: ndarray) -> tuple[float, float]:
-    """Wilson's interval, for as many independent rows as would give the same standard error."""
+def accuracy_interval(
+    is_correct: ndarray, rows: Rows, weights: ndarray, of_one_group: bool = False
+) -> tuple[float, float]:
+    """Wilson's interval, for as many independent rows as would give the same standard error.
+
+    With ``of_one_group`` it is for a single new group, which varies more than the mean of all.
+    """
     accuracy, standard_error = estimate_mean(is_correct, rows, weights)
     n_groups = len(np.unique(rows.groups))
+    if of_one_group:
+        standard_error *= (n_groups + 1) ** 0.5
     if standard_error > 1e-9:
         n_independent = accuracy * (1 - accuracy) / standard_error**2
     else:
@@ -239,10 +246,7 @@ def evaluate_classifier(state: FitState) -> Outcome:
     rng = state.rng("evaluation")
     train = state.split.train.labelled()
     held_out = state.split.held_out.labelled()
-    class_sizes = np.bincount(train.targets, train.weights)
-    class_weights = state.dataset.class_weights
-    if class_weights is None:
-        class_weights = np.ones(len(class_sizes))
+    class_sizes, class_weights = _class_sizes_and_weights(state)
 
     head = _calibrated_head(model, held_out, class_sizes, class_weights, rng)
     state.head = _with_class_weights(head, class_sizes, class_weights)
@@ -250,19 +254,40 @@ def evaluate_classifier(state: FitState) -> Outcome:
         return Outcome()
 
     probabilities = replace(model, head=state.head).predict_proba(model.block_of(held_out))
-    predicted = probabilities.argmax(1)
-    baselines = {
-        "nearest class mean": _nearest_class_mean(
-            train.cut_short().thinned(rng).sample(rng), held_out.cut_short().raw()
-        ),
-        "commonest class": (class_sizes * class_weights).argmax(),
-    }
-    result = _accuracy_score(held_out, predicted, baselines, class_weights)
-    if len(class_sizes) <= _MAX_CONFUSION_CLASSES:
-        result["confusion"] = _confusion(held_out.targets, predicted, len(class_sizes)).tolist()
-    if class_sizes.max() >= _UNEQUAL_CLASS_RATIO * class_sizes.min():
-        result |= per_class_scores(probabilities, held_out.targets, head.classes, held_out.weights)
+    nearest_means = _nearest_class_mean(
+        train.cut_short().thinned(rng).sample(rng), held_out.cut_short().raw()
+    )
+    result = classifier_score(state, held_out, probabilities, {"nearest class mean": nearest_means})
     return Outcome(measured={"held_out": result})
+
+
+def classifier_score(
+    state: FitState, rows: Rows, probabilities: ndarray, baselines: Mapping[str, ndarray]
+) -> Measured:
+    """The entry ``held_out`` for these rows, of which the classifier had not learned.
+
+    Args:
+        state: The fit.
+        rows: Labelled rows.
+        probabilities: The classifier's, (rows, classes).
+        baselines: The classes that simple methods predict, beside the commonest class, by name.
+    """
+    class_sizes, class_weights = _class_sizes_and_weights(state)
+    predicted = probabilities.argmax(1)
+    commonest = {"commonest class": (class_sizes * class_weights).argmax()}
+    result = _accuracy_score(rows, predicted, {**baselines, **commonest}, class_weights)
+    if len(class_sizes) <= _MAX_CONFUSION_CLASSES:
+        result["confusion"] = _confusion(rows.targets, predicted, len(class_sizes)).tolist()
+    if class_sizes.max() >= _UNEQUAL_CLASS_RATIO * class_sizes.min():
+        result |= per_class_scores(probabilities, rows.targets, state.classes(), rows.weights)
+    return result
+
+
+def _class_sizes_and_weights(state: FitState) -> tuple[ndarray, ndarray]:
+    train = state.split.train.labelled()
+    class_sizes = np.bincount(train.targets, train.weights)
+    class_weights = state.dataset.class_weights
+    return class_sizes, np.ones(len(class_sizes)) if class_weights is None else class_weights
 
 
 def _calibrated_head(

@@ -156,3 +156,19 @@ def test_ridge_regressions_are_averaged_by_their_leave_one_out_errors():
     torch.testing.assert_close(
         stages._averaged_duals(grams, targets), expected, atol=1e-4, rtol=1e-3
     )
+
+
+def test_few_groups_are_each_left_out_in_turn():
+    """Each speaker has a pitch of their own for each class, so a new one is a matter of chance."""
+    rng = np.random.default_rng(0)
+    speakers = np.arange(120) // 20
+    y = np.arange(120) % 2
+    pitches = rng.permutation(np.linspace(0.2, 2.4, 12)).reshape(6, 2)[speakers, y]
+    x = np.sin(pitches[:, None] * np.arange(60) + rng.uniform(0, 6, (120, 1)))
+    held_out = cdl.SequenceClassifier(0).fit(x, y, groups=speakers).summary_["held_out"]
+    assert held_out["rows"] == 120
+    assert held_out["value"] < 0.9
+    assert held_out["interval"][0] < 0.35  # The speakers differ, so a new one may do far worse.
+
+    x[y == 1] += np.linspace(0, 3, 60)
+    assert cdl.SequenceClassifier(0).fit(x, y, groups=speakers).summary_["held_out"]["value"] == 1

@@ -15,7 +15,7 @@ from cdl_lightning.jobs.recipe import Job, Recipe
 from cdl_lightning.jobs.sequences.atoms import Crop, learned_atoms, random_atoms, soft_pooled_codes
 from cdl_lightning.jobs.sequences.flat_rows import are_better_as_sequences
 from cdl_lightning.jobs.sequences.reading import as_sequences
-from cdl_lightning.jobs.sequences.stages import fit_ridge
+from cdl_lightning.jobs.sequences.stages import fit_ridge, score_by_groups
 from cdl_lightning.jobs.sequences.windows import SAMPLED_SEQUENCES, Scales, fit_scales
 from cdl_lightning.jobs.settings import PRETRAINING, steps_for
 from cdl_lightning.model.model import Model
@@ -60,6 +60,7 @@ class SequenceClassification(Job):
         return replace(
             plan,
             stages=(partial(fit_ridge, scales=scales),),
+            final_stage=score_by_groups,
             chosen={"classifier": method, **plan.chosen},
             method=method,
         )

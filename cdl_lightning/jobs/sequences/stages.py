@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cdl_lightning.data.labels import stratified
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.data.split import folds
+from cdl_lightning.data.split import folds, kind_of_split
 from cdl_lightning.jobs.sequences.features import (
     SequenceFeatures,
     fit_features,
@@ -19,6 +19,11 @@ from cdl_lightning.jobs.sequences.features import (
 from cdl_lightning.jobs.sequences.head import SequenceHead
 from cdl_lightning.jobs.sequences.windows import Scales
 from cdl_lightning.jobs.tables.head import centred_one_hot
+from cdl_lightning.training.evaluation import (
+    accuracy_interval,
+    calibrate_and_score,
+    classifier_score,
+)
 from cdl_lightning.training.state import FitState, Outcome
 
 # Each row is a candidate weighting of the blocks, which are in the order of ``FeatureBlocks``.
@@ -38,6 +43,8 @@ _MAX_SAMPLES_AT_ONCE = 2500
 # Comparing the candidates takes four eigendecompositions, so it is done on about this many samples
 # at most. A larger part is then solved once, for the mean candidate.
 _MAX_COMPARED_SAMPLES = 700
+# Up to this many groups, the score comes from leaving out each in turn.
+_MAX_GROUPS_IN_TURN = 30
 # A Gram matrix is computed in strips of this many rows, so that one triangle is nearly enough.
 _GRAM_STRIP_ROWS = 256
 
@@ -56,6 +63,12 @@ class _DualSolutions(NamedTuple):
     """The dual coefficients, (penalties, samples, classes)."""
     errors: Tensor
     """The sums of squared leave-one-out errors, (penalties,)."""
+
+
+class _System(NamedTuple):
+    matrix: Tensor
+    """The weighted sum of the blocks' Gram matrices, with the penalty on its diagonal."""
+    block_weights: Tensor
 
 
 class _Candidates(NamedTuple):
@@ -86,6 +99,50 @@ def fit_ridge(state: FitState, scales: Scales) -> Outcome:
     return Outcome(notes=tuple(notes), asks_for_refit=True)
 
 
+def score_by_groups(state: FitState) -> Outcome:
+    """The final stage. Where groups are few, each is left out in turn to give the score.
+
+    The held-out samples would then be of one or two speakers, who say little about the next. The
+    interval is that of one new group.
+    """
+    outcome = calibrate_and_score(state)
+    rows = state.split.everything.labelled()
+    n_groups = len(np.unique(rows.groups))
+    has_few_groups = kind_of_split(rows) == "groups" and n_groups <= _MAX_GROUPS_IN_TURN
+    if not has_few_groups or not outcome.measured or len(rows) > _MAX_SAMPLES_AT_ONCE:
+        return outcome
+
+    head = state.head
+    assert isinstance(head, SequenceHead) and head.offsets is not None
+    logits = _logits_without_own_group(head, rows, len(head.classes), state.rng("compared"))
+    probabilities = (logits / head.temperature + head.offsets).softmax(1)
+    result = classifier_score(state, rows, probabilities.numpy(), baselines={})
+    is_correct = probabilities.argmax(1).numpy() == rows.targets
+    interval = accuracy_interval(is_correct, rows, rows.weights, of_one_group=True)
+    return Outcome(measured={"held_out": result | {"interval": list(interval)}})
+
+
+def _logits_without_own_group(
+    extractor: SequenceFeatures, rows: Rows, n_classes: int, rng: np.random.Generator
+) -> Tensor:
+    """Each sample's logits by the regression on all other groups.
+
+    With G the inverse of the system, a group g that is left out has the residuals
+    ``inv(G[g, g]) @ (G @ targets)[g]``.
+    """
+    blocks = standardised_features(extractor, rows).blocks
+    targets, class_shares = centred_one_hot(rows.targets, n_classes)
+    system = _system_of_mean_candidate(blocks, targets, _compared_samples(rows, rng)).matrix
+    inverse = torch.linalg.inv(system + 1)  # The 1 stands for an intercept.
+    duals = inverse @ targets.double()
+
+    logits = targets.double() + class_shares
+    for group in np.unique(rows.groups):
+        is_member = torch.from_numpy(rows.groups == group)
+        logits[is_member] -= torch.linalg.solve(inverse[is_member][:, is_member], duals[is_member])
+    return logits
+
+
 def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regression:
     """The mean of the regressions on parts of the labelled samples. All ranks get the first's."""
     rows = state.rows.labelled()
@@ -111,8 +168,10 @@ def _ridge_regression(
     if len(rows) <= _MAX_COMPARED_SAMPLES:
         duals = _averaged_duals(_block_grams(features.blocks), targets)
     else:
-        compared = stratified(rows.targets, _MAX_COMPARED_SAMPLES / len(rows), rng, 2)
-        duals = _duals_of_mean_candidate(features.blocks, targets, torch.from_numpy(compared))
+        compared = _compared_samples(rows, rng)
+        system, block_weights = _system_of_mean_candidate(features.blocks, targets, compared)
+        # Rounding can leave the kernel slightly indefinite, which would break a Cholesky factor.
+        duals = block_weights[:, None, None] * torch.linalg.solve(system, targets.double()).float()
 
     by_block = [block.T @ dual for block, dual in zip(features.blocks, duals, strict=True)]
     coefficients = torch.cat(by_block)
@@ -132,8 +191,14 @@ def _averaged_duals(grams: Tensor, targets: Tensor) -> Tensor:
     return torch.einsum("wp,wb,wpsc->bsc", shares, _BLOCK_WEIGHTS, duals)
 
 
-def _duals_of_mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Tensor) -> Tensor:
-    """The same for one weighting and penalty: the candidates' mean on the ``compared`` samples."""
+def _compared_samples(rows: Rows, rng: np.random.Generator) -> Tensor:
+    if len(rows) <= _MAX_COMPARED_SAMPLES:
+        return torch.arange(len(rows))
+    return torch.from_numpy(stratified(rows.targets, _MAX_COMPARED_SAMPLES / len(rows), rng, 2))
+
+
+def _system_of_mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Tensor) -> _System:
+    """One weighting and penalty, which are the candidates' mean on the ``compared`` samples."""
     grams = _block_grams([block[compared] for block in blocks])
     shares = _candidates(grams, targets[compared]).shares
     block_weights = shares.sum(1) @ _BLOCK_WEIGHTS
@@ -141,9 +206,7 @@ def _duals_of_mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Te
 
     system = _weighted_gram(blocks, block_weights).double()
     system.diagonal().add_(penalty)
-    # Rounding can leave the kernel slightly indefinite, which a Cholesky factor would not survive.
-    duals = torch.linalg.solve(system, targets.double()).float()
-    return block_weights[:, None, None] * duals
+    return _System(system, block_weights)
 
 
 def _weighted_gram(blocks: list[Tensor], weights: Tensor) -> Tensor:
