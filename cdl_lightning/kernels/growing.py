@@ -80,8 +80,8 @@ def judge(
     prototypes: ndarray,
     sets_range: bool,
     out: Verdicts,
-) -> int:
-    """Judge one statistic of every channel. Returns how many failures became usual by lasting.
+) -> None:
+    """Judge one statistic of every channel, and learn from it.
 
     Args:
         values: (channels, steps), with NaN where the statistic was not measured.
@@ -92,7 +92,6 @@ def judge(
         sets_range: Whether to write ``out.stretches``, which is otherwise read.
         out: Three arrays of the shape of ``values``.
     """
-    n_promoted = 0
     for channel in range(len(values)):
         rule = rules[channel]
         stream = streams[channel]
@@ -112,8 +111,6 @@ def judge(
             is_lasting = step - stream["failing_since"] >= rule["lasting_steps"]
             if stream["last_failed"] == step and is_lasting:
                 _accept(stream, slots, stream["failing_since"], step)
-                n_promoted += 1
-    return n_promoted
 
 
 @kernel

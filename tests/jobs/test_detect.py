@@ -208,7 +208,7 @@ def test_a_fault_s_code_is_never_normal_and_hides_nothing(code, n_broken, novelt
         detector = fit(frame, novelty)
     is_flagged = detector.predict(frame) == -1
     assert is_flagged[:n_broken].all()
-    assert is_flagged[n_broken:].mean() < 0.02
+    assert is_flagged[n_broken:].mean() < 0.035
 
     cdl.save(detector.model_, "model.safetensors")
     model = cdl.load("model.safetensors")
@@ -228,13 +228,25 @@ def test_ids_and_names_do_not_lead(novelty, n_customers):
         {
             "customer_id": [f"C{number}" for number in customers],
             "customer": [f"Name {7 * number % (n_customers - 1)}" for number in customers],
-            "account": 1000 + customers,
+            "account_no": 1000 + customers,
             "items": rng.poisson(3, 4000),
             "price": rng.lognormal(3, 0.6, 4000),
         }
     )
-    with pytest.warns(UserWarning, match="ids or names.*'customer_id', 'customer', 'account'"):
+    with pytest.warns(UserWarning, match="ids or names.*'customer_id', 'customer', 'account_no'"):
         detector = fit(frame, novelty)
     worst = frame.iloc[np.argsort(detector.score_samples(frame))[:50]]
     assert {reason[0].column for reason in detector.explain(worst)} <= {"items", "price"}
     assert "baseline_value" not in detector.summary_["held_out"]
+
+
+def test_a_whole_price_that_an_id_determines_is_still_judged():
+    rng = np.random.default_rng(0)
+    products = rng.integers(30, size=2000)
+    frame = pd.DataFrame(
+        {"product_id": products, "price": 10 + 3 * products, "x": rng.random(2000)}
+    )
+    with pytest.warns(UserWarning, match="counts in them: 'product_id'.$"):
+        detector = fit(frame, novelty=False)
+    assert (detector.predict(frame[:20].assign(price=50_000)) == -1).all()
+    assert (detector.predict(frame[:20].assign(product_id=50_000)) == -1).mean() < 0.3

@@ -294,7 +294,8 @@ def test_dicts_and_arrays_continue_the_times_of_training(detector):
     watcher = cdl.load("model.safetensors").watch()
     when = log().when[21 * DAY :].tolist()
     assert watcher.update({"x": 20.0}) == []
-    assert watcher.update([{"when": when[1], "x": 20.3}, {"x": 20.6, "when": when[2]}]) == []
+    assert watcher.update([{"x": 20.3}]) == []
+    assert watcher.update([{"x": 20.6, "when": when[2]}]) == []
     (alarm,) = watcher.update(np.array([21.0, 100.0]))
     assert alarm.start == alarm.end == when[4]
 
@@ -305,3 +306,70 @@ def test_a_wild_value_in_many_training_blocks_does_not_deafen_it():
     frame.loc[25 * DAY, "x"] = 50
     alarms = watch_days(fit(frame[: 21 * DAY]).watch(), frame, range(21, 30))
     assert rows_of(alarms, frame) == [25 * DAY]
+
+
+def test_after_accepting_another_failure_alarms_at_once_but_the_same_freeze_does_not(detector):
+    frame = log(40)
+    frame.loc[2100:, "x"] += 60
+    frame.loc[2230:, "x"] += 60
+    frame.loc[2500:, "x"] = 140.0
+    watcher = detector.watch()
+    watcher.update(frame[21 * DAY : 2220])
+    watcher.accept(np.int64(0))
+    assert rows_of(watcher.update(frame[2220:2400]), frame) == [2230]
+    watcher.accept()
+    assert len(watcher.update(frame[2400:2600])) == 1
+    watcher.accept()
+    assert watcher.update(frame[2600:]) == watcher.ongoing == []
+
+
+def test_a_glitch_hides_no_later_failure_in_its_own_channel_or_another():
+    frame = log(24).assign(y=log(24, seed=1).x)
+    frame.loc[2100, "x"] = 9999
+    frame.loc[2110, "y"] = 90
+    frame.loc[2120:2130, "x"] = 60
+    alarms = fit(frame[: 21 * DAY]).watch().update(frame[21 * DAY :])
+    assert rows_of(alarms, frame) == [2100, 2110, 2120]
+
+
+def test_a_dead_sensor_is_one_alarm_that_goes_on(detector):
+    frame = log(40)
+    frame.loc[2100:, "x"] = np.nan
+    watcher = detector.watch()
+    alarms = []
+    for start in range(21 * DAY, 2700, 24):
+        alarms += watcher.update(frame[start : start + 24])
+        assert start < 2120 or watcher.ongoing[0].end == frame.when[start + 23]
+    assert len(alarms) == 1
+
+
+def test_an_outage_of_three_daily_files_alarms_and_one_straggler_moves_no_clock(detector):
+    frame = log()
+    watcher = detector.watch()
+    assert rows_of(watch_days(watcher, frame, [21, 25]), frame) == [25 * DAY]
+    watcher.update(frame[60 * DAY : 60 * DAY + 2])
+    watcher.update(frame[60 * DAY + 2 : 60 * DAY + 4])
+    with pytest.warns(UserWarning, match="came late"):
+        watcher.update(frame[26 * DAY : 26 * DAY + 1])
+    with warnings.catch_warnings(action="error"):
+        assert watcher.update(frame[60 * DAY + 4 : 60 * DAY + 6]) == []
+
+
+def test_corrections_do_not_keep_a_lasting_level_from_becoming_usual(detector):
+    frame = log(32)
+    frame.loc[22 * DAY :, "x"] += 60
+    watcher = detector.watch()
+    for number in range(21, 32):
+        corrected = frame.loc[[number * DAY - 80, number * DAY - 50, number * DAY - 20]]
+        watcher.update(pd.concat([corrected.assign(x=corrected.x + 0.01), day(frame, number)]))
+    assert watcher.ongoing == []
+
+
+def test_four_weeks_show_that_weekends_are_usual():
+    steps = np.arange(35 * 24)
+    is_busy = (steps // 24 % 7 < 5) & (steps // 24 != 30)
+    x = 20 + np.where(is_busy, 60, 0) * np.sin(np.pi * (steps % 24) / 24) ** 2
+    x += np.random.default_rng(0).standard_normal(len(x))
+    weekly = fit(x[: 28 * 24])
+    assert weekly.intervals(x[: 28 * 24]) == []
+    assert [alarm.end // 24 for alarm in weekly.watch().update(x[28 * 24 :])] == [2]

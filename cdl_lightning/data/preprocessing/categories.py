@@ -91,7 +91,7 @@ class Categories(Step):
             n_levels=tuple(categories.values()),
             height=_HEIGHT_WITH_RARITIES,
             rarities=torch.cat(rarities),
-            identifiers=identifiers,
+            identifiers=tuple(place for place in identifiers if place in categories),
         )
 
     def __call__(self, x: Tensor) -> Tensor:

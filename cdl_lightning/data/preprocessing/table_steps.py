@@ -35,8 +35,6 @@ _MAX_SLOPE = 4
 _TWO_VALUE_SOFTNESS = 10.0
 # At this softness, nothing is clipped.
 _NO_CLIPPING = 1e12
-# With this spread, the size of a number that is an identifier counts for nothing.
-_SPREAD_OF_IDENTIFIER = 1e30
 # A constant column has changed if a value differs by this share of the constant.
 _MIN_RELATIVE_CHANGE = 1e-6
 # A level is fairly common down to e ** -1.5, or 22%, of the commonest one's share.
@@ -161,8 +159,8 @@ class Deviations(Step):
     """For each column, the size from which deviations grow only as their logarithm."""
     fault_codes: tuple[tuple[int, float], ...] = ()
     """Pairs of a column and a value, such as -999, that counts as missing."""
-    identifiers: tuple[int, ...] = ()
-    """The columns of ids or names. Those that hold numbers have an immense spread."""
+    numeric_ids: tuple[int, ...] = ()
+    """The columns whose numbers are ids, and so never deviate."""
 
     @classmethod
     def fit(
@@ -189,9 +187,8 @@ class Deviations(Step):
             slopes=slopes.masked_fill(is_two_valued, 1),
             softness=torch.where(is_two_valued, _TWO_VALUE_SOFTNESS, softness).double(),
             fault_codes=fault_codes,
-            identifiers=identifiers,
+            numeric_ids=tuple(place for place in identifiers if place not in schema.categories),
         )
-        step.spread[list(identifiers)] = _SPREAD_OF_IDENTIFIER
         step._pass_through(list(schema.categories))
         for place, part in schema.calendar.items():
             step._allow_later_dates(place, part, x[:, place])
@@ -232,7 +229,10 @@ class Deviations(Step):
         has_changed = offsets.abs() > _MIN_RELATIVE_CHANGE * self.centre.abs()
         signs = offsets.sign() * has_changed + 0 * offsets  # The last term keeps NaN.
         jumps = signs * overwhelming_deviation(x.shape[1])
-        return torch.where(self.spread > 0, clipped, jumps).to(x)
+        deviations = torch.where(self.spread > 0, clipped, jumps).to(x)
+        if self.numeric_ids:
+            deviations[:, list(self.numeric_ids)] = 0
+        return deviations
 
     def invert(self, x: Tensor) -> Tensor:
         scores = self.softness * (x / self.softness).sinh()

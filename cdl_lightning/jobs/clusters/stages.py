@@ -43,6 +43,8 @@ _TABLE_CUT_POWER = 5
 _GRAPH_COUNT_TOLERANCE = 0.25
 # A row that is repeated this many times as often as usual is a mass of its own, and no mere copy.
 _HEAVY_REPEATS = 10
+_ROWS_TO_JUDGE_MASSES = 2000
+_APART_QUANTILE = 0.99
 # The head is to repeat the partition, so it is regularised only a little.
 _INVERSE_PENALTY = 100.0
 _LOGISTIC_STEPS = 30
@@ -205,21 +207,35 @@ def _rng(state: FitState, k: int | None, purpose: str) -> np.random.Generator:
 
 def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
     """Rows to partition. If the number is to be chosen, they do not depend on the rows' order."""
-    rows = _without_mere_copies(state.rows)
+    rows = _without_mere_copies(state.rows, counts_any_mass=bool(k))
     if k:
         return rows.sample(state.rng("sample"), max(size, 10 * k))
     hashes = np.concatenate([row_hashes(chunk.raw().numpy()) for chunk in rows.chunks()])
     return rows[np.argsort(hashes, kind="stable")].sample(_rng(state, k, "sample"), size)
 
 
-def _without_mere_copies(rows: Rows) -> Rows:
-    """Each row once, but one that is repeated far more than usual as often as its weight asks."""
+def _without_mere_copies(rows: Rows, counts_any_mass: bool) -> Rows:
+    """Each row once, but a mass of copies as often as its weight asks.
+
+    Unless it ``counts_any_mass``, only one that lies apart counts. Within a cluster, a mass would
+    seem to be a cluster of its own.
+    """
     if rows.originals is None:
         return rows
-    usual_repeats = rows.usual_repeats()
     originals, repeats = np.unique(rows.originals[rows.index], return_counts=True)
-    weights = (repeats / usual_repeats).astype(int)
-    return rows.at(np.repeat(originals, np.where(weights >= _HEAVY_REPEATS, weights, 1)))
+    weights = (repeats / rows.usual_repeats()).astype(int)
+    is_mass = weights >= _HEAVY_REPEATS
+    if is_mass.any() and not counts_any_mass:
+        is_mass[is_mass] = _lie_apart(rows.at(originals[is_mass]), rows.at(originals[~is_mass]))
+    return rows.at(np.repeat(originals, np.where(is_mass, weights, 1)))
+
+
+def _lie_apart(rows: Rows, others: Rows) -> np.ndarray:
+    """Whether each row is further from the ``others`` than nearly any of them is from the rest."""
+    points, _ = others.sample(numpy_stream(0, "masses"), _ROWS_TO_JUDGE_MASSES).load()
+    usual_distances = torch.cdist(points, points).fill_diagonal_(torch.inf).amin(1)
+    distances = torch.cdist(rows.load()[0], points).amin(1)
+    return (distances > usual_distances.quantile(_APART_QUANTILE)).numpy()
 
 
 def _partition_by_diffusion(

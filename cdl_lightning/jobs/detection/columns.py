@@ -10,6 +10,8 @@ from cdl_lightning.data.schema import ID_NAME, UNSEEN, Schema
 
 # Such as "name", "customer_name" and "userName".
 _NAME_OF_NAMES = re.compile(r"(?i:(^|[\W_])name$)|[a-z]Name$")
+# Such as "account_no" and "zip code".
+_NAME_OF_CODES = re.compile(r"(?i)(^|[\W_])(no|nr|number|code|key)$")
 # A column that is called an id or a name is a mere category unless it has more values than this.
 _MOST_CATEGORY_LEVELS = 12
 # Two columns that spell the same things identify them, whatever they are called, above this.
@@ -49,11 +51,19 @@ def find_identifiers(raw: ndarray, schema: Schema) -> tuple[int, ...]:
         is_named = ID_NAME.search(name) or _NAME_OF_NAMES.search(name)
         has_many_levels = place in schema.categories and n_values[place] > _MOST_UNNAMED_LEVELS
         if is_named or has_many_levels:
-            others = [other for other in candidates if other != place]
+            others = [
+                other for other in candidates if other != place and _may_be_alias(schema, other)
+            ]
             aliases = [other for other in others if _are_aliases(raw[:, [place, other]])]
             if is_named or aliases:
                 identifiers.update([place, *aliases])
     return tuple(sorted(identifiers))
+
+
+def _may_be_alias(schema: Schema, place: int) -> bool:
+    """A number that an id determines, such as a price, is a measurement unless named as a code."""
+    name = schema.title_of(place)
+    return place in schema.categories or bool(ID_NAME.search(name) or _NAME_OF_CODES.search(name))
 
 
 def _are_aliases(pairs: ndarray) -> bool:

@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning.data.dataset import row_hashes
+from cdl_lightning.data.preprocessing.categories import Categories
 from cdl_lightning.data.preprocessing.table_steps import Deviations
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema, in_words
@@ -32,7 +33,7 @@ _HISTOGRAM_BINS = 60
 # This share of contaminated rows, which a first ensemble scores highest, is in no final bag.
 _UNUSUAL_SHARE = 0.2
 # However many rows hold a fault's code, the others get this share of the alarms that were asked.
-_LEAST_ALARM_SHARE = 0.2
+_LEAST_ALARM_SHARE = 0.5
 # If more rows than this hold a code, too few would be left to calibrate on without them.
 _MOST_FAULTY_SHARE = 0.9
 
@@ -334,14 +335,17 @@ def _notes(head: Detector, model: ModelBody, faulty_share: float) -> Iterator[st
     deviations = model.preprocessor.find(Deviations)
     if deviations is not None and deviations.fault_codes:
         codes = [
-            f"{code:g} in {schema.title_of(place)!r}" for place, code in deviations.fault_codes
+            f"{code:.10g} in {schema.title_of(place)!r}" for place, code in deviations.fault_codes
         ]
         yield (
             f"These values look like codes of faults: {', '.join(codes)}. The {faulty_share:.1%} "
-            "of the rows that hold one are always flagged."
+            "of the rows that hold one are always flagged, beside the most unusual of the others."
         )
-    if deviations is not None and deviations.identifiers:
-        names = ", ".join(repr(schema.title_of(place)) for place in deviations.identifiers)
+    categories = model.preprocessor.find(Categories)
+    identifiers = set(deviations.numeric_ids if deviations else ())
+    identifiers.update(categories.identifiers if categories else ())
+    if identifiers:
+        names = ", ".join(repr(schema.title_of(place)) for place in sorted(identifiers))
         yield f"These columns are ids or names, so only an unseen name counts in them: {names}."
     for mode, _ in unpack_discounts(head.discounts):
         level = in_words(schema, mode.column, mode.low)

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from cdl_lightning.jobs.recordings.calibration import Calibration
 from cdl_lightning.jobs.recordings.recording import WrittenTime
+from cdl_lightning.jobs.recordings.statistics import RUNS, STATISTICS
 from cdl_lightning.kernels.windows import FINE
 from cdl_lightning.model.heads import Interval
 
@@ -40,6 +41,9 @@ _MIN_WORSE_EXCESS = 0.5
 # A value that grows by this factor at least once in so many steps is still the same onset.
 _ONSET_GROWTH = 1.1
 _ONSET_STEPS = 4
+# A value has come back once it has not been flagged for more than so many steps.
+_RECOVERY_STEPS = 16
+_RUN_CHANGES = STATISTICS[RUNS]
 # So many past alarms are kept beside the ongoing ones, to recognise rows that belong to them.
 _N_PAST_ALARMS = 64
 
@@ -91,34 +95,57 @@ class Alarm:
     is_raised: bool = False
     """Whether it has been reported, by itself or through another channel's at the same step."""
     is_accepted: bool = False
+    last_change: str = ""
+    """The kind of change of its latest flag."""
+    last_value_position: float = -np.inf
+    """Where its value was last flagged."""
     onset_position: float = -np.inf
     """Where it was last raised, or its value last grew as part of that onset."""
     reported_excesses: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """How far below and how far above the usual values its onsets went."""
 
+    def takes(self, flag: Flag) -> bool:
+        """Whether a flag near it is its own. Once accepted, only a run that goes on still is."""
+        if flag.channel != self.channel:
+            return False
+        if not self.is_accepted or flag.position <= self.last_position:
+            return True
+        follows_at_once = flag.position - self.last_position < _ONSET_STEPS
+        return follows_at_once and flag.change == self.last_change and flag.change in _RUN_CHANGES
+
     def extend(self, flag: Flag) -> None:
         self.interval = self.interval._replace(score=max(flag.score, self.interval.score))
         if flag.position >= self.last_position:
             self.last_position = flag.position
+            self.last_change = flag.change
             self.interval = self.interval._replace(end=flag.times[-1])
         self.first_position = min(self.first_position, flag.position)
 
     def worsens(self, flag: Flag) -> bool:
-        """Whether the flag's value is much further out than was reported, after the onset."""
+        """Whether the flag's value is much further out than was reported, after the onset.
+
+        So is a failure that strikes at once when the value had come back.
+        """
         size = abs(flag.excess)
+        if not size:
+            return False
+        had_recovered = abs(flag.position - self.last_value_position) > _RECOVERY_STEPS
+        self.last_value_position = flag.position
         reported = self.reported_excesses[flag.excess > 0]
         if abs(flag.position - self.onset_position) < _ONSET_STEPS:
             if size > _ONSET_GROWTH * reported:
                 self.begin_onset(flag)
             return False
         if size <= _MIN_WORSE_EXCESS:
-            if size and not reported:  # An oscillation swings out to its other side.
+            if not reported:  # An oscillation swings out to its other side.
                 self.reported_excesses[flag.excess > 0] = max(size, *self.reported_excesses)
             return False
-        return size > _WORSE_FACTOR * reported
+        return had_recovered or size > _WORSE_FACTOR * reported
 
     def begin_onset(self, flag: Flag) -> None:
         self.onset_position = flag.position
+        if flag.excess:
+            self.last_value_position = flag.position
         self.reported_excesses[flag.excess > 0] = abs(flag.excess)
 
 
@@ -147,11 +174,13 @@ class AlarmTracker:
         alarm = self._alarm_of(flag)
         alarm.extend(flag)
         steps_since_raise = abs(flag.position - self.last_raised_position)
+        # A failed value is another channel's event only if they began together.
+        waiting_steps = _ONSET_STEPS if abs(flag.excess) > _MIN_WORSE_EXCESS else self._quiet_steps
         if alarm.is_raised:
             if not alarm.worsens(flag):
                 return None
             start = flag.times[-1]
-        elif steps_since_raise > self._quiet_steps or steps_since_raise == 0:
+        elif steps_since_raise > waiting_steps or steps_since_raise == 0:
             start = alarm.interval.start
         else:  # So far it is part of the event that another channel has just raised.
             return None
@@ -167,7 +196,7 @@ class AlarmTracker:
     def _alarm_of(self, flag: Flag) -> Alarm:
         """The channel's alarm within whose quiet time the flag lies, or else a new one."""
         for alarm in self._reaching(flag.position):
-            if alarm.channel == flag.channel:
+            if alarm.takes(flag):
                 self.alarms.remove(alarm)
                 break
         else:

@@ -33,6 +33,8 @@ _MAX_AUTOCORRELATION_STEPS = 2**16
 _AUTOCORRELATION_QUANTILES = (0.005, 0.995)
 # A period fits into those steps at least so many times.
 _MIN_CYCLES = 4
+# A season needs fewer, since a week that is missed makes every weekend odd.
+_MIN_SEASON_CYCLES = 2.9
 _SHORTEST_PERIOD = 6
 # A peak is clear if it reaches this height, and so many of white noise's standard errors.
 _MIN_PEAK_HEIGHT = 0.1
@@ -176,7 +178,7 @@ def find_periods(signal: ndarray) -> Periods:
     x = _centred_beginning(signal)
     n = len(x)
     # The FFT is padded to 2n, so that products[lag] is the sum of x[t] * x[t + lag].
-    products = np.fft.irfft(np.abs(np.fft.rfft(x, 2 * n)) ** 2)[: n // _MIN_CYCLES + 1]
+    products = np.fft.irfft(np.abs(np.fft.rfft(x, 2 * n)) ** 2)[: int(n / _MIN_SEASON_CYCLES) + 1]
     energy = products[0]
     if not energy > 0:
         return Periods(period=0, season=0)
@@ -184,11 +186,12 @@ def find_periods(signal: ndarray) -> Periods:
     clear_height = max(_MIN_PEAK_HEIGHT, _MIN_PEAK_STANDARD_ERRORS / np.sqrt(n))
     lags, _ = find_peaks(products / energy, height=clear_height, prominence=clear_height)
     lags = lags[lags >= _SHORTEST_PERIOD]
-    if not len(lags):
+    may_be_period = lags < n // _MIN_CYCLES
+    if not may_be_period.any():
         return Periods(period=0, season=0)
 
     heights = products[lags]
-    is_high = heights >= _PERIOD_HEIGHT_SHARE * heights.max()
+    is_high = heights >= _PERIOD_HEIGHT_SHARE * heights[may_be_period].max()
     # A longer lag sums fewer products. The unbiased autocorrelation makes up for that.
     unbiased = heights / (n - lags) * n / energy
     least_mismatch = 1 - unbiased.max()

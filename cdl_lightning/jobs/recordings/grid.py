@@ -15,7 +15,7 @@ from cdl_lightning.kernels.windows import LONGEST_HOLE
 # A row may be early by this share of a time step, and still count as on time.
 _EARLY_TOLERANCE = 0.25
 # A row after a gap lies so many steps on, which leaves one more empty step than a window bridges.
-STEPS_ACROSS_GAP = LONGEST_HOLE + 2
+_STEPS_ACROSS_GAP = LONGEST_HOLE + 2
 
 # A new recording's rate is judged only from so many differences of times. Very many are thinned.
 _MIN_TIME_DIFFERENCES = 20
@@ -63,12 +63,12 @@ def check_rate(recording: Recording, windowing: Windowing) -> None:
 
 def steps_to_advance(elapsed: ndarray) -> ndarray:
     """How many steps after the previous row a row lies, if ``elapsed`` time steps have passed."""
-    return np.floor(elapsed + _EARLY_TOLERANCE).clip(1, STEPS_ACROSS_GAP)
+    return np.floor(elapsed + _EARLY_TOLERANCE).clip(1, _STEPS_ACROSS_GAP)
 
 
 def find_gaps(row_steps: ndarray, elapsed: ndarray) -> Gaps:
     """The gaps before the rows at ``row_steps``, before which ``elapsed`` time steps passed."""
-    follows_gap = elapsed + _EARLY_TOLERANCE >= STEPS_ACROSS_GAP
+    follows_gap = elapsed + _EARLY_TOLERANCE >= _STEPS_ACROSS_GAP
     whole_time_steps = (elapsed[follows_gap] + _EARLY_TOLERANCE).astype(int)
     return Gaps(last_steps=row_steps[follows_gap] - 1, durations=whole_time_steps - LONGEST_HOLE)
 

@@ -1,7 +1,8 @@
 """What a watcher takes as usual: the training's intervals, and prototypes that it adds to them."""
 
+import copy
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
@@ -47,6 +48,7 @@ _LASTING_WINDOWS = 4
 _MIN_LASTING_STEPS = 256
 # A value beyond the trained ones is a spike if it is so many ranges from the level around it.
 _SPIKE_HEIGHT = 1
+_JUST_NOVEL = 1.01
 
 _NUMBERS = range(len(STATISTICS))
 _DIRECT_STATISTICS = (*_NUMBERS[RECENT], *_NUMBERS[RUNS])
@@ -59,8 +61,6 @@ class Novelty(NamedTuple):
     """(statistics, channels, steps): the distance from all that is usual if over 1, or else 0."""
     excesses: ndarray
     """(channels, steps): by how many ranges a flagged value is above all usual ones, or below."""
-    n_promoted: int
-    """The number of statistics in which a failure became usual by lasting."""
 
 
 class GrowingDictionary:
@@ -112,21 +112,36 @@ class GrowingDictionary:
         echo is not flagged, so that an alarm ends when its cause does.
         """
         out = _blank_verdicts(statistics.shape)
-        n_promoted = 0
         for statistic in _DIRECT_STATISTICS:
-            n_promoted += self._judge(statistic, statistics[statistic], self.n_steps, out)
+            self._judge(statistic, statistics[statistic], self.n_steps, out)
 
         is_disturbed = self._is_spike(statistics) | (out.novelty[VALUE] > 0)
-        steps_since = self._steps_since_disturbance(is_disturbed | out.novelty[RUNS].any(0))
+        is_disturbed |= out.novelty[RUNS].any(0) | (np.abs(out.distances[JUMP]) > _FAILURE_DISTANCE)
+        is_disturbed |= self._flag_continuing_runs(statistics[RUNS], is_disturbed, out)
+        steps_since = self._steps_since(is_disturbed)
         for statistic in (WINDOWS, SEASON):
             values = np.where(steps_since > self._echo_steps, statistics[statistic], np.nan)
-            n_promoted += self._judge(statistic, values, self.n_steps, out)
+            self._judge(statistic, values, self.n_steps, out)
         # A relation is judged in an echo too, so that it becomes usual together with its cause.
-        n_promoted += self._judge(RELATION, statistics[RELATION], self.n_steps, out)
+        self._judge(RELATION, statistics[RELATION], self.n_steps, out)
         out.novelty[RELATION][:, (steps_since <= RELATION_SPAN).any(0)] = 0
 
         self.n_steps += statistics.shape[2]
-        return Novelty(out.novelty, out.distances[VALUE], n_promoted)
+        self.last_disturbed = self.n_steps - 1 - steps_since[:, -1]
+        return Novelty(out.novelty, out.distances[VALUE])
+
+    def for_other_rows(self) -> Self:
+        """A dictionary with the same prototypes, but a time of its own, for rows out of order."""
+        other = copy.copy(self)
+        other.streams = self.streams.copy()
+        other.streams["last_failed"] = -np.inf
+        other.last_disturbed = np.full_like(self.last_disturbed, -np.inf)
+        return other
+
+    @property
+    def n_accepted(self) -> ndarray:
+        """For each channel, the number of failures' prototypes that have become usual."""
+        return np.isinf(self.prototypes["lifetime"][:RELATION]).sum((0, 2))
 
     def accept(self, channel: int, first_step: float) -> None:
         """Make usual the channel's failures from ``first_step`` on, and broken relations."""
@@ -138,14 +153,14 @@ class GrowingDictionary:
 
     def _judge(
         self, statistic: int, values: ndarray, first_step: int, out: kernels.Verdicts
-    ) -> int:
+    ) -> None:
         """Write one statistic's part of ``out``. The values set the stretches for all."""
         rules = self.rules[statistic]
         if np.isnan(rules["high"]).all():
-            return 0
+            return
         # A size is not in the values' units, so their range does not stretch its own.
         stretches = np.zeros_like(out.stretches) if rules["is_size"].any() else out.stretches
-        return kernels.judge(
+        kernels.judge(
             np.ascontiguousarray(values),
             first_step,
             rules,
@@ -155,13 +170,23 @@ class GrowingDictionary:
             kernels.Verdicts(out.novelty[statistic], out.distances[statistic], stretches),
         )
 
-    def _steps_since_disturbance(self, is_disturbed: ndarray) -> ndarray:
-        """(channels, steps) from the last disturbed step. It updates ``last_disturbed``."""
+    def _flag_continuing_runs(
+        self, runs: ndarray, is_disturbed: ndarray, out: kernels.Verdicts
+    ) -> ndarray:
+        """Keep a flagged run flagged until it ends, although its length has been learned.
+
+        Returns (channels, steps): whether there is such a run.
+        """
+        rules = self.rules[RUNS][..., None]
+        continues = (runs > rules["unit"]) & (runs > self._steps_since(is_disturbed))
+        np.maximum(out.novelty[RUNS], _JUST_NOVEL, out=out.novelty[RUNS], where=continues)
+        return np.asarray(continues.any(0))
+
+    def _steps_since(self, is_disturbed: ndarray) -> ndarray:
+        """(channels, steps) from the last disturbed step, which may precede these."""
         steps = self.n_steps + np.arange(is_disturbed.shape[1])
         disturbed_steps = np.where(is_disturbed, steps, self.last_disturbed[:, None])
-        last_disturbed = np.maximum.accumulate(disturbed_steps, axis=1)
-        self.last_disturbed = last_disturbed[:, -1].copy()
-        return steps - last_disturbed
+        return steps - np.maximum.accumulate(disturbed_steps, axis=1)
 
     def _is_spike(self, statistics: ndarray) -> ndarray:
         """(channels, steps). A spike leaves an echo also once it has become usual."""

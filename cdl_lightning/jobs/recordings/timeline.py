@@ -17,7 +17,7 @@ _ADJACENT_STEPS = 1.5
 _STRAY_STEPS_PER_TAKEN_ROW = 20
 
 
-class Sorted(NamedTuple):
+class RowKinds(NamedTuple):
     """The numbers of an update's rows, each kind in the order of its times."""
 
     following: ndarray
@@ -47,7 +47,7 @@ class Timeline:
     hashes: ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """The hash of each of those rows' time and values."""
 
-    def take(self, times: ndarray, values: ndarray) -> Sorted:
+    def take(self, times: ndarray, values: ndarray) -> RowKinds:
         """Sort an update's rows, remember them, and move the clock."""
         hashes = row_hashes(np.column_stack([times, values]))
         by_time = np.argsort(times, kind="stable")
@@ -55,7 +55,7 @@ class Timeline:
         rows = by_time[~is_repeated[by_time]]
 
         previous_clock: float | None = self.clock
-        if len(rows) and self._has_strayed(times[rows[-1]]):
+        if len(rows) and self._has_strayed(times[rows[0]], times[rows[-1]]):
             previous_clock = None
             self.clock = -np.inf
 
@@ -66,7 +66,7 @@ class Timeline:
         if len(following):
             self.clock = float(times[following[-1]])
         self._remember(times[rows], hashes[rows])
-        return Sorted(
+        return RowKinds(
             following=following,
             late=rows[is_past & ~is_corrected],
             corrected=rows[is_corrected],
@@ -81,10 +81,12 @@ class Timeline:
         span_ends = np.append(-np.inf, self.spans[:, 1])[n_spans_begun]
         return times <= np.minimum(span_ends, self.clock)
 
-    def _has_strayed(self, newest_time: float) -> bool:
-        """Whether the clock is far ahead of an update's newest row, with few rows in between."""
+    def _has_strayed(self, oldest_time: float, newest_time: float) -> bool:
+        """Whether two updates in a row are far behind the clock, with few rows in between."""
         distance = (self.clock - newest_time) / self.time_step
-        if distance < MIN_STRAY_STEPS:
+        if distance < MIN_STRAY_STEPS or not len(self.times):
+            return False
+        if not 0 < (oldest_time - self.times[-1]) / self.time_step < MIN_STRAY_STEPS:
             return False
         n_later_rows = np.count_nonzero(self.times > newest_time)
         later_spans = self.spans.clip(min=newest_time)

@@ -47,7 +47,6 @@ class Track:
     Attributes:
         scorer: It measures the steps, and holds the latest samples.
         recent_times: The times of the latest steps.
-        n_promoted: How often a failure has become usual by lasting.
     """
 
     def __init__(self, calibration: Calibration, atoms: Tensor, continues_training: bool) -> None:
@@ -56,7 +55,6 @@ class Track:
             calibration, atoms, is_watching=True, continues_training=continues_training
         )
         self.recent_times: list[WrittenTime] = []
-        self.n_promoted = 0
 
     def flags(self, rows: TimedRows, dictionary: GrowingDictionary) -> Iterator[Flag]:
         """Judge the next rows by the ``dictionary``, which learns from them."""
@@ -71,7 +69,6 @@ class Track:
             first_step = dictionary.n_steps
             measurements = self.scorer.measure_next(len(chunk_rows))
             novelty = dictionary.judge(measurements.statistics)
-            self.n_promoted += novelty.n_promoted
             for t, channel, score, change in self._flagged(measurements, novelty):
                 stop = n_earlier + t + 1
                 yield Flag(

@@ -20,6 +20,7 @@ from cdl_lightning.jobs.recordings.recording import WrittenTime
 from cdl_lightning.jobs.recordings.stray_times import without_stray_times
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout, is_frame
+from cdl_lightning.reading.memory import DataFrame
 
 # The files to which a logger appends lines.
 _LOG_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".jsonl", ".ndjson", "")
@@ -44,9 +45,10 @@ def read_update(
 ) -> Update:
     """Read and check every row. The arguments are those of ``read_recording``."""
     if not is_path(rows):
-        if isinstance(rows, Mapping) and not _names_times(rows, windowing.channels):
+        table = _as_table(rows, windowing.channels)
+        if is_frame(table) and _has_only_channels(table, windowing.channels):
             windowing = replace(windowing, channels=replace(windowing.channels, id_column=None))
-        return _read(_as_table(rows, windowing.channels), layout, windowing, nearby_time)
+        return _read(table, layout, windowing, nearby_time)
 
     path = Path(rows)
     with _whole_lines(path) as whole:
@@ -86,9 +88,10 @@ def _read(
     )
 
 
-def _names_times(row: Mapping[object, object], channels: Schema) -> bool:
-    """Whether a dict has any key beside the channels, which may then be its time."""
-    return len(row) > channels.n_features
+def _has_only_channels(frame: DataFrame, channels: Schema) -> bool:
+    """Whether a frame has no column to spare for the times, nor an index of their name."""
+    index_name = getattr(getattr(frame, "index", None), "name", None)  # Only pandas has an index.
+    return len(frame.columns) <= channels.n_features and index_name != channels.id_column
 
 
 def _is_empty(rows: UserInput) -> bool:

@@ -10,7 +10,8 @@ from cdl_lightning.base.checks import warn
 from cdl_lightning.base.files import Location
 from cdl_lightning.jobs.recordings.alarms import RaisedAlarm
 from cdl_lightning.jobs.recordings.calibration import Calibration
-from cdl_lightning.jobs.recordings.timeline import Sorted
+from cdl_lightning.jobs.recordings.growing import GrowingDictionary
+from cdl_lightning.jobs.recordings.timeline import RowKinds
 from cdl_lightning.jobs.recordings.track import TimedRows, Track
 from cdl_lightning.jobs.recordings.updates import Update, read_update
 from cdl_lightning.jobs.recordings.watcher_state import WatcherState
@@ -22,6 +23,8 @@ from cdl_lightning.reading import Layout
 
 # A length is a whole multiple of an update's if it is within this share of one update from that.
 _LATE_UPDATE_TOLERANCE = 0.05
+# If more updates than this are missing in a row, that is an outage.
+_MAX_LATE_UPDATES = 2
 
 
 class Watcher:
@@ -108,7 +111,7 @@ class Watcher:
         if not len(update.values):
             return []
         if update.times is None:
-            return self._judge(self._state.track, self._numbered_on(update))
+            return self._judge(self._state.track, self._numbered_on(update), self._state.dictionary)
 
         if self._calibration.last_time is None and not len(timeline.times):  # As in format 2.
             timeline.clock = float(update.times.min()) - timeline.time_step
@@ -143,7 +146,7 @@ class Watcher:
         stored = self._calibration.last_written_time
         return KnownTime(clock, clock if stored is None else restore_time(stored))
 
-    def _judge_following(self, update: Update, kinds: Sorted) -> list[RaisedAlarm]:
+    def _judge_following(self, update: Update, kinds: RowKinds) -> list[RaisedAlarm]:
         """Judge the rows that continue the recording."""
         if not len(kinds.following):
             return []
@@ -167,7 +170,7 @@ class Watcher:
                 "arrived. They will be judged if they do."
             )
             rows.elapsed[0] = np.inf
-        return self._judge(state.track, rows)
+        return self._judge(state.track, rows, state.dictionary)
 
     def _judge_apart(self, update: Update, row_numbers: ndarray) -> list[RaisedAlarm]:
         """Judge rows without those before them. The gaps between them say nothing."""
@@ -175,7 +178,8 @@ class Watcher:
             return []
         rows = self._timed_rows(update, row_numbers)
         rows.elapsed[rows.elapsed > LONGEST_HOLE] = np.inf
-        return self._judge(Track(self._calibration, self._atoms, continues_training=False), rows)
+        track = Track(self._calibration, self._atoms, continues_training=False)
+        return self._judge(track, rows, self._state.dictionary.for_other_rows())
 
     def _timed_rows(self, update: Update, row_numbers: ndarray) -> TimedRows:
         assert update.times is not None
@@ -187,13 +191,17 @@ class Watcher:
             elapsed=np.diff(positions, prepend=positions[0] - 1),
         )
 
-    def _judge(self, track: Track, rows: TimedRows) -> list[RaisedAlarm]:
-        n_promoted = track.n_promoted
-        alarms = map(self._state.alarms.take, track.flags(rows, self._state.dictionary))
+    def _judge(
+        self, track: Track, rows: TimedRows, dictionary: GrowingDictionary
+    ) -> list[RaisedAlarm]:
+        n_accepted = dictionary.n_accepted
+        alarms = map(self._state.alarms.take, track.flags(rows, dictionary))
         raised_alarms = [alarm for alarm in alarms if alarm is not None]
-        if track.n_promoted > n_promoted:
+        for channel in np.flatnonzero(dictionary.n_accepted > n_accepted).tolist():
+            name = self._calibration.windowing.channels.name_of(channel)
             self._notes.append(
-                f"By {rows.written_times[-1]} a change has lasted so long that it counts as usual."
+                f"By {rows.written_times[-1]}, a change of {name!r} has lasted so long that it "
+                "counts as usual."
             )
         return raised_alarms
 
@@ -203,7 +211,7 @@ class Watcher:
         if channel is None:
             return range(channels.n_features)
         names = [str(channels.name_of(number)) for number in range(channels.n_features)]
-        if isinstance(channel, int) and 0 <= channel < len(names):
+        if isinstance(channel, int | np.integer) and 0 <= channel < len(names):
             return range(channel, channel + 1)
         if channel not in names:
             raise ValueError(f"there is no channel {channel!r}; they are {', '.join(names)}")
@@ -211,18 +219,18 @@ class Watcher:
 
 
 def _awaits_updates(gap_length: float, update_lengths: ndarray) -> bool:
-    """Whether a gap between two updates is just the room for some more, as with daily files.
+    """Whether a gap between two updates is just the room for one or two more, as with daily files.
 
     That is so if the gap and the longer update are whole multiples of the shorter one.
     """
     shorter = update_lengths.min()
-    if shorter <= LONGEST_HOLE or np.isinf(gap_length):
+    if shorter <= LONGEST_HOLE or gap_length > (_MAX_LATE_UPDATES + 0.5) * shorter:
         return False
     multiples = np.append(update_lengths, gap_length) / shorter
     return bool(np.abs(multiples - multiples.round().clip(1)).max() <= _LATE_UPDATE_TOLERANCE)
 
 
-def _notes_on(update: Update, kinds: Sorted) -> Iterator[str]:
+def _notes_on(update: Update, kinds: RowKinds) -> Iterator[str]:
     """A sentence on each kind of row that did not simply continue the recording."""
     fates = [
         (kinds.repeated, "were not new, and were passed over"),
@@ -236,4 +244,4 @@ def _notes_on(update: Update, kinds: Sorted) -> Iterator[str]:
             last = update.written_times[row_numbers[-1]]
             yield f"{len(row_numbers):,} row(s), from {first} to {last}, {fate}."
     if len(kinds.repeated) == len(update.values):
-        yield f"Nothing in {update.name} is new. If that goes on, the log has stopped."
+        yield f"Nothing in {update.name} is new: the log may have stopped, or its clock gone back."

@@ -140,6 +140,7 @@ class WatcherState:
                 last_position=position,
                 first_step=last_flagged_step,
                 is_raised=is_raised,
+                last_value_position=position,
                 onset_position=position,  # So the next values count as reported.
             )
             self.alarms.alarms.append(alarm)
