@@ -12,10 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-# Recorders write these, with either sign, where they have no measurement.
-_FAULT_CODES = np.array(
-    [999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 32767, 32768, 65535], np.float32
-)
+from cdl_lightning.data.fault_codes import is_customary_code
 
 # A channel's bulk leaves out this share of its distinct training values at each end.
 _TAIL_SHARE = 0.1
@@ -53,7 +50,7 @@ def believed_ranges(raw: Tensor, targets: ndarray | None) -> Tensor:
 
 def _believed_range(x: ndarray, targets: ndarray) -> tuple[float, float]:
     """The range of one channel, (samples, time), without its fault codes and stray spikes."""
-    is_code = _is_fault_code(x)
+    is_code = is_customary_code(x)
     distinct = np.unique(x[~np.isnan(x) & ~is_code])
     if len(distinct) < 2:
         only_value = float(distinct[0]) if len(distinct) else 0.0
@@ -73,11 +70,6 @@ def _believed_range(x: ndarray, targets: ndarray) -> tuple[float, float]:
     if are_doubted and not _depend_on_class(x, is_spike, targets):
         is_believed &= ~is_spike
     return float(x[is_believed].min()), float(x[is_believed].max())
-
-
-def _is_fault_code(x: ndarray) -> ndarray:
-    with np.errstate(over="ignore"):
-        return np.isin(np.abs(x).astype(np.float32), _FAULT_CODES)
 
 
 def _seem_stray(is_spike: ndarray, targets: ndarray) -> bool:
@@ -131,7 +123,7 @@ def find_wild_values(values: Tensor, mask: Tensor, ranges: Tensor) -> Tensor:
 def _wild_in_signal(signal: ndarray, low: float, high: float) -> ndarray:
     """The same for one channel of one sequence. A fault code need only be outside the range."""
     distances = np.maximum(low - signal, signal - high)
-    is_code = _is_fault_code(signal) & (distances > 0)
+    is_code = is_customary_code(signal) & (distances > 0)
     is_far = (distances > _WILD_DISTANCE * (high - low)) & ~is_code
     if not is_far.any():
         return is_code
