@@ -11,6 +11,7 @@ from scipy import ndimage
 from cdl_lightning.dictionary.convolution import cross_correlations
 from cdl_lightning.jobs.patterns.bursts import unexplained_bursts, unrepeated_bursts
 from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition, Events
+from cdl_lightning.jobs.patterns.faults import lost_steps, without_codes, without_wild_runs
 from cdl_lightning.jobs.patterns.pieces import join, without_spikes
 from cdl_lightning.jobs.patterns.update import settle_baseline, unit_atoms, white_noise_threshold
 
@@ -70,6 +71,8 @@ class CodedSignal:
     """The baseline plus the events, (time, channels)."""
     in_burst: ndarray
     """(time,): True where the signal was taken as missing, since the atoms do not explain it."""
+    fault_steps: ndarray
+    """The steps whose fault codes or flat wild runs were taken as missing."""
     gain: float
     """Its scale over that of training."""
     explained_share: float
@@ -96,7 +99,10 @@ class Patterns:
     def code(self, x: ndarray) -> CodedSignal:
         """The events of ``x``, which is (time, channels) with NaN for a missing sample."""
         atom_length = self.atoms.shape[2]
-        pieces, (start,), (end,) = join([x], atom_length)
+        measured = without_codes(x)
+        if self.drops_spikes:
+            measured = without_wild_runs(measured)
+        pieces, (start,), (end,) = join([measured], atom_length)
         if self.drops_spikes:
             pieces = without_spikes(pieces, atom_length)
         pieces = pieces / self.scale[:, None, None]
@@ -113,6 +119,7 @@ class Patterns:
             events=Events(events.starts - start, events.atom_indices, amplitudes, events.n_atoms),
             fitted=gain * (parts.baseline + parts.patterns).T[start:end] * self.scale,
             in_burst=in_burst[start:end],
+            fault_steps=lost_steps(x, measured),
             gain=gain,
             explained_share=parts.explained_share(),
         )

@@ -25,18 +25,27 @@ class ConvDictionaryLearner(ModelEstimator):
         n_atoms: The number of patterns.
         atom_length: The number of time steps in a pattern.
         random_state: Makes the fit repeat exactly.
+        time: The column of times in a frame or a file. By default it is a frame's index or only
+            column of times, or else a column with a name such as "time".
     """
 
-    def __init__(self, n_atoms: int, atom_length: int, random_state: RandomState = None) -> None:
+    def __init__(
+        self,
+        n_atoms: int,
+        atom_length: int,
+        random_state: RandomState = None,
+        time: str | None = None,
+    ) -> None:
         self.n_atoms = n_atoms
         self.atom_length = atom_length
         self.random_state = random_state
+        self.time = time
 
     def fit(self, x: UserInput, y: object = None) -> Self:
         """Learn the atoms from the recordings ``x``. ``y`` is ignored."""
         n_atoms = checks.whole("n_atoms", self.n_atoms)
         atom_length = checks.whole("atom_length", self.atom_length, least=2)
-        dataset = TrainingSignals.read(x, atom_length).as_dataset()
+        dataset = TrainingSignals.read(x, atom_length, self.time).as_dataset()
         options = DataOptions(seed=seed_from(self.random_state))
         self._fit_model(dataset, options, task="patterns", n_atoms=n_atoms)
         self.n_features_in_ = dataset.schema.n_features

@@ -9,6 +9,7 @@ from scipy import ndimage
 from cdl_lightning.jobs.patterns.bursts import unrepeated_bursts
 from cdl_lightning.jobs.patterns.coding import Levels, Patterns
 from cdl_lightning.jobs.patterns.decomposition import Decomposition
+from cdl_lightning.jobs.patterns.faults import lost_steps, without_codes, without_wild_runs
 from cdl_lightning.jobs.patterns.learning import learn
 from cdl_lightning.jobs.patterns.pieces import find_outsized, join, without_spikes
 
@@ -29,20 +30,25 @@ class Fitted(NamedTuple):
     """The events' share of the energy about the baseline, in the sample that was learned from."""
     has_bursts: bool
     """Whether loud stretches were left out that are no pattern."""
+    n_fault_steps: int
+    """The number of steps whose fault codes or flat wild runs were taken as missing."""
 
 
 def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: int) -> Fitted:
     """Learn from ``signals``, each of which is (time, channels) with NaN for a missing sample."""
-    pieces = join(signals, atom_length).pieces
-    cleaned = without_spikes(pieces, atom_length)
+    measured = [without_codes(signal) for signal in signals]
+    without_runs = [without_wild_runs(signal) for signal in measured]
+    cleaned = without_spikes(join(without_runs, atom_length).pieces, atom_length)
     is_outsized = find_outsized(cleaned)
     cleaned[is_outsized] = np.nan
     parts = Decomposition(cleaned, atom_length)
-    # If only noise is left without the spikes and the outsized pieces, then they are the patterns.
+    # If only noise is left without the runs, spikes and outsized pieces, they are the patterns.
     drops_spikes = not _is_only_noise(parts)
     if drops_spikes:
+        measured = without_runs
         pieces = cleaned
     else:
+        pieces = join(measured, atom_length).pieces
         parts = Decomposition(pieces, atom_length)
 
     scale = _channel_scales(parts)
@@ -65,7 +71,8 @@ def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: i
     )
     has_outsized = drops_spikes and bool(is_outsized.any())
     has_bursts = has_outsized or _is_any_unexplained(patterns, pieces, in_burst)
-    return Fitted(patterns, sample.explained_share(), has_bursts)
+    n_fault_steps = sum(map(len, map(lost_steps, signals, measured)))
+    return Fitted(patterns, sample.explained_share(), has_bursts, n_fault_steps)
 
 
 def _is_any_unexplained(patterns: Patterns, pieces: ndarray, is_suspect: ndarray) -> bool:

@@ -14,6 +14,7 @@ from cdl_lightning.base.checks import warn
 from cdl_lightning.jobs.patterns import inputs
 from cdl_lightning.jobs.patterns.bursts import count_stretches
 from cdl_lightning.jobs.patterns.coding import CodedSignal, Levels, Patterns
+from cdl_lightning.jobs.patterns.faults import FAULTS
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.model.body import ModelBody, UserInput
@@ -30,6 +31,10 @@ class CodedRecording(NamedTuple):
         """Sentences for the user about what was assumed."""
         name = self.recording.name
         yield from self.recording.notes
+        fault_steps = self.signal.fault_steps
+        if len(fault_steps):
+            (first_time,) = self.recording.written_times_at(fault_steps[:1])
+            yield f"{name} has {len(fault_steps):,} step(s), from {first_time} on, with {FAULTS}."
         if self.signal.gain != 1:
             yield (
                 f"{name} has about {self.signal.gain:.2g} times the scale of the training signal, "

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self, TypeGuard
 
@@ -16,7 +17,11 @@ from cdl_lightning.jobs.recordings.reading import is_path, is_series, read_recor
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.body import UserInput
-from cdl_lightning.reading import Layout
+from cdl_lightning.reading import Layout, is_frame
+from cdl_lightning.reading.long_tables import find_time_column
+
+# An interval between times is usual if it is within this share of their median interval.
+_GRID_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +34,12 @@ class TrainingSignals:
     atom_length: int
 
     @classmethod
-    def read(cls, x: UserInput, atom_length: int) -> Self:
+    def read(cls, x: UserInput, atom_length: int, time: str | None = None) -> Self:
         """The recordings in ``x``. The first sets the channels and the rate of the others."""
         recordings: list[Recording] = []
         for name, source in named_recordings(x):
             windowing = windowing_of(recordings[0], atom_length) if recordings else None
-            recordings.append(read_placed(source, name, atom_length, windowing))
+            recordings.append(read_placed(source, name, atom_length, windowing, Layout(id=time)))
         return cls(recordings, [recording.whole_grid() for recording in recordings], atom_length)
 
     @classmethod
@@ -145,19 +150,55 @@ def rows_at(recording: Recording, steps: ndarray) -> ndarray:
 
 def _read(source: UserInput, layout: Layout, windowing: Windowing | None) -> Recording:
     """``read_recording``, but that None is NaN, and that data in memory needs no times."""
-    if is_path(source):
-        return read_recording(source, layout, windowing)
     if isinstance(source, list | tuple) or (type(source) is ndarray and source.dtype == object):
         source = np.asarray(source, float)
     if windowing is None:
-        return read_recording(source, layout)
+        return _read_first(source, layout)
+    if is_path(source):
+        return read_recording(source, layout, windowing)
 
     channels = windowing.channels
     if channels.columns and is_series(source):
         source = source.rename(channels.columns[0])  # One channel needs no matching.
-    if channels.id_column not in getattr(source, "columns", ()):
+    if not _has_times(source, channels.id_column):
         windowing = replace(windowing, channels=replace(channels, id_column=None))
     return read_recording(source, layout, windowing)
+
+
+def _read_first(source: UserInput, layout: Layout) -> Recording:
+    """The first recording of training. If it has no times, a column's name may show them."""
+    recording = read_recording(source, layout)
+    columns = recording.channels.table or ()
+    time = find_time_column(column.name for column in columns)
+    if recording.times is not None or time is None or len(columns) == 1:
+        return recording
+    note = f"The column {time!r} does not seem to hold times. If it does, name it with time=."
+    with suppress(ValueError):  # Its cells may be words.
+        timed = read_recording(source, replace(layout, id=time))
+        if timed.times is not None and _seem_times(timed.times):
+            recording = timed
+            note = f"The column {time!r} is taken as the times, and is no channel."
+    return replace(recording, notes=(*recording.notes, note))
+
+
+def _seem_times(values: ndarray) -> bool:
+    """Whether they only rise or only fall, or else mostly lie on a grid, as no measurement does."""
+    changes = np.diff(values)
+    if (changes >= 0).all() or (changes <= 0).all():
+        return bool(changes.any())
+    intervals = np.diff(np.sort(values))
+    usual_interval = np.median(intervals)
+    is_usual = abs(intervals - usual_interval) < _GRID_TOLERANCE * usual_interval
+    return bool(is_usual.mean() > 0.5)
+
+
+def _has_times(source: UserInput, time: str | None) -> bool:
+    """Whether data in memory has the column or index ``time``, or all the columns "Date,Time"."""
+    if time is None or not (is_frame(source) or is_series(source)):
+        return False
+    columns = getattr(source, "column_names", getattr(source, "columns", ()))
+    names = {*map(str, columns), getattr(getattr(source, "index", None), "name", None)}
+    return time in names or names >= set(time.split(","))
 
 
 def _with_wide_gaps(recording: Recording, atom_length: int) -> Recording:

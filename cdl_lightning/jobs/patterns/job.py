@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.jobs.patterns.faults import FAULTS
 from cdl_lightning.jobs.patterns.fitting import fit_patterns
 from cdl_lightning.jobs.patterns.head import PatternHead
 from cdl_lightning.jobs.patterns.inputs import TrainingSignals, windowing_of
@@ -57,11 +58,13 @@ def fit_pattern_head(state: FitState, training: TrainingSignals, n_atoms: int) -
     state.head = PatternHead.of(fitted.patterns, windowing)
 
     result = f"The events explain {fitted.explained_share:.0%} of the variance about the baseline."
-    notes = state.dataset.all_notes
+    left_out = []
+    if fitted.n_fault_steps:
+        left_out.append(f"{fitted.n_fault_steps:,} step(s) hold {FAULTS}.")
     if fitted.has_bursts:
-        note = "Some loud stretches do not repeat, and were not learned from."
-        notes.append(note)
-        result += f" {note}"
+        left_out.append("Some loud stretches do not repeat, and were not learned from.")
+    result = " ".join([result, *left_out])
+    notes = [*state.dataset.all_notes, *left_out]
     return Outcome(
         measured={"result": result, "explained_share": fitted.explained_share, "notes": notes}
     )
