@@ -155,6 +155,8 @@ def read_blocks(model: Model, path: str, layout: Layout, whole: bool = False) ->
             print(note, file=sys.stderr)
         if layout.keep and not block.copied_columns:
             raise ValueError(f"{path} has no named columns to keep")
+        if layout.id and block.ids is None:
+            raise ValueError(f"{path} has no named columns, so {layout.id!r} gives no ids")
         width = block.rows.shape[1]
         if head_block is None and width != schema.n_features:
             raise ValueError(f"{path} has {width} features; the model has {schema.n_features}")

@@ -16,7 +16,7 @@ from cdl_lightning.data.labels import UNLABELLED, encode_labels, refuse_measurem
 from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Block, IgnoredColumn, Schema
-from cdl_lightning.data.split import grouped, notes_on_groups
+from cdl_lightning.data.split import grouped, notes_on_blank_groups, notes_on_groups
 
 # A column that is left out for one of these reasons is no surprise, and gets no note.
 _EXPECTED_REASONS = ("ignored", "the rows' index")
@@ -98,6 +98,8 @@ class Dataset:
         n_rows = len(block.rows)
         classes = None
         targets = None
+        if block.has_declared_labels and unlabelled == "auto":
+            unlabelled = None
         if block.labels is not None:
             classes, targets = encode_labels(block.labels, unlabelled, n_rows)
         if n_rows < 2:
@@ -107,7 +109,7 @@ class Dataset:
         hashes = _check_and_hash(rows, block.schema)
         rows = rows.changed(originals=_find_originals(rows, hashes))
 
-        notes = block.notes
+        notes = block.notes + notes_on_blank_groups(groups)
         if groups is None and targets is not None:
             subjects = _find_subjects(rows, block.schema)
             if subjects is not None:

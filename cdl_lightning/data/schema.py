@@ -90,6 +90,8 @@ class Schema:
     """If sequences came as tables with a row for each step: all columns but the label and id."""
     time_column: str | None = None
     """The column by which those steps were ordered."""
+    time_step: float | None = None
+    """Their usual interval, if they had one. New sequences are resampled to it."""
     has_file_ids: bool = False
     """Whether each sequence was a file, so that ``id_column`` is no column of a table."""
     channels_first: bool = False
@@ -252,6 +254,8 @@ class Block:
     """In training, each row's positive weight, if the file has weights."""
     ignored: tuple[IgnoredColumn, ...] = ()
     """In training, some of the columns ``Layout.ignore``."""
+    has_declared_labels: bool = False
+    """Whether the file declares its classes, so that even "?" or "NA" is one."""
 
     def times_at(self, index: ndarray) -> tuple[RowTimes, ...]:
         """The ``times`` of only the rows with these numbers."""

@@ -297,9 +297,24 @@ def notes_on_groups(rows: Rows, classes: ndarray | None) -> tuple[str, ...]:
     )
 
 
+def notes_on_blank_groups(names: object) -> tuple[str, ...]:
+    """A note if some of the groups' ``names``, which may be None, are blank."""
+    n_blank = 0 if names is None else np.isin(_as_texts(names), _BLANK_NAMES).sum()
+    if not n_blank:
+        return ()
+    return (
+        f"{n_blank:,} sample(s) have no group, and each counts as a group of its own. If some "
+        "belong together or to a named group, the held-out score is too high.",
+    )
+
+
+def _as_texts(names: object) -> ndarray:
+    return np.asarray(masked_as_none(on_cpu(names))).astype(str).ravel()
+
+
 def _numbered_groups(rows: Rows, names: object) -> ndarray:
     """A number for each row, which rows of one name share. A row with a blank name is alone."""
-    texts = np.asarray(masked_as_none(on_cpu(names))).astype(str).ravel()
+    texts = _as_texts(names)
     if len(texts) != len(rows):
         raise ValueError(f"there are {len(rows)} rows but {len(texts)} groups")
     _, numbers = np.unique(texts, return_inverse=True)

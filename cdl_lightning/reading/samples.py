@@ -16,6 +16,8 @@ from cdl_lightning.reading.layout import Array, Layout, Names, SparseRows, as_ro
 
 # The usual names of the features and of the labels, in order of preference.
 _FEATURE_KEYS = ("fea", "featureMat", "X", "X_train", "data", "features", "images", "embeddings")
+# A model is scored on this array before any other.
+_TEST_KEY = "X_test"
 _LABEL_KEYS = ("gnd", "labelMat", "y", "labels", "label", "target", "targets")
 
 
@@ -62,8 +64,9 @@ def read_named_arrays(arrays: NamedArrays, layout: Layout) -> Block:
     in_columns = key.lower() == "featuremat"  # Files with this key hold a sample in each column.
     block = as_samples(arrays.path, arrays.load(key), labels, layout, in_columns)
 
-    if layout.key is None and layout.n_features and len(matrix_keys) > 1:
-        note = f"Read {key!r} from {arrays.path}; --key names another array."
+    is_worth_a_note = layout.n_features or layout.sequences
+    if layout.key is None and is_worth_a_note and len(matrix_keys) > 1:
+        note = f"Read {key!r} from {arrays.path}; --data.key names another array."
         return replace(block, notes=(note,))
     return block
 
@@ -92,11 +95,13 @@ def _choose_features(arrays: NamedArrays, matrix_keys: list[str], layout: Layout
 
     # For a model, an array that fits its width comes before one that only has a usual name.
     usual_keys: Sequence[str] = _FEATURE_KEYS
+    if layout.with_labels:
+        usual_keys = (_TEST_KEY, *_FEATURE_KEYS)
     if layout.n_features is not None and matrix_keys:
         if len(matrix_keys) == 1:
             return matrix_keys[0]
         fitting_keys = {key.lower() for key in matrix_keys}
-        usual_keys = [key for key in _FEATURE_KEYS if key.lower() in fitting_keys]
+        usual_keys = tuple(key for key in usual_keys if key.lower() in fitting_keys)
 
     usual_key = arrays.first_present(usual_keys)
     if usual_key is not None:

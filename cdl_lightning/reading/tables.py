@@ -5,13 +5,12 @@ from dataclasses import replace
 from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
 from cdl_lightning.data.schema import Block, Column, RowTimes, Schema
-from cdl_lightning.reading import totals
+from cdl_lightning.reading import totals, usable_rows
 from cdl_lightning.reading.columns import guessing, ignored, parsing, row_times
 from cdl_lightning.reading.columns.converting import Converter, side_by_side
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
@@ -37,9 +36,9 @@ def read_table(source: Source, layout: Layout) -> Block:
 
     if source.weights is not None:
         block = replace(block, weights=source.weights[: len(block.rows)])
-    block = _drop_unusable_rows(source, block)
+    block = usable_rows.drop_unusable_rows(source, block)
     totals.refuse_unnamed_total(source.title, block)
-    _refuse_labels_differing_in_case(source.title, block.labels or [])
+    usable_rows.refuse_labels_differing_in_case(source.title, block.labels or [])
     return block
 
 
@@ -50,8 +49,8 @@ def stream_table(source: Source, layout: Layout) -> Iterator[Block]:
     for block, next_block in pairwise(chain(reader.read_blocks(), [None])):
         assert block is not None
         if block.ids is not None:  # A row with neither id nor values is only a rule or a spacer.
-            spacers = [row for row in _empty_rows(block.rows) if not block.ids[row]]
-            block = _drop_rows(block, spacers)
+            spacers = [row for row in usable_rows.empty_rows(block.rows) if not block.ids[row]]
+            block = usable_rows.drop_rows(block, spacers)
             n_spacers += len(spacers)
         if next_block is None:
             if n_spacers:
@@ -197,7 +196,10 @@ class _TableReader:
             first_columns = range(min(_NAMING_COLUMNS, len(self.source.names)))
             positions = list(dict.fromkeys([*positions, *first_columns]))
 
-        for batch, next_batch in pairwise(chain(self.source.batches(positions), [None])):
+        batches = self.source.batches(positions)
+        if self.source.may_have_totals:
+            batches = totals.with_short_end_joined(batches)
+        for batch, next_batch in pairwise(chain(batches, [None])):
             assert batch is not None
             columns = dict(zip(positions, batch, strict=True))
             if next_batch is None and self.source.may_have_totals:
@@ -269,6 +271,7 @@ class _TableReader:
             rows=raw_rows.values,
             schema=self._schema(),
             labels=texts.get(roles.label),
+            has_declared_labels=roles.label in self.source.nominal_columns,
             ids=ids,
             notes=self.source.notes if is_first_block else (),
             unseen=raw_rows.unseen,
@@ -428,44 +431,3 @@ def _as_text_with_decimal(cells: Cells, decimal: str) -> Cells:
     if parsing.is_number(cells.type):
         return pc.replace_substring(text, ".", decimal)
     return text
-
-
-def _empty_rows(rows: ndarray) -> list[int]:
-    """Return the indices of the rows that are all NaN. Only those that start so are scanned."""
-    candidates = np.flatnonzero(np.isnan(rows[:, 0]))
-    return candidates[np.isnan(rows[candidates]).all(axis=1)].tolist()
-
-
-def _drop_unusable_rows(source: Source, block: Block) -> Block:
-    """Drop the training rows that have no values or a weight of 0, with a note on each kind."""
-    rows_by_fault = {"no values": _empty_rows(block.rows)}
-    if block.weights is not None:
-        rows_by_fault["a weight of 0"] = np.flatnonzero(block.weights == 0).tolist()
-    notes = tuple(
-        f"{source.title}: {len(rows):,} row(s) with {fault} were left out; the first is "
-        f"{source.locate_row(rows[0])}."
-        for fault, rows in rows_by_fault.items()
-        if rows
-    )
-    block = replace(block, notes=block.notes + notes)
-    return _drop_rows(block, list(chain(*rows_by_fault.values())))
-
-
-def _drop_rows(block: Block, row_indices: list[int]) -> Block:
-    if not row_indices:
-        return block
-    return block.part(np.delete(np.arange(len(block.rows)), row_indices))
-
-
-def _refuse_labels_differing_in_case(title: str, labels: list[str]) -> None:
-    """Refuse labels such as Cat and cat. In short ones, such as Aa and AA, case is often meant."""
-    first_spellings: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        if len(label) <= 2:
-            continue
-        first_spelling = first_spellings.setdefault(label.casefold(), label)
-        if first_spelling != label:
-            raise ValueError(
-                f"{title}: the labels {first_spelling!r} and {label!r} differ only in letter case; "
-                "spell them alike if they are one class, or rename one"
-            )

@@ -1,14 +1,17 @@
 """Rows of totals or means at the foot of a table, which are no samples."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
+import pyarrow as pa
 from numpy import ndarray
 
 from cdl_lightning.data.schema import Block
 from cdl_lightning.reading.columns import parsing
 from cdl_lightning.reading.columns.parsing import CellError, Cells, NumberReader
+from cdl_lightning.reading.source import Batch
 
 _TOTAL = re.compile(
     r"(?i)((grand |sub-?|overall )?totals?( general| général)?|sum|overall|all"
@@ -21,6 +24,28 @@ _ROUNDING = 1e-3
 _TOTAL_RATIO = 2
 # In fewer rows, the last is not suspected of being a total unless it is named so.
 _FEWEST_ROWS_WITH_TOTAL = 5
+# A last batch of fewer rows says too little about the rows above a total.
+_FEWEST_ROWS_IN_LAST_BATCH = 20
+
+
+def with_short_end_joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield the same rows, but join a last batch of very few to the batch before it."""
+    held: Batch | None = None
+    for batch, next_batch in pairwise(chain(batches, [None])):
+        assert batch is not None
+        if held is not None and next_batch is None and _is_short_end(held, batch):
+            pairs = zip(held, batch, strict=True)
+            batch = [pa.chunked_array(a.chunks + b.chunks, a.type) for a, b in pairs]
+        elif held is not None:
+            yield held
+        held = batch
+    if held is not None:
+        yield held
+
+
+def _is_short_end(before: Batch, last: Batch) -> bool:
+    have_same_types = [cells.type for cells in before] == [cells.type for cells in last]
+    return have_same_types and len(last[0]) < _FEWEST_ROWS_IN_LAST_BATCH
 
 
 def summary_rows(
