@@ -89,13 +89,17 @@ def data_facts(dataset: Dataset, most_columns: int) -> dict[str, str]:
         description, schema = dataset.cut_from
 
     facts = {"Data": description}
+    times = (schema.time_column or "").split(",")
+    table = schema.table or [one for one in schema.channels or () if one.name not in times]
     for kind, title in _COLUMN_KIND_TITLES.items():
-        columns = [column for column in schema.table or () if column.kind == kind]
+        columns = [column for column in table if column.kind == kind]
         if columns:
             n_listed = len(columns) if kind == "left out" else most_columns
             facts[title] = _columns_text(columns, n_listed)
     if "Left out" in facts and dataset.cut_from is None:
-        facts["Left out"] += '. To keep one: --data.kinds "{NAME: number}", or category or date'
+        facts["Left out"] += '. To keep one: --data.kinds "{NAME: number}"'
+        if schema.table:  # A sequence's channels can only be numbers.
+            facts["Left out"] += ", or category or date"
     if dataset.notes:
         facts["Note"] = " ".join(dataset.notes)
     return facts

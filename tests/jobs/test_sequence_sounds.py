@@ -30,7 +30,7 @@ def test_silence_and_a_click_at_the_ends_are_cut_off_but_a_faint_hiss_is_not():
     padding = np.zeros(4000)
     padding[2000] = 0.005
     soundfile.write("word.wav", np.concatenate([padding, vowel, hiss, padding]), RATE)
-    (spectrogram,) = read_sounds([Path("word.wav")], top_frequency=0).spectrograms
+    (spectrogram,) = read_sounds([Path("word.wav")]).spectrograms
     assert spectrogram.shape[1] == 16
     assert 48 <= len(spectrogram) <= 56  # The vowel and the hiss are 30 and 20 frames.
 

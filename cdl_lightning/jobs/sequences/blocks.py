@@ -7,9 +7,10 @@ from typing import cast
 import numpy as np
 from numpy import ndarray
 
-from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.base.tensors import LARGEST_VALUE, as_tensor
 from cdl_lightning.data.ragged import RaggedRows
 from cdl_lightning.data.schema import Block, Schema
+from cdl_lightning.jobs.sequences.sounds import Hearing
 from cdl_lightning.reading import Layout
 
 # The limits of one sequence.
@@ -29,15 +30,15 @@ class PaddedSequences(RaggedRows):
 
     Args:
         sequences: Each is (time, channels).
-        top_frequency: If they are the log-mel frames of sounds, where the top band ends, in hertz.
+        hearing: If they are the log-mel frames of sounds, how those were made.
     """
 
-    def __init__(self, sequences: Sequence[ndarray], top_frequency: float = 0.0) -> None:
+    def __init__(self, sequences: Sequence[ndarray], hearing: Hearing | None = None) -> None:
         super().__init__(sequences)
-        self.top_frequency = top_frequency
+        self.hearing = hearing
 
 
-def block_of(sequences: Sequence[ndarray], name: str, top_frequency: float = 0.0) -> Block:
+def block_of(sequences: Sequence[ndarray], name: str, hearing: Hearing | None = None) -> Block:
     """A block of (time, channels) arrays, which must agree in their channels and fit the limits."""
     n_channels = _count_channels(sequences, name)
     n_steps = max(len(sequence) for sequence in sequences)
@@ -46,7 +47,20 @@ def block_of(sequences: Sequence[ndarray], name: str, top_frequency: float = 0.0
             f"a sequence of {name} is over the limit of {_MAX_VALUES:,} values or {_MAX_CHANNELS} "
             "channels: cut it up, or average it"
         )
-    return Block(PaddedSequences(sequences, top_frequency), Schema((n_steps, n_channels)))
+    _refuse_infinity(sequences, name)
+    return Block(PaddedSequences(sequences, hearing), Schema((n_steps, n_channels)))
+
+
+def _refuse_infinity(sequences: Sequence[ndarray], name: str) -> None:
+    for number, sequence in enumerate(sequences):
+        is_too_large = np.abs(sequence, dtype=float) > LARGEST_VALUE
+        if is_too_large.any():
+            step, channel = np.argwhere(is_too_large)[0]
+            raise ValueError(
+                f"{name}: sequence {number}, step {step}, channel {channel} is "
+                f"{sequence[step, channel]:g}: values must be finite and within "
+                f"{LARGEST_VALUE:g}; leave it empty (NaN) if it is unknown"
+            )
 
 
 def block_of_arrays(x: object, layout: Layout, name: str) -> Block:

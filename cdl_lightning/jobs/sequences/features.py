@@ -22,6 +22,7 @@ from cdl_lightning.jobs.sequences.evidence import (
 )
 from cdl_lightning.jobs.sequences.gaps import usual_shapes
 from cdl_lightning.jobs.sequences.reading import PaddedSequences
+from cdl_lightning.jobs.sequences.sounds import UNSTATED_FORM, Hearing, SoundForm
 from cdl_lightning.jobs.sequences.windows import SAMPLED_SEQUENCES, Scales, Signals
 from cdl_lightning.kernels import threads
 from cdl_lightning.training.state import FitState
@@ -85,8 +86,21 @@ class SequenceFeatures(Scales):
     """(channels, points, 256): the frequencies of the outline's random Fourier features."""
     top_frequency: float = 0.0
     """If the sequences are the log-mel frames of sounds, where the top band ends, in hertz."""
+    sound_form: SoundForm | None = None
+    """How those frames are made."""
     least_duration: float = 0.0
     least_variation: float = 0.0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sound_form, dict):  # A model file holds it as plain values.
+            object.__setattr__(self, "sound_form", SoundForm(**self.sound_form))
+
+    @property
+    def hearing(self) -> Hearing | None:
+        """None if the sequences are no sounds."""
+        if not self.top_frequency:
+            return None
+        return Hearing(self.top_frequency, self.sound_form or UNSTATED_FORM)
 
     @property
     def least_evidence(self) -> LeastEvidence:
@@ -201,12 +215,14 @@ def fit_features(state: FitState, scales: Scales) -> SequenceFeatures:
 
     least = least_evidence(evidence_of(scales.believed(x, mask), scales.spread), sample.targets)
     source = state.rows.source
+    hearing = source.hearing if isinstance(source, PaddedSequences) else None
     return SequenceFeatures(
         **vars(scales),
         atoms=atoms,
         thresholds=_random_quantiles(responses, rng),
         frequencies=_random_frequencies(outlines, torch_stream(state.seed, "outline")),
-        top_frequency=source.top_frequency if isinstance(source, PaddedSequences) else 0.0,
+        top_frequency=hearing.top_frequency if hearing else 0.0,
+        sound_form=hearing.form if hearing else None,
         least_duration=least.duration,
         least_variation=least.variation,
     )

@@ -37,7 +37,7 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
         return block
 
     def read_file(self, path: str, layout: Layout) -> Block:
-        return self._with_notes(reading.from_file(Path(path), layout, self.top_frequency))
+        return self._with_notes(reading.from_file(Path(path), layout, self.hearing))
 
     def evaluate(self, model: ModelBody, x: UserInput, y: UserInput) -> Json:
         """The labels of a long frame may come for each row or by id, as in training."""

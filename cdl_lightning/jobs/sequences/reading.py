@@ -24,6 +24,7 @@ from cdl_lightning.jobs.sequences.sample_files import (
     find_sample_files,
     read_sample_files,
 )
+from cdl_lightning.jobs.sequences.sounds import Hearing
 from cdl_lightning.jobs.sequences.ts_files import read_ts
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout, is_frame
@@ -51,12 +52,17 @@ def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> 
         seed: Unused, since nothing here is random.
     """
     is_long = layout.time and layout.id
+    if is_long and layout.sequences is False:
+        raise ValueError(
+            "--data.id with --data.time reads a table as sequences: leave out --data.sequences "
+            "false, or for plain rows leave out --data.time"
+        )
     if layout.sequences is None and (is_long or layout.channels_first is not None):
         layout = replace(layout, sequences=True)
 
     if isinstance(source, str | os.PathLike):
         name = str(source)
-        block = _from_path(Path(source), layout, y, top_frequency=0.0)
+        block = _from_path(Path(source), layout, y, hearing=None)
     else:
         name = "x"
         block = from_memory(source, layout, y) if layout.sequences else None
@@ -106,15 +112,15 @@ def from_memory(x: UserInput, layout: Layout, y: UserInput = None) -> Block:
     return _checked_for_model(block, layout, "x")
 
 
-def from_file(path: Path, layout: Layout, top_frequency: float) -> Block:
+def from_file(path: Path, layout: Layout, hearing: Hearing | None) -> Block:
     """Read new sequences for a model from a file or a folder of any kind.
 
     Args:
         path: The file or the folder.
         layout: The user's options for reading, with the model's schema.
-        top_frequency: If the model was trained on sounds, where its top band ends; else 0.
+        hearing: The model's, if it was trained on sounds.
     """
-    block = _from_path(path, replace(layout, sequences=True), None, top_frequency)
+    block = _from_path(path, replace(layout, sequences=True), None, hearing)
     assert block is not None
     return _checked_for_model(block, layout, str(path))
 
@@ -199,10 +205,20 @@ def _are_named_frames(samples: list[object], layout: Layout) -> bool:
     if not samples or not all(map(is_frame, samples)):
         return False
     names = frames.column_names(cast(DataFrame, samples[0]))
+    if _is_read_by_position(len(names), layout):
+        return False
     channels = layout.schema.channels if layout.schema else None
     if channels and {column.name for column in channels} >= set(map(str, names)):
         return True
     return not layout.channels_first and all(isinstance(name, str) for name in names)
+
+
+def _is_read_by_position(n_columns: int, layout: Layout) -> bool:
+    """Whether a model that knows no names has that many channels, and no option names a column."""
+    schema = layout.schema
+    if schema is None or schema.channels is not None:
+        return False
+    return n_columns == schema.shape[1] and not (layout.time or layout.label or layout.ignore)
 
 
 def _from_frames(samples: Iterable[DataFrame], layout: Layout) -> Block:
@@ -223,6 +239,7 @@ def _rows_as_sequences(rows: Block, layout: Layout, name: str) -> Block:
                 "explode them into a long table, or stack them into an array"
             )
         return rows
+    layout.refuse(f"the array in {name}", "id", "ignore", "kinds")
     x = rows.rows[np.arange(len(rows.rows))].reshape(-1, *rows.schema.shape)
     block = block_of_arrays(x, layout, name)
     return replace(block, labels=rows.labels, groups=rows.groups, notes=rows.notes)
@@ -231,16 +248,17 @@ def _rows_as_sequences(rows: Block, layout: Layout, name: str) -> Block:
 # Files and folders.
 
 
-def _from_path(path: Path, layout: Layout, y: UserInput, top_frequency: float) -> Block | None:
+def _from_path(path: Path, layout: Layout, y: UserInput, hearing: Hearing | None) -> Block | None:
     """The sequences at ``path``. Unless the layout asks for sequences, it may hold none."""
     if path.suffix.lower() == ".ts":
-        layout.refuse("a .ts file", "label", "id", "time", "ignore", "key", "channels_first")
+        layout.refuse("a .ts file", "label", "id", "time", "ignore", "kinds", "key")
+        layout.refuse("a .ts file, which states its axes", "channels_first")
         return _with_given(read_ts(TextFile(path, layout.encoding)), layout, y)
 
     may_list_samples = path.is_dir() or not (layout.sequences is False or _is_long(layout))
     samples = find_sample_files(path, layout) if may_list_samples else None
     if samples is not None:
-        return _with_given(read_sample_files(samples, layout, top_frequency), layout, y)
+        return _with_given(read_sample_files(samples, layout, hearing), layout, y)
     if not layout.sequences:
         return None
 
@@ -252,7 +270,7 @@ def _from_path(path: Path, layout: Layout, y: UserInput, top_frequency: float) -
     if is_table:
         layout = _with_id_of_model(layout)
     if is_table and schema is not None and schema.channels is not None and not layout.id:
-        return _from_single_table(path, layout, top_frequency)
+        return _from_single_table(path, layout, hearing)
 
     if not _is_long(layout):
         # New arrays need not be as long as in training, so they are read without the schema.
@@ -263,10 +281,10 @@ def _from_path(path: Path, layout: Layout, y: UserInput, top_frequency: float) -
     return _from_long_table(open_table(path, layout), layout, y)
 
 
-def _from_single_table(path: Path, layout: Layout, top_frequency: float) -> Block:
+def _from_single_table(path: Path, layout: Layout, hearing: Hearing | None) -> Block:
     """One sample, for a model that was trained on a table for each."""
     from cdl_lightning.jobs.sequences.step_tables import holds_several_sequences
 
     if holds_several_sequences(open_table(path, layout), layout):
         raise ValueError(f"{path} seems to hold several sequences: name their column with --id")
-    return read_sample_files(SampleFiles(path.parent, [Path(path.name)]), layout, top_frequency)
+    return read_sample_files(SampleFiles.of_one(path), layout, hearing)

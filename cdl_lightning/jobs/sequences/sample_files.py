@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from cdl_lightning.data.schema import Block
 from cdl_lightning.jobs.sequences.blocks import block_of, block_of_arrays
-from cdl_lightning.jobs.sequences.sounds import read_sounds
+from cdl_lightning.jobs.sequences.sounds import Hearing, read_sounds
 from cdl_lightning.reading import Layout, folders
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.files import (
@@ -48,6 +49,14 @@ class SampleFiles:
     id_column: str = "file"
     """What answers call the column of paths."""
     notes: tuple[str, ...] = ()
+    copied_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """A manifest's columns ``Layout.keep``."""
+    named_by: Path | None = None
+    """The manifest or the single file that the user gave, if not the folder ``root``."""
+
+    @classmethod
+    def of_one(cls, file: Path) -> Self:
+        return cls(file.parent, [Path(file.name)], named_by=file)
 
 
 def find_sample_files(path: Path, layout: Layout) -> SampleFiles | None:
@@ -57,29 +66,29 @@ def find_sample_files(path: Path, layout: Layout) -> SampleFiles | None:
     if not path.is_file():
         return None
     if _kind_of(path) == "sounds":
-        return SampleFiles(path.parent, [Path(path.name)]) if layout.sequences else None
+        return SampleFiles.of_one(path) if layout.sequences else None
     manifest = _Manifest.open(path, layout)
     if manifest is None or not (layout.sequences or manifest.only_lists_files(layout)):
         return None
     return manifest.samples(layout)
 
 
-def read_sample_files(samples: SampleFiles, layout: Layout, top_frequency: float) -> Block:
+def read_sample_files(samples: SampleFiles, layout: Layout, hearing: Hearing | None) -> Block:
     """Read each file as a sequence, whose id is its path.
 
     Args:
         samples: The files, which must be of one kind.
         layout: Where ``samples`` has no labels or groups, it may name their columns in the files.
-        top_frequency: If there is a model and it was trained on sounds, where its top band ends.
+        hearing: A model's, if there is one and it was trained on sounds.
     """
-    name = str(samples.root)
+    name = str(samples.named_by or samples.root)
     paths = [samples.root / file for file in samples.files]
     kinds = {_kind_of(path) or "unknown files" for path in paths}
     if len(kinds) > 1:
         raise ValueError(f"the samples in {name} mix {' and '.join(sorted(kinds))}; use one kind")
     (kind,) = kinds
-    if layout.schema is not None and (kind == "sounds") != bool(top_frequency):
-        trained_on = "sounds" if top_frequency else "no sounds"
+    if layout.schema is not None and (kind == "sounds") != (hearing is not None):
+        trained_on = "sounds" if hearing else "no sounds"
         raise ValueError(f"{name} holds {kind}, but the model was trained on {trained_on}")
 
     if samples.label_column is not None:
@@ -88,7 +97,9 @@ def read_sample_files(samples: SampleFiles, layout: Layout, top_frequency: float
         layout = replace(layout, id=None)
     if samples.groups is not None:
         layout = replace(layout, group=None)
-    block = _read_files(paths, kind, layout, top_frequency, name)
+    if samples.copied_columns:
+        layout = replace(layout, keep=None)
+    block = _read_files(paths, kind, layout, hearing, name)
     label_column = block.schema.label_column or samples.label_column
     return replace(
         block,
@@ -98,12 +109,13 @@ def read_sample_files(samples: SampleFiles, layout: Layout, top_frequency: float
         ids=[file.as_posix() for file in samples.files],
         labels=block.labels or samples.labels,
         groups=block.groups or samples.groups,
+        copied_columns=block.copied_columns or samples.copied_columns,
         notes=(*samples.notes, *block.notes),
     )
 
 
 def _read_files(
-    paths: list[Path], kind: str, layout: Layout, top_frequency: float, name: str
+    paths: list[Path], kind: str, layout: Layout, hearing: Hearing | None, name: str
 ) -> Block:
     if kind == "tables":
         from cdl_lightning.jobs.sequences.step_tables import read_sample_tables
@@ -115,9 +127,8 @@ def _read_files(
     if kind == "arrays":
         return block_of_arrays([map_npy(path) for path in paths], layout, name)
     layout.refuse(f"the sounds in {name}", "channels_first")
-    n_bands = None if layout.schema is None else layout.schema.shape[1]
-    sounds = read_sounds(paths, top_frequency, n_bands)
-    return block_of(sounds.spectrograms, name, sounds.top_frequency)
+    sounds = read_sounds(paths, hearing)
+    return block_of(sounds.spectrograms, name, sounds.hearing)
 
 
 def _kind_of(file: Path) -> str | None:
@@ -208,7 +219,8 @@ def _manifest_of_folder(
     label = layout.label
     if label is None and layout.with_labels and layout.schema:
         label = layout.schema.label_column
-    wanted = [name for name in (label, layout.group) if name and name not in FOLDER_LEVELS]
+    named = [label, layout.group, *(layout.keep or "").split(",")]
+    wanted = [name for name in named if name and name not in FOLDER_LEVELS]
     beside_samples = {file for file in listing.files if len(file.parts) == 1} - set(files)
     for file in sorted(beside_samples) if wanted else ():
         manifest = _Manifest.open(root / file, layout)
@@ -270,8 +282,9 @@ class _Manifest:
         if len(absent) == len(files) and not self.only_lists_files(layout):
             return None
         if absent:
+            folder = root if root.name else "its folder"
             raise ValueError(
-                f"{self.path} lists files that are not in {root}: {list_names(absent)}"
+                f"{self.path} lists files that are not in {folder}: {list_names(absent)}"
             )
         if has_repeats:
             raise ValueError(f"{self.path} lists a file twice, but each file is one sample")
@@ -291,11 +304,14 @@ class _Manifest:
             label_column=None if label is None else self.names[label],
             id_column=self.names[self.file_column],
             notes=tuple(notes),
+            copied_columns=self._kept_columns(layout, range(len(files))),
+            named_by=self.path,
         )
 
     def describe(self, samples: SampleFiles, layout: Layout) -> SampleFiles:
         """A folder's samples, with the labels and groups that this manifest has for them."""
         rows = self._rows_of(samples)
+        samples = replace(samples, copied_columns=self._kept_columns(layout, rows))
         if layout.label not in FOLDER_LEVELS:
             label = self._label_position(layout)
             if label is not None:
@@ -306,6 +322,14 @@ class _Manifest:
         name = "group" if Path(layout.group).name == self.path.name else layout.group
         cells = self.columns[self.names.require(name, "--data.group")]
         return replace(samples, groups=[cells[row] for row in rows])
+
+    def _kept_columns(self, layout: Layout, rows: Sequence[int]) -> dict[str, list[str]]:
+        """These rows of the columns ``layout.keep``, unless those may be in the samples' tables."""
+        names = self.names.split(layout.keep or "")
+        if _kind_of(self.files[0]) == "tables" and not any(map(self.names.matches, names)):
+            return {}
+        positions = [self.names.require(name, "--keep") for name in names]
+        return {self.names[i]: [self.columns[i][row] for row in rows] for i in positions}
 
     def _label_position(self, layout: Layout) -> int | None:
         if layout.label is not None:

@@ -1,6 +1,7 @@
 """Sounds as sequences of log-mel frames, which are alike at any sampling rate and loudness."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ _MEL_BREAK_FREQUENCY = 700
 _POWER_FLOOR = 1e-7
 
 
-class _Form(NamedTuple):
+@dataclass(frozen=True)
+class SoundForm:
     """How a spectrogram is made."""
 
     n_bands: int
@@ -33,49 +35,53 @@ class _Form(NamedTuple):
 
 # Wide bands and long frames blur a voice's pitch, and so carry over to new speakers. The emphasis
 # of 20 dB keeps a faint hiss, such as an s, from being cut off as silence.
-_FORM = _Form(n_bands=16, frame_seconds=0.04, emphasis=4.6, trims=True)
-# A model's number of bands tells its form. Those of formats up to 5 have the other one.
-_FORMS = {
-    _FORM.n_bands: _FORM,
-    24: _Form(n_bands=24, frame_seconds=0.025, emphasis=0.0, trims=False),
-}
+_FORM = SoundForm(n_bands=16, frame_seconds=0.04, emphasis=4.6, trims=True)
+UNSTATED_FORM = SoundForm(n_bands=24, frame_seconds=0.025, emphasis=0.0, trims=False)
+"""That of a model whose file states none, as those of formats up to 5 do not."""
+
 # Each end loses this share of the sound's energy, but then gets so many frames back.
 _TRIMMED_ENERGY = 0.0005
 _MARGIN_FRAMES = 2
+# Channels cancel if their mean has less than this share of the loudest one's power.
+_CANCELLED_POWER = 0.05
+
+
+class Hearing(NamedTuple):
+    """How a model turns sounds into sequences."""
+
+    top_frequency: float
+    """Where the top band ends, in hertz."""
+    form: SoundForm
 
 
 class Sounds(NamedTuple):
     spectrograms: list[ndarray]
     """Each is (frames, bands)."""
-    top_frequency: float
-    """Where the top band ends, in hertz."""
+    hearing: Hearing
 
 
-def read_sounds(files: Sequence[Path], top_frequency: float, n_bands: int | None = None) -> Sounds:
+def read_sounds(files: Sequence[Path], hearing: Hearing | None = None) -> Sounds:
     """Read each of the ``files``.
 
     Args:
         files: Sounds in any format.
-        top_frequency: A model's. With 0, it is the highest frequency that all the files can hold,
-            up to 8 kHz.
-        n_bands: A model's, or None in training.
+        hearing: A model's. In training, the top band ends at the highest frequency that all the
+            files can hold, up to 8 kHz.
     """
-    if not top_frequency:
+    if hearing is None:
         lowest_rate = min(read_sound(file).rate for file in files)
-        top_frequency = min(_MAX_TOP_FREQUENCY, lowest_rate / 2)
-    form = _FORM if n_bands is None else _FORMS[n_bands]
-    spectrograms = [_log_mel_spectrogram(file, top_frequency, form) for file in files]
-    return Sounds(spectrograms, top_frequency)
+        hearing = Hearing(min(_MAX_TOP_FREQUENCY, lowest_rate / 2), _FORM)
+    return Sounds([_log_mel_spectrogram(file, *hearing) for file in files], hearing)
 
 
-def _log_mel_spectrogram(file: Path, top_frequency: float, form: _Form) -> ndarray:
+def _log_mel_spectrogram(file: Path, top_frequency: float, form: SoundForm) -> ndarray:
     """(frames, bands): the logarithm of each band's power, relative to the sound's largest."""
     sound = read_sound(file)
     signal = as_tensor(sound.full_scale(), torch.float32)
-    if signal.ndim > 1:
-        signal = signal.mean(1)
     if not len(signal) or not signal.isfinite().all():
         raise ValueError(f"{file} is empty, or holds samples that are not finite")
+    if signal.ndim > 1:
+        signal = _mono(signal)
 
     if signal.min() == signal.max():  # The rounding of its mean would leave a sound.
         signal = torch.zeros_like(signal)
@@ -97,6 +103,15 @@ def _log_mel_spectrogram(file: Path, top_frequency: float, form: _Form) -> ndarr
     gains = form.emphasis * torch.linspace(-0.5, 0.5, form.n_bands)
     spectrogram = (relative_powers + _POWER_FLOOR).log().T + gains
     return (_trimmed(spectrogram) if form.trims else spectrogram).numpy()
+
+
+def _mono(channels: Tensor) -> Tensor:
+    """The mean of (time, channels); or the loudest channel, if they are in opposite phases."""
+    mean = channels.mean(1)
+    powers = channels.var(0, correction=0)
+    if mean.var(correction=0) < _CANCELLED_POWER * powers.max():
+        return channels[:, int(powers.argmax())]
+    return mean
 
 
 def _trimmed(spectrogram: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from numpy import ndarray
 from cdl_lightning.data.schema import ID_NAME, Block, Column, Schema
 from cdl_lightning.jobs.recordings.times import read_times
 from cdl_lightning.jobs.sequences.blocks import block_of
+from cdl_lightning.jobs.sequences.rates import TimedSequence, at_one_rate
 from cdl_lightning.jobs.sequences.row_owners import RowOwners
 from cdl_lightning.reading import Layout
 from cdl_lightning.reading.columns import parsing
@@ -33,13 +34,6 @@ class _Steps(NamedTuple):
     """Its rows hold only the channels, and its schema's ``table`` describes them."""
     times: ndarray | None
     time_column: str | None
-
-
-class _Sequence(NamedTuple):
-    values: ndarray
-    """(time, channels)."""
-    is_even: bool
-    """Whether its steps are evenly spaced in time, as far as is known."""
 
 
 class LongTable(NamedTuple):
@@ -67,8 +61,9 @@ def read_long_table(source: Source, layout: Layout) -> LongTable:
 
     sequences = []
     for name, row_numbers in zip(owners.ids, owners.rows_of_each(), strict=True):
-        _refuse_repeated_times(f"{source.title}, id {name!r},", steps, row_numbers)
-        sequences.append(_sequence_of(steps, row_numbers))
+        title = f"{source.title}, id {name!r},"
+        _refuse_repeated_times(title, steps, row_numbers)
+        sequences.append(_sequence_of(title, steps, row_numbers))
     block = replace(
         _block_of_steps(sequences, steps, layout, source.title),
         ids=owners.ids,
@@ -90,6 +85,7 @@ def read_sample_tables(sources: Iterable[Source], layout: Layout, name: str) -> 
     sequences = []
     labels = []
     groups = []
+    copied_columns: dict[str, list[str]] = {}
     for source in sources:
         if first is None:
             steps = first = _read_steps(source, layout)
@@ -100,10 +96,13 @@ def read_sample_tables(sources: Iterable[Source], layout: Layout, name: str) -> 
         n_rows = len(steps.block.rows)
         if not n_rows:
             raise ValueError(f"{source.title} has no rows")
-        sequences.append(_sequence_of(steps, np.arange(n_rows)))
+        sequences.append(_sequence_of(source.title, steps, np.arange(n_rows)))
         owner = RowOwners([source.title], np.zeros(n_rows, int), name)
         labels += owner.one_for_each(steps.block.labels, "label") or [""]
         groups += owner.one_for_each(steps.block.groups, "group") or [""]
+        for column, cells in steps.block.copied_columns.items():
+            cell = owner.one_for_each(cells, f"value of {column!r}") or [""]
+            copied_columns.setdefault(column, []).extend(cell)
 
     assert first is not None
     block = _block_of_steps(sequences, first, layout, name)
@@ -118,6 +117,7 @@ def read_sample_tables(sources: Iterable[Source], layout: Layout, name: str) -> 
         labels=labels if any(labels) else None,
         groups=groups if layout.group else None,
         notes=notes,
+        copied_columns=copied_columns,
     )
 
 
@@ -145,6 +145,13 @@ def _read_steps(source: Source, layout: Layout, earlier: Schema | None = None) -
     for name in names.split(layout.id or ""):
         names.require(name, "the id of each row's sequence, which --data.id names")
     kept_names = [names[names.require(name, "--keep")] for name in names.split(layout.keep or "")]
+
+    for name, kind in (layout.kinds or {}).items():
+        if kind in ("category", "date") and name not in time_names:
+            raise ValueError(
+                f"--data.kinds makes {name!r} a {kind}, but a sequence's channels are numbers: "
+                "leave it out, or give each of its levels a column of 0 and 1"
+            )
 
     expected = earlier or _channels_of_model(layout.schema)
     table_layout = replace(
@@ -239,18 +246,19 @@ def _refuse_repeated_times(title: str, steps: _Steps, row_numbers: ndarray) -> N
         )
 
 
-def _sequence_of(steps: _Steps, row_numbers: ndarray) -> _Sequence:
+def _sequence_of(title: str, steps: _Steps, row_numbers: ndarray) -> TimedSequence:
     """These rows in the order of their times. Steps that are absent from a grid become NaN."""
     if steps.times is None or len(row_numbers) == 1:
-        return _Sequence(steps.block.rows[row_numbers], is_even=True)
+        return TimedSequence(title, steps.block.rows[row_numbers])
     in_order = row_numbers[np.argsort(steps.times[row_numbers], kind="stable")]
     values = steps.block.rows[in_order]
-    places = _places_on_grid(steps.times[in_order])
+    times = steps.times[in_order]
+    places = _places_on_grid(times)
     if places is None:
-        return _Sequence(values, is_even=False)
+        return TimedSequence(title, values, float(np.median(np.diff(times))), is_even=False)
     with_gaps = np.full((places[-1] + 1, values.shape[1]), np.nan)
     with_gaps[places] = values
-    return _Sequence(with_gaps, is_even=True)
+    return TimedSequence(title, with_gaps, time_step=float(np.ptp(times) / places[-1]))
 
 
 def _places_on_grid(times: ndarray) -> ndarray | None:
@@ -267,30 +275,32 @@ def _places_on_grid(times: ndarray) -> ndarray | None:
 
 
 def _block_of_steps(
-    sequences: Sequence[_Sequence], steps: _Steps, layout: Layout, name: str
+    sequences: Sequence[TimedSequence], steps: _Steps, layout: Layout, name: str
 ) -> Block:
     """The sequences, with a schema that remembers the columns of the table ``steps``."""
     table_schema = steps.block.schema
     channels = table_schema.table or ()
-    arrays = [sequence.values for sequence in sequences]
     if layout.schema is None:
-        channels, arrays = _only_signals(channels, arrays, layout)
+        channels, arrays = _only_signals(channels, [one.values for one in sequences], layout)
+        sequences = [one._replace(values=x) for one, x in zip(sequences, arrays, strict=True)]
+    resampled = at_one_rate(sequences, layout.schema)
 
-    block = block_of(arrays, name)
+    block = block_of(resampled.arrays, name)
     schema = replace(
         block.schema,
         channels=channels,
         id_column=table_schema.id_column if layout.id else None,
         time_column=steps.time_column,
+        time_step=resampled.time_step,
         label_column=table_schema.label_column,
         decimal_comma=table_schema.decimal_comma,
     )
     notes = (*steps.block.notes, *_notes_on_times(sequences, steps.time_column, layout))
-    return replace(block, schema=schema, notes=notes)
+    return replace(block, schema=schema, notes=(*notes, *resampled.notes))
 
 
 def _notes_on_times(
-    sequences: Sequence[_Sequence], time_column: str | None, layout: Layout
+    sequences: Sequence[TimedSequence], time_column: str | None, layout: Layout
 ) -> list[str]:
     notes = []
     if layout.schema is None and layout.time is None:
