@@ -54,6 +54,7 @@ class ConvDictionaryLayer(nn.Module):
         atoms = self.atoms
         with torch.autocast(x.device.type, enabled=False):
             pursuit = pursue(x.detach(), atoms.detach(), self.threshold)
+        _warn_if_cut_short(pursuit, self.atom_length)
 
         amplitudes = _differentiable_amplitudes(x, atoms, pursuit)
         places = torch.cat([events.places for events in pursuit.rounds])
@@ -122,21 +123,31 @@ def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> Pursuit:
     find_rounds = compiled_rounds if x.is_cpu else torch_rounds
     block_size = atom_length * n_atoms
     picks = find_rounds(scores.view(-1), cross_correlations(atoms).flatten(1), block_size)
-    rounds = _take_rounds(picks, max_events=_MAX_EVENTS_PER_BLOCK * scores.numel() // block_size)
+    rounds = _take_rounds(picks, max_events=_max_events(scores, atom_length))
     if not rounds:
         rounds = [Events(places=x.new_empty(0, dtype=torch.long), values=x.new_empty(0))]
     return Pursuit(scores, rounds)
 
 
+def _max_events(scores: Tensor, atom_length: int) -> int:
+    return _MAX_EVENTS_PER_BLOCK * scores[..., 0].numel() // atom_length
+
+
+@untraced
+def _warn_if_cut_short(pursuit: Pursuit, atom_length: int) -> None:
+    n_events = sum(len(events.places) for events in pursuit.rounds)
+    if n_events > _max_events(pursuit.scores, atom_length):
+        checks.warn(["The pursuit stopped before it reached its threshold, which is too low."])
+
+
 def _take_rounds(picks: Iterable[tuple[Tensor, Tensor]], max_events: int) -> list[Events]:
-    """All rounds; or with a warning, those that it takes to pass ``max_events``."""
+    """All rounds, or those that it takes to pass ``max_events``."""
     rounds = []
     n_events = 0
     for places, values in picks:
         rounds.append(Events(places, values))
         n_events += len(places)
         if n_events > max_events:
-            checks.warn(["The pursuit stopped before it reached its threshold, which is too low."])
             break
     return rounds
 
