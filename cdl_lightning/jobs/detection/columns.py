@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.data.fault_codes import is_customary_code
 from cdl_lightning.data.schema import ID_NAME, UNSEEN, Schema
 
 # Such as "name", "customer_name" and "userName".
@@ -26,8 +27,7 @@ _MIN_OTHER_VALUES = 10
 # the rows. A commoner value is a state, such as a machine that is off.
 _MIN_CODE_DISTANCE = 10
 _MAX_CODE_SHARE = 0.2
-# These are codes by custom, so a smaller distance will do, in up to half of the rows.
-_CUSTOMARY_CODE = re.compile(r"-99+(\.9+|\.0)|999+(\.9+|\.0)|-3276[78]\.0|32767\.0|65535\.0")
+# For a customary code a smaller distance will do, in up to half of the rows.
 _MIN_CUSTOMARY_DISTANCE = 1
 _MAX_CUSTOMARY_SHARE = 0.5
 # So many of the other values at either end may be wild, and are not counted in the distance.
@@ -96,9 +96,7 @@ def _codes_in(values: ndarray, is_clean: bool) -> Iterator[float]:
         return
     repeated = distinct[counts >= _MIN_CODE_COUNT]
     ends = set(repeated[:1].tolist() + repeated[-1:].tolist())
-    customary = {
-        value for value in repeated.tolist() if _CUSTOMARY_CODE.fullmatch(str(round(value, 3)))
-    }
+    customary = set(repeated[is_customary_code(repeated)].tolist())
     for code in sorted(customary if is_clean else customary | ends):
         others = values[~np.isin(values, [code, *customary])]
         if not len(others):
