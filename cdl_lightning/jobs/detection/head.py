@@ -50,8 +50,12 @@ class _FaultyCell(NamedTuple):
 
 def fault_code_cells(model: ModelBody, raw: Tensor) -> Tensor:
     """Whether each raw cell holds a code such as -999. Its row is always flagged."""
+    return holds_fault_code(raw, _fault_codes(model))
+
+
+def _fault_codes(model: ModelBody) -> tuple[tuple[int, float], ...]:
     deviations = model.preprocessor.find(Deviations)
-    return holds_fault_code(raw, deviations.fault_codes if deviations else ())
+    return () if deviations is None else deviations.fault_codes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,7 +102,8 @@ class Detector(ExplainingScorer, Ensemble, Relations):
         if self.has_relations:
             scores = scores.maximum(self._relation_scores(model, chunk.preprocessed).amax(1))
         scores = self._discounted(scores, chunk.raw)
-        scores[fault_code_cells(model, chunk.raw).any(1)] += _JUST_OVER * self.threshold
+        if _fault_codes(model):
+            scores[fault_code_cells(model, chunk.raw).any(1)] += _JUST_OVER * self.threshold
 
         # Nothing shows that a row with no values is normal, so it is flagged, but only just.
         is_empty = chunk.raw.isnan().all(1)
