@@ -373,3 +373,12 @@ def test_four_weeks_show_that_weekends_are_usual():
     weekly = fit(x[: 28 * 24])
     assert weekly.intervals(x[: 28 * 24]) == []
     assert [alarm.end // 24 for alarm in weekly.watch().update(x[28 * 24 :])] == [2]
+
+
+def test_corrections_within_a_lasting_failure_raise_nothing(detector):
+    frame = log(24)[21 * DAY :]
+    frame.loc[2100:, "x"] += 60
+    watcher = detector.watch()
+    assert len(watcher.update(frame.loc[:2200])) == 1
+    assert watcher.update(frame.loc[2130:2153].assign(x=lambda rows: rows.x + 0.01)) == []
+    assert watcher.update(frame.loc[2201:]) == []

@@ -129,8 +129,8 @@ class Alarm:
         size = abs(flag.excess)
         if not size:
             return False
-        had_recovered = abs(flag.position - self.last_value_position) > _RECOVERY_STEPS
-        self.last_value_position = flag.position
+        had_recovered = flag.position - self.last_value_position > _RECOVERY_STEPS
+        self.last_value_position = max(self.last_value_position, flag.position)
         reported = self.reported_excesses[flag.excess > 0]
         if abs(flag.position - self.onset_position) < _ONSET_STEPS:
             if size > _ONSET_GROWTH * reported:
@@ -145,7 +145,7 @@ class Alarm:
     def begin_onset(self, flag: Flag) -> None:
         self.onset_position = flag.position
         if flag.excess:
-            self.last_value_position = flag.position
+            self.last_value_position = max(self.last_value_position, flag.position)
         self.reported_excesses[flag.excess > 0] = abs(flag.excess)
 
 
