@@ -206,3 +206,8 @@ def test_the_report_shows_ignored_columns_and_says_nothing_twice(command):
     assert "<td>&lt;b&gt;yes: 25%<td>3<" in page
     assert "<td>&lt;b&gt;yes: 0%<td>0<" in page
     assert page.count("<b>spend") == page.count("<b>age") == 2
+
+
+def test_a_mass_of_copies_within_a_cluster_makes_no_cluster_of_its_own():
+    x, _ = make_blobs(600, 5, centers=4, random_state=1)
+    assert fit(np.vstack([x, np.tile(x[0], (1500, 1))])).n_clusters_ == 4

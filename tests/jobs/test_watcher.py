@@ -382,3 +382,28 @@ def test_corrections_within_a_lasting_failure_raise_nothing(detector):
     assert len(watcher.update(frame.loc[:2200])) == 1
     assert watcher.update(frame.loc[2130:2153].assign(x=lambda rows: rows.x + 0.01)) == []
     assert watcher.update(frame.loc[2201:]) == []
+
+
+def test_a_single_burst_of_training_is_remembered():
+    x = np.random.default_rng(0).lognormal(0, 1, 2400).clip(max=15)
+    x[[700, 2200]] = 200
+    assert 200 not in [alarm.end for alarm in fit(x[:2000]).watch().update(x[2000:])]
+
+
+def test_the_return_from_an_accepted_level_is_one_alarm_that_ends(detector):
+    frame = log(45)
+    frame.loc[22 * DAY : 35 * DAY - 1, "x"] += 60
+    watcher = detector.watch()
+    watch_days(watcher, frame, range(21, 35))
+    assert len(watch_days(watcher, frame, [35, 36])) == 1
+    assert watcher.ongoing == []
+
+
+def test_the_clock_comes_back_from_a_wrong_year(detector):
+    frame = log(30)
+    frame.loc[22 * DAY : 24 * DAY - 1, "when"] += pd.DateOffset(years=1)
+    frame.loc[27 * DAY - 5 :, "x"] = 100
+    watcher = detector.watch()
+    with pytest.warns(UserWarning, match="The times go back to 2026-03-27"):
+        watch_days(watcher, frame, range(21, 27))
+    assert [alarm.end for alarm in watcher.ongoing] == [frame.when[27 * DAY - 1]]
