@@ -208,6 +208,7 @@ def test_the_report_shows_ignored_columns_and_says_nothing_twice(command):
     assert page.count("<b>spend") == page.count("<b>age") == 2
 
 
-def test_a_mass_of_copies_within_a_cluster_makes_no_cluster_of_its_own():
-    x, _ = make_blobs(600, 5, centers=4, random_state=1)
-    assert fit(np.vstack([x, np.tile(x[0], (1500, 1))])).n_clusters_ == 4
+@pytest.mark.parametrize("decimals", [1, 8])
+def test_a_mass_of_copies_within_a_cluster_does_not_change_the_number(decimals):
+    x = make_blobs(800, 2, centers=4, random_state=1)[0].round(decimals)
+    assert fit(np.vstack([x, np.tile(x[3], (600, 1))])).n_clusters_ == fit(x).n_clusters_

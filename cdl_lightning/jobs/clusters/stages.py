@@ -207,27 +207,36 @@ def _rng(state: FitState, k: int | None, purpose: str) -> np.random.Generator:
 
 def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
     """Rows to partition. If the number is to be chosen, they do not depend on the rows' order."""
-    rows = _without_mere_copies(state.rows, counts_any_mass=bool(k))
+    rows = _without_mere_copies(state.rows)
     if k:
         return rows.sample(state.rng("sample"), max(size, 10 * k))
     hashes = np.concatenate([row_hashes(chunk.raw().numpy()) for chunk in rows.chunks()])
+    is_kept = _outside_inner_masses(rows, hashes)
+    rows = rows[is_kept]
+    hashes = hashes[is_kept]
     return rows[np.argsort(hashes, kind="stable")].sample(_rng(state, k, "sample"), size)
 
 
-def _without_mere_copies(rows: Rows, counts_any_mass: bool) -> Rows:
-    """Each row once, but a mass of copies as often as its weight asks.
-
-    Unless it ``counts_any_mass``, only one that lies apart counts. Within a cluster, a mass would
-    seem to be a cluster of its own.
-    """
+def _without_mere_copies(rows: Rows) -> Rows:
+    """Each row once, but a mass of copies as often as its weight asks."""
     if rows.originals is None:
         return rows
     originals, repeats = np.unique(rows.originals[rows.index], return_counts=True)
     weights = (repeats / rows.usual_repeats()).astype(int)
-    is_mass = weights >= _HEAVY_REPEATS
-    if is_mass.any() and not counts_any_mass:
-        is_mass[is_mass] = _lie_apart(rows.at(originals[is_mass]), rows.at(originals[~is_mass]))
-    return rows.at(np.repeat(originals, np.where(is_mass, weights, 1)))
+    return rows.at(np.repeat(originals, np.where(weights >= _HEAVY_REPEATS, weights, 1)))
+
+
+def _outside_inner_masses(rows: Rows, hashes: np.ndarray) -> np.ndarray:
+    """False for all but one row of each mass within a cluster, which would seem to be another."""
+    _, firsts, value_of_row, repeats = np.unique(
+        hashes, return_index=True, return_inverse=True, return_counts=True
+    )
+    is_mass = repeats >= _HEAVY_REPEATS * np.median(repeats)
+    if is_mass.any():
+        is_mass[is_mass] = ~_lie_apart(rows[firsts[is_mass]], rows[firsts[~is_mass]])
+    is_kept = ~is_mass[value_of_row]
+    is_kept[firsts] = True
+    return is_kept
 
 
 def _lie_apart(rows: Rows, others: Rows) -> np.ndarray:
