@@ -1,8 +1,9 @@
-"""What a sound becomes, in a new model and in one of format 4."""
+"""What a sound becomes, in a new model and in one that was saved."""
 
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 
 import cdl_lightning as cdl
@@ -35,10 +36,11 @@ def test_silence_and_a_click_at_the_ends_are_cut_off_but_a_faint_hiss_is_not():
     assert 48 <= len(spectrogram) <= 56  # The vowel and the hiss are 30 and 20 frames.
 
 
-def test_a_model_of_format_4_hears_sounds_as_it_did():
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_saved_model_hears_sounds_as_it_did(version):
     fixtures = Path(__file__).parents[1] / "fixtures"
-    model = cdl.load(fixtures / "v4-sounds.safetensors")
+    model = cdl.load(fixtures / f"v{version}-sounds.safetensors")
     write_tones("new", 3)
     block = model.head.read_file("new", Layout(schema=model.schema))
-    expected = np.load(fixtures / "v4-sound-answers.npy")
+    expected = np.load(fixtures / f"v{version}-sound-answers.npy")
     np.testing.assert_allclose(model.predict_proba(block), expected, atol=2e-3)
