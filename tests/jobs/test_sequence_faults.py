@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -250,3 +251,32 @@ def test_the_gram_matrix_from_strips():
     blocks = [torch.randn(600, 5), torch.randn(600, 3)]
     expected = 2 * blocks[0] @ blocks[0].T + 0.5 * blocks[1] @ blocks[1].T
     torch.testing.assert_close(stages._weighted_gram(blocks, torch.tensor([2, 0.5])), expected)
+
+
+def test_both_fits_of_many_sequences_share_one_comparison_and_each_part_s_gram_matrix(monkeypatch):
+    monkeypatch.setattr(stages, "_MAX_SAMPLES_AT_ONCE", 100)
+    monkeypatch.setattr(stages, "_MAX_COMPARED_SAMPLES", 30)
+    comparisons = Mock(wraps=stages._candidates)
+    grams = Mock(wraps=stages._weighted_gram)
+    monkeypatch.setattr(stages, "_candidates", comparisons)
+    monkeypatch.setattr(stages, "_weighted_gram", grams)
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=180)
+    x = np.sin(np.arange(40) * (0.3 + 0.4 * y[:, None])) + 0.3 * rng.standard_normal((180, 40))
+    classifier = cdl.SequenceClassifier(n_atoms=8, random_state=0).fit(x[:120], y[:120])
+    assert (comparisons.call_count, grams.call_count) == (1, 2)
+    assert classifier.score(x[120:], y[120:]) == 1
+
+
+def test_held_out_labels_reach_only_the_refit_of_many_sequences(monkeypatch):
+    monkeypatch.setattr(stages, "_MAX_SAMPLES_AT_ONCE", 100)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((240, 40))
+    y = rng.integers(2, size=len(x))
+    fits = Mock(wraps=stages._Regressions)
+    monkeypatch.setattr(stages, "_Regressions", fits)
+    classifier = cdl.SequenceClassifier(n_atoms=8, random_state=0).fit(x, y)
+    assert classifier.model_.summary["held_out"]["value"] < 0.7
+    of_training, of_everything = fits.call_args.args
+    assert classifier.model_.head.coefficients.equal(of_everything.coefficients)
+    assert not of_training.coefficients.equal(of_everything.coefficients)

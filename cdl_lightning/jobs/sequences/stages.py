@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import folds, kind_of_split
 from cdl_lightning.jobs.sequences.features import (
     SequenceFeatures,
+    StandardisedFeatures,
     fit_features,
     standardised_features,
 )
@@ -56,6 +58,12 @@ class _Regression(NamedTuple):
     intercept: Tensor
 
 
+class _Regressions(NamedTuple):
+    of_training: _Regression
+    of_everything: _Regression
+    """That of the training and the held-out samples."""
+
+
 class _DualSolutions(NamedTuple):
     """Kernel ridge regressions, one for each penalty."""
 
@@ -65,10 +73,17 @@ class _DualSolutions(NamedTuple):
     """The sums of squared leave-one-out errors, (penalties,)."""
 
 
-class _System(NamedTuple):
-    matrix: Tensor
-    """The weighted sum of the blocks' Gram matrices, with the penalty on its diagonal."""
+class _MeanCandidate(NamedTuple):
+    """One weighting of the blocks, and one penalty."""
+
     block_weights: Tensor
+    penalty: Tensor
+
+    def system(self, blocks: list[Tensor]) -> Tensor:
+        """The weighted sum of the blocks' Gram matrices, with the penalty on its diagonal."""
+        system = _weighted_gram(blocks, self.block_weights).double()
+        system.diagonal().add_(self.penalty)
+        return system
 
 
 class _Candidates(NamedTuple):
@@ -82,21 +97,29 @@ class _Candidates(NamedTuple):
 
 def fit_ridge(state: FitState, scales: Scales) -> Outcome:
     """Fit the head on the labelled samples. A refit keeps its features and its calibration."""
-    if isinstance(state.head, SequenceHead):
-        coefficients, intercept = _averaged_regression(state, state.head)
-        state.head = replace(state.head, coefficients=coefficients, intercept=intercept)
-        return Outcome()
-
     extractor = fit_features(state, scales)
-    coefficients, intercept = _averaged_regression(state, extractor)
+    of_everything = None
+    if len(state.split.everything.labelled()) > _MAX_SAMPLES_AT_ONCE:
+        regression, of_everything = _regressions_by_parts(state, extractor)
+    else:
+        regression = _ridge_regression(state, extractor)
     state.head = SequenceHead(
         **vars(extractor),
         classes=state.classes(),
-        coefficients=coefficients,
-        intercept=intercept,
+        coefficients=state.ranks.first(regression.coefficients),
+        intercept=state.ranks.first(regression.intercept),
     )
     notes = extractor.notes_on(state.split.everything)
-    return Outcome(notes=tuple(notes), asks_for_refit=True)
+    refit = partial(_refit_ridge, regression=of_everything)
+    return Outcome(notes=tuple(notes), asks_for_refit=True, refit=refit)
+
+
+def _refit_ridge(state: FitState, regression: _Regression | None) -> None:
+    """Give the head the regression of all samples, which is fitted now unless it is known."""
+    assert isinstance(state.head, SequenceHead)
+    coefficients, intercept = regression or _ridge_regression(state, state.head)
+    first = state.ranks.first
+    state.head = replace(state.head, coefficients=first(coefficients), intercept=first(intercept))
 
 
 def score_by_groups(state: FitState) -> Outcome:
@@ -132,7 +155,7 @@ def _logits_without_own_group(
     """
     blocks = standardised_features(extractor, rows).blocks
     targets, class_shares = centred_one_hot(rows.targets, n_classes)
-    system = _system_of_mean_candidate(blocks, targets, _compared_samples(rows, rng)).matrix
+    system = _mean_candidate(blocks, targets, _compared_samples(rows, rng)).system(blocks)
     inverse = torch.linalg.inv(system + 1)  # The 1 stands for an intercept.
     duals = inverse @ targets.double()
 
@@ -143,40 +166,92 @@ def _logits_without_own_group(
     return logits
 
 
-def _averaged_regression(state: FitState, extractor: SequenceFeatures) -> _Regression:
-    """The mean of the regressions on parts of the labelled samples. All ranks get the first's."""
-    rows = state.rows.labelled()
-    n_classes = len(state.classes())
-    n_parts = math.ceil(len(rows) / _MAX_SAMPLES_AT_ONCE)
-    part_of_row = folds(rows, n_parts, state.rng("parts"))
-    regressions = [
-        _ridge_regression(extractor, rows[part_of_row == part], n_classes, state.rng("compared"))
-        for part in np.unique(part_of_row)
-    ]
-
-    coefficients = torch.stack([regression.coefficients for regression in regressions]).mean(0)
-    intercept = torch.stack([regression.intercept for regression in regressions]).mean(0)
-    return _Regression(state.ranks.first(coefficients), state.ranks.first(intercept))
-
-
-def _ridge_regression(
-    extractor: SequenceFeatures, rows: Rows, n_classes: int, rng: np.random.Generator
-) -> _Regression:
+def _ridge_regression(state: FitState, extractor: SequenceFeatures) -> _Regression:
     """Ridge regression from the raw features to one-hot labels, solved in the dual."""
+    rows = state.rows.labelled()
     features = standardised_features(extractor, rows)
-    targets, class_shares = centred_one_hot(rows.targets, n_classes)
+    targets, class_shares = centred_one_hot(rows.targets, len(state.classes()))
     if len(rows) <= _MAX_COMPARED_SAMPLES:
         duals = _averaged_duals(_block_grams(features.blocks), targets)
-    else:
-        compared = _compared_samples(rows, rng)
-        system, block_weights = _system_of_mean_candidate(features.blocks, targets, compared)
-        # Rounding can leave the kernel slightly indefinite, which would break a Cholesky factor.
-        duals = block_weights[:, None, None] * torch.linalg.solve(system, targets.double()).float()
+        return _regression_of_duals(features, duals, class_shares)
 
-    by_block = [block.T @ dual for block, dual in zip(features.blocks, duals, strict=True)]
+    compared = _compared_samples(rows, state.rng("compared"))
+    candidate = _mean_candidate(features.blocks, targets, compared)
+    solver = _Solver(features, candidate, targets, class_shares)
+    return solver.regression(torch.arange(len(rows)))
+
+
+def _regressions_by_parts(state: FitState, extractor: SequenceFeatures) -> _Regressions:
+    """The means of the regressions on parts of the samples, without and with the held-out ones.
+
+    The two share each part's features and Gram matrix, which take most of the time. Of a held-out
+    sample, only its share in the features' means and deviations reaches the first. The candidates
+    are compared once, in the part with the most training samples.
+    """
+    rows = state.split.everything.labelled()
+    is_training = np.isin(rows.index, state.rows.index)
+    part_of_row = folds(rows, math.ceil(len(rows) / _MAX_SAMPLES_AT_ONCE), state.rng("parts"))
+    n_training = np.bincount(part_of_row, weights=is_training)
+
+    candidate = None
+    of_training = []
+    of_everything = []
+    for number in sorted(np.unique(part_of_row), key=lambda number: -n_training[number]):
+        part = rows[part_of_row == number]
+        training = torch.from_numpy(np.flatnonzero(is_training[part_of_row == number]))
+        features = standardised_features(extractor, part)
+        targets, class_shares = centred_one_hot(part.targets, len(state.classes()))
+        if candidate is None:
+            compared = training[_compared_samples(part[training.numpy()], state.rng("compared"))]
+            candidate = _mean_candidate(features.blocks, targets, compared)
+        solver = _Solver(features, candidate, targets, class_shares)
+        of_everything.append(solver.regression(torch.arange(len(part))))
+        if len(training):
+            of_training.append(solver.regression(training))
+        del features, solver  # Only one part's are held at a time.
+    return _Regressions(_mean_of(of_training), _mean_of(of_everything))
+
+
+def _mean_of(regressions: list[_Regression]) -> _Regression:
+    coefficients = torch.stack([regression.coefficients for regression in regressions]).mean(0)
+    intercept = torch.stack([regression.intercept for regression in regressions]).mean(0)
+    return _Regression(coefficients, intercept)
+
+
+class _Solver:
+    """Solves one candidate's regression on any of the samples, from one Gram matrix of them all."""
+
+    def __init__(
+        self,
+        features: StandardisedFeatures,
+        candidate: _MeanCandidate,
+        targets: Tensor,
+        class_shares: Tensor,
+    ) -> None:
+        self._features = features
+        self._block_weights = candidate.block_weights
+        self._system = candidate.system(features.blocks) + 1  # The 1 stands for an intercept.
+        self._targets = targets.double()
+        self._class_shares = class_shares
+
+    def regression(self, samples: Tensor) -> _Regression:
+        system = self._system[samples][:, samples]
+        duals = torch.zeros(self._targets.shape)
+        # Rounding can leave the kernel slightly indefinite, which would break a Cholesky factor.
+        duals[samples] = torch.linalg.solve(system, self._targets[samples]).float()
+        by_block = self._block_weights[:, None, None] * duals
+        return _regression_of_duals(self._features, by_block, self._class_shares + duals.sum(0))
+
+
+def _regression_of_duals(
+    features: StandardisedFeatures, duals: Tensor, offsets: Tensor
+) -> _Regression:
+    """From each block's dual coefficients, and the prediction for the mean sample."""
+    # This reads each block along its rows, which is several times as fast as block.T @ dual.
+    by_block = [(dual.T @ block).T for block, dual in zip(features.blocks, duals, strict=True)]
     coefficients = torch.cat(by_block)
     coefficients /= features.divisors[:, None]  # This undoes the standardisation.
-    intercept = class_shares - features.mean.double() @ coefficients.double()
+    intercept = offsets - features.mean.double() @ coefficients.double()
     return _Regression(coefficients, intercept)
 
 
@@ -197,16 +272,13 @@ def _compared_samples(rows: Rows, rng: np.random.Generator) -> Tensor:
     return torch.from_numpy(stratified(rows.targets, _MAX_COMPARED_SAMPLES / len(rows), rng, 2))
 
 
-def _system_of_mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Tensor) -> _System:
-    """One weighting and penalty, which are the candidates' mean on the ``compared`` samples."""
+def _mean_candidate(blocks: list[Tensor], targets: Tensor, compared: Tensor) -> _MeanCandidate:
+    """The candidates' mean on the ``compared`` samples."""
     grams = _block_grams([block[compared] for block in blocks])
     shares = _candidates(grams, targets[compared]).shares
     block_weights = shares.sum(1) @ _BLOCK_WEIGHTS
     penalty = (shares.sum(0) @ _PENALTIES.log()).exp()
-
-    system = _weighted_gram(blocks, block_weights).double()
-    system.diagonal().add_(penalty)
-    return _System(system, block_weights)
+    return _MeanCandidate(block_weights, penalty)
 
 
 def _weighted_gram(blocks: list[Tensor], weights: Tensor) -> Tensor:
