@@ -6,8 +6,9 @@ nominal cell may hold a level that was not declared.
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -17,7 +18,8 @@ from cdl_lightning.reading.columns.parsing import Cells, from_values
 from cdl_lightning.reading.source import LoadedTable
 from cdl_lightning.reading.text import TextFile
 
-Value: TypeAlias = float | str | datetime | None
+Value: TypeAlias = "float | str | datetime | list[Row] | None"
+"""A cell. That of a relational attribute is a list of inner rows."""
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ATTRIBUTE = re.compile(
@@ -93,24 +95,22 @@ class _Token(NamedTuple):
     is_quoted: bool
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     values: list[Value]
     weight: float
 
 
-class _RelationalAttribute(Exception):
-    """An attribute whose cells are tables. Its argument is the attribute's name."""
-
-
 @dataclass(frozen=True)
-class _Attribute:
+class Attribute:
     """A column, as its @attribute line declares it."""
 
     name: str
-    kind: Literal["number", "text", "nominal", "date"]
+    kind: Literal["number", "text", "nominal", "date", "relational"]
     levels: Sequence[str] = ()
     date_format: str = ""
     """A date's format for strptime."""
+    inner: Sequence["Attribute"] = ()
+    """The columns of a relational attribute's cells."""
 
     @property
     def omitted_value(self) -> Value:
@@ -129,6 +129,9 @@ class _Attribute:
             return float(token.text)
         if self.kind == "date":
             return _parse_date(token.text, self.date_format)
+        if self.kind == "relational":
+            lines = map(_without_comment, token.text.splitlines())
+            return [_parse_row(line, self.inner) for line in lines if line]
         return token.text
 
     def to_cells(self, values: Sequence[object]) -> Cells:
@@ -146,9 +149,13 @@ class ArffTable(LoadedTable):
     may_have_totals = False
 
     def __init__(self, file: TextFile) -> None:
-        attributes, rows = _parse_file(file)
-        if not rows or not attributes:
-            raise ValueError(f"{file.path} has no rows: it needs @attribute lines, @data and rows")
+        attributes, rows = parse_file(file)
+        for attribute in attributes:
+            if attribute.kind == "relational":
+                raise ValueError(
+                    f"{file.path} is no table, since its attribute {attribute.name!r} is "
+                    "'relational'. Named .arff, it is read as sequences, to classify or cluster"
+                )
         self.nominal_columns = [i for i, column in enumerate(attributes) if column.levels]
 
         notes = file.notes
@@ -160,36 +167,66 @@ class ArffTable(LoadedTable):
         super().__init__(
             title=str(file.path),
             names=[attribute.name for attribute in attributes],
-            columns=list(map(_Attribute.to_cells, attributes, columns)),
+            columns=list(map(Attribute.to_cells, attributes, columns)),
             notes=notes,
         )
 
 
-def _parse_file(file: TextFile) -> tuple[list[_Attribute], list[_Row]]:
-    attributes: list[_Attribute] = []
+def parse_header(file: TextFile) -> list[Attribute]:
+    """The file's attributes. Its rows are not read."""
+    with closing(_numbered_lines(file)) as lines:
+        return _parse_attributes(lines, file)
+
+
+def parse_file(file: TextFile) -> tuple[list[Attribute], list[Row]]:
+    """The file's attributes and its rows. It must have both."""
+    lines = _numbered_lines(file)
+    attributes = _parse_attributes(lines, file)
     rows = []
-    is_in_data = False
-    for line_number, line in enumerate(map(_without_comment, file.lines()), 1):
-        try:
-            if not is_in_data:
-                declaration = _ATTRIBUTE.fullmatch(line)
-                if declaration:
-                    attributes.append(_parse_attribute(declaration["name"], declaration["type"]))
-                elif line.lower().startswith("@attribute"):
-                    raise ValueError("an attribute needs a name and a type")
-                is_in_data = line.lower().startswith("@data")
-            elif line:
-                rows.append(_parse_row(line, attributes))
-        except _RelationalAttribute as error:
-            raise ValueError(
-                f"{file.path}, line {line_number}: the attribute {str(error)!r} is 'relational', "
-                "and ARFF does not say which axis of its cells is time. Use the same data as a .ts "
-                "file, or save (samples, time, channels) as .npz and add --data.sequences true"
-            ) from None
-        except ValueError as error:
-            message = f"{file.path}, line {line_number}: this is not ARFF ({error})"
-            raise ValueError(message) from error
+    for line_number, line in lines:
+        with _errors_naming(file, line_number):
+            rows.append(_parse_row(line, attributes))
+    if not rows or not attributes:
+        raise ValueError(f"{file.path} has no rows: it needs @attribute lines, @data and rows")
     return attributes, rows
+
+
+def _numbered_lines(file: TextFile) -> Generator[tuple[int, str], None, None]:
+    """The lines that hold more than a comment."""
+    for line_number, line in enumerate(map(_without_comment, file.lines()), 1):
+        if line:
+            yield line_number, line
+
+
+@contextmanager
+def _errors_naming(file: TextFile, line_number: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{file.path}, line {line_number}: this is not ARFF ({error})") from error
+
+
+def _parse_attributes(lines: Iterator[tuple[int, str]], file: TextFile) -> list[Attribute]:
+    """Take the lines up to @data. Those between a relational attribute and @end declare its own."""
+    attributes: list[Attribute] = []
+    open_relations: list[int] = []
+    for line_number, line in lines:
+        keyword = line.lower()
+        with _errors_naming(file, line_number):
+            if keyword.startswith("@attribute"):
+                attributes.append(_parse_attribute(line))
+                if attributes[-1].kind == "relational":
+                    open_relations.append(len(attributes) - 1)
+            elif keyword.startswith("@end") and open_relations:
+                position = open_relations.pop()
+                inner = attributes[position + 1 :]
+                attributes[position:] = [replace(attributes[position], inner=inner)]
+            elif keyword.startswith("@data"):
+                if open_relations:
+                    name = attributes[open_relations[-1]].name
+                    raise ValueError(f"the relational attribute {name!r} has no @end")
+                break
+    return attributes
 
 
 def has_content(line: str) -> bool:
@@ -226,34 +263,38 @@ def _unescape(escape: re.Match[str]) -> str:
     return _CONTROL_CHARACTERS.get(escape["character"], escape["character"])
 
 
-def _parse_attribute(name_text: str, type_text: str) -> _Attribute:
-    """Parse the two parts of an @attribute line. Weka passes over a range such as [1,10]."""
-    name = ",".join(_split_words(name_text))
+def _parse_attribute(line: str) -> Attribute:
+    """Parse an @attribute line. Weka passes over a range such as [1,10]."""
+    declaration = _ATTRIBUTE.fullmatch(line)
+    if not declaration:
+        raise ValueError("an attribute needs a name and a type")
+    name = ",".join(_split_words(declaration["name"]))
+    type_text = declaration["type"]
     nominal = _NOMINAL_TYPE.match(type_text)
     if nominal:
         levels = _split_words(nominal["levels"], keep_spaces="," in nominal["levels"])
-        return _Attribute(name, "nominal", levels=levels)
+        return Attribute(name, "nominal", levels=levels)
 
     type_name, *other_words = _split_words(type_text)
     match type_name.lower().partition("[")[0]:
         case "numeric" | "real" | "integer":
-            return _Attribute(name, "number")
+            return Attribute(name, "number")
         case "string":
-            return _Attribute(name, "text")
+            return Attribute(name, "text")
         case "date":
             return _date_attribute(name, java_format=" ".join(other_words))
         case "relational":
-            raise _RelationalAttribute(name)
+            return Attribute(name, "relational")
     raise ValueError(f"attributes of the type {type_name!r} are not read")
 
 
-def _date_attribute(name: str, java_format: str) -> _Attribute:
+def _date_attribute(name: str, java_format: str) -> Attribute:
     """Dates in ISO's format with no time zone stay text, and are recognised as a CSV's are."""
     date_format = _strptime_format(java_format)
     is_iso = not java_format or java_format.startswith("yyyy-MM-dd")
     if is_iso and "%z" not in date_format:
-        return _Attribute(name, "text")
-    return _Attribute(name, "date", date_format=date_format)
+        return Attribute(name, "text")
+    return Attribute(name, "date", date_format=date_format)
 
 
 def _parse_date(text: str, date_format: str) -> datetime:
@@ -280,7 +321,7 @@ def _strptime_format(java_format: str) -> str:
     return re.sub(r"'(?P<literal>[^']*)'|(?P<letter>[a-zA-Z])(?P=letter)*", translate, java_format)
 
 
-def _parse_row(line: str, attributes: list[_Attribute]) -> _Row:
+def _parse_row(line: str, attributes: Sequence[Attribute]) -> Row:
     """Parse a dense or sparse row, which may end in a weight such as {5}."""
     weight = 1.0
     written_weight = _WEIGHT.search(line) if line.endswith("}") else None
@@ -292,11 +333,11 @@ def _parse_row(line: str, attributes: list[_Attribute]) -> _Row:
 
     sparse_row = _SPARSE_ROW.fullmatch(line)
     if sparse_row:
-        return _Row(_sparse_values(sparse_row["pairs"], attributes), weight)
-    return _Row(_dense_values(line, attributes), weight)
+        return Row(_sparse_values(sparse_row["pairs"], attributes), weight)
+    return Row(_dense_values(line, attributes), weight)
 
 
-def _sparse_values(pairs: str, attributes: list[_Attribute]) -> list[Value]:
+def _sparse_values(pairs: str, attributes: Sequence[Attribute]) -> list[Value]:
     """Expand "position value" pairs into one value for each attribute."""
     values = [attribute.omitted_value for attribute in attributes]
     tokens = _split_tokens(pairs)
@@ -310,11 +351,11 @@ def _sparse_values(pairs: str, attributes: list[_Attribute]) -> list[Value]:
     return values
 
 
-def _dense_values(line: str, attributes: list[_Attribute]) -> list[Value]:
+def _dense_values(line: str, attributes: Sequence[Attribute]) -> list[Value]:
     """Split a row. If that gives the wrong number of cells, its bare cells may hold spaces."""
     tokens = _split_tokens(line)
     if len(tokens) != len(attributes):
         tokens = _split_tokens(line, keep_spaces=True)
     if len(tokens) != len(attributes):
         raise ValueError(f"{len(tokens)} values for {len(attributes)} attributes")
-    return list(map(_Attribute.parse, attributes, tokens))
+    return list(map(Attribute.parse, attributes, tokens))

@@ -66,7 +66,7 @@ def read(path: str | os.PathLike[str], layout: Layout | None = None) -> Block:
         return block
 
     file = Path(path)
-    with _errors_naming(file):
+    with errors_naming(file):
         contents = _open(file, layout)
         if isinstance(contents, ImageFolder):
             contents = contents.read()
@@ -89,7 +89,7 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
         layout: How to read it, usually with the schema of a trained model.
     """
     file = Path(path)
-    with _errors_naming(file):
+    with errors_naming(file):
         if str(path).startswith(_BUILT_IN_PREFIX):
             yield from _split_rows(_load_built_in(str(path)))
             return
@@ -107,10 +107,26 @@ def stream(path: str | os.PathLike[str], layout: Layout) -> Iterator[Block]:
 
 def is_table_file(path: Path) -> bool:
     """Whether the file's name is that of a table, which may be compressed."""
+    return _unpacked_suffix(path) in (*_TEXT_TABLE_SUFFIXES, *PARQUET_SUFFIXES, *_WORKBOOK_SUFFIXES)
+
+
+def is_relational_arff(path: Path, layout: Layout) -> bool:
+    """Whether this is an ARFF file with a relational attribute, whose cells are tables."""
+    if _unpacked_suffix(path) != ".arff" or not path.is_file():
+        return False
+    from cdl_lightning.reading.arff import parse_header
+
+    with errors_naming(path):
+        attributes = parse_header(TextFile(path, layout.encoding))
+    return any(attribute.kind == "relational" for attribute in attributes)
+
+
+def _unpacked_suffix(path: Path) -> str:
+    """The suffix in lower case, or the one before it if the file is compressed."""
     suffix = path.suffix.lower()
     if suffix in PACKED_SUFFIXES:
-        suffix = Path(path.stem).suffix.lower()
-    return suffix in (*_TEXT_TABLE_SUFFIXES, *PARQUET_SUFFIXES, *_WORKBOOK_SUFFIXES)
+        return Path(path.stem).suffix.lower()
+    return suffix
 
 
 def notes_on_parts(path: Path) -> tuple[str, ...]:
@@ -127,7 +143,7 @@ def notes_on_parts(path: Path) -> tuple[str, ...]:
 
 def open_table(path: Path, layout: Layout) -> Source:
     """Open a table of any format as its named columns. Arrays and images are refused."""
-    with _errors_naming(path):
+    with errors_naming(path):
         contents = _open(path, layout)
     if isinstance(contents, Block | ImageFolder):
         raise ValueError(f"{path} has no named columns, so it has no column of ids or times")
@@ -138,7 +154,7 @@ def first_row(path: Path, layout: Layout) -> list[str]:
     """The text of a table's first row. It is empty if the file has no rows, or is no table."""
     from cdl_lightning.reading.columns.parsing import as_text
 
-    with _errors_naming(path):
+    with errors_naming(path):
         contents = _open(path, layout)
         if isinstance(contents, Block | ImageFolder):
             return []
@@ -245,9 +261,7 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
     """Recognise a text format by its suffix or by its first lines."""
     from cdl_lightning.reading import arff, delimited, json_table
 
-    suffix = path.suffix.lower()
-    if suffix in PACKED_SUFFIXES:
-        suffix = Path(path.stem).suffix.lower()
+    suffix = _unpacked_suffix(path)
     if suffix == ".ts":
         raise ValueError(f"{path}: .ts files (sktime's time series) are not read as tables")
     if _REFUSED_SUFFIX.fullmatch(suffix):
@@ -267,7 +281,7 @@ def _open_text(path: Path, layout: Layout) -> Block | Source:
 
 
 @contextmanager
-def _errors_naming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Add the path to errors that lack it, as those of decompressors and parsers do."""
     try:
         yield

@@ -41,7 +41,7 @@ def seems_long(block: Block) -> bool:
     used_columns = [column.name for column in block.schema.table or () if column.features]
     if find_time_column(used_columns) or any(map(ID_NAME.search, used_columns)):
         return True
-    if _are_numbered(names):
+    if are_numbered(names):
         if len(names) >= _FEWEST_NUMBERED_STEPS:
             return False
         if not are_default_names(names):
@@ -63,7 +63,7 @@ def notes_on_steps(block: Block) -> tuple[str, ...]:
     )
 
 
-def _are_numbered(names: Sequence[str]) -> bool:
+def are_numbered(names: Sequence[str]) -> bool:
     """Whether the names differ only in their numbers, as t1, t2 and t3 do."""
     return len({re.sub(r"-?[\d.]+", "0", name) for name in names}) == 1
 

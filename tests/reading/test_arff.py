@@ -64,7 +64,8 @@ def test_a_date_with_a_zone_is_an_instant(java_format, cell):
 @pytest.mark.parametrize(
     ("types", "rows", "message"),
     [
-        (["real", "relational"], "", r"'b' is 'relational'.*\.ts"),
+        (["real", "relational"], "", "'b' has no @end"),
+        (["real", "relational\n@attribute x real\n@end b"], "1,'2'", "no table.*as sequences"),
         (["real", ""], "1\n", "a name and a type"),
         (["real", "real"], "{-1 2}\n", "index -1"),
         (["real", "real"], "1,2,{-3}\n", "weight"),

@@ -178,7 +178,7 @@ def test_arff_as_the_format_says():
     for bad, cause in (("1,2\n", "2 values for 4"), ("x,?,?,p\n", "'x'")):
         with pytest.raises(ValueError, match=f"line 12.*{cause}"):
             read(written(text + bad, "t.arff"))
-    with pytest.raises(ValueError, match=r"line 2.*'relational'"):
+    with pytest.raises(ValueError, match=r"relational attribute.*no @end"):
         read(written(text.replace("INTEGER", "relational"), "t.arff"))
 
 

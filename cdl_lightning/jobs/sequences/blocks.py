@@ -79,7 +79,7 @@ def block_of_arrays(x: object, layout: Layout, name: str) -> Block:
     n_channels = _count_channels(sequences, name)
     n_steps = max(len(sequence) for sequence in sequences)
     problem = f"{name} has {n_steps} time steps of {n_channels} channels: the axes seem swapped"
-    if channels_first is None and _seem_swapped(sequences):
+    if channels_first is None and seem_swapped(sequences):
         raise ValueError(
             f"{problem}. State them with channels_first (--data.channels_first): true for "
             "(samples, channels, time), or false for (samples, time, channels)"
@@ -120,7 +120,7 @@ def _count_channels(sequences: Sequence[ndarray], name: str) -> int:
     return counts.pop()
 
 
-def _seem_swapped(sequences: Sequence[ndarray]) -> bool:
+def seem_swapped(sequences: Sequence[ndarray]) -> bool:
     """Whether training sequences seem to be (channels, time).
 
     They must be equally long, with more channels than steps. Then they seem so if there are far
@@ -130,9 +130,12 @@ def _seem_swapped(sequences: Sequence[ndarray]) -> bool:
     lengths = {len(sequence) for sequence in sequences}
     if n_channels <= n_steps or len(lengths) > 1:
         return False
-    if n_channels > _MAX_CHANNELS_PER_STEP * n_steps:
-        return True
+    has_far_more_channels = n_channels > _MAX_CHANNELS_PER_STEP * n_steps
+    return has_far_more_channels or are_smoother_across_channels(sequences)
 
+
+def are_smoother_across_channels(sequences: Sequence[ndarray]) -> bool:
+    """Whether equally long sequences change clearly less across their channels than along time."""
     x = np.nan_to_num(np.stack(sequences[:_COMPARED_SEQUENCES]).astype(float))
     centred = x - x.mean(0)
     roughness_in_time = np.abs(np.diff(centred, axis=1)).mean()

@@ -1,4 +1,4 @@
-"""Picks the reader for sequences in any form: arrays, frames, tables, .ts files and folders.
+"""Picks the reader for sequences in any form: arrays, frames, tables, .ts and ARFF files, folders.
 
 In every function, ``layout.schema`` is a trained model's, or None in training.
 """
@@ -28,7 +28,7 @@ from cdl_lightning.jobs.sequences.sounds import Hearing
 from cdl_lightning.jobs.sequences.ts_files import read_ts
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout, is_frame
-from cdl_lightning.reading.files import is_table_file, open_table
+from cdl_lightning.reading.files import is_relational_arff, is_table_file, open_table
 from cdl_lightning.reading.long_tables import seems_long
 from cdl_lightning.reading.memory import DataFrame
 from cdl_lightning.reading.text import TextFile
@@ -254,6 +254,10 @@ def _from_path(path: Path, layout: Layout, y: UserInput, hearing: Hearing | None
         layout.refuse("a .ts file", "label", "id", "time", "ignore", "kinds", "key")
         layout.refuse("a .ts file, which states its axes", "channels_first")
         return _with_given(read_ts(TextFile(path, layout.encoding)), layout, y)
+    if is_relational_arff(path, layout):
+        from cdl_lightning.jobs.sequences.arff_files import read_relational_arff
+
+        return _with_given(read_relational_arff(path, layout), layout, y)
 
     may_list_samples = path.is_dir() or not (layout.sequences is False or _is_long(layout))
     samples = find_sample_files(path, layout) if may_list_samples else None
