@@ -29,10 +29,6 @@ def test(options: Namespace) -> None:
     if labels is None:
         advice = "name their column with --data.label"
         print(f"{options.data} has no labels; {advice}.", file=sys.stderr)
-    elif isinstance(samples, reading.Block):
-        n_unlabelled = len(samples.rows) - scores.get("rows", len(samples.rows))
-        if n_unlabelled:
-            print(f"{n_unlabelled:,} sample(s) have no label, and are not scored.", file=sys.stderr)
 
     for name, score in scores.items():
         print(f"{name:<29}{_format_score(score)}")

@@ -1,6 +1,7 @@
 """Scores of a model's answers against known labels.
 
-In every function, ``y`` holds the user's label for each row. Rows with no label are left out.
+In every function, ``y`` holds the user's label for each row. Rows with no label are left out of
+the scores that need one, and ``rows_without_labels`` counts them if there are any.
 """
 
 import math
@@ -54,7 +55,13 @@ def class_scores(probabilities: ndarray, classes: Sequence[object], y: UserInput
     scores |= per_class_scores(probabilities[is_known], targets[is_known], classes)
     if not is_known.all():
         scores["rows_of_unknown_classes"] = int((~is_known).sum())
-    return scores
+    return scores | _count_of_unlabelled(has_label)
+
+
+def _count_of_unlabelled(has_label: ndarray) -> Json:
+    if has_label.all():
+        return {}
+    return {"rows_without_labels": int((~has_label).sum())}
 
 
 def per_class_scores(
@@ -108,7 +115,7 @@ def cluster_scores(clusters: ndarray, y: UserInput) -> Json:
     matching = linear_sum_assignment(-counts)
     scores["accuracy"] = float(counts[matching].sum() / len(targets))
     scores["adjusted_mutual_information"] = adjusted_mutual_info_score(targets, clusters)
-    return scores
+    return scores | _count_of_unlabelled(has_label)
 
 
 def detection_scores(scores: ndarray, threshold: float, y: UserInput) -> Json:
@@ -137,7 +144,7 @@ def detection_scores(scores: ndarray, threshold: float, y: UserInput) -> Json:
     if is_anomaly.any() and not is_anomaly.all():
         measures["roc_auc"] = float(roc_auc_score(is_anomaly, scores))
         measures["average_precision"] = float(average_precision_score(is_anomaly, scores))
-    return measures
+    return measures | _count_of_unlabelled(has_label)
 
 
 def _marks_anomaly(labels: ndarray) -> ndarray:
@@ -182,14 +189,15 @@ def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: UserIn
         "reconstruction_error": float(error.compute()),
         "unused_atoms": float(unused_atoms.compute()),
     }
-    if y is not None:
-        scores["accuracy"] = _nearest_neighbour_accuracy(codes, y)
-    return scores
+    if y is None:
+        return scores
+    targets = encode_labels(y, unlabelled=None, n_rows=len(codes)).targets
+    scores["accuracy"] = _nearest_neighbour_accuracy(codes, torch.from_numpy(targets))
+    return scores | _count_of_unlabelled(targets >= 0)
 
 
-def _nearest_neighbour_accuracy(codes: Codes, y: UserInput) -> float:
+def _nearest_neighbour_accuracy(codes: Codes, targets: Tensor) -> float:
     """The share of rows that have the label of the other row whose code is nearest by cosine."""
-    targets = torch.from_numpy(encode_labels(y, unlabelled=None, n_rows=len(codes)).targets)
     row_indices = (targets >= 0).nonzero()[:, 0]
     if len(row_indices) < 2:
         raise ValueError("scoring the codes by their labels needs at least 2 labelled rows")

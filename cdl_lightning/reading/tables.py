@@ -369,7 +369,7 @@ class _TableReader:
         for position in positions[:_MOST_ERRORS_EXPLAINED]:
             error = self.cell_errors[position]
             location = self.source.locate_row(self.n_rows_read + error.row)
-            lines.append(f"{location}, column {names[position]!r}: {error}")
+            lines.append(f"{location}, column {names[position]!r}: {error}{self._advice_on(error)}")
         if len(lines) == 1:
             return f"{self.source.title}, {lines[0]}"
 
@@ -378,6 +378,18 @@ class _TableReader:
             lines.append(f"and {', '.join(unexplained)}")
         heading = f"{self.source.title} has problems in {len(positions)} columns:"
         return "\n  ".join([heading, *lines])
+
+    def _advice_on(self, error: CellError) -> str:
+        """The ways round a word among numbers. No option helps once the columns are set."""
+        if not isinstance(error, parsing.WordAmongNumbers):
+            return ""
+        advice = "; correct or empty the cell"
+        if self.layout.schema is not None:
+            return advice
+        advice += ", or name the column in --data.ignore"
+        if self.layout.is_recording or self.layout.sequences:  # These have no categories.
+            return advice
+        return f"{advice}, or as a category in --data.kinds"
 
 
 def _text_id_columns(table: dict[int, Column], columns: CellsByColumn) -> list[int]:

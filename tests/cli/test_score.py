@@ -79,3 +79,18 @@ def test_codes(scores, wine):
     assert measures["reconstruction_error"] == pytest.approx(error, rel=1e-4)
     nearest = cross_val_score(KNeighborsClassifier(1, metric="cosine"), z, truth, cv=LeaveOneOut())
     assert measures["accuracy"] == pytest.approx(nearest.mean(), abs=0.04)
+
+
+@pytest.mark.parametrize("task", ["classify", "cluster", "detect", "reconstruct"])
+def test_rows_without_labels_are_counted(command, scores, task):
+    y = np.arange(60) % 2
+    x = np.random.default_rng(0).standard_normal((60, 4)) + 4 * y[:, None]
+    frame(x, label=y).to_csv("train.csv", index=False)
+    role = "--data.label=label" if task == "classify" else "--data.ignore=label"
+    command("fit", "--data.path=train.csv", role, f"--task={task}", "--out=run")
+    model = cdl.load("run")
+    assert "rows_without_labels" not in model.evaluate(x, y)
+    labels = [None] * 7 + y[7:].tolist()
+    assert model.evaluate(x, labels)["rows_without_labels"] == 7
+    frame(x, label=labels).to_csv("new.csv", index=False)
+    assert scores("run", "new.csv")["rows_without_labels"] == 7

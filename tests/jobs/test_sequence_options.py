@@ -8,7 +8,9 @@ import pytest
 import soundfile
 
 import cdl_lightning as cdl
+from cdl_lightning import reading
 from cdl_lightning.cli.main import main
+from cdl_lightning.jobs.recordings.reading import read_recording
 from cdl_lightning.jobs.sequences import sounds
 from cdl_lightning.jobs.sequences.reading import read_dataset
 from cdl_lightning.reading import Layout
@@ -124,7 +126,8 @@ def test_a_score_is_of_the_test_array_and_says_what_it_leaves_out(unnamed, capsy
     printed = capsys.readouterr()
     assert printed.out.split()[:2] == ["rows", "3"]
     assert "Read 'X_test'" in printed.err
-    assert "2 sample(s) have no label" in printed.err
+    assert printed.out.split()[-2:] == ["rows_without_labels", "2"]
+    assert "no label" not in printed.err
 
 
 def test_keep_copies_from_a_manifest_and_from_each_sample_s_table(timed, command):
@@ -155,3 +158,18 @@ def test_channels_in_opposite_phases_are_heard():
     soundfile.write("stereo.wav", np.column_stack([tone, -tone]), 8000, "FLOAT")
     mono, stereo = sounds.read_sounds([Path("mono.wav"), Path("stereo.wav")]).spectrograms
     np.testing.assert_allclose(stereo, mono, atol=1e-2)
+
+
+def test_the_advice_on_a_bad_cell_names_only_options_that_apply():
+    table = long_table().drop(columns="label").assign(z=lambda rows: np.sqrt(range(len(rows))))
+    table.to_csv("good.csv", index=False)
+    table.astype({"z": object}).replace({"z": {2.0: "oops"}}).to_csv("bad.csv", index=False)
+    with pytest.raises(ValueError, match=r"--data\.ignore, or as a category in --data\.kinds$"):
+        reading.read("bad.csv")
+    for layout in (Layout(id="id", time="time"), Layout(sequences=True)):
+        with pytest.raises(ValueError, match=r"'oops' is not a number.*--data\.ignore$"):
+            read_dataset("bad.csv", None, layout, seed=0)
+    with pytest.raises(ValueError, match=r"'oops' is not a number.*--data\.ignore$"):
+        read_recording("bad.csv", Layout())
+    with pytest.raises(ValueError, match=r"'oops' is not a number; correct or empty the cell$"):
+        reading.read("bad.csv", Layout(schema=reading.read("good.csv").schema))

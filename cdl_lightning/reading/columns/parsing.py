@@ -45,6 +45,10 @@ class CellError(ValueError):
         self.row = int(row)
 
 
+class WordAmongNumbers(CellError):
+    """A cell that looks like no number, so that its column may not be meant as numbers at all."""
+
+
 def is_number(data_type: pa.DataType) -> bool:
     """Whether cells of this type are numbers without parsing. Booleans and durations are."""
     if types.is_null(data_type) or types.is_decimal(data_type) or types.is_duration(data_type):
@@ -335,7 +339,7 @@ class NumberReader:
         bad_rows = np.flatnonzero(as_mask(pc.invert(_is_valid_number(normalised, decimal))))
         if len(bad_rows):
             cell = text[int(bad_rows[0])].as_py()
-            raise CellError(bad_rows[0], _why_not_a_number(cell, decimal, len(bad_rows) - 1))
+            raise _not_a_number(int(bad_rows[0]), cell, decimal, n_more=len(bad_rows) - 1)
 
         ungrouped = pc.replace_substring_regex(normalised, rf"[^-+e\d{decimal}]", "")
         return pc.replace_substring(ungrouped, ",", ".").cast(pa.float64())
@@ -386,19 +390,16 @@ def _scale_percentages(values: Cells, text: Cells) -> Cells:
     return pc.divide(values, 100)
 
 
-def _why_not_a_number(cell: str, decimal: str, n_more: int) -> str:
+def _not_a_number(row: int, cell: str, decimal: str, n_more: int) -> CellError:
     """Explain a bad cell and how to mend it. ``n_more`` counts the bad cells below it."""
     more = f" (and {n_more:,} more below)" if n_more else ""
     if cell.lower().lstrip("+-") in ("inf", "infinity"):
-        return f"{cell!r} is infinite{more}; leave the cell empty if the value is unknown"
+        advice = "leave the cell empty if the value is unknown"
+        return CellError(row, f"{cell!r} is infinite{more}; {advice}")
     if cell == "...":
-        return "NumPy cut this vector short with '...'; save it as a list, or as Parquet"
+        advice = "save it as a list, or as Parquet"
+        return CellError(row, f"NumPy cut this vector short with '...'; {advice}")
     if looks_numeric(cell):
-        return (
-            f"{cell!r} is not a number with the decimal mark '{decimal}'{more}; use one mark "
-            "throughout"
-        )
-    return (
-        f"{cell[:40]!r} is not a number{more}; correct or empty the cell, or name the column in "
-        "--data.ignore, or as a category in --data.kinds"
-    )
+        problem = f"{cell!r} is not a number with the decimal mark '{decimal}'{more}"
+        return CellError(row, f"{problem}; use one mark throughout")
+    return WordAmongNumbers(row, f"{cell[:40]!r} is not a number{more}")
