@@ -7,6 +7,8 @@ import pytest
 import cdl_lightning as cdl
 from cdl_lightning.jobs.patterns.faults import without_codes, without_wild_runs
 from cdl_lightning.jobs.patterns.inputs import TrainingSignals
+from cdl_lightning.jobs.recordings.time_column import read_training_recording
+from cdl_lightning.reading import Layout
 
 N_STEPS = 3000
 STARTS = range(30, N_STEPS - 80, 100)
@@ -75,3 +77,32 @@ def test_a_measurement_named_t_stays_a_channel():
     training = TrainingSignals.read(pd.DataFrame({"t": NOISE, "ecg": SIGNAL}), 32)
     np.testing.assert_array_equal(training.signals[0][:, 0], NOISE)
     assert "does not seem to hold times" in training.as_dataset().notes[0]
+
+
+@pytest.mark.parametrize("task", ["patterns", "detect"])
+def test_the_commands_recognise_a_column_of_times(command, task):
+    FRAME.to_csv("ecg.csv", index=False)
+    printed = command("fit", "--data.path=ecg.csv", f"--task={task}", "--data.window=32", "--out=r")
+    assert "'time' is taken as the times" in printed
+    assert cdl.load("r").head.windowing.channels.columns == ("ecg",)
+    command("predict", "r", "ecg.csv")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_detector_recognises_a_column_of_times():
+    assert cdl.SeriesDetector(random_state=0).fit(FRAME).n_features_in_ == 1
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "channels"),
+    [
+        (FRAME.time, {"ignore": ["time"]}, ("ecg",)),
+        (FRAME.time, {"kinds": {"time": "number"}}, ("time", "ecg")),
+        (FRAME.time.round(), {}, ("time", "ecg")),
+    ],
+)
+def test_a_column_that_has_another_use_or_mostly_repeats_gives_no_times(times, options, channels):
+    FRAME.assign(time=times).to_csv("ecg.csv", index=False)
+    recording = read_training_recording("ecg.csv", Layout(**options))
+    assert recording.times is None
+    assert recording.channels.columns == channels

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self, TypeGuard
 
@@ -15,13 +14,10 @@ from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.grid import place_on_grid
 from cdl_lightning.jobs.recordings.reading import is_path, is_series, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
+from cdl_lightning.jobs.recordings.time_column import read_training_recording
 from cdl_lightning.jobs.recordings.windows import Windows
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout, is_frame
-from cdl_lightning.reading.long_tables import find_time_column
-
-# An interval between times is usual if it is within this share of their median interval.
-_GRID_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +149,7 @@ def _read(source: UserInput, layout: Layout, windowing: Windowing | None) -> Rec
     if isinstance(source, list | tuple) or (type(source) is ndarray and source.dtype == object):
         source = np.asarray(source, float)
     if windowing is None:
-        return _read_first(source, layout)
+        return read_training_recording(source, layout)
     if is_path(source):
         return read_recording(source, layout, windowing)
 
@@ -163,33 +159,6 @@ def _read(source: UserInput, layout: Layout, windowing: Windowing | None) -> Rec
     if not _has_times(source, channels.id_column):
         windowing = replace(windowing, channels=replace(channels, id_column=None))
     return read_recording(source, layout, windowing)
-
-
-def _read_first(source: UserInput, layout: Layout) -> Recording:
-    """The first recording of training. If it has no times, a column's name may show them."""
-    recording = read_recording(source, layout)
-    columns = recording.channels.table or ()
-    time = find_time_column(column.name for column in columns)
-    if recording.times is not None or time is None or len(columns) == 1:
-        return recording
-    note = f"The column {time!r} does not seem to hold times. If it does, name it with time=."
-    with suppress(ValueError):  # Its cells may be words.
-        timed = read_recording(source, replace(layout, id=time))
-        if timed.times is not None and _seem_times(timed.times):
-            recording = timed
-            note = f"The column {time!r} is taken as the times, and is no channel."
-    return replace(recording, notes=(*recording.notes, note))
-
-
-def _seem_times(values: ndarray) -> bool:
-    """Whether they only rise or only fall, or else mostly lie on a grid, as no measurement does."""
-    changes = np.diff(values)
-    if (changes >= 0).all() or (changes <= 0).all():
-        return bool(changes.any())
-    intervals = np.diff(np.sort(values))
-    usual_interval = np.median(intervals)
-    is_usual = abs(intervals - usual_interval) < _GRID_TOLERANCE * usual_interval
-    return bool(is_usual.mean() > 0.5)
 
 
 def _has_times(source: UserInput, time: str | None) -> bool:

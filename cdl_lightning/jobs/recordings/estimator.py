@@ -9,7 +9,7 @@ from cdl_lightning.base.files import Location
 from cdl_lightning.base.seeds import seed_from
 from cdl_lightning.jobs.estimator import ModelEstimator, RandomState
 from cdl_lightning.jobs.recordings.head import SeriesHead
-from cdl_lightning.jobs.recordings.reading import read_recording
+from cdl_lightning.jobs.recordings.time_column import read_training_recording
 from cdl_lightning.jobs.recordings.windows import dataset_of_windows
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.heads import Interval, RecordingWatcher
@@ -48,7 +48,7 @@ class SeriesDetector(ModelEstimator):
 
     def fit(self, X: UserInput, y: UserInput = None) -> Self:
         """Learn what is usual in the recording ``X``. ``y`` is ignored."""
-        recording = read_recording(X, Layout(id=self.time))
+        recording = read_training_recording(X, Layout(id=self.time))
         options = DataOptions(seed=seed_from(self.random_state))
         dataset = dataset_of_windows(recording, self.window, options.seed)
         self._fit_model(

@@ -32,8 +32,9 @@ from cdl_lightning.jobs.recordings.descriptors import (
     signals_of,
 )
 from cdl_lightning.jobs.recordings.grid import place_on_grid
-from cdl_lightning.jobs.recordings.reading import is_path, is_recording, read_recording
+from cdl_lightning.jobs.recordings.reading import is_path, is_recording
 from cdl_lightning.jobs.recordings.recording import Recording
+from cdl_lightning.jobs.recordings.time_column import read_training_recording
 from cdl_lightning.kernels import windows as kernels
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Layout
@@ -85,7 +86,7 @@ def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> 
             "give both --data.id and --data.time"
         )
     layout.refuse("a recording", "group")
-    recording = read_recording(source, replace(layout, id=layout.time))
+    recording = read_training_recording(source, replace(layout, id=layout.time))
     return dataset_of_windows(recording, layout.window, seed)
 
 
