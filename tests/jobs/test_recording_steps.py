@@ -205,7 +205,9 @@ def test_a_step_scores_the_higher_of_its_windows_and_its_excess(clean):
     statistics[WINDOWS] = [[0.1, 30], [0, 40], [0, 0]]
     bound, margin = (part[UPPER, VALUE, 2] for part in scorer.limits)
     statistics[VALUE, 2] = bound + 25 * margin
-    scores = scorer.score(Measurements(statistics, np.zeros((3, 2), np.int8)))
+    scores = scorer.score(
+        Measurements(statistics, np.zeros((3, 2), np.int8), np.full((3, 2), np.nan))
+    )
     np.testing.assert_allclose(scores.total, [clean.head.threshold + 10 * np.arcsinh(2.5), 50])
     assert CHANGES[scores.changes[2, 0]] == "value"
 

@@ -407,3 +407,39 @@ def test_the_clock_comes_back_from_a_wrong_year(detector):
     with pytest.warns(UserWarning, match="The times go back to 2026-03-27"):
         watch_days(watcher, frame, range(21, 27))
     assert [alarm.end for alarm in watcher.ongoing] == [frame.when[27 * DAY - 1]]
+
+
+@pytest.fixture(scope="module")
+def meter():
+    """A detector of a meter, and four more days in local time, in which the clocks go back."""
+    frame = log(25)
+    times = pd.date_range(end="2024-10-29", periods=len(frame), freq="15min", tz="Europe/Berlin")
+    frame = pd.DataFrame({"when": times.tz_localize(None), "kwh": frame.x.cumsum()})
+    return fit(frame[: 21 * DAY]), frame[21 * DAY :].reset_index(drop=True)
+
+
+@pytest.mark.parametrize(("size", "order"), [(1, 1), (7, 1), (4 * DAY, 1), (4 * DAY, -1)])
+def test_a_meter_counts_on_through_the_hour_that_repeats(meter, size, order):
+    detector, frame = meter
+    frame = frame[: 2 * DAY + 40].copy()
+    after_the_hour = frame.index[frame.when.duplicated()][-1] + 1
+    watcher = detector.watch()
+    for start in range(0, len(frame), size):
+        assert watcher.update(frame[start : start + size][::order]) == []
+        watcher.save("state.safetensors")
+        watcher = detector.watch("state.safetensors") if start > 2 * DAY else watcher
+    frame.loc[after_the_hour:, "kwh"] += 80
+    (alarm,) = detector.watch().update(frame)
+    assert alarm.end == frame.when[after_the_hour]
+
+
+@pytest.mark.parametrize("size", [1, DAY])
+@pytest.mark.parametrize(("surplus", "n_alarms"), [(0, 1), (1000, 2)])
+def test_a_stuck_meter_that_catches_up_is_one_event(meter, size, surplus, n_alarms):
+    detector, frame = meter
+    frame = frame[:DAY].copy()
+    frame.loc[20:39, "kwh"] = frame.kwh[19]
+    frame.loc[40:, "kwh"] += surplus
+    watcher = detector.watch()
+    updates = [frame[start : start + size] for start in range(0, DAY, size)]
+    assert sum(len(watcher.update(rows)) for rows in updates) == n_alarms

@@ -37,6 +37,7 @@ NOT_JUDGED = -1
 
 # The rows of ``StepScorer.runs`` are the three runs among the statistics, and then this one.
 _SINCE_GAP = 3
+_FROZEN = STATISTICS[RUNS].index("frozen")
 
 # Steps are measured a chunk at a time: about so many samples, but at least so many steps.
 _SAMPLES_PER_CHUNK = 2**16
@@ -56,6 +57,8 @@ class Measurements(NamedTuple):
     """(statistics, channels, steps), with NaN where one could not be measured."""
     top_aspects: ndarray
     """(channels, steps): the aspect that adds most to the windows' score, or ``NOT_JUDGED``."""
+    catch_up_rates: ndarray
+    """(channels, steps): where a stuck counter rises again, its mean increment since it stuck."""
 
 
 class Scores(NamedTuple):
@@ -148,6 +151,11 @@ class StepScorer:
         self.grid = np.concatenate([self.grid, samples])
         self._queued_durations = np.append(self._queued_durations, durations)
 
+    def count_on_from(self, samples: ndarray) -> None:
+        """Take the counters' next increments from these samples. Earlier ones stay as they are."""
+        counters = list(self._calibration.windowing.counters)
+        self.grid[:, counters] += np.nan_to_num(samples[counters] - self.grid[-1, counters])
+
     def measure_next(self, n_steps: int) -> Measurements:
         """Take ``n_steps`` out of the queue, and measure them.
 
@@ -163,8 +171,15 @@ class StepScorer:
         statistics = np.full((len(STATISTICS), len(signals), n_steps), np.nan)
         statistics[WINDOWS], top_aspects = self._score_windows(signals, n_steps)
         profiles = self._calibration.profiles
+        catch_up_rates = np.full((len(signals), n_steps), np.nan)
         if profiles is not None:  # A model of format 2 judges only windows.
+            earlier_runs = self.runs
             runs = self._continue_runs(signals, start, stop, profiles)
+            for channel in windowing.counters:
+                if profiles.resting_value[channel] != 0:  # Or else it only rests, and is not stuck.
+                    frozen = np.append(earlier_runs[_FROZEN, channel], runs[_FROZEN, channel, :-1])
+                    increments = signals[channel, start - 1 : stop]
+                    catch_up_rates[channel] = _catch_up_rates(increments, frozen)
             statistics[RUNS] = runs[:_SINCE_GAP]
             statistics[RECENT] = recent_statistics(signals, start, stop)
             if any(windowing.seasons):
@@ -175,7 +190,7 @@ class StepScorer:
         self.grid = self.grid[n_steps:]
         self._queued_durations = self._queued_durations[n_steps:]
         self.n_measured += n_steps
-        return Measurements(statistics, top_aspects)
+        return Measurements(statistics, top_aspects, catch_up_rates)
 
     def _score_windows(self, signals: ndarray, n_steps: int) -> tuple[ndarray, ndarray]:
         """The windows' score and its top aspect for the next steps, both (channels, steps)."""
@@ -293,3 +308,14 @@ def _excesses(statistics: ndarray, limits: Limits) -> ndarray:
 def statistic_behind(change: int) -> int:
     """The number in ``STATISTICS`` of a change that is not an aspect of the windows."""
     return VALUE + change - _VALUE_CHANGE
+
+
+def _catch_up_rates(increments: ndarray, frozen_before: ndarray) -> ndarray:
+    """Each rise after increments of 0, shared out among them and itself; NaN at any other step.
+
+    Args:
+        increments: A counter's, from one step before the first.
+        frozen_before: The length of the frozen run before each step, which omits the first 0.
+    """
+    ends_standstill = (increments[:-1] == 0) & (increments[1:] > 0)
+    return np.where(ends_standstill, increments[1:] / (frozen_before + 2), np.nan)

@@ -25,6 +25,8 @@ class RowKinds(NamedTuple):
     late: ndarray
     corrected: ndarray
     """The rows that have an earlier row's time, with other values."""
+    superseding: ndarray
+    """Those of the corrected rows whose time was still the latest when they came."""
     far_ahead: ndarray
     """A few rows whose times are so far ahead that they may be wrong."""
     repeated: ndarray
@@ -50,7 +52,8 @@ class Timeline:
     def take(self, times: ndarray, values: ndarray) -> RowKinds:
         """Sort an update's rows, remember them, and move the clock."""
         hashes = row_hashes(np.column_stack([times, values]))
-        by_time = np.argsort(times, kind="stable")
+        by_arrival = _order_of_arrival(times)
+        by_time = by_arrival[np.argsort(times[by_arrival], kind="stable")]
         is_repeated = _is_duplicate(hashes) | np.isin(hashes, self.hashes) | self._is_old(times)
         rows = by_time[~is_repeated[by_time]]
 
@@ -59,6 +62,8 @@ class Timeline:
             previous_clock = None
             self.clock = -np.inf
 
+        latest_times = np.empty_like(times)
+        latest_times[by_arrival] = np.maximum.accumulate(times[by_arrival]).clip(min=self.clock)
         is_past = times[rows] <= self.clock
         is_corrected = _is_duplicate(times[rows]) | (is_past & np.isin(times[rows], self.times))
         ahead = rows[~is_past & ~is_corrected]
@@ -66,10 +71,12 @@ class Timeline:
         if len(following):
             self.clock = float(times[following[-1]])
         self._remember(times[rows], hashes[rows])
+        was_latest = (times == latest_times) & (times <= self.clock)
         return RowKinds(
             following=following,
             late=rows[is_past & ~is_corrected],
             corrected=rows[is_corrected],
+            superseding=rows[is_corrected & was_latest[rows]],
             far_ahead=far_ahead,
             repeated=by_time[is_repeated[by_time]],
             previous_clock=previous_clock,
@@ -116,6 +123,15 @@ class Timeline:
             points = np.column_stack([forgotten_times, forgotten_times])
             spans = np.concatenate([self.spans, points])
             self.spans = _merged(spans, largest_hole=_ADJACENT_STEPS * self.time_step)
+
+
+def _order_of_arrival(times: ndarray) -> ndarray:
+    """The rows' numbers from the top down, or from the bottom up if the newest stand first."""
+    changes = np.diff(times)
+    numbers = np.arange(len(times))
+    if np.count_nonzero(changes < 0) > np.count_nonzero(changes > 0):
+        return numbers[::-1]
+    return numbers
 
 
 def _is_duplicate(values: ndarray) -> ndarray:

@@ -19,7 +19,7 @@ from cdl_lightning.jobs.recordings.scoring import (
     soft_clipped,
     steps_per_chunk,
 )
-from cdl_lightning.jobs.recordings.statistics import STATISTICS, WINDOWS
+from cdl_lightning.jobs.recordings.statistics import STATISTICS, VALUE, WINDOWS
 
 # No statistic compares two samples that are so many steps apart with none between them.
 _STEPS_ACROSS_BREAK = 33
@@ -34,6 +34,12 @@ class TimedRows(NamedTuple):
     """Their times in time steps."""
     elapsed: ndarray
     """The time steps that passed before each, or infinity after a break, which is no gap."""
+
+    def part(self, start: int, stop: int | None) -> "TimedRows":
+        rows = slice(start, stop)
+        return TimedRows(
+            self.values[rows], self.written_times[rows], self.positions[rows], self.elapsed[rows]
+        )
 
 
 class Track:
@@ -69,6 +75,9 @@ class Track:
             first_step = dictionary.n_steps
             measurements = self.scorer.measure_next(len(chunk_rows))
             novelty = dictionary.judge(measurements.statistics)
+            # A stuck counter that catches up at a usual rate has recovered, and is no worse.
+            catches_up = measurements.catch_up_rates <= dictionary.rules["high"][VALUE][:, None]
+            excesses = np.where(catches_up, 0, novelty.excesses)
             for t, channel, score, change in self._flagged(measurements, novelty):
                 stop = n_earlier + t + 1
                 yield Flag(
@@ -77,7 +86,7 @@ class Track:
                     step=first_step + t,
                     score=score,
                     change=change,
-                    excess=float(novelty.excesses[channel, t]),
+                    excess=float(excesses[channel, t]),
                     times=times[max(stop - N_RECENT_TIMES, 0) : stop],
                 )
 

@@ -148,8 +148,24 @@ class Watcher:
 
     def _judge_following(self, update: Update, kinds: RowKinds) -> list[RaisedAlarm]:
         """Judge the rows that continue the recording."""
+        state = self._state
+        rows = self._following_rows(update, kinds)
+        alarms = []
+        start = 0
+        # When clocks go back, a counter has gone on counting through the hour that was repeated.
+        superseding = kinds.superseding.tolist() if self._calibration.windowing.counters else []
+        for row in superseding:
+            assert update.times is not None
+            stop = int(update.times[kinds.following].searchsorted(update.times[row], side="right"))
+            alarms += self._judge(state.track, rows.part(start, stop), state.dictionary)
+            state.track.scorer.count_on_from(update.values[row])
+            start = stop
+        return alarms + self._judge(state.track, rows.part(start, None), state.dictionary)
+
+    def _following_rows(self, update: Update, kinds: RowKinds) -> TimedRows:
+        """The rows that continue the recording, with the time that passed before the first."""
         if not len(kinds.following):
-            return []
+            return TimedRows(update.values[:0], [], positions=np.empty(0), elapsed=np.empty(0))
         state = self._state
         rows = self._timed_rows(update, kinds.following)
         if kinds.previous_clock is None:
@@ -170,7 +186,7 @@ class Watcher:
                 "arrived. They will be judged if they do."
             )
             rows.elapsed[0] = np.inf
-        return self._judge(state.track, rows, state.dictionary)
+        return rows
 
     def _judge_apart(self, update: Update, row_numbers: ndarray) -> list[RaisedAlarm]:
         """Judge rows without those before them. The gaps between them say nothing."""
@@ -194,6 +210,8 @@ class Watcher:
     def _judge(
         self, track: Track, rows: TimedRows, dictionary: GrowingDictionary
     ) -> list[RaisedAlarm]:
+        if not len(rows.values):
+            return []
         n_accepted = dictionary.n_accepted
         alarms = map(self._state.alarms.take, track.flags(rows, dictionary))
         raised_alarms = [alarm for alarm in alarms if alarm is not None]
