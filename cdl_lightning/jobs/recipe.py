@@ -257,6 +257,9 @@ class Recipe:
             dictionary = self._with_pretraining(plan.dictionary, task, options)
             layer = self._layer(dictionary, dataset, plan.data)
             plan = replace(plan, dictionary=dictionary)
+        if options.batch_size is not None and not plan.steps:
+            note = "batch_size applies to pretraining, for which this run plans no steps."
+            plan = replace(plan, notes=(*plan.notes, note))
         return replace(plan, chosen=_choices(plan, layer, dataset)), layer
 
     def _task_for(self, dataset: Dataset) -> str:

@@ -117,3 +117,10 @@ def test_a_classifier_takes_its_penalty_and_steps(x, setting):
         for settings in (usual, usual | setting)
     )
     assert not np.allclose(plain, changed, atol=1e-4)
+
+
+def test_a_batch_size_that_no_pretraining_uses_gets_a_note(wine):
+    data = cdl.VectorDataModule(wine[0], batch_size=16)
+    with pytest.warns(UserWarning, match="batch_size applies to pretraining"):
+        cdl.Recipe("reconstruct").assemble(data)
+    assert not cdl.Recipe("reconstruct", steps=2).assemble(data).module.plan.notes
