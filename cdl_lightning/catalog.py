@@ -47,6 +47,7 @@ JOBS = (
         "jobs.clusters.job:RowClustering",
         heads=("jobs.clusters.head:Clusters", "jobs.clusters.head:GraphClusters"),
     ),
+    Entry("features", "pairs", "jobs.features.pairs:PairFeatures"),
     Entry(
         "classify",
         "sequences",

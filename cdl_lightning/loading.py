@@ -23,9 +23,9 @@ def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None =
     """
     if not INDEX.is_format_of(path):
         return storage.load(path, coder, encoder)
-    if coder is not None or encoder is not None:
-        raise ValueError(f"{path} is an index, which takes no coder or encoder")
+    if coder is not None:
+        raise ValueError(f"{path} is an index, which takes no coder")
 
     from cdl_lightning.search.index import SparseIndex
 
-    return SparseIndex.load(path)
+    return SparseIndex.load(path, encoder)

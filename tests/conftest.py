@@ -140,3 +140,18 @@ def planted():
         return truth, x + noise * torch.randn(x.shape, generator=generator)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    """Makes pairs that share a few factors, under a far stronger nuisance of each row's own."""
+
+    def make(n_pairs, seed=0, n_features=32):
+        directions = np.random.default_rng(0).standard_normal((16, n_features))
+        rng = np.random.default_rng(seed + 1)
+        shared = rng.standard_normal((n_pairs, 8)) @ directions[:8]
+        nuisance = 4 * rng.standard_normal((2, n_pairs, 8)) @ directions[8:]
+        noise = rng.standard_normal((2, n_pairs, n_features))
+        return tuple((shared + nuisance + noise + 3).astype(np.float32))
+
+    return make

@@ -56,6 +56,8 @@ _LENGTH_SETTINGS = (
     "val_check_interval",
     "limit_val_batches",
 )
+# Only Python can give these, or the command declares them again with a narrower type.
+_SKIPPED_DATA_ARGUMENTS = {"x", "y", "paired", "group", "n_views"}
 _LONGEST_COLUMN_NAME = 100
 _print_on_first_rank = rank_zero_only(print)
 
@@ -107,7 +109,8 @@ class FitCLI(cli.LightningCLI):
         add("--overwrite", action="store_true", help="Replace a run in --out.")
         add("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
 
-        parser.add_class_arguments(VectorDataModule, "data", skip={"x", "y", "group", "n_views"})
+        parser.add_class_arguments(VectorDataModule, "data", skip=_SKIPPED_DATA_ARGUMENTS)
+        add("--data.paired", type=str | None, help="A file whose row i is the positive of row i.")
         add(
             "--data.group",
             type=str | None,
@@ -206,7 +209,7 @@ class FitCLI(cli.LightningCLI):
     def _print_plan(self, run: Run) -> None:
         """Say what will be trained, after a hint wherever the user may have meant another task."""
         plan = run.module.plan
-        if self.config.task is None and plan.task == "features":
+        if self.config.task is None and plan.task == "features" and not self.config.data.paired:
             advice = "to classify, name their column with --data.label"
             _print_on_first_rank(f"Labels       none; {advice}")
         for column in run.data.dataset.schema.table or ():
@@ -252,6 +255,8 @@ class FitCLI(cli.LightningCLI):
             if str(config.data.label).endswith(".npy") and Path(config.data.label).is_file():
                 config.data.label = os.path.abspath(config.data.label)
             config.data.path = os.path.abspath(config.data.path)
+        if config.data.paired and Path(config.data.paired).exists():
+            config.data.paired = os.path.abspath(config.data.paired)
 
         heading = "# A null leaves a setting to the task, which chose as follows, and will again:\n"
         choices = [f"#   {name}: {value}\n" for name, value in self.model.plan.chosen.items()]

@@ -72,7 +72,8 @@ def _run(argv: list[str]) -> None:
     command = getattr(module, options.command)
     with ExitStack() as locks:
         if not options.claims_its_output:
-            locks.enter_context(output_file(options.out, options.overwrite, Path(options.data)))
+            inputs = filter(None, [options.data, getattr(options, "paired", None)])
+            locks.enter_context(output_file(options.out, options.overwrite, *map(Path, inputs)))
         command(options)
 
 

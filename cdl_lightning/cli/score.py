@@ -25,8 +25,8 @@ def test(options: Namespace) -> None:
     if isinstance(model.head, EventHead):
         raise ValueError(f"{options.model} holds repeated patterns, for cdl predict alone")
     samples, labels = _read_samples_and_labels(model, options)
-    scores = model.evaluate(samples, labels)
-    if labels is None:
+    scores = model.evaluate(samples, labels, options.paired)
+    if labels is None and options.paired is None:
         advice = "name their column with --data.label"
         print(f"{options.data} has no labels; {advice}.", file=sys.stderr)
 

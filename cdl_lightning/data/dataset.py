@@ -106,8 +106,8 @@ class Dataset:
             raise ValueError(f"training needs at least 2 rows, got n_samples={n_rows}")
 
         rows = Rows(block.rows, targets)
-        hashes = _check_and_hash(rows, block.schema)
-        rows = rows.changed(originals=_find_originals(rows, hashes))
+        hashes = check_and_hash(rows, block.schema)
+        rows = rows.changed(originals=find_originals(rows, hashes))
 
         notes = block.notes + notes_on_blank_groups(groups)
         if groups is None and targets is not None:
@@ -217,7 +217,7 @@ def _typical_weight(weights: ndarray) -> float:
     return clipped @ clipped / clipped.sum()
 
 
-def _check_and_hash(rows: Rows, schema: Schema) -> ndarray:
+def check_and_hash(rows: Rows, schema: Schema) -> ndarray:
     """Each row's hash. The same pass refuses infinite values, and data that is all zero or NaN."""
     hashes = np.empty(len(rows), np.uint64)
     has_non_zero = False
@@ -286,7 +286,7 @@ def row_hashes(rows: ndarray) -> ndarray:
     return mixed @ odd_factors
 
 
-def _find_originals(rows: Rows, hashes: ndarray) -> ndarray | None:
+def find_originals(rows: Rows, hashes: ndarray) -> ndarray | None:
     """For each row, the number of the first row that equals it; None if no row is a copy.
 
     Rows that are equal by chance are no copies.

@@ -23,6 +23,8 @@ _MAX_SAMPLE_ELEMENTS = 2**24
 _MIN_SAMPLE_ROWS = 256
 _MIN_CHUNK_ROWS = 256
 
+NO_PARTNER = -1
+
 Masked = tuple[Tensor, Tensor | None]
 """Preprocessed rows, which are zero where missing, and their mask.
 
@@ -57,6 +59,8 @@ class Rows:
             group. No split divides a group.
         in_time_order: Whether the groups are blocks of consecutive rows, numbered in order.
         all_weights: If rows have weights: each row's, over the typical weight in its class.
+        all_partners: If the rows are paired: for the first row of each pair, the number of the
+            second, and for any other row ``NO_PARTNER``.
         preprocessor: The fitted steps that ``load`` applies. At first there are none.
     """
 
@@ -70,6 +74,7 @@ class Rows:
         self.all_groups: ndarray | None = None
         self.in_time_order = False
         self.all_weights: ndarray | None = None
+        self.all_partners: ndarray | None = None
         self.preprocessor = Preprocessor(steps=(), n_inputs=source.shape[1])
         self._cache: Masked | None = None
 
@@ -98,14 +103,18 @@ class Rows:
         """Each selected row's group. If there are no groups, a row and its copies form one."""
         if self.all_groups is not None:
             return self.all_groups[self.index]
-        return self._original_numbers()
+        return self.original_numbers()
+
+    @property
+    def are_paired(self) -> bool:
+        return self.all_partners is not None
 
     def usual_repeats(self) -> float:
         """The median, over the different rows, of how often a row or a copy of it is selected."""
-        _, repeats = np.unique(self._original_numbers(), return_counts=True)
+        _, repeats = np.unique(self.original_numbers(), return_counts=True)
         return float(np.median(repeats))
 
-    def _original_numbers(self) -> ndarray:
+    def original_numbers(self) -> ndarray:
         """For each selected row, the number of the first row of the source that equals it."""
         if self.originals is None:
             return self.index
@@ -132,8 +141,21 @@ class Rows:
         """The rows without repeats: of each set of copies, only the first stays."""
         if self.originals is None:
             return self
-        _, first_positions = np.unique(self._original_numbers(), return_index=True)
+        _, first_positions = np.unique(self.original_numbers(), return_index=True)
         return self[np.sort(first_positions)]
+
+    def pairs(self) -> Self:
+        """The first row of each pair that is selected whole. Unpaired rows all stay."""
+        if self.all_partners is None:
+            return self
+        return self[np.isin(self.all_partners[self.index], self.index)]
+
+    def partners(self) -> Self:
+        """Each row's partner, or the row itself if it has none."""
+        if self.all_partners is None:
+            return self
+        partners = self.all_partners[self.index]
+        return self.at(np.where(partners == NO_PARTNER, self.index, partners))
 
     def thinned(self, rng: np.random.Generator) -> Self:
         """The rows drawn by weight, for work that takes no weights.

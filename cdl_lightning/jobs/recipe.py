@@ -314,7 +314,12 @@ class Recipe:
             changes["learning_rate"] = self.learning_rate
         if self.starts_from("random"):
             changes["start"] = "random"
-        return replace(plan, steps=steps, pretraining=replace(plan.pretraining, **changes))
+        return replace(
+            plan,
+            steps=steps,
+            pretraining=replace(plan.pretraining, **changes),
+            encoder=plan.encoder if steps else None,
+        )
 
     def _layer(
         self, plan: DictionaryPlan, dataset: Dataset, options: DataOptions

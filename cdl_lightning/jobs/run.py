@@ -46,7 +46,9 @@ class Run:
             module = StagesOnly(plan)
         else:
             module_class = SimCDL if plan.dictionary.pooling is None else PooledSimCDL
-            module = module_class(layer, negatives=negatives, **vars(plan.dictionary.pretraining))
+            settings = vars(plan.dictionary.pretraining)
+            encoder = plan.dictionary.encoder
+            module = module_class(layer, encoder=encoder, negatives=negatives, **settings)
             module.plan = plan
         return cls(module, data, [FunctionStage(stage) for stage in plan.stages], plan.steps)
 

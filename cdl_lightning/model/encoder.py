@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from cdl_lightning.data.preprocessing.steps import Step
 from cdl_lightning.dictionary.layer import DictionaryLayer
 
+LINEAR_CLASS_PATH = "torch.nn.Linear"
+"""The one network that files hold whole."""
 _SAMPLES_PER_BATCH = 256
 # A fit attaches its rows and its model to a LightningModule under these names.
 _FIT_ATTRIBUTES = ("fit_state", "restored")
@@ -40,10 +42,19 @@ class Encoder(Step):
         frozen = bare_copy(network).to(device).eval().requires_grad_(False)
         return cls(frozen, shape, width)
 
+    @property
+    def matrix(self) -> nn.Linear | None:
+        """The network, if it is a linear map of whole rows, which numbers alone describe."""
+        if is_plain_linear(self.network) and len(self.shape) == 1:
+            return self.network
+        return None
+
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         if not len(x):
             return x.new_empty(0, self.width)
+        if self.matrix is not None:  # It keeps the rows' precision, as the other steps do.
+            return x.nan_to_num() @ self.matrix.weight.to(x).T + _bias(self.matrix).to(x)
         # The samples get the device and the type of the network's weights, or else float32.
         weights = (weight for weight in self.network.parameters() if weight.is_floating_point())
         like = next(weights, x.float())
@@ -55,8 +66,40 @@ class Encoder(Step):
                 vectors.append(as_vectors(output, len(batch), self.width).to(x))
         return torch.cat(vectors)
 
+    @torch.no_grad()
+    def invert(self, x: Tensor) -> Tensor:
+        """For a linear map: the shortest rows whose outputs are nearest to ``x``."""
+        if self.matrix is None:
+            return super().invert(x)
+        return (x - _bias(self.matrix).to(x)) @ torch.linalg.pinv(self.matrix.weight.to(x)).T
+
     def n_outputs(self, n_inputs: int) -> int:
         return self.width
+
+
+def is_plain_linear(network: object) -> TypeGuard[nn.Linear]:
+    """Whether it is torch's own class, with no weight norm or pruning that renames its weights."""
+    return type(network) is nn.Linear and network.state_dict().keys() <= {"weight", "bias"}
+
+
+def blank_linear(in_features: int, out_features: int, bias: bool) -> nn.Linear:
+    """A linear map whose weights are yet to be set. It draws no random numbers."""
+    return nn.utils.skip_init(nn.Linear, in_features, out_features, bias=bias)
+
+
+def _bias(linear: nn.Linear) -> Tensor:
+    return torch.zeros(()) if linear.bias is None else linear.bias
+
+
+def codes_through(
+    encoder: nn.Module | None, layer: DictionaryLayer, x: Tensor, mask: Tensor | None
+) -> Tensor:
+    """The layer's dense codes of the encoder's output, or with no encoder of ``x`` itself."""
+    if encoder is None:
+        return layer(x, mask)
+    if mask is not None:
+        x = torch.where(mask, x, 0)
+    return layer(as_vectors(encoder(x), len(x), layer.n_features))
 
 
 class _LayerReached(Exception):

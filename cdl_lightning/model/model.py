@@ -11,11 +11,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.files import Location
 from cdl_lightning.base.tensors import as_tensor, is_sparse, refuse_masked, unit_rows
 from cdl_lightning.coders import OMP
+from cdl_lightning.data.pairs import paired_rows
 from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
@@ -30,9 +33,11 @@ from cdl_lightning.model.heads import (
     ScoringHead,
     WatchingHead,
 )
+from cdl_lightning.model.pair_scores import Retrieval
 from cdl_lightning.model.reasons import Explanation
 from cdl_lightning.model.scores import code_scores
 from cdl_lightning.model.tensor_file import Json
+from cdl_lightning.reading.pairs import read_partners
 
 HeadType = TypeVar("HeadType", bound=Head)
 
@@ -192,8 +197,14 @@ class Model(ModelBody):
             self._refuse("reconstruct")
         return self.head.reconstruct(x)
 
-    def evaluate(self, x: UserInput, y: UserInput = None) -> Json:
-        """Scores on new rows with the labels ``y``, as ``cdl test`` prints them."""
+    def evaluate(self, x: UserInput, y: UserInput = None, paired: UserInput = None) -> Json:
+        """Scores on new rows with the labels ``y``, as ``cdl test`` prints them.
+
+        With the rows' partners in ``paired``, they include how often the codes find those.
+        """
+        if paired is not None:
+            block = self.read(x)
+            return self.evaluate(block, y) | self._partner_scores(block, paired)
         if self.head is not None:
             return self.head.evaluate(self, x, y)
         parts = (chunk.preprocessed for chunk in self.chunks(x))
@@ -212,6 +223,17 @@ class Model(ModelBody):
         if not isinstance(self.head, kind):
             raise ValueError(f"this model was trained for '{self.task}', and is no {kind.__name__}")
         return self.head
+
+    def _partner_scores(self, block: Block, paired: UserInput) -> Json:
+        self._require_rows("codes")
+        partners = read_partners(paired, block)
+        warn(partners.notes)
+        retrieval = Retrieval.of(paired_rows(Rows(block.rows), partners.rows).pairs())
+        return {
+            "pairs": len(retrieval.queries),
+            "recall_at_10": float(retrieval.is_found_by_codes(self.encode).mean()),
+            "recall_at_10_of_input": retrieval.recall_of_input(),
+        }
 
     def _refuse(self, answer: str) -> NoReturn:
         if self.head is None:

@@ -20,7 +20,7 @@ from cdl_lightning.data.preprocessing.steps import Step
 from cdl_lightning.data.schema import Schema, with_tuples
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.body import Dictionary
-from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.encoder import LINEAR_CLASS_PATH, Encoder, blank_linear, is_plain_linear
 from cdl_lightning.model.heads import ClassifyingHead, Head
 from cdl_lightning.model.migrations import migrate
 from cdl_lightning.model.model import Model
@@ -89,19 +89,15 @@ def in_checkpoint(checkpoint: object) -> Sealed:
 
 def describe(model: Model) -> Sealed:
     """The model as it is stored. docs/model-file.md lists the fields."""
+    steps, tensors = describe_steps(model.preprocessor)
     header: Json = {
         "task": model.task,
         "schema": asdict(model.schema),
-        "steps": [],
+        **steps,
         "coder": None,
         "head": None,
         "summary": model.summary,
     }
-    tensors: Tensors = {}
-    for number, step in enumerate(model.preprocessor.steps):
-        part = _describe_part(step, prefix=f"steps.{number}.")
-        header["steps"].append(part.header)
-        tensors |= part.tensors
     if model.dictionary is not None:
         header["coder"] = _describe_coder(model.dictionary.coder)
         tensors["atoms"] = model.dictionary.weight
@@ -110,9 +106,23 @@ def describe(model: Model) -> Sealed:
         part = _describe_part(model.head, prefix="head.")
         header["head"] = part.header
         tensors |= part.tensors
-    # Safetensors refuses tensors that share memory.
-    copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    return MODEL.seal(Contents(header, copies))
+    return MODEL.seal(Contents(header, separate_copies(tensors)))
+
+
+def separate_copies(tensors: Tensors) -> Tensors:
+    """Copies on the CPU that share no memory, as safetensors requires, and map no file."""
+    return {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+
+
+def describe_steps(preprocessor: Preprocessor) -> Contents:
+    """The header's field ``steps``, and their tensors."""
+    headers = []
+    tensors: Tensors = {}
+    for number, step in enumerate(preprocessor.steps):
+        part = _describe_part(step, prefix=f"steps.{number}.")
+        headers.append(part.header)
+        tensors |= part.tensors
+    return Contents({"steps": headers}, tensors)
 
 
 def _describe_part(part: Step | Head, prefix: str) -> Contents:
@@ -124,7 +134,9 @@ def _describe_part(part: Step | Head, prefix: str) -> Contents:
         if isinstance(value, Tensor):
             tensors[prefix + field.name] = value
         elif isinstance(value, nn.Module):
-            plain[field.name] = type(value).__name__
+            plain[field.name] = (
+                LINEAR_CLASS_PATH if is_plain_linear(value) else type(value).__name__
+            )
             for name, weight in value.state_dict().items():
                 if isinstance(weight, Tensor):
                     tensors[f"{prefix}{field.name}.{name}"] = weight
@@ -147,13 +159,11 @@ def assemble(sealed: Sealed, coder: Coder | None = None, encoder: nn.Module | No
 
     If the model has a dictionary, ``coder`` replaces the saved one.
     """
-    # Copies, so that the model outlives a file that is mapped into memory.
-    copies = {name: tensor.cpu().clone() for name, tensor in sealed.tensors.items()}
-    contents = migrate(MODEL.unseal(Sealed(sealed.header, copies)))
+    contents = migrate(MODEL.unseal(Sealed(sealed.header, separate_copies(sealed.tensors))))
     schema = Schema.from_plain(contents.header["schema"])
     model = Model(
         schema=schema,
-        preprocessor=_assemble_preprocessor(contents, schema, encoder),
+        preprocessor=assemble_steps(contents, schema.n_features, encoder),
         dictionary=_assemble_dictionary(contents, coder),
         head=_assemble_head(contents),
         task=contents.header["task"],
@@ -164,9 +174,8 @@ def assemble(sealed: Sealed, coder: Coder | None = None, encoder: nn.Module | No
     return model
 
 
-def _assemble_preprocessor(
-    contents: Contents, schema: Schema, encoder: nn.Module | None
-) -> Preprocessor:
+def assemble_steps(contents: Contents, n_inputs: int, encoder: nn.Module | None) -> Preprocessor:
+    """The inverse of ``describe_steps``, for raw rows of width ``n_inputs``."""
     step_classes = {kind.__name__: kind for kind in STEPS}
     steps: list[Step] = []
     for number, plain in enumerate(contents.header["steps"]):
@@ -177,14 +186,17 @@ def _assemble_preprocessor(
             steps.append(_assemble_encoder(values, tensors, encoder))
         else:
             steps.append(step_classes[name](**values | tensors))
-    preprocessor = Preprocessor(tuple(steps), schema.n_features)
+    preprocessor = Preprocessor(tuple(steps), n_inputs)
     if encoder is not None and not preprocessor.find(Encoder):
         raise ValueError("it was trained without an encoder, so it takes none")
     return preprocessor
 
 
 def _assemble_encoder(values: Json, tensors: Tensors, network: nn.Module | None) -> Encoder:
-    """A copy of the user's network, with the saved weights."""
+    """A copy of the user's network, with the saved weights. A linear map needs no such model."""
+    if network is None and values["network"] == LINEAR_CLASS_PATH:
+        out_features, in_features = tensors["network.weight"].shape
+        network = blank_linear(in_features, out_features, bias="network.bias" in tensors)
     if network is None:
         raise ValueError(
             f"it was trained with an encoder ({values['network']}), and files hold no code: pass "

@@ -94,8 +94,8 @@ class FileFormat:
         return True
 
 
-MODEL = FileFormat("cdl_lightning", "model", version=6, first_version_with_checksum=2)
-INDEX = FileFormat("cdl_lightning_index", "index", version=1)
+MODEL = FileFormat("cdl_lightning", "model", version=7, first_version_with_checksum=2)
+INDEX = FileFormat("cdl_lightning_index", "index", version=2)
 
 
 def to_json(value: object) -> str:

@@ -60,6 +60,8 @@ class Layout:
     """The column that says which rows belong together. It is no feature, and may be the id too."""
     is_recording: bool = False
     """Whether the rows are a recording, in which a column that counts up is a meter's reading."""
+    keeps_empty_rows: bool = False
+    """Whether a training file's rows must keep their positions, as those of pairs must."""
     keep: str | None = None
     """The columns whose text is to be copied, as "a,b"."""
 

@@ -36,7 +36,8 @@ def read_table(source: Source, layout: Layout) -> Block:
 
     if source.weights is not None:
         block = replace(block, weights=source.weights[: len(block.rows)])
-    block = usable_rows.drop_unusable_rows(source, block)
+    if not layout.keeps_empty_rows:
+        block = usable_rows.drop_unusable_rows(source, block)
     totals.refuse_unnamed_total(source.title, block)
     usable_rows.refuse_labels_differing_in_case(source.title, block.labels or [])
     return block

@@ -20,9 +20,11 @@ _TITLE_WIDTH = 13
 _MOST_COLUMNS_LISTED = 6
 _MOST_CLASSES_LISTED = 6
 _MOST_RECALLS_LISTED = 6
+_PERCENTAGES = ("accuracy", "recall at 10")
 _SPLIT_PHRASES = {
     "random rows": ", drawn at random",
     "groups": ", in whole groups",
+    "pairs": ", whose rows training did not have",
     "time blocks": ", in long blocks, since the rows are in time order",
 }
 _COLUMN_KIND_TITLES = {
@@ -135,7 +137,7 @@ def _rows_text(dataset: Dataset) -> str:
         count = f"{len(dataset.rows):,} sequences"
         size = f"up to {n_steps:,} steps of {n_channels} channel(s)"
     else:
-        count = f"{len(dataset.rows):,} rows"
+        count = f"{len(dataset.rows.pairs()):,} {'pairs' if dataset.rows.are_paired else 'rows'}"
         size = f"{dataset.rows.n_features:,} features"
     if schema.image_shape:
         size += f" ({'x'.join(map(str, schema.image_shape))} images)"
@@ -202,7 +204,7 @@ def score_text(summary: Json) -> str:
     if not held_out:
         return summary.get("result", "no score, as no rows could be held out")
 
-    number_format = ".1%" if held_out["measure"] == "accuracy" else ".3f"
+    number_format = ".1%" if held_out["measure"] in _PERCENTAGES else ".3f"
     clauses = [_main_score_text(held_out, number_format)]
     if held_out.get("baseline"):
         baseline_value = format(held_out["baseline_value"], number_format)

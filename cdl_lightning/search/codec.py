@@ -15,6 +15,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.kernels import packed, products, threads
 
@@ -23,8 +24,8 @@ MOST_LEVEL_BITS = 8
 # The weights run from 0.26 to 3.8, and are finest near 1, where those of exact codes are.
 WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 2**WEIGHT_BITS))).astype(np.float32)
 
-# A row's weight is cosine(decoded, row) ** this / |decoded|, so badly coded rows score lower.
-_COSINE_EXPONENT = 0.7
+USUAL_DOUBT = 0.7
+"""It finds the most true neighbours among rows like those that the atoms were learned from."""
 # After OMP, every slot is chosen again this many times.
 _IMPROVEMENT_SWEEPS = 2
 # A field is read as part of a little-endian word of four bytes, in which it starts at most 7 bits
@@ -51,6 +52,8 @@ class Codec:
         atoms: (atoms, features), of unit length. Their number is a power of two.
         level_bits: (slots,), the number of bits in each slot's level.
         levels: (slots, most levels), signed. A slot with fewer levels repeats its first.
+        doubt: A row's weight is ``cosine(decoded, row) ** doubt / |decoded|``. Above 0, badly coded
+            rows score lower; so rows of a kind that the atoms have not seen are seldom found.
     """
 
     n_bytes: int
@@ -58,6 +61,7 @@ class Codec:
     atoms: Tensor
     level_bits: Tensor
     levels: Tensor
+    doubt: float = USUAL_DOUBT
 
     def __post_init__(self) -> None:
         """Check every size here, because the kernels check no bounds."""
@@ -118,7 +122,7 @@ class Codec:
         """The codes of these unit rows, as (rows, n_bytes) bytes."""
         slots = self.choose_slots(x)
         codes = np.zeros((len(x), self.n_bytes), np.uint8)
-        codes[:, 0] = _weight_indices(x, self.decode(slots))
+        codes[:, 0] = _weight_indices(x, self.decode(slots), self.doubt)
         for k, (first_byte, shift, _, level_bits) in enumerate(self.fields.tolist()):
             field = (slots.atom_indices[:, k] << level_bits) | slots.level_indices[:, k]
             words = (field << shift).astype(_WORD_DTYPE)
@@ -135,13 +139,10 @@ class Codec:
         slots = Slots(atom_indices=fields >> level_bits, level_indices=fields % 2**level_bits)
         return self.decode(slots).numpy() * WEIGHTS[codes[:, :1]]
 
-    def coding_errors(self, codes: ndarray) -> ndarray:
-        """Each row's coding error, ``1 - cosine(decoded, row)²``, from its code alone.
-
-        By the weight's definition, an unpacked row has the length ``cosine ** _COSINE_EXPONENT``.
-        """
-        lengths = np.linalg.norm(self.unpack(codes), axis=1).clip(1e-2, 1)
-        return 1 - lengths ** (2 / _COSINE_EXPONENT)
+    def coding_errors(self, x: Tensor, codes: ndarray) -> ndarray:
+        """The coding error, ``1 - cosine(decoded, row)²``, of each unit row with its code."""
+        decoded = unit_rows(torch.from_numpy(self.unpack(codes)))
+        return (1 - (decoded * x).sum(1).clamp(0, 1).square()).numpy()
 
     def decode(self, slots: Slots) -> Tensor:
         """The rows that these slots stand for, without their weights."""
@@ -186,10 +187,10 @@ def ordered_omp(x: Tensor, atoms: Tensor, n_slots: int) -> Codes:
     return Codes(codes.indices.gather(1, order), codes.values.gather(1, order), codes.n_atoms)
 
 
-def _weight_indices(x: Tensor, decoded: Tensor) -> ndarray:
+def _weight_indices(x: Tensor, decoded: Tensor, doubt: float) -> ndarray:
     """For each unit row, the index of the entry of ``WEIGHTS`` nearest in ratio to its weight."""
     lengths = decoded.norm(dim=1).clamp_min(1e-9)
     cosines = (decoded * x).sum(1) / lengths
-    weights = cosines.clamp_min(0) ** _COSINE_EXPONENT / lengths
+    weights = cosines.clamp_min(0) ** doubt / lengths
     geometric_midpoints = np.sqrt(WEIGHTS[1:] * WEIGHTS[:-1])
     return np.searchsorted(geometric_midpoints, weights.numpy())

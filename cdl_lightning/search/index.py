@@ -1,7 +1,6 @@
 """The search index: fitting it, adding rows and searching them."""
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from threading import Lock
 from typing import Self
@@ -11,14 +10,29 @@ import numpy as np
 import torch
 from numpy import ndarray
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdl_lightning.base import checks, files
 from cdl_lightning.base.seeds import numpy_stream, seed_from
-from cdl_lightning.model.tensor_file import INDEX
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.model.model import Model
+from cdl_lightning.model.tensor_file import INDEX, Json
+from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
 from cdl_lightning.search.codec import Codec
+from cdl_lightning.search.guards import (
+    check_coding_errors,
+    check_originals,
+    refuse_dominant_column,
+    warn_of_large_errors,
+)
 from cdl_lightning.search.index_file import IndexContents, read_index, write_index
-from cdl_lightning.search.learning import learn_codec
+from cdl_lightning.search.learning import (
+    FEWEST_TUNING_ROWS,
+    MOST_HELD_OUT_ROWS,
+    codec_without_rows,
+    learn_codec,
+    tune_codec,
+)
 from cdl_lightning.search.scan import best_matches
 from cdl_lightning.search.vectors import ColumnNames, RowSource, id_texts, read_vectors, unit_chunks
 
@@ -30,25 +44,12 @@ _MOST_BYTES = 512
 _FEWEST_SAMPLE_ROWS = 10
 _MOST_SAMPLE_ROWS = 60_000
 _MOST_SAMPLE_VALUES = 2**25
-# In a table of at least 8 columns, none may have over 90% of a typical row's squared length.
-_FEWEST_CHECKED_COLUMNS = 8
-_MOST_COLUMN_SHARE = 0.9
-# A fit warns if the median coding error is above this.
-_LARGE_ERROR = 0.5
-
-# A row with the coding error e is coded badly if e / (1 - e) is over this many times that of the
-# held-out rows' 90th percentile, which counts as at least _LEAST_REFERENCE_ERROR.
-_BAD_ERROR_FACTOR = 4
-_LEAST_REFERENCE_ERROR = 0.01
-# Rows are refused if at least 5 are coded badly, and 5% of them more than is tolerated.
-_FEWEST_REFUSED_ROWS = 5
-_REFUSED_EXCESS_SHARE = 0.05
+# The codec computes the atoms' Gram matrix, which has the square of their number in entries.
+_MOST_MODEL_ATOMS = 16_384
 
 # Reranking scores 4 k + 20 candidates again.
 _CANDIDATES_PER_MATCH = 4
 _EXTRA_CANDIDATES = 20
-# The order of the original rows is checked on this many of them.
-_ORDER_CHECK_ROWS = 24
 
 # The locks are kept outside the indexes, which can therefore be pickled and copied.
 _LOCKS: WeakKeyDictionary["SparseIndex", Lock] = WeakKeyDictionary()
@@ -81,9 +82,14 @@ class SparseIndex:
         self.random_state = random_state
         self.columns: ColumnNames | None = None
         """The names of the features, if it was fitted on a table."""
+        self.summary_: Json = {}
+        """After a fit on pairs: what it chose, and in "held_out" how often partners are found."""
 
+        self._has_begun_to_add = False
+        """From then on no thread may change the codec, though no row may be stored yet."""
         # ``IndexContents`` describes these.
         self._codec: Codec | None = None
+        self._preprocessor = Preprocessor((), n_inputs=0)
         self._held_out_errors = np.empty(0, np.float32)
         self._codes = np.empty((0, self.bytes_per_row), np.uint8)
         self._id_text = np.empty(0, np.uint8)
@@ -106,6 +112,11 @@ class SparseIndex:
         return self._codec
 
     @property
+    def n_features(self) -> int:
+        """The width of the rows and of the queries."""
+        return self._preprocessor.n_inputs if self._preprocessor.steps else self.codec.n_features
+
+    @property
     def dictionary_bytes(self) -> int:
         """The size of the atoms, the mean and the levels."""
         return self.codec.atoms_and_mean.nbytes + self.codec.levels.nbytes
@@ -115,31 +126,59 @@ class SparseIndex:
         """The lock under which the stored rows are changed or saved."""
         return _LOCKS.setdefault(self, Lock())
 
-    def fit(self, sample: object) -> Self:
+    def fit(self, sample: object, paired: object = None) -> Self:
         """Learn the dictionary, from up to 60,000 of these rows. None of them is stored.
 
         Args:
             sample: Rows like those that will be stored, in any form that ``add`` takes.
+            paired: Row i is a row that should be found with row i of ``sample``. The index then
+                learns a linear map of all rows, and searches by the cosine after that map.
         """
         if len(self):
             raise ValueError("a new dictionary would lose the stored rows: make another index")
         rows, columns = read_vectors(sample)
         seed = seed_from(self.random_state)
-        x = _draw_unit_sample(rows, seed)
+        n_samples = sample_size(rows.shape[1], are_pairs=paired is not None)
+        row_numbers = _draw_sample(len(rows), n_samples, seed)
+        x = torch.cat(list(unit_chunks(rows, row_numbers)))
         if columns:
-            _refuse_dominant_column(x, columns)
+            refuse_dominant_column(x, columns)
 
-        self._codec, self._held_out_errors = learn_codec(x, self.bytes_per_row, seed)
-        self.columns = columns
+        if paired is None:
+            learned = learn_codec(x, self.bytes_per_row, seed)
+            self._preprocessor = Preprocessor((), x.shape[1])
+            self.summary_ = {}
+        else:
+            from cdl_lightning.search.pairs import learn_from_pairs
 
-        typical_error = np.median(self._held_out_errors)
-        if typical_error > _LARGE_ERROR:
-            warnings.warn(
-                f"The codes lose {typical_error:.0%} of a typical row: fit on more rows, use more "
-                "bytes a row, or rerank",
-                stacklevel=2,
+            partner_rows = _read_partners(paired, rows, columns)
+            partners = torch.cat(list(unit_chunks(partner_rows, row_numbers, "paired row")))
+            self._preprocessor, learned, self.summary_ = learn_from_pairs(
+                x, partners, self.bytes_per_row, seed
             )
+            checks.warn(self.summary_["notes"])
+        self._codec, self._held_out_errors = learned
+        self.columns = columns
+        warn_of_large_errors(self._held_out_errors)
         return self
+
+    @classmethod
+    def from_model(cls, model: Model, bytes_per_row: int = DEFAULT_BYTES) -> Self:
+        """An empty index over a model's atoms, which searches by the cosine of preprocessed rows.
+
+        The first ``add`` fits the codes' levels to its rows, if it has at least 100.
+
+        Args:
+            model: A model with a dictionary, whose rows are numbers, or an estimator that has one.
+            bytes_per_row: The size of a row's code, from 4 to 512.
+        """
+        model = _searchable(getattr(model, "model_", model))
+        index = cls(bytes_per_row)
+        index._codec = codec_without_rows(index.bytes_per_row, model.atoms.float())
+        index._preprocessor = model.preprocessor
+        table = model.schema.table or ()
+        index.columns = tuple(column.name for column in table if column.kind == "number") or None
+        return index
 
     def add(self, x: object, ids: Iterable[object] | None = None, force: bool = False) -> Self:
         """Store these rows after the others. If one is refused, none is stored.
@@ -158,14 +197,34 @@ class SparseIndex:
         if len(rows) == 0:
             return self
 
-        code_chunks = [self.codec.encode(chunk) for chunk in unit_chunks(rows)]
-        errors = np.concatenate([self.codec.coding_errors(codes) for codes in code_chunks])
-        _check_coding_errors(errors, self._held_out_errors, force)
+        self._tune_if_untuned(rows)
+        code_chunks = []
+        errors = []
+        for chunk in self._unit_chunks(rows):
+            code_chunks.append(self.codec.encode(chunk))
+            errors.append(self.codec.coding_errors(chunk, code_chunks[-1]))
+        # Without a doubt, a badly coded row scores no lower than others, and so can be found.
+        may_store_all = force or not self.codec.doubt
+        check_coding_errors(np.concatenate(errors), self._held_out_errors, may_store_all)
 
         with self._lock:
             self._require_ids_for_all_or_none(new_rows_have_ids=ids is not None)
             self._append(np.concatenate(code_chunks), encoded_ids)
         return self
+
+    def _tune_if_untuned(self, rows: RowSource) -> None:
+        """Fit the levels to an empty index's first rows, if it has seen none, as from a model."""
+        with self._lock:
+            is_tuned = self._has_begun_to_add or len(self) or len(self._held_out_errors)
+            if not is_tuned and len(rows) >= FEWEST_TUNING_ROWS:
+                row_numbers = _draw_sample(len(rows), MOST_HELD_OUT_ROWS, seed=0)
+                x = torch.cat(list(self._unit_chunks(rows, row_numbers)))
+                # The model may have learned these rows, so their errors are no measure for others.
+                self._codec, errors = tune_codec(
+                    self.bytes_per_row, self.codec.mean, self.codec.atoms, x, train=x[:0]
+                )
+                warn_of_large_errors(errors)
+            self._has_begun_to_add = True
 
     def _require_ids_for_all_or_none(self, new_rows_have_ids: bool) -> None:
         if len(self) == 0:
@@ -208,17 +267,18 @@ class SparseIndex:
         n_rows = len(codes)
         if checks.whole("k", k) > n_rows:
             raise ValueError(f"k={k}, but the index holds {n_rows:,} rows; add rows, or lower k")
-        unit_queries = torch.cat(list(unit_chunks(query_rows, noun="query")))
+        unit_queries = torch.cat(list(self._unit_chunks(query_rows, noun="query")))
         if rerank is None:
             matches = best_matches(self.codec, codes, unit_queries, k)
             return matches.scores.clip(-1, 1), matches.rows
 
         originals = self._read_rows(rerank, noun="original rows")
-        _check_originals(originals, codes, self.codec)
+        check_originals(originals, codes, self.codec, self._preprocessor)
         n_candidates = min(_CANDIDATES_PER_MATCH * k + _EXTRA_CANDIDATES, n_rows)
         candidates = best_matches(self.codec, codes, unit_queries, n_candidates)
         for i, query in enumerate(unit_queries):
-            cosines = [chunk @ query for chunk in unit_chunks(originals, candidates.rows[i])]
+            chunks = self._unit_chunks(originals, candidates.rows[i])
+            cosines = [chunk @ query for chunk in chunks]
             candidates.scores[i] = torch.cat(cosines).numpy()
         matches = candidates.best(k)
         return matches.scores, matches.rows
@@ -253,6 +313,8 @@ class SparseIndex:
             self._append(self._codes[:0], [])
             contents = IndexContents(
                 codec=self.codec,
+                preprocessor=self._preprocessor,
+                summary=self.summary_,
                 columns=self.columns,
                 codes=self._codes,
                 id_text=self._id_text,
@@ -262,33 +324,41 @@ class SparseIndex:
             write_index(path, contents)
 
     @classmethod
-    def load(cls, path: files.Location) -> Self:
+    def load(cls, path: files.Location, encoder: nn.Module | None = None) -> Self:
         """Open an index. The codes and ids of a large one stay mapped into memory.
 
         Args:
             path: A file that ``save`` or ``cdl index`` wrote.
+            encoder: As for ``cdl.load``, if the index came from a model with a network.
         """
         if not files.is_file(path):
             raise FileNotFoundError(f"{path}: no such index; check the path")
         if not INDEX.is_format_of(path):
             raise ValueError(f"{path} is cut off, or is not an index; make one with cdl index")
         try:
-            contents = read_index(path)
+            contents = read_index(path, encoder)
             index = cls(contents.codec.n_bytes)
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
             raise ValueError(f"{path} cannot be opened ({error}); make or copy it again") from error
 
         index.columns = contents.columns
+        index.summary_ = contents.summary
         index._codec = contents.codec
+        index._preprocessor = contents.preprocessor
         index._held_out_errors = contents.held_out_errors
         index._codes = contents.codes
         index._id_text = contents.id_text
         index._id_ends = contents.id_ends
         return index
 
+    def _unit_chunks(
+        self, rows: RowSource, row_numbers: ndarray | None = None, noun: str = "row"
+    ) -> Iterator[Tensor]:
+        return unit_chunks(rows, row_numbers, noun, self._preprocessor)
+
     def _read_rows(self, x: object, noun: str) -> RowSource:
         """The vectors in ``x``, which must have the index's width. Messages call them ``noun``."""
-        n_features = self.codec.n_features
+        n_features = self.n_features
         rows = read_vectors(x, self.columns, n_features).rows
         if rows.shape[1] != n_features:
             raise ValueError(
@@ -297,73 +367,45 @@ class SparseIndex:
         return rows
 
 
-def sample_size(n_features: int) -> int:
-    """The most rows of this width that a dictionary is learned from."""
-    return min(_MOST_SAMPLE_ROWS, _MOST_SAMPLE_VALUES // n_features)
+def sample_size(n_features: int, are_pairs: bool = False) -> int:
+    """The most rows of this width that a dictionary is learned from, or the most pairs."""
+    n_rows = min(_MOST_SAMPLE_ROWS, _MOST_SAMPLE_VALUES // n_features)
+    return n_rows // 2 if are_pairs else n_rows
 
 
-def _draw_unit_sample(rows: RowSource, seed: int) -> Tensor:
-    """Up to ``sample_size`` random rows, in their own order and scaled to length 1."""
-    if len(rows) < _FEWEST_SAMPLE_ROWS:
-        raise ValueError(f"fit needs at least {_FEWEST_SAMPLE_ROWS} rows, got {len(rows)}")
-    n_drawn = min(len(rows), sample_size(rows.shape[1]))
-    row_numbers = numpy_stream(seed, "sample").choice(len(rows), n_drawn, replace=False)
-    return torch.cat(list(unit_chunks(rows, np.sort(row_numbers))))
+def _draw_sample(n_rows: int, most: int, seed: int) -> ndarray:
+    """The numbers of up to ``most`` random rows, in order."""
+    if n_rows < _FEWEST_SAMPLE_ROWS:
+        raise ValueError(f"fit needs at least {_FEWEST_SAMPLE_ROWS} rows, got {n_rows}")
+    return np.sort(numpy_stream(seed, "sample").choice(n_rows, min(n_rows, most), replace=False))
 
 
-def _refuse_dominant_column(unit_rows: Tensor, columns: ColumnNames) -> None:
-    """Refuse a table in which one column, such as a year, is nearly all of each row's length."""
-    if len(columns) < _FEWEST_CHECKED_COLUMNS:
-        return
-    typical_shares = unit_rows.square().median(0).values
-    if typical_shares.max() > _MOST_COLUMN_SHARE:
-        raise ValueError(
-            f"the column {columns[typical_shares.argmax()]!r} is nearly all of each row's length, "
-            "so all rows would be alike; rescale it, or leave it out (--ignore)"
+def _read_partners(paired: object, rows: RowSource, columns: ColumnNames | None) -> RowSource:
+    partners = read_vectors(paired, columns, rows.shape[1]).rows
+    require_equal_counts(len(rows), len(partners), "the sample", "paired")
+    require_equal_widths(rows.shape[1], partners.shape[1], "the sample", "paired")
+    return partners
+
+
+def _searchable(model: object) -> Model:
+    """The model, which is refused unless an index can code vectors with its atoms."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"from_model needs a Model or a fitted estimator, not a {type(model).__name__}: "
+            "use cdl.load(path), or a module's .model"
         )
-
-
-def _check_coding_errors(errors: ndarray, held_out_errors: ndarray, force: bool) -> None:
-    """Warn if more new rows are coded badly than is usual; refuse many more, unless forced."""
-    usual_errors = held_out_errors if len(held_out_errors) else errors
-    # With h the reference and f the factor, the limit e solves e / (1 - e) = f h / (1 - h).
-    reference = max(np.quantile(usual_errors, 0.9), _LEAST_REFERENCE_ERROR)
-    limit = _BAD_ERROR_FACTOR * reference / (1 + (_BAD_ERROR_FACTOR - 1) * reference)
-    bad_errors = errors[errors > limit]
-
-    # Twice the usual share is tolerated, and the share of one held-out row on top of that.
-    tolerated_share = 2 * np.mean(usual_errors > limit) + 1 / len(usual_errors)
-    if len(bad_errors) <= tolerated_share * len(errors):
-        return
-
-    message = (
-        f"{len(bad_errors):,} of {len(errors):,} rows are unlike those that the index was fitted "
-        f"on. Their codes lose {np.median(bad_errors):.0%} of them, where "
-        f"{np.median(usual_errors):.0%} is usual, so searches miss them. Make a new index from the "
-        "old and new rows together"
-    )
-    refused_share = tolerated_share + _REFUSED_EXCESS_SHARE
-    if not force and len(bad_errors) >= max(_FEWEST_REFUSED_ROWS, refused_share * len(errors)):
-        raise ValueError(f"{message}. None was added; in Python, force=True adds them as they are")
-    warnings.warn(message, stacklevel=3)
-
-
-def _check_originals(originals: RowSource, codes: ndarray, codec: Codec) -> None:
-    """Refuse rows for reranking that are not those of the codes, in the same order.
-
-    A few rows are scored against one another's codes. Typically a row's own code must fall short
-    of its best score by no more than a tenth of the range of its scores.
-    """
-    if len(originals) != len(codes):
-        raise ValueError(f"rerank has {len(originals):,} rows, but the index holds {len(codes):,}")
-    row_numbers = np.unique(np.linspace(0, len(codes) - 1, _ORDER_CHECK_ROWS).astype(int))
-    rows = torch.cat(list(unit_chunks(originals, row_numbers))).numpy()
-    scores = rows @ codec.unpack(codes[row_numbers]).T
-
-    typical_shortfall = np.median(scores.max(1) - scores.diagonal())
-    typical_range = np.median(np.ptp(scores, 1))
-    if typical_shortfall > 0.1 * typical_range + 1e-4:
-        raise ValueError("rerank must have the rows that were added, in the same order")
+    if model.dictionary is None or model.input_kind != "rows":
+        raise ValueError(f"this model, trained for '{model.task}', has no dictionary of rows")
+    if model.schema.categories or model.schema.calendar:
+        raise ValueError(
+            "an index takes vectors of numbers, but this model has categories or dates"
+        )
+    n_atoms = len(model.dictionary.weight)
+    if n_atoms > _MOST_MODEL_ATOMS:
+        raise ValueError(
+            f"the model has {n_atoms:,} atoms, and an index up to {_MOST_MODEL_ATOMS:,}"
+        )
+    return model
 
 
 def _extended(old: ndarray, new: ndarray) -> ndarray:

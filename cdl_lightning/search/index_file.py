@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import nn
 
 from cdl_lightning.base import files
-from cdl_lightning.model.tensor_file import INDEX, Contents, Tensors
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.model import storage
+from cdl_lightning.model.tensor_file import INDEX, Contents, Json, Tensors
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.learning import MOST_HELD_OUT_ROWS
 from cdl_lightning.search.vectors import ColumnNames
@@ -22,6 +25,8 @@ class IndexContents:
 
     Attributes:
         codec: The dictionary and the layout of a code.
+        preprocessor: The steps that rows and queries take before their cosine counts.
+        summary: What a fit on pairs chose and measured. It is empty for any other index.
         columns: The names of the features, if the index was fitted on a table.
         codes: (rows, bytes), one code for each row.
         id_text: The bytes of all ids in UTF-8, one after another.
@@ -30,6 +35,8 @@ class IndexContents:
     """
 
     codec: Codec
+    preprocessor: Preprocessor
+    summary: Json
     columns: ColumnNames | None
     codes: ndarray
     id_text: ndarray
@@ -50,18 +57,33 @@ def write_index(path: files.Location, contents: IndexContents) -> None:
         "id_ends": torch.from_numpy(contents.id_ends),
         "held_out_errors": torch.from_numpy(contents.held_out_errors),
     }
-    INDEX.write(path, INDEX.seal(Contents({"columns": contents.columns}, tensors)))
+    steps = storage.describe_steps(contents.preprocessor)
+    header = {
+        "columns": contents.columns,
+        "n_features": contents.preprocessor.n_inputs,
+        **steps.header,
+        "doubt": contents.codec.doubt,
+        "summary": contents.summary,
+    }
+    tensors |= storage.separate_copies(steps.tensors)
+    INDEX.write(path, INDEX.seal(Contents(header, tensors)))
 
 
-def read_index(path: files.Location) -> IndexContents:
+def read_index(path: files.Location, encoder: nn.Module | None = None) -> IndexContents:
     """Read and check the file. Its large arrays stay mapped into memory."""
     header, tensors = INDEX.unseal(INDEX.read(path))
+    if header["format_version"] == 1:
+        header |= {"n_features": len(tensors["mean"]), "steps": [], "doubt": 0.7, "summary": {}}
     for name, tensor in tensors.items():
-        if tensor.nbytes < _LEAST_MAPPED_BYTES:
+        if tensor.nbytes < _LEAST_MAPPED_BYTES or name.startswith("steps."):
             tensors[name] = tensor.clone()
 
     codes = tensors["codes"].numpy()
-    codec = _read_codec(tensors, n_bytes=codes.shape[1])
+    codec = _read_codec(tensors, n_bytes=codes.shape[1], doubt=header["doubt"])
+    preprocessor = storage.assemble_steps(Contents(header, tensors), header["n_features"], encoder)
+    if preprocessor.n_outputs != codec.n_features:
+        raise ValueError("its preprocessing does not match its dictionary")
+
     id_text = tensors.get("id_text", torch.empty(0, dtype=torch.uint8)).numpy()
     id_ends = tensors.get("id_ends", torch.empty(0, dtype=torch.int64)).numpy()
     _check_rows(codec, codes, id_ends)
@@ -70,9 +92,11 @@ def read_index(path: files.Location) -> IndexContents:
         held_out_errors = tensors["held_out_errors"].numpy()
     else:  # Evenly spaced stored rows then stand in for the held-out ones.
         step = len(codes) // MOST_HELD_OUT_ROWS + 1
-        held_out_errors = codec.coding_errors(codes[::step])
+        held_out_errors = _errors_by_weight(codec, codes[::step])
     return IndexContents(
         codec=codec,
+        preprocessor=preprocessor,
+        summary=header["summary"],
         columns=tuple(header["columns"]) if header["columns"] else None,
         codes=codes,
         id_text=id_text,
@@ -81,7 +105,13 @@ def read_index(path: files.Location) -> IndexContents:
     )
 
 
-def _read_codec(tensors: Tensors, n_bytes: int) -> Codec:
+def _errors_by_weight(codec: Codec, codes: ndarray) -> ndarray:
+    """The rows' coding errors: an unpacked row has the length ``cosine ** doubt``."""
+    lengths = np.linalg.norm(codec.unpack(codes), axis=1).clip(1e-2, 1)
+    return 1 - lengths ** (2 / codec.doubt)
+
+
+def _read_codec(tensors: Tensors, n_bytes: int, doubt: float) -> Codec:
     """The codec, with copies of its tensors, so that it never keeps the file mapped."""
     return Codec(
         n_bytes=n_bytes,
@@ -89,6 +119,7 @@ def _read_codec(tensors: Tensors, n_bytes: int) -> Codec:
         atoms=tensors["atoms"].clone(),
         level_bits=tensors["level_bits"].clone(),
         levels=tensors["levels"].clone(),
+        doubt=doubt,
     )
 
 

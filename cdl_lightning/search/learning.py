@@ -7,6 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
@@ -14,12 +15,14 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import blend_copies
 from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
 from cdl_lightning.dictionary.passes import refine
-from cdl_lightning.search.codec import MOST_LEVEL_BITS, WEIGHT_BITS, Codec, ordered_omp
+from cdl_lightning.search.codec import MOST_LEVEL_BITS, USUAL_DOUBT, WEIGHT_BITS, Codec, ordered_omp
 
 # A tenth of the rows is held out from learning the atoms, but no more than this.
 MOST_HELD_OUT_ROWS = 600
 # The levels are fitted on at least this many rows, if there are so many.
-_FEWEST_TUNING_ROWS = 100
+FEWEST_TUNING_ROWS = 100
+_MADE_UP_ROWS = 400
+_MADE_UP_SPARSITY = 32
 
 # The number of atoms is the largest power of two within these limits, but at least 2**6.
 _FEWEST_ATOM_BITS = 6
@@ -30,7 +33,7 @@ _MOST_DICTIONARY_VALUES = 2**23
 
 # The atoms are learned only if there are this many training rows for each.
 _FEWEST_ROWS_PER_ATOM = 1.5
-_KSVD_PASSES = 4
+KSVD_PASSES = 4
 _MOST_LEARNING_SPARSITY = 16
 
 # Candidates for the mean number of bits in a slot's level. Wide rows do best with few.
@@ -49,34 +52,71 @@ class _Quantiser(NamedTuple):
     mean_squared_error: float
 
 
-def learn_codec(x: Tensor, n_bytes: int, seed: int) -> LearnedCodec:
-    """Learn a codec of ``n_bytes`` a row from these unit rows.
+class DictionarySize(NamedTuple):
+    n_atoms: int
+    sparsity: int
+    """While the atoms are learned."""
 
-    The atoms are learned once. Levels are then fitted for a few numbers of slots, from many coarse
-    slots to few fine ones, and the codec with the lowest error is chosen.
-    """
+
+def dictionary_size(n_rows: int, n_features: int, n_bytes: int) -> DictionarySize:
+    atom_bits = _choose_atom_bits(n_rows, n_features)
+    most_slots = max(_candidate_slot_counts(n_bytes, atom_bits, n_features))
+    return DictionarySize(2**atom_bits, int(np.clip(most_slots // 3, 1, _MOST_LEARNING_SPARSITY)))
+
+
+def learn_codec(x: Tensor, n_bytes: int, seed: int) -> LearnedCodec:
+    """Learn a codec of ``n_bytes`` a row from these unit rows."""
     x = x[numpy_stream(seed, "order").permutation(len(x))]
     n_rows, n_features = x.shape
     n_held_out = min(MOST_HELD_OUT_ROWS, n_rows // 10)
+    held_out = x[:n_held_out]
+    train = x[n_held_out:]
     mean = x.mean(0)
 
-    atom_bits = _choose_atom_bits(n_rows, n_features)
-    slot_counts = _candidate_slot_counts(n_bytes, atom_bits, n_features)
-    sparsity = int(np.clip(max(slot_counts) // 3, 1, _MOST_LEARNING_SPARSITY))
-    atoms = _learn_atoms(x[n_held_out:] - mean, 2**atom_bits, sparsity, seed)
+    atoms = _learn_atoms(train - mean, *dictionary_size(n_rows, n_features, n_bytes), seed)
+    train = train[: n_training_rows_to_tune(n_held_out)]
+    return tune_codec(n_bytes, mean, atoms, held_out, train, USUAL_DOUBT)
 
-    # Training rows get sparser codes than new rows. Both kinds will be stored, so the levels are
-    # fitted on the held-out rows and on a third as many training rows.
-    tuning_rows = x[: max(n_held_out + n_held_out // 3, _FEWEST_TUNING_ROWS)]
+
+def n_training_rows_to_tune(n_held_out: int) -> int:
+    """Training rows get sparser codes than new rows, and both kinds will be stored."""
+    return max(n_held_out // 3, FEWEST_TUNING_ROWS - n_held_out)
+
+
+def tune_codec(
+    n_bytes: int, mean: Tensor, atoms: Tensor, held_out: Tensor, train: Tensor, doubt: float = 0.0
+) -> LearnedCodec:
+    """The best codec over a power of two of atoms, for some held-out and some training unit rows.
+
+    Levels are fitted for a few numbers of slots, from many coarse slots to few fine ones, and the
+    codec with the lowest error is chosen.
+    """
+    x = torch.cat([held_out, train])
+    atom_bits = len(atoms).bit_length() - 1
     candidates = []
-    for n_slots in slot_counts:
-        coefficients = ordered_omp(tuning_rows - mean, atoms, n_slots).values
+    for n_slots in _candidate_slot_counts(n_bytes, atom_bits, x.shape[1]):
+        coefficients = ordered_omp(x - mean, atoms, n_slots).values
         bit_budget = 8 * n_bytes - WEIGHT_BITS - n_slots * atom_bits
         level_bits, levels = _fit_levels(coefficients.abs().numpy(), bit_budget)
-        candidates.append(Codec(n_bytes, mean, atoms, level_bits, levels))
+        candidates.append(Codec(n_bytes, mean, atoms, level_bits, levels, doubt))
 
-    codec = min(candidates, key=lambda candidate: _residual_norm(candidate, tuning_rows))
-    return LearnedCodec(codec, codec.coding_errors(codec.encode(x[:n_held_out])))
+    codec = min(candidates, key=lambda candidate: _residual_norm(candidate, x))
+    return LearnedCodec(codec, codec.coding_errors(held_out, codec.encode(held_out)))
+
+
+def codec_without_rows(n_bytes: int, atoms: Tensor) -> Codec:
+    """A codec over any number of unit atoms, for made-up rows that each mix a few of them."""
+    n_atoms, n_features = atoms.shape
+    generator = torch_stream(0, "made-up rows")
+    indices = torch.randint(n_atoms, (_MADE_UP_ROWS, _MADE_UP_SPARSITY), generator=generator)
+    # A row's coefficients fall off, from the first to the last.
+    sizes = 1 / torch.arange(1, _MADE_UP_SPARSITY + 1)
+    values = sizes * torch.randn(indices.shape, generator=generator)
+    x = unit_rows(Codes(indices, values, n_atoms).decode(atoms))
+
+    n_padded = 2 ** max(1, (n_atoms - 1).bit_length())
+    padded = atoms[torch.arange(n_padded) % n_atoms]  # Every index of a code needs an atom.
+    return tune_codec(n_bytes, torch.zeros(n_features), padded, held_out=x[:0], train=x).codec
 
 
 def _choose_atom_bits(n_rows: int, n_features: int) -> int:
@@ -119,7 +159,7 @@ def _learn_atoms(x: Tensor, n_atoms: int, sparsity: int, seed: int) -> Tensor:
 
     rows = Rows(x.numpy())
     one_group = [(torch.arange(n_atoms), rows)]
-    settings = Refinement(_KSVD_PASSES, batch_size=mini_batch_size(n_atoms), moves=False)
+    settings = Refinement(KSVD_PASSES, batch_size=mini_batch_size(n_atoms), moves=False)
     *_, last_pass = refine(atoms, OMP(sparsity), one_group, settings, seed)
     learned_atoms, _ = last_pass
     return blend_copies(learned_atoms, rows.sample(numpy_stream(seed, "blending")))

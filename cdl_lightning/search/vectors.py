@@ -17,7 +17,9 @@ from cdl_lightning.base.tensors import (
     is_sparse,
     masked_as_nan,
     refuse_masked,
+    unit_rows,
 )
+from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
 
@@ -199,11 +201,15 @@ def id_texts(ids: Iterable[object]) -> list[str]:
 
 
 def unit_chunks(
-    rows: RowSource, row_numbers: ndarray | None = None, noun: str = "row"
+    rows: RowSource,
+    row_numbers: ndarray | None = None,
+    noun: str = "row",
+    preprocessor: Preprocessor | None = None,
 ) -> Iterator[Tensor]:
     """Yield the rows with these numbers, by default all, in float32 and scaled to length 1.
 
-    There is at least one chunk, even if it is empty. ``noun`` is what messages call a row.
+    There is at least one chunk, even if it is empty. ``noun`` is what messages call a row. Any
+    ``preprocessor`` is applied before the scaling.
     """
     if row_numbers is None:
         row_numbers = np.arange(len(rows))
@@ -211,21 +217,30 @@ def unit_chunks(
     for start in range(0, max(len(row_numbers), 1), chunk_size):
         chunk_numbers = row_numbers[start : start + chunk_size]
         x = np.asarray(rows[chunk_numbers], float)
-        yield as_tensor(unit_vectors(x, chunk_numbers, noun))
+        require_directions(x, chunk_numbers, noun)
+        if preprocessor is None or not preprocessor.steps:
+            yield as_tensor(_unit_vectors(x))
+        else:
+            yield mapped_unit_rows(as_tensor(x), preprocessor)
 
 
-def unit_vectors(x: ndarray, row_numbers: Sequence[int] | ndarray, noun: str) -> ndarray:
-    """The rows in float32 and scaled to length 1. One that is zero or not finite is refused.
+def mapped_unit_rows(raw: Tensor, preprocessor: Preprocessor) -> Tensor:
+    """The preprocessed rows in float32 and at length 1. One that becomes zero stays so."""
+    x, _ = preprocessor(raw)
+    return unit_rows(x).float()
 
-    The message names that row by ``noun`` and its entry in ``row_numbers``.
-    """
-    largest = np.abs(x).max(1, keepdims=True)
-    invalid_rows = np.flatnonzero(~np.isfinite(largest) | (largest == 0))
+
+def require_directions(x: ndarray, row_numbers: Sequence[int] | ndarray, noun: str) -> None:
+    """Refuse a row that is zero or not finite, by ``noun`` and its entry in ``row_numbers``."""
+    is_zero = (x == 0).all(1)
+    invalid_rows = np.flatnonzero(is_zero | ~np.isfinite(x).all(1))
     if len(invalid_rows):
         row = invalid_rows[0]
-        problem = "is all zeros" if largest[row, 0] == 0 else "has a missing or infinite value"
+        problem = "is all zeros" if is_zero[row] else "has a missing or infinite value"
         raise ValueError(f"{noun} {row_numbers[row]} {problem}, so it has no cosine: leave it out")
 
+
+def _unit_vectors(x: ndarray) -> ndarray:
     # Dividing by the largest entry first keeps huge and tiny rows within float32.
-    x = (x / largest).astype(np.float32)
+    x = (x / np.abs(x).max(1, keepdims=True)).astype(np.float32)
     return x / np.linalg.norm(x, axis=1, keepdims=True)

@@ -15,7 +15,7 @@ from cdl_lightning.coders import BUILT_IN, Coder
 from cdl_lightning.coders.description import describe_coder
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import storage
-from cdl_lightning.model.encoder import Encoder
+from cdl_lightning.model.encoder import LINEAR_CLASS_PATH, Encoder, blank_linear, is_plain_linear
 from cdl_lightning.model.migrations import migrate_module_argument
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.storage import CHECKPOINT_KEY
@@ -28,7 +28,7 @@ from cdl_lightning.training.state import FitState
 Checkpoint = dict[str, Any]
 ModulePart = DictionaryLayer | Coder | Negatives | nn.Module
 
-# The only classes that opening a checkpoint can build, by their names in it.
+# Beside a linear map, the only classes that opening a checkpoint can build, by their names in it.
 _OWN_CLASSES = {
     f"cdl_lightning.{kind.__name__}": kind
     for kind in (DictionaryLayer, MemoryBank, MomentumQueue, *BUILT_IN)
@@ -140,6 +140,12 @@ def describe_part(part: ModulePart) -> Json:
         name = kind.__name__
         arguments = {"n_features": part.n_features, "n_atoms": part.n_atoms}
         arguments["coder"] = describe_part(part.coder)
+    elif is_plain_linear(part):
+        sizes = {"in_features": part.in_features, "out_features": part.out_features}
+        return {
+            "class_path": LINEAR_CLASS_PATH,
+            "init_args": sizes | {"bias": part.bias is not None},
+        }
     elif isinstance(part, Negatives):
         arguments = {"size": part.size, "momentum": part.momentum}
     elif not isinstance(part, nn.Module):
@@ -160,6 +166,8 @@ def build_part(argument: str, part: Any) -> Any:
         return part
     description = migrate_module_argument(part)
     class_path = description["class_path"]
+    if class_path == LINEAR_CLASS_PATH:
+        return blank_linear(**description["init_args"])
     if class_path not in _OWN_CLASSES:
         raise ValueError(
             f"the checkpoint was trained with its own {argument} "

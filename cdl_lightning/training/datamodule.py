@@ -17,7 +17,8 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.labels import match_labels, require_known_class
+from cdl_lightning.data.labels import match_labels, on_cpu, require_known_class
+from cdl_lightning.data.pairs import paired_rows, with_partners
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Block, Schema
@@ -26,6 +27,7 @@ from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading.files import notes_on_parts
 from cdl_lightning.reading.long_tables import notes_on_steps
+from cdl_lightning.reading.pairs import name_of, read_pairs, read_source
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.batches import OrderedBatches, ShuffledBatches
@@ -57,6 +59,8 @@ class VectorDataModule(LightningDataModule):
         y: A label for each row. None, NaN and "" mean that a row has none.
         batch_size: Samples in a step on each device; each gives two views. By default 128, and
             256 for the task "features".
+        paired: Rows in the same form as ``x``, or a path. Row i is the positive of row i of ``x``.
+            Labels and groups are given once for each pair.
         path: CSV, TSV, Parquet, .npy, .npz, .mat, a folder of images or of .npy shards, or
             sklearn:digits.
         label: The column, the array or the .npy file that holds the labels.
@@ -80,11 +84,13 @@ class VectorDataModule(LightningDataModule):
         image_shape: Height, width and perhaps channels. By default it is found from the rows.
         unlabelled: The label that means "none". By default -1, unless it has to be a class.
         val_fraction: The share of each class that is held out, up to about 5,000 rows in all.
-        preprocessing: By default the task's; with no recipe, labelled rows get unit length.
+        preprocessing: By default the task's; with no recipe, labelled rows get unit length, and
+            pairs are mapped so that their rows are most alike.
         augment: Augmentations, or plain functions of a batch. By default the task's; with no
-            recipe, rotation, cutout and noise.
+            recipe, rotation, cutout and noise, but nothing for pairs.
         n_views: For a LightningModule of your own: batches are ``((view, ...), y)``. By default
-            they are ``(x, y)``, or ``x`` with no labels. SimCDL always gets two views.
+            they are ``(x, y)``, or ``x`` with no labels. SimCDL always gets two views, and
+            pairs always come as ``((x, paired), y)``.
         seed: For the split, the order and the views. By default that of seed_everything, or 0.
     """
 
@@ -94,6 +100,7 @@ class VectorDataModule(LightningDataModule):
         y: Any = None,
         batch_size: int | None = None,
         *,
+        paired: Any = None,
         path: str | os.PathLike | None = None,
         label: str | None = None,
         id: str | None = None,
@@ -124,8 +131,11 @@ class VectorDataModule(LightningDataModule):
         if (x is None) == (path is None):
             raise ValueError("give the rows either as x or as a path (--data.path)")
         self.n_views = None if n_views is None else checks.whole("n_views", n_views)
+        if paired is not None and self.n_views not in (None, 2):
+            raise ValueError(f"a pair gives two views, but n_views={self.n_views}")
         self._source = x if path is None else path
         self._y = y
+        self._paired = paired
         if image_shape is not None:
             image_shape = tuple(checks.whole("image_shape", side) for side in image_shape)
         self._layout = reading.Layout(
@@ -192,7 +202,7 @@ class VectorDataModule(LightningDataModule):
             return self._plain_batch(rows, ranks.index, step, is_training=True)
 
         return ShuffledBatches(
-            rows=data.split.train,
+            rows=data.split.train.pairs(),
             batch_size=self.batch_size,
             seed=self.options.seed,
             collate=collate,
@@ -205,7 +215,7 @@ class VectorDataModule(LightningDataModule):
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return self.test_dataloader()
         rng = numpy_stream(self.options.seed, "validation")
-        return self._in_order(self.prepared.split.held_out.sample(rng, _VALIDATION_ROWS))
+        return self._in_order(self.prepared.split.held_out.pairs().sample(rng, _VALIDATION_ROWS))
 
     def test_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:
         """Every row; but if the module was trained on these rows, the held-out ones."""
@@ -215,10 +225,10 @@ class VectorDataModule(LightningDataModule):
             rank_zero_info("These are the training rows, so only the held-out ones are scored.")
             self.gives_held_out = True
             rows = rows[np.array(run.fingerprint.held_out)]
-        return self._in_order(rows)
+        return self._in_order(rows.pairs())
 
     def predict_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:
-        return self._in_order(self._new_rows())
+        return self._in_order(self._new_rows().pairs())
 
     def _in_order(self, rows: Rows) -> OrderedBatches[Rows | PlainBatch]:
         if self._serves_our_module():
@@ -231,8 +241,9 @@ class VectorDataModule(LightningDataModule):
         views = ViewSampler(self.options, schema)
         like = torch.empty(0)
         y = torch.from_numpy(rows.targets)
-        if self.n_views is not None:
-            drawn = [views.view(rows, like, *position, number) for number in range(self.n_views)]
+        sides = [rows, rows.partners()] if rows.are_paired else [rows] * (self.n_views or 0)
+        if sides:
+            drawn = [views.view(side, like, *position, number) for number, side in enumerate(sides)]
             return tuple(_as_samples(view, schema, hidden=0) for view in drawn), y
         if is_training and self.options.augment is not None:
             x = _as_samples(views.view(rows, like, *position), schema, hidden=0)
@@ -283,12 +294,18 @@ class VectorDataModule(LightningDataModule):
         schema = model.schema
         has_same_table = dataset.schema.table == schema.table
         has_same_width = dataset.rows.n_features == schema.n_features
-        if dataset.kind != "rows" or (has_same_table and has_same_width):
+        if dataset.kind not in ("rows", "pairs") or (has_same_table and has_same_width):
             labels = None if dataset.classes is None else dataset.labels(dataset.rows)
             return self._with_channels_of(model), labels
-        block = self._read_block(replace(self._layout, group=None, schema=schema, with_labels=True))
+        layout = replace(self._layout, group=None, schema=schema, with_labels=True)
+        block, partners = self._read_blocks(layout)
         checks.warn(block.notes)
-        return Rows(block.rows), block.labels
+        if partners is None:
+            return Rows(block.rows), block.labels
+        labels = (
+            None if block.labels is None else np.tile(np.asarray(on_cpu(block.labels), object), 2)
+        )
+        return paired_rows(Rows(block.rows), partners.rows), labels
 
     def _with_channels_of(self, model: Model) -> Rows:
         """The rows. Sequences are read again if their channels or bands may not be the model's."""
@@ -314,10 +331,13 @@ class VectorDataModule(LightningDataModule):
         return isinstance(self._source, str | os.PathLike)
 
     def _read_dataset(self) -> Dataset:
-        unlabelled = self._layout.unlabelled
         groups = self._layout.group_values
         dataset = self._read_other_kind()
         if dataset is not None:
+            if self._paired is not None:
+                raise ValueError(
+                    f"paired needs plain rows, but {dataset.name} is read as {dataset.kind!r}"
+                )
             if groups is None or dataset.kind == "sequences":  # Their reader has taken the groups.
                 return dataset
             rows = grouped(dataset.rows, groups, True)
@@ -325,7 +345,15 @@ class VectorDataModule(LightningDataModule):
             return replace(dataset, rows=rows, notes=notes)
 
         self._layout.refuse("plain rows", "channels_first")
-        block = self._read_block(self._layout)
+        block, partners = self._read_blocks(self._layout)
+        dataset = self._checked_rows(block)
+        if partners is None:
+            return dataset
+        return with_partners(dataset, partners, name_of(self._paired, "paired"))
+
+    def _checked_rows(self, block: Block) -> Dataset:
+        unlabelled = self._layout.unlabelled
+        groups = self._layout.group_values
         notes = (*block.notes, *notes_on_steps(block))
         if self._is_file and block.labels is None:
             notes += notes_on_parts(Path(self._source))
@@ -355,10 +383,16 @@ class VectorDataModule(LightningDataModule):
                 return dataset
         return None
 
-    def _read_block(self, layout: reading.Layout) -> Block:
-        read = reading.read if self._is_file else reading.from_memory
-        block = read(self._source, layout)
-        return block if self._y is None else replace(block, labels=self._y)
+    def _read_blocks(self, layout: reading.Layout) -> tuple[Block, Block | None]:
+        """The rows, and their partners if they have any."""
+        partners = None
+        if self._paired is None:
+            block = read_source(self._source, layout)
+        else:
+            block, partners = read_pairs(self._source, self._paired, layout)
+        if self._y is not None:
+            block = replace(block, labels=self._y)
+        return block, partners
 
 
 def fit_data_of(trainer: Trainer, request: DataRequest, n_atoms: int = 0) -> FitData:

@@ -1,7 +1,7 @@
 """Scoring a model on the held-out rows, beside a simple baseline.
 
-``calibrate_and_score`` and the ``evaluate_...`` functions are final stages. Such a stage may
-calibrate the head, and its outcome has the score.
+The ``evaluate_...`` functions are final stages. Such a stage may calibrate the head, and its
+outcome has the score.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,8 +26,8 @@ from cdl_lightning.model.heads import ClassifyingHead
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.scores import per_class_scores
 from cdl_lightning.training.losses import contrast
+from cdl_lightning.training.partners import NearPartners
 from cdl_lightning.training.state import FitState, Outcome
-from cdl_lightning.training.views import NearPartners
 
 Measured = dict[str, object]
 """Entries of a model's summary, which can be written as JSON."""
@@ -49,15 +49,6 @@ _OBSERVED_SHARES = (0.1, 0.3, 0.65)
 _TRUST_ROWS = 300
 # A measurement is left out if it observed this share of the cells, as in very narrow rows.
 _NEARLY_ALL_CELLS = 0.9
-
-
-def calibrate_and_score(state: FitState) -> Outcome:
-    """The final stage of a plan that names no other. It goes by what the model has become."""
-    if isinstance(state.head, ClassifyingHead):
-        return evaluate_classifier(state)
-    if state.task == "reconstruct":
-        return evaluate_reconstruction(state)
-    return evaluate_contrast(state)
 
 
 # Scores and their intervals.

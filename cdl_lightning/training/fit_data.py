@@ -11,9 +11,11 @@ from torch import Tensor
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.training.augmentations import Augment
 from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.partners import notes_on_classes
 from cdl_lightning.training.views import Positives, ViewSampler
 
 
@@ -41,6 +43,8 @@ class DataRequest:
     wants_usual_preprocessing: bool = False
     """Where neither sets any. A network in front of the layer gets the rows as they are."""
     uses_labels: bool = True
+    takes_pairs: bool = False
+    """Whether a loader's batch may hold a partner for each sample."""
     pseudo_labels: PseudoLabels | None = None
     notes: tuple[str, ...] = ()
     """The plan's, to be added to the data set's own."""
@@ -123,6 +127,8 @@ class FitData:
     views: ViewSampler
     fingerprint: DataFingerprint
     pseudo_labels: PseudoLabels | None = None
+    notes: tuple[str, ...] = ()
+    """Those of the data set's notes that preparing it has added."""
     trains_on_held_out: bool = False
     """True for a user's loader with no validation loader, whose batches hold every row."""
     stream: RowStream | None = None
@@ -135,6 +141,7 @@ class FitData:
         options: DataOptions,
         request: DataRequest,
         split: Split | None = None,
+        trains_on_held_out: bool = False,
     ) -> Self:
         """Split the rows, unless a ``split`` is given, and fit the preprocessing."""
         if request.notes:
@@ -145,6 +152,10 @@ class FitData:
                 split = Split(dataset.rows, split.is_held_out)
         if request.positives == "class" and dataset.classes is None:
             raise ValueError("positives='class' needs labels")
+        if request.positives != "views" and dataset.rows.are_paired:
+            raise ValueError(
+                f"the pairs are the positives: leave out positives={request.positives!r}"
+            )
 
         options = request.completed(options)
         if options.preprocessing is None and request.wants_usual_preprocessing:
@@ -156,11 +167,15 @@ class FitData:
             split = split.relabelled(request.pseudo_labels.for_validation)
         split = options.preprocess(dataset, split)
 
-        views = ViewSampler(
-            options, dataset.schema, request.positives, request.pair_noise, train=split.train
-        )
+        seen = split.train
+        if trains_on_held_out and request.positives == "class":
+            seen = split.everything
+        notes = _notes_on_positives(request.positives, seen, split)
+        views = ViewSampler(options, dataset.schema, request.positives, request.pair_noise, seen)
         return cls(
-            dataset=dataset,
+            dataset=replace(dataset, notes=dataset.notes + notes),
+            notes=notes,
+            trains_on_held_out=trains_on_held_out,
             options=options,
             split=split,
             views=views,
@@ -186,3 +201,18 @@ class FitData:
             split = self.options.split(dataset)
         split = split.preprocessed(self.preprocessor)
         return replace(self, dataset=dataset, split=split, stream=None)
+
+
+def _notes_on_positives(positives: Positives, training_rows: Rows, split: Split) -> tuple[str, ...]:
+    if positives == "class":
+        return notes_on_classes(training_rows)
+    if not training_rows.are_paired:
+        return ()
+    n_whole = len(split.train.pairs()) + len(split.held_out.pairs())
+    n_divided = len(split.everything.pairs()) - n_whole
+    if not n_divided:
+        return ()
+    return (
+        f"Rows occur in several pairs, so {n_divided:,} pair(s) have one row held out and the "
+        "other in training. Those are neither contrasted nor scored.",
+    )

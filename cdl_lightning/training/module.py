@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TypedDict
 
 import numpy as np
@@ -15,6 +16,7 @@ from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
+from cdl_lightning.model.pair_scores import MOST_SCORED_PAIRS, Retrieval
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.checkpoints import Checkpoint, SavedRun
 from cdl_lightning.training.curves import Curves
@@ -25,7 +27,8 @@ from cdl_lightning.training.plan import Plan, begin_fit
 from cdl_lightning.training.runner import missing_callbacks
 from cdl_lightning.training.stages import provisional_classifier
 from cdl_lightning.training.state import FitState
-from cdl_lightning.training.user_loaders import loader_rows, unpack, unpadded
+from cdl_lightning.training.user_batches import loader_rows, unpack
+from cdl_lightning.training.user_loaders import unpadded
 from cdl_lightning.training.views import ViewSampler
 
 
@@ -52,6 +55,8 @@ class Evaluation:
     """Set if the rows are the held-out ones, and the model has since learned from them."""
     accuracies: dict[int, MulticlassAccuracy] = field(default_factory=dict)
     """By the loader's number."""
+    pairs: list[Rows] = field(default_factory=list)
+    """This rank's share of the first loader's pairs, up to as many as are scored."""
 
 
 class PipelineModule(LightningModule):
@@ -112,7 +117,7 @@ class PipelineModule(LightningModule):
     ) -> np.ndarray | Tensor:
         """Labels or verdicts for a batch of raw rows; dense codes, if the model gives neither."""
         model = self.model
-        raw = model.block_of(batch) if isinstance(batch, Rows) else unpack(batch)[0]
+        raw = model.block_of(batch) if isinstance(batch, Rows) else unpack(batch).samples
         if model.head is not None:
             return model.predict(raw)
         codes: Codes = model.encode(raw)
@@ -126,6 +131,12 @@ class PipelineModule(LightningModule):
 
     def on_test_start(self) -> None:
         self._begin_evaluation("test", self.model)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_partner_recall()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_partner_recall()
 
     def teardown(self, stage: str) -> None:
         self.evaluation = None
@@ -182,6 +193,10 @@ class PipelineModule(LightningModule):
                 has_labels = unpack(batch).labels is not None
 
         self._log_loss(evaluation, rows, batch_number)
+        if rows.are_paired and loader_number == 0:
+            n_wanted = MOST_SCORED_PAIRS // ranks.size - sum(map(len, evaluation.pairs))
+            if n_wanted:
+                evaluation.pairs.append(our_rows[:n_wanted])
         is_classifier = evaluation.model.classes is not None and evaluation.classes is not None
         if is_classifier and has_labels:
             self._log_accuracy(evaluation, our_rows.labelled(), loader_number)
@@ -189,6 +204,18 @@ class PipelineModule(LightningModule):
 
     def _log_loss(self, evaluation: Evaluation, rows: Rows, batch_number: int) -> None:
         """A module that pretrains has a loss to log."""
+
+    def _log_partner_recall(self) -> None:
+        """The partners are sought among those of all batches and all ranks."""
+        evaluation = self.evaluation
+        if evaluation is None or not evaluation.pairs or evaluation.model.dictionary is None:
+            return
+        ours = [(rows.raw().numpy(), rows.partners().raw().numpy()) for rows in evaluation.pairs]
+        batches = chain.from_iterable(checkpoints.ranks_of(self.trainer).collect(ours))
+        queries, partners = map(np.concatenate, zip(*batches, strict=True))
+        is_found = Retrieval.between(queries, partners).is_found_by_codes(evaluation.model.encode)
+        name = f"{evaluation.prefix}_recall_at_10"
+        self.log(name, float(is_found.mean()), prog_bar=True, sync_dist=True)
 
     def _log_accuracy(self, evaluation: Evaluation, rows: Rows, loader_number: int) -> None:
         """Add these labelled rows to the loader's accuracy.

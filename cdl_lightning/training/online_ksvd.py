@@ -15,7 +15,7 @@ from cdl_lightning.training import checkpoints
 from cdl_lightning.training.checkpoints import Checkpoint
 from cdl_lightning.training.run_files import RunCheckpoints, write_model
 from cdl_lightning.training.runner import AvoidMPS
-from cdl_lightning.training.user_loaders import unpack
+from cdl_lightning.training.user_batches import unpack
 
 
 class OnlineKSVD(LightningModule):

@@ -4,12 +4,15 @@ import os
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
+import numpy as np
 import torch
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.data.preprocessing.steps import Scale
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
 from cdl_lightning.data.statistics import has_mixed_units
 from cdl_lightning.training.augmentations import Augment
@@ -56,9 +59,12 @@ class DataOptions:
     def preprocess(self, dataset: Dataset, split: Split) -> Split:
         """The split, with the preprocessing fitted on a sample of its training rows."""
         rng = numpy_stream(self.seed, "preprocessing")
-        sample = split.train.cut_short().distinct().thinned(rng).sample(rng)
-        targets = torch.from_numpy(sample.targets) if _has_classes(dataset) else None
         steps = self.preprocessing or Preprocessing()
+        if steps.pair_map:
+            sample = _sample_of_pairs(split.train, rng)
+        else:
+            sample = split.train.cut_short().distinct().thinned(rng).sample(rng)
+        targets = torch.from_numpy(sample.targets) if _has_classes(dataset) else None
         return split.preprocessed(steps.fit(sample.raw(), targets, dataset.schema))
 
     def n_features(self, dataset: Dataset) -> int:
@@ -75,11 +81,34 @@ class DataOptions:
 
     def usual_preprocessing(self, dataset: Dataset) -> Preprocessing:
         """The preprocessing where no job chooses one: labelled rows get unit length."""
+        if dataset.rows.are_paired:
+            return replace(self.pair_preprocessing(dataset), unit=_has_classes(dataset))
         if not _has_classes(dataset):
             return Preprocessing()
         if self.has_mixed_units(dataset):
             return Preprocessing(scale="columns", unit=True)
         return Preprocessing(unit=True)
+
+    def pair_preprocessing(self, dataset: Dataset) -> Preprocessing:
+        scale: Scale = "columns" if self.has_mixed_units(dataset) else "none"
+        return Preprocessing(centre=True, scale=scale, impute=True, pair_map=True)
+
+
+def _sample_of_pairs(rows: Rows, rng: np.random.Generator) -> Rows:
+    """The first rows of some different pairs, and then their partners.
+
+    The groups come in a random order, so that the last pairs are like new ones to the others.
+    """
+    if not rows.are_paired:
+        raise ValueError("the preprocessing pair_map needs pairs: give paired, or --data.paired")
+    pairs = rows.pairs()
+    originals = np.stack([pairs.original_numbers(), pairs.partners().original_numbers()], axis=1)
+    _, first_positions = np.unique(originals, axis=0, return_index=True)
+    pairs = pairs[np.sort(first_positions)].sample(rng)
+
+    _, group_of_pair = np.unique(pairs.groups, return_inverse=True)
+    pairs = pairs[np.argsort(rng.permutation(len(pairs))[group_of_pair], kind="stable")]
+    return pairs.at(np.concatenate([pairs.index, pairs.partners().index]))
 
 
 def _has_classes(dataset: Dataset) -> bool:

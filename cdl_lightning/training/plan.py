@@ -3,19 +3,42 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from numpy.random import Generator
 from torch import Tensor, nn
 
+from cdl_lightning.coders import sparsity_of
+from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import data_start
-from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
+from cdl_lightning.dictionary.orthogonal import orthogonal_start
+from cdl_lightning.model.heads import ClassifyingHead
 from cdl_lightning.training.augmentations import Augment
-from cdl_lightning.training.evaluation import calibrate_and_score
+from cdl_lightning.training.evaluation import (
+    evaluate_classifier,
+    evaluate_contrast,
+    evaluate_reconstruction,
+)
 from cdl_lightning.training.fit_data import DataRequest, FitData, PseudoLabels
 from cdl_lightning.training.options import DataOptions
+from cdl_lightning.training.pair_evaluation import evaluate_pairs
 from cdl_lightning.training.pretraining import Pretraining
-from cdl_lightning.training.state import FitState, StageFunction, Trainable
+from cdl_lightning.training.state import FitState, Outcome, StageFunction, Trainable
+
+_ROWS_FOR_ORTHOGONAL_START = 8000
 
 Pooling = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """From the atoms, samples and their mask to one dense code for each sample, differentiably."""
+
+
+def calibrate_and_score(state: FitState) -> Outcome:
+    """The final stage of a plan that names no other. It goes by what the model has become."""
+    if isinstance(state.head, ClassifyingHead):
+        return evaluate_classifier(state)
+    if state.task == "reconstruct":
+        return evaluate_reconstruction(state)
+    if state.rows.are_paired:
+        return evaluate_pairs(state)
+    return evaluate_contrast(state)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,12 +52,17 @@ class DictionaryPlan:
     """Of pretraining."""
     atoms: Tensor | None = None
     """The start, if the job makes its own."""
+    encoder: nn.Module | None = None
+    """A network in front of the layer, which is used only if there is pretraining."""
     pooling: Pooling | None = None
     """For atoms that are of parts of a sample: what pretraining uses in place of the layer."""
     blends_start: bool = True
     """Whether atoms that start from rows are blended with their neighbours, for privacy."""
+    orthogonal_if_paired: bool = True
+    """Whether atoms for unlabelled pairs start orthogonal. As rows, they would be so alike that
+    partners seldom chose the same ones."""
     hides_rows: bool = False
-    """Whether the same is done after K-SVD. Atoms that belong to groups always are."""
+    """Whether atoms are blended after K-SVD too. Atoms that belong to groups always are."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,6 +112,7 @@ class Plan:
             uses_labels=self.uses_labels,
             pseudo_labels=self.pseudo_labels,
             notes=self.notes,
+            takes_pairs=True,
             wants_usual_preprocessing=trainable.encoder is None,
             augment=augment,
             positives=settings.positives,
@@ -134,9 +163,18 @@ def begin_pretraining(
 
     if layer.is_random and settings.start == "data":
         rows = state.rows.preprocessed(state.up_to_layer())
-        blends = plan.dictionary.blends_start
-        layer.set_atoms(data_start(layer.atoms.detach(), rows, state.rng("start"), blends))
+        layer.set_atoms(_start(plan.dictionary, layer, rows, state.rng("start")))
     return state
+
+
+def _start(plan: DictionaryPlan, layer: DictionaryLayer, rows: Rows, rng: Generator) -> Tensor:
+    atoms = layer.atoms.detach()
+    has_labels = len(rows.labelled()) > 0
+    if not (rows.are_paired and plan.orthogonal_if_paired) or has_labels:
+        return data_start(atoms, rows, rng, plan.blends_start)
+    x, _ = rows.distinct().sample(rng, _ROWS_FOR_ORTHOGONAL_START).load(atoms)
+    sparsity = sparsity_of(layer.coder) or default_sparsity(layer.n_features, layer.n_atoms)
+    return orthogonal_start(atoms, x, sparsity)
 
 
 def require_plain_layer(layer: DictionaryLayer) -> None:

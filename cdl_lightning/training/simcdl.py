@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.coders import sparsity_of
 from cdl_lightning.data.dataset import row_hashes
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.model.encoder import as_vectors
+from cdl_lightning.model.encoder import codes_through
 from cdl_lightning.model.model import Model
 from cdl_lightning.training import checkpoints
 from cdl_lightning.training.augmentations import Augment
@@ -32,7 +33,8 @@ from cdl_lightning.training.pretraining import (
     Schedule,
     ScheduleChoice,
 )
-from cdl_lightning.training.user_loaders import loader_rows
+from cdl_lightning.training.user_batches import loader_rows
+from cdl_lightning.training.user_loaders import require_like_first_batches
 from cdl_lightning.training.views import Pairs, Positives, ViewSampler
 
 
@@ -46,8 +48,10 @@ class SimCDL(PipelineModule):
         temperature: The temperature of NT-Xent.
         pretrain_sparsity: OMP's sparsity during pretraining only; by default the layer's.
         encoder: A network in front of the layer, trained with it. NT-Xent of its output is added.
+            A ``torch.nn.Linear`` is saved whole; any other network must be passed in on loading.
         augment: The augmentations for a loader of your own; see ``VectorDataModule``.
         positives: The second view is of the same row, of a row of its class, or of a neighbour.
+            If the data are pairs, it is of the row's partner.
         pair_noise: In training, adds to each view up to this much of the difference within another
             pair, which is noise like that between rows of one kind.
         contrastive: The weight of NT-Xent.
@@ -108,11 +112,7 @@ class SimCDL(PipelineModule):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The dense codes of preprocessed samples. ``mask`` is True where an entry is observed."""
-        if self.encoder is None:
-            return self.layer(x, mask)
-        if mask is not None:
-            x = torch.where(mask, x, 0)
-        return self.layer(as_vectors(self.encoder(x), len(x), self.layer.n_features))
+        return codes_through(self.encoder, self.layer, x, mask)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
         assert self.fit_state is not None
@@ -164,6 +164,7 @@ class SimCDL(PipelineModule):
         """Begin the fit before any checkpoint is loaded, whose atoms must replace the start."""
         if stage == "fit":
             data = fit_data_of(self.trainer, self.data_request(), self.layer.n_atoms)
+            checks.warn(data.notes)
             trainable = self.plan.trainable(self.layer, self.encoder)
             self.fit_state = begin_pretraining(self.plan, data, trainable, self.settings)
 
@@ -216,10 +217,11 @@ class SimCDL(PipelineModule):
         assert self.fit_state is not None
         data = self.fit_state.data
         rows = loader_rows(batch, data.preprocessor, data.dataset.classes, is_scored=False)
+        require_like_first_batches(rows, data)
         step = self.trainer.fit_loop.total_batch_idx
         pairs = data.views.for_training(rows, self.layer.weight, self.global_rank, step)
         # A loader does not number its rows, so their values tell them apart.
-        ids = torch.from_numpy(row_hashes(rows.source).view("int64"))
+        ids = torch.from_numpy(row_hashes(rows.source[rows.index]).view("int64"))
         return pairs._replace(ids=ids.to(pairs.ids.device))
 
     def _scheduler(self, optimizer: Optimizer) -> LRScheduler:

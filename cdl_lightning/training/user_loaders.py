@@ -1,11 +1,11 @@
-"""Users' own loaders: their batches, and the rows that the start and the stages read of them."""
+"""Users' own loaders: the rows that the start and the stages read of them."""
 
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -16,17 +16,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
-from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.data.dataset import Dataset
-from cdl_lightning.data.labels import encode_labels, match_labels
-from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.labels import encode_labels
+from cdl_lightning.data.pairs import with_partners
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import MAX_HELD_OUT_ROWS, Split, hold_out_last
 from cdl_lightning.reading import from_memory
 from cdl_lightning.training.checkpoints import ranks_of
 from cdl_lightning.training.fit_data import DataRequest, FitData
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.views import NEIGHBOUR_POOL
+from cdl_lightning.training.partners import NEIGHBOUR_POOL
+from cdl_lightning.training.user_batches import Batch, unpack
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
@@ -41,46 +41,11 @@ _LOWEST_ROW_LIMIT = 256
 _MOST_STREAMED_ROWS = 200_000
 # The atoms and the preprocessing start from at least this many rows of a stream.
 _FEWEST_ROWS_AHEAD = 256
+# The map of a stream's pairs is fitted on this many.
+_PAIRS_AHEAD = 10_000
+_SOME_PAIRS = "only some of the training loader's batches have pairs: give them in all, or in none"
 # A loader whose batch sampler sets the size is read again in batches of this size.
 _REREADING_BATCH_SIZE = 128
-
-
-class Batch(NamedTuple):
-    samples: Tensor
-    """On the CPU, in the shape that the loader gave them."""
-    labels: ndarray | None
-    """One for each sample; None if the batch has no targets that can be class labels."""
-
-
-def unpack(batch: object) -> Batch:
-    """The samples and the labels of a loader's batch, which must be ``x`` or ``(x, y)``."""
-    parts = batch if isinstance(batch, list | tuple) else [batch]
-    if len(parts) > 2 or not isinstance(parts[0], Tensor | ndarray) or parts[0].ndim < 2:
-        shapes = ", ".join(str(getattr(part, "shape", type(part).__name__)) for part in parts[:4])
-        raise ValueError(
-            f"a loader must yield x or (x, y), with a batch as x, but it gave {shapes}"
-        )
-
-    samples = as_tensor(parts[0]).detach().cpu()
-    if samples.dtype == torch.bfloat16:  # NumPy has no such type.
-        samples = samples.float()
-    if len(parts) == 1 or parts[1] is None:
-        return Batch(samples, labels=None)
-    return Batch(samples, _class_labels(parts[1], len(samples)))
-
-
-def _class_labels(y: object, n_samples: int) -> ndarray | None:
-    """``y`` as a flat array; None if it holds fractions, or not one value for each sample."""
-    if isinstance(y, Tensor):
-        if y.is_floating_point():
-            y = y.detach().double()
-        y = y.cpu().numpy()
-    labels = np.asarray(y).reshape(-1)
-    if len(labels) != n_samples:
-        return None
-    if labels.dtype.kind == "f" and np.nan_to_num(labels % 1).any():
-        return None
-    return labels
 
 
 def prepare_user_loaders(trainer: Trainer, request: DataRequest, n_atoms: int) -> FitData:
@@ -93,13 +58,10 @@ def prepare_user_loaders(trainer: Trainer, request: DataRequest, n_atoms: int) -
     """
     options = DataOptions()
     fewest_rows = NEIGHBOUR_POOL if request.positives == "neighbours" else _FEWEST_ROWS_AHEAD
-    loaders = UserLoaders(trainer, options.seed, n_rows_ahead=max(n_atoms, fewest_rows))
+    loaders = UserLoaders(trainer, options.seed, max(n_atoms, fewest_rows), request.takes_pairs)
     dataset, split = loaders.rows_so_far()
-    return replace(
-        FitData.prepare(dataset, options, request, split),
-        trains_on_held_out=not loaders.has_validation,
-        stream=loaders if dataset.is_stream else None,
-    )
+    data = FitData.prepare(dataset, options, request, split, not loaders.has_validation)
+    return replace(data, stream=loaders if dataset.is_stream else None)
 
 
 class UserLoaders:
@@ -112,13 +74,17 @@ class UserLoaders:
         trainer: It holds the loaders.
         seed: It seeds the loaders' random transforms, and the sample of a large data set.
         n_rows_ahead: The rows of a stream that are read before training begins.
+        takes_pairs: If False, what comes beside the samples is the module's own business.
     """
 
-    def __init__(self, trainer: Trainer, seed: int, n_rows_ahead: int) -> None:
+    def __init__(self, trainer: Trainer, seed: int, n_rows_ahead: int, takes_pairs: bool) -> None:
+        self.takes_pairs = takes_pairs
         self.ranks = ranks_of(trainer)
         self.seed = seed
         # Lightning's public loaders are already shuffled, sharded and padded for this rank.
         self.training_loader = _take_loader(trainer.fit_loop._data_source, n_rows_ahead)
+        if takes_pairs and isinstance(self.training_loader, Stream):
+            self.training_loader.read_ahead_if_paired()
         validation_batches = list(_read(_validation_loader(trainer), seed, MAX_HELD_OUT_ROWS))
         self.held_out_batches = self.ranks.collect(validation_batches)[0]
         self.n_held_out = sum(len(batch.samples) for batch in self.held_out_batches)
@@ -148,12 +114,15 @@ class UserLoaders:
             batches = [batch for shard in self.ranks.collect(batches) for batch in shard]
 
         dataset = _as_dataset(batches, self.held_out_batches)
+        split = hold_out_last(dataset.rows, self.n_held_out)
+        if self.takes_pairs and _have_pairs(batches):
+            dataset, split = _with_pairs(dataset, split, batches + self.held_out_batches)
         is_stream = isinstance(loader, Stream)
         if is_stream or not is_repeatable:
             dataset = replace(dataset, checksum=None, is_stream=is_stream)
         if not self.has_validation:
             return dataset, None
-        return dataset, hold_out_last(dataset.rows, self.n_held_out)
+        return dataset, split
 
     def _reads_the_same_again(self, first_batch: Batch) -> bool:
         """Whether a second reading of the training loader begins with this batch, on all ranks."""
@@ -216,15 +185,18 @@ class Stream:
             if not was_copied or self._n_copied_rows >= n_rows:
                 return
 
+    def read_ahead_if_paired(self) -> None:
+        if self.first_batches and self.first_batches[0].partners is not None:
+            self.read_ahead(_PAIRS_AHEAD)
+
     def _copy_if_below_limit(self, batch: object) -> bool:
         """Add the batch to ``first_batches`` unless the stages have enough, and say if it was."""
         if self.first_batches:
             limit = min(_MOST_STREAMED_ROWS, _row_limit(self.first_batches[0].samples))
             if self._n_copied_rows >= limit:
                 return False
-        samples, labels = unpack(batch)
-        self.first_batches.append(Batch(samples.clone(), labels))
-        self._n_copied_rows += len(samples)
+        self.first_batches.append(unpack(batch).copy())
+        self._n_copied_rows += len(self.first_batches[-1].samples)
         return True
 
 
@@ -271,6 +243,23 @@ def _as_dataset(training_batches: list[Batch], held_out_batches: list[Batch]) ->
     return Dataset.checked(block, "the loader")
 
 
+def _have_pairs(training_batches: list[Batch]) -> bool:
+    answers = {batch.partners is not None for batch in training_batches}
+    if len(answers) > 1:
+        raise ValueError(_SOME_PAIRS)
+    return answers.pop()
+
+
+def _with_pairs(dataset: Dataset, split: Split, batches: list[Batch]) -> tuple[Dataset, Split]:
+    """Add the partners of the batches that gave these rows. Held-out batches may have none."""
+    partners = [batch.flat_partners() for batch in batches]
+    sizes = [len(batch.samples) for batch in batches]
+    owners = np.flatnonzero(np.repeat([rows is not None for rows in partners], sizes))
+    block = from_memory(torch.cat([rows for rows in partners if rows is not None]))
+    paired = with_partners(dataset, block, "the loader's partners", owners)
+    return paired, Split(paired.rows, np.append(split.is_held_out, split.is_held_out[owners]))
+
+
 def _labels_or_blanks(batch: Batch) -> ndarray:
     if batch.labels is None:
         return np.full(len(batch.samples), None)
@@ -300,9 +289,9 @@ def _read(loader: Loader, seed: int, max_rows: int = sys.maxsize) -> Iterator[Ba
 
         n_rows = 0
         for batch in loader:
-            samples, labels = unpack(batch)
-            yield Batch(samples.clone(), labels)  # A worker's tensor holds a file descriptor.
-            n_rows += len(samples)
+            copied = unpack(batch).copy()
+            yield copied
+            n_rows += len(copied.samples)
             if n_rows >= max_rows:
                 return
 
@@ -336,32 +325,10 @@ def _drawable_indices(sampler: Iterable[int | list[int]], dataset: Sized) -> nda
     return np.unique(np.hstack(list(sampler)))
 
 
-def loader_rows(
-    batch: object, preprocessor: Preprocessor, classes: ndarray | None, is_scored: bool
-) -> Rows:
-    """A loader's batch as flat, preprocessed rows.
-
-    Args:
-        batch: ``x`` or ``(x, y)``.
-        preprocessor: That of the fit.
-        classes: The labels that the fit knows, if it has any.
-        is_scored: Whether the rows' targets must be positions in ``classes``. Otherwise they only
-            say which rows of this batch are of one class.
-    """
-    samples, labels = unpack(batch)
-    x = samples.flatten(1)
-    if x.shape[1] != preprocessor.n_inputs:
-        raise ValueError(f"expected rows of {preprocessor.n_inputs} features, got {x.shape[1]}")
-
-    if labels is None:
-        targets = None
-    elif is_scored and classes is not None:
-        targets = match_labels(labels, classes.tolist())
-    elif classes is None or -1 in classes.tolist():  # Then -1 is a class like any other.
-        targets = encode_labels(labels, unlabelled=None).targets
-    else:
-        targets = encode_labels(labels, unlabelled=-1).targets
-    return Rows(x.numpy(), targets).preprocessed(preprocessor)
+def require_like_first_batches(rows: Rows, data: FitData) -> None:
+    """Refuse a training batch that has pairs where the first had none, or the other way round."""
+    if rows.are_paired != data.dataset.rows.are_paired:
+        raise ValueError(_SOME_PAIRS)
 
 
 def unpadded(rows: Rows, trainer: Trainer, batch_number: int, loader_number: int) -> Rows:

@@ -6,13 +6,16 @@ The estimators use it. It gives the very model that a Trainer gives in as many s
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import cast
 
 import torch
+from torch import Tensor, nn
 
 from cdl_lightning.base.adam import Adam
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.model.encoder import codes_through
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.batches import ShuffledBatches
 from cdl_lightning.training.fit_data import FitData
@@ -40,10 +43,16 @@ def fit_without_trainer(
     settings = plan.dictionary.pretraining.for_layer(layer)
     if callable(settings.optimizer) or callable(settings.schedule):
         raise ValueError("an optimiser or a scheduler of your own needs a Trainer")
-    trainable = plan.trainable(layer)
+    trainable = plan.trainable(layer, plan.dictionary.encoder)
     data = FitData.prepare(dataset, options, plan.data_request(trainable, settings))
     state = begin_pretraining(plan, data, trainable, settings)
-    _pretrain(plan.dictionary, data, Objective(layer=layer, settings=settings, negatives=negatives))
+    objective = Objective(
+        layer=layer,
+        settings=settings,
+        has_encoder=trainable.encoder is not None,
+        negatives=negatives,
+    )
+    _pretrain(plan.dictionary, data, objective)
     return run_stages(state, plan.stages, plan.final_stage)
 
 
@@ -56,34 +65,39 @@ def _pretrain(plan: DictionaryPlan, data: FitData, objective: Objective) -> None
         return data.views.for_training(rows, layer.weight, rank=0, step=step)
 
     batches = ShuffledBatches(
-        rows=data.split.train,
+        rows=data.split.train.pairs(),
         batch_size=data.options.rows_per_step,
         seed=data.options.seed,
         collate=draw_pairs,
         next_number=count().__next__,
     )
-    take_step = _optimiser(layer, settings)
+    trained = nn.ModuleList([layer] if plan.encoder is None else [plan.encoder, layer])
+    take_step = _optimiser(list(trained.parameters()), settings)
     for step in range(plan.steps):
         with torch.enable_grad():
-            forward: Forward = layer if plan.pooling is None else partial(plan.pooling, layer.atoms)
-            objective(forward, batches[step]).backward()
+            objective(_forward(plan, layer), batches[step]).backward()
         take_step(settings.learning_rate * settings.rate_factor(step, plan.steps))
-        layer.zero_grad()
+        trained.zero_grad()
         layer.renormalise()
 
 
-def _optimiser(layer: DictionaryLayer, settings: Pretraining) -> Callable[[float], None]:
+def _forward(plan: DictionaryPlan, layer: DictionaryLayer) -> Forward:
+    if plan.pooling is not None:
+        return partial(plan.pooling, layer.atoms)
+    return partial(codes_through, plan.encoder, layer)
+
+
+def _optimiser(parameters: list[nn.Parameter], settings: Pretraining) -> Callable[[float], None]:
     """A function that takes one step at a given learning rate."""
     if settings.optimizer == "adam":
-        adam = Adam([layer.weight])
+        adam = Adam(parameters)
 
         def step_adam(rate: float) -> None:
-            assert layer.weight.grad is not None
-            adam.step([layer.weight.grad], rate)
+            adam.step([cast(Tensor, parameter.grad) for parameter in parameters], rate)
 
         return step_adam
 
-    optimizer = settings.build_optimizer([layer.weight])
+    optimizer = settings.build_optimizer(parameters)
 
     def step(rate: float) -> None:
         optimizer.param_groups[0]["lr"] = rate

@@ -73,10 +73,10 @@ def test_lists_in_a_csv_one_query_and_a_column_that_dwarfs_the_others(frame, com
 
 
 def test_the_sample_is_from_all_over_a_sorted_file(monkeypatch):
-    monkeypatch.setattr(search, "sample_size", lambda width: 500)
+    monkeypatch.setattr(search, "sample_size", lambda width, are_pairs: 500)
     monkeypatch.setattr(search, "chunk_rows", lambda size: 1)
     blocks = (Block(rows, None) for rows in np.arange(9900.0).reshape(99, 100, 1))
-    counts, _ = np.histogram(search._uniform_sample(blocks), 5, (0, 9900))
+    counts, _ = np.histogram(search._uniform_sample(blocks, False).rows, 5, (0, 9900))
     assert counts == pytest.approx([100] * 5, abs=25)
 
 

@@ -9,7 +9,8 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.jobs.features import stages
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.views import NearPartners, ViewSampler
+from cdl_lightning.training.partners import NearPartners
+from cdl_lightning.training.views import ViewSampler
 
 FLOAT64 = torch.zeros(0, dtype=torch.float64)
 

@@ -324,4 +324,4 @@ def test_the_coding_error_is_measured_and_a_large_one_is_reported():
     with pytest.warns(UserWarning, match="codes lose"):
         codec = cdl.SparseIndex(8, random_state=0).fit(x).codec
     expected = 1 - torch.cosine_similarity(codec.decode(codec.choose_slots(x)), x) ** 2
-    np.testing.assert_allclose(codec.coding_errors(codec.encode(x)), expected, atol=0.03)
+    np.testing.assert_allclose(codec.coding_errors(x, codec.encode(x)), expected, atol=1e-5)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.datasets import load_digits
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import cdl_lightning as cdl
 from cdl_lightning.base.ranks import Ranks
@@ -41,6 +41,35 @@ def own_parts(x, y, folder):
         "tested": tested["test_accuracy"],
         "accuracy": float((module.model.predict(x[1001:1100]) == wrong.numpy()).mean()),
     }
+
+
+def paired(x, folder, n_ranks):
+    """The map, the atoms and the scores of a fit on pairs, and of one on a loader of them."""
+    partners = x + np.random.default_rng(0).normal(0, 4, x.shape)
+    seen = {}
+    for name in ("module", "loader"):
+        encoder = torch.nn.Linear(64, 64, bias=False).double()
+        torch.nn.init.eye_(encoder.weight)
+        module = cdl.SimCDL(cdl.DictionaryLayer(64, 32, cdl.OMP(4)).double(), encoder=encoder)
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=n_ranks,
+            strategy="ddp" if n_ranks > 1 else "auto",
+            max_steps=3,
+            default_root_dir=folder / name,
+            enable_progress_bar=False,
+        )
+        rows = TensorDataset(torch.tensor(x), torch.tensor(partners))
+        new_pairs = DataLoader(Subset(rows, range(600, 801)), 50)
+        if name == "module":
+            data = cdl.VectorDataModule(x[:600], paired=partners[:600], batch_size=64 // n_ranks)
+            trainer.fit(module, data)
+        else:
+            trainer.fit(module, DataLoader(Subset(rows, range(600)), 64 // n_ranks), new_pairs)
+        (tested,) = trainer.test(module, new_pairs)
+        score = module.model.summary["held_out"]["value"]
+        seen[name] = encoder.weight.detach(), module.model.atoms, score, tested["test_recall_at_10"]
+    return seen
 
 
 def run(folder, n_ranks):
@@ -101,6 +130,7 @@ def run(folder, n_ranks):
     settings = Refinement(6, batch_size=300, all_at_once=True)
     search = Search(cdl.OMP(3), rows, rows[:0], settings, grows=True, ranks=ranks)
     seen["search"] = list(search.passes(start))[-1][0]
+    seen["pairs"] = paired(x, folder, n_ranks)
     if n_ranks > 1:
         seen["own parts"] = own_parts(torch.tensor(x).float() / 16, torch.tensor(y), folder)
     torch.save(seen, folder / f"rank{trainer.global_rank}.pt")

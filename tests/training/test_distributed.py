@@ -41,7 +41,7 @@ def test_two_ranks_equal_one_process(tmp_path):
     first, second = (torch.load(tmp_path / f"two/rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert len(alone["gradients"]) == 8 and all(g.abs().max() > 1e-4 for g in alone["gradients"])
-    for name in ("gradients", "usage", "classes", "metrics", "accuracy"):
+    for name in ("gradients", "usage", "classes", "metrics", "accuracy", "pairs"):
         torch.testing.assert_close(first[name], alone[name], rtol=1e-5, atol=1e-6, msg=name)
     assert first["errors"][-1] == pytest.approx(alone["errors"][-1], rel=0.05)
     torch.testing.assert_close(first["search"], alone["search"])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.data.preprocessing.categories import Categories, block_width
+from cdl_lightning.data.preprocessing.pair_map import PairMap
 from cdl_lightning.data.preprocessing.steps import (
     AppendConstant,
     Compress,
@@ -134,6 +135,7 @@ class Preprocessing:
         compress: Take asinh, which tames heavy tails.
         impute: Fill in missing entries from the known ones, instead of masking them.
         whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
+        pair_map: With ``centre``: shrink what differs within pairs, and stretch what they share.
         constant: Append this times the root of the width, so that residuals see sign and length.
         unit: Scale each row to length 1.
         identifiers: With ``deviations``: the columns in which only an unseen level counts.
@@ -152,6 +154,7 @@ class Preprocessing:
     deviations: float | None = None
     identifiers: tuple[int, ...] = ()
     fault_codes: tuple[tuple[int, float], ...] = ()
+    pair_map: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of("scale", self.scale, "none", "common", "columns")
@@ -162,6 +165,8 @@ class Preprocessing:
             checks.positive("deviations", self.deviations)
         elif self.identifiers or self.fault_codes:
             raise ValueError("identifiers and fault_codes need deviations")
+        if self.pair_map and not self.centre:
+            raise ValueError("pair_map needs centre=True")
 
     def fit(
         self, raw: Tensor, targets: Tensor | None = None, schema: Schema | None = None
@@ -169,7 +174,8 @@ class Preprocessing:
         """Fit each step to the rows as the steps before it leave them.
 
         Args:
-            raw: Raw training rows, with NaN for a missing entry.
+            raw: Raw training rows, with NaN for a missing entry. For ``pair_map``, the second
+                half are the partners of the first.
             targets: Their class numbers, if any, for whitening and for categories of many levels.
             schema: What the columns hold; by default plain numbers.
         """
@@ -213,6 +219,8 @@ class Preprocessing:
             of_unit_rows = self.unit and not self.constant
             fit = partial(Whiten.fit, targets=targets, ridge=self.whiten, of_unit_rows=of_unit_rows)
             yield _PlannedStep(f"whitened ({self.whiten})", fit)
+        if self.pair_map:
+            yield _PlannedStep("mapped by the pairs", PairMap.fit)
         if self.constant:
             yield _PlannedStep("constant appended", lambda x: AppendConstant(self.constant))
         if self.unit:

@@ -221,9 +221,14 @@ class Whiten(Step):
     def _times_power(self, x: Tensor, power: float) -> Tensor:
         """``x @ (I + C / ridge) ** power``, which changes only the parts along the directions."""
         gains = (1 + self.variances / self.ridge) ** power
-        directions = self.directions.to(x)
-        components = x @ directions.T
-        return x + (components * (gains - 1).to(x)) @ directions
+        return scaled_along(x, self.directions, gains)
+
+
+def scaled_along(x: Tensor, directions: Tensor, gains: Tensor) -> Tensor:
+    """The rows, with their part along each of the orthonormal ``directions`` times its gain."""
+    directions = directions.to(x)
+    components = x @ directions.T
+    return x + (components * (gains - 1).to(x)) @ directions
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.tensors import refuse_masked
 from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.data.pairs import with_partners
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.layer import DictionaryLayer
@@ -22,11 +23,12 @@ from cdl_lightning.dictionary.minibatch import StreamLearner
 from cdl_lightning.jobs.estimator import FLOAT_TYPES, DictionaryEstimator, RandomState, float_type
 from cdl_lightning.jobs.features.job import most_reconstruction_atoms
 from cdl_lightning.model.body import Dictionary, UserInput
+from cdl_lightning.reading.pairs import read_partners
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
-# Unless max_iter is set, this share of the rows decides when a reconstruction stops.
+# This share of the rows gives the score of pairs, or decides when a reconstruction stops.
 _HELD_OUT_SHARE = 0.1
 _UNIT_LENGTH_TOLERANCE = 1e-4
 
@@ -92,14 +94,21 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         self.max_iter = max_iter
         self.positive_dict = positive_dict
 
-    def fit(self, X: UserInput, y: UserInput = None) -> Self:
+    def fit(self, X: UserInput, y: UserInput = None, paired: UserInput = None) -> Self:
         """Learn the dictionary.
 
         Args:
             X: The training rows: an array, a sparse matrix, a frame or a stack of images.
             y: Ignored.
+            paired: For "features": row i is the positive of row i of ``X``, and is to get a like
+                code. ``summary_["held_out"]`` then says how often a row finds its partner.
         """
-        self._fit(self._training_rows(X), self.n_atoms, self.max_iter)
+        block = self._training_rows(X)
+        dataset = Dataset.checked(block)
+        if paired is not None:
+            partners = read_partners(paired, block)
+            dataset = with_partners(dataset, partners, "paired")
+        self._fit(dataset, float_type(block), self.n_atoms, self.max_iter)
         return self
 
     @available_if(lambda self: self.task == "reconstruct")
@@ -147,7 +156,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     # Fitting.
 
-    def _fit(self, block: Block, n_atoms: int | None, max_iter: int | None) -> None:
+    def _fit(
+        self, dataset: Dataset, dtype: np.dtype, n_atoms: int | None, max_iter: int | None
+    ) -> None:
         checks.one_of("task", self.task, "features", "reconstruct")
         if self.task == "features" and (max_iter is not None or self.positive_dict):
             raise ValueError("max_iter and positive_dict need task='reconstruct'")
@@ -157,9 +168,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
         stops_early = self.task == "reconstruct" and max_iter is None
         self._train(
-            Dataset.checked(block),
-            float_type(block),
-            val_fraction=_HELD_OUT_SHARE if stops_early else 0.0,
+            dataset,
+            dtype,
+            val_fraction=_HELD_OUT_SHARE if stops_early or dataset.rows.are_paired else 0.0,
             task=self.task,
             n_atoms=n_atoms,
             coder=self.coder,
@@ -181,7 +192,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         n_atoms = self.n_atoms
         if n_atoms is None and self.dict_init is None:
             n_atoms = most_reconstruction_atoms(block.schema.n_features)
-        self._fit(block, n_atoms, max_iter=0)
+        self._fit(Dataset.checked(block), float_type(block), n_atoms, max_iter=0)
 
     def _checked_start(self) -> ndarray | Literal["data"]:
         """The recipe's ``start``: the atoms in ``dict_init``, if there are any."""

@@ -54,7 +54,7 @@ _MOST_PASSES = 100
 _MOST_UNCHECKED_PASSES = 30
 
 
-class _CodesOnly(Job):
+class CodesOnly(Job):
     """A job whose model has no head, and whose report shows what the atoms stand for."""
 
     def report(self, model: Model, dataset: Dataset) -> Iterable["Section"]:
@@ -63,7 +63,7 @@ class _CodesOnly(Job):
         return sections(model, dataset)
 
 
-class Features(_CodesOnly):
+class Features(CodesOnly):
     """NT-Xent with neighbours as positives. K-SVD would trade the features for a low error.
 
     Non-negative OMP's codes are for reading, so their atoms stay like the rows instead.
@@ -134,7 +134,7 @@ def _feature_dictionary(dataset: Dataset, options: DataOptions, recipe: Recipe) 
     return DictionaryPlan(n_atoms=n_atoms, sparsity=default_sparsity(2 * width, n_atoms))
 
 
-class Reconstruction(_CodesOnly):
+class Reconstruction(CodesOnly):
     """Mini-batch learning in the input's units, so that ``codes @ atoms`` is near the rows."""
 
     title = "the task 'reconstruct'"

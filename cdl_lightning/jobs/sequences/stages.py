@@ -23,8 +23,8 @@ from cdl_lightning.jobs.sequences.windows import Scales
 from cdl_lightning.jobs.tables.head import centred_one_hot
 from cdl_lightning.training.evaluation import (
     accuracy_interval,
-    calibrate_and_score,
     classifier_score,
+    evaluate_classifier,
 )
 from cdl_lightning.training.state import FitState, Outcome
 
@@ -128,7 +128,7 @@ def score_by_groups(state: FitState) -> Outcome:
     The held-out samples would then be of one or two speakers, who say little about the next. The
     interval is that of one new group.
     """
-    outcome = calibrate_and_score(state)
+    outcome = evaluate_classifier(state)
     rows = state.split.everything.labelled()
     n_groups = len(np.unique(rows.groups))
     has_few_groups = kind_of_split(rows) == "groups" and n_groups <= _MAX_GROUPS_IN_TURN

@@ -1,0 +1,149 @@
+"""A data set of pairs: its rows, their partners after them, and the groups that keep both together.
+
+A split must put no row on both of its sides, even if that row is in many pairs. So a row, its
+copies and its partners form one group. Pairs can chain all rows together, though, and then nothing
+could be held out. Groups therefore stop growing at a certain size, and a pair whose rows end up on
+different sides of the split is used on neither.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.data.dataset import Dataset, check_and_hash, find_originals
+from cdl_lightning.data.rows import NO_PARTNER, Rows
+from cdl_lightning.data.schema import Block, RowSource
+
+# Pairs join groups only up to this many different rows.
+_LARGEST_JOINED_GROUP = 32
+
+
+class StackedRows:
+    """The rows of one source and then those of another, without a copy of either."""
+
+    def __init__(self, first: RowSource, second: RowSource) -> None:
+        self.first = first
+        self.second = second
+        self.shape = (len(first) + len(second), first.shape[1])
+        first_row = np.arange(1)
+        self.dtype = np.result_type(first[first_row].dtype, second[first_row].dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: ndarray) -> ndarray:
+        rows = np.empty((len(index), self.shape[1]), self.dtype)
+        is_first = index < len(self.first)
+        if is_first.any():
+            rows[is_first] = self.first[index[is_first]]
+        if not is_first.all():
+            rows[~is_first] = self.second[index[~is_first] - len(self.first)]
+        return rows
+
+
+def paired_rows(rows: Rows, partners: RowSource, owners: ndarray | None = None) -> Rows:
+    """All ``rows`` of a source, and after them their ``partners``, which get the same labels.
+
+    ``owners`` has the number of each partner's row. By default every row has one, in order.
+    """
+    if owners is None:
+        owners = rows.index
+    all_partners = np.full(len(rows) + len(owners), NO_PARTNER)
+    all_partners[owners] = len(rows) + np.arange(len(owners))
+    targets = np.concatenate([rows.all_targets, rows.all_targets[owners]])
+    return Rows(StackedRows(rows.source, partners), targets).changed(all_partners=all_partners)
+
+
+def with_partners(
+    dataset: Dataset, partners: Block, name: str, owners: ndarray | None = None
+) -> Dataset:
+    """The data set of pairs whose first rows are those of ``dataset``.
+
+    Args:
+        dataset: Plain rows. If they have named groups, no split divides those.
+        partners: Rows of the same width.
+        name: What messages call the partners.
+        owners: As for ``paired_rows``.
+    """
+    if owners is None:
+        owners = dataset.rows.index
+    try:
+        partner_hashes = check_and_hash(Rows(partners.rows), dataset.schema)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    hashes = np.concatenate([check_and_hash(dataset.rows, dataset.schema), partner_hashes])
+
+    rows = paired_rows(dataset.rows, partners.rows, owners)
+    rows = rows.changed(originals=find_originals(rows, hashes))
+    # Pairs often come sorted by topic, which would pass for an order in time.
+    named_groups = None if dataset.rows.in_time_order else dataset.rows.all_groups
+    return replace(
+        dataset,
+        rows=rows.changed(all_groups=_groups_of_pairs(rows, len(dataset.rows), named_groups)),
+        checksum=zlib.crc32(hashes.data),
+        ids=_both(dataset.ids, partners.ids),
+        texts=_both(dataset.texts, partners.texts),
+        notes=dataset.notes + partners.notes,
+        ignored=(),
+        kind="pairs",
+    )
+
+
+def _both(first: Sequence[str] | None, second: Sequence[str] | None) -> list[str] | None:
+    if first is None or second is None:
+        return None
+    return [*first, *second]
+
+
+def _groups_of_pairs(rows: Rows, n_first_rows: int, named_groups: ndarray | None) -> ndarray:
+    """Each row's group. ``named_groups`` are those of the rows that come before the partners."""
+    pairs = rows.pairs()
+    owners = pairs.index
+    partners = pairs.partners().index
+    originals = rows.groups
+
+    # These links always hold: to a row's original, and to the first row of its named group. A
+    # partner that equals no earlier row goes with its owner.
+    anchors = originals.astype(np.int64)
+    is_original = originals[partners] == partners
+    anchors[partners[is_original]] = owners[is_original]
+    links = [np.stack([rows.index, anchors])]
+    if named_groups is not None:
+        _, first_rows, group_of_row = np.unique(named_groups, True, True)
+        links.append(np.stack([np.arange(n_first_rows), first_rows[group_of_row]]))
+    groups = _connected_components(np.hstack(links), len(rows))
+
+    sizes = np.bincount(groups[originals == rows.index])
+    is_between_groups = groups[owners] != groups[partners]
+    other_links = np.stack([groups[owners], groups[partners]])[:, is_between_groups]
+    return _joined_while_small(other_links, sizes)[groups]
+
+
+def _connected_components(links: ndarray, n_nodes: int) -> ndarray:
+    """Each node's component, in the graph with these (2, n_links) links."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(n_nodes, n_nodes))
+    return connected_components(graph, directed=False)[1]
+
+
+def _joined_while_small(links: ndarray, group_sizes: ndarray) -> ndarray:
+    """Each group's new number, after each link has joined its two groups if they are small."""
+    parents = list(range(len(group_sizes)))
+    sizes = group_sizes.tolist()
+
+    def root(group: int) -> int:
+        while parents[group] != group:
+            group = parents[group]
+        return group
+
+    for first, second in links.T.tolist():
+        kept, joining = sorted([root(first), root(second)])
+        if kept != joining and sizes[kept] + sizes[joining] <= _LARGEST_JOINED_GROUP:
+            parents[joining] = kept
+            sizes[kept] += sizes[joining]
+    return np.array([root(group) for group in range(len(parents))])

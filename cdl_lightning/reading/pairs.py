@@ -1,0 +1,140 @@
+"""Reading two inputs whose rows pair up by position."""
+
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cdl_lightning.data.schema import Block
+from cdl_lightning.reading.files import read
+from cdl_lightning.reading.layout import Layout, normalise_name
+from cdl_lightning.reading.memory import from_memory
+from cdl_lightning.reading.usable_rows import drop_rows, empty_rows
+
+
+class PairedBlocks(NamedTuple):
+    """Equally many rows, of one width."""
+
+    first: Block
+    partners: Block
+
+
+def name_of(source: object, in_memory: str) -> str:
+    """What messages call a source: its path, or else the name of its argument."""
+    return str(source) if _is_path(source) else in_memory
+
+
+def read_pairs(x: object, paired: object, layout: Layout) -> PairedBlocks:
+    """Read rows and their partners, each from a path or from memory.
+
+    Labels and groups come from ``x``. The partners' columns are matched to those of ``x`` by name,
+    or by position if the two have no name in common.
+    """
+    layout = replace(layout, keeps_empty_rows=True)
+    names = name_of(x, "x"), name_of(paired, "paired")
+    first = read_source(x, layout)
+    blocks = PairedBlocks(first, _read_columns_of(first, paired, layout, *names))
+    if _is_path(x) or _is_path(paired):
+        blocks = _without_empty_rows(blocks, *names)
+    _require_pairs(blocks, *names)
+    return blocks
+
+
+def read_partners(paired: object, first: Block) -> Block:
+    """The same for rows that have been read already, of which none was left out."""
+    names = "x", name_of(paired, "paired")
+    partners = _read_columns_of(first, paired, Layout(keeps_empty_rows=True), *names)
+    _require_pairs(PairedBlocks(first, partners), *names)
+    return partners
+
+
+def _require_pairs(blocks: PairedBlocks, name: str, paired_name: str) -> None:
+    require_equal_counts(len(blocks.first.rows), len(blocks.partners.rows), name, paired_name)
+    _refuse_other_order(blocks, name, paired_name)
+
+
+def require_equal_counts(n_rows: int, n_partners: int, name: str, paired_name: str) -> None:
+    if n_rows != n_partners:
+        raise ValueError(
+            f"{name} has {n_rows:,} rows but {paired_name} has {n_partners:,}: pairs need equally "
+            "many, since row i of one is the partner of row i of the other"
+        )
+
+
+def require_equal_widths(width: int, partner_width: int, name: str, paired_name: str) -> None:
+    if width != partner_width:
+        raise ValueError(
+            f"{name} has {width:,} features but {paired_name} has {partner_width:,}: both rows of "
+            "a pair are coded by one dictionary, so they need the same width"
+        )
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def read_source(source: object, layout: Layout) -> Block:
+    """Read a path, or data in memory."""
+    if isinstance(source, str | os.PathLike):
+        return read(source, layout)
+    return from_memory(source, layout)
+
+
+def _read_columns_of(
+    first: Block, paired: object, layout: Layout, name: str, paired_name: str
+) -> Block:
+    # The partners need not have the columns that are no features.
+    plain = replace(
+        layout, label=None, id=None, group=None, ignore=(), kinds=None, with_labels=False
+    )
+    by_themselves = read_source(paired, replace(plain, schema=None))
+    if _column_names(first) & _column_names(by_themselves):
+        by_name = read_source(paired, replace(plain, schema=first.schema))
+        return replace(by_name, texts=by_themselves.texts)
+
+    require_equal_widths(first.rows.shape[1], by_themselves.rows.shape[1], name, paired_name)
+    if first.schema.categories or by_themselves.schema.categories:
+        raise ValueError(f"{name} and {paired_name} have categories, so name their columns alike")
+    return by_themselves
+
+
+def _column_names(block: Block) -> set[str]:
+    table = block.schema.table or ()
+    return {normalise_name(column.name) for column in table if column.features}
+
+
+def _without_empty_rows(blocks: PairedBlocks, name: str, paired_name: str) -> PairedBlocks:
+    """Leave out the tables' empty rows, in such a way that the other rows keep their partners.
+
+    In tables of one length, an empty row stands for a missing half, and its pair is left out. In
+    tables of different lengths it is a stray line.
+    """
+    first_empty, partners_empty = (
+        empty_rows(block.rows) if block.schema.table else [] for block in blocks
+    )
+    if not first_empty and not partners_empty:
+        return blocks
+    if len(blocks.first.rows) != len(blocks.partners.rows):
+        note = f"{len(first_empty) + len(partners_empty):,} row(s) with no values were left out."
+    elif len(first_empty) == len(partners_empty) and first_empty != partners_empty:
+        raise ValueError(
+            f"{name} and {paired_name} have empty rows in different places, so it is unclear "
+            "which rows are partners: remove those rows, or their pairs"
+        )
+    else:
+        first_empty = partners_empty = np.union1d(first_empty, partners_empty).astype(int).tolist()
+        note = f"{len(first_empty):,} pair(s) with a row that has no values were left out."
+    first = drop_rows(blocks.first, first_empty)
+    first = replace(first, notes=(*first.notes, note))
+    return PairedBlocks(first, drop_rows(blocks.partners, partners_empty))
+
+
+def _refuse_other_order(blocks: PairedBlocks, name: str, paired_name: str) -> None:
+    ids = list(blocks.first.ids or ())
+    partner_ids = list(blocks.partners.ids or ())
+    if ids != partner_ids and sorted(ids) == sorted(partner_ids):
+        raise ValueError(
+            f"{name} and {paired_name} have the same ids in another order, but rows are paired by "
+            "position: sort both alike, or if they are paired already, remove the partners' ids"
+        )

@@ -1,0 +1,157 @@
+"""A batch from a user's own loader: its samples, their partners and their labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeGuard
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from cdl_lightning.base.tensors import as_tensor
+from cdl_lightning.data.labels import encode_labels, match_labels
+from cdl_lightning.data.pairs import paired_rows
+from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.data.rows import Rows
+from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
+
+_FORMS = "x, (x, y), (x, paired), (x, paired, y) or ((x, paired), y)"
+
+
+class Batch(NamedTuple):
+    samples: Tensor
+    """On the CPU, in the shape that the loader gave them."""
+    labels: ndarray | None
+    """One for each sample; None if the batch has no targets that can be class labels."""
+    partners: Tensor | None = None
+    """What came in the place of the samples' positives, whatever its shape."""
+
+    def copy(self) -> Self:
+        """A loader may reuse its buffers, and a worker's tensor holds a file descriptor."""
+        partners = None if self.partners is None else self.partners.clone()
+        return self._replace(samples=self.samples.clone(), partners=partners)
+
+    def flat_partners(self) -> Tensor | None:
+        """The partners as rows, which are refused unless they match the samples."""
+        if self.partners is None:
+            return None
+        names = "a batch's first part", "its second"
+        rows = self.partners.flatten(1)
+        try:
+            require_equal_counts(len(self.samples), len(rows), *names)
+            require_equal_widths(self.samples.flatten(1).shape[1], rows.shape[1], *names)
+        except ValueError as error:
+            raise ValueError(f"{error}. If it holds targets, leave it out of the loader") from None
+        return rows
+
+
+def unpack(batch: object) -> Batch:
+    """A loader's batch, which must have one of the ``_FORMS``.
+
+    The last of those may go on with other parts, such as the names of files.
+    """
+    parts = list(batch) if isinstance(batch, list | tuple) else [batch]
+    views = parts[0] if parts and isinstance(parts[0], list | tuple) else None
+    if views is not None:
+        if len(views) != 2 or not all(map(_are_samples, views)):
+            raise _wrong_form(views)
+        others = parts[1:2]
+    elif not parts or not _are_samples(parts[0]):
+        raise _wrong_form(parts)
+    else:
+        n_views = 2 if len(parts) > 1 and _may_be_partners(parts[1], parts[0]) else 1
+        views = parts[:n_views]
+        others = parts[n_views:]
+        if len(others) > 1:
+            raise _wrong_form(parts)
+
+    samples = _on_cpu(views[0])
+    has_targets = bool(others) and others[0] is not None
+    return Batch(
+        samples=samples,
+        labels=_class_labels(others[0], len(samples)) if has_targets else None,
+        partners=_on_cpu(views[1]) if len(views) == 2 else None,
+    )
+
+
+def _wrong_form(parts: Sequence[object]) -> ValueError:
+    shapes = ", ".join(str(getattr(part, "shape", type(part).__name__)) for part in parts[:4])
+    return ValueError(f"a loader must yield {_FORMS}, with a batch as x, but it gave {shapes}")
+
+
+def _are_samples(part: object) -> TypeGuard[Tensor | ndarray]:
+    return isinstance(part, Tensor | ndarray) and part.ndim >= 2
+
+
+def _may_be_partners(part: object, samples: Tensor | ndarray) -> bool:
+    """False for targets: one number a sample, whole numbers beside floats, or one-hot labels."""
+    if not _are_samples(part) or np.prod(part.shape[1:]) == 1:
+        return False
+    if isinstance(part, ndarray) and part.dtype.kind not in "biuf":
+        return False
+    part = as_tensor(part)
+    samples = as_tensor(samples)
+    if samples.is_floating_point() and not part.is_floating_point():
+        return False
+    return not _is_binary(part) or (part.shape == samples.shape and _is_binary(samples))
+
+
+def _is_binary(x: Tensor) -> bool:
+    return bool(((x == 0) | (x == 1)).all())
+
+
+def _on_cpu(samples: Tensor | ndarray) -> Tensor:
+    tensor = as_tensor(samples).detach().cpu()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type.
+        return tensor.float()
+    return tensor
+
+
+def _class_labels(y: object, n_samples: int) -> ndarray | None:
+    """``y`` as a flat array; None if it holds fractions, or not one value for each sample."""
+    if isinstance(y, Tensor):
+        if y.is_floating_point():
+            y = y.detach().double()
+        y = y.cpu().numpy()
+    labels = np.asarray(y).reshape(-1)
+    if len(labels) != n_samples:
+        return None
+    if labels.dtype.kind == "f" and np.nan_to_num(labels % 1).any():
+        return None
+    return labels
+
+
+def loader_rows(
+    batch: object, preprocessor: Preprocessor, classes: ndarray | None, is_scored: bool
+) -> Rows:
+    """A loader's batch as flat, preprocessed rows. Of pairs, the first rows are selected.
+
+    Args:
+        batch: What the loader gave.
+        preprocessor: That of the fit.
+        classes: The labels that the fit knows, if it has any. Targets are positions in these.
+        is_scored: Whether all other labels get the one target after those, or else one each.
+    """
+    unpacked = unpack(batch)
+    x = unpacked.samples.flatten(1)
+    if x.shape[1] != preprocessor.n_inputs:
+        raise ValueError(f"expected rows of {preprocessor.n_inputs} features, got {x.shape[1]}")
+
+    targets = None
+    if unpacked.labels is not None:
+        targets = _targets(unpacked.labels, classes, is_scored)
+    rows = Rows(x.numpy(), targets)
+    partners = unpacked.flat_partners()
+    if partners is not None:
+        rows = paired_rows(rows, partners.numpy()).pairs()
+    return rows.preprocessed(preprocessor)
+
+
+def _targets(labels: ndarray, classes: ndarray | None, is_scored: bool) -> ndarray:
+    if classes is None:
+        return encode_labels(labels, unlabelled=None).targets
+    targets = match_labels(labels, classes.tolist())
+    is_unknown = targets == len(classes)
+    if not is_scored and is_unknown.any():
+        targets[is_unknown] += encode_labels(labels[is_unknown], unlabelled=None).targets
+    return targets
