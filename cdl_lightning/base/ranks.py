@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 T = TypeVar("T")
 
@@ -60,9 +61,7 @@ class Ranks:
         """Every rank's rows, in order of rank. Gradients flow back to the rank that made them."""
         if self.size == 1:
             return rows
-        from torch.distributed.nn import all_gather
-
-        return torch.cat(all_gather(rows.contiguous()))
+        return _Gather.apply(rows, self)
 
     def collect(self, value: T) -> list[T]:
         """Every rank's ``value``, in order of rank. It may be anything that can be pickled."""
@@ -70,6 +69,23 @@ class Ranks:
         if self.size > 1:
             torch.distributed.all_gather_object(values, value)
         return values
+
+
+class _Gather(torch.autograd.Function):
+    """Every rank uses every row, so a row's gradient is the sum of what all ranks find for it."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, rows: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks  # type: ignore[attr-defined]
+        rows = rows.contiguous()
+        rows_by_rank = [torch.empty_like(rows) for _ in range(ranks.size)]
+        torch.distributed.all_gather(rows_by_rank, rows)
+        return torch.cat(rows_by_rank)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
+        ranks: Ranks = ctx.ranks  # type: ignore[attr-defined]
+        return ranks.sum(gradient)[ranks.share(len(gradient))], None
 
 
 ALONE = Ranks()
