@@ -97,7 +97,7 @@ class PipelineRunner(AvoidMPS):
     and the finished model in ``on_fit_end``.
 
     Args:
-        writes_model: Whether to save the model beside any checkpoints or logs.
+        writes_model: Whether to save the model beside any checkpoints or logs, and show its score.
     """
 
     def __init__(self, writes_model: bool = True) -> None:
@@ -155,6 +155,9 @@ class PipelineRunner(AvoidMPS):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = require_fit_state(pl_module)
+        progress_bar = trainer.progress_bar_callback
+        if progress_bar is not None:  # Rich's bar would stay below all that follows.
+            progress_bar.teardown(trainer, pl_module, "fit")
         restore_best_epoch(trainer, pl_module)
         state.use_data(state.data.with_streamed_rows(reads_on=not self._has_trained))
 
@@ -170,6 +173,7 @@ class PipelineRunner(AvoidMPS):
         log_hyperparameters(trainer, state, module_settings)
         if self.writes_model:
             write_model(trainer, model)
+            _show_score(state, model)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # Every callback has added its final metrics by now.
@@ -252,3 +256,12 @@ def _log_score(trainer: Trainer, state: FitState, model: Model) -> None:
         logger.log_metrics({"Score": score["value"]}, trainer.global_step)
     if score["measure"] == "accuracy":
         state.progress.final_metrics["val_accuracy"] = score["value"]
+
+
+def _show_score(state: FitState, model: Model) -> None:
+    """The progress bar's last score is of pretraining, so that of the finished model follows it."""
+    score = model.summary["held_out"]
+    if not score or not state.progress.shows_progress:
+        return
+    name = "val_accuracy" if score["measure"] == "accuracy" else f"held-out {score['measure']}"
+    print(f"The finished model's {name}: {score['value']:.3f}")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from sklearn.decomposition import TruncatedSVD
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestCentroid
@@ -138,3 +139,14 @@ def test_a_seventh_of_the_rows_in_one_far_cluster_are_still_anomalies():
     x, odd = np.random.default_rng(0).standard_normal((420, 6)), np.arange(420) < 60
     x[odd] = 5 + 0.3 * x[odd]
     assert roc_auc_score(odd, fit(x, task="detect").anomaly_score(x)) > 0.95
+
+
+@pytest.mark.parametrize("bar", [RichProgressBar, TQDMProgressBar])
+def test_the_finished_model_s_score_is_shown_last(trainer, digits, capsys, bar):
+    if bar is RichProgressBar:
+        pytest.importorskip("rich")
+    module = cdl.SimCDL(cdl.DictionaryLayer(64, 40))
+    run = trainer(bar(), cdl.AtomAssignment(), cdl.KSVDRefinement(2), enable_progress_bar=True)
+    run.fit(module, cdl.VectorDataModule(*digits[:2]))
+    score = module.model.summary["held_out"]["value"]
+    assert capsys.readouterr().out.strip().endswith(f"val_accuracy: {score:.3f}")
