@@ -11,6 +11,8 @@ from torch.utils.tensorboard.summary import hparams
 from cdl_lightning.base import files
 from cdl_lightning.coders import describe_coder, sparsity_of
 from cdl_lightning.data.preprocessing import Preprocessing
+from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.training.pretraining import Schedule
 from cdl_lightning.training.state import FitState
 
 # A run without these stages logs these values, so that TensorBoard sees the difference.
@@ -26,9 +28,16 @@ _STAGE_SETTINGS = {
 def log_hyperparameters(
     trainer: Trainer, state: FitState, module_settings: Mapping[str, object]
 ) -> None:
+    """Log the settings of a finished fit of the pipeline."""
+    settings = {**_run_settings(trainer, state), **module_settings}
+    if "optimizer" in settings:
+        settings |= _foreign_optimisation(trainer)
+    log_settings(trainer, settings)
+
+
+def log_settings(trainer: Trainer, settings: Mapping[str, object]) -> None:
     if not trainer.is_global_zero:
         return
-    settings = {**_run_settings(trainer, state), **module_settings}
     plain = {name: _plain(value) for name, value in settings.items()}
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
@@ -37,14 +46,37 @@ def log_hyperparameters(
             logger.log_hyperparams(plain)
 
 
+def layer_settings(layer: DictionaryLayer) -> dict[str, object]:
+    return {
+        "n_atoms": layer.n_atoms,
+        "sparsity": sparsity_of(layer.coder) or 0,
+        "coder": str(describe_coder(layer.coder)),
+    }
+
+
+def _foreign_optimisation(trainer: Trainer) -> dict[str, object]:
+    """The optimiser, rate and schedule that ran, unless the module's own ``Schedule`` set them.
+
+    LightningCLI's ``--optimizer`` replaces ``configure_optimizers``, and so may a subclass.
+    """
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    if not trainer.optimizers or any(isinstance(scheduler, Schedule) for scheduler in schedulers):
+        return {}
+    optimizer = trainer.optimizers[0]
+    group = optimizer.param_groups[0]
+    return {
+        "optimizer": type(optimizer),
+        "learning_rate": group.get("initial_lr", optimizer.defaults.get("lr")),
+        "schedule": [type(scheduler) for scheduler in schedulers] or "constant",
+    }
+
+
 def _run_settings(trainer: Trainer, state: FitState) -> dict[str, object]:
     options = state.data.options
     chosen = state.model.summary["chosen"]
     settings: dict[str, object] = {"task": state.task}
     if state.trainable is not None:
-        settings["n_atoms"] = state.layer.n_atoms
-        settings["sparsity"] = sparsity_of(state.layer.coder) or 0
-        settings["coder"] = str(describe_coder(state.layer.coder))
+        settings |= layer_settings(state.layer)
     settings |= {
         "steps": trainer.global_step,
         "batch_size": options.rows_per_step,
