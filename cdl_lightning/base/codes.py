@@ -49,15 +49,20 @@ class Codes:
         return dense.scatter_add_(-1, self.indices, self.values)
 
     def to_csr(self) -> "csr_matrix":
-        """The codes as a SciPy sparse matrix of shape (rows, n_atoms), which is on the CPU."""
+        """The codes as a SciPy sparse matrix of shape (rows, n_atoms), which is on the CPU.
+
+        Several leading axes, such as contexts and tokens, become one.
+        """
         from scipy.sparse import csr_matrix
 
-        indices = self.indices.cpu().numpy()
+        n_slots = self.values.shape[-1]
+        indices = self.indices.cpu().numpy().reshape(-1, n_slots)
         values = self.values.detach().cpu().to(working_dtype(self.values.dtype)).numpy()
+        values = values.reshape(-1, n_slots)
         is_used = values != 0
         row_indices = is_used.nonzero()[0]
         atom_indices = indices[is_used]
-        shape = (len(self), self.n_atoms)
+        shape = (len(values), self.n_atoms)
         return csr_matrix((values[is_used], (row_indices, atom_indices)), shape)
 
     def decode(self, atoms: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.files import Location
-from cdl_lightning.base.tensors import as_tensor, is_sparse, refuse_masked, unit_rows
+from cdl_lightning.base.tensors import as_mask, as_tensor, is_sparse, refuse_masked, unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.pairs import paired_rows
 from cdl_lightning.data.preprocessing import Preprocessor
@@ -117,11 +117,27 @@ class Model(ModelBody):
         return json.loads(self.summary_json)
 
     def encode(self, x: UserInput, mask: UserInput = None) -> Codes:
-        """Sparse codes of the preprocessed rows."""
+        """Sparse codes of the preprocessed rows, also of (contexts, tokens, features)."""
         self._require_rows("codes")
+        if isinstance(x, Tensor | ndarray) and x.ndim > 2 and x.shape[-1:] == self.schema.shape:
+            return self._encode_tokens(x, mask)
         block = self.read(x)
         parts = (self.codebook.code(*chunk.preprocessed) for chunk in self.chunks(block, mask))
         return Codes.collect(parts, len(block.rows))
+
+    def _encode_tokens(self, x: Tensor | ndarray, mask: UserInput) -> Codes:
+        """The codes of the rows along the last axis, with the leading axes of ``x``."""
+        if mask is not None:
+            observed = as_mask(mask)
+            if observed.shape != x.shape:
+                raise ValueError(
+                    f"mask has shape {tuple(observed.shape)}, but x has {tuple(x.shape)}. To leave "
+                    "out whole tokens, encode x[attention_mask == 1]"
+                )
+            mask = observed.flatten(0, -2)
+        codes = self.encode(x.reshape(-1, x.shape[-1]), mask)
+        shape = (*x.shape[:-1], codes.values.shape[1])
+        return Codes(codes.indices.reshape(shape), codes.values.reshape(shape), codes.n_atoms)
 
     def decode(self, codes: Codes | Tensor | ndarray) -> ndarray:
         """The rows, in the input's units, that compact, dense or SciPy sparse codes stand for."""
@@ -136,6 +152,9 @@ class Model(ModelBody):
             rows = as_tensor(codes @ atoms.numpy())
         else:
             rows = as_tensor(codes).to(atoms) @ atoms
+        if rows.ndim > 2:  # The steps take a matrix.
+            raw = self.preprocessor.invert(rows.flatten(0, -2))
+            return raw.unflatten(0, rows.shape[:-1]).numpy()
         return self.preprocessor.invert(rows).numpy()
 
     def predict(self, x: UserInput, mask: UserInput = None) -> ndarray:

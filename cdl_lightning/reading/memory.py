@@ -144,4 +144,7 @@ def _drop_left_out_columns(rows: Array, schema: Schema) -> Array:
 
 
 def _wrong_width(shape: tuple[int, ...], schema: Schema) -> ValueError:
-    return ValueError(f"expected rows of {schema.n_features} features, got shape {tuple(shape)}")
+    message = f"expected rows of {schema.n_features} features, got shape {tuple(shape)}"
+    if len(shape) > 2 and shape[-1] == schema.n_features:
+        message += f"; if each token is a row, give x.reshape(-1, {schema.n_features})"
+    return ValueError(message)
