@@ -294,20 +294,28 @@ class StreamLearner(MiniBatchLearner):
         """The number of rows in a full batch, over all ranks."""
         return self.settings.batch_size or min(mini_batch_size(n_atoms), _MAX_STREAM_BATCH_ROWS)
 
-    def learn(self, atoms: Tensor, raw: Tensor) -> tuple[Tensor, dict[str, float]]:
+    def learn(
+        self, atoms: Tensor, raw: Tensor, is_scored: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, float]]:
         """The atoms after this rank's next rows, and how well each was coded before it was learned.
 
-        NaN in ``raw`` is a missing entry.
+        NaN in ``raw`` is a missing entry. The scores omit the rows where ``is_scored`` is False.
         """
-        return self.learn_lazily(atoms, len(raw), lambda batch: raw[batch])
+        return self.learn_lazily(atoms, len(raw), lambda batch: raw[batch], is_scored)
 
     @torch.no_grad()
     def learn_lazily(
-        self, atoms: Tensor, count: int, read: Callable[[slice], Tensor]
+        self,
+        atoms: Tensor,
+        count: int,
+        read: Callable[[slice], Tensor],
+        is_scored: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
         """As ``learn``, for ``count`` rows of which ``read`` gives one batch at a time."""
         n_rows = self.ranks.count(count)
         n_batches = max(1, n_rows // self.batch_size(len(atoms)))
+        if is_scored is None:
+            is_scored = atoms.new_ones(count, dtype=torch.bool)
         local_sums = atoms.new_zeros(3)
         for batch in _even_slices(count, n_batches):
             raw = read(batch)
@@ -322,10 +330,10 @@ class StreamLearner(MiniBatchLearner):
             if self._are_moves_due(rows_before, len(atoms)):
                 atoms = self._make_helpful_moves(atoms, rows)
 
-            variance = (raw - raw.nanmean(0)).square_().nansum()
-            local_sums += torch.stack([rows.errors.sum(), rows.codes.values.abs().sum(), variance])
+            local_sums += _sums_for_scores(raw, rows, is_scored[batch])
         error, l1_norm, total_variance = self.ranks.sum(local_sums).tolist()
-        return atoms, self._scores(error, l1_norm, total_variance, n_rows)
+        n_scored = self.ranks.count(int(is_scored.sum()))
+        return atoms, self._scores(error, l1_norm, total_variance, max(1, n_scored))
 
     def _initial_inertia(self, x: Tensor, n_rows: int, n_atoms: int) -> Tensor:
         """An inertia for every atom, so that a few first rows cannot overwrite trained atoms.
@@ -381,6 +389,18 @@ class StreamLearner(MiniBatchLearner):
         if isinstance(self.coder, Lasso):
             scores["lasso_objective"] = (error / 2 + self.coder.alpha * l1_norm) / n_rows
         return scores
+
+
+def _sums_for_scores(raw: Tensor, rows: CodedRows, is_scored: Tensor) -> Tensor:
+    """The scored rows' squared error, the L1 norm of their codes, and their variance."""
+    deviations = raw.index_select(0, is_scored.nonzero()[:, 0])
+    if rows.mask is None:  # This is several times as fast as nanmean.
+        deviations -= deviations.mean(0)
+    else:
+        deviations -= deviations.nanmean(0)
+    error = rows.errors[is_scored].sum()
+    l1_norm = rows.codes.values[is_scored].abs().sum()
+    return torch.stack([error, l1_norm, deviations.square_().nansum()])
 
 
 def _even_slices(n_items: int, n_slices: int) -> Iterator[slice]:

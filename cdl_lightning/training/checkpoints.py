@@ -131,7 +131,7 @@ def resume(state: FitState, checkpoint: Checkpoint) -> None:
 
 
 def describe_part(part: ModulePart) -> Json:
-    """One of SimCDL's parts in LightningCLI's notation, so that ``--ckpt_path`` can parse it."""
+    """One of a module's parts in LightningCLI's notation, so that ``--ckpt_path`` can parse it."""
     kind: type = type(part)
     name = kind.__name__
     arguments: Json = {}
@@ -159,7 +159,7 @@ def build_part(argument: str, part: Any) -> Any:
     """The inverse of ``describe_part``, for the package's own classes.
 
     Args:
-        argument: The name of SimCDL's argument, for the message.
+        argument: The name of the module's argument, for the message.
         part: Its value. Anything but a description is passed through.
     """
     if not isinstance(part, dict | str):
@@ -172,7 +172,7 @@ def build_part(argument: str, part: Any) -> Any:
         raise ValueError(
             f"the checkpoint was trained with its own {argument} "
             f"({class_path.rpartition('.')[2]}), and checkpoints hold no code: pass one "
-            f"in, as SimCDL.load_from_checkpoint(path, {argument}=...)"
+            f"in, as load_from_checkpoint(path, {argument}=...)"
         )
     arguments = description["init_args"]
     if _OWN_CLASSES[class_path] is not DictionaryLayer:

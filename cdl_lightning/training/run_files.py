@@ -25,9 +25,13 @@ class RunCheckpoints(Checkpoint):
 
     Args:
         folder: Where the run's files go; by default the logger's folder.
+        final_holds_best_epoch: Whether the run goes back to the best epoch before it finishes.
     """
 
-    def __init__(self, folder: files.Location | None = None) -> None:
+    def __init__(
+        self, folder: files.Location | None = None, final_holds_best_epoch: bool = True
+    ) -> None:
+        self._final_holds_best_epoch = final_holds_best_epoch
         self._fixed_folder = folder
         self.best_model_path = ""
         self.last_model_path = ""
@@ -67,9 +71,11 @@ class RunCheckpoints(Checkpoint):
     def _name_final_as_best(self, trainer: Trainer) -> None:
         """So that ``ckpt_path="best"`` loads the refined atoms.
 
-        The stages started from the first monitor's best epoch. Any other monitor keeps its own.
+        Any stages started from the first monitor's best epoch. Any other monitor keeps its own.
         """
-        other_monitors = _monitoring_checkpoints(trainer)[1:]
+        other_monitors = _monitoring_checkpoints(trainer)
+        if self._final_holds_best_epoch:
+            other_monitors = other_monitors[1:]
         for callback in trainer.checkpoint_callbacks:
             if callback not in other_monitors:
                 callback.best_model_path = files.join(self.folder, FINAL)  # type: ignore[attr-defined]

@@ -22,9 +22,9 @@ def noisy():
     return x + 0.03 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
 
 
-def online(batch_size=240):
+def online(batch_size=240, center=False):
     layer = cdl.DictionaryLayer(20, 24, cdl.OMP(2), torch.Generator().manual_seed(0))
-    return cdl.OnlineKSVD(layer, batch_size)
+    return cdl.OnlineKSVD(layer, batch_size, center)
 
 
 if __name__ == "__main__":

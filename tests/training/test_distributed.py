@@ -38,6 +38,7 @@ def test_two_ranks_equal_one_process(tmp_path):
     alone = runpy.run_path(str(SCRIPT))["run"](tmp_path / "one", 1)
     result = launch(SCRIPT, tmp_path / "two", 2)
     assert result.returncode == 0, result.stderr
+    assert "all_gather" not in result.stderr  # Torch has deprecated its differentiable one.
     first, second = (torch.load(tmp_path / f"two/rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert len(alone["gradients"]) == 8 and all(g.abs().max() > 1e-4 for g in alone["gradients"])
@@ -83,3 +84,18 @@ def test_two_ranks_learn_one_dictionary_from_their_streams(tmp_path, trainer):
     trainer(max_epochs=1).fit(alone, iter(batches))
     torch.testing.assert_close(first, alone.layer.weight.data, atol=2e-3, rtol=0)
     assert torch.equal(cdl.load(tmp_path / "lightning_logs/version_0").dictionary.weight, first)
+
+
+def test_two_ranks_agree_with_one_on_the_mean_the_huge_rows_and_the_scores(tmp_path):
+    script = SCRIPT.with_name("activations_run.py")
+    result = launch(script, tmp_path / "two")
+    assert result.returncode == 0, result.stderr
+    first, second = (torch.load(tmp_path / f"two/rank{rank}.pt") for rank in (0, 1))
+    with pytest.warns(UserWarning, match="were huge"):
+        alone = runpy.run_path(str(script))["run"](tmp_path / "one", 1)
+    assert first.pop("notes") == second.pop("notes") == alone.pop("notes") != []
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert torch.equal(first["resumed atoms"], first["atoms"])
+    torch.testing.assert_close(first["mean"], alone["mean"])
+    torch.testing.assert_close(first["atoms"], alone["atoms"], atol=5e-3, rtol=0)
+    torch.testing.assert_close(first["scores"], first["scores by hand"], atol=1e-5, rtol=0)

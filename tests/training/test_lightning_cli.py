@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch.cli import LightningCLI
 
 import cdl_lightning as cdl
@@ -70,3 +71,48 @@ def test_cdl_fit_takes_any_optimiser_and_scheduler(command, optimizer, scheduler
     command("fit", "--config=run/config.yaml", "--out=again")
     (group,) = torch.load("again/final.ckpt")["optimizer_states"][0]["param_groups"]
     assert group["lr"] == pytest.approx(0.01) and "centered" in group
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], ("adam", 0.00625, "cosine")),
+        (["--optimizer=AdamW", "--optimizer.lr=0.01"], ("AdamW", 0.01, "constant")),
+        (
+            [
+                "--optimizer=SGD",
+                "--optimizer.lr=0.1",
+                "--lr_scheduler=ExponentialLR",
+                "--lr_scheduler.gamma=0.5",
+            ],
+            ("SGD", 0.1, "ExponentialLR"),
+        ),
+    ],
+)
+def test_the_logged_optimiser_is_the_one_that_ran(lightning_cli, options, expected):
+    folder = Path(lightning_cli("fit", *options).trainer.log_dir)
+    logged = yaml.safe_load((folder / "hparams.yaml").read_text())
+    assert (logged["optimizer"], logged["learning_rate"], logged["schedule"]) == expected
+
+
+def test_a_stream_s_module_is_fitted_scored_and_resumed(monkeypatch):
+    config = yaml.safe_load(CONFIG)
+    config["model"]["center"] = True
+    config["trainer"]["callbacks"] = ["cdl_lightning.DictionaryMonitor"]
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+
+    def run(command, *arguments):
+        monkeypatch.setattr(sys, "argv", ["main.py", command, "--config=config.yaml", *arguments])
+        return LightningCLI(cdl.OnlineKSVD, cdl.VectorDataModule)
+
+    first = run("fit")
+    score = first.trainer.callback_metrics["val_explained_variance"]
+    assert score > 0.6
+    path = f"{first.trainer.log_dir}/final.ckpt"
+    for command, prefix in (("validate", "val"), ("test", "test")):  # Both take the held-out rows.
+        metrics = run(command, f"--ckpt_path={path}").trainer.callback_metrics
+        assert metrics[f"{prefix}_explained_variance"] == pytest.approx(score)
+    resumed = run("fit", f"--ckpt_path={path}", "--trainer.max_epochs=2").model
+    assert resumed.ksvd.rows_seen == 2 * first.model.ksvd.rows_seen
+    assert torch.equal(cdl.OnlineKSVD.load_from_checkpoint(path).mean, first.model.mean)
+    assert cdl.load(path).schema.image_shape == (8, 8)

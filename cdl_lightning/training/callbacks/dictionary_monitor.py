@@ -1,5 +1,7 @@
 """The callback that measures and pictures the dictionary."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -10,13 +12,14 @@ from torchmetrics import Metric
 
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.dictionary import metrics
+from cdl_lightning.dictionary.update import CodedRows
 from cdl_lightning.model import pictures
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
 from cdl_lightning.training.module import PipelineModule
+from cdl_lightning.training.online_ksvd import OnlineKSVD, StepOutput
 from cdl_lightning.training.runner import add_missing_callbacks, require_fit_state
 from cdl_lightning.training.stages import usage_shares
-from cdl_lightning.training.state import FitState
 from cdl_lightning.training.views import ViewSampler
 
 # The rows that are measured during a fit, and for uniformity, whose cost is their number squared.
@@ -33,22 +36,29 @@ class DictionaryMonitor(Callback):
     whose metrics it keeps in ``final``. ``validate`` and ``test`` measure every row. A name begins
     with ``val_`` or ``test_`` after those rows, or with ``train_`` if no rows are held out.
     Coherence depends on no rows, and has no prefix.
+
+    With ``OnlineKSVD``, every validation measures all its rows but the huge ones. A stream has no
+    views, so there is no alignment or uniformity. It keeps no rows, so ``final`` is only coherence.
     """
 
     def __init__(self) -> None:
         self.final: dict[str, float] = {}
         self._meters: dict[int, _Meter] = {}
         """Those of a running ``validate`` or ``test``, by the loader's number."""
+        self._stream_meters: dict[int, _StreamMeter] = {}
+        """The same for ``OnlineKSVD``."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        add_missing_callbacks(trainer)
+        if not isinstance(pl_module, OnlineKSVD):  # It runs no stages.
+            add_missing_callbacks(trainer)
         self._meters = {}
+        self._stream_meters = {}
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._meters = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _draw(trainer, require_fit_state(pl_module), trainer.global_step)
+        _draw(trainer, pl_module, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A run with no validation is measured here, but about as seldom as it logs."""
@@ -56,17 +66,23 @@ class DictionaryMonitor(Callback):
             return
         interval = max(1, trainer.log_every_n_steps // trainer.num_training_batches)  # type: ignore[attr-defined]
         if trainer.current_epoch % interval == 0:
-            pl_module.log_dict(_measure_fit(require_fit_state(pl_module)), sync_dist=True)
+            pl_module.log_dict(_measure_fit(pl_module), sync_dist=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            pl_module.log_dict(_measure_fit(require_fit_state(pl_module)), sync_dist=True)
+        if trainer.sanity_checking:
+            return
+        if trainer.state.fn == "fit" or isinstance(pl_module, OnlineKSVD):
+            pl_module.log_dict(_measure_fit(pl_module), sync_dist=True)
+
+    on_test_epoch_end = on_validation_epoch_end
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = require_fit_state(pl_module)
-        state.progress.final_metrics |= _measure_fit(state)
-        self.final = dict(state.progress.final_metrics)
-        _draw(trainer, state, trainer.global_step + 1)
+        self.final = _measure_fit(pl_module)
+        if not isinstance(pl_module, OnlineKSVD):
+            progress = require_fit_state(pl_module).progress
+            progress.final_metrics |= self.final
+            self.final = dict(progress.final_metrics)
+        _draw(trainer, pl_module, trainer.global_step + 1)
 
     def on_test_batch_end(
         self,
@@ -78,6 +94,9 @@ class DictionaryMonitor(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         """Add the batch to the metrics, which Lightning sums over the ranks at the end."""
+        if isinstance(pl_module, OnlineKSVD):
+            self._add_stream_batch(pl_module, cast(StepOutput, outputs), dataloader_idx)
+            return
         if trainer.state.fn == "fit" or not isinstance(pl_module, PipelineModule):
             return
         evaluation = pl_module.evaluation
@@ -94,6 +113,33 @@ class DictionaryMonitor(Callback):
             pl_module.log(name, metric, batch_size=1, metric_attribute=name)
 
     on_validation_batch_end = on_test_batch_end
+
+    def _add_stream_batch(self, module: OnlineKSVD, output: StepOutput, loader_number: int) -> None:
+        if module.trainer.sanity_checking:
+            return
+        if loader_number not in self._stream_meters:
+            self._stream_meters[loader_number] = _StreamMeter(module)
+        meter = self._stream_meters[loader_number]
+        meter.update(output["coded"][~output["is_huge"]])
+        for name, metric in meter.by_name.items():
+            module.log(name, metric, batch_size=1, metric_attribute=name)
+
+
+class _StreamMeter:
+    """The metrics of one loader of an ``OnlineKSVD``. Lightning resets them after each pass."""
+
+    def __init__(self, module: OnlineKSVD) -> None:
+        prefix = "test" if module.trainer.testing else "val"
+        self.error = metrics.ReconstructionError().to(module.device)
+        self.unused_atoms = metrics.UnusedAtoms(module.layer.n_atoms).to(module.device)
+        self.by_name: dict[str, Metric] = {
+            f"{prefix}_reconstruction_error": self.error,
+            f"{prefix}_unused_atoms": self.unused_atoms,
+        }
+
+    def update(self, rows: CodedRows) -> None:
+        self.error.update(rows.x - rows.residual, rows.x, rows.mask)
+        self.unused_atoms.update(rows.codes)
 
 
 class _Meter:
@@ -161,8 +207,12 @@ class _Meter:
         return self.dictionary.code(*self._at_layer(rows)).to_dense().to(self.device)
 
 
-def _measure_fit(state: FitState) -> dict[str, float]:
+def _measure_fit(module: LightningModule) -> dict[str, float]:
     """The metrics of the present model, which every rank computes on the same sample."""
+    if isinstance(module, OnlineKSVD):
+        overlaps = metrics.overlaps(module.layer.atoms.detach().float())
+        return {"mutual_coherence": overlaps.largest, "mean_coherence": overlaps.mean}
+    state = require_fit_state(module)
     if not state.codes_rows:
         return {}
     if len(state.split.held_out):
@@ -177,20 +227,29 @@ def _measure_fit(state: FitState) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _draw(trainer: Trainer, state: FitState, step: int) -> None:
+def _draw(trainer: Trainer, module: LightningModule, step: int) -> None:
     boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-    if not boards or not trainer.is_global_zero or not state.codes_rows:
+    if not boards or not trainer.is_global_zero:
         return
-    for name, picture in _pictures(state).items():
+    for name, picture in _pictures_of(module).items():
         for board in boards:
             board.experiment.add_image(name, picture, step, dataformats="HWC")
 
 
-def _pictures(state: FitState) -> dict[str, np.ndarray]:
-    model = state.model
+def _pictures_of(module: LightningModule) -> dict[str, np.ndarray]:
+    if isinstance(module, OnlineKSVD):
+        return _pictures(module.model, raw=None, usage=None)
+    state = require_fit_state(module)
+    if not state.codes_rows:
+        return {}
+    raw = state.split.train.sample(state.rng("monitor"), 2 * _MEASURED_ROWS).raw()
+    return _pictures(state.model, raw, usage_shares(state))
+
+
+def _pictures(model: Model, raw: Tensor | None, usage: Tensor | None) -> dict[str, np.ndarray]:
+    """The atoms, their Gram matrix, and their ``usage`` by class if that is known."""
     atom_indices = pictures.atoms_to_show(model, _ATOMS_SHOWN)
     atoms = model.atoms[atom_indices]
-    raw = state.split.train.sample(state.rng("monitor"), 2 * _MEASURED_ROWS).raw()
     mosaic = pictures.atom_mosaic(model, atom_indices, raw)
     if mosaic is None:
         by_name = {"atoms": _heat_map(atoms.numpy())}
@@ -200,7 +259,6 @@ def _pictures(state: FitState) -> dict[str, np.ndarray]:
 
     cosines = (atoms @ atoms.T).abs()
     by_name["gram_matrix"] = _heat_map((cosines - cosines.min()).numpy())
-    usage = usage_shares(state)
     if usage is not None:
         by_name["usage_by_class"] = _heat_map(usage[:_ATOMS_SHOWN, atom_indices].numpy())
     return by_name
