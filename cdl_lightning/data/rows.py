@@ -62,6 +62,7 @@ class Rows:
         all_partners: If the rows are paired: for the first row of each pair, the number of the
             second, and for any other row ``NO_PARTNER``.
         preprocessor: The fitted steps that ``load`` applies. At first there are none.
+        float_type: The type in which ``load`` gives the rows by default; with None, their own.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Rows:
         self.all_weights: ndarray | None = None
         self.all_partners: ndarray | None = None
         self.preprocessor = Preprocessor(steps=(), n_inputs=source.shape[1])
+        self.float_type: torch.dtype | None = None
         self._cache: Masked | None = None
 
     def __len__(self) -> int:
@@ -283,6 +285,8 @@ class Rows:
             x = x.to(like)
             if mask is not None:
                 mask = mask.to(like.device)
+        elif self.float_type is not None:
+            x = x.to(self.float_type)
         return x, mask
 
 

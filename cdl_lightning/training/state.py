@@ -108,13 +108,19 @@ class FitState:
             for buffer in self.encoder.buffers():  # Each rank has its own running statistics.
                 buffer.copy_(self.ranks.first(buffer))
             self.split = self.split.preprocessed(self.up_to_layer(self.ranks.device))
-            self.rows = self.split.train
+        self._learn_from(self.split.train)
+
+    def _learn_from(self, rows: Rows) -> None:
+        """Give the stages these rows, which load in the float type of any atoms that code them."""
+        if self.codes_rows:
+            rows = rows.changed(float_type=working_dtype(self.layer.weight.dtype))
+        self.rows = rows
 
     def add_held_out_rows(self) -> None:
         """Begin the refit: from now on the stages learn from all rows."""
         if self.data.pseudo_labels is not None:
             self.split = self.split.relabelled(self.data.pseudo_labels.final)
-        self.rows = self.split.everything
+        self._learn_from(self.split.everything)
         self.progress.phase = "refit"
 
     @property

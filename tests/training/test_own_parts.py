@@ -256,3 +256,19 @@ def test_a_loader_s_float_labels_are_classes_and_its_ids_are_passed_over(trainer
     trainer(max_steps=2).fit(module, numbered)
     with pytest.raises(ValueError, match=r"needs labels.*5,400 different"):
         trainer(*stages()).fit(module, numbered)
+
+
+@pytest.mark.parametrize("float_type", [torch.float32, torch.float64])
+def test_a_stage_loads_rows_in_the_type_of_the_atoms(trainer, digits, float_type):
+    types = []
+
+    class Looker(cdl.Stage):
+        def run(self, state):
+            types.append((state.rows.load()[0].dtype, state.atoms("cpu").dtype))
+
+    precision = "64-true" if float_type == torch.float64 else "32-true"
+    for rows_type in ("float32", "float64"):
+        data = cdl.VectorDataModule(digits[0].astype(rows_type), digits[1])
+        run = trainer(Looker(), max_epochs=0, precision=precision)
+        run.fit(cdl.SimCDL(cdl.DictionaryLayer(64, 20)), data)
+    assert types == [(float_type, float_type)] * 2
