@@ -64,6 +64,7 @@ def test_every_python_example_runs(digits, page):
     names |= {
         "own-parts.md": {"X": torch.tensor(x), "y": torch.tensor(y)},
         "embeddings.md": {"sample": x, "x": x, "names": range(len(x)), "queries": new[:5]},
+        "pairs.md": {"queries": x, "documents": x + rng.normal(0, 2, x.shape)},
         "recordings.md": {"x": np.sin(np.arange(2000) / 5) + 0.1 * rng.standard_normal(2000)},
         "patterns.md": {"x": np.sin(np.arange(2000) / 5)[:, None] ** 9},
         "sequences.md": {"signals": x[:100].reshape(-1, 32, 2), "y": y[:100]},

@@ -29,6 +29,7 @@ from cdl_lightning.search.vectors import (
     ColumnNames,
     read_vectors,
     require_directions,
+    shared_columns,
     vector_schema,
 )
 
@@ -89,8 +90,10 @@ def _fitted(sparse_index: SparseIndex, options: Namespace, layout: Layout) -> Sp
         return sparse_index.fit(rows)
 
     width = sample.rows.shape[1]
-    columns = read_vectors(rows).columns
     partner_layout = replace(layout_of(options), id=None, ignore=())
+    columns = shared_columns(
+        _first_block(options.paired, partner_layout), read_vectors(rows).columns
+    )
     partner_layout = _vector_layout(options.paired, partner_layout, columns, width)
     partners = _uniform_sample(
         _checked_blocks(options.paired, partner_layout, "row"), are_pairs=True
@@ -148,10 +151,15 @@ def _vector_layout(
     path: str, layout: Layout, columns: ColumnNames | None, n_features: int | None
 ) -> Layout:
     """The layout, narrowed to the file's vectors. ``vector_schema`` has the other arguments."""
-    first_block = next(_stream(path, layout), None)
-    if first_block is None:
+    schema = vector_schema(_first_block(path, layout), path, columns, n_features)
+    return replace(layout, schema=schema)
+
+
+def _first_block(path: str, layout: Layout) -> Block:
+    block = next(_stream(path, layout), None)
+    if block is None:
         raise ValueError(f"{path} has a header but no rows")
-    return replace(layout, schema=vector_schema(first_block, path, columns, n_features))
+    return block
 
 
 def _stream(path: str, layout: Layout) -> Iterator[Block]:

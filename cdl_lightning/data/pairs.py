@@ -17,8 +17,9 @@ from cdl_lightning.data.dataset import Dataset, check_and_hash, find_originals
 from cdl_lightning.data.rows import NO_PARTNER, Rows
 from cdl_lightning.data.schema import Block, RowSource
 
-# Pairs join groups only up to this many different rows.
-_LARGEST_JOINED_GROUP = 32
+# Pairs join groups only up to this share of the different rows, within these bounds in rows.
+_LARGEST_JOINED_SHARE = 0.005
+_JOINING_BOUNDS = (8, 32)
 
 
 class StackedRows:
@@ -135,6 +136,7 @@ def _joined_while_small(links: ndarray, group_sizes: ndarray) -> ndarray:
     """Each group's new number, after each link has joined its two groups if they are small."""
     parents = list(range(len(group_sizes)))
     sizes = group_sizes.tolist()
+    largest_size = int(np.clip(_LARGEST_JOINED_SHARE * sum(sizes), *_JOINING_BOUNDS))
 
     def root(group: int) -> int:
         while parents[group] != group:
@@ -143,7 +145,7 @@ def _joined_while_small(links: ndarray, group_sizes: ndarray) -> ndarray:
 
     for first, second in links.T.tolist():
         kept, joining = sorted([root(first), root(second)])
-        if kept != joining and sizes[kept] + sizes[joining] <= _LARGEST_JOINED_GROUP:
+        if kept != joining and sizes[kept] + sizes[joining] <= largest_size:
             parents[joining] = kept
             sizes[kept] += sizes[joining]
     return np.array([root(group) for group in range(len(parents))])

@@ -381,7 +381,7 @@ def _draw_sample(n_rows: int, most: int, seed: int) -> ndarray:
 
 
 def _read_partners(paired: object, rows: RowSource, columns: ColumnNames | None) -> RowSource:
-    partners = read_vectors(paired, columns, rows.shape[1]).rows
+    partners = read_vectors(paired, columns, rows.shape[1], are_partners=True).rows
     require_equal_counts(len(rows), len(partners), "the sample", "paired")
     require_equal_widths(rows.shape[1], partners.shape[1], "the sample", "paired")
     return partners

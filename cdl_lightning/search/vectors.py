@@ -22,6 +22,7 @@ from cdl_lightning.base.tensors import (
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
+from cdl_lightning.reading.layout import normalise_name
 
 ColumnNames = tuple[str, ...]
 
@@ -61,7 +62,10 @@ class _PandasFrame(Protocol):
 
 
 def read_vectors(
-    x: object, columns: ColumnNames | None = None, n_features: int | None = None
+    x: object,
+    columns: ColumnNames | None = None,
+    n_features: int | None = None,
+    are_partners: bool = False,
 ) -> Vectors:
     """The vectors in what a user passed.
 
@@ -69,6 +73,7 @@ def read_vectors(
         x: An array, a tensor, a sparse matrix, a frame, a column of vectors, one vector, or a
             ``Block`` that has been read already.
         columns, n_features: Those of the index, if it has been fitted.
+        are_partners: Whether their columns may have other names altogether.
     """
     if isinstance(x, Block):
         return _vectors_of_block(x)
@@ -79,10 +84,18 @@ def read_vectors(
 
     # A table is read twice: to learn what its columns hold, and then only for those of the vector.
     block = from_memory(data)
+    if are_partners:
+        columns = shared_columns(block, columns)
     schema = vector_schema(block, "x", columns, n_features)
     if schema is not None:
         block = from_memory(data, Layout(schema=schema))
     return _vectors_of_block(block)
+
+
+def shared_columns(block: Block, columns: ColumnNames | None) -> ColumnNames | None:
+    """``columns``, unless a table of partners has none of them and so is matched by position."""
+    names = {normalise_name(column.name) for column in block.schema.table or ()}
+    return None if names.isdisjoint(map(normalise_name, columns or ())) else columns
 
 
 def _as_frame_or_matrix(x: object) -> object:

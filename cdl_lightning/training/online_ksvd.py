@@ -384,6 +384,8 @@ class OnlineKSVD(LightningModule):
 
 
 def _require_plain_numbers(datamodule: VectorDataModule) -> None:
+    if datamodule.dataset.rows.are_paired:
+        raise ValueError("OnlineKSVD contrasts nothing, so it takes no pairs: use SimCDL")
     has_steps = datamodule.options.preprocessing not in (None, Preprocessing())
     if has_steps or datamodule.dataset.schema.categories:
         raise ValueError(

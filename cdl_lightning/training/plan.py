@@ -59,8 +59,8 @@ class DictionaryPlan:
     blends_start: bool = True
     """Whether atoms that start from rows are blended with their neighbours, for privacy."""
     orthogonal_if_paired: bool = True
-    """Whether atoms for unlabelled pairs start orthogonal. As rows, they would be so alike that
-    partners seldom chose the same ones."""
+    """Whether atoms for pairs start orthogonal. As rows, they would be so alike that partners
+    seldom chose the same ones; but rows are the better start for assignment and for K-SVD."""
     hides_rows: bool = False
     """Whether atoms are blended after K-SVD too. Atoms that belong to groups always are."""
 
@@ -169,8 +169,7 @@ def begin_pretraining(
 
 def _start(plan: DictionaryPlan, layer: DictionaryLayer, rows: Rows, rng: Generator) -> Tensor:
     atoms = layer.atoms.detach()
-    has_labels = len(rows.labelled()) > 0
-    if not (rows.are_paired and plan.orthogonal_if_paired) or has_labels:
+    if not (rows.are_paired and plan.orthogonal_if_paired):
         return data_start(atoms, rows, rng, plan.blends_start)
     x, _ = rows.distinct().sample(rng, _ROWS_FOR_ORTHOGONAL_START).load(atoms)
     sparsity = sparsity_of(layer.coder) or default_sparsity(layer.n_features, layer.n_atoms)

@@ -1,7 +1,7 @@
 """SimCDL: contrastive pretraining of a dictionary, as a LightningModule."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 import torch
@@ -26,13 +26,14 @@ from cdl_lightning.training.fit_data import DataRequest
 from cdl_lightning.training.module import Evaluation, PipelineModule
 from cdl_lightning.training.negatives import Negatives
 from cdl_lightning.training.objective import Objective
-from cdl_lightning.training.plan import begin_pretraining
+from cdl_lightning.training.plan import DictionaryPlan, Plan, begin_pretraining
 from cdl_lightning.training.pretraining import (
     OptimizerChoice,
     Pretraining,
     Schedule,
     ScheduleChoice,
 )
+from cdl_lightning.training.runner import Stage, callbacks_of
 from cdl_lightning.training.user_batches import loader_rows
 from cdl_lightning.training.user_loaders import require_like_first_batches
 from cdl_lightning.training.views import Pairs, Positives, ViewSampler
@@ -166,7 +167,13 @@ class SimCDL(PipelineModule):
             data = fit_data_of(self.trainer, self.data_request(), self.layer.n_atoms)
             checks.warn(data.notes)
             trainable = self.plan.trainable(self.layer, self.encoder)
-            self.fit_state = begin_pretraining(self.plan, data, trainable, self.settings)
+            self.fit_state = begin_pretraining(self._plan_for_fit(), data, trainable, self.settings)
+
+    def _plan_for_fit(self) -> Plan:
+        """With no Recipe, the Trainer's stages show what the atoms are for."""
+        if self.plan.task is not None or not callbacks_of(self.trainer, Stage):
+            return self.plan
+        return replace(self.plan, dictionary=DictionaryPlan(orthogonal_if_paired=False))
 
     def on_validation_end(self) -> None:
         loss = self.trainer.callback_metrics.get("val_loss")

@@ -15,7 +15,7 @@ from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
 
-_FORMS = "x, (x, y), (x, paired), (x, paired, y) or ((x, paired), y)"
+_FORMS = "x or (x, y), or for pairs (x, paired), (x, paired, y) or ((x, paired), y)"
 
 
 class Batch(NamedTuple):

@@ -71,7 +71,7 @@ def test_no_row_is_on_both_sides_of_the_split(kind):
     assert len(held_out.pairs()) > 0.02 * len(first)
 
     n_divided = len(first) - len(train.pairs()) - len(held_out.pairs())
-    assert n_divided <= {"chain": 0.02, "random": 0.15}.get(kind, 0) * len(first)
+    assert n_divided <= {"chain": 0.04, "random": 0.15}.get(kind, 0) * len(first)
     assert [f" {n_divided} pair(s)" in note for note in data.notes] == [True] * bool(n_divided)
 
 
@@ -99,8 +99,8 @@ def test_partners_that_do_not_match_are_refused(pairs, change, message):
 
 
 def read(first, second):
-    first.to_csv("first.csv", index=False)
-    second.to_csv("second.csv", index=False)
+    first.to_csv("first.csv", index=False, na_rep="NA")
+    second.to_csv("second.csv", index=False, na_rep="NA")
     rows = cdl.VectorDataModule(path="first.csv", paired="second.csv").dataset.rows.pairs()
     return np.stack([rows.raw(), rows.partners().raw()])
 

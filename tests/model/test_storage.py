@@ -65,7 +65,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
         ("cut", "cut off"),
         ("pickle", "not a model file"),
         ("foreign", "not a cdl_lightning model"),
-        ("newer", "version 7.*upgrade"),
+        ("newer", "version 8.*upgrade"),
         ("no atoms", "damaged"),
         ("wrong atoms", "checksum"),
     ],

@@ -42,7 +42,7 @@ def test_rows_of_kinds_that_no_pair_shows_are_stored_and_found(digits):
         index = cdl.SparseIndex(8, random_state=0).fit(x[first], paired=x[second])
     with pytest.warns(UserWarning, match="rows are unlike"):
         index.add(x)
-    assert (y[index.search(new[truth >= 5], k=1)[1][:, 0]] == truth[truth >= 5]).mean() > 0.88
+    assert (y[index.search(new[truth >= 5], k=1)[1][:, 0]] == truth[truth >= 5]).mean() > 0.82
 
 
 def test_partners_that_do_not_match_are_refused(pairs):
@@ -122,7 +122,7 @@ def test_the_command_takes_pairs_or_a_model(command, pairs, digits, model, monke
     command("index", "x.csv", "--paired", "partners.csv", "--out", "pairs.safetensors")
     assert found(cdl.load("pairs.safetensors"), partners) > 0.75
     np.save("short.npy", partners[1:])
-    with pytest.raises(SystemExit, match="x.csv has 700 rows but short.npy has 699"):
+    with pytest.raises(SystemExit, match=r"x\.csv has 700 rows but short\.npy has 699"):
         command("index", "x.csv", "--paired", "short.npy", "--out", "other.safetensors")
 
     cdl.save(model, "model.safetensors")

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.datasets import load_digits
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import cdl_lightning as cdl
 from cdl_lightning.base.ranks import Ranks
@@ -65,7 +65,9 @@ def paired(x, folder, n_ranks):
             data = cdl.VectorDataModule(x[:600], paired=partners[:600], batch_size=64 // n_ranks)
             trainer.fit(module, data)
         else:
-            trainer.fit(module, DataLoader(Subset(rows, range(600)), 64 // n_ranks), new_pairs)
+            train = Subset(rows, range(600))
+            in_order = DistributedSampler(train, n_ranks, trainer.global_rank, shuffle=False)
+            trainer.fit(module, DataLoader(train, 64 // n_ranks, sampler=in_order), new_pairs)
         (tested,) = trainer.test(module, new_pairs)
         score = module.model.summary["held_out"]["value"]
         seen[name] = encoder.weight.detach(), module.model.atoms, score, tested["test_recall_at_10"]

@@ -46,7 +46,7 @@ def test_ranks_share_each_global_batch_and_epochs_differ(digits):
 
 @pytest.mark.parametrize("pool", [10_000, 300])
 def test_partners_are_other_rows_of_the_same_kind(monkeypatch, digits, pool):
-    monkeypatch.setattr(sampling, "NEIGHBOUR_POOL", pool)
+    monkeypatch.setattr("cdl_lightning.training.partners.NEIGHBOUR_POOL", pool)
     x, y, _, _ = digits
     rows = Rows(x, y)[100:]
     rng = np.random.default_rng(0)

@@ -192,7 +192,7 @@ class _Meter:
         self.rows_left_for_uniformity = max(0, self.rows_left_for_uniformity - len(rows))
 
         first = self._dense_codes(self.views.view(rows, atoms, rank, batch_number, 0))
-        second = self._dense_codes(self.views.view(rows, atoms, rank, batch_number, 1))
+        second = self._dense_codes(self.views.view(rows.partners(), atoms, rank, batch_number, 1))
         self.alignment.update(first, second)
 
     def _at_layer(self, rows: Masked) -> Masked:
@@ -221,6 +221,8 @@ def _measure_fit(module: LightningModule) -> dict[str, float]:
     else:
         rows = state.split.train
         prefix = "train"
+    if len(rows.pairs()):  # A validation loader may have none.
+        rows = rows.pairs()
     meter = _Meter(state.model, state.data.views, prefix)
     meter.update(rows.sample(state.rng("monitor"), _MEASURED_ROWS))
     return {name: float(metric.compute()) for name, metric in meter.by_name.items()}
