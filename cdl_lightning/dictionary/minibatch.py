@@ -28,6 +28,7 @@ from cdl_lightning.dictionary.moves import (
     move_atoms,
 )
 from cdl_lightning.dictionary.penalties import Penalty
+from cdl_lightning.dictionary.relaxation import relaxation_pays, relaxed
 from cdl_lightning.dictionary.update import CodedRows, taming_weights, update_atoms
 
 # Of t rows so far, about the last t / forgetting still hold the atoms in place. Passes that meet
@@ -349,6 +350,14 @@ class StreamLearner(MiniBatchLearner):
         after_forgetting = (1 - n_batch_rows / self.rows_seen) ** SLOW_FORGETTING
         to_fill_batch = 1 - n_batch_rows / self.batch_size(n_atoms)
         return max(after_forgetting, to_fill_batch)
+
+    def _fit_all_at_once(
+        self, atoms: Tensor, rows: CodedRows, inertia: Tensor, push: Tensor | None
+    ) -> Sweep:
+        """The update, from cautious values where those pay."""
+        if relaxation_pays(self.coder):
+            rows = relaxed(rows, atoms)
+        return super()._fit_all_at_once(atoms, rows, inertia, push)
 
     def _find_unused(self, rows: CodedRows) -> Tensor:
         """True for the idle atoms whose inertia has faded below the mean error of these rows.

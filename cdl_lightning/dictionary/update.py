@@ -75,7 +75,7 @@ class CodedRows:
         codes = code_with(coder, x, atoms, mask)
         return cls(x, mask, codes, codes.residual(x, mask, atoms), ranks)
 
-    def __getitem__(self, positions: Tensor) -> Self:
+    def __getitem__(self, positions: Tensor | slice) -> Self:
         """The rows at these positions, or where these booleans are True."""
         codes = self.codes
         return replace(

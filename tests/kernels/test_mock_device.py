@@ -66,7 +66,12 @@ class MockDevice(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     ("coder", "positive"),
-    [(cdl.OMP(3), False), (cdl.OMP(3), True), (cdl.OMP(8, non_negative=True), False)],
+    [
+        (cdl.OMP(3), False),
+        (cdl.OMP(3), True),
+        (cdl.OMP(8, non_negative=True), False),
+        (cdl.OMP(16), False),
+    ],
     ids=repr,
 )
 def test_a_stream_sends_no_rows_or_atoms_to_the_host(planted, monkeypatch, coder, positive):
