@@ -34,6 +34,7 @@ from .model.storage import save as save
 from .restoration.compression import compress as compress
 from .restoration.denoising import denoise as denoise
 from .restoration.inpainting import inpaint as inpaint
+from .sae.export import export_sae as export_sae
 from .search.index import SparseIndex as SparseIndex
 from .training.augmentations import Blur as Blur
 from .training.augmentations import Compose as Compose

@@ -1,0 +1,1 @@
+"""Exporting a dictionary to SAELens."""
