@@ -21,7 +21,7 @@ from cdl_lightning.model import storage
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.layout import as_rows
-from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
+from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths, shares_a_name
 from cdl_lightning.report.summary import describe_score
 from cdl_lightning.search.index import DEFAULT_BYTES, SparseIndex, sample_size
 from cdl_lightning.search.vectors import (
@@ -29,7 +29,6 @@ from cdl_lightning.search.vectors import (
     ColumnNames,
     read_vectors,
     require_directions,
-    shared_columns,
     vector_schema,
 )
 
@@ -91,9 +90,9 @@ def _fitted(sparse_index: SparseIndex, options: Namespace, layout: Layout) -> Sp
 
     width = sample.rows.shape[1]
     partner_layout = replace(layout_of(options), id=None, ignore=())
-    columns = shared_columns(
-        _first_block(options.paired, partner_layout), read_vectors(rows).columns
-    )
+    columns = read_vectors(rows).columns
+    if not shares_a_name(_first_block(options.paired, partner_layout), columns or ()):
+        columns = None
     partner_layout = _vector_layout(options.paired, partner_layout, columns, width)
     partners = _uniform_sample(
         _checked_blocks(options.paired, partner_layout, "row"), are_pairs=True

@@ -81,15 +81,28 @@ def with_partners(
     rows = rows.changed(originals=find_originals(rows, hashes))
     # Pairs often come sorted by topic, which would pass for an order in time.
     named_groups = None if dataset.rows.in_time_order else dataset.rows.all_groups
+    groups = _groups_of_pairs(rows, len(dataset.rows), named_groups)
     return replace(
         dataset,
-        rows=rows.changed(all_groups=_groups_of_pairs(rows, len(dataset.rows), named_groups)),
+        rows=rows.changed(all_groups=groups),
         checksum=zlib.crc32(hashes.data),
         ids=_both(dataset.ids, partners.ids),
         texts=_both(dataset.texts, partners.texts),
-        notes=dataset.notes + partners.notes,
+        notes=dataset.notes + partners.notes + _notes_on_merging(named_groups, groups),
         ignored=(),
         kind="pairs",
+    )
+
+
+def _notes_on_merging(named_groups: ndarray | None, groups: ndarray) -> tuple[str, ...]:
+    if named_groups is None:
+        return ()
+    n_named = len(np.unique(named_groups))
+    n_left = len(np.unique(groups))
+    if n_left > n_named / 2:
+        return ()
+    return (
+        f"The {n_named:,} groups share rows, which no split may divide, and so count as {n_left:,}.",
     )
 
 
@@ -106,14 +119,18 @@ def _groups_of_pairs(rows: Rows, n_first_rows: int, named_groups: ndarray | None
     partners = pairs.partners().index
     originals = rows.groups
 
-    # These links always hold: to a row's original, and to the first row of its named group. A
-    # partner that equals no earlier row goes with its owner.
-    anchors = originals.astype(np.int64)
-    is_original = originals[partners] == partners
-    anchors[partners[is_original]] = owners[is_original]
-    links = [np.stack([rows.index, anchors])]
+    # These links always hold: to a row's original, from a row that is in only one pair to the other
+    # row of that pair, and to the first row of a named group.
+    n_occurrences = np.bincount(originals)[originals]
+    if named_groups is None:
+        is_firm = (n_occurrences[owners] == 1) | (n_occurrences[partners] == 1)
+    else:  # A partner that many share must not join their groups, so only its first pair counts.
+        is_firm = originals[partners] == partners
+    links = [np.stack([rows.index, originals]), np.stack([owners, partners])[:, is_firm]]
     if named_groups is not None:
-        _, first_rows, group_of_row = np.unique(named_groups, True, True)
+        _, first_rows, group_of_row = np.unique(
+            named_groups, return_index=True, return_inverse=True
+        )
         links.append(np.stack([np.arange(n_first_rows), first_rows[group_of_row]]))
     groups = _connected_components(np.hstack(links), len(rows))
 

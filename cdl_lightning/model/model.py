@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NoReturn, Self, TypeVar
@@ -119,11 +120,15 @@ class Model(ModelBody):
     def encode(self, x: UserInput, mask: UserInput = None) -> Codes:
         """Sparse codes of the preprocessed rows, also of (contexts, tokens, features)."""
         self._require_rows("codes")
-        if isinstance(x, Tensor | ndarray) and x.ndim > 2 and x.shape[-1:] == self.schema.shape:
+        if isinstance(x, Tensor | ndarray) and self._holds_tokens(x.shape):
             return self._encode_tokens(x, mask)
         block = self.read(x)
         parts = (self.codebook.code(*chunk.preprocessed) for chunk in self.chunks(block, mask))
         return Codes.collect(parts, len(block.rows))
+
+    def _holds_tokens(self, shape: tuple[int, ...]) -> bool:
+        """A shape of (rows, 1, features) is that of plain rows, each in a shape of its own."""
+        return shape[-1:] == self.schema.shape and math.prod(shape[1:-1]) > 1
 
     def _encode_tokens(self, x: Tensor | ndarray, mask: UserInput) -> Codes:
         """The codes of the rows along the last axis, with the leading axes of ``x``."""

@@ -40,7 +40,9 @@ class Retrieval:
 
     @classmethod
     def between(cls, queries: ndarray, partners: ndarray) -> Self:
-        _, first_positions, partner_of_query = np.unique(row_hashes(partners), True, True)
+        _, first_positions, partner_of_query = np.unique(
+            row_hashes(partners), return_index=True, return_inverse=True
+        )
         return cls(queries, partners[first_positions], partner_of_query)
 
     def is_found(self, scores: ndarray) -> ndarray:

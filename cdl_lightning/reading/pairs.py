@@ -1,11 +1,14 @@
 """Reading two inputs whose rows pair up by position."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from cdl_lightning.base.tensors import masked_as_none
+from cdl_lightning.data.labels import on_cpu
 from cdl_lightning.data.schema import Block
 from cdl_lightning.reading.files import read
 from cdl_lightning.reading.layout import Layout, normalise_name
@@ -25,15 +28,20 @@ def name_of(source: object, in_memory: str) -> str:
     return str(source) if _is_path(source) else in_memory
 
 
-def read_pairs(x: object, paired: object, layout: Layout) -> PairedBlocks:
+def read_pairs(x: object, paired: object, layout: Layout, y: object = None) -> PairedBlocks:
     """Read rows and their partners, each from a path or from memory.
 
-    Labels and groups come from ``x``. The partners' columns are matched to those of ``x`` by name,
+    Labels and groups come from ``x``, unless ``y`` or the layout has them as values. The
+    partners' columns are matched to those of ``x`` by name,
     or by position if the two have no name in common.
     """
     layout = replace(layout, keeps_empty_rows=True)
     names = name_of(x, "x"), name_of(paired, "paired")
     first = read_source(x, layout)
+    if y is not None:
+        first = replace(first, labels=_one_for_each_row(y, "labels", first))
+    if layout.group_values is not None:
+        first = replace(first, groups=_one_for_each_row(layout.group_values, "groups", first))
     blocks = PairedBlocks(first, _read_columns_of(first, paired, layout, *names))
     if _is_path(x) or _is_path(paired):
         blocks = _without_empty_rows(blocks, *names)
@@ -47,6 +55,13 @@ def read_partners(paired: object, first: Block) -> Block:
     partners = _read_columns_of(first, paired, Layout(keeps_empty_rows=True), *names)
     _require_pairs(PairedBlocks(first, partners), *names)
     return partners
+
+
+def _one_for_each_row(values: object, noun: str, block: Block) -> list:
+    cells = np.asarray(masked_as_none(on_cpu(values)), object).ravel().tolist()
+    if len(cells) != len(block.rows):
+        raise ValueError(f"there are {len(block.rows)} pairs but {len(cells)} {noun}")
+    return cells
 
 
 def _require_pairs(blocks: PairedBlocks, name: str, paired_name: str) -> None:
@@ -89,7 +104,7 @@ def _read_columns_of(
         layout, label=None, id=None, group=None, ignore=(), kinds=None, with_labels=False
     )
     by_themselves = read_source(paired, replace(plain, schema=None))
-    if _column_names(first) & _column_names(by_themselves):
+    if shares_a_name(by_themselves, _feature_columns(first)):
         by_name = read_source(paired, replace(plain, schema=first.schema))
         return replace(by_name, texts=by_themselves.texts)
 
@@ -99,9 +114,14 @@ def _read_columns_of(
     return by_themselves
 
 
-def _column_names(block: Block) -> set[str]:
-    table = block.schema.table or ()
-    return {normalise_name(column.name) for column in table if column.features}
+def shares_a_name(partners: Block, names: Iterable[str]) -> bool:
+    """Whether the partners have one of these columns. If not, they are matched by position."""
+    partner_names = set(map(normalise_name, _feature_columns(partners)))
+    return not partner_names.isdisjoint(map(normalise_name, names))
+
+
+def _feature_columns(block: Block) -> list[str]:
+    return [column.name for column in block.schema.table or () if column.features]
 
 
 def _without_empty_rows(blocks: PairedBlocks, name: str, paired_name: str) -> PairedBlocks:

@@ -22,7 +22,7 @@ from cdl_lightning.base.tensors import (
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
-from cdl_lightning.reading.layout import normalise_name
+from cdl_lightning.reading.pairs import shares_a_name
 
 ColumnNames = tuple[str, ...]
 
@@ -84,18 +84,12 @@ def read_vectors(
 
     # A table is read twice: to learn what its columns hold, and then only for those of the vector.
     block = from_memory(data)
-    if are_partners:
-        columns = shared_columns(block, columns)
+    if are_partners and not shares_a_name(block, columns or ()):
+        columns = None
     schema = vector_schema(block, "x", columns, n_features)
     if schema is not None:
         block = from_memory(data, Layout(schema=schema))
     return _vectors_of_block(block)
-
-
-def shared_columns(block: Block, columns: ColumnNames | None) -> ColumnNames | None:
-    """``columns``, unless a table of partners has none of them and so is matched by position."""
-    names = {normalise_name(column.name) for column in block.schema.table or ()}
-    return None if names.isdisjoint(map(normalise_name, columns or ())) else columns
 
 
 def _as_frame_or_matrix(x: object) -> object:

@@ -353,13 +353,11 @@ class VectorDataModule(LightningDataModule):
 
     def _checked_rows(self, block: Block) -> Dataset:
         unlabelled = self._layout.unlabelled
-        groups = self._layout.group_values
         notes = (*block.notes, *notes_on_steps(block))
         if self._is_file and block.labels is None:
             notes += notes_on_parts(Path(self._source))
         block = replace(block, notes=notes)
-        if groups is None:
-            groups = block.groups
+        groups = self._layout.group_values if block.groups is None else block.groups
         if self._layout.image_shape:
             schema = replace(block.schema, image_shape=self._layout.image_shape)
             block = replace(block, schema=schema)
@@ -385,14 +383,12 @@ class VectorDataModule(LightningDataModule):
 
     def _read_blocks(self, layout: reading.Layout) -> tuple[Block, Block | None]:
         """The rows, and their partners if they have any."""
-        partners = None
-        if self._paired is None:
-            block = read_source(self._source, layout)
-        else:
-            block, partners = read_pairs(self._source, self._paired, layout)
+        if self._paired is not None:
+            return read_pairs(self._source, self._paired, layout, self._y)
+        block = read_source(self._source, layout)
         if self._y is not None:
             block = replace(block, labels=self._y)
-        return block, partners
+        return block, None
 
 
 def fit_data_of(trainer: Trainer, request: DataRequest, n_atoms: int = 0) -> FitData:

@@ -1,5 +1,6 @@
 """A batch from a user's own loader: its samples, their partners and their labels."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeGuard
 
@@ -16,6 +17,8 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
 
 _FORMS = "x or (x, y), or for pairs (x, paired), (x, paired, y) or ((x, paired), y)"
+# A second part that is over this many times narrower than the samples holds their targets.
+_NARROWEST_PARTNER = 4
 
 
 class Batch(NamedTuple):
@@ -30,6 +33,11 @@ class Batch(NamedTuple):
         """A loader may reuse its buffers, and a worker's tensor holds a file descriptor."""
         partners = None if self.partners is None else self.partners.clone()
         return self._replace(samples=self.samples.clone(), partners=partners)
+
+    @property
+    def numbers_per_sample(self) -> int:
+        partner_size = 0 if self.partners is None else self.partners[0].numel()
+        return self.samples[0].numel() + partner_size
 
     def flat_partners(self) -> Tensor | None:
         """The partners as rows, which are refused unless they match the samples."""
@@ -84,20 +92,24 @@ def _are_samples(part: object) -> TypeGuard[Tensor | ndarray]:
 
 
 def _may_be_partners(part: object, samples: Tensor | ndarray) -> bool:
-    """False for targets: one number a sample, whole numbers beside floats, or one-hot labels."""
-    if not _are_samples(part) or np.prod(part.shape[1:]) == 1:
-        return False
-    if isinstance(part, ndarray) and part.dtype.kind not in "biuf":
+    """False for targets: far fewer numbers than a sample has, integers beside floats, or labels."""
+    if not _are_samples(part) or (isinstance(part, ndarray) and part.dtype.kind not in "biuf"):
         return False
     part = as_tensor(part)
     samples = as_tensor(samples)
     if samples.is_floating_point() and not part.is_floating_point():
         return False
-    return not _is_binary(part) or (part.shape == samples.shape and _is_binary(samples))
 
-
-def _is_binary(x: Tensor) -> bool:
-    return bool(((x == 0) | (x == 1)).all())
+    width = math.prod(part.shape[1:])
+    sample_width = math.prod(samples.shape[1:])
+    if width == 1 or _NARROWEST_PARTNER * width < sample_width:
+        return False
+    values = part.flatten(1).float().nan_to_num()
+    is_binary = bool(((values == 0) | (values == 1)).all())
+    if width == sample_width:  # Beside counts, it is counts that happen to be small.
+        return not is_binary or bool((samples.float().nan_to_num() % 1 == 0).all())
+    are_probabilities = (values >= 0).all() and ((values.sum(1) - 1).abs() < 0.01).all()
+    return not (is_binary or are_probabilities)
 
 
 def _on_cpu(samples: Tensor | ndarray) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from numpy import ndarray
-from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from cdl_lightning.base.seeds import numpy_stream, seeded
@@ -192,7 +191,7 @@ class Stream:
     def _copy_if_below_limit(self, batch: object) -> bool:
         """Add the batch to ``first_batches`` unless the stages have enough, and say if it was."""
         if self.first_batches:
-            limit = min(_MOST_STREAMED_ROWS, _row_limit(self.first_batches[0].samples))
+            limit = min(_MOST_STREAMED_ROWS, _row_limit(self.first_batches[0]))
             if self._n_copied_rows >= limit:
                 return False
         self.first_batches.append(unpack(batch).copy())
@@ -266,9 +265,9 @@ def _labels_or_blanks(batch: Batch) -> ndarray:
     return batch.labels
 
 
-def _row_limit(samples: Tensor) -> int:
+def _row_limit(batch: Batch) -> int:
     """The most samples of this size that are read into memory."""
-    return max(_LOWEST_ROW_LIMIT, _MOST_NUMBERS // samples[0].numel())
+    return max(_LOWEST_ROW_LIMIT, _MOST_NUMBERS // batch.numbers_per_sample)
 
 
 def _read(loader: Loader, seed: int, max_rows: int = sys.maxsize) -> Iterator[Batch]:
@@ -283,7 +282,7 @@ def _read(loader: Loader, seed: int, max_rows: int = sys.maxsize) -> Iterator[Ba
         first_batches = list(islice(loader, 1))
         if not first_batches:
             return
-        max_rows = min(max_rows, _row_limit(unpack(first_batches[0]).samples))
+        max_rows = min(max_rows, _row_limit(unpack(first_batches[0])))
         if isinstance(loader, DataLoader):
             loader = _in_order(loader, max_rows, seed)
 

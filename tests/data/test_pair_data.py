@@ -54,14 +54,17 @@ def linked(kind, n_rows=1200):
     numbers = np.arange(n_rows)
     return {
         "disjoint": (numbers[::2], numbers[1::2]),
-        "stars": (numbers[200:], numbers[200:] % 200),
+        "stars": (numbers[200:], numbers[200:] % 30),
+        "stars, swapped": (numbers[200:] % 30, numbers[200:]),
         "chain": (numbers[:-1], numbers[1:]),
         "both ways": (numbers, numbers ^ 1),
         "random": tuple(rng.integers(n_rows, size=(2, 2 * n_rows))),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["disjoint", "stars", "chain", "both ways", "random"])
+@pytest.mark.parametrize(
+    "kind", ["disjoint", "stars", "stars, swapped", "chain", "both ways", "random"]
+)
 def test_no_row_is_on_both_sides_of_the_split(kind):
     x = np.random.default_rng(1).standard_normal((1200, 8))
     first, second = linked(kind)
@@ -119,6 +122,11 @@ def test_tables_pair_their_columns_by_name_and_their_rows_by_position(pairs):
 
     with pytest.warns(UserWarning, match="1 pair.* left out"):
         np.testing.assert_allclose(read(first, blanked(second, 4)), np.delete(both, 4, 1))
+    with pytest.warns(UserWarning, match="1 pair.* left out"):
+        labelled = cdl.VectorDataModule(
+            "first.csv", range(30), paired="second.csv", group=range(30)
+        )
+    assert labelled.dataset.classes.tolist() == [*range(4), *range(5, 30)]
     with pytest.warns(UserWarning, match="1 row.* left out"):
         np.testing.assert_allclose(read(blanked(first.iloc[[0, *range(30)]], 1), second), both)
     with pytest.raises(ValueError, match="empty rows in different places"):
@@ -126,3 +134,41 @@ def test_tables_pair_their_columns_by_name_and_their_rows_by_position(pairs):
     ids = [f"item{number}" for number in range(30)]
     with pytest.raises(ValueError, match="same ids in another order"):
         read(first.assign(id=ids), second.assign(id=ids[::-1]))
+
+
+def test_groups_that_share_rows_get_a_note(pairs):
+    x, partners = pairs(200)
+    x[:20] = x[0]
+    with pytest.warns(UserWarning, match="20 groups share rows.* count as 1"):
+        cdl.VectorDataModule(x, paired=partners, group=np.arange(200) % 20)
+
+
+def test_the_map_sees_no_held_out_pair_and_pairs_in_order_are_split_at_random(pairs):
+    x, partners = pairs(400)
+    x += np.linspace(0, 300, 400)[:, None]
+    options = {"preprocessing": cdl.Preprocessing(centre=True, pair_map=True)}
+    data = cdl.VectorDataModule(x, paired=partners, **options).prepared
+    held_out = data.split.held_out.pairs().index
+    assert np.diff(held_out).mean() > 5 and np.median(np.diff(held_out)) > 1
+
+    partners[held_out] *= -1
+    changed = cdl.VectorDataModule(x, paired=partners, **options).prepared
+    rows = torch.tensor(x)
+    assert torch.equal(changed.preprocessor(rows)[0], data.preprocessor(rows)[0])
+
+
+def test_random_pairs_choose_the_ridge_of_a_map_that_has_not_seen_them(pairs, monkeypatch):
+    seen = []
+    moments_of = pair_map._Moments.of
+
+    def record(first, second):
+        seen.append(first)
+        return moments_of(first, second)
+
+    monkeypatch.setattr(pair_map._Moments, "of", record)
+    x, partners = pairs(200)
+    x[:, 0] = np.arange(200)
+    steps = cdl.Preprocessing(centre=True, pair_map=True)
+    cdl.VectorDataModule(x, paired=partners, preprocessing=steps, val_fraction=0).train_dataloader()
+    assert sorted(map(len, seen)) == [160, 200]
+    assert np.ptp(min(seen, key=len)[:, 0].numpy()) > 180

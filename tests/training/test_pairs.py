@@ -80,9 +80,10 @@ def test_the_partners_are_the_positives(pairs, trainer, form):
 
 def test_a_validation_loader_gives_the_score_without_the_pairs_of_training(pairs, trainer):
     x, partners = map(torch.tensor, pairs(500))
+    partners[399] = partners[0]
     module = Recording()
     fit = trainer(cdl.DictionaryMonitor())
-    training = DataLoader(TensorDataset(x[:400], partners[:400]), 50)
+    training = DataLoader(TensorDataset(x[:399], partners[:399]), 50)
     fit.fit(module, training, DataLoader(TensorDataset(x[350:], partners[350:]), 32))
     held_out = module.model.summary["held_out"]
     assert held_out["rows"] == 100
@@ -105,8 +106,18 @@ def test_views_for_training_and_plain_rows_for_validation_make_a_classifier(digi
 
 def test_targets_are_no_partners_and_unequal_parts_are_refused(trainer):
     x = torch.randn(40, 32)
-    for targets in (torch.randn(40, 1), torch.eye(40, 32), torch.eye(40, 3), x > 0, x.long()):
+    for targets in (
+        x[:, :1],
+        x[:, :7],
+        x[:, :20].softmax(1),
+        torch.eye(40, 32),
+        torch.eye(40, 20),
+        x > 0,
+        x.long(),
+    ):
         assert unpack((x, targets)).partners is None
+    counts = x.abs().round()
+    assert unpack((counts, counts.clamp_max(1))).partners is not None
     for partners, message in ((x[:, :30], "32 features but .* 30"), (x[:39], "40 rows but .* 39")):
         with pytest.raises(ValueError, match=message):
             trainer().fit(Recording(), DataLoader([(x, partners)], None))
@@ -267,3 +278,25 @@ def test_the_commands_fit_encode_and_test_pairs(command, pairs):
     command("test", "run", "x.npy", "--paired", "partners.npy", "--out", "scores.json")
     scores = json.loads(Path("scores.json").read_text())
     assert scores["recall_at_10"] > 0.85 > 0.2 > scores["recall_at_10_of_input"]
+
+
+def test_a_streams_map_is_fitted_on_many_pairs_although_it_reuses_its_buffers(pairs, trainer):
+    x, partners = map(torch.tensor, pairs(2000))
+
+    def stream():
+        buffers = torch.empty(2, 100, 32)
+        for batch in torch.stack([x, partners]).split(100, 1):
+            yield tuple(buffers.copy_(batch))
+
+    module = Recording()
+    trainer(max_epochs=0).fit(module, stream())
+    expected = cdl.VectorDataModule(x, paired=partners)
+    trainer(max_epochs=0).fit(Recording(), expected)
+    assert torch.equal(module.model.preprocessor(x)[0], expected.prepared.preprocessor(x)[0])
+
+
+def test_too_few_pairs_for_their_width_train_no_encoder(pairs):
+    for n_pairs, has_encoder in [(100, False), (200, True)]:
+        x, partners = pairs(n_pairs)
+        run = cdl.Recipe().assemble(cdl.VectorDataModule(x, paired=partners))
+        assert (run.module.encoder is not None) == has_encoder

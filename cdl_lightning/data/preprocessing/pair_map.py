@@ -1,7 +1,7 @@
 """The linear map under which the two rows of a pair are most alike, in closed form."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -47,7 +47,7 @@ class PairMap(Step):
     signal_gains: Tensor
 
     @classmethod
-    def fit(cls, x: Tensor) -> Self:
+    def fit(cls, x: Tensor) -> "PairMap":
         """Fit the map, at the ridge under which the last pairs best find each other.
 
         Args:
@@ -62,13 +62,11 @@ class PairMap(Step):
 
         fitted = _Moments.of(first, second).map_at(_best_ridge(first, second))
         if basis is None:
-            basis = torch.eye(x.shape[1])
-        return cls(
-            ridge=fitted.ridge,
+            return fitted
+        return replace(
+            fitted,
             noise_directions=fitted.noise_directions @ basis,
-            noise_gains=fitted.noise_gains,
             signal_directions=fitted.signal_directions @ basis,
-            signal_gains=fitted.signal_gains,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
