@@ -123,7 +123,7 @@ def _add_index(commands: _Commands) -> None:
     out_help = "the index, such as index.safetensors"
     _add_input_and_output(command, "the vectors", out_help, requires_out=True)
     command.add_argument("--bytes", "--bytes-per-row", type=int, help="of each row (default: 32)")
-    _add_reading_option(command, "paired", "a file whose row i should be found with row i")
+    _add_reading_option(command, "paired", "queries, of which row i should find row i")
     command.add_argument("--model", type=Path, help="a run whose atoms and preprocessing to use")
     command.add_argument("--add", action="store_true", help="add to the index in --out")
     _add_reading_option(command, "ignore", _IGNORE_HELP)

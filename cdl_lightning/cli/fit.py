@@ -110,7 +110,11 @@ class FitCLI(cli.LightningCLI):
         add("--ckpt_path", type=str | None, help="Resume from this checkpoint.")
 
         parser.add_class_arguments(VectorDataModule, "data", skip=_SKIPPED_DATA_ARGUMENTS)
-        add("--data.paired", type=str | None, help="A file whose row i is the positive of row i.")
+        add(
+            "--data.paired",
+            type=str | None,
+            help="The rows' partners: a file, or an array or column.",
+        )
         add(
             "--data.group",
             type=str | None,

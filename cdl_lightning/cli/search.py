@@ -21,7 +21,12 @@ from cdl_lightning.model import storage
 from cdl_lightning.reading import Block, Layout
 from cdl_lightning.reading.arrays import map_npy
 from cdl_lightning.reading.layout import as_rows
-from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths, shares_a_name
+from cdl_lightning.reading.pairs import (
+    require_equal_counts,
+    require_equal_widths,
+    require_same_order,
+    shares_a_name,
+)
 from cdl_lightning.report.summary import describe_score
 from cdl_lightning.search.index import DEFAULT_BYTES, SparseIndex, sample_size
 from cdl_lightning.search.vectors import (
@@ -41,6 +46,8 @@ class _Batch(NamedTuple):
 class _Sample(NamedTuple):
     rows: ndarray
     n_rows_read: int
+    all_ids: list[str]
+    """Those of all rows, if they are pairs."""
 
 
 def index(options: Namespace) -> None:
@@ -99,7 +106,11 @@ def _fitted(sparse_index: SparseIndex, options: Namespace, layout: Layout) -> Sp
     )
     require_equal_counts(sample.n_rows_read, partners.n_rows_read, options.data, options.paired)
     require_equal_widths(width, partners.rows.shape[1], options.data, options.paired)
-    return sparse_index.fit(rows, paired=partners.rows)
+    require_same_order(sample.all_ids, partners.all_ids, options.data, options.paired)
+    # The score is of the first rows finding the second, and here the second are stored.
+    sparse_index.fit(partners.rows, paired=sample.rows)
+    sparse_index.columns = read_vectors(rows).columns
+    return sparse_index
 
 
 def _describe(index: SparseIndex) -> str:
@@ -199,6 +210,7 @@ def _uniform_sample(blocks: Iterator[Block], are_pairs: bool) -> _Sample:
     sample = np.empty((0, 0))
     keys = np.empty(0)
     n_rows_read = 0
+    all_ids = []
     for batch in _batches(blocks):
         candidates = np.vstack([sample, batch.rows]) if len(sample) else batch.rows
         keys = np.append(keys, rng.random(len(batch.rows)))
@@ -206,7 +218,9 @@ def _uniform_sample(blocks: Iterator[Block], are_pairs: bool) -> _Sample:
         sample = candidates[smallest]
         keys = keys[smallest]
         n_rows_read += len(batch.rows)
-    return _Sample(sample, n_rows_read)
+        if are_pairs:
+            all_ids += batch.ids or []
+    return _Sample(sample, n_rows_read, all_ids)
 
 
 def _batches(blocks: Iterator[Block]) -> Iterator[_Batch]:

@@ -75,7 +75,10 @@ def with_partners(
         partner_hashes = check_and_hash(Rows(partners.rows), dataset.schema)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    hashes = np.concatenate([check_and_hash(dataset.rows, dataset.schema), partner_hashes])
+    first_hashes = check_and_hash(dataset.rows, dataset.schema)
+    if np.array_equal(first_hashes[owners], partner_hashes):
+        raise ValueError(f"every row of {name} equals its own partner, so the pairs show nothing")
+    hashes = np.concatenate([first_hashes, partner_hashes])
 
     rows = paired_rows(dataset.rows, partners.rows, owners)
     rows = rows.changed(originals=find_originals(rows, hashes))
@@ -102,7 +105,7 @@ def _notes_on_merging(named_groups: ndarray | None, groups: ndarray) -> tuple[st
     if n_left > n_named / 2:
         return ()
     return (
-        f"The {n_named:,} groups share rows, which no split may divide, and so count as {n_left:,}.",
+        f"The {n_named:,} groups share rows that must stay together, and so count as {n_left:,}.",
     )
 
 

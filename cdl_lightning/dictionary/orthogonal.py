@@ -15,7 +15,8 @@ def orthogonal_start(atoms: Tensor, x: Tensor, sparsity: int) -> Tensor:
     matrix that brings all rows nearest to those (the Procrustes problem).
 
     Args:
-        atoms: The atoms to replace. The last stay if the rows have fewer axes.
+        atoms: The atoms to replace. If the rows have fewer axes, the last stay, and are made
+            orthogonal to the others as far as there is room.
         x: The rows, with zero for a missing entry.
         sparsity: That of the codes.
     """
@@ -29,4 +30,7 @@ def orthogonal_start(atoms: Tensor, x: Tensor, sparsity: int) -> Tensor:
         codes = torch.zeros_like(coefficients).scatter_(1, largest, coefficients.gather(1, largest))
         left, _, right = torch.linalg.svd(codes.T @ coordinates)
         rotation = left @ right
-    return torch.cat([rotation @ axes, atoms[len(axes) :]])
+    start = torch.cat([rotation @ axes, atoms[len(axes) :]])
+    n_features = atoms.shape[1]
+    start[:n_features] = torch.linalg.qr(start[:n_features].T).Q.T  # This only turns the old atoms.
+    return start

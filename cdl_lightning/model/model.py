@@ -253,6 +253,7 @@ class Model(ModelBody):
         partners = read_partners(paired, block)
         warn(partners.notes)
         retrieval = Retrieval.of(paired_rows(Rows(block.rows), partners.rows).pairs())
+        warn(retrieval.notes_on_chance())
         return {
             "pairs": len(retrieval.queries),
             "recall_at_10": float(retrieval.is_found_by_codes(self.encode).mean()),

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 N_MATCHES = 10
 MOST_SCORED_PAIRS = 2500
 """The work grows with the square of their number."""
+# With no more candidates than this, the score says little.
+_FEW_CANDIDATES = 3 * N_MATCHES
 
 _Features: TypeAlias = "ndarray | csr_matrix"
 
@@ -44,6 +46,19 @@ class Retrieval:
             row_hashes(partners), return_index=True, return_inverse=True
         )
         return cls(queries, partners[first_positions], partner_of_query)
+
+    @property
+    def chance(self) -> float:
+        """The share of the partners that random scores would find."""
+        return min(1, N_MATCHES / len(self.candidates))
+
+    def notes_on_chance(self) -> tuple[str, ...]:
+        if len(self.candidates) > _FEW_CANDIDATES:
+            return ()
+        return (
+            f"Only {len(self.candidates)} partner(s) are scored, so chance alone would give a "
+            f"recall at 10 of {self.chance:.0%}.",
+        )
 
     def is_found(self, scores: ndarray) -> ndarray:
         """For (queries, candidates) scores: whether each partner is among its query's best.

@@ -1,19 +1,23 @@
 """Reading two inputs whose rows pair up by position."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cdl_lightning.base.tensors import masked_as_none
 from cdl_lightning.data.labels import on_cpu
-from cdl_lightning.data.schema import Block
+from cdl_lightning.data.schema import Block, Column, Schema
 from cdl_lightning.reading.files import read
 from cdl_lightning.reading.layout import Layout, normalise_name
 from cdl_lightning.reading.memory import from_memory
 from cdl_lightning.reading.usable_rows import drop_rows, empty_rows
+
+# Ids name the pairs if this share of the rows has one of its own that the partners have too.
+_SHARED_IDS = 0.95
 
 
 class PairedBlocks(NamedTuple):
@@ -33,16 +37,22 @@ def read_pairs(x: object, paired: object, layout: Layout, y: object = None) -> P
 
     Labels and groups come from ``x``, unless ``y`` or the layout has them as values. The
     partners' columns are matched to those of ``x`` by name,
-    or by position if the two have no name in common.
+    or by position if the two have no name in common. ``paired`` may also name
+    an array or a column of vectors within the file ``x``.
     """
     layout = replace(layout, keeps_empty_rows=True)
     names = name_of(x, "x"), name_of(paired, "paired")
-    first = read_source(x, layout)
+    names_a_part = _is_path(x) and isinstance(paired, str) and not Path(paired).suffix
+    if names_a_part and not Path(str(paired)).exists():
+        first, partners = _read_from_one_file(Path(names[0]), names[1], layout)
+    else:
+        first = read_source(x, layout)
+        partners = _read_columns_of(first, paired, layout, *names)
     if y is not None:
         first = replace(first, labels=_one_for_each_row(y, "labels", first))
     if layout.group_values is not None:
         first = replace(first, groups=_one_for_each_row(layout.group_values, "groups", first))
-    blocks = PairedBlocks(first, _read_columns_of(first, paired, layout, *names))
+    blocks = PairedBlocks(first, partners)
     if _is_path(x) or _is_path(paired):
         blocks = _without_empty_rows(blocks, *names)
     _require_pairs(blocks, *names)
@@ -66,7 +76,7 @@ def _one_for_each_row(values: object, noun: str, block: Block) -> list:
 
 def _require_pairs(blocks: PairedBlocks, name: str, paired_name: str) -> None:
     require_equal_counts(len(blocks.first.rows), len(blocks.partners.rows), name, paired_name)
-    _refuse_other_order(blocks, name, paired_name)
+    require_same_order(blocks.first.ids, blocks.partners.ids, name, paired_name)
 
 
 def require_equal_counts(n_rows: int, n_partners: int, name: str, paired_name: str) -> None:
@@ -96,6 +106,21 @@ def read_source(source: object, layout: Layout) -> Block:
     return from_memory(source, layout)
 
 
+def _read_from_one_file(path: Path, part: str, layout: Layout) -> PairedBlocks:
+    if path.suffix.lower() in (".npz", ".mat"):
+        first = read(path, layout)
+        partners = read(path, Layout(key=part, samples=layout.samples))
+    else:
+        first = read(path, replace(layout, ignore=[*layout.ignore, part]))
+        table = read(path, replace(layout, schema=None))
+        names = [normalise_name(column.name) for column in table.schema.sources]
+        rows = table.rows[:, np.equal(names, normalise_name(part))]
+        # As a table, its empty rows are looked for.
+        partners = Block(rows, Schema.of_table((Column(part, "vector", size=rows.shape[1]),)))
+    require_equal_widths(first.rows.shape[1], partners.rows.shape[1], str(path), repr(part))
+    return PairedBlocks(first, partners)
+
+
 def _read_columns_of(
     first: Block, paired: object, layout: Layout, name: str, paired_name: str
 ) -> Block:
@@ -106,12 +131,15 @@ def _read_columns_of(
     by_themselves = read_source(paired, replace(plain, schema=None))
     if shares_a_name(by_themselves, _feature_columns(first)):
         by_name = read_source(paired, replace(plain, schema=first.schema))
-        return replace(by_name, texts=by_themselves.texts)
+        return replace(by_name, ids=by_themselves.ids, texts=by_themselves.texts)
 
     require_equal_widths(first.rows.shape[1], by_themselves.rows.shape[1], name, paired_name)
     if first.schema.categories or by_themselves.schema.categories:
         raise ValueError(f"{name} and {paired_name} have categories, so name their columns alike")
-    return by_themselves
+    if not (first.schema.table and by_themselves.schema.table):
+        return by_themselves
+    note = f"{paired_name} is matched to {name} by position. New tables need the names in {name}."
+    return replace(by_themselves, notes=(*by_themselves.notes, note))
 
 
 def shares_a_name(partners: Block, names: Iterable[str]) -> bool:
@@ -150,11 +178,20 @@ def _without_empty_rows(blocks: PairedBlocks, name: str, paired_name: str) -> Pa
     return PairedBlocks(first, drop_rows(blocks.partners, partners_empty))
 
 
-def _refuse_other_order(blocks: PairedBlocks, name: str, paired_name: str) -> None:
-    ids = list(blocks.first.ids or ())
-    partner_ids = list(blocks.partners.ids or ())
-    if ids != partner_ids and sorted(ids) == sorted(partner_ids):
+def require_same_order(
+    ids: Sequence[str] | None, partner_ids: Sequence[str] | None, name: str, paired_name: str
+) -> None:
+    """Refuse ids that seem to name the pairs, as both inputs have nearly the same, but disagree."""
+    if not ids or not partner_ids or list(ids) == list(partner_ids):
+        return
+    n_shared = len(set(ids) & set(partner_ids))
+    if n_shared < _SHARED_IDS * len(ids):
+        return
+    is_different = np.asarray(ids) != np.asarray(partner_ids)
+    is_misplaced = is_different & np.isin(ids, partner_ids)
+    if is_misplaced.any():
         raise ValueError(
-            f"{name} and {paired_name} have the same ids in another order, but rows are paired by "
-            "position: sort both alike, or if they are paired already, remove the partners' ids"
+            f"{name} and {paired_name} have the same ids in another order, from "
+            f"{ids[is_different.argmax()]!r} on, but rows are paired by position: sort both alike, "
+            "or if they are paired already, remove the partners' ids"
         )

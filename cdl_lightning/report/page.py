@@ -108,7 +108,7 @@ def _dictionary_sections(model: Model, dataset: Dataset) -> Iterator[Section]:
         rows = dataset.rows.sample(rng, _SAMPLE_ROWS)
         labels = None
         atoms_text = "The patterns that rows are built from."
-    if not model.preprocessor.keeps_columns:
+    if model.schema.image_shape and not model.preprocessor.keeps_columns:
         atoms_text += (
             " They are not made of pixels, so each is pictured by the images closest to it."
         )

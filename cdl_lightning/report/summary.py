@@ -153,7 +153,7 @@ def _labels_text(dataset: Dataset) -> str:
     """The classes with their sizes, or the range of those; and the number of unlabelled rows."""
     if dataset.classes is None or not len(dataset.classes):
         return "no labels"
-    sizes = [len(class_rows) for class_rows in dataset.rows.by_class()]
+    sizes = [len(class_rows) for class_rows in dataset.rows.pairs().by_class()]
     if len(sizes) <= _MOST_CLASSES_LISTED:
         named_sizes = zip(dataset.classes, sizes, strict=True)
         detail = ", ".join(f"{display_name(name)}: {size:,}" for name, size in named_sizes)
@@ -162,7 +162,7 @@ def _labels_text(dataset: Dataset) -> str:
 
     noun = "classes" if len(sizes) > 1 else "class"
     text = f"{len(sizes):,} {noun} ({detail})"
-    n_unlabelled = len(dataset.rows) - sum(sizes)
+    n_unlabelled = len(dataset.rows.pairs()) - sum(sizes)
     if n_unlabelled:
         text += f", {n_unlabelled:,} unlabelled"
     return text

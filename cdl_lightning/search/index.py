@@ -17,7 +17,11 @@ from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.tensor_file import INDEX, Json
-from cdl_lightning.reading.pairs import require_equal_counts, require_equal_widths
+from cdl_lightning.reading.pairs import (
+    require_equal_counts,
+    require_equal_widths,
+    require_same_order,
+)
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.guards import (
     check_coding_errors,
@@ -34,7 +38,14 @@ from cdl_lightning.search.learning import (
     tune_codec,
 )
 from cdl_lightning.search.scan import best_matches
-from cdl_lightning.search.vectors import ColumnNames, RowSource, id_texts, read_vectors, unit_chunks
+from cdl_lightning.search.vectors import (
+    ColumnNames,
+    RowSource,
+    Vectors,
+    id_texts,
+    read_vectors,
+    unit_chunks,
+)
 
 DEFAULT_BYTES = 32
 _FEWEST_BYTES = 4
@@ -136,7 +147,12 @@ class SparseIndex:
         """
         if len(self):
             raise ValueError("a new dictionary would lose the stored rows: make another index")
-        rows, columns = read_vectors(sample)
+        if self._codec is not None and not (self._codec.doubt or self.summary_):
+            raise ValueError(
+                "this index has a model's dictionary, which fit would replace: use add"
+            )
+        vectors = read_vectors(sample)
+        rows, columns, _ = vectors
         seed = seed_from(self.random_state)
         n_samples = sample_size(rows.shape[1], are_pairs=paired is not None)
         row_numbers = _draw_sample(len(rows), n_samples, seed)
@@ -151,7 +167,7 @@ class SparseIndex:
         else:
             from cdl_lightning.search.pairs import learn_from_pairs
 
-            partner_rows = _read_partners(paired, rows, columns)
+            partner_rows = _read_partners(paired, vectors)
             partners = torch.cat(list(unit_chunks(partner_rows, row_numbers, "paired row")))
             self._preprocessor, learned, self.summary_ = learn_from_pairs(
                 x, partners, self.bytes_per_row, seed
@@ -380,11 +396,14 @@ def _draw_sample(n_rows: int, most: int, seed: int) -> ndarray:
     return np.sort(numpy_stream(seed, "sample").choice(n_rows, min(n_rows, most), replace=False))
 
 
-def _read_partners(paired: object, rows: RowSource, columns: ColumnNames | None) -> RowSource:
-    partners = read_vectors(paired, columns, rows.shape[1], are_partners=True).rows
-    require_equal_counts(len(rows), len(partners), "the sample", "paired")
-    require_equal_widths(rows.shape[1], partners.shape[1], "the sample", "paired")
-    return partners
+def _read_partners(paired: object, sample: Vectors) -> RowSource:
+    n_rows, width = sample.rows.shape
+    partners = read_vectors(paired, sample.columns, width, are_partners=True)
+    names = "the sample", "paired"
+    require_equal_counts(n_rows, len(partners.rows), *names)
+    require_equal_widths(width, partners.rows.shape[1], *names)
+    require_same_order(sample.ids, partners.ids, *names)
+    return partners.rows
 
 
 def _searchable(model: object) -> Model:

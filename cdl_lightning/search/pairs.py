@@ -20,7 +20,7 @@ from cdl_lightning.search import learning
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.vectors import mapped_unit_rows
 from cdl_lightning.training.options import DataOptions
-from cdl_lightning.training.pair_evaluation import new_pairs, recall_score
+from cdl_lightning.training.pair_evaluation import new_pairs, notes_on_recall, recall_score
 
 _HELD_OUT_SHARE = 0.1
 
@@ -59,14 +59,21 @@ def learn_from_pairs(x: Tensor, partners: Tensor, n_bytes: int, seed: int) -> Le
 
     summary = model.summary
     if summary["held_out"]:
-        summary["held_out"] = _search_score(learned.codec, preprocessor, new_pairs(split))
+        pairs = new_pairs(split)
+        retrieval = Retrieval.of(pairs)
+        is_found = _is_found_by_search(learned.codec, preprocessor, retrieval)
+        notes_on_model = notes_on_recall(retrieval, summary["held_out"])
+        summary["held_out"] = recall_score(pairs, retrieval, is_found)
+        summary["notes"] = [note for note in summary["notes"] if note not in notes_on_model]
+        summary["notes"] += notes_on_recall(retrieval, summary["held_out"])
     return LearnedFromPairs(preprocessor, learned, summary)
 
 
-def _search_score(codec: Codec, preprocessor: Preprocessor, pairs: Rows) -> Json:
+def _is_found_by_search(
+    codec: Codec, preprocessor: Preprocessor, retrieval: Retrieval
+) -> np.ndarray:
     """As in a search, the queries stay dense and the partners are stored."""
-    retrieval = Retrieval.of(pairs)
     queries = mapped_unit_rows(torch.from_numpy(retrieval.queries), preprocessor)
     candidates = mapped_unit_rows(torch.from_numpy(retrieval.candidates), preprocessor)
     scores = queries.numpy() @ codec.unpack(codec.encode(candidates)).T
-    return recall_score(pairs, retrieval, retrieval.is_found(scores))
+    return retrieval.is_found(scores)

@@ -51,6 +51,7 @@ class Vectors(NamedTuple):
     rows: RowSource
     columns: ColumnNames | None
     """The names of the features, if each was a column of a table."""
+    ids: Sequence[str] | None = None
 
 
 class _PandasFrame(Protocol):
@@ -88,7 +89,7 @@ def read_vectors(
         columns = None
     schema = vector_schema(block, "x", columns, n_features)
     if schema is not None:
-        block = from_memory(data, Layout(schema=schema))
+        block = replace(from_memory(data, Layout(schema=schema)), ids=block.ids)
     return _vectors_of_block(block)
 
 
@@ -115,7 +116,7 @@ def _is_pandas_frame(x: object) -> TypeGuard[_PandasFrame]:
 def _vectors_of_block(block: Block) -> Vectors:
     table = block.schema.table or ()
     names = tuple(column.name for column in table if column.kind == "number")
-    return Vectors(block.rows, names or None)
+    return Vectors(block.rows, names or None, block.ids)
 
 
 def vector_schema(

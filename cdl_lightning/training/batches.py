@@ -19,8 +19,8 @@ _EVALUATION_BATCH_SIZE = 256
 class ShuffledBatches(Generic[Batch]):
     """Training batches, each a pure function of the seed and of its number in the run.
 
-    Every batch is full, and rows left over by one epoch fall elsewhere in the next. The ranks
-    share each global batch, with no padding.
+    By default every batch is full, and rows left over by one epoch fall elsewhere in the next. The
+    ranks share each global batch, with no padding.
     """
 
     rows: Rows
@@ -32,6 +32,8 @@ class ShuffledBatches(Generic[Batch]):
     next_number: Callable[[], int]
     """Asking the Trainer for this lets a run resume from any step, with no state of our own."""
     ranks: Ranks = ALONE
+    keeps_rest: bool = False
+    """Whether the rows that are left over make a last, smaller batch."""
 
     def __post_init__(self) -> None:
         rows_per_rank = len(self.rows) // self.ranks.size
@@ -44,6 +46,8 @@ class ShuffledBatches(Generic[Batch]):
         self._order = np.empty(0, int)
 
     def __len__(self) -> int:
+        if self.keeps_rest:
+            return math.ceil(len(self.rows) / self.global_size)
         return len(self.rows) // self.global_size
 
     def __iter__(self) -> Iterator[Batch]:

@@ -208,6 +208,7 @@ class VectorDataModule(LightningDataModule):
             collate=collate,
             next_number=self._next_batch_number,
             ranks=ranks,
+            keeps_rest=getattr(self._module, "learns_every_row", False),
         )
 
     def val_dataloader(self) -> OrderedBatches[Rows | PlainBatch]:

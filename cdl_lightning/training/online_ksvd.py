@@ -67,6 +67,8 @@ class OnlineKSVD(LightningModule):
 
     mean: Tensor | None
     """With ``center``, the mean of the rows so far."""
+    learns_every_row = True
+    """It may make only one pass, so a VectorDataModule must leave no row over."""
 
     def __init__(
         self, layer: DictionaryLayer, batch_size: int | None = None, center: bool = False

@@ -4,12 +4,10 @@ import numpy as np
 
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import Split
-from cdl_lightning.model.pair_scores import MOST_SCORED_PAIRS, N_MATCHES, Retrieval
-from cdl_lightning.training.evaluation import Measured, accuracy_interval, score
+from cdl_lightning.model.pair_scores import MOST_SCORED_PAIRS, Retrieval
+from cdl_lightning.model.tensor_file import Json
+from cdl_lightning.training.evaluation import accuracy_interval, score
 from cdl_lightning.training.state import FitState, Outcome
-
-# With no more candidates than this, the score says little.
-_FEW_CANDIDATES = 3 * N_MATCHES
 
 
 def evaluate_pairs(state: FitState) -> Outcome:
@@ -23,7 +21,7 @@ def evaluate_pairs(state: FitState) -> Outcome:
 
     retrieval = Retrieval.of(pairs)
     held_out = recall_score(pairs, retrieval, retrieval.is_found_by_codes(state.model.encode))
-    return Outcome(measured={"held_out": held_out}, notes=notes_on_candidates(retrieval))
+    return Outcome(measured={"held_out": held_out}, notes=notes_on_recall(retrieval, held_out))
 
 
 def new_pairs(split: Split) -> Rows:
@@ -35,7 +33,7 @@ def new_pairs(split: Split) -> Rows:
     return pairs[~is_known][:MOST_SCORED_PAIRS]
 
 
-def recall_score(pairs: Rows, retrieval: Retrieval, is_found: np.ndarray) -> Measured:
+def recall_score(pairs: Rows, retrieval: Retrieval, is_found: np.ndarray) -> Json:
     """The entry ``held_out`` of a summary, given whether each of the pairs was found."""
     result = score(
         pairs,
@@ -48,12 +46,19 @@ def recall_score(pairs: Rows, retrieval: Retrieval, is_found: np.ndarray) -> Mea
     return result | {"rows": len(pairs), "unit": "pairs", "split": "pairs"}
 
 
-def notes_on_candidates(retrieval: Retrieval) -> tuple[str, ...]:
-    n_candidates = len(retrieval.candidates)
-    if n_candidates > _FEW_CANDIDATES:
-        return ()
-    chance = min(1, N_MATCHES / n_candidates)
-    return (
-        f"Only {n_candidates} partner(s) are held out, so chance alone would give a recall at 10 "
-        f"of {chance:.0%}.",
-    )
+def notes_on_recall(retrieval: Retrieval, held_out: Json) -> tuple[str, ...]:
+    """A note if the score says little, or shows that the fit has not helped."""
+    if few := retrieval.notes_on_chance():
+        return few
+    lowest, highest = held_out["interval"]
+    if held_out["baseline_value"] > highest:
+        return (
+            f"The codes find {held_out['value']:.0%} of the held-out partners, and the rows as "
+            f"they are {held_out['baseline_value']:.0%}: give more pairs, or let a code be larger.",
+        )
+    if lowest <= retrieval.chance:
+        return (
+            "The held-out partners are found no more often than by chance. Is row i of one input "
+            "the partner of row i of the other?",
+        )
+    return ()

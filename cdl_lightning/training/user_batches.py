@@ -72,6 +72,10 @@ def unpack(batch: object) -> Batch:
         others = parts[n_views:]
         if len(others) > 1:
             raise _wrong_form(parts)
+        if n_views == 2 and others and getattr(others[0], "shape", None) == parts[0].shape:
+            raise ValueError(
+                "a batch has three like parts: leave out the negatives, which come from the batch"
+            )
 
     samples = _on_cpu(views[0])
     has_targets = bool(others) and others[0] is not None
@@ -99,6 +103,9 @@ def _may_be_partners(part: object, samples: Tensor | ndarray) -> bool:
     samples = as_tensor(samples)
     if samples.is_floating_point() and not part.is_floating_point():
         return False
+
+    if part.shape == samples.shape and torch.equal(part.nan_to_num(), samples.nan_to_num()):
+        return False  # These are an autoencoder's targets.
 
     width = math.prod(part.shape[1:])
     sample_width = math.prod(samples.shape[1:])

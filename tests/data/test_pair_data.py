@@ -134,6 +134,22 @@ def test_tables_pair_their_columns_by_name_and_their_rows_by_position(pairs):
     ids = [f"item{number}" for number in range(30)]
     with pytest.raises(ValueError, match="same ids in another order"):
         read(first.assign(id=ids), second.assign(id=ids[::-1]))
+    with pytest.raises(ValueError, match="same ids in another order, from 'item3'"):
+        read(first.assign(id=ids).drop(29), second.assign(id=ids).drop(3))
+    for learner in (cdl.SparseIndex(), cdl.DictionaryLearner()):
+        with pytest.raises(ValueError, match="same ids in another order"):
+            learner.fit(first.assign(id=ids), paired=second.assign(id=ids[::-1]))
+
+
+def test_one_file_may_hold_both_sides(pairs):
+    x, partners = pairs(30)
+    np.savez("both.npz", queries=x, documents=partners)
+    pd.DataFrame({"queries": list(x), "documents": list(partners)}).to_parquet("both.parquet")
+    for options in ({"path": "both.npz", "key": "queries"}, {"path": "both.parquet"}):
+        rows = cdl.VectorDataModule(paired="documents", **options).dataset.rows.pairs()
+        np.testing.assert_allclose([rows.raw(), rows.partners().raw()], [x, partners])
+    with pytest.raises(ValueError, match="equals its own partner"):
+        cdl.VectorDataModule(path="both.npz", key="queries", paired="both.npz")
 
 
 def test_groups_that_share_rows_get_a_note(pairs):

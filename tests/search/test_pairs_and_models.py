@@ -68,6 +68,8 @@ def test_an_index_of_a_model_finds_the_neighbours_of_preprocessed_rows(digits, m
     x, _, queries, _ = digits
     cdl.SparseIndex.from_model(model).save("empty.safetensors")
     index = cdl.load("empty.safetensors").add(x[:n_first_rows]).add(x[n_first_rows:])
+    with pytest.raises(ValueError, match="fit would replace"):
+        cdl.SparseIndex.from_model(model).fit(x)
     torch.testing.assert_close(index.codec.atoms[:100], model.atoms.float())
 
     stored, asked = (normalize(model.preprocessor(torch.tensor(z))[0]) for z in (x, queries))

@@ -114,6 +114,7 @@ def test_targets_are_no_partners_and_unequal_parts_are_refused(trainer):
         torch.eye(40, 20),
         x > 0,
         x.long(),
+        x.clone(),
     ):
         assert unpack((x, targets)).partners is None
     counts = x.abs().round()
@@ -121,6 +122,8 @@ def test_targets_are_no_partners_and_unequal_parts_are_refused(trainer):
     for partners, message in ((x[:, :30], "32 features but .* 30"), (x[:39], "40 rows but .* 39")):
         with pytest.raises(ValueError, match=message):
             trainer().fit(Recording(), DataLoader([(x, partners)], None))
+    with pytest.raises(ValueError, match="leave out the negatives"):
+        unpack((x, -x, 2 * x))
     with pytest.raises(ValueError, match="only some"):
         trainer().fit(Recording(), DataLoader([(x, -x), (x,)], None))
     with pytest.raises(ValueError, match="takes no pairs"):
@@ -251,6 +254,16 @@ def test_few_pairs_get_a_note_on_chance_and_another_task_is_refused(pairs):
         cdl.DictionaryLearner(task="reconstruct").fit(x, paired=partners)
 
 
+def test_a_fit_that_does_not_help_gets_a_note(pairs):
+    x, partners = pairs(600)
+    with pytest.warns(UserWarning, match="no more often than by chance"):
+        cdl.DictionaryLearner(random_state=0).fit(x, paired=partners[::-1])
+    with pytest.warns(UserWarning, match="the rows as they are 100%"):
+        cdl.DictionaryLearner(2, random_state=0).fit(x, paired=x + 0.01 * partners)
+    with pytest.warns(UserWarning, match="give it as paired="):
+        cdl.DictionaryLearner(steps=0).fit(x, partners)
+
+
 def test_equal_scores_find_nothing_and_a_repeated_partner_is_one_candidate():
     partners = np.repeat(np.eye(20), 15, axis=0)
     retrieval = Retrieval.between(partners, partners)
@@ -263,6 +276,8 @@ def test_the_orthogonal_start_finds_a_planted_basis():
     x = (torch.randn(2000, 8) * (torch.rand(2000, 8) < 0.25)) @ basis
     atoms = orthogonal_start(torch.randn(8, 20), x, sparsity=2)
     assert (basis @ atoms.T).abs().amax(1).min() > 0.99
+    atoms = orthogonal_start(torch.randn(20, 20), x, sparsity=2)
+    torch.testing.assert_close(atoms @ atoms.T, torch.eye(20))
 
 
 def test_the_commands_fit_encode_and_test_pairs(command, pairs):

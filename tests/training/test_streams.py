@@ -194,3 +194,9 @@ def test_a_value_beyond_half_precision_is_named(trainer):
     x[300, 2] = 1e5
     with pytest.raises(ValueError, match="column 2 is inf"):
         trainer(precision="16-true").fit(online(), stream(x, 240))
+
+
+def test_a_data_module_gives_a_stream_every_training_row(trainer):
+    module = cdl.OnlineKSVD(cdl.DictionaryLayer(8, 16))
+    trainer(max_epochs=1).fit(module, cdl.VectorDataModule(torch.randn(200, 4, 8), val_fraction=0))
+    assert module.ksvd.rows_seen == 800

@@ -104,6 +104,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
                 code. ``summary_["held_out"]`` then says how often a row finds its partner.
         """
         block = self._training_rows(X)
+        if paired is None and y is not X and getattr(y, "shape", None) == block.rows.shape:
+            checks.warn(["y is ignored. If it holds the rows' partners, give it as paired=."])
         dataset = Dataset.checked(block)
         if paired is not None:
             partners = read_partners(paired, block)

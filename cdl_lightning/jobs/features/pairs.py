@@ -17,7 +17,6 @@ from cdl_lightning.training.plan import DictionaryPlan, Plan
 from cdl_lightning.training.pretraining import Pretraining
 
 _MOST_ATOMS = 128
-_ROWS_PER_ATOM = 2
 _SPARSITY = 32
 _BATCH_SIZE = 256
 _TEMPERATURE = 0.1
@@ -49,7 +48,7 @@ class PairFeatures(CodesOnly):
         trains_map = width <= min(n_pairs / _FEWEST_PAIRS_PER_COLUMN, _WIDEST_TRAINED_MAP)
 
         dictionary = replace(
-            _sizes(dataset, width, recipe),
+            _sizes(width, recipe),
             encoder=_identity(width) if trains_map else None,
             pretraining=Pretraining(_TEMPERATURE, learning_rate=_LEARNING_RATE / math.sqrt(width)),
             steps=steps_for(n_pairs, options, _MOST_STEPS, _EPOCHS),
@@ -66,9 +65,8 @@ class PairFeatures(CodesOnly):
         )
 
 
-def _sizes(dataset: Dataset, width: int, recipe: Recipe) -> DictionaryPlan:
-    usual_n_atoms = min(_MOST_ATOMS, width, len(dataset.rows) // _ROWS_PER_ATOM)
-    n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, usual_n_atoms)
+def _sizes(width: int, recipe: Recipe) -> DictionaryPlan:
+    n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, min(width, _MOST_ATOMS))
     return DictionaryPlan(
         n_atoms=n_atoms, sparsity=max(1, min(_SPARSITY, width // 2, n_atoms // 2))
     )

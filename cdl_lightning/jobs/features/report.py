@@ -27,7 +27,7 @@ _LONGEST_TEXT = 160
 
 def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     """The report's table of some atoms, evenly spaced from the most used to the least."""
-    rows = dataset.rows.sample(numpy_stream(0, "report"))
+    rows = dataset.rows.pairs().sample(numpy_stream(0, "report"))
     raw = rows.raw().numpy()
     n_atoms = len(model.codebook.weight)
     if model.schema.image_shape:
