@@ -1,4 +1,4 @@
-"""What an index refuses or warns of: rows that it would code badly, and a wrong file to rerank."""
+"""What an index refuses or warns of: unsuitable rows or models, and a wrong file to rerank."""
 
 import warnings
 
@@ -8,9 +8,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.data.preprocessing import Preprocessor
+from cdl_lightning.model.model import Model
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.vectors import ColumnNames, RowSource, unit_chunks
 
+# The codec computes the atoms' Gram matrix, which has the square of their number in entries.
+_MOST_MODEL_ATOMS = 16_384
 # In a table of at least 8 columns, none may have over 90% of a typical row's squared length.
 _FEWEST_CHECKED_COLUMNS = 8
 _MOST_COLUMN_SHARE = 0.9
@@ -94,3 +97,24 @@ def check_originals(
     typical_range = np.median(np.ptp(scores, 1))
     if typical_shortfall > 0.1 * typical_range + 1e-4:
         raise ValueError("rerank must have the rows that were added, in the same order")
+
+
+def searchable_model(model: object) -> Model:
+    """The model, which is refused unless an index can code vectors with its atoms."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"from_model needs a Model or a fitted estimator, not a {type(model).__name__}: "
+            "use cdl.load(path), or a module's .model"
+        )
+    if model.dictionary is None or model.input_kind != "rows":
+        raise ValueError(f"this model, trained for '{model.task}', has no dictionary of rows")
+    if model.schema.categories or model.schema.calendar:
+        raise ValueError(
+            "an index takes vectors of numbers, but this model has categories or dates"
+        )
+    n_atoms = len(model.dictionary.weight)
+    if n_atoms > _MOST_MODEL_ATOMS:
+        raise ValueError(
+            f"the model has {n_atoms:,} atoms, and an index up to {_MOST_MODEL_ATOMS:,}"
+        )
+    return model

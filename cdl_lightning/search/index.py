@@ -17,16 +17,12 @@ from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.model.model import Model
 from cdl_lightning.model.tensor_file import INDEX, Json
-from cdl_lightning.reading.pairs import (
-    require_equal_counts,
-    require_equal_widths,
-    require_same_order,
-)
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.guards import (
     check_coding_errors,
     check_originals,
     refuse_dominant_column,
+    searchable_model,
     warn_of_large_errors,
 )
 from cdl_lightning.search.index_file import IndexContents, read_index, write_index
@@ -41,8 +37,8 @@ from cdl_lightning.search.scan import best_matches
 from cdl_lightning.search.vectors import (
     ColumnNames,
     RowSource,
-    Vectors,
     id_texts,
+    read_partners,
     read_vectors,
     unit_chunks,
 )
@@ -55,8 +51,10 @@ _MOST_BYTES = 512
 _FEWEST_SAMPLE_ROWS = 10
 _MOST_SAMPLE_ROWS = 60_000
 _MOST_SAMPLE_VALUES = 2**25
-# The codec computes the atoms' Gram matrix, which has the square of their number in entries.
-_MOST_MODEL_ATOMS = 16_384
+# The atoms of pairs are learned again if over this share of the first rows have an error above this
+# quantile of the held-out rows'. By chance a tenth would.
+_OUTGROWING_SHARE = 0.2
+_USUAL_ERROR_QUANTILE = 0.9
 
 # Reranking scores 4 k + 20 candidates again.
 _CANDIDATES_PER_MATCH = 4
@@ -167,13 +165,14 @@ class SparseIndex:
         else:
             from cdl_lightning.search.pairs import learn_from_pairs
 
-            partner_rows = _read_partners(paired, vectors)
+            partner_rows = read_partners(paired, vectors)
             partners = torch.cat(list(unit_chunks(partner_rows, row_numbers, "paired row")))
             self._preprocessor, learned, self.summary_ = learn_from_pairs(
                 x, partners, self.bytes_per_row, seed
             )
             checks.warn(self.summary_["notes"])
         self._codec, self._held_out_errors = learned
+        self._has_begun_to_add = False
         self.columns = columns
         warn_of_large_errors(self._held_out_errors)
         return self
@@ -188,7 +187,7 @@ class SparseIndex:
             model: A model with a dictionary, whose rows are numbers, or an estimator that has one.
             bytes_per_row: The size of a row's code, from 4 to 512.
         """
-        model = _searchable(getattr(model, "model_", model))
+        model = searchable_model(getattr(model, "model_", model))
         index = cls(bytes_per_row)
         index._codec = codec_without_rows(index.bytes_per_row, model.atoms.float())
         index._preprocessor = model.preprocessor
@@ -213,7 +212,7 @@ class SparseIndex:
         if len(rows) == 0:
             return self
 
-        self._tune_if_untuned(rows)
+        self._adapt_to_first_rows(rows)
         code_chunks = []
         errors = []
         for chunk in self._unit_chunks(rows):
@@ -228,19 +227,41 @@ class SparseIndex:
             self._append(np.concatenate(code_chunks), encoded_ids)
         return self
 
-    def _tune_if_untuned(self, rows: RowSource) -> None:
-        """Fit the levels to an empty index's first rows, if it has seen none, as from a model."""
+    def _adapt_to_first_rows(self, rows: RowSource) -> None:
+        """While an index of pairs or from a model is empty, its codec can still follow the rows."""
         with self._lock:
-            is_tuned = self._has_begun_to_add or len(self) or len(self._held_out_errors)
-            if not is_tuned and len(rows) >= FEWEST_TUNING_ROWS:
-                row_numbers = _draw_sample(len(rows), MOST_HELD_OUT_ROWS, seed=0)
-                x = torch.cat(list(self._unit_chunks(rows, row_numbers)))
-                # The model may have learned these rows, so their errors are no measure for others.
-                self._codec, errors = tune_codec(
-                    self.bytes_per_row, self.codec.mean, self.codec.atoms, x, train=x[:0]
-                )
-                warn_of_large_errors(errors)
+            if not (self._has_begun_to_add or len(self)):
+                if not len(self._held_out_errors):
+                    self._tune_levels(rows)
+                elif self.summary_ and self._outgrow_the_pairs(rows):
+                    x = self._unit_sample(rows, sample_size(self.codec.n_features))
+                    self._codec, self._held_out_errors = learn_codec(
+                        x, self.bytes_per_row, seed=0, doubt=0.0
+                    )
             self._has_begun_to_add = True
+
+    def _tune_levels(self, rows: RowSource) -> None:
+        if len(rows) < FEWEST_TUNING_ROWS:
+            return
+        x = self._unit_sample(rows, MOST_HELD_OUT_ROWS)
+        # The model may have learned these rows, so their errors are no measure for others.
+        self._codec, errors = tune_codec(
+            self.bytes_per_row, self.codec.mean, self.codec.atoms, x, train=x[:0]
+        )
+        warn_of_large_errors(errors)
+
+    def _outgrow_the_pairs(self, rows: RowSource) -> bool:
+        """Whether the rows are at least as many as the pairs, and many are coded worse."""
+        n_pairs = self.summary_["chosen"]["training_rows"] // 2
+        if len(rows) < max(n_pairs, FEWEST_TUNING_ROWS):
+            return False
+        x = self._unit_sample(rows, MOST_HELD_OUT_ROWS)
+        errors = self.codec.coding_errors(x, self.codec.encode(x))
+        is_worse = errors > np.quantile(self._held_out_errors, _USUAL_ERROR_QUANTILE)
+        return bool(is_worse.mean() > _OUTGROWING_SHARE)
+
+    def _unit_sample(self, rows: RowSource, most: int) -> Tensor:
+        return torch.cat(list(self._unit_chunks(rows, _draw_sample(len(rows), most, seed=0))))
 
     def _require_ids_for_all_or_none(self, new_rows_have_ids: bool) -> None:
         if len(self) == 0:
@@ -394,37 +415,6 @@ def _draw_sample(n_rows: int, most: int, seed: int) -> ndarray:
     if n_rows < _FEWEST_SAMPLE_ROWS:
         raise ValueError(f"fit needs at least {_FEWEST_SAMPLE_ROWS} rows, got {n_rows}")
     return np.sort(numpy_stream(seed, "sample").choice(n_rows, min(n_rows, most), replace=False))
-
-
-def _read_partners(paired: object, sample: Vectors) -> RowSource:
-    n_rows, width = sample.rows.shape
-    partners = read_vectors(paired, sample.columns, width, are_partners=True)
-    names = "the sample", "paired"
-    require_equal_counts(n_rows, len(partners.rows), *names)
-    require_equal_widths(width, partners.rows.shape[1], *names)
-    require_same_order(sample.ids, partners.ids, *names)
-    return partners.rows
-
-
-def _searchable(model: object) -> Model:
-    """The model, which is refused unless an index can code vectors with its atoms."""
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"from_model needs a Model or a fitted estimator, not a {type(model).__name__}: "
-            "use cdl.load(path), or a module's .model"
-        )
-    if model.dictionary is None or model.input_kind != "rows":
-        raise ValueError(f"this model, trained for '{model.task}', has no dictionary of rows")
-    if model.schema.categories or model.schema.calendar:
-        raise ValueError(
-            "an index takes vectors of numbers, but this model has categories or dates"
-        )
-    n_atoms = len(model.dictionary.weight)
-    if n_atoms > _MOST_MODEL_ATOMS:
-        raise ValueError(
-            f"the model has {n_atoms:,} atoms, and an index up to {_MOST_MODEL_ATOMS:,}"
-        )
-    return model
 
 
 def _extended(old: ndarray, new: ndarray) -> ndarray:

@@ -64,7 +64,7 @@ def dictionary_size(n_rows: int, n_features: int, n_bytes: int) -> DictionarySiz
     return DictionarySize(2**atom_bits, int(np.clip(most_slots // 3, 1, _MOST_LEARNING_SPARSITY)))
 
 
-def learn_codec(x: Tensor, n_bytes: int, seed: int) -> LearnedCodec:
+def learn_codec(x: Tensor, n_bytes: int, seed: int, doubt: float = USUAL_DOUBT) -> LearnedCodec:
     """Learn a codec of ``n_bytes`` a row from these unit rows."""
     x = x[numpy_stream(seed, "order").permutation(len(x))]
     n_rows, n_features = x.shape
@@ -75,7 +75,7 @@ def learn_codec(x: Tensor, n_bytes: int, seed: int) -> LearnedCodec:
 
     atoms = _learn_atoms(train - mean, *dictionary_size(n_rows, n_features, n_bytes), seed)
     train = train[: n_training_rows_to_tune(n_held_out)]
-    return tune_codec(n_bytes, mean, atoms, held_out, train, USUAL_DOUBT)
+    return tune_codec(n_bytes, mean, atoms, held_out, train, doubt)
 
 
 def n_training_rows_to_tune(n_held_out: int) -> int:

@@ -22,7 +22,12 @@ from cdl_lightning.base.tensors import (
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
-from cdl_lightning.reading.pairs import shares_a_name
+from cdl_lightning.reading.pairs import (
+    require_equal_counts,
+    require_equal_widths,
+    require_same_order,
+    shares_a_name,
+)
 
 ColumnNames = tuple[str, ...]
 
@@ -252,3 +257,14 @@ def _unit_vectors(x: ndarray) -> ndarray:
     # Dividing by the largest entry first keeps huge and tiny rows within float32.
     x = (x / np.abs(x).max(1, keepdims=True)).astype(np.float32)
     return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def read_partners(paired: object, sample: Vectors) -> RowSource:
+    """The vectors in ``paired``, which are refused unless they pair up with those of the sample."""
+    n_rows, width = sample.rows.shape
+    partners = read_vectors(paired, sample.columns, width, are_partners=True)
+    names = "the sample", "paired"
+    require_equal_counts(n_rows, len(partners.rows), *names)
+    require_equal_widths(width, partners.rows.shape[1], *names)
+    require_same_order(sample.ids, partners.ids, *names)
+    return partners.rows

@@ -1,5 +1,7 @@
 """An index that is fitted on pairs, or made from a model."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,8 @@ def test_an_index_of_pairs_finds_partners_also_when_saved(pairs):
     queries, stored = pairs(150, seed=1)
     index = cdl.SparseIndex(8, random_state=0).fit(x, paired=partners).add(stored)
     plain = cdl.SparseIndex(8, random_state=0).fit(x).add(stored)
+    fitted = cdl.SparseIndex(8, random_state=0).fit(x, paired=partners)
+    assert fitted.codec is fitted.add(pairs(2000, seed=2)[0]).codec
     assert found(index, queries) > 0.9 > 0.4 > found(plain, queries)
     held_out = index.summary_["held_out"]
     assert held_out["value"] == pytest.approx(found(index, queries), abs=0.06)
@@ -41,9 +45,14 @@ def test_rows_of_kinds_that_no_pair_shows_are_stored_and_found(digits):
     )
     with pytest.warns(UserWarning, match="Only .* partner"):
         index = cdl.SparseIndex(8, random_state=0).fit(x[first], paired=x[second])
+    in_two_steps = copy.copy(index).add(x[:1])
     with pytest.warns(UserWarning, match="rows are unlike"):
-        index.add(x)
-    assert (y[index.search(new[truth >= 5], k=1)[1][:, 0]] == truth[truth >= 5]).mean() > 0.82
+        in_two_steps.add(x[1:])
+    old_atoms, new_atoms = (
+        (y[filled.search(new[truth >= 5], k=1)[1][:, 0]] == truth[truth >= 5]).mean()
+        for filled in (in_two_steps, index.add(x))
+    )
+    assert 0.82 < old_atoms < new_atoms - 0.03
 
 
 def test_partners_that_do_not_match_are_refused(pairs):
