@@ -5,9 +5,12 @@ from .coders import OMP as OMP
 from .coders import BasisPursuit as BasisPursuit
 from .coders import Coder as Coder
 from .coders import ConvergenceWarning as ConvergenceWarning
+from .coders import GroupLasso as GroupLasso
 from .coders import Lasso as Lasso
 from .coders import MatchingPursuit as MatchingPursuit
 from .coders import ShortlistOMP as ShortlistOMP
+from .coders import SimultaneousOMP as SimultaneousOMP
+from .coders import Threshold as Threshold
 from .data.preprocessing import Preprocessing as Preprocessing
 from .dictionary import bases as bases
 from .dictionary import metrics as metrics
@@ -19,11 +22,13 @@ from .dictionary.layer import DictionaryLayer as DictionaryLayer
 from .dictionary.penalties import IDB as IDB
 from .dictionary.penalties import IDL as IDL
 from .dictionary.penalties import ITDB as ITDB
+from .dictionary.sparse_encode import sparse_encode as sparse_encode
 from .jobs.classification.estimator import DictionaryClassifier as DictionaryClassifier
 from .jobs.classification.residual_contrast import ResidualContrast as ResidualContrast
 from .jobs.clusters.estimator import DictionaryClusterer as DictionaryClusterer
 from .jobs.detection.estimator import DictionaryDetector as DictionaryDetector
 from .jobs.features.estimator import DictionaryLearner as DictionaryLearner
+from .jobs.features.sparse_coder import SparseCoder as SparseCoder
 from .jobs.patterns.estimator import ConvDictionaryLearner as ConvDictionaryLearner
 from .jobs.recipe import Recipe as Recipe
 from .jobs.recordings.estimator import SeriesDetector as SeriesDetector

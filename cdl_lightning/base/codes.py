@@ -97,6 +97,11 @@ class Codes:
         return type(self)(indices, values, self.n_atoms)
 
     @classmethod
+    def of(cls, codes: "Codes | Tensor") -> "Codes":
+        """A coder's result, made compact if it is dense."""
+        return codes if isinstance(codes, Codes) else cls.from_dense(codes)
+
+    @classmethod
     def from_dense(cls, dense: Tensor) -> Self:
         """Compact codes for ``dense`` ones, with as many slots as the fullest row needs."""
         n_slots = 1

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import fields, is_dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -16,6 +16,12 @@ class Coder(ABC):
     Any callable with the arguments of ``__call__`` will do as a coder. Only one that a YAML config
     names must subclass this.
     """
+
+    needs_unit_atoms: ClassVar[bool] = True
+    """If so, ``sparse_encode`` scales a user's atoms to length 1 for it, and its codes back."""
+    takes_groups: ClassVar[bool] = False
+    """If so, an input with three or more axes reaches it as (groups, signals, n_features). It
+    still returns one code for each row, (groups * signals, n_atoms)."""
 
     @abstractmethod
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes | Tensor:
@@ -30,6 +36,14 @@ class Coder(ABC):
 
     def check(self, n_features: int, n_atoms: int) -> None:  # noqa: B027
         """Raise ValueError if this coder cannot serve a dictionary of these sizes."""
+
+    def penalties(self, codes: Codes) -> Tensor | None:
+        """What each row's code adds to the objective ``||x - z D||^2 / 2``, if anything."""
+        return None
+
+    def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> "Coder":
+        """The coder for only these of the ``n_atoms`` atoms, such as those of one class."""
+        return self
 
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
         """A shortcut on the CPU, which skips the layer's checks and its copy of the atoms.
@@ -69,15 +83,22 @@ class Coder(ABC):
 
 def require_sparsity_fits(sparsity: int, n_features: int, n_atoms: int) -> None:
     """Refuse a sparsity that no set of independent atoms can reach."""
-    if sparsity > n_atoms:
-        raise ValueError(f"sparsity={sparsity} cannot exceed n_atoms={n_atoms}")
-    if sparsity > n_features:
-        raise ValueError(f"sparsity={sparsity} cannot exceed n_features={n_features}")
+    sizes = {"n_atoms": n_atoms, "n_features": n_features}
+    exceeded = [f"{name}={size}" for name, size in sizes.items() if sparsity > size]
+    if exceeded:
+        raise ValueError(f"sparsity={sparsity} cannot exceed {' or '.join(exceeded)}")
 
 
 def code_with(coder: Coder, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
     """Call ``coder``, and make its codes compact if they are dense."""
-    codes = coder(signals, atoms, mask)
-    if isinstance(codes, Codes):
-        return codes
-    return Codes.from_dense(codes)
+    return Codes.of(coder(signals, atoms, mask))
+
+
+def coder_for_atoms(coder: Coder, atom_indices: Tensor, n_atoms: int) -> Coder:
+    """``coder.for_atoms``; a plain function serves any atoms as it is."""
+    return coder.for_atoms(atom_indices, n_atoms) if isinstance(coder, Coder) else coder
+
+
+def penalties_of(coder: Coder, codes: Codes) -> Tensor | None:
+    """``coder.penalties``; a plain function has none."""
+    return coder.penalties(codes) if isinstance(coder, Coder) else None

@@ -1,15 +1,28 @@
 """A coder as a name and plain settings, for model files, checkpoints and messages."""
 
+import reprlib
 from dataclasses import asdict
 from typing import NamedTuple
 
 from cdl_lightning.coders.base import Coder
+from cdl_lightning.coders.group_lasso import GroupLasso
 from cdl_lightning.coders.lasso import BasisPursuit, Lasso
 from cdl_lightning.coders.omp import OMP, MatchingPursuit
 from cdl_lightning.coders.shortlist import ShortlistOMP
+from cdl_lightning.coders.simultaneous import SimultaneousOMP
+from cdl_lightning.coders.threshold import Threshold
 
 # The coders that a file can hold, and so the only ones that opening a file can build.
-BUILT_IN: tuple[type, ...] = (OMP, ShortlistOMP, MatchingPursuit, Lasso, BasisPursuit)
+BUILT_IN: tuple[type, ...] = (
+    OMP,
+    ShortlistOMP,
+    MatchingPursuit,
+    SimultaneousOMP,
+    Lasso,
+    GroupLasso,
+    BasisPursuit,
+    Threshold,
+)
 
 
 class CoderDescription(NamedTuple):
@@ -20,7 +33,7 @@ class CoderDescription(NamedTuple):
 
     def __str__(self) -> str:
         settings = self.settings or {}
-        arguments = [f"{name}={value}" for name, value in settings.items() if value]
+        arguments = [f"{name}={reprlib.repr(value)}" for name, value in settings.items() if value]
         return f"{self.name}({', '.join(arguments)})"
 
 

@@ -1,4 +1,4 @@
-"""Gradients of codes whose support is held fixed: the one backward pass of OMP and the lasso.
+"""Gradients of codes whose support is held fixed: the one backward pass of OMP and the lassos.
 
 Take one row x with the diagonal mask M. Let D be the atoms of its support, z their coefficients,
 and r = (x - z D) M the residual. The code satisfies
@@ -20,8 +20,12 @@ The loss then changes by
 
 Hence the gradient of x is u, and that of atom k is ``v_k r - z_k u``, summed over the rows that
 use the atom. The code below calls v the adjoint.
+
+For the elastic net and the group lasso, c is the penalty's gradient, which changes with z. The
+penalty's Hessian H, its curvature, then adds to G, and the rest is the same.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +38,8 @@ from cdl_lightning.base.tensors import mask_rows
 
 # Autograd's context gets its attributes at run time, so torch has no type that describes it.
 AutogradContext = Any
+Curvature = Callable[[Codes], Tensor]
+"""From some rows' codes to the Hessian of each one's penalty, (rows, slots, slots)."""
 
 # How many numbers are gathered at once for the Gram matrices. On a CPU they should stay in cache.
 _CPU_CHUNK_NUMBERS = 2**20
@@ -42,16 +48,22 @@ _GPU_CHUNK_NUMBERS = 2**26
 _GATHERING_COST = 40
 
 
-def with_gradient(codes: Codes, signals: Tensor, atoms: Tensor, mask: Tensor | None) -> Codes:
+def with_gradient(
+    codes: Codes,
+    signals: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    curvature: Curvature | None = None,
+) -> Codes:
     """The same codes, differentiable in the ``signals`` and ``atoms`` from which they were found.
 
-    On each row's support, the values must be the least-squares or the lasso solution for the
-    entries that ``mask`` leaves visible.
+    On each row's support, the values must be the least-squares solution for the entries that
+    ``mask`` leaves visible, or that with a penalty. Any but l1 needs its ``curvature``.
     """
     needs_gradient = signals.requires_grad or atoms.requires_grad
     if not (torch.is_grad_enabled() and needs_gradient):
         return codes
-    values = _FixedSupport.apply(signals, atoms, mask, codes.indices, codes.values)
+    values = _FixedSupport.apply(signals, atoms, mask, codes.indices, codes.values, curvature)
     return Codes(codes.indices, values, codes.n_atoms)
 
 
@@ -66,15 +78,19 @@ class _FixedSupport(torch.autograd.Function):
         mask: Tensor | None,
         indices: Tensor,
         values: Tensor,
+        curvature: Curvature | None,
     ) -> Tensor:
+        ctx.curvature = curvature
         ctx.save_for_backward(x, atoms, mask, indices, values)
         return values.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: AutogradContext, grad_values: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, grad_atoms = support_gradients(grad_values, *ctx.saved_tensors)
-        return grad_x, grad_atoms, None, None, None
+        grad_x, grad_atoms = support_gradients(
+            grad_values, *ctx.saved_tensors, curvature=ctx.curvature
+        )
+        return grad_x, grad_atoms, None, None, None, None
 
 
 def support_gradients(
@@ -84,37 +100,46 @@ def support_gradients(
     mask: Tensor | None,
     indices: Tensor,
     values: Tensor,
+    *,
+    curvature: Curvature | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The loss's gradients in ``x`` and in ``atoms``, given its gradient g in the codes' values.
 
     With each row's support D, code z, mask M and residual r, as the module's docstring derives:
 
-        adjoint = g (D M D')^-1
+        adjoint = g (D M D' + H)^-1
         grad_x = adjoint D M
         grad_atoms[k] = sum over the rows of (adjoint_k r - z_k grad_x)
     """
     n_atoms = len(atoms)
+    codes = Codes(indices, values, n_atoms)
     float_mask = None if mask is None else mask.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False), full_float32(x):
-        adjoint = _solve_on_supports(grad_values, atoms, float_mask, indices, is_used=values != 0)
+        adjoint = _solve_on_supports(grad_values, atoms, float_mask, codes, curvature)
 
         grad_x = Codes(indices, adjoint, n_atoms).decode(atoms)
         if float_mask is not None:
             grad_x = grad_x * float_mask
 
-        residual = Codes(indices, values, n_atoms).residual(x, mask, atoms)
+        residual = codes.residual(x, mask, atoms)
         sum_by_atom = summing_by_atom(indices, n_atoms)
         grad_atoms = sum_by_atom(adjoint, residual).sub_(sum_by_atom(values, grad_x))
     return grad_x, grad_atoms
 
 
 def _solve_on_supports(
-    right_sides: Tensor, atoms: Tensor, mask: Tensor | None, indices: Tensor, is_used: Tensor
+    right_sides: Tensor,
+    atoms: Tensor,
+    mask: Tensor | None,
+    codes: Codes,
+    curvature: Curvature | None,
 ) -> Tensor:
-    """For each row, the solution v of ``v (D M D') = right_side``, where D is the row's support.
+    """For each row, the solution v of ``v (D M D' + H) = right_side``, where D is its support.
 
-    ``right_sides``, ``indices``, ``is_used`` and the result are all (rows, slots).
+    ``right_sides`` and the result are (rows, slots).
     """
+    indices = codes.indices
+    is_used = codes.values != 0
     n_atoms, n_features = atoms.shape
     n_slots = indices.shape[1]
     chunk_numbers = _CPU_CHUNK_NUMBERS if atoms.device.type == "cpu" else _GPU_CHUNK_NUMBERS
@@ -134,6 +159,8 @@ def _solve_on_supports(
             grams = _gathered_grams(atoms, supports, mask_rows(mask, chunk))
         else:
             grams = full_gram.take(supports[:, :, None] * n_atoms + supports[:, None])
+        if curvature is not None:
+            grams += curvature(Codes(supports, codes.values[chunk], n_atoms))
         solutions[chunk] = _solve_used_slots(grams, right_sides[chunk], is_used[chunk])
     return solutions
 

@@ -1,14 +1,17 @@
 """The two l1 coders. Both follow the lasso's exact path, in a compiled kernel on the CPU."""
 
+import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import untraced
+from cdl_lightning.base.tensors import as_tensor, untraced
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
 
@@ -17,6 +20,19 @@ _CHANGES_PER_SLOT = 20
 _EXTRA_CHANGES = 100
 # Basis pursuit takes a code for exact if the residual's norm is at most this share of the row's.
 _EXACT_CODE_ERROR = 1e-3
+# A weight counts as at least this share of the largest, since each atom is divided by its own.
+_LEAST_WEIGHT = 1e-7
+# Beyond this ratio between the longest and the shortest of those atoms, float32 is too coarse.
+_MOST_FLOAT32_SPREAD = 100
+
+
+class _Penalty(NamedTuple):
+    """``Lasso`` describes the fields."""
+
+    alpha: float
+    non_negative: bool = False
+    l2: float = 0.0
+    weights: Sequence[float] | None = None
 
 
 class ConvergenceWarning(UserWarning):
@@ -25,9 +41,10 @@ class ConvergenceWarning(UserWarning):
 
 @dataclass
 class Lasso(Coder):
-    """Minimises ``||x - z D||^2 / 2 + alpha ||z||_1``, exactly, by homotopy (LARS).
+    """Minimises ``||x - z D||^2 / 2 + alpha * sum(weights * |z|) + l2 * ||z||^2 / 2``, exactly.
 
-    Choose it when codes should change smoothly with the input, or be non-negative.
+    It follows the solution's path by homotopy (LARS). Choose it when codes should change smoothly
+    with the input, or be non-negative.
 
     Args:
         alpha: In the units of x. It equals the ``alpha`` of scikit-learn's ``sparse_encode``
@@ -35,20 +52,66 @@ class Lasso(Coder):
             features.
         non_negative: Keep every coefficient at or above zero.
         max_iter: The most changes of a row's support; by default enough for any usual path.
+        l2: Above 0 this is the elastic net, in which like atoms share their values.
+        weights: One for each atom, by default 1. An atom of weight 0 is not penalised.
     """
 
     alpha: float = 0.1
     non_negative: bool = False
     max_iter: int | None = None
+    _: KW_ONLY
+    l2: float = 0.0
+    weights: Sequence[float] | None = None
+    needs_unit_atoms = False
 
     def __post_init__(self) -> None:
         self.alpha = checks.positive("alpha", self.alpha)
+        self.l2 = checks.within("l2", self.l2)
+        if isinstance(self.non_negative, float):
+            raise ValueError(f"the second argument is non_negative: give l2={self.non_negative}")
+        self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
         if self.max_iter is not None:
             self.max_iter = checks.whole("max_iter", self.max_iter)
+        if self.weights is not None:
+            self.weights = _checked_weights(self.weights)
+
+    def check(self, n_features: int, n_atoms: int) -> None:
+        if self.weights is not None and len(self.weights) != n_atoms:
+            raise ValueError(f"there are {len(self.weights)} weights, but n_atoms={n_atoms}")
+
+    def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> Self:
+        if self.weights is None:
+            return self
+        return replace(self, weights=[self.weights[atom] for atom in atom_indices.tolist()])
+
+    def penalties(self, codes: Codes) -> Tensor:
+        sizes = codes.values.abs()
+        if self.weights is not None:
+            sizes = sizes * sizes.new_tensor(self.weights)[codes.indices]
+        return self.alpha * sizes.sum(1) + self.l2 / 2 * codes.values.square().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        codes = _follow_path(signals, atoms, mask, self.alpha, self.non_negative, self.max_iter)
-        return with_gradient(codes, signals, atoms, mask)
+        self.check(atoms.shape[1], len(atoms))
+        penalty = _Penalty(self.alpha, self.non_negative, self.l2, self.weights)
+        codes = _follow_path(signals, atoms, mask, penalty, self.max_iter)
+        return with_gradient(codes, signals, atoms, mask, self._curvature if self.l2 else None)
+
+    def _curvature(self, codes: Codes) -> Tensor:
+        return torch.diag_embed(torch.full_like(codes.values, self.l2))
+
+
+def _checked_weights(weights: object) -> tuple[float, ...]:
+    """As plain numbers, which a model file and a checkpoint can hold."""
+    values = as_tensor(weights, torch.float64).detach()
+    if values.ndim != 1:
+        raise ValueError(f"weights must have one number for each atom, got {tuple(values.shape)}")
+    invalid = (~((values >= 0) & values.isfinite())).nonzero()
+    if len(invalid):
+        atom = int(invalid[0])
+        raise ValueError(
+            f"weights must be finite and not negative, but atom {atom} has {float(values[atom]):g}"
+        )
+    return tuple(values.tolist())
 
 
 @dataclass
@@ -62,15 +125,14 @@ class BasisPursuit(Coder):
     """
 
     max_iter: int | None = None
+    needs_unit_atoms = False
 
     def __post_init__(self) -> None:
         if self.max_iter is not None:
             self.max_iter = checks.whole("max_iter", self.max_iter)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        codes = _follow_path(
-            signals, atoms, mask, alpha=0.0, non_negative=False, max_iter=self.max_iter
-        )
+        codes = _follow_path(signals, atoms, mask, _Penalty(alpha=0.0), self.max_iter)
 
         x = signals.detach()
         residual = codes.residual(x, mask, atoms.detach())
@@ -87,16 +149,12 @@ class BasisPursuit(Coder):
 
 @untraced
 def _follow_path(
-    signals: Tensor,
-    atoms: Tensor,
-    mask: Tensor | None,
-    alpha: float,
-    non_negative: bool,
-    max_iter: int | None,
+    signals: Tensor, atoms: Tensor, mask: Tensor | None, penalty: _Penalty, max_iter: int | None
 ) -> Codes:
-    """The lasso's codes at ``alpha``, with no gradient, and a warning if some did not converge.
+    """The codes with no gradient, and a warning if some did not converge.
 
-    They are found on the CPU, and returned on the signals' device.
+    They are found on the CPU, and returned on the signals' device. With the weights w, the values
+    ``u = w z`` solve a plain lasso on the atoms ``D / w``, whose l2 is ``l2 / w^2``.
     """
     from cdl_lightning.kernels.homotopy import lasso
 
@@ -104,21 +162,43 @@ def _follow_path(
     dictionary = atoms.detach().cpu().contiguous()
     cpu_mask = None if mask is None else mask.cpu()
     if max_iter is None:
-        max_iter = _CHANGES_PER_SLOT * min(atoms.shape) + _EXTRA_CHANGES
+        n_slots = len(atoms) if penalty.l2 else min(atoms.shape)
+        max_iter = _CHANGES_PER_SLOT * n_slots + _EXTRA_CHANGES
+
+    ridges = torch.full((len(atoms),), penalty.l2, dtype=torch.float64)
+    weights = None
+    if penalty.weights is not None:
+        weights = torch.tensor(penalty.weights, dtype=torch.float64)
+        weights.clamp_min_(_LEAST_WEIGHT * (max(penalty.weights) or 1))
+        dictionary = dictionary / weights[:, None]
+        ridges /= weights**2
 
     def solve(dtype: torch.dtype) -> tuple[Codes, int]:
-        return lasso(x.to(dtype), dictionary.to(dtype), cpu_mask, alpha, non_negative, max_iter)
+        problem = (x.to(dtype), dictionary.to(dtype), cpu_mask, ridges.to(dtype))
+        return lasso(*problem, penalty.alpha, penalty.non_negative, max_iter)
 
     # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
-    first_dtype = x.dtype if alpha > 0 else torch.float64
+    first_dtype = x.dtype if penalty.alpha > 0 and _are_alike(dictionary) else torch.float64
     codes, n_failed = solve(first_dtype)
     if n_failed and first_dtype != torch.float64:
         codes, n_failed = solve(torch.float64)
+    warn_of_failures(n_failed, len(x), max_iter)
+
+    values = codes.values if weights is None else codes.values / weights.take(codes.indices)
+    return Codes(codes.indices.to(signals.device), values.to(signals), len(atoms))
+
+
+def _are_alike(atoms: Tensor) -> bool:
+    """Whether the lengths of the atoms that are not zero suit float32."""
+    lengths = torch.linalg.vector_norm(atoms, dim=1).numpy()
+    return lengths.max() <= _MOST_FLOAT32_SPREAD * lengths[lengths > 0].min(initial=math.inf)
+
+
+def warn_of_failures(n_failed: int, n_rows: int, max_iter: int) -> None:
     if n_failed:
         warnings.warn(
-            f"the l1 solver did not converge for {n_failed} of {len(x)} rows within "
+            f"the l1 solver did not converge for {n_failed} of {n_rows} rows within "
             f"max_iter={max_iter}; raise it, or alpha",
             ConvergenceWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
-    return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))

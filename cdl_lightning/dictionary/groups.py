@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
-from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.coders import Coder, code_with, coder_for_atoms
 from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.rows import Rows
 
@@ -200,7 +200,8 @@ def group_residuals(
     x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
 ) -> Iterator[Tensor]:
     """For each group in turn, the residuals of the rows when only its atoms code them."""
-    return (residual(x, mask, atoms[indices], coder) for indices in atoms_by_group(groups))
+    for indices in atoms_by_group(groups):
+        yield residual(x, mask, atoms[indices], coder_for_atoms(coder, indices, len(atoms)))
 
 
 def separate_errors(

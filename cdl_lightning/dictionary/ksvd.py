@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import Coder, Lasso
+from cdl_lightning.coders import Coder, GroupLasso, Lasso, Threshold
 from cdl_lightning.dictionary.update import CodedRows
 
 # Exact K-SVD finds an atom by power iterations. They end after this many, or once the atom moves
@@ -119,6 +119,13 @@ def _slots_by_atom(indices: ndarray, values: ndarray, n_atoms: int) -> tuple[nda
     return slots, starts
 
 
+def suits_sweep(coder: Coder) -> bool:
+    """Whether a sweep, which refits each value by itself, lowers the coder's own objective."""
+    if isinstance(coder, Lasso):
+        return not coder.l2 and coder.weights is None
+    return not isinstance(coder, GroupLasso | Threshold)
+
+
 def _dead_zone(coder: Coder) -> tuple[float, float]:
     """The interval that soft thresholding maps to zero when a coefficient is refitted."""
     if not isinstance(coder, Lasso):
@@ -136,7 +143,7 @@ def _as_array(tensor: Tensor | None, like: Tensor) -> ndarray | None:
 
 
 def objective(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> float:
-    """The rows' mean of ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
+    """The rows' mean of ``||x - z D||^2 / 2``, plus the coder's penalty if it has one."""
     return float(CodedRows.of(x, mask, atoms, coder).losses(coder).mean())
 
 

@@ -19,7 +19,7 @@ from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.base.tensors import refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, Lasso, MatchingPursuit, ShortlistOMP
 from cdl_lightning.data.preprocessing.preprocessor import masked
-from cdl_lightning.dictionary.ksvd import Sweep, positive_part, sweep
+from cdl_lightning.dictionary.ksvd import Sweep, positive_part, suits_sweep, sweep
 from cdl_lightning.dictionary.moves import (
     EXACT_FIT,
     Moves,
@@ -231,7 +231,7 @@ class MiniBatchLearner:
     def _updates_all_at_once(self, atoms: Tensor) -> bool:
         if self.settings.method == "exact":
             return False
-        return self.settings.all_at_once or not atoms.is_cpu
+        return self.settings.all_at_once or not atoms.is_cpu or not suits_sweep(self.coder)
 
     def _fit_all_at_once(
         self, atoms: Tensor, rows: CodedRows, inertia: Tensor, push: Tensor | None

@@ -15,7 +15,7 @@ from torch import Tensor
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.coders import OMP, Coder, ShortlistOMP
+from cdl_lightning.coders import OMP, Coder, ShortlistOMP, coder_for_atoms
 from cdl_lightning.data.labels import row_numbers
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.minibatch import (
@@ -89,8 +89,9 @@ def refine(
         ranks_of_group = ALONE
     fits = []
     for number in local_numbers:
-        _, rows = groups[number]
-        learner = MiniBatchLearner(coder, settings, ranks_of_group, n_rows=len(rows))
+        indices, rows = groups[number]
+        group_coder = coder_for_atoms(coder, indices, len(atoms))
+        learner = MiniBatchLearner(group_coder, settings, ranks_of_group, n_rows=len(rows))
         fits.append(_GroupFit(learner, rows, seed, number))
 
     for pass_number in range(settings.n_iter):

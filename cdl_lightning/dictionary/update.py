@@ -21,7 +21,7 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes, SumByAtom, summing_by_atom
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import mask_rows, unit_rows
-from cdl_lightning.coders import Coder, Lasso, code_with
+from cdl_lightning.coders import Coder, code_with, penalties_of
 
 _CONJUGATE_GRADIENT_STEPS = 2
 # A row is wild if it has over this many times the usual energy.
@@ -110,10 +110,9 @@ class CodedRows:
         return torch.linalg.vector_norm(self.residual, dim=1).square()
 
     def losses(self, coder: Coder) -> Tensor:
-        """Each row's ``||x - z D||^2 / 2``, plus ``alpha ||z||_1`` if the coder is a Lasso."""
-        if isinstance(coder, Lasso):
-            return self.errors / 2 + coder.alpha * self.codes.values.abs().sum(1)
-        return self.errors / 2
+        """Each row's ``||x - z D||^2 / 2``, plus the coder's penalty if it has one."""
+        penalties = penalties_of(coder, self.codes)
+        return self.errors / 2 if penalties is None else self.errors / 2 + penalties
 
     def error_and_energy(self) -> Tensor:
         """Two sums over only this rank's rows: of the squared residuals and the squared rows."""

@@ -15,7 +15,8 @@ from cdl_lightning.coders import OMP, Coder, describe_coder, sparsity_of
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.dictionary import bases
-from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
+from cdl_lightning.dictionary.coding import default_sparsity
+from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.penalties import ITDB, Penalty
 from cdl_lightning.jobs import settings

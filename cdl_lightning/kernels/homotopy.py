@@ -8,6 +8,8 @@ and no other is larger. As the level falls by t, the solution moves in a straigh
 
 Each turn walks until an atom's correlation meets the level and it joins, a value reaches zero and
 its atom leaves, or the level is alpha. The Cholesky factor L of G[S, S] is updated as S changes.
+
+The elastic net is the same problem, with its l2 added to the diagonal of G.
 """
 
 from typing import NamedTuple
@@ -81,6 +83,8 @@ class Problem(NamedTuple):
     atoms: ndarray
     visible: ndarray
     """The rows' mask as ones and zeros. It has no rows if nothing is hidden."""
+    ridges: ndarray
+    """What is added to each atom's entry on the diagonal of G."""
     has_gram: bool
 
 
@@ -98,9 +102,8 @@ class Path(NamedTuple):
     masked_atom: ndarray
 
     @classmethod
-    def of(cls, atoms: ndarray, gram: ndarray | None) -> "Path":
+    def of(cls, atoms: ndarray, gram: ndarray | None, n_slots: int) -> "Path":
         n_atoms, n_features = atoms.shape
-        n_slots = min(n_atoms, n_features)
         return cls(
             by_atom=products.scratch(_N_ATOM_ROWS, n_atoms, atoms.dtype),
             by_slot=np.empty((_N_SLOT_ROWS, n_slots)),
@@ -115,6 +118,7 @@ def lasso(
     signals: Tensor,
     dictionary: Tensor,
     mask: Tensor | None,
+    l2: Tensor,
     alpha: float,
     non_negative: bool,
     max_iter: int,
@@ -125,20 +129,23 @@ def lasso(
         signals: (rows, features), on the CPU, and zero where hidden.
         dictionary: (atoms, features), of the same type.
         mask: True where an entry is observed, or None.
+        l2: Each atom's weight in the penalty ``l2 * z^2 / 2``, of the same type.
         alpha: The weight of the l1 penalty.
         non_negative: Whether to allow only positive values.
         max_iter: The most changes of a row's support.
     """
     atoms = dictionary.numpy()
     panels = products.pack(atoms)
+    ridges = l2.numpy()
     gram = None
     has_enough_rows = _PRODUCTS_PER_PATH * len(signals) > len(atoms)
     if mask is None and has_enough_rows and omp_costs.gram_fits(len(atoms), atoms.dtype):
         gram = products.gram(atoms, panels)
+        gram[np.diag_indices(len(atoms))] += ridges
 
     margins = _MARGINS_AT_ALPHA_ZERO if alpha == 0 else _USUAL_MARGINS
     settings = Settings(alpha, bool(non_negative), max_iter, rounding_noise(dictionary), margins)
-    n_slots = min(atoms.shape)
+    n_slots = len(atoms) if ridges.any() else min(atoms.shape)
     failures_by_block: list[int] = []
 
     def code_chunk(chunk: Tensor, chunk_mask: Tensor | None) -> Codes:
@@ -150,10 +157,12 @@ def lasso(
 
         def work(spans: threads.Spans) -> None:
             block_products = products.scratch(block_rows, len(atoms), atoms.dtype)
-            path = Path.of(atoms, gram)
+            path = Path.of(atoms, gram, n_slots)
             for start, stop in spans:
                 products.correlate(x, np.arange(start, stop), panels, 0, block_products)
-                problem = Problem(block_products, atoms, visible[start:stop], gram is not None)
+                problem = Problem(
+                    block_products, atoms, visible[start:stop], ridges, gram is not None
+                )
                 n_failures = _code_block(problem, settings, path, codes.between(start, stop))
                 failures_by_block.append(n_failures)
 
@@ -342,6 +351,7 @@ def _fetch_gram_row(problem: Problem, i: int, atom: int, slot: int, path: Path) 
         path.gram_rows[row, j] = dot(path.masked_atom, 0, atoms, j)
     for j in range(len(atoms), path.gram_rows.shape[1]):
         path.gram_rows[row, j] = 0
+    path.gram_rows[row, atom] += problem.ridges[atom]
 
 
 @loop

@@ -16,10 +16,11 @@ from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.files import Location
 from cdl_lightning.base.tensors import as_mask, as_tensor, is_sparse, refuse_masked, unit_rows
-from cdl_lightning.coders import OMP
+from cdl_lightning.coders import OMP, code_with
+from cdl_lightning.coders.simultaneous import InGroups
 from cdl_lightning.data.pairs import paired_rows
 from cdl_lightning.data.preprocessing import Preprocessor
-from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.rows import Rows, stack
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
@@ -140,9 +141,18 @@ class Model(ModelBody):
                     "out whole tokens, encode x[attention_mask == 1]"
                 )
             mask = observed.flatten(0, -2)
-        codes = self.encode(x.reshape(-1, x.shape[-1]), mask)
+        rows = x.reshape(-1, x.shape[-1])
+        if getattr(self.codebook.coder, "takes_groups", False):
+            codes = self._encode_groups(rows, mask, n_signals=x.shape[-2])
+        else:
+            codes = self.encode(rows, mask)
         shape = (*x.shape[:-1], codes.values.shape[1])
         return Codes(codes.indices.reshape(shape), codes.values.reshape(shape), codes.n_atoms)
+
+    def _encode_groups(self, rows: UserInput, mask: UserInput, n_signals: int) -> Codes:
+        """The codes of rows of which each ``n_signals`` consecutive ones share a support."""
+        x, observed = stack([chunk.preprocessed for chunk in self.chunks(rows, mask)])
+        return code_with(InGroups(self.codebook.coder, n_signals), x, self.codebook.atoms, observed)
 
     def decode(self, codes: Codes | Tensor | ndarray) -> ndarray:
         """The rows, in the input's units, that compact, dense or SciPy sparse codes stand for."""

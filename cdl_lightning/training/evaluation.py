@@ -15,7 +15,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from cdl_lightning.base.tensors import class_means, unit_rows
-from cdl_lightning.coders import Lasso
+from cdl_lightning.coders import GroupLasso, Lasso
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.split import kind_of_split
 from cdl_lightning.data.statistics import column_moments, has_mixed_units, principal_axes
@@ -147,7 +147,7 @@ def evaluate_reconstruction(state: FitState) -> Outcome:
     held_out = state.split.held_out.sample(rng, _SCORED_ROWS)
 
     measured: Measured = {}
-    if isinstance(dictionary.coder, Lasso):
+    if isinstance(dictionary.coder, Lasso | GroupLasso):
         rows = held_out if len(held_out) else train
         x, mask = rows.load(dictionary.atoms)
         measured["lasso_objective"] = objective(x, mask, dictionary.atoms, dictionary.coder)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from cdl_lightning.coders import sparsity_of
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.coding import default_sparsity
 from cdl_lightning.dictionary.groups import data_start
-from cdl_lightning.dictionary.layer import DictionaryLayer, default_sparsity
+from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.orthogonal import orthogonal_start
 from cdl_lightning.model.heads import ClassifyingHead
 from cdl_lightning.training.augmentations import Augment

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cdl_lightning.base.adam import descend
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.base.tensors import class_means, unit_rows
-from cdl_lightning.coders import Coder, code_with
+from cdl_lightning.coders import Coder, code_with, coder_for_atoms
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
 from cdl_lightning.dictionary.groups import atoms_by_group
@@ -174,7 +174,10 @@ def class_energies(
     least-squares solution no gradient flows through them.
     """
     with torch.no_grad():
-        codes = [code_with(coder, x, atoms[indices], mask) for indices in atoms_by_class]
+        codes = [
+            code_with(coder_for_atoms(coder, indices, len(atoms)), x, atoms[indices], mask)
+            for indices in atoms_by_class
+        ]
         dense_codes = [class_codes.to_dense().T for class_codes in codes]
 
     # All classes are computed at once. One with fewer atoms than the k of the largest is padded

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
 from cdl_lightning.model.body import Chunk, ModelBody
@@ -70,7 +70,8 @@ class Ensemble:
         total = torch.zeros_like(x)
         for atom_indices in members:
             atoms = dictionary.atoms[atom_indices]
-            total += code_with(dictionary.coder, x, atoms, mask).decode(atoms)
+            coder = coder_for_atoms(dictionary.coder, atom_indices, len(dictionary.atoms))
+            total += code_with(coder, x, atoms, mask).decode(atoms)
         return total / len(members)
 
     @cached_property

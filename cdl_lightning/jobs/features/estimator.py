@@ -12,14 +12,16 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.tensors import refuse_masked
+from cdl_lightning.base.seeds import numpy_stream, seed_from
+from cdl_lightning.base.tensors import masked_as_nan, refuse_masked
 from cdl_lightning.coders import OMP, Coder
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.pairs import with_partners
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Block
+from cdl_lightning.dictionary.joint import refine_jointly
 from cdl_lightning.dictionary.layer import DictionaryLayer
-from cdl_lightning.dictionary.minibatch import StreamLearner
+from cdl_lightning.dictionary.minibatch import Refinement, StreamLearner
 from cdl_lightning.jobs.estimator import FLOAT_TYPES, DictionaryEstimator, RandomState, float_type
 from cdl_lightning.jobs.features.job import most_reconstruction_atoms
 from cdl_lightning.model.body import Dictionary, UserInput
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 # This share of the rows gives the score of pairs, or decides when a reconstruction stops.
 _HELD_OUT_SHARE = 0.1
+_JOINT_PASSES = 20
 _UNIT_LENGTH_TOLERANCE = 1e-4
 
 
@@ -98,11 +101,14 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """Learn the dictionary.
 
         Args:
-            X: The training rows: an array, a sparse matrix, a frame or a stack of images.
+            X: The training rows: an array, a sparse matrix, a frame or a stack of images. For
+                ``SimultaneousOMP``, three axes are (groups, signals, features).
             y: Ignored.
             paired: For "features": row i is the positive of row i of ``X``, and is to get a like
                 code. ``summary_["held_out"]`` then says how often a row finds its partner.
         """
+        if self._are_groups(X):
+            return self._fit_groups(np.asarray(masked_as_nan(X)), paired)
         block = self._training_rows(X)
         if paired is None and y is not X and getattr(y, "shape", None) == block.rows.shape:
             checks.warn(["y is ignored. If it holds the rows' partners, give it as paired=."])
@@ -121,6 +127,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             X: One or more rows.
             y: Ignored.
         """
+        if self._are_groups(X):
+            raise ValueError("partial_fit codes each row alone: use fit, or give rows as a matrix")
         is_fitted = hasattr(self, "model_")
         if is_fitted:
             block = self._new_rows(X)
@@ -141,8 +149,13 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def transform(self, X: UserInput) -> "ndarray | csr_matrix":
         """(rows, atoms): the sparse code of each row of ``X``, in float32 if ``X`` is."""
-        block = self._new_rows(X)
-        codes = self.model_.encode(block)
+        if self._are_groups(X):
+            groups = np.asarray(masked_as_nan(X))
+            block = self._new_rows(groups.reshape(-1, groups.shape[2]))
+            codes = self.model_.encode(block.rows.reshape(groups.shape))
+        else:
+            block = self._new_rows(X)
+            codes = self.model_.encode(block)
         if float_type(block) == np.float32:
             codes = replace(codes, values=codes.values.float())
         if self.sparse_output:
@@ -153,7 +166,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """The rows, in the input's units, that the dense or sparse codes ``X`` stand for."""
         self._require_model()
         refuse_masked(X, "X")
-        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES)
+        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
         return self.model_.decode(codes).astype(codes.dtype, copy=False)
 
     # Fitting.
@@ -186,6 +199,29 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         if not self.n_iter_:
             self.n_iter_ = chosen["pretraining_steps"]
         self._reset_stream_and_coding()
+
+    def _are_groups(self, x: UserInput) -> bool:
+        return getattr(self.coder, "takes_groups", False) and getattr(x, "ndim", 2) == 3
+
+    def _fit_groups(self, groups: ndarray, paired: UserInput) -> Self:
+        """Find the atoms from the signals one by one, and refine them with joint codes."""
+        if self.task != "reconstruct" or paired is not None:
+            raise ValueError(
+                "learning from groups of signals needs task='reconstruct', and no pairs"
+            )
+        _, n_signals, n_features = groups.shape
+        block = self._training_rows(groups.reshape(-1, n_features))
+        self._fit(Dataset.checked(block), float_type(block), self.n_atoms, self.max_iter)
+
+        dictionary = self.model_.codebook
+        n_passes = _JOINT_PASSES if self.max_iter is None else self.max_iter
+        settings = Refinement(n_passes, positive=self.positive_dict, all_at_once=True)
+        rng = numpy_stream(seed_from(self.random_state), "groups")
+        rows = Rows(block.rows)
+        atoms = refine_jointly(dictionary.weight, dictionary.coder, rows, n_signals, settings, rng)
+        self.model_ = replace(self.model_, dictionary=replace(dictionary, weight=atoms))
+        self._publish_atoms(self.components_.dtype)
+        return self
 
     def _fit_start(self, block: Block) -> None:
         """Before a first ``partial_fit``: read the columns and start the atoms, with no pass."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cdl_lightning.coders import OMP, ShortlistOMP
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.preprocessing import Preprocessing
-from cdl_lightning.dictionary.layer import default_sparsity
+from cdl_lightning.dictionary.coding import default_sparsity
 from cdl_lightning.jobs.features.stages import (
     learn_dictionary,
     learn_readable_atoms,

@@ -1,0 +1,49 @@
+"""The cheapest coder: one matrix product, and no solver."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from cdl_lightning.base import checks
+from cdl_lightning.coders.base import Coder
+from cdl_lightning.coders.lasso import Lasso
+
+_LEAST_ALPHA = 1e-6
+
+
+@dataclass
+class Threshold(Coder):
+    """Soft thresholding of the correlations c = x D': ``z = sign(c) * max(|c| - alpha, 0)``.
+
+    That is the lasso's solution if the atoms are orthonormal. For other atoms the codes are quick
+    features, but ``z D`` need not be near x. A hidden entry counts as zero.
+
+    >>> import torch
+    >>> Threshold(0.5)(torch.tensor([[0.25, -2.0, 1.0]]), torch.eye(3)) + 0
+    tensor([[ 0.0000, -1.5000,  0.5000]])
+
+    Args:
+        alpha: In the units of the correlations.
+        non_negative: Keep only the positive values.
+    """
+
+    alpha: float = 1.0
+    non_negative: bool = False
+    needs_unit_atoms = False
+
+    def __post_init__(self) -> None:
+        self.alpha = checks.within("alpha", self.alpha)
+        self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
+
+    def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> Coder:
+        """A class's atoms are alike and are judged by their residual, so the lasso stands in."""
+        if len(atom_indices) == n_atoms:
+            return self
+        return Lasso(self.alpha or _LEAST_ALPHA, self.non_negative)
+
+    def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Tensor:
+        correlations = signals @ atoms.T
+        if self.non_negative:
+            return correlations.sub_(self.alpha).relu_()
+        return F.softshrink(correlations, self.alpha)

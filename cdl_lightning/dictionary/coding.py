@@ -1,0 +1,118 @@
+"""From a user's rows and mask to a coder's results, for the layer and for ``sparse_encode``."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdl_lightning.base import tensors
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.tensors import as_tensor, chunk_rows
+from cdl_lightning.coders import OMP, Coder
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
+Array: TypeAlias = "Tensor | np.ndarray | csr_matrix"
+"""Rows in a form that can be sliced. They become a dense tensor only one chunk at a time."""
+
+_MOST_DEFAULT_SPARSITY = 8
+# Each call of a coder prepares the atoms anew, so it gets this many of the usual chunks at once.
+_CHUNKS_PER_CALL = 4
+
+
+def default_sparsity(n_features: int, n_atoms: int) -> int:
+    """A quarter of the features or half of the atoms, whichever is less, and from 1 to 8."""
+    return max(1, min(_MOST_DEFAULT_SPARSITY, n_features // 4, n_atoms // 2))
+
+
+def checked_atoms(atoms: object) -> Tensor:
+    """A user's atoms as a matrix of finite floats, which shares their memory if it can."""
+    tensors.refuse_masked(atoms, "atoms")
+    matrix = as_tensor(atoms).detach()
+    if matrix.ndim != 2 or not matrix.numel():
+        raise ValueError(f"atoms must be (n_atoms, n_features), got shape {tuple(matrix.shape)}")
+    if not matrix.is_floating_point():
+        matrix = matrix.float()
+    tensors.require_finite(matrix, what="atom")
+    return matrix
+
+
+def checked_coder(coder: Coder | None, atoms: Tensor) -> Coder:
+    """The coder, if it can serve these atoms; for None, OMP at a sparsity that suits them."""
+    n_atoms, n_features = atoms.shape
+    if coder is None:
+        return OMP(sparsity=default_sparsity(n_features, n_atoms))
+    if not callable(coder) or isinstance(coder, type):
+        raise TypeError(f"coder must be an object such as OMP(sparsity=8), got {coder!r}")
+    check_sizes = getattr(coder, "check", None)  # Any function can serve as a coder.
+    if check_sizes:
+        check_sizes(n_features, n_atoms)
+    return coder
+
+
+def as_array(x: object) -> Array:
+    """The user's rows as a dense tensor, a NumPy array or a CSR matrix."""
+    if isinstance(x, Tensor):
+        return x if x.layout == torch.strided else x.to_dense()
+    if tensors.is_sparse(x):
+        return x.tocsr()
+    return np.asarray(tensors.masked_as_nan(x))
+
+
+def without_masked(mask: object, x: object) -> object:
+    """The user's mask, which also hides the masked entries of ``x`` if that is an np.ma array."""
+    if not isinstance(x, np.ma.MaskedArray) or not np.ma.is_masked(x):
+        return mask
+    is_observed = torch.from_numpy(~np.ma.getmaskarray(x))
+    return is_observed if mask is None else is_observed & tensors.as_mask(mask).cpu()
+
+
+def zero_hidden(x: Tensor, mask: Tensor | None) -> Tensor:
+    """``x`` with zero wherever ``mask`` is False, even if it held NaN there."""
+    if mask is None:
+        return x
+    return torch.where(mask, x, 0)
+
+
+class Signals(NamedTuple):
+    """An input of (..., n_features) as a matrix."""
+
+    rows: Array
+    mask: Tensor | None
+    """Booleans of the rows' shape, on the atoms' device."""
+    leading_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Array, mask: object, atoms: Tensor) -> Self:
+        """``mask`` is None, or has the shape of ``x`` or of one row."""
+        n_features = atoms.shape[1]
+        if x.shape[-1:] != (n_features,):
+            raise ValueError(f"expected rows of {n_features} features, got {tuple(x.shape)}")
+        row_mask = None
+        if mask is not None:
+            is_observed = tensors.as_mask(mask).to(atoms.device)
+            if is_observed.shape not in (x.shape, x.shape[-1:]):
+                mask_shape = tuple(is_observed.shape)
+                raise ValueError(f"mask has shape {mask_shape}, but x has {tuple(x.shape)}")
+            row_mask = is_observed.expand(x.shape).reshape(-1, n_features)
+        return cls(x.reshape(-1, n_features), row_mask, tuple(x.shape[:-1]))
+
+    def coded_chunks(self, coder: Coder, atoms: Tensor) -> Iterator[Codes | Tensor]:
+        """The coder's result for one chunk of rows after another. No rows make one empty chunk."""
+        has_groups = getattr(coder, "takes_groups", False) and len(self.leading_shape) > 1
+        group_size = max(self.leading_shape[-1], 1) if has_groups else 1
+        chunk_size = _CHUNKS_PER_CALL * chunk_rows(atoms.shape[1], least=len(atoms))
+        chunk_size += -chunk_size % group_size
+
+        for start in range(0, max(self.rows.shape[0], 1), chunk_size):
+            stop = start + chunk_size
+            mask = None if self.mask is None else self.mask[start:stop].contiguous()
+            chunk = zero_hidden(as_tensor(self.rows[start:stop]).to(atoms).contiguous(), mask)
+            tensors.require_finite(chunk, first_row=start)
+            if has_groups:
+                chunk = chunk.unflatten(0, (len(chunk) // group_size, group_size))
+                mask = None if mask is None else mask.view(chunk.shape)
+            yield coder(chunk, atoms, mask)

@@ -1,0 +1,76 @@
+"""Sparse codes on a user's own atoms, from NumPy arrays to NumPy arrays."""
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from cdl_lightning.base.codes import Codes
+from cdl_lightning.coders import Coder
+from cdl_lightning.dictionary.coding import (
+    Signals,
+    as_array,
+    checked_atoms,
+    checked_coder,
+    without_masked,
+)
+
+_SHORT_FLOATS = ("float16", "float32")
+
+
+def sparse_encode(
+    x: object, atoms: object, coder: Coder | None = None, mask: object = None
+) -> ndarray:
+    """Dense codes z of (..., n_atoms), such that ``z @ atoms`` approximates ``x``.
+
+    The atoms may have any length. A greedy coder chooses among them as if they had length 1. The
+    penalty of a lasso, and a threshold, apply to the values on the atoms as they are. The codes are
+    in float32 if both arrays are, and otherwise in float64.
+
+    >>> from cdl_lightning import OMP
+    >>> sparse_encode([[1.0, 6.0]], [[4.0, 0.0], [0.0, 2.0]], OMP(1))
+    array([[0., 3.]])
+
+    Args:
+        x: An array, a tensor or a sparse matrix of (..., n_features).
+        atoms: (n_atoms, n_features). None of them may be zero.
+        coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
+        mask: True where an entry is observed, in the shape of ``x`` or of one row.
+    """
+    rows = as_array(x)
+    dictionary = checked_atoms(atoms).cpu()
+    is_single = all(str(array.dtype).endswith(_SHORT_FLOATS) for array in (rows, as_array(atoms)))
+    dictionary = dictionary.to(torch.float32 if is_single else torch.float64)
+    coder = checked_coder(coder, dictionary)
+    signals = Signals.of(rows, without_masked(mask, x), dictionary)
+
+    lengths = _lengths(dictionary)
+    is_rescaled = getattr(coder, "needs_unit_atoms", True)  # Any function can serve as a coder.
+    if is_rescaled:
+        dictionary = dictionary / lengths[:, None]
+
+    # NumPy's zeros are not written until they are used, and sparse codes use few of them.
+    codes = np.zeros((*signals.leading_shape, len(dictionary)), "f4" if is_single else "f8")
+    remaining = torch.from_numpy(codes).view(-1, len(dictionary))
+    with torch.no_grad():
+        for part in signals.coded_chunks(coder, dictionary):
+            _write(part, lengths if is_rescaled else None, out=remaining[: len(part)])
+            remaining = remaining[len(part) :]
+    return codes
+
+
+def _lengths(atoms: Tensor) -> Tensor:
+    """In their own type, though the squares of a float32 may lie outside its range."""
+    lengths = torch.linalg.vector_norm(atoms, dim=1, dtype=torch.float64).to(atoms.dtype)
+    if not lengths.all():
+        raise ValueError(f"atom {int(lengths.argmin())} is zero, so it has no direction: remove it")
+    return lengths
+
+
+def _write(codes: Codes | Tensor, lengths: Tensor | None, out: Tensor) -> None:
+    """Put the codes into the zeros ``out``, divided by any ``lengths`` of their atoms."""
+    if isinstance(codes, Tensor):
+        out.copy_(codes if lengths is None else codes / lengths)
+        return
+    values = codes.values if lengths is None else codes.values / lengths.take(codes.indices)
+    out.scatter_add_(1, codes.indices, values)

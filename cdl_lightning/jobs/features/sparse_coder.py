@@ -1,0 +1,110 @@
+"""Sparse codes on given atoms, as a scikit-learn transformer."""
+
+from typing import Self
+
+import numpy as np
+from numpy import ndarray
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from cdl_lightning.base.tensors import is_sparse, masked_as_nan
+from cdl_lightning.coders import Coder
+from cdl_lightning.dictionary import bases
+from cdl_lightning.dictionary.coding import checked_atoms, checked_coder
+from cdl_lightning.dictionary.sparse_encode import sparse_encode
+from cdl_lightning.jobs.estimator import FLOAT_TYPES
+from cdl_lightning.model.body import UserInput
+
+
+class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """``sparse_encode`` as a transformer. NaN is a missing entry.
+
+    With an array of atoms it has nothing to learn, so ``transform`` needs no ``fit``.
+
+    >>> from cdl_lightning import OMP
+    >>> SparseCoder([[4.0, 0.0], [0.0, 2.0]], OMP(1)).transform([[1.0, 6.0]])
+    array([[0., 3.]])
+
+    Args:
+        atoms: (n_atoms, n_features), of any length. Or a basis such as "dct" or "dct+haar", which
+            ``fit`` makes at the width of the rows.
+        coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
+    """
+
+    def __init__(self, atoms: UserInput = "dct", coder: Coder | None = None) -> None:
+        self.atoms = atoms
+        self.coder = coder
+
+    def fit(self, X: UserInput, y: UserInput = None) -> Self:
+        """Check that the rows, the atoms and the coder suit each other.
+
+        Args:
+            X: (rows, n_features), or for ``SimultaneousOMP`` (groups, signals, n_features).
+            y: Ignored.
+        """
+        rows = self._validated(X, is_training=True)
+        n_features = rows.shape[-1]
+        if isinstance(self.atoms, str):
+            self.basis_ = bases.by_name(self.atoms, n_features, rows).double().numpy()
+        atoms = checked_atoms(self.components_)
+        if atoms.shape[1] != n_features:
+            raise ValueError(f"X has n_features={n_features}, but the atoms have {atoms.shape[1]}")
+        checked_coder(self.coder, atoms)
+        return self
+
+    @property
+    def components_(self) -> ndarray:
+        """The atoms, as an array."""
+        if isinstance(self.atoms, str):
+            check_is_fitted(self, "basis_")
+            return self.basis_
+        return checked_atoms(self.atoms).cpu().numpy()
+
+    def transform(self, X: UserInput) -> ndarray:
+        """(rows, n_atoms): the code of each row of ``X``, in float32 if ``X`` is."""
+        atoms = self.components_
+        rows = self._validated(X, is_training=False)
+        is_observed = None
+        if np.isnan(rows.sum()):
+            rows = rows.toarray() if is_sparse(rows) else rows
+            is_observed = ~np.isnan(rows)
+        return sparse_encode(rows, atoms.astype(rows.dtype, copy=False), self.coder, is_observed)
+
+    def inverse_transform(self, X: UserInput) -> ndarray:
+        """The rows that the codes ``X`` stand for."""
+        atoms = self.components_
+        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
+        if codes.shape[-1] != len(atoms):
+            raise ValueError(
+                f"the codes are for {codes.shape[-1]} atoms, but there are {len(atoms)}"
+            )
+        return codes @ atoms.astype(codes.dtype, copy=False)
+
+    def _validated(self, x: UserInput, is_training: bool) -> ndarray:
+        x = masked_as_nan(x)
+        shape: tuple[int, ...] = getattr(x, "shape", ())
+        if len(shape) == 3 and getattr(self.coder, "takes_groups", False):
+            return self._validated(np.reshape(np.asarray(x), (-1, shape[2])), is_training).reshape(
+                shape
+            )
+        return validate_data(
+            self,
+            x,
+            reset=is_training,
+            accept_sparse="csr",
+            dtype=FLOAT_TYPES,
+            ensure_all_finite="allow-nan",
+        )
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = isinstance(self.atoms, str)
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

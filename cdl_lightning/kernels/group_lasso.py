@@ -1,0 +1,260 @@
+"""The group lasso, ``argmin |x - z D|^2 / 2 + alpha * sum of |z[group]|``, on the CPU.
+
+The solver is block coordinate descent. Each group's atoms have been made orthogonal by a rotation,
+which changes no group's norm. So with L the atoms' squared lengths and c their products with the
+residual that leaves the group out, the best values are ``z = c * t / (L * t + alpha)``. Their norm
+t is zero if ``|c| <= alpha``, and otherwise solves ``sum((c / (L * t + alpha))^2) = 1``.
+
+A sweep over all groups is followed by sweeps over those in use, whose results are extrapolated by
+Anderson's method (Bertrand and Massias, 2021).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from cdl_lightning.kernels import threads
+from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.rowwise import copy_row, dot
+
+# An extrapolation combines so many sweeps.
+_HISTORY = 5
+# After at most so many extrapolations, all groups are looked at again.
+_ROUNDS_BETWEEN_FULL_SWEEPS = 2
+_NEWTON_STEPS = 30
+_ROWS_PER_SPAN = 16
+# About so many products with all atoms make up the cost of a row.
+_PRODUCTS_PER_ROW = 30
+
+# The rows of ``Work.values`` and of ``Work.residuals``, after the ``_HISTORY + 1`` of the history.
+_PRESENT = _HISTORY + 1
+_TRIAL = _HISTORY + 2
+
+
+class Blocks(NamedTuple):
+    """The atoms, sorted by group and orthogonal within each."""
+
+    atoms: ndarray
+    squared_lengths: ndarray
+    starts: ndarray
+    """Group g has the atoms from ``starts[g]`` to ``starts[g + 1]``."""
+
+
+class Settings(NamedTuple):
+    alpha: float
+    tolerance: float
+    """A row is done once a full sweep moves ``z D`` by at most this share of the row's length."""
+    max_sweeps: int
+
+
+class Work(NamedTuple):
+    """One thread's arrays."""
+
+    values: ndarray
+    residuals: ndarray
+    targets: ndarray
+    """The products c of one group."""
+    used_groups: ndarray
+    system: ndarray
+    """Anderson's equations, with their right side as the last column."""
+
+
+def solve(x: ndarray, blocks: Blocks, settings: Settings) -> tuple[ndarray, int]:
+    """The dense codes on the blocks' atoms, and the number of rows that did not converge."""
+    n_atoms, n_features = blocks.atoms.shape
+    codes = np.empty((len(x), n_atoms), x.dtype)
+    failures_by_span: list[int] = []
+
+    def work(spans: threads.Spans) -> None:
+        arrays = Work(
+            values=np.zeros((_TRIAL + 1, n_atoms), x.dtype),
+            residuals=np.zeros((_TRIAL + 1, n_features), x.dtype),
+            targets=np.empty(n_atoms, x.dtype),
+            used_groups=np.empty(len(blocks.starts), np.int64),
+            system=np.empty((_HISTORY, _HISTORY + 1)),
+        )
+        for start, stop in spans:
+            n_failures = _solve_rows(x[start:stop], blocks, settings, arrays, codes[start:stop])
+            failures_by_span.append(n_failures)
+
+    cost = _PRODUCTS_PER_ROW * len(x) * blocks.atoms.size
+    threads.share(work, len(x), _ROWS_PER_SPAN, cost)
+    return codes, sum(failures_by_span)
+
+
+@kernel
+def _solve_rows(x: ndarray, blocks: Blocks, settings: Settings, work: Work, codes: ndarray) -> int:
+    n_failures = 0
+    for i in range(len(x)):
+        copy_row(x, i, work.residuals, _PRESENT)
+        for j in range(codes.shape[1]):
+            work.values[_PRESENT, j] = 0
+        least_change = settings.tolerance**2 * dot(x, i, x, i)
+        if not _descend(blocks, settings, least_change, work):
+            n_failures += 1
+        copy_row(work.values, _PRESENT, codes, i)
+    return n_failures
+
+
+@loop
+def _descend(blocks: Blocks, settings: Settings, least_change: float, work: Work) -> bool:
+    """Sweep until a full sweep changes next to nothing, and say whether one did."""
+    sweeps_per_turn = 1 + _ROUNDS_BETWEEN_FULL_SWEEPS * _HISTORY
+    for _ in range(0, settings.max_sweeps, sweeps_per_turn):
+        change = 0.0
+        n_used = 0
+        for group in range(len(blocks.starts) - 1):
+            group_change, norm = _update_group(blocks, group, settings.alpha, work)
+            change += group_change
+            if norm > 0:
+                work.used_groups[n_used] = group
+                n_used += 1
+        if change <= least_change:
+            return True
+
+        used_groups = work.used_groups[:n_used]
+        for _ in range(_ROUNDS_BETWEEN_FULL_SWEEPS):
+            if _sweep_used_groups(blocks, used_groups, settings.alpha, least_change, work):
+                break
+            _extrapolate(blocks, used_groups, settings.alpha, work)
+    return False
+
+
+@loop
+def _sweep_used_groups(
+    blocks: Blocks, used_groups: ndarray, alpha: float, least_change: float, work: Work
+) -> bool:
+    """Fill the history, unless the values settle first. Says whether they did."""
+    for sweep in range(_HISTORY + 1):
+        if sweep:
+            change = 0.0
+            for group in used_groups:
+                change += _update_group(blocks, group, alpha, work)[0]
+            if change <= least_change:
+                return True
+        copy_row(work.values, _PRESENT, work.values, sweep)
+        copy_row(work.residuals, _PRESENT, work.residuals, sweep)
+    return False
+
+
+@loop
+def _update_group(blocks: Blocks, group: int, alpha: float, work: Work) -> tuple[float, float]:
+    """Give the group its best values. Returns the squared change of ``z D``, and their norm."""
+    members = range(blocks.starts[group], blocks.starts[group + 1])
+    values = work.values
+    target_energy = 0.0
+    old_energy = 0.0
+    for j in members:
+        own_part = blocks.squared_lengths[j] * values[_PRESENT, j]
+        work.targets[j] = dot(work.residuals, _PRESENT, blocks.atoms, j) + own_part
+        target_energy += work.targets[j] ** 2
+        old_energy += values[_PRESENT, j] ** 2
+
+    norm = 0.0
+    if target_energy > alpha**2:
+        norm = _best_norm(blocks, group, alpha, np.sqrt(old_energy), work.targets)
+    if norm == 0 and old_energy == 0:
+        return 0.0, 0.0
+
+    change = 0.0
+    for j in members:
+        value = values.dtype.type(
+            work.targets[j] * norm / (blocks.squared_lengths[j] * norm + alpha)
+        )
+        step = value - values[_PRESENT, j]
+        values[_PRESENT, j] = value
+        change += blocks.squared_lengths[j] * step * step
+        for f in range(work.residuals.shape[1]):
+            work.residuals[_PRESENT, f] -= step * blocks.atoms[j, f]
+    return change, norm
+
+
+@loop
+def _best_norm(blocks: Blocks, group: int, alpha: float, guess: float, targets: ndarray) -> float:
+    """The root t, by Newton's method on ``sum((c / (L t + alpha))^2) ^ -1/2``, a near line."""
+    norm = guess
+    for _ in range(_NEWTON_STEPS):
+        total = 0.0
+        slope = 0.0
+        for j in range(blocks.starts[group], blocks.starts[group + 1]):
+            inverse = 1 / (blocks.squared_lengths[j] * norm + alpha)
+            term = (targets[j] * inverse) ** 2
+            total += term
+            slope += term * inverse * blocks.squared_lengths[j]
+        step = total * (np.sqrt(total) - 1) / slope
+        norm = max(norm + step, 0.0)
+        # The next step would be about the square of this one, and later sweeps take it.
+        if abs(step) <= 0.01 * norm:
+            break
+    return norm
+
+
+@loop
+def _extrapolate(blocks: Blocks, used_groups: ndarray, alpha: float, work: Work) -> None:
+    """Take the mix of the history whose steps cancel best, if it has a lower objective."""
+    if not _solve_for_mix(work):
+        return
+    for history in (work.values, work.residuals):
+        for j in range(history.shape[1]):
+            history[_TRIAL, j] = history[_PRESENT, j]
+        for sweep in range(1, _HISTORY):
+            share = history.dtype.type(work.system[sweep - 1, _HISTORY])
+            for j in range(history.shape[1]):
+                history[_TRIAL, j] += share * (history[sweep, j] - history[_PRESENT, j])
+
+    if _objective_change(blocks, used_groups, alpha, work) < 0:
+        copy_row(work.values, _TRIAL, work.values, _PRESENT)
+        copy_row(work.residuals, _TRIAL, work.residuals, _PRESENT)
+
+
+@loop
+def _solve_for_mix(work: Work) -> bool:
+    """Leave in the system's last column the shares, of sum 1, whose mix of the steps is shortest.
+
+    They are in proportion to ``inv(S S') @ ones``, for the residual's steps S. Returns False if
+    that matrix is singular.
+    """
+    system = work.system
+    residuals = work.residuals
+    for a in range(_HISTORY):
+        for b in range(a + 1):
+            product = 0.0
+            for f in range(residuals.shape[1]):
+                step = np.float64(residuals[a + 1, f] - residuals[a, f])
+                product += step * (residuals[b + 1, f] - residuals[b, f])
+            system[a, b] = system[b, a] = product
+        system[a, a] *= 1 + 1e-10
+        system[a, _HISTORY] = 1
+
+    for a in range(_HISTORY):  # This is Gauss-Jordan elimination.
+        if not system[a, a] > 0:
+            return False
+        for b in range(_HISTORY):
+            factor = system[b, a] / system[a, a] if b != a else 0.0
+            for column in range(a, _HISTORY + 1):
+                system[b, column] -= factor * system[a, column]
+    total = 0.0
+    for a in range(_HISTORY):
+        system[a, _HISTORY] /= system[a, a]
+        total += system[a, _HISTORY]
+    for a in range(_HISTORY):
+        system[a, _HISTORY] /= total
+    return True
+
+
+@loop
+def _objective_change(blocks: Blocks, used_groups: ndarray, alpha: float, work: Work) -> float:
+    """The trial's objective less the present one, in float64."""
+    change = 0.0
+    for f in range(work.residuals.shape[1]):
+        trial = np.float64(work.residuals[_TRIAL, f])
+        change += (trial**2 - np.float64(work.residuals[_PRESENT, f]) ** 2) / 2
+    for group in used_groups:
+        trial_energy = 0.0
+        present_energy = 0.0
+        for j in range(blocks.starts[group], blocks.starts[group + 1]):
+            trial_energy += np.float64(work.values[_TRIAL, j]) ** 2
+            present_energy += np.float64(work.values[_PRESENT, j]) ** 2
+        change += alpha * (np.sqrt(trial_energy) - np.sqrt(present_energy))
+    return change
