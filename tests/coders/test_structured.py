@@ -1,5 +1,6 @@
 """The elastic net, weights, the threshold, the group lasso and simultaneous OMP."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,8 @@ def test_extrapolation_lets_the_group_lasso_converge_in_few_sweeps():
     x, atoms, _ = problem()
     with pytest.warns(cdl.ConvergenceWarning, match="max_iter=5"):
         cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=5))
-    cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=150))
+    with warnings.catch_warnings(action="error"):
+        cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=250))
 
 
 def by_exhaustion(group, atoms, mask, sparsity):
