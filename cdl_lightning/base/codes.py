@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import weighted_sums
 from cdl_lightning.base.tensors import chunk_rows, mask_rows, working_dtype
 
 if TYPE_CHECKING:
@@ -68,12 +69,14 @@ class Codes:
     def decode(self, atoms: Tensor) -> Tensor:
         """The signals ``z @ atoms`` that these codes stand for, (rows, n_features)."""
         n_slots = self.values.shape[-1]
+        if self.values.is_complex():
+            atoms = atoms.to(torch.promote_types(atoms.dtype, torch.complex64))
         if atoms.dtype == torch.float64 and len(atoms) < _DENSE_ATOMS_PER_SLOT * n_slots:
             return self.to_dense().to(atoms) @ atoms
 
         indices = self.indices.reshape(-1, n_slots)
         values = self.values.reshape(-1, n_slots).to(atoms)
-        signals = F.embedding_bag(indices, atoms, per_sample_weights=values, mode="sum")
+        signals = weighted_sums(indices, atoms, values)
         return signals.reshape(*self.values.shape[:-1], atoms.shape[1])
 
     def residual(self, x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
@@ -166,8 +169,9 @@ SumByAtom = Callable[[Tensor, Tensor], Tensor]
 def summing_by_atom(indices: Tensor, n_atoms: int) -> SumByAtom:
     """A function of ``(weights, rows)`` that gives each atom the weighted sum of its rows.
 
-    It computes ``Codes(indices, weights, n_atoms).to_dense().T @ rows`` with no dense matrix, and
-    in a fixed order of summation. The slots are sorted by atom here, once for all its calls.
+    It computes ``Codes(indices, weights, n_atoms).to_dense().mH @ rows`` with no dense matrix, and
+    in a fixed order of summation. So complex weights count as their conjugates. The slots are
+    sorted by atom here, once for all its calls.
     """
     atom_of_slot = indices.flatten()
     if atom_of_slot.is_cpu and n_atoms <= _MAX_INT16_ATOMS:
@@ -179,9 +183,7 @@ def summing_by_atom(indices: Tensor, n_atoms: int) -> SumByAtom:
     row_indices = sorted_slots // indices.shape[1]
 
     def sum_by_atom(weights: Tensor, rows: Tensor) -> Tensor:
-        sorted_weights = weights.take(sorted_slots)
-        return F.embedding_bag(
-            row_indices, rows, atom_starts, per_sample_weights=sorted_weights, mode="sum"
-        )
+        sorted_weights = weights.take(sorted_slots).conj().resolve_conj()
+        return weighted_sums(row_indices, rows, sorted_weights, atom_starts)
 
     return sum_by_atom

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import magnitudes_
+
 if TYPE_CHECKING:
     from scipy.sparse import spmatrix
 
@@ -30,19 +32,30 @@ def as_tensor(data: object, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor of real numbers, from a tensor, a sparse matrix or anything that NumPy can read.
 
     Memory is shared where torch can share it. Reversed, read-only and byte-swapped arrays are
-    copied. Without ``dtype``, the numbers keep their type. A masked entry becomes NaN.
+    copied. Without ``dtype``, the numbers keep their type. A masked entry becomes NaN. Complex
+    numbers are refused, unless ``dtype`` is complex.
     """
-    tensor = data if isinstance(data, Tensor) else _from_array(data)
-    if tensor.is_complex():
-        raise ValueError(f"expected real numbers, got a tensor of {tensor.dtype}")
+    tensor = as_real_or_complex(data)
+    if tensor.is_complex() and (dtype is None or not dtype.is_complex):
+        raise ValueError(f"expected real numbers, got {_type_name(tensor)}")
     if dtype is None:
         return tensor
     return tensor.to(dtype)
 
 
+def as_real_or_complex(data: object) -> Tensor:
+    """As ``as_tensor``, for the callers that can work with complex numbers too."""
+    tensor = data if isinstance(data, Tensor) else _from_array(data)
+    return tensor.resolve_conj() if tensor.is_complex() else tensor
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def _from_array(data: object) -> Tensor:
     array = data.toarray() if is_sparse(data) else np.asarray(masked_as_nan(data))
-    if array.dtype.kind not in "biuf":  # Booleans, integers with or without sign, and floats.
+    if array.dtype.kind not in "biufc":  # Booleans, integers, floats and complex numbers.
         raise ValueError(f"expected real numbers, got an array of {array.dtype}")
     native_dtype = array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, native_dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
@@ -118,9 +131,11 @@ def mask_rows(mask: Tensor | None, rows: Tensor | slice) -> Tensor | None:
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which coders and losses compute: float64 for float64, and float32 otherwise."""
+    """The type in which coders and losses compute: ``dtype``, in at least single precision."""
     if dtype == torch.float64:
         return torch.float64
+    if dtype.is_complex:
+        return torch.promote_types(dtype, torch.complex64)
     return torch.float32
 
 
@@ -179,7 +194,8 @@ def nearest(
         queries: (n_queries, n_features).
         points: (n_points, n_features).
         k: The number of neighbours.
-        signed: If False, the absolute values of the products count, and are returned.
+        signed: If False, the absolute values of the products count, and are returned. Complex
+            points need that.
         skip_self: Query i is point i, and must not find itself.
     """
     n_points = len(points)
@@ -193,9 +209,9 @@ def nearest(
 
     results = []
     for number, chunk in enumerate(queries.split(chunk_size)):
-        products = torch.mm(chunk, padded_points.T, out=buffer[: len(chunk)])
+        products = torch.mm(chunk, padded_points.mH, out=buffer[: len(chunk)])
         if not signed:
-            products.abs_()
+            products = magnitudes_(products)
         products[:, n_points:] = -torch.inf
         if skip_self:
             products.diagonal(number * chunk_size).fill_(-torch.inf)
@@ -235,8 +251,8 @@ def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
         row, column = bad_entries[0].tolist()
         hint = "; hide missing entries with a mask" if what == "row" else ""
         raise ValueError(
-            f"{what} {first_row + row}, column {column} is {float(rows.detach()[row, column])}: "
-            f"values must be finite in {str(rows.dtype).removeprefix('torch.')}{hint}"
+            f"{what} {first_row + row}, column {column} is {rows[row, column].item()}: "
+            f"values must be finite in {_type_name(rows)}{hint}"
         )
 
 
@@ -255,6 +271,6 @@ def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | No
         row, column = bad_entries[0].tolist()
         name = repr(columns[column]) if columns else column
         raise ValueError(
-            f"row {first_row + row}, column {name} is {float(raw[row, column]):g}: values must be "
+            f"row {first_row + row}, column {name} is {raw[row, column].item():g}: values must be "
             f"finite and within {LARGEST_VALUE:g}; leave it empty (NaN) if it is unknown"
         )

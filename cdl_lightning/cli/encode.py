@@ -45,6 +45,8 @@ def load_model_of_codes(path: Path) -> Model:
             f"{path} holds repeated patterns: cdl predict writes their events, and the run's "
             "report shows them"
         )
+    if model.schema.is_complex:
+        raise ValueError(f"{path} has complex atoms: use cdl.load(path).encode(x) in Python")
     return model
 
 

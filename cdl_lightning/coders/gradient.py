@@ -23,6 +23,9 @@ use the atom. The code below calls v the adjoint.
 
 For the elastic net and the group lasso, c is the penalty's gradient, which changes with z. The
 penalty's Hessian H, its curvature, then adds to G, and the rest is the same.
+
+For complex numbers, ' is the conjugate transpose, and the loss changes by the real part of dz g'.
+The gradient of atom k is then ``conj(v_k) r - conj(z_k) u``.
 """
 
 from collections.abc import Callable
@@ -109,7 +112,7 @@ def support_gradients(
 
         adjoint = g (D M D' + H)^-1
         grad_x = adjoint D M
-        grad_atoms[k] = sum over the rows of (adjoint_k r - z_k grad_x)
+        grad_atoms[k] = sum over the rows of (conj(adjoint_k) r - conj(z_k) grad_x)
     """
     n_atoms = len(atoms)
     codes = Codes(indices, values, n_atoms)
@@ -136,7 +139,8 @@ def _solve_on_supports(
 ) -> Tensor:
     """For each row, the solution v of ``v (D M D' + H) = right_side``, where D is its support.
 
-    ``right_sides`` and the result are (rows, slots).
+    ``right_sides`` and the result are (rows, slots). They are solved for as columns, so each Gram
+    matrix here is the transpose, which for complex atoms is the conjugate.
     """
     indices = codes.indices
     is_used = codes.values != 0
@@ -145,7 +149,7 @@ def _solve_on_supports(
     chunk_numbers = _CPU_CHUNK_NUMBERS if atoms.device.type == "cpu" else _GPU_CHUNK_NUMBERS
     # Among few atoms, all their products cost less than gathering each row's atoms.
     if mask is None and n_atoms**2 < _GATHERING_COST * indices.numel():
-        full_gram = atoms @ atoms.T
+        full_gram = atoms.conj() @ atoms.T
         chunk_size = max(1, chunk_numbers // n_slots**2)
     else:
         full_gram = None
@@ -170,7 +174,7 @@ def _gathered_grams(atoms: Tensor, supports: Tensor, mask: Tensor | None) -> Ten
     support_atoms = F.embedding(supports, atoms)
     if mask is not None:
         support_atoms.mul_(mask[:, None])
-    return support_atoms @ support_atoms.mT
+    return support_atoms.conj() @ support_atoms.mT
 
 
 def _solve_used_slots(grams: Tensor, right_sides: Tensor, is_used: Tensor) -> Tensor:
@@ -185,5 +189,5 @@ def _solve_used_slots(grams: Tensor, right_sides: Tensor, is_used: Tensor) -> Te
 
     lower, error_codes = torch.linalg.cholesky_ex(grams)
     halfway = torch.linalg.solve_triangular(lower, right_sides, upper=False)
-    solutions = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)[..., 0]
+    solutions = torch.linalg.solve_triangular(lower.mH, halfway, upper=True)[..., 0]
     return torch.where(error_codes[:, None] == 0, solutions, 0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import untraced
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
@@ -73,6 +74,7 @@ class GroupLasso(Coder):
         return self.alpha * energies.scatter_add_(1, slot_groups, codes.values**2).sqrt().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        refuse_complex("GroupLasso", signals, atoms)
         codes = self._solve(signals, atoms, mask)
         return with_gradient(codes, signals, atoms, mask, curvature=self._curvature)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import as_tensor, untraced
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.gradient import with_gradient
@@ -91,6 +92,7 @@ class Lasso(Coder):
         return self.alpha * sizes.sum(1) + self.l2 / 2 * codes.values.square().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        refuse_complex("Lasso", signals, atoms)
         self.check(atoms.shape[1], len(atoms))
         penalty = _Penalty(self.alpha, self.non_negative, self.l2, self.weights)
         codes = _follow_path(signals, atoms, mask, penalty, self.max_iter)
@@ -132,6 +134,7 @@ class BasisPursuit(Coder):
             self.max_iter = checks.whole("max_iter", self.max_iter)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        refuse_complex("BasisPursuit", signals, atoms)
         codes = _follow_path(signals, atoms, mask, _Penalty(alpha=0.0), self.max_iter)
 
         x = signals.detach()

@@ -7,11 +7,16 @@ from types import ModuleType
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, in_chunks
+from cdl_lightning.base.complex_numbers import (
+    magnitudes_,
+    refuse_complex,
+    squared_magnitudes,
+    take_rows,
+)
 from cdl_lightning.base.tensors import is_traced, mask_rows, require_finite
 from cdl_lightning.coders.base import Coder, require_sparsity_fits
 from cdl_lightning.coders.gradient import AutogradContext, support_gradients, with_gradient
@@ -35,7 +40,8 @@ class OMP(Coder):
     Args:
         sparsity: The most atoms that a row may use.
         tolerance: The residual's norm (not its square) over the visible entries.
-        backend: "auto" is the compiled kernel on a CPU and "torch" on any other device.
+        backend: "auto" is the compiled kernel on a CPU and "torch" on any other device, and for
+            complex numbers.
         non_negative: Keep every value above zero, so that an atom means just one thing.
     """
 
@@ -59,6 +65,8 @@ class OMP(Coder):
             require_sparsity_fits(self.sparsity, n_features, n_atoms)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        if self.non_negative:
+            refuse_complex("non-negative OMP", signals, atoms)
         rules = self._rules(atoms)
         if is_traced():
             return self._code_traced(signals, atoms, mask, rules)
@@ -134,17 +142,18 @@ class MatchingPursuit(Coder):
         values = []
         for _ in range(self.n_iter):
             with torch.no_grad():
-                scores = (residual @ atoms.T).abs_()
+                scores = magnitudes_(residual @ atoms.mH)
                 if inverse_norms is not None:
                     scores.mul_(inverse_norms)
                 best_score, best_index = scores.max(1)
 
-            atom = F.embedding(best_index, atoms)
+            atom = take_rows(atoms, best_index)
             if mask is not None:
                 atom = atom * mask
+            squared_norm = squared_magnitudes(atom).sum(1)
             # The infinite divisor gives a value of 0 to a row that has only rounding noise left.
-            squared_norm = torch.where(best_score > noise_floor, atom.square().sum(1), torch.inf)
-            value = (residual * atom).sum(1) / squared_norm
+            squared_norm = torch.where(best_score > noise_floor, squared_norm, torch.inf)
+            value = (residual * atom.conj()).sum(1) / squared_norm
             residual = residual - value[:, None] * atom
             indices.append(best_index)
             values.append(value)
@@ -157,7 +166,9 @@ class MatchingPursuit(Coder):
 def _run_omp(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules, backend: str) -> Codes:
     """OMP's codes from the kernel of ``backend``, with no gradient."""
     if backend == "auto":
-        backend = "numba" if x.is_cpu else "torch"
+        backend = "numba" if x.is_cpu and not x.is_complex() else "torch"
+    if backend != "torch":
+        refuse_complex(f"OMP's backend {backend!r}", x, atoms)
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the signals are on {x.device}")
 

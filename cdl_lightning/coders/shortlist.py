@@ -11,6 +11,7 @@ from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.tensors import untraced
 from cdl_lightning.coders.base import Coder, require_sparsity_fits
 from cdl_lightning.coders.gradient import with_gradient
+from cdl_lightning.coders.omp import OMP
 from cdl_lightning.kernels import shortlist_torch
 from cdl_lightning.kernels.shortlist_torch import Schedule
 
@@ -24,6 +25,7 @@ class ShortlistOMP(Coder):
 
     Choose it for thousands of atoms. Each round pools the support so far with the atoms that best
     match its residual, and chooses a larger support within that pool by orthogonal least squares.
+    Complex rows get the codes of exact OMP, at its speed.
 
     >>> ShortlistOMP(2)(torch.tensor([[0.5, -2.0, 0.1]]), torch.eye(3)).to_dense()
     tensor([[ 0.5000, -2.0000,  0.0000]])
@@ -49,6 +51,8 @@ class ShortlistOMP(Coder):
 
     @untraced
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
+        if signals.is_complex():
+            return OMP(self.sparsity, non_negative=self.non_negative)(signals, atoms, mask)
         x = signals.detach().contiguous()
         dictionary = atoms.detach().contiguous()
         if x.is_cpu:

@@ -47,7 +47,7 @@ class SimultaneousOMP(Coder):
 
         x = rows.detach().contiguous()
         dictionary = atoms.detach().contiguous()
-        if x.is_cpu and mask is None:
+        if x.is_cpu and mask is None and not x.is_complex():
             from cdl_lightning.kernels import simultaneous_cpu
 
             codes = simultaneous_cpu.pursue(x, dictionary, n_signals, sparsity)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.lasso import Lasso
 
@@ -17,7 +18,8 @@ class Threshold(Coder):
     """Soft thresholding of the correlations c = x D': ``z = sign(c) * max(|c| - alpha, 0)``.
 
     That is the lasso's solution if the atoms are orthonormal. For other atoms the codes are quick
-    features, but ``z D`` need not be near x. A hidden entry counts as zero.
+    features, but ``z D`` need not be near x. A hidden entry counts as zero. A complex
+    correlation keeps its phase.
 
     >>> import torch
     >>> Threshold(0.5)(torch.tensor([[0.25, -2.0, 1.0]]), torch.eye(3)) + 0
@@ -43,7 +45,10 @@ class Threshold(Coder):
         return Lasso(self.alpha or _LEAST_ALPHA, self.non_negative)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Tensor:
-        correlations = signals @ atoms.T
+        correlations = signals @ atoms.mH
         if self.non_negative:
+            refuse_complex("a non-negative Threshold", correlations)
             return correlations.sub_(self.alpha).relu_()
+        if correlations.is_complex():
+            return correlations.sgn() * (correlations.abs() - self.alpha).relu()
         return F.softshrink(correlations, self.alpha)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.base.complex_numbers import as_real_rows
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import refuse_infinity
 from cdl_lightning.data.images import SHAPE_SAMPLE_ROWS, guess_image_shape
@@ -227,7 +228,7 @@ def check_and_hash(rows: Rows, schema: Schema) -> ndarray:
         if ragged := mostly_padding(rows.source):  # A hash must not depend on its chunk's width.
             hashes[chunk.index] = [row_hashes(ragged.unpadded(i)[None])[0] for i in chunk.index]
         else:
-            hashes[chunk.index] = row_hashes(raw.numpy())
+            hashes[chunk.index] = row_hashes(as_real_rows(raw).numpy())
         if not has_non_zero:
             has_non_zero = bool(raw.nan_to_num().any())
     if not has_non_zero:
@@ -242,7 +243,7 @@ def _image_shape(rows: Rows, schema: Schema) -> tuple[int, ...] | None:
         if len(shape) not in (2, 3) or math.prod(shape) != rows.n_features:
             raise ValueError(f"image_shape={shape} does not fit rows of {rows.n_features} features")
         return shape
-    if schema.categories or mostly_padding(rows.source):
+    if schema.categories or schema.is_complex or mostly_padding(rows.source):
         return None
     return guess_image_shape(rows.sample(numpy_stream(0, "shape"), SHAPE_SAMPLE_ROWS).raw())
 

@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import as_tensor, chunk_rows
+from cdl_lightning.base.tensors import as_real_or_complex, chunk_rows
 from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.ragged import mostly_padding
@@ -263,8 +263,11 @@ class Rows:
         """The rows before preprocessing, with NaN for a missing entry.
 
         They are float32 if that holds every value of the source's type, and float64 otherwise.
+        Complex rows keep their type.
         """
-        raw = as_tensor(self.source[self.index])
+        raw = as_real_or_complex(self.source[self.index])
+        if raw.is_complex():
+            return raw
         bytes_that_fit_float32 = 4 if raw.is_floating_point() else 2
         if raw.element_size() <= bytes_that_fit_float32:
             return raw.float()

@@ -96,6 +96,8 @@ class Schema:
     """Whether each sequence was a file, so that ``id_column`` is no column of a table."""
     channels_first: bool = False
     """Whether arrays of sequences come as (samples, channels, time)."""
+    is_complex: bool = False
+    """Whether the rows hold complex numbers."""
 
     @classmethod
     def of_table(cls, table: tuple[Column, ...], id_column: str | None = None) -> Self:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import in_double
 from cdl_lightning.base.tensors import unit_rows
 
 # A cell is wild if it lies beyond its column's bulk by this many times the bulk's range.
@@ -82,19 +83,19 @@ class PrincipalAxes(NamedTuple):
 
 
 def principal_axes(x: Tensor, most: int) -> PrincipalAxes:
-    """Up to ``most`` leading eigenvectors of ``x.T @ x / len(x)``, with their eigenvalues.
+    """Up to ``most`` leading eigenvectors of ``x.mH @ x / len(x)``, with their eigenvalues.
 
     ``x`` is not centred here, and must have no missing entry. Axes of no variance are left out.
     """
     # For wide rows, x @ x.T is the smaller matrix. It has the same non-zero eigenvalues, and for
     # each of its eigenvectors u, u @ x points along an axis.
     is_wide = x.shape[1] > len(x)
-    gram = x @ x.T if is_wide else x.T @ x
-    eigenvalues, eigenvectors = torch.linalg.eigh(gram.double() / len(x))
+    gram = x @ x.mH if is_wide else x.mH @ x
+    eigenvalues, eigenvectors = torch.linalg.eigh(in_double(gram) / len(x))
 
     weakest_first = (eigenvalues > _NEGLIGIBLE_VARIANCE * eigenvalues[-1]).nonzero()[:, 0]
     leading = weakest_first.flip(0)[:most]
-    axes = eigenvectors.T[leading].to(x)
+    axes = eigenvectors.mH[leading].to(x)
     if is_wide:
         axes = unit_rows(axes @ x)
-    return PrincipalAxes(axes, eigenvalues[leading].to(x))
+    return PrincipalAxes(axes, eigenvalues[leading].to(x.real))

@@ -15,7 +15,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.tensors import as_tensor, require_finite, unit_rows
+from cdl_lightning.base.tensors import as_real_or_complex, as_tensor, require_finite, unit_rows
 
 Size = int | Sequence[int]
 
@@ -30,13 +30,17 @@ def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
     return _separable(np.eye, size, dtype)
 
 
-def fourier(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
+def fourier(size: Size, dtype: torch.dtype = torch.float32, *, complex: bool = False) -> Tensor:
     """The orthonormal real Fourier basis: a constant, then each frequency's cosine and sine.
 
     Args:
         size: A length, or the sides of a patch.
         dtype: The float type of the atoms.
+        complex: Give the waves ``exp(2 pi i k t / length)`` instead, in the order of NumPy's FFT
+            and the precision of ``dtype``. A complex ``dtype`` does the same.
     """
+    if complex or dtype.is_complex:
+        return _separable(lambda length: np.fft.ifft(np.eye(length)), size, dtype)
 
     def atoms_of_side(length: int) -> ndarray:
         waves = np.fft.rfft(np.eye(length), axis=0)
@@ -104,7 +108,9 @@ def haar(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
     return _separable(atoms_of_side, size, dtype)
 
 
-def gabor(size: Size, hop: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+def gabor(
+    size: Size, hop: int | None = None, dtype: torch.dtype = torch.float32, *, complex: bool = False
+) -> Tensor:
     """Cosines and sines under Gaussian windows: a frame that is about twice overcomplete.
 
     Args:
@@ -112,18 +118,23 @@ def gabor(size: Size, hop: int | None = None, dtype: torch.dtype = torch.float32
         hop: The distance between the windows, whose sigma is ``hop / 2``. By default it is near
             the root of the length.
         dtype: The float type of the atoms.
+        complex: Give as many complex waves instead, of positive and negative frequencies, in the
+            precision of ``dtype``. A complex ``dtype`` does the same.
     """
 
     def atoms_of_side(length: int) -> ndarray:
         spacing = max(1, round(math.sqrt(length))) if hop is None else checks.whole("hop", hop)
         centres = np.arange(min(spacing, length) // 2, length + spacing // 2, spacing)
-        frequencies = np.pi * np.arange(spacing + 1) / spacing
+        frequencies = np.pi * np.arange(2 * spacing) / spacing
 
         # The arrays' axes are (window, frequency, time).
         offsets = np.arange(length) - centres[:, None, None]
         phases = offsets * frequencies[:, None]
-        # The sines at the frequencies 0 and pi vanish.
-        waves = np.concatenate([np.cos(phases), np.sin(phases[:, 1:-1])], axis=1)
+        if complex or dtype.is_complex:
+            waves = np.exp(1j * phases)
+        else:  # The frequencies beyond pi repeat the others, and the sines at 0 and pi vanish.
+            cosines = np.cos(phases[:, : spacing + 1])
+            waves = np.concatenate([cosines, np.sin(phases[:, 1:spacing])], axis=1)
         windows = np.exp(-2 * (offsets / spacing) ** 2)
         return (waves * windows).reshape(-1, length)
 
@@ -134,6 +145,8 @@ def _separable(atoms_of_side: Callable[[int], ndarray], size: Size, dtype: torch
     """Unit atoms for ``size``: the Kronecker product of the 1-D atoms for each of its sides."""
     factors = [atoms_of_side(side) for side in _sides(size)]
     atoms = functools.reduce(np.kron, factors)
+    if np.iscomplexobj(atoms):
+        dtype = torch.promote_types(dtype, torch.complex64)
     return unit_rows(torch.from_numpy(atoms)).to(dtype)
 
 
@@ -168,7 +181,7 @@ def pca(x: object, n_atoms: int | None = None, dtype: torch.dtype = torch.float3
 
 def union(*bases: object) -> Tensor:
     """The atoms of all ``bases``, one after another. All atoms must have one length."""
-    parts = [as_tensor(basis) for basis in bases]
+    parts = [as_real_or_complex(basis) for basis in bases]
     atom_shapes = [part.shape[1:] for part in parts]
     if len(set(atom_shapes)) != 1 or parts[0].ndim != 2:
         raise ValueError(f"a union needs atoms of one length, got {atom_shapes}")

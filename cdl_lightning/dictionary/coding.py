@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.base import tensors
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.tensors import as_tensor, chunk_rows
 from cdl_lightning.coders import OMP, Coder
 
@@ -29,12 +30,12 @@ def default_sparsity(n_features: int, n_atoms: int) -> int:
 
 
 def checked_atoms(atoms: object) -> Tensor:
-    """A user's atoms as a matrix of finite floats, which shares their memory if it can."""
+    """A user's atoms as a matrix of finite floats or complex numbers, in their memory if it can."""
     tensors.refuse_masked(atoms, "atoms")
-    matrix = as_tensor(atoms).detach()
+    matrix = tensors.as_real_or_complex(atoms).detach()
     if matrix.ndim != 2 or not matrix.numel():
         raise ValueError(f"atoms must be (n_atoms, n_features), got shape {tuple(matrix.shape)}")
-    if not matrix.is_floating_point():
+    if not (matrix.is_floating_point() or matrix.is_complex()):
         matrix = matrix.float()
     tensors.require_finite(matrix, what="atom")
     return matrix
@@ -91,6 +92,11 @@ class Signals(NamedTuple):
         n_features = atoms.shape[1]
         if x.shape[-1:] != (n_features,):
             raise ValueError(f"expected rows of {n_features} features, got {tuple(x.shape)}")
+        if holds_complex(x) and not atoms.is_complex():
+            raise ValueError(
+                "x is complex, and real atoms take only real numbers: make the layer from atoms "
+                "of a complex type, or use sparse_encode"
+            )
         row_mask = None
         if mask is not None:
             is_observed = tensors.as_mask(mask).to(atoms.device)
@@ -110,7 +116,8 @@ class Signals(NamedTuple):
         for start in range(0, max(self.rows.shape[0], 1), chunk_size):
             stop = start + chunk_size
             mask = None if self.mask is None else self.mask[start:stop].contiguous()
-            chunk = zero_hidden(as_tensor(self.rows[start:stop]).to(atoms).contiguous(), mask)
+            rows = as_tensor(self.rows[start:stop], atoms.dtype).to(atoms.device)
+            chunk = zero_hidden(rows.contiguous(), mask)
             tensors.require_finite(chunk, first_row=start)
             if has_groups:
                 chunk = chunk.unflatten(0, (len(chunk) // group_size, group_size))

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cdl_lightning.base import checks
-from cdl_lightning.base.tensors import as_tensor, chunk_rows, require_finite, unit_rows
+from cdl_lightning.base.complex_numbers import in_double, magnitudes_
+from cdl_lightning.base.tensors import as_real_or_complex, chunk_rows, require_finite, unit_rows
 
 
 class Overlaps(NamedTuple):
@@ -20,19 +21,19 @@ class Overlaps(NamedTuple):
 
 def overlaps(atoms: Tensor | ArrayLike) -> Overlaps:
     """The mutual and the mean coherence of the rows ``atoms``, without a whole Gram matrix."""
-    atoms = as_tensor(atoms).detach()
+    atoms = as_real_or_complex(atoms).detach()
     if atoms.ndim != 2:
         raise ValueError(f"atoms must have shape (n_atoms, n_features), got {tuple(atoms.shape)}")
     require_finite(atoms, what="atom")
     if atoms.dtype != torch.float32:
-        atoms = atoms.double()
+        atoms = in_double(atoms)
     atoms = unit_rows(atoms)
 
     largest = 0.0
     total = 0.0
     step = chunk_rows(len(atoms), least=64)
     for start in range(0, len(atoms), step):
-        above_diagonal = (atoms[start : start + step] @ atoms[start:].T).abs_().triu_(1)
+        above_diagonal = magnitudes_(atoms[start : start + step] @ atoms[start:].mH).triu_(1)
         largest = max(largest, float(above_diagonal.max()))
         total += float(above_diagonal.sum())
     n_pairs = math.comb(len(atoms), 2)
@@ -65,4 +66,4 @@ def guaranteed_sparsity(atoms: Tensor | ArrayLike) -> int:
     bound = (1 + 1 / max(coherence(atoms), 1e-12)) / 2
     # The margin keeps rounding from turning a bound of exactly 2 into a promise for 2 atoms.
     below_bound = math.ceil(bound * (1 - 1e-6)) - 1
-    return min(below_bound, *as_tensor(atoms).shape)
+    return min(below_bound, *as_real_or_complex(atoms).shape)

@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder, GroupLasso, Lasso, Threshold
 from cdl_lightning.dictionary.update import CodedRows
@@ -62,6 +63,7 @@ def sweep(
     """
     from cdl_lightning.kernels import ksvd
 
+    refuse_complex("a sweep of K-SVD", atoms)
     # The kernel writes into these four.
     n_atoms, n_features = atoms.shape
     new_atoms = atoms.cpu().contiguous().clone()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cdl_lightning.base import checks, tensors
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import as_real_rows, refuse_complex
 from cdl_lightning.base.tensors import as_tensor, is_traced, unit_rows, working_dtype
 from cdl_lightning.coders import BUILT_IN, OMP, Coder, code_with
 from cdl_lightning.dictionary.coding import (
@@ -44,6 +45,7 @@ class DictionaryLayer(nn.Module):
         n_atoms: The number of atoms; by default twice ``n_features``, from 16 to 1,024.
         coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
         generator: The source of the random start; torch's own by default.
+        complex: Whether the atoms, and so the codes, are complex.
     """
 
     def __init__(
@@ -52,6 +54,8 @@ class DictionaryLayer(nn.Module):
         n_atoms: int | None = None,
         coder: Coder | None = None,
         generator: torch.Generator | None = None,
+        *,
+        complex: bool = False,
     ) -> None:
         super().__init__()
         n_features = checks.whole("n_features", n_features)
@@ -62,7 +66,8 @@ class DictionaryLayer(nn.Module):
             raise ValueError(
                 f"n_atoms={n_atoms} x {n_features} is over {_MAX_DICTIONARY_NUMBERS:,} numbers"
             )
-        random_atoms = unit_rows(torch.randn(n_atoms, n_features, generator=generator))
+        dtype = torch.complex64 if complex else None
+        random_atoms = unit_rows(torch.randn(n_atoms, n_features, generator=generator, dtype=dtype))
         self._set_up(random_atoms, coder)
         self._random_start_checksums = _row_checksums(self.weight)
 
@@ -71,7 +76,7 @@ class DictionaryLayer(nn.Module):
         """A layer with a normalised copy of these atoms, of their float type and on their device.
 
         Args:
-            atoms: A tensor or an array of (n_atoms, n_features).
+            atoms: A tensor or an array of (n_atoms, n_features), real or complex.
             coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
         """
         weight = checked_atoms(atoms)
@@ -106,6 +111,8 @@ class DictionaryLayer(nn.Module):
         """Overwrite the weight with the normalised rows of ``atoms``, which must have its shape."""
         if atoms.shape != self.weight.shape:
             raise ValueError(f"expected atoms of {self.weight.shape}, got {atoms.shape}")
+        if not self.weight.is_complex():
+            refuse_complex("a layer of real atoms", atoms)
         self.weight.copy_(unit_rows(atoms))
 
     @torch.no_grad()
@@ -180,7 +187,7 @@ class DictionaryLayer(nn.Module):
             self._require_n_atoms(codes.n_atoms)
             return codes.decode(self.atoms)
         tensors.refuse_masked(codes, "codes")
-        dense_codes = as_tensor(codes).to(self.weight)
+        dense_codes = as_tensor(codes, self.weight.dtype).to(self.weight.device)
         self._require_n_atoms(dense_codes.shape[-1])
         return dense_codes @ self.atoms
 
@@ -194,7 +201,7 @@ class DictionaryLayer(nn.Module):
 
 def _row_checksums(weight: Tensor) -> Tensor:
     """The sum of each row's float32 bit patterns, which no device or cast to float64 changes."""
-    return weight.detach().float().view(torch.int32).sum(1)
+    return as_real_rows(weight.detach()).float().view(torch.int32).sum(1)
 
 
 def _as_kernel_rows(x: Array, weight: Tensor) -> Tensor | None:
@@ -211,7 +218,7 @@ def _as_kernel_rows(x: Array, weight: Tensor) -> Tensor | None:
         if not (x.flags.carray and x.dtype in (np.float32, np.float64)):
             return None
         x = torch.from_numpy(x)
-    if x.dtype != weight.dtype or x.dtype != working_dtype(x.dtype):
+    if x.dtype != weight.dtype or x.dtype not in (torch.float32, torch.float64):
         return None
     if not (x.is_cpu and weight.is_cpu and x.is_contiguous() and weight.is_contiguous()):
         return None

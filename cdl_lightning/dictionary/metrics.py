@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import in_double, refuse_complex, squared_magnitudes
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.dictionary.coherence import coherence as coherence
 from cdl_lightning.dictionary.coherence import guaranteed_sparsity as guaranteed_sparsity
@@ -44,8 +45,8 @@ class ReconstructionError(_Ratio):
         if mask is not None:
             residual = residual[mask]
             x = x[mask]
-        self.numerator += residual.double().square().sum()
-        self.denominator += x.double().square().sum()
+        self.numerator += squared_magnitudes(in_double(residual)).sum()
+        self.denominator += squared_magnitudes(in_double(x)).sum()
 
     def compute(self) -> Tensor:
         return super().compute().sqrt()
@@ -55,7 +56,7 @@ class Alignment(_Ratio):
     """The mean of ``||u - u'||^2``, where u and u' are the unit codes of a row's two views."""
 
     def update(self, z1: Tensor, z2: Tensor) -> None:
-        self.numerator += (unit_rows(z1) - unit_rows(z2)).double().square().sum()
+        self.numerator += squared_magnitudes(in_double(unit_rows(z1) - unit_rows(z2))).sum()
         self.denominator += len(z1)
 
 
@@ -111,6 +112,7 @@ class Uniformity(Metric):
         self.add_state("unit_codes", [], dist_reduce_fx="cat")
 
     def update(self, z: Tensor) -> None:
+        refuse_complex("Uniformity", z)
         self.unit_codes.append(unit_rows(z.detach()))
 
     def compute(self) -> Tensor:

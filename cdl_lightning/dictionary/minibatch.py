@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.complex_numbers import as_real_rows, squared_magnitudes
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.base.tensors import refuse_infinity, unit_rows
@@ -195,7 +196,7 @@ class MiniBatchLearner:
         rows = _without_worst(rows, self.settings.trim)
 
         retention = self._retention(n_batch_rows, len(atoms))
-        inertia = (self.inertia.to(atoms) * retention).expand(len(atoms))
+        inertia = (self.inertia.to(atoms.real) * retention).expand(len(atoms))
         if self._updates_all_at_once(atoms):
             fit = self._fit_all_at_once(atoms, rows, inertia, push)
         else:
@@ -212,7 +213,7 @@ class MiniBatchLearner:
     def accept(self, moves: Moves) -> Tensor:
         """The atoms after these moves. Those that changed forget the earlier batches."""
         is_unchanged = ~moves.is_changed
-        self.inertia = self.inertia.to(moves.atoms) * is_unchanged
+        self.inertia = self.inertia.to(moves.atoms.real) * is_unchanged
         self.idle_rows = self.idle_rows.to(moves.atoms.device) * is_unchanged
         if self.settings.positive:
             return positive_part(moves.atoms)
@@ -317,7 +318,7 @@ class StreamLearner(MiniBatchLearner):
         n_batches = max(1, n_rows // self.batch_size(len(atoms)))
         if is_scored is None:
             is_scored = atoms.new_ones(count, dtype=torch.bool)
-        local_sums = atoms.new_zeros(3)
+        local_sums = atoms.real.new_zeros(3)
         for batch in _even_slices(count, n_batches):
             raw = read(batch)
             refuse_infinity(raw)
@@ -342,7 +343,7 @@ class StreamLearner(MiniBatchLearner):
         ``x`` is the first batch of a first call with ``n_rows`` rows in all.
         """
         share_per_atom = _INITIAL_INERTIA * self.batch_size(n_atoms) / n_rows / n_atoms
-        local_energy = x.square().sum(1) @ taming_weights(x, self.ranks)
+        local_energy = squared_magnitudes(x).sum(1) @ taming_weights(x, self.ranks)
         return share_per_atom * self.ranks.sum(local_energy)
 
     def _retention(self, n_batch_rows: int, n_atoms: int) -> float:
@@ -355,7 +356,7 @@ class StreamLearner(MiniBatchLearner):
         self, atoms: Tensor, rows: CodedRows, inertia: Tensor, push: Tensor | None
     ) -> Sweep:
         """The update, from cautious values where those pay."""
-        if relaxation_pays(self.coder):
+        if relaxation_pays(self.coder) and not atoms.is_complex():
             rows = relaxed(rows, atoms)
         return super()._fit_all_at_once(atoms, rows, inertia, push)
 
@@ -402,7 +403,7 @@ class StreamLearner(MiniBatchLearner):
 
 def _sums_for_scores(raw: Tensor, rows: CodedRows, is_scored: Tensor) -> Tensor:
     """The scored rows' squared error, the L1 norm of their codes, and their variance."""
-    deviations = raw.index_select(0, is_scored.nonzero()[:, 0])
+    deviations = as_real_rows(raw).index_select(0, is_scored.nonzero()[:, 0])
     if rows.mask is None:  # This is several times as fast as nanmean.
         deviations -= deviations.mean(0)
     else:

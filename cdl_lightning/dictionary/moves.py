@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from cdl_lightning.base.complex_numbers import as_real_rows, squared_magnitudes
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
 from cdl_lightning.coders import Coder
@@ -112,7 +113,8 @@ def _lowers_objective(
     """Whether the rows' objective falls by the share ``least_gain``, and by more than rounding."""
     old_losses = CodedRows.of(rows.x, rows.mask, old_atoms, coder).losses(coder)
     new_losses = CodedRows.of(rows.x, rows.mask, new_atoms, coder).losses(coder)
-    local_sums = torch.stack([old_losses.sum(), new_losses.sum(), rows.x.square().sum()])
+    local_energy = squared_magnitudes(rows.x).sum()
+    local_sums = torch.stack([old_losses.sum(), new_losses.sum(), local_energy])
     old_loss, new_loss, energy = rows.ranks.sum(local_sums)
     return bool(old_loss - new_loss > least_gain * old_loss + EXACT_FIT * energy)
 
@@ -209,21 +211,27 @@ def _split_gains(atoms: Tensor, rows: CodedRows, generator: Generator) -> tuple[
     They are the top eigenvalue and eigenvector of ``S = sum(w r' r)`` over the rows' residuals r,
     where w is the atom's share of the squared values in the row's code. Power iterations find them
     for all atoms at once, without forming any S.
+
+    A complex direction must also have the right phase beside its atom. So each residual is first
+    turned back by the phase of the atom's value, and then counts as a real vector.
     """
-    squares = rows.codes.values.square()
+    squares = squared_magnitudes(rows.codes.values)
     leading_squares, leading_slots = squares.topk(min(_LEADING_SLOTS, squares.shape[1]))
     leading_atoms = rows.codes.indices.gather(1, leading_slots)
     row_totals = squares.sum(1, keepdim=True).clamp_min(torch.finfo(squares.dtype).tiny)
     shares = leading_squares / row_totals
+    phases = rows.codes.values.gather(1, leading_slots).sgn()
 
     # Each iteration turns an atom's vector v into u S = sum(w (r . u) r), with u = v / |v|.
     vectors = torch.randn(atoms.shape, generator=generator, dtype=atoms.dtype).to(atoms.device)
     for _ in range(_POWER_ITERATIONS):
-        projections = _slot_products(rows.residual, leading_atoms, _safe_unit_rows(vectors))
-        weights = torch.zeros_like(squares).scatter_(1, leading_slots, shares * projections)
+        products = _slot_products(rows.residual, leading_atoms, _safe_unit_rows(vectors).conj())
+        projections = (products * phases.conj()).real
+        weights = torch.zeros_like(rows.codes.values)
+        weights.scatter_(1, leading_slots, shares * projections * phases)
         vectors = rows.sum_by_atom(weights, rows.residual)
     directions = _safe_unit_rows(vectors)
-    gains = torch.linalg.vecdot(vectors, directions)
+    gains = torch.linalg.vecdot(vectors, directions).real
     return gains, directions
 
 
@@ -280,10 +288,10 @@ def _row_hashes(rows: Tensor) -> Tensor:
 
     A choice by hash is as good as random, yet does not depend on which rank has the row.
     """
-    bits = rows.float().view(torch.int32)
+    bits = as_real_rows(rows).float().view(torch.int32)
     # The low bits of a round number are all zero, so the high ones are folded into them.
     mixed = bits ^ (bits >> 15)
     generator = torch_stream(0, "hashes")
-    factors = torch.randint(2**31, (rows.shape[1],), generator=generator, dtype=torch.int32)
+    factors = torch.randint(2**31, (bits.shape[1],), generator=generator, dtype=torch.int32)
     odd_factors = factors.to(rows.device) | 1
     return mixed.mul_(odd_factors).sum(1)

@@ -96,7 +96,7 @@ def refine(
 
     for pass_number in range(settings.n_iter):
         refined = torch.zeros_like(atoms)
-        error_and_energy = atoms.new_zeros(2)
+        error_and_energy = atoms.real.new_zeros(2)
         for fit in fits:
             indices, _ = groups[fit.group_number]
             indices = indices.to(atoms.device)
@@ -125,10 +125,10 @@ def _relative_error(error_and_energy: Tensor) -> float:
 
 
 def _weights_or_none(rows: Rows, like: Tensor) -> Tensor | None:
-    """The rows' weights, of ``like``'s type and on its device; None if they were given none."""
+    """The rows' weights, in ``like``'s precision and on its device; None if they have none."""
     if rows.all_weights is None:
         return None
-    return torch.from_numpy(rows.weights).to(like)
+    return torch.from_numpy(rows.weights).to(like.real)
 
 
 class _GroupFit:
@@ -167,7 +167,7 @@ class _GroupFit:
 
     def begin_pass(self, atoms: Tensor, pass_number: int) -> list[Rows]:
         """Reset the sums, shuffle the rows, and return this rank's part of each batch."""
-        self.error_and_energy = atoms.new_zeros(2)
+        self.error_and_energy = atoms.real.new_zeros(2)
         position = (pass_number, self.group_number)
         if self.learner.settings.penalty is not None:
             self._penalty_generator = torch_stream(self.seed, "penalty", *position)

@@ -6,8 +6,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import as_real_rows, holds_complex
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.coding import (
+    Array,
     Signals,
     as_array,
     checked_atoms,
@@ -15,7 +17,7 @@ from cdl_lightning.dictionary.coding import (
     without_masked,
 )
 
-_SHORT_FLOATS = ("float16", "float32")
+_SHORT_FLOATS = ("float16", "float32", "complex64")
 
 
 def sparse_encode(
@@ -25,7 +27,8 @@ def sparse_encode(
 
     The atoms may have any length. A greedy coder chooses among them as if they had length 1. The
     penalty of a lasso, and a threshold, apply to the values on the atoms as they are. The codes are
-    in float32 if both arrays are, and otherwise in float64.
+    in float32 if both arrays are, and otherwise in float64. If either array is complex, so are the
+    codes, in complex64 or complex128.
 
     >>> from cdl_lightning import OMP
     >>> sparse_encode([[1.0, 6.0]], [[4.0, 0.0], [0.0, 2.0]], OMP(1))
@@ -39,8 +42,7 @@ def sparse_encode(
     """
     rows = as_array(x)
     dictionary = checked_atoms(atoms).cpu()
-    is_single = all(str(array.dtype).endswith(_SHORT_FLOATS) for array in (rows, as_array(atoms)))
-    dictionary = dictionary.to(torch.float32 if is_single else torch.float64)
+    dictionary = dictionary.to(_type_of_codes(rows, as_array(atoms)))
     coder = checked_coder(coder, dictionary)
     signals = Signals.of(rows, without_masked(mask, x), dictionary)
 
@@ -50,7 +52,7 @@ def sparse_encode(
         dictionary = dictionary / lengths[:, None]
 
     # NumPy's zeros are not written until they are used, and sparse codes use few of them.
-    codes = np.zeros((*signals.leading_shape, len(dictionary)), "f4" if is_single else "f8")
+    codes = np.zeros((*signals.leading_shape, len(dictionary)), dictionary.numpy().dtype)
     remaining = torch.from_numpy(codes).view(-1, len(dictionary))
     with torch.no_grad():
         for part in signals.coded_chunks(coder, dictionary):
@@ -59,9 +61,17 @@ def sparse_encode(
     return codes
 
 
+def _type_of_codes(*arrays: Array) -> torch.dtype:
+    is_single = all(str(array.dtype).endswith(_SHORT_FLOATS) for array in arrays)
+    if any(map(holds_complex, arrays)):
+        return torch.complex64 if is_single else torch.complex128
+    return torch.float32 if is_single else torch.float64
+
+
 def _lengths(atoms: Tensor) -> Tensor:
-    """In their own type, though the squares of a float32 may lie outside its range."""
-    lengths = torch.linalg.vector_norm(atoms, dim=1, dtype=torch.float64).to(atoms.dtype)
+    """In their own precision, though the squares of a float32 may lie outside its range."""
+    real_atoms = as_real_rows(atoms)
+    lengths = torch.linalg.vector_norm(real_atoms, dim=1, dtype=torch.float64).to(real_atoms.dtype)
     if not lengths.all():
         raise ValueError(f"atom {int(lengths.argmin())} is zero, so it has no direction: remove it")
     return lengths

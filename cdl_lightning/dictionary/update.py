@@ -9,6 +9,7 @@ change next anyway. The first step alone is parallel AK-SVD (Irofti and Dumitres
 line search. Every product is a sum over rows, so ranks add theirs, and get the same atoms.
 
 A row's energy is its squared norm. An atom's energy is the sum of its squared values in the codes.
+For complex numbers, Z' is the conjugate transpose, and a square is that of the magnitude.
 """
 
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes, SumByAtom, summing_by_atom
+from cdl_lightning.base.complex_numbers import as_real_rows, squared_magnitudes
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import mask_rows, unit_rows
 from cdl_lightning.coders import Coder, code_with, penalties_of
@@ -126,7 +128,7 @@ class CodedRows:
     @cached_property
     def energies(self) -> Tensor:
         """Each atom's sum of squared values."""
-        squares = self.codes.values.square()
+        squares = squared_magnitudes(self.codes.values)
         return self.sum_by_atom(squares, squares.new_ones(len(squares), 1))[:, 0]
 
     def sum_by_atom(self, weights: Tensor, rows: Tensor) -> Tensor:
@@ -160,7 +162,7 @@ def update_atoms(
     descent = rows.sum_by_atom(rows.codes.values, rows.residual)  # Z'R
     # A Lasso's residual pulls each atom outward. The Lagrange multiplier of the atom's unit length
     # cancels that pull, and adds to the system's diagonal.
-    multipliers = torch.linalg.vecdot(descent, atoms).clamp_min_(0)[:, None]
+    multipliers = torch.linalg.vecdot(descent, atoms).real.clamp_min_(0)[:, None]
     descent.addcmul_(multipliers, atoms, value=-1)
     damping = inertia[:, None] + multipliers
 
@@ -184,9 +186,9 @@ def _gram_diagonal(rows: CodedRows) -> Tensor:
     # If any rank has a mask, all go that way, since they must add up tensors of one shape.
     if not rows.ranks.count(rows.mask is not None):
         return rows.energies[:, None]
-    values = rows.codes.values
-    is_observed = torch.ones_like(rows.x) if rows.mask is None else rows.mask.to(values)
-    return rows.sum_by_atom(values.square(), is_observed)
+    squares = squared_magnitudes(rows.codes.values)
+    is_observed = squares.new_ones(rows.x.shape) if rows.mask is None else rows.mask.to(squares)
+    return rows.sum_by_atom(squares, is_observed)
 
 
 def _conjugate_gradients(
@@ -224,8 +226,8 @@ def _conjugate_gradients(
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
-    """The inner product of two matrices, taken as vectors."""
-    return torch.dot(a.flatten(), b.flatten())
+    """The inner product of two matrices, taken as real vectors."""
+    return torch.dot(as_real_rows(a).flatten(), as_real_rows(b).flatten())
 
 
 def _ratio_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -11,13 +13,15 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.checks import warn
+from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.seeds import seed_from
-from cdl_lightning.base.tensors import masked_as_nan
+from cdl_lightning.base.tensors import as_real_or_complex, masked_as_nan
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.reading import Block, Layout, from_memory, is_frame
+from cdl_lightning.reading.memory import from_complex
 from cdl_lightning.training.options import DataOptions
 
 RandomState: TypeAlias = int | np.random.RandomState | None
@@ -32,6 +36,14 @@ def float_type(block: Block) -> np.dtype:
     # Rows that are read on demand have no dtype, so one of them is read, if there is one.
     first_row = block.rows[np.arange(min(1, len(block.rows)))]
     return np.result_type(first_row.dtype, np.float32)
+
+
+def checked_by_parts(check: Callable[[UserInput], ndarray], x: UserInput) -> ndarray:
+    """``check(x)``. scikit-learn's checks refuse complex numbers, so they get each part alone."""
+    if not holds_complex(x):
+        return check(x)
+    array = as_real_or_complex(x).detach().cpu().numpy()
+    return check(array.real) + 1j * check(array.imag)
 
 
 class ModelEstimator(BaseEstimator):
@@ -116,6 +128,8 @@ class DictionaryEstimator(ModelEstimator):
     def _training_rows(self, x: UserInput, fewest: int = 2) -> Block:
         """Check and read the rows of a fit, of which an array must have at least ``fewest``."""
         validated = self._validated(x, is_training=True, fewest_rows=fewest)
+        if not is_frame(validated) and holds_complex(validated):
+            return from_complex(validated)
         return from_memory(validated, Layout(kinds=self.kinds))
 
     def _new_rows(self, x: UserInput) -> Block:
@@ -137,15 +151,20 @@ class DictionaryEstimator(ModelEstimator):
         return self._validated_matrix(flat_images, is_training, fewest_rows).reshape(shape)
 
     def _validated_matrix(self, x: UserInput, is_training: bool, fewest_rows: int) -> ndarray:
-        return validate_data(
+        check = partial(
+            validate_data,
             self,
-            x,
             reset=is_training,
             accept_sparse=self._accept_sparse,
             dtype=FLOAT_TYPES,
             ensure_all_finite="allow-nan",
             ensure_min_samples=fewest_rows,
         )
+        return checked_by_parts(check, x) if self._takes_complex(is_training) else check(x)
+
+    def _takes_complex(self, is_training: bool) -> bool:
+        """Whether the rows may be complex. If not, scikit-learn's checks refuse such rows."""
+        return False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -330,7 +330,9 @@ class Recipe:
             return DictionaryLayer.from_atoms(plan.atoms, OMP(plan.sparsity))
         if self.starts_from("data", "random"):
             coder = self.coder or OMP(self.sparsity or plan.sparsity)
-            return DictionaryLayer(width, plan.n_atoms, coder, torch_stream(options.seed, "atoms"))
+            generator = torch_stream(options.seed, "atoms")
+            is_complex = dataset.schema.is_complex
+            return DictionaryLayer(width, plan.n_atoms, coder, generator, complex=is_complex)
 
         atoms = self.start
         if isinstance(self.start, str):

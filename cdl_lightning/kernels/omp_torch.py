@@ -1,4 +1,7 @@
-"""OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX."""
+"""OMP in plain batched torch: the twin of the compiled kernels, for any device and for ONNX.
+
+It is also the only one for complex numbers, whose inner product with an atom d is ``x @ d.conj()``.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import squared_magnitudes
 from cdl_lightning.base.precision import full_float32
 
 # A chunk of rows holds about so many numbers at once.
@@ -63,7 +67,8 @@ def rounding_noise(atoms: Tensor) -> float:
 def inverse_visible_norms(atoms: Tensor, mask: Tensor) -> Tensor:
     """(rows, atoms): one over the atom's norm on the visible entries, or 0 if that is nearly 0."""
     with full_float32(atoms):
-        squared_norms = mask.to(atoms.dtype) @ atoms.square().T
+        squares = squared_magnitudes(atoms)
+        squared_norms = mask.to(squares.dtype) @ squares.T
     return torch.where(squared_norms > torch.finfo(atoms.dtype).eps, squared_norms.rsqrt(), 0)
 
 
@@ -134,7 +139,8 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple
 
         # A finished row gets a zero direction, which changes nothing.
         direction = direction * torch.where(is_active, pivot.rsqrt(), 0)
-        coordinate = (residual[:, :n_features] * direction[:, :n_features]).sum(1, keepdim=True)
+        products = residual[:, :n_features] * direction[:, :n_features].conj()
+        coordinate = products.sum(1, keepdim=True)
         residual = residual - coordinate * direction
         basis = direction[:, None] if basis is None else torch.cat([basis, direction[:, None]], 1)
         indices.append(index * is_active)
@@ -145,7 +151,7 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules) -> tuple
 
 def _atom_scores(residual: Tensor, atoms: Tensor, weights: Tensor | None, signed: bool) -> Tensor:
     """(rows, atoms): the products, absolute if ``signed``, times any ``inverse_visible_norms``."""
-    scores = residual @ atoms.T
+    scores = residual @ atoms.conj().T
     if signed:
         scores = scores.abs()
     if weights is not None:
@@ -158,13 +164,13 @@ def _orthogonalise(vectors: Tensor, basis: Tensor | None, n_features: int) -> Te
     if basis is None:
         return vectors
     for _ in range(2):  # Classical Gram-Schmidt needs a second pass to be accurate.
-        overlaps = vectors[:, None, :n_features] @ basis[:, :, :n_features].transpose(1, 2)
+        overlaps = vectors[:, None, :n_features] @ basis[:, :, :n_features].conj().transpose(1, 2)
         vectors = vectors - (overlaps @ basis)[:, 0]
     return vectors
 
 
 def _energy(rows: Tensor) -> Tensor:
-    return (rows * rows).sum(1, keepdim=True)
+    return squared_magnitudes(rows).sum(1, keepdim=True)
 
 
 def _lawson_hanson(

@@ -1,7 +1,7 @@
-"""Simultaneous OMP in plain torch, for any device and with masks.
+"""Simultaneous OMP in plain torch, for any device, with masks and for complex numbers.
 
 Each signal has an orthonormal basis of the support on its own visible entries. Adding an atom
-lowers that signal's squared error by ``c² / n``, where c is the atom's product with the residual,
+lowers that signal's squared error by ``|c|² / n``, where c is the atom's product with the residual,
 and n is the squared length of the atom's part outside the basis.
 """
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import squared_magnitudes
 from cdl_lightning.base.precision import full_float32
 from cdl_lightning.base.tensors import chunk_rows, mask_rows
 from cdl_lightning.kernels.omp_torch import rounding_noise
@@ -26,11 +27,11 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, sparsi
 
 def _pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, sparsity: int) -> Codes:
     noise = rounding_noise(atoms)
-    visible = torch.ones_like(x) if mask is None else mask.to(x)
+    visible = torch.ones_like(x.real) if mask is None else mask.to(x.real)
     scales = x.abs().amax(1).view(-1, n_signals).amax(1).repeat_interleave(n_signals)[:, None]
     residual = x / torch.where(scales > 0, scales, 1)  # Its squares then stay within range.
-    least_gain = noise**2 * _sum_by_group(residual.square().sum(1), n_signals)
-    outside_lengths = visible @ atoms.square().T
+    least_gain = noise**2 * _sum_by_group(squared_magnitudes(residual).sum(1), n_signals)
+    outside_lengths = visible @ squared_magnitudes(atoms).T
 
     indices = x.new_zeros(len(x), sparsity, dtype=torch.long)
     basis = x.new_zeros(len(x), sparsity, x.shape[1])
@@ -38,25 +39,24 @@ def _pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, spars
     # Column k has the coordinates of atom k in the basis. An unused slot keeps the identity's.
     triangle = torch.eye(sparsity).to(x).repeat(len(x), 1, 1)
     for k in range(sparsity):
-        gains = torch.where(
-            outside_lengths > noise, (residual @ atoms.T).square() / outside_lengths, 0
-        )
+        squared_products = squared_magnitudes(residual @ atoms.mH)
+        gains = torch.where(outside_lengths > noise, squared_products / outside_lengths, 0)
         best_gains, best_atoms = _sum_by_group(gains, n_signals).max(1)
         goes_on = (best_gains > least_gain).repeat_interleave(n_signals)
         indices[:, k] = best_atoms.repeat_interleave(n_signals) * goes_on
         is_new = goes_on & (outside_lengths.gather(1, indices[:, k, None])[:, 0] > noise)
 
         atom = atoms[indices[:, k]] * visible * is_new[:, None]
-        inside = (basis[:, :k] @ atom[..., None]).mT
+        inside = (basis[:, :k].conj() @ atom[..., None]).mT
         outside = atom - (inside @ basis[:, :k])[:, 0]
         length = torch.where(is_new, outside.norm(dim=1), 1)
         basis[:, k] = outside / length[:, None]
         triangle[:, :k, k] = inside[:, 0]
         triangle[:, k, k] = length
 
-        coordinates[:, k] = torch.linalg.vecdot(residual, basis[:, k])
+        coordinates[:, k] = torch.linalg.vecdot(basis[:, k], residual)
         residual -= coordinates[:, k, None] * basis[:, k]
-        outside_lengths -= (basis[:, k] @ atoms.T).square()
+        outside_lengths -= squared_magnitudes(basis[:, k] @ atoms.mH)
     values = torch.linalg.solve_triangular(triangle, coordinates[..., None], upper=True)[..., 0]
     return Codes(indices, values * scales, len(atoms))
 

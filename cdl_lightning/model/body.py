@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import in_double
 from cdl_lightning.base.tensors import as_mask, as_tensor, chunk_rows, refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, code_with
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
@@ -45,8 +46,8 @@ class Dictionary:
 
     @cached_property
     def atoms(self) -> Tensor:
-        """Unit rows in float64."""
-        return unit_rows(self.weight.double())
+        """Unit rows in float64, or in complex128."""
+        return unit_rows(in_double(self.weight))
 
     @cached_property
     def projector(self) -> Tensor:
@@ -119,15 +120,16 @@ class ModelBody:
 
     def _raw_chunks(self, rows: RowSource) -> Iterator[tuple[int, Tensor]]:
         """The number of each chunk's first row, and its values."""
+        dtype = torch.complex128 if self.schema.is_complex else torch.float64
         if ragged := mostly_padding(rows):
             index = np.arange(len(rows))
             for positions, source in ragged.runs(index):
-                yield positions.start, as_tensor(source[index[positions]], torch.float64)
+                yield positions.start, as_tensor(source[index[positions]], dtype)
             return
         step = chunk_rows(self._numbers_per_row(rows.shape[1]), least=256)
         for start in range(0, max(len(rows), 1), step):
             index = np.arange(start, min(start + step, len(rows)))
-            yield start, as_tensor(rows[index], torch.float64)
+            yield start, as_tensor(rows[index], dtype)
 
     def preprocess(self, raw: Tensor) -> Masked:
         if self.dictionary is None or self.preprocessor.find(Encoder):

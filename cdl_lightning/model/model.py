@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.files import Location
 from cdl_lightning.base.tensors import as_mask, as_tensor, is_sparse, refuse_masked, unit_rows
 from cdl_lightning.coders import OMP, code_with
@@ -63,7 +64,8 @@ class Model(ModelBody):
     def of_layer(cls, layer: DictionaryLayer, task: str = "features") -> Self:
         """A copy of the layer's atoms and coder, with no preprocessing."""
         width = layer.n_features
-        return cls(Schema((width,)), Preprocessor((), width), Dictionary.copy_of(layer), task=task)
+        schema = Schema((width,), is_complex=layer.weight.is_complex())
+        return cls(schema, Preprocessor((), width), Dictionary.copy_of(layer), task=task)
 
     @property
     def atoms(self) -> Tensor:
@@ -162,11 +164,13 @@ class Model(ModelBody):
         if width != len(atoms):
             raise ValueError(f"the codes are for {width} atoms, but the model has {len(atoms)}")
         if isinstance(codes, Codes):
+            if not atoms.is_complex():
+                refuse_complex("a model of real atoms", codes.values)
             rows = codes.decode(atoms)
         elif is_sparse(codes):
-            rows = as_tensor(codes @ atoms.numpy())
+            rows = as_tensor(codes @ atoms.numpy(), atoms.dtype)
         else:
-            rows = as_tensor(codes).to(atoms) @ atoms
+            rows = as_tensor(codes, atoms.dtype).to(atoms.device) @ atoms
         if rows.ndim > 2:  # The steps take a matrix.
             raw = self.preprocessor.invert(rows.flatten(0, -2))
             return raw.unflatten(0, rows.shape[:-1]).numpy()

@@ -7,6 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import as_tensor, nearest
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.preprocessing.steps import AppendConstant, Whiten
@@ -23,6 +24,8 @@ _MIN_CONSTANT_ENTRY = 0.3
 
 def atoms_to_show(model: Model, most: int) -> ndarray:
     """The indices of at most ``most`` atoms, in order of group and equally many from each."""
+    if model.dictionary is not None:
+        refuse_complex("a figure of atoms", model.dictionary.weight)
     atom_groups = None if model.head is None else model.head.atom_groups()
     if atom_groups is None:
         return np.arange(min(most, len(model.codebook.weight)))

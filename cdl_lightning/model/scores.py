@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import nearest, unit_rows
 from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.labels import encode_labels, label_key, match_labels, require_known_class
@@ -198,6 +199,7 @@ def code_scores(atoms: Tensor, coder: Coder, blocks: Iterable[Masked], y: UserIn
 
 def _nearest_neighbour_accuracy(codes: Codes, targets: Tensor) -> float:
     """The share of rows that have the label of the other row whose code is nearest by cosine."""
+    refuse_complex("scoring codes by their labels", codes.values)
     row_indices = (targets >= 0).nonzero()[:, 0]
     if len(row_indices) < 2:
         raise ValueError("scoring the codes by their labels needs at least 2 labelled rows")

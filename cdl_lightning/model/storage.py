@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cdl_lightning import catalog
 from cdl_lightning.base import files
+from cdl_lightning.base.complex_numbers import as_complex_rows, as_real_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.coders.description import CoderDescription, build_coder, describe_coder
 from cdl_lightning.data.preprocessing import STEPS, Preprocessor
@@ -100,7 +101,7 @@ def describe(model: Model) -> Sealed:
     }
     if model.dictionary is not None:
         header["coder"] = _describe_coder(model.dictionary.coder)
-        tensors["atoms"] = model.dictionary.weight
+        tensors["atoms"] = as_real_rows(model.dictionary.weight)
     if model.head is not None:
         catalog.head_path(type(model.head).__name__)  # A file with another head would not open.
         part = _describe_part(model.head, prefix="head.")
@@ -164,7 +165,7 @@ def assemble(sealed: Sealed, coder: Coder | None = None, encoder: nn.Module | No
     model = Model(
         schema=schema,
         preprocessor=assemble_steps(contents, schema.n_features, encoder),
-        dictionary=_assemble_dictionary(contents, coder),
+        dictionary=_assemble_dictionary(contents, schema, coder),
         head=_assemble_head(contents),
         task=contents.header["task"],
         summary_json=to_json(contents.header["summary"]),
@@ -212,11 +213,15 @@ def _assemble_encoder(values: Json, tensors: Tensors, network: nn.Module | None)
     return step
 
 
-def _assemble_dictionary(contents: Contents, coder: Coder | None) -> Dictionary | None:
+def _assemble_dictionary(
+    contents: Contents, schema: Schema, coder: Coder | None
+) -> Dictionary | None:
     stored_coder = contents.header["coder"]
     if stored_coder is None:
         return None
     weight = contents.tensors["atoms"]
+    if schema.is_complex:
+        weight = as_complex_rows(weight)
     layer = DictionaryLayer.from_atoms(weight, coder or _assemble_coder(stored_coder))
     return replace(Dictionary.copy_of(layer), weight=weight)  # The layer has checked both.
 

@@ -36,6 +36,12 @@ def from_memory(x: object, layout: Layout | None = None) -> Block:
     return _read_array(_as_array(x), layout)
 
 
+def from_complex(array: Array) -> Block:
+    """Complex training samples, which only a caller that can learn from them asks for."""
+    schema = replace(as_rows(array.real).schema, image_shape=None, is_complex=True)
+    return _new_rows(array, schema)
+
+
 def is_frame(x: object) -> TypeGuard[DataFrame]:
     """Recognise a pandas, polars or Arrow frame without importing its library."""
     return hasattr(x, "columns")
@@ -44,7 +50,7 @@ def is_frame(x: object) -> TypeGuard[DataFrame]:
 def _as_array(x: object) -> Array:
     """Convert ``x`` to a NumPy array, unless it is a sparse matrix."""
     if isinstance(x, torch.Tensor):
-        tensor = x.detach().cpu()
+        tensor = x.detach().cpu().resolve_conj()
         if tensor.dtype == torch.bfloat16:  # NumPy has no such type.
             tensor = tensor.float()
         return tensor.numpy()
@@ -109,7 +115,7 @@ def _read_table(x: DataFrame | ndarray, names: list[str] | None, layout: Layout)
 
 def _new_rows(array: Array, schema: Schema) -> Block:
     """Check an array of new samples against a model's schema, and flatten it into rows."""
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in ("biufc" if schema.is_complex else "biuf"):
         raise ValueError(f"x must hold real numbers, not {array.dtype}")
 
     rows = array

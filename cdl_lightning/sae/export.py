@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cdl_lightning.base import files
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import as_tensor
 from cdl_lightning.coders import OMP, Coder, MatchingPursuit, ShortlistOMP, describe_coder
@@ -144,6 +145,7 @@ def _model_of(source: object) -> Model:
 def _dictionary_of_rows(model: Model) -> Dictionary:
     if model.input_kind != "rows" or model.dictionary is None:
         raise ValueError(f"this model, trained for '{model.task}', has no dictionary of rows")
+    refuse_complex("export_sae", model.dictionary.weight)
     return model.dictionary
 
 

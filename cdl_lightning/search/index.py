@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from cdl_lightning.base import checks, files
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.model.model import Model
@@ -188,6 +189,7 @@ class SparseIndex:
             bytes_per_row: The size of a row's code, from 4 to 512.
         """
         model = searchable_model(getattr(model, "model_", model))
+        refuse_complex("SparseIndex", model.atoms)
         index = cls(bytes_per_row)
         index._codec = codec_without_rows(index.bytes_per_row, model.atoms.float())
         index._preprocessor = model.preprocessor

@@ -14,6 +14,7 @@ from numpy import ndarray
 from numpy.random import Generator
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import squared_magnitudes
 from cdl_lightning.base.tensors import class_means, unit_rows
 from cdl_lightning.coders import GroupLasso, Lasso
 from cdl_lightning.data.rows import Rows
@@ -167,7 +168,7 @@ def _reconstruction_score(dictionary: Dictionary, train: Rows, held_out: Rows) -
     n_components = max(1, round(atoms_per_row))
     train_x, _ = train.load(x)
     axes = principal_axes(train_x, n_components).axes
-    pca_squared_error = _squared_relative_error(x, mask, x @ axes.T @ axes, held_out)
+    pca_squared_error = _squared_relative_error(x, mask, x @ axes.mH @ axes, held_out)
     return score(
         held_out,
         measure="relative error",
@@ -185,8 +186,9 @@ def _squared_relative_error(
     residual = x - reconstruction
     if mask is not None:
         residual = residual * mask
-    energies = x.square().sum(1).numpy() + 1e-300
-    return estimate_mean(residual.square().sum(1).numpy() / energies, rows, weights=energies)
+    energies = squared_magnitudes(x).sum(1).numpy() + 1e-300
+    errors = squared_magnitudes(residual).sum(1).numpy()
+    return estimate_mean(errors / energies, rows, weights=energies)
 
 
 # Features.

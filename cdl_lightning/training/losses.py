@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes, summing_by_atom
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import unit_rows, working_dtype
 
@@ -50,6 +51,7 @@ def _require_pairs(z1: Tensor | Codes, z2: Tensor | Codes, ranks: Ranks) -> None
     first, second = (_dense_shape(z) for z in (z1, z2))
     if len(first) != 2 or first != second:
         raise ValueError(f"z1 and z2 must be matrices of one shape, got {first} and {second}")
+    refuse_complex("NT-Xent", *(z.values if isinstance(z, Codes) else z for z in (z1, z2)))
     if len(z1) * ranks.size < 2:
         raise ValueError(f"NT-Xent needs at least 2 rows to contrast, got {len(z1)}")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.codes import Codes
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.base.tensors import (
     LARGEST_VALUE,
@@ -84,6 +85,7 @@ class OnlineKSVD(LightningModule):
         center = bool(checks.one_of("center", center, True, False))
         self.save_hyperparameters({"batch_size": batch_size, "center": center}, logger=False)
 
+        refuse_complex("OnlineKSVD", self.layer.weight)
         n_features = self.layer.n_features
         self.register_buffer("mean", self.layer.weight.new_zeros(n_features) if center else None)
         self.ksvd = StreamLearner(self.layer.coder, batch_size)

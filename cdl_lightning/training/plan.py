@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from numpy.random import Generator
 from torch import Tensor, nn
 
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.coders import sparsity_of
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.coding import default_sparsity
@@ -148,6 +149,8 @@ def begin_pretraining(
     assert plan.dictionary is not None
     layer = trainable.layer
     require_plain_layer(layer)
+    if not data.dataset.schema.is_complex:
+        refuse_complex("a dictionary that learns from real rows", layer.weight)
     width = data.preprocessor.n_outputs
     if trainable.codes_rows and trainable.encoder is None and width != layer.n_features:
         raise ValueError(

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.seeds import numpy_stream, seeded
 from cdl_lightning.coders import sparsity_of
 from cdl_lightning.data.dataset import row_hashes
@@ -92,6 +93,7 @@ class SimCDL(PipelineModule):
         # load_from_checkpoint passes plain descriptions of these three.
         self.encoder: nn.Module | None = checkpoints.build_part("encoder", encoder)
         self.layer: DictionaryLayer = checkpoints.build_part("layer", layer)
+        refuse_complex("SimCDL", *self.layer.parameters())
         self.negatives: Negatives | None = checkpoints.build_part("negatives", negatives)
         self.augment = augment
         settings = Pretraining(

@@ -13,7 +13,6 @@ import harness
 import numpy as np
 import spams
 import torch
-from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
 
@@ -21,6 +20,11 @@ import cdl_lightning as cdl
 RECOVERY_COSINE = 0.99
 SPAMS_ITERATIONS = 500
 SPAMS_L1_WEIGHT = 0.15
+
+
+def normalize(rows: np.ndarray) -> np.ndarray:
+    """Real or complex rows at length 1."""
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
 class Problem(NamedTuple):
@@ -42,21 +46,29 @@ class Case:
     """If given, the atoms come in pairs with this cosine."""
     is_zipf: bool = False
     """Whether atom k is used in proportion to 1 / k, in place of all equally often."""
+    is_complex: bool = False
+    """Whether the atoms, the values and the noise are complex. SPAMS cannot take such rows."""
 
     def draw(self, seed: int) -> Problem:
         """Random unit atoms, and noisy rows that sum a few of them with Gaussian values."""
         rng = np.random.default_rng(seed)
         atoms = self._draw_atoms(rng)
         supports = self._draw_supports(rng)
-        values = rng.standard_normal(supports.shape)
+        values = self._draw_gaussian(rng, supports.shape)
         x = np.einsum("rs,rsf->rf", values, atoms[supports])
 
         noise_sigma = x.std() * 10 ** (-self.decibels / 20)
-        x += noise_sigma * rng.standard_normal(x.shape)
-        return Problem(x.astype(np.float32), atoms)
+        x += noise_sigma * self._draw_gaussian(rng, x.shape)
+        return Problem(x.astype(np.complex64 if self.is_complex else np.float32), atoms)
+
+    def _draw_gaussian(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Values of variance 1. Complex ones have a uniform phase."""
+        if self.is_complex:
+            return (rng.standard_normal(shape) + 1j * rng.standard_normal(shape)) / np.sqrt(2)
+        return rng.standard_normal(shape)
 
     def _draw_atoms(self, rng: np.random.Generator) -> np.ndarray:
-        atoms = normalize(rng.standard_normal((self.n_atoms, self.n_features)))
+        atoms = normalize(self._draw_gaussian(rng, (self.n_atoms, self.n_features)))
         if self.pair_cosine is not None:
             # The second atom of each pair turns, in the pair's plane, to that angle from the first.
             first = atoms[::2]
@@ -85,6 +97,9 @@ CASES = {
     "64 x 256": LARGE_CASE,
     "pairs at cosine 0.9": replace(LARGE_CASE, pair_cosine=0.9),
     "Zipf use": replace(LARGE_CASE, is_zipf=True),
+    "complex, 10 dB": Case(decibels=10, is_complex=True),
+    "complex, 20 dB": Case(decibels=20, is_complex=True),
+    "complex, no noise": Case(decibels=np.inf, is_complex=True),
 }
 
 Learner = Callable[[np.ndarray, Case, int], np.ndarray]
@@ -119,7 +134,7 @@ def train_spams(x: np.ndarray, n_atoms: int, mode: int, lambda1: float) -> np.nd
 
 
 def percent_recovered(true_atoms: np.ndarray, learned_atoms: np.ndarray) -> float:
-    cosines = np.abs(true_atoms @ normalize(learned_atoms).T)
+    cosines = np.abs(true_atoms @ normalize(learned_atoms).conj().T)
     return harness.percent(cosines.max(axis=1) > RECOVERY_COSINE)
 
 
@@ -130,12 +145,16 @@ def measure(case: Case, learners: dict[str, Learner], seeds: range) -> list[obje
     for seed in seeds:
         problem = case.draw(seed)
         for name, learner in learners.items():
+            if case.is_complex and learner is not ours:
+                continue
             atoms, seconds = harness.timed(learner, problem.x, case, seed)
             recoveries[name].append(percent_recovered(problem.atoms, atoms))
             times[name].append(seconds)
 
-    cells = [f"{fmean(recoveries[name]):.1f} ({fmean(times[name]):.2f})" for name in learners]
-    return [*cells, min(recoveries["ours"])]
+    cells = dict.fromkeys(learners, "real only")
+    for name in recoveries:
+        cells[name] = f"{fmean(recoveries[name]):.1f} ({fmean(times[name]):.2f})"
+    return [*cells.values(), min(recoveries["ours"])]
 
 
 def main() -> None:

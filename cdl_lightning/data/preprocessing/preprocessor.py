@@ -112,7 +112,10 @@ class Preprocessor:
 def masked(x: Tensor) -> tuple[Tensor, Tensor | None]:
     """``x`` with zeros for NaN, and a mask that is False there; with no NaN, ``x`` and None."""
     if x.sum().isnan():  # One pass with no new tensor, since most rows have no NaN.
-        return x.nan_to_num(), ~x.isnan()
+        mask = ~x.isnan()
+        if x.is_complex():  # An entry is missing whole, even if only one of its parts is NaN.
+            return torch.where(mask, x, 0), mask
+        return x.nan_to_num(), mask
     return x, None
 
 

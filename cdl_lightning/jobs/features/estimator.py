@@ -1,6 +1,7 @@
 """Sparse codes as a scikit-learn transformer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.base.tensors import masked_as_nan, refuse_masked
 from cdl_lightning.coders import OMP, Coder
@@ -22,7 +24,13 @@ from cdl_lightning.data.schema import Block
 from cdl_lightning.dictionary.joint import refine_jointly
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.minibatch import Refinement, StreamLearner
-from cdl_lightning.jobs.estimator import FLOAT_TYPES, DictionaryEstimator, RandomState, float_type
+from cdl_lightning.jobs.estimator import (
+    FLOAT_TYPES,
+    DictionaryEstimator,
+    RandomState,
+    checked_by_parts,
+    float_type,
+)
 from cdl_lightning.jobs.features.job import most_reconstruction_atoms
 from cdl_lightning.model.body import Dictionary, UserInput
 from cdl_lightning.reading.pairs import read_partners
@@ -102,11 +110,14 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
         Args:
             X: The training rows: an array, a sparse matrix, a frame or a stack of images. For
-                ``SimultaneousOMP``, three axes are (groups, signals, features).
+                ``SimultaneousOMP``, three axes are (groups, signals, features). For "reconstruct"
+                they may be complex, and then the atoms and the codes are too.
             y: Ignored.
             paired: For "features": row i is the positive of row i of ``X``, and is to get a like
                 code. ``summary_["held_out"]`` then says how often a row finds its partner.
         """
+        if y is not None and holds_complex(y):
+            raise ValueError("Complex data not supported in y, which is ignored: leave it out")
         if self._are_groups(X):
             return self._fit_groups(np.asarray(masked_as_nan(X)), paired)
         block = self._training_rows(X)
@@ -114,6 +125,8 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             checks.warn(["y is ignored. If it holds the rows' partners, give it as paired=."])
         dataset = Dataset.checked(block)
         if paired is not None:
+            if block.schema.is_complex:
+                raise ValueError("Complex data not supported with paired rows")
             partners = read_partners(paired, block)
             dataset = with_partners(dataset, partners, "paired")
         self._fit(dataset, float_type(block), self.n_atoms, self.max_iter)
@@ -148,7 +161,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         return self
 
     def transform(self, X: UserInput) -> "ndarray | csr_matrix":
-        """(rows, atoms): the sparse code of each row of ``X``, in float32 if ``X`` is."""
+        """(rows, atoms): the sparse code of each row of ``X``, in single precision if ``X`` is."""
         if self._are_groups(X):
             groups = np.asarray(masked_as_nan(X))
             block = self._new_rows(groups.reshape(-1, groups.shape[2]))
@@ -156,8 +169,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         else:
             block = self._new_rows(X)
             codes = self.model_.encode(block)
-        if float_type(block) == np.float32:
-            codes = replace(codes, values=codes.values.float())
+        if float_type(block) in (np.float32, np.complex64):
+            single_type = torch.complex64 if codes.values.is_complex() else torch.float32
+            codes = replace(codes, values=codes.values.to(single_type))
         if self.sparse_output:
             return codes.to_csr()
         return codes.to_dense().numpy()
@@ -166,8 +180,15 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """The rows, in the input's units, that the dense or sparse codes ``X`` stand for."""
         self._require_model()
         refuse_masked(X, "X")
-        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
-        return self.model_.decode(codes).astype(codes.dtype, copy=False)
+        check = partial(check_array, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
+        codes = checked_by_parts(check, X)
+        return self.model_.decode(codes).astype(self._type_like(codes), copy=False)
+
+    def _type_like(self, array: ndarray) -> np.dtype:
+        """The array's type, made complex if the model is."""
+        if self.model_.schema.is_complex:
+            return np.result_type(array.dtype, np.complex64)
+        return array.dtype
 
     # Fitting.
 
@@ -177,7 +198,9 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         checks.one_of("task", self.task, "features", "reconstruct")
         if self.task == "features" and (max_iter is not None or self.positive_dict):
             raise ValueError("max_iter and positive_dict need task='reconstruct'")
-        start = self._checked_start()
+        if dataset.schema.is_complex:
+            self._require_settings_for_complex()
+        start = self._checked_start(dataset.schema.is_complex)
         if max_iter is not None:
             max_iter = checks.whole("max_iter", max_iter, least=0)
 
@@ -199,6 +222,19 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         if not self.n_iter_:
             self.n_iter_ = chosen["pretraining_steps"]
         self._reset_stream_and_coding()
+
+    def _takes_complex(self, is_training: bool) -> bool:
+        return is_training or self.model_.schema.is_complex
+
+    def _require_settings_for_complex(self) -> None:
+        if self.task != "reconstruct":
+            raise ValueError(
+                f"Complex data not supported by task={self.task!r}: use task='reconstruct'"
+            )
+        if self.steps:
+            raise ValueError("Complex data not supported by pretraining: leave out steps")
+        if self.positive_dict:
+            raise ValueError("Complex data not supported with positive_dict")
 
     def _are_groups(self, x: UserInput) -> bool:
         return getattr(self.coder, "takes_groups", False) and getattr(x, "ndim", 2) == 3
@@ -232,17 +268,18 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             n_atoms = most_reconstruction_atoms(block.schema.n_features)
         self._fit(Dataset.checked(block), float_type(block), n_atoms, max_iter=0)
 
-    def _checked_start(self) -> ndarray | Literal["data"]:
+    def _checked_start(self, is_complex: bool) -> ndarray | Literal["data"]:
         """The recipe's ``start``: the atoms in ``dict_init``, if there are any."""
         if self.dict_init is None:
             return "data"
         refuse_masked(self.dict_init, "dict_init")
-        atoms = check_array(self.dict_init, dtype=np.float32, input_name="dict_init")
+        check = partial(check_array, dtype=np.float32, input_name="dict_init")
+        atoms = checked_by_parts(check, self.dict_init)
         if self.n_atoms not in (None, len(atoms)):
             raise ValueError(
                 f"dict_init has {len(atoms)} atoms, but n_atoms={self.n_atoms}; each row is one"
             )
-        return atoms
+        return atoms.astype(np.complex64) if is_complex else atoms
 
     def _reset_stream_and_coding(self) -> None:
         """Note how the model now codes rows, and let ``partial_fit`` begin afresh with that."""
@@ -283,13 +320,16 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def _checked_components(self) -> ndarray:
         refuse_masked(self.components_, "components_")
-        atoms = check_array(self.components_, dtype=FLOAT_TYPES, input_name="components_")
+        check = partial(check_array, dtype=FLOAT_TYPES, input_name="components_")
+        atoms = checked_by_parts(check, self.components_)
+        if holds_complex(atoms) and not self.model_.schema.is_complex:
+            raise ValueError("components_ is complex, but the fit was to real rows")
         n_features = self.model_.codebook.weight.shape[1]
         if atoms.shape[1] != n_features:
             raise ValueError(f"components_ must have {n_features} columns, got {atoms.shape[1]}")
         if not np.allclose(np.linalg.norm(atoms, axis=1), 1, atol=_UNIT_LENGTH_TOLERANCE):
             raise ValueError("the rows of components_ must have unit length: normalise them")
-        return atoms
+        return atoms.astype(self._type_like(atoms), copy=False)
 
     # For scikit-learn.
 

@@ -1,5 +1,6 @@
 """Sparse codes on given atoms, as a scikit-learn transformer."""
 
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -8,17 +9,20 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.tensors import is_sparse, masked_as_nan
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.coding import checked_atoms, checked_coder
 from cdl_lightning.dictionary.sparse_encode import sparse_encode
-from cdl_lightning.jobs.estimator import FLOAT_TYPES
+from cdl_lightning.jobs.estimator import FLOAT_TYPES, checked_by_parts
 from cdl_lightning.model.body import UserInput
 
 
 class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """``sparse_encode`` as a transformer. NaN is a missing entry.
+
+    It takes complex rows only if its atoms are complex.
 
     With an array of atoms it has nothing to learn, so ``transform`` needs no ``fit``.
 
@@ -69,17 +73,18 @@ class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         if np.isnan(rows.sum()):
             rows = rows.toarray() if is_sparse(rows) else rows
             is_observed = ~np.isnan(rows)
-        return sparse_encode(rows, atoms.astype(rows.dtype, copy=False), self.coder, is_observed)
+        return sparse_encode(rows, _in_precision_of(rows, atoms), self.coder, is_observed)
 
     def inverse_transform(self, X: UserInput) -> ndarray:
         """The rows that the codes ``X`` stand for."""
         atoms = self.components_
-        codes = check_array(X, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
+        check = partial(check_array, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
+        codes = checked_by_parts(check, X)
         if codes.shape[-1] != len(atoms):
             raise ValueError(
                 f"the codes are for {codes.shape[-1]} atoms, but there are {len(atoms)}"
             )
-        return codes @ atoms.astype(codes.dtype, copy=False)
+        return codes @ _in_precision_of(codes, atoms)
 
     def _validated(self, x: UserInput, is_training: bool) -> ndarray:
         x = masked_as_nan(x)
@@ -88,14 +93,15 @@ class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             return self._validated(np.reshape(np.asarray(x), (-1, shape[2])), is_training).reshape(
                 shape
             )
-        return validate_data(
+        check = partial(
+            validate_data,
             self,
-            x,
             reset=is_training,
             accept_sparse="csr",
             dtype=FLOAT_TYPES,
             ensure_all_finite="allow-nan",
         )
+        return checked_by_parts(check, x) if holds_complex(self.atoms) else check(x)
 
     @property
     def _n_features_out(self) -> int:
@@ -108,3 +114,9 @@ class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _in_precision_of(rows: ndarray, atoms: ndarray) -> ndarray:
+    """The atoms in the type of the rows, which is made complex if the atoms are."""
+    dtype = np.result_type(rows.dtype, np.complex64) if holds_complex(atoms) else rows.dtype
+    return atoms.astype(dtype, copy=False)

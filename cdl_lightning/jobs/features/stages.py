@@ -210,7 +210,7 @@ def use_every_atom(state: FitState) -> None:
         return
     atoms = state.atoms()
     coder = state.layer.coder
-    is_positive = bool((atoms >= 0).all())
+    is_positive = not atoms.is_complex() and bool((atoms >= 0).all())
 
     rows = state.rows.distinct()
     sample_size = max(_SMALLEST_SAMPLE, _SAMPLE_ROWS_PER_ATOM * len(atoms))
