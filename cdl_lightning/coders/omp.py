@@ -99,6 +99,8 @@ class OMP(Coder):
         self, signals: Tensor, atoms: Tensor, mask: Tensor | None, rules: Rules
     ) -> Codes:
         """The codes in a form that can be recorded: plain torch for ONNX, or else one operator."""
+        # Within an operator, torch may ignore that a tensor is a conjugate view of another.
+        refuse_complex("compiled or exported OMP", signals, atoms)
         n_atoms = atoms.shape[0]
         if torch.onnx.is_in_onnx_export():
             if self.non_negative:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.seeds import seed_from
-from cdl_lightning.base.tensors import as_real_or_complex, masked_as_nan
+from cdl_lightning.base.tensors import as_real_or_complex, is_sparse, masked_as_nan
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.jobs.recipe import Recipe
 from cdl_lightning.model import storage
@@ -42,7 +42,7 @@ def checked_by_parts(check: Callable[[UserInput], ndarray], x: UserInput) -> nda
     """``check(x)``. scikit-learn's checks refuse complex numbers, so they get each part alone."""
     if not holds_complex(x):
         return check(x)
-    array = as_real_or_complex(x).detach().cpu().numpy()
+    array = x.tocsr() if is_sparse(x) else as_real_or_complex(x).detach().cpu().numpy()
     return check(array.real) + 1j * check(array.imag)
 
 

@@ -183,7 +183,8 @@ def alarms_for_others(folder: Path, seed: int, settings: Settings) -> Iterator[f
 
 
 def planted_atoms(folder: Path, seed: int, settings: Settings) -> Iterator[float]:
-    for case in recovery.CASES.values():
+    real_cases = [case for case in recovery.CASES.values() if not case.is_complex]
+    for case in real_cases:
         problem = case.draw(seed)
         yield recovery.percent_recovered(problem.atoms, recovery.ours(problem.x, case, seed))
 

@@ -184,6 +184,11 @@ def test_other_coders_refuse_by_name(coder, name):
         cdl.sparse_encode(X, ATOMS, coder)
 
 
+def test_export_refuses_by_name():
+    with pytest.raises(ValueError, match="exported OMP takes only real numbers"):
+        torch.export.export(cdl.DictionaryLayer.from_atoms(ATOMS), (torch.from_numpy(X),))
+
+
 def test_a_real_layer_drops_no_imaginary_part():
     layer = cdl.DictionaryLayer.from_atoms(ATOMS.real)
     codes = cdl.DictionaryLayer.from_atoms(ATOMS).encode(X).to_dense()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 import cdl_lightning as cdl
 from cdl_lightning.dictionary.moves import Splitting, move_atoms
@@ -134,7 +135,7 @@ def test_other_greedy_coders_learn_from_a_real_start(coder):
 
 def test_few_rows_become_the_atoms():
     x = np.tile(X[:5], (2, 1))
-    fitted = new_learner(sparse_output=True).fit(x)
+    fitted = new_learner(sparse_output=True).fit(sparse.csr_matrix(x))
     assert relative_error(fitted.inverse_transform(fitted.transform(x)), x) < 1e-5
 
 

@@ -116,7 +116,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             paired: For "features": row i is the positive of row i of ``X``, and is to get a like
                 code. ``summary_["held_out"]`` then says how often a row finds its partner.
         """
-        if y is not None and holds_complex(y):
+        if isinstance(y, ndarray) and holds_complex(y):  # scikit-learn's convention.
             raise ValueError("Complex data not supported in y, which is ignored: leave it out")
         if self._are_groups(X):
             return self._fit_groups(np.asarray(masked_as_nan(X)), paired)
