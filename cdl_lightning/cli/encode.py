@@ -8,7 +8,7 @@ import numpy as np
 
 from cdl_lightning.cli.new_rows import CELLS_PER_BLOCK, Answers, answer_lines, checked_blocks
 from cdl_lightning.cli.tables import write_answers, write_sparse
-from cdl_lightning.coders import MatchingPursuit, sparsity_of
+from cdl_lightning.coders import GroupLasso, Lasso, MatchingPursuit, Threshold, sparsity_of
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.model import storage
 from cdl_lightning.model.heads import EventHead
@@ -52,6 +52,9 @@ def _most_atoms_in_a_code(layer: DictionaryLayer) -> int:
     """A bound that holds for any row, since the header is written before most rows are coded."""
     if isinstance(layer.coder, MatchingPursuit):
         return layer.coder.n_iter
+    has_l2 = isinstance(layer.coder, Lasso) and layer.coder.l2
+    if has_l2 or isinstance(layer.coder, GroupLasso | Threshold):  # Their atoms may be dependent.
+        return layer.n_atoms
     return sparsity_of(layer.coder) or min(layer.n_atoms, layer.n_features)
 
 

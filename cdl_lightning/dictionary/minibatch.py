@@ -17,7 +17,15 @@ from cdl_lightning.base import checks
 from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.base.tensors import refuse_infinity, unit_rows
-from cdl_lightning.coders import OMP, Coder, Lasso, MatchingPursuit, ShortlistOMP
+from cdl_lightning.coders import (
+    OMP,
+    Coder,
+    GroupLasso,
+    Lasso,
+    MatchingPursuit,
+    ShortlistOMP,
+    penalties_of,
+)
 from cdl_lightning.data.preprocessing.preprocessor import masked
 from cdl_lightning.dictionary.ksvd import Sweep, positive_part, suits_sweep, sweep
 from cdl_lightning.dictionary.moves import (
@@ -331,10 +339,10 @@ class StreamLearner(MiniBatchLearner):
             if self._are_moves_due(rows_before, len(atoms)):
                 atoms = self._make_helpful_moves(atoms, rows)
 
-            local_sums += _sums_for_scores(raw, rows, is_scored[batch])
-        error, l1_norm, total_variance = self.ranks.sum(local_sums).tolist()
+            local_sums += _sums_for_scores(raw, rows, is_scored[batch], self.coder)
+        error, penalty, total_variance = self.ranks.sum(local_sums).tolist()
         n_scored = self.ranks.count(int(is_scored.sum()))
-        return atoms, self._scores(error, l1_norm, total_variance, max(1, n_scored))
+        return atoms, self._scores(error, penalty, total_variance, max(1, n_scored))
 
     def _initial_inertia(self, x: Tensor, n_rows: int, n_atoms: int) -> Tensor:
         """An inertia for every atom, so that a few first rows cannot overwrite trained atoms.
@@ -382,11 +390,11 @@ class StreamLearner(MiniBatchLearner):
         return self.accept(helpful_moves(atoms, rows, coder, self.generator(), self.inertia))
 
     def _scores(
-        self, error: float, l1_norm: float, variance: float, n_rows: int
+        self, error: float, penalty: float, variance: float, n_rows: int
     ) -> dict[str, float]:
         """The scores to log, from sums over ``n_rows`` rows.
 
-        The sums are of the squared residuals, of the codes' absolute values, and of the squared
+        The sums are of the squared residuals, of the codes' penalties, and of the squared
         deviations from the mean. An atom counts as unused if the last full batch did not use it.
         """
         n_atoms = len(self.idle_rows)
@@ -395,21 +403,22 @@ class StreamLearner(MiniBatchLearner):
             "explained_variance": 1 - error / variance if variance else 0.0,
             "unused_atoms": float((self.idle_rows >= n_recent_rows).float().mean()),
         }
-        if isinstance(self.coder, Lasso):
-            scores["lasso_objective"] = (error / 2 + self.coder.alpha * l1_norm) / n_rows
+        if isinstance(self.coder, Lasso | GroupLasso):
+            scores["lasso_objective"] = (error / 2 + penalty) / n_rows
         return scores
 
 
-def _sums_for_scores(raw: Tensor, rows: CodedRows, is_scored: Tensor) -> Tensor:
-    """The scored rows' squared error, the L1 norm of their codes, and their variance."""
+def _sums_for_scores(raw: Tensor, rows: CodedRows, is_scored: Tensor, coder: Coder) -> Tensor:
+    """The scored rows' squared error, the penalty of their codes, and their variance."""
     deviations = raw.index_select(0, is_scored.nonzero()[:, 0])
     if rows.mask is None:  # This is several times as fast as nanmean.
         deviations -= deviations.mean(0)
     else:
         deviations -= deviations.nanmean(0)
     error = rows.errors[is_scored].sum()
-    l1_norm = rows.codes.values[is_scored].abs().sum()
-    return torch.stack([error, l1_norm, deviations.square_().nansum()])
+    penalties = penalties_of(coder, rows.codes)
+    penalty = torch.zeros_like(error) if penalties is None else penalties[is_scored].sum()
+    return torch.stack([error, penalty, deviations.square_().nansum()])
 
 
 def _even_slices(n_items: int, n_slices: int) -> Iterator[slice]:

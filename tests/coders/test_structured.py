@@ -209,6 +209,7 @@ def test_a_config_trains_a_classifier_whose_checkpoint_loads(command, name):
     recipe = {"n_atoms": N_ATOMS, "coder": described, "steps": 2, "contrast_steps": 2}
     Path("config.yaml").write_text(yaml.safe_dump({"model": recipe}))
     command("fit", "--config", "config.yaml", "--data.path", "sklearn:wine", "--out", "run")
+    assert command("encode", "run", "sklearn:wine").count("\n") == 179
     module = cdl.SimCDL.load_from_checkpoint("run/final.ckpt")
     assert module.layer.coder == type(coder)(**arguments)
     assert module.model.summary["held_out"]["value"] > 0.8
@@ -256,3 +257,13 @@ def test_groups_of_noisy_signals_give_better_atoms_than_the_signals_alone():
     expected = cdl.sparse_encode(x, learner.components_, learner.coder)
     np.testing.assert_allclose(codes, expected, atol=1e-5)
     assert learner.inverse_transform(codes).shape == x.shape
+
+
+@pytest.mark.parametrize("name", ["weighted", "group lasso"])
+def test_a_stream_logs_the_coders_own_objective(name, trainer):
+    x, atoms, _ = map(torch.tensor, problem())
+    layer = cdl.DictionaryLayer.from_atoms(atoms, CODERS[name])
+    expected = objective(x, None, layer.atoms.detach(), layer.coder)
+    fit = trainer(max_epochs=1)
+    fit.fit(cdl.OnlineKSVD(layer), iter([x]))
+    assert fit.callback_metrics["train_lasso_objective"] == pytest.approx(expected)
