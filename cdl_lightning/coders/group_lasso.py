@@ -182,7 +182,9 @@ class _Rotated(NamedTuple):
 
         rotated = torch.cat(parts)
         starts = np.append(0, sizes.sort().values.cumsum(0).numpy())
-        return cls(Blocks(rotated.numpy(), rotated.square().sum(1).numpy(), starts), rotations)
+        squared_lengths = rotated.square().sum(1).numpy()
+        longest = float(squared_lengths.max()) ** 0.5
+        return cls(Blocks(rotated.numpy(), squared_lengths, starts, longest), rotations)
 
     def unrotated(self, values: Tensor) -> Tensor:
         """Dense codes on the blocks' atoms, as codes on the atoms that were given."""

@@ -132,7 +132,10 @@ class BasisPursuit(Coder):
             self.max_iter = checks.whole("max_iter", self.max_iter)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
-        codes = _follow_path(signals, atoms, mask, _Penalty(alpha=0.0), self.max_iter)
+        # The kernel's margins suit atoms of about length 1, and a common weight changes no code.
+        scale = 2.0 ** round(math.log2(float(atoms.detach().norm(dim=1).max()) or 1))
+        penalty = _Penalty(alpha=0.0, weights=None if scale == 1 else [scale] * len(atoms))
+        codes = _follow_path(signals, atoms, mask, penalty, self.max_iter)
 
         x = signals.detach()
         residual = codes.residual(x, mask, atoms.detach())

@@ -51,9 +51,10 @@ def test_a_penalty_applies_to_the_atoms_as_given(sensing, dtype):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-def test_basis_pursuit_senses_compressively(sensing):
+@pytest.mark.parametrize("scale", [1e-6, 5, 1e7])
+def test_basis_pursuit_senses_compressively(sensing, scale):
     codes, _ = sensing
-    atoms = 5 * np.random.default_rng(2).standard_normal((100, 40))
+    atoms = scale * np.random.default_rng(2).standard_normal((100, 40))
     found = cdl.sparse_encode(codes @ atoms, atoms, cdl.BasisPursuit())
     np.testing.assert_allclose(found, codes, atol=1e-8)
 

@@ -100,12 +100,23 @@ def test_the_group_lasso_solves_a_multi_task_lasso_with_groups_in_any_form():
         np.testing.assert_allclose(codes.reshape(-1, 3).T, peer.coef_, atol=1e-6)
 
 
-def test_extrapolation_lets_the_group_lasso_converge_in_few_sweeps():
-    x, atoms, _ = problem()
+def test_the_group_lasso_converges_in_few_sweeps_also_on_like_atoms(digits):
+    x, atoms = digits[2][:20], digits[0][:128]
     with pytest.warns(cdl.ConvergenceWarning, match="max_iter=5"):
-        cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=5))
+        cdl.sparse_encode(x, atoms, cdl.GroupLasso(10, 4, max_iter=5))
     with warnings.catch_warnings(action="error"):
-        cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=250))
+        cdl.sparse_encode(x, atoms.astype(float), cdl.GroupLasso(10, 4, max_iter=3000))
+    single, double = (cdl.sparse_encode(x, atoms.astype(t), cdl.GroupLasso(300, 4)) for t in "fd")
+    np.testing.assert_array_equal(single != 0, double != 0)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e15])
+def test_the_group_lasso_does_not_depend_on_the_rows_units(scale):
+    x, atoms, _ = problem()
+    expected = cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2))
+    coder = cdl.GroupLasso(0.4 * scale, 2)
+    codes = cdl.sparse_encode((scale * x).astype("f4"), atoms.astype("f4"), coder)
+    np.testing.assert_allclose(codes / scale, expected, atol=2e-3)
 
 
 def by_exhaustion(group, atoms, mask, sparsity):
