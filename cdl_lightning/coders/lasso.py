@@ -87,7 +87,7 @@ class Lasso(Coder):
     def penalties(self, codes: Codes) -> Tensor:
         sizes = codes.values.abs()
         if self.weights is not None:
-            sizes = sizes * sizes.new_tensor(self.weights)[codes.indices]
+            sizes = sizes * torch.tensor(self.weights, dtype=sizes.dtype).to(sizes)[codes.indices]
         return self.alpha * sizes.sum(1) + self.l2 / 2 * codes.values.square().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:

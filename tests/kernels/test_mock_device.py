@@ -13,6 +13,7 @@ import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.minibatch import Refinement, StreamLearner, start_from_rows
 from cdl_lightning.dictionary.passes import Search, refine
+from cdl_lightning.dictionary.update import CodedRows
 
 DEVICE = torch.device("meta")
 
@@ -191,3 +192,22 @@ for setting in (
     if not hasattr(torch.backends.cudnn, "conv"):
         pytest.skip("torch has only the older flags")
     subprocess.run([sys.executable, "-c", program], env=os.environ, check=True)
+
+
+@pytest.mark.parametrize(
+    "coder",
+    [
+        cdl.Lasso(0.1, l2=0.1, weights=range(1, 13)),
+        cdl.GroupLasso(0.2, 3),
+        cdl.SimultaneousOMP(3),
+        cdl.Threshold(0.2),
+    ],
+    ids=lambda coder: type(coder).__name__,
+)
+def test_the_structured_coders_mix_no_devices(coder):
+    x = torch.randn(10, 8)
+    atoms = torch.nn.functional.normalize(torch.randn(12, 8))
+    expected = CodedRows.of(x, None, atoms, coder).losses(coder)
+    with MockDevice():
+        losses = CodedRows.of(x.to(DEVICE), None, atoms.to(DEVICE), coder).losses(coder)
+    torch.testing.assert_close(losses.numbers, expected)
