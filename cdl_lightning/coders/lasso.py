@@ -88,7 +88,7 @@ class Lasso(Coder):
     def penalties(self, codes: Codes) -> Tensor:
         sizes = codes.values.abs()
         if self.weights is not None:
-            sizes = sizes * sizes.new_tensor(self.weights)[codes.indices]
+            sizes = sizes * torch.tensor(self.weights, dtype=sizes.dtype).to(sizes)[codes.indices]
         return self.alpha * sizes.sum(1) + self.l2 / 2 * codes.values.square().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
@@ -135,7 +135,10 @@ class BasisPursuit(Coder):
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         refuse_complex("BasisPursuit", signals, atoms)
-        codes = _follow_path(signals, atoms, mask, _Penalty(alpha=0.0), self.max_iter)
+        # The kernel's margins suit atoms of about length 1, and a common weight changes no code.
+        scale = 2.0 ** round(math.log2(float(atoms.detach().norm(dim=1).max()) or 1))
+        penalty = _Penalty(alpha=0.0, weights=None if scale == 1 else [scale] * len(atoms))
+        codes = _follow_path(signals, atoms, mask, penalty, self.max_iter)
 
         x = signals.detach()
         residual = codes.residual(x, mask, atoms.detach())

@@ -100,12 +100,23 @@ def test_the_group_lasso_solves_a_multi_task_lasso_with_groups_in_any_form():
         np.testing.assert_allclose(codes.reshape(-1, 3).T, peer.coef_, atol=1e-6)
 
 
-def test_extrapolation_lets_the_group_lasso_converge_in_few_sweeps():
-    x, atoms, _ = problem()
+def test_the_group_lasso_converges_in_few_sweeps_also_on_like_atoms(digits):
+    x, atoms = digits[2][:20], digits[0][:128]
     with pytest.warns(cdl.ConvergenceWarning, match="max_iter=5"):
-        cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=5))
+        cdl.sparse_encode(x, atoms, cdl.GroupLasso(10, 4, max_iter=5))
     with warnings.catch_warnings(action="error"):
-        cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2, max_iter=250))
+        cdl.sparse_encode(x, atoms.astype(float), cdl.GroupLasso(10, 4, max_iter=3000))
+    single, double = (cdl.sparse_encode(x, atoms.astype(t), cdl.GroupLasso(300, 4)) for t in "fd")
+    np.testing.assert_array_equal(single != 0, double != 0)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e15])
+def test_the_group_lasso_does_not_depend_on_the_rows_units(scale):
+    x, atoms, _ = problem()
+    expected = cdl.sparse_encode(x, atoms, cdl.GroupLasso(0.4, 2))
+    coder = cdl.GroupLasso(0.4 * scale, 2)
+    codes = cdl.sparse_encode((scale * x).astype("f4"), atoms.astype("f4"), coder)
+    np.testing.assert_allclose(codes / scale, expected, atol=2e-3)
 
 
 def by_exhaustion(group, atoms, mask, sparsity):
@@ -209,6 +220,7 @@ def test_a_config_trains_a_classifier_whose_checkpoint_loads(command, name):
     recipe = {"n_atoms": N_ATOMS, "coder": described, "steps": 2, "contrast_steps": 2}
     Path("config.yaml").write_text(yaml.safe_dump({"model": recipe}))
     command("fit", "--config", "config.yaml", "--data.path", "sklearn:wine", "--out", "run")
+    assert command("encode", "run", "sklearn:wine").count("\n") == 179
     module = cdl.SimCDL.load_from_checkpoint("run/final.ckpt")
     assert module.layer.coder == type(coder)(**arguments)
     assert module.model.summary["held_out"]["value"] > 0.8
@@ -256,3 +268,13 @@ def test_groups_of_noisy_signals_give_better_atoms_than_the_signals_alone():
     expected = cdl.sparse_encode(x, learner.components_, learner.coder)
     np.testing.assert_allclose(codes, expected, atol=1e-5)
     assert learner.inverse_transform(codes).shape == x.shape
+
+
+@pytest.mark.parametrize("name", ["weighted", "group lasso"])
+def test_a_stream_logs_the_coders_own_objective(name, trainer):
+    x, atoms, _ = map(torch.tensor, problem())
+    layer = cdl.DictionaryLayer.from_atoms(atoms, CODERS[name])
+    expected = objective(x, None, layer.atoms.detach(), layer.coder)
+    fit = trainer(max_epochs=1)
+    fit.fit(cdl.OnlineKSVD(layer), iter([x]))
+    assert fit.callback_metrics["train_lasso_objective"] == pytest.approx(expected)
