@@ -179,6 +179,10 @@ def _add_restoration_commands(commands: _Commands) -> None:
     mask_help = "same size: white (or 1) where known, black where not"
     inpaint.add_argument("--mask", type=Path, required=True, help=mask_help)
 
+    volume_help = "the .npy array is (depth, height, width), perhaps with channels last"
+    for command in (denoise, inpaint):
+        command.add_argument("--volume", action="store_true", help=volume_help)
+
     compress = _add_restoration(commands, "compress", "keep a few coefficients; report PSNR")
     compress.add_argument("--sparsity", type=int, default=8, help="for each block (default: 8)")
 
@@ -193,6 +197,7 @@ def _add_restoration(commands: _Commands, name: str, purpose: str) -> ArgumentPa
         "--dictionary",
         help="a basis such as dct or dct+haar, a run folder or a model file; by default learned",
     )
-    command.add_argument("--patch", type=int, help="its side (8), or its length in a sound (64)")
+    patch_help = "its side (8, or 4 in a volume), or its length in a sound (64)"
+    command.add_argument("--patch", type=int, help=patch_help)
     command.add_argument("--overwrite", action="store_true", help=_OVERWRITE_HELP)
     return command

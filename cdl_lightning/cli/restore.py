@@ -53,14 +53,16 @@ class _Restoration:
 
 def denoise(options: Namespace) -> None:
     """Run ``cdl denoise``, printing the noise's level if it is measured, and each warning once."""
-    with _start(options, outcome="denoised") as restoration:
+    with _start(options, outcome="denoised", volume=options.volume) as restoration:
         noisy = restoration.media.values
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", noise.NOTHING_FOUND)
             if options.sigma is None:
-                sigma = noise.estimate_noise(noisy, restoration.settings["signal"])
+                sigma = noise.estimate_noise(noisy, restoration.settings["signal"], options.volume)
                 print(f"Estimated noise: sigma {sigma:.4g}", flush=True)
-            result = denoising.denoise(noisy, options.sigma, **restoration.settings)
+            result = denoising.denoise(
+                noisy, options.sigma, volume=options.volume, **restoration.settings
+            )
 
         distinct_messages = dict.fromkeys(str(warning.message) for warning in caught)
         for message in distinct_messages:
@@ -70,10 +72,12 @@ def denoise(options: Namespace) -> None:
 
 def inpaint(options: Namespace) -> None:
     """Run ``cdl inpaint``, printing the share of the values that the mask hides."""
-    with _start(options, outcome="inpainted") as restoration:
+    with _start(options, outcome="inpainted", volume=options.volume) as restoration:
         mask = _read_mask(options.mask, restoration.media)
         print(f"Filling in {1 - np.mean(mask):.1%} of the values", flush=True)
-        result = inpainting.inpaint(restoration.media.values, mask, **restoration.settings)
+        result = inpainting.inpaint(
+            restoration.media.values, mask, volume=options.volume, **restoration.settings
+        )
         restoration.write(result)
 
 
@@ -92,11 +96,13 @@ def compress(options: Namespace) -> None:
 
 
 @contextmanager
-def _start(options: Namespace, outcome: str) -> Iterator[_Restoration]:
+def _start(options: Namespace, outcome: str, volume: bool = False) -> Iterator[_Restoration]:
     """Read the input, and claim and check the output's path, which by default is NAME-outcome."""
     source = options.input
     media = _read_media(source)
     out = options.out or source.with_stem(f"{source.stem}-{outcome}")
+    if volume:
+        _check_volume_files(source, out)
     settings = _Settings(
         dictionary=options.dictionary,
         patch=options.patch,
@@ -110,6 +116,12 @@ def _start(options: Namespace, outcome: str) -> Iterator[_Restoration]:
 
 def _is_npy(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
+
+
+def _check_volume_files(*paths: Path) -> None:
+    for path in paths:
+        if not _is_npy(path):
+            raise ValueError(f"--volume reads and writes only .npy files, but got {path}")
 
 
 def _read_media(path: Path) -> Media:
@@ -135,8 +147,8 @@ def _read_mask(path: Path, media: Media) -> ndarray:
     if mask.all():
         raise ValueError(f"{path} hides nothing: make missing values black (0) in it")
     shape = media.values.shape
-    shape_without_channels = shape[:1] if isinstance(media, SoundFile) else shape[:2]
-    if mask.shape not in (shape, shape_without_channels):
+    n_sides = 1 if isinstance(media, SoundFile) else max(2, len(shape) - 1)
+    if mask.shape not in (shape, shape[:n_sides]):
         raise ValueError(f"{path} has shape {mask.shape}, but the input has {shape}")
     return mask
 

@@ -44,9 +44,10 @@ def denoise(
     patch: int | None = None,
     grouped: bool = True,
     signal: bool = False,
+    volume: bool = False,
     progress: bool | None = None,
 ) -> ndarray | Tensor:
-    """The image or 1-D signal without its noise, in the input's units, shape and type.
+    """The image, 1-D signal or volume without its noise, in the input's units, shape and type.
 
     The noise's spectrum is measured. Every patch is whitened and coded with OMP down to the noise
     level, and the overlaps are averaged. That estimate then finds similar patches, which are coded
@@ -55,15 +56,17 @@ def denoise(
     Args:
         image: (length,), (height, width), or (height, width, channels). Alpha is kept as it is.
         sigma: The standard deviation of white noise, in the input's units. By default the noise
-            is measured, and need not be white.
+            is measured, and need not be white except in a volume.
         dictionary: Atoms, a layer, a model or its path, or a basis such as "dct". By default one
             is learned from the noisy input.
-        patch: A patch's side (8), or its length in a signal (64).
+        patch: A patch's side (8, or 4 in a volume), or its length in a signal (64).
         grouped: False stops after the first estimate, which is classic K-SVD denoising.
         signal: Read a 2-D array as (length, channels).
+        volume: Read the array as (depth, height, width), perhaps with 1 to 4 channels last, none
+            of which is alpha. Patches are then cubes.
         progress: Whether to show a bar; by default only for input of several tiles.
     """
-    picture = noise.noisy_part(image, signal)
+    picture = noise.noisy_part(image, signal, volume)
     if sigma is not None:
         sigma = checks.within("sigma", sigma)
     spectra = noise.measure_noise(picture, sigma)
@@ -79,7 +82,7 @@ def denoise(
     return map_tiles(
         picture,
         denoiser.denoise_tile,
-        margin=max(patch_shape) + similar_patches.search_radius(picture.is_signal),
+        margin=max(patch_shape) + similar_patches.search_radius(picture.sides, picture.is_signal),
         title="denoising",
         progress=progress,
         unchanged=None if picture.mask is None else ~picture.mask,
@@ -178,12 +181,13 @@ def _noise_whitening(covariance: Tensor) -> Tensor:
 def _fill_with_noise(plane: Tensor, mask: Tensor, spectrum: Tensor) -> Tensor:
     """Fill the hidden parts smoothly and add noise of this spectrum, so that no edge is coded."""
     # The convolution takes the kernel's size, less one, off each side's length.
-    padded_height = plane.shape[0] + spectrum.shape[0] - 1
-    padded_width = plane.shape[1] + spectrum.shape[1] - 1
+    padded_height = plane.shape[-2] + spectrum.shape[0] - 1
+    padded_width = plane.shape[-1] + spectrum.shape[1] - 1
+    n_slices = math.prod(plane.shape[:-2])
     generator = torch.Generator().manual_seed(0)
-    white_noise = torch.randn(padded_height, padded_width, generator=generator)
+    white_noise = torch.randn(n_slices, 1, padded_height, padded_width, generator=generator)
     colouring_kernel = torch.fft.fftshift(torch.fft.ifft2(spectrum.sqrt()).real)
-    matching_noise = torch.conv2d(white_noise[None], colouring_kernel[None, None])[0]
+    matching_noise = torch.conv2d(white_noise, colouring_kernel[None, None]).view_as(plane)
 
     smooth = smooth_fill(plane, mask.to(plane), fallback=plane.mean())
     return torch.where(mask, plane, smooth + matching_noise)

@@ -19,10 +19,10 @@ from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.model import storage
 from cdl_lightning.model.model import Model
 from cdl_lightning.restoration.patches import centre
-from cdl_lightning.restoration.picture import Picture, Shape
+from cdl_lightning.restoration.picture import Picture, Shape, count_corners
 
 _MOST_TRAINING_PATCHES = 40_000
-# A learned dictionary has this many atoms for each value of a patch: 256 for 8 x 8.
+# A learned dictionary has about this many atoms for each value of a patch: 256 for 8 x 8.
 _OVERCOMPLETENESS = 4
 # With fewer training patches for each atom than this, nothing is learned.
 _FEWEST_PATCHES_PER_ATOM = 8
@@ -64,7 +64,7 @@ def resolve_dictionary(
     if isinstance(dictionary, str) and _is_basis_name(dictionary):
         return PatchDictionary(_build_basis(dictionary, picture, patch_shape), patch_shape)
 
-    atoms = _unit_atoms(dictionary)
+    atoms = _unit_atoms(dictionary, picture)
     return PatchDictionary(atoms, _patch_shape_of_atoms(atoms, picture))
 
 
@@ -76,12 +76,11 @@ def _build_basis(name: str, picture: Picture, patch_shape: Shape) -> Tensor:
     """The basis of this name. That of "pca" is fitted to the picture's centred patches."""
     sample = picture.sample_planes(patch_shape, _MOST_TRAINING_PATCHES)
     patches = centre(sample.values, sample.mask).patches.flatten(0, 1)
-    height, width = patch_shape
-    size = width if height == 1 else patch_shape
+    size = patch_shape[1:] if patch_shape[0] == 1 else patch_shape
     return bases.by_name(name, size, patches)
 
 
-def _unit_atoms(source: DictionaryLike) -> Tensor:
+def _unit_atoms(source: DictionaryLike, picture: Picture) -> Tensor:
     """The atoms of a model's file, an estimator, a model, a layer or an array, in float32."""
     if isinstance(source, str | os.PathLike):
         if not os.path.exists(source):
@@ -89,11 +88,23 @@ def _unit_atoms(source: DictionaryLike) -> Tensor:
         source = storage.load(source)
     if _is_fitted_estimator(source):
         source = source.model_
-    if isinstance(source, Model) and not all(map(_keeps_patches, source.preprocessor.steps)):
-        raise ValueError("the model's atoms are not patches: train it with --task reconstruct")
+    if isinstance(source, Model):
+        _check_model(source, picture)
 
     atoms = source.atoms if _holds_atoms(source) else source
     return DictionaryLayer.from_atoms(atoms).atoms.detach().cpu().float()
+
+
+def _check_model(model: Model, picture: Picture) -> None:
+    """Refuse a model whose atoms are not patches, or are squares that would pass for cubes."""
+    if not all(map(_keeps_patches, model.preprocessor.steps)):
+        raise ValueError("the model's atoms are not patches: train it with --task reconstruct")
+
+    # Samples that were given as flat rows may have been cubes.
+    shape = model.schema.shape
+    is_other_shape = len(shape) > 1 and shape != (shape[0],) * 3
+    if picture.is_volume and is_other_shape:
+        raise ValueError(f"the model's atoms have shape {shape}, but a volume needs cubes")
 
 
 def _is_fitted_estimator(source: object) -> TypeGuard[_FittedEstimator]:
@@ -113,19 +124,19 @@ def _keeps_patches(step: Step) -> bool:
 
 
 def _patch_shape_of_atoms(atoms: Tensor, picture: Picture) -> Shape:
-    """The atoms' shape as patches: a stretch of a signal, or a square of an image."""
+    """The atoms' shape as patches: a stretch of a signal, a square of an image, or a cube."""
     n_values = atoms.shape[1]
-    if picture.is_signal:
-        height = 1
-        width = n_values
-    else:
-        height = width = math.isqrt(n_values)
+    n_sides = len(picture.sides)
+    side = round(n_values ** (1 / n_sides))
+    shape = (1, n_values) if picture.is_signal else (side,) * n_sides
 
-    if height * width != n_values:
-        raise ValueError(f"atoms of {n_values} values are not square grey patches")
-    if height > picture.values.shape[0] or width > picture.values.shape[1]:
-        raise ValueError(f"the input is smaller than the atoms' patches of {height}x{width}")
-    return height, width
+    if math.prod(shape) != n_values:
+        form = "cubic" if picture.is_volume else "square"
+        raise ValueError(f"atoms of {n_values} values are not {form} grey patches")
+    if min(count_corners(picture.sides, shape)) < 1:
+        size = "x".join(map(str, shape))
+        raise ValueError(f"the input is smaller than the atoms' patches of {size}")
+    return shape
 
 
 def learn_atoms(picture: Picture, patch_shape: Shape, coder: Coder, n_iter: int) -> Tensor:
@@ -134,10 +145,7 @@ def learn_atoms(picture: Picture, patch_shape: Shape, coder: Coder, n_iter: int)
     The DCT's first atom is constant, and is not learned. If there are too few patches to learn
     from, the DCT is returned as it is.
     """
-    sides = [side for side in patch_shape if side > 1]
-    if not sides:  # The picture is a single pixel.
-        sides = [1]
-    dct = bases.dct(sides, math.prod(sides) * _OVERCOMPLETENESS)
+    dct = _overcomplete_dct(patch_shape)
     patches = _training_patches(picture, patch_shape)
     if len(patches) < _FEWEST_PATCHES_PER_ATOM * len(dct):
         return dct
@@ -149,6 +157,23 @@ def learn_atoms(picture: Picture, patch_shape: Shape, coder: Coder, n_iter: int)
     *_, last_pass = refine(atoms, coder, one_group, settings)
     learned_atoms, _ = last_pass
     return torch.cat([constant_atom, unit_rows(learned_atoms)])
+
+
+def _overcomplete_dct(patch_shape: Shape) -> Tensor:
+    """The DCT that is as nearly ``_OVERCOMPLETENESS`` times overcomplete as its sides allow."""
+    sides = [side for side in patch_shape if side > 1]
+    if not sides:  # The picture is a single pixel.
+        sides = [1]
+
+    # Each side gets a whole number of atoms, so not every total is possible. The rounding is
+    # repeated until it changes nothing, which with one or two sides is so at once.
+    n_atoms = 0
+    n_possible = _OVERCOMPLETENESS * math.prod(sides)
+    while n_atoms != n_possible:
+        n_atoms = n_possible
+        oversampling = (n_atoms / math.prod(sides)) ** (1 / len(sides))
+        n_possible = math.prod(round(side * oversampling) for side in sides)
+    return bases.dct(sides, n_atoms)
 
 
 def _training_patches(picture: Picture, patch_shape: Shape) -> Tensor:

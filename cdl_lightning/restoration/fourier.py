@@ -83,6 +83,10 @@ def patch_covariances(spectra: Tensor, patch_shape: Shape) -> Tensor:
     By the Wiener-Khinchin theorem, the covariance at each lag is the spectrum's inverse FFT. Values
     that lie a whole window apart or more are taken to be independent.
     """
+    is_white = spectra.shape[1:] == (1, 1)
+    if is_white:
+        return spectra * torch.eye(math.prod(patch_shape))
+
     pixels = torch.cartesian_prod(torch.arange(patch_shape[0]), torch.arange(patch_shape[1]))
     lags = pixels[:, None] - pixels
     window = torch.tensor(spectra.shape[1:])

@@ -45,9 +45,10 @@ def inpaint(
     dictionary: DictionaryLike | None = None,
     patch: int | None = None,
     signal: bool = False,
+    volume: bool = False,
     progress: bool | None = None,
 ) -> ndarray | Tensor:
-    """The image or 1-D signal with its hidden values filled in, and the known ones unchanged.
+    """The image, 1-D signal or volume with its hidden values filled in, and the rest unchanged.
 
     Each patch is coded on its known values, and the code gives the rest. The inside of a hole
     wider than a patch is filled smoothly from its rim.
@@ -57,13 +58,13 @@ def inpaint(
         mask: True, or over half of its largest value, where a value is known; of the input's
             shape, with or without channels. An ``np.ma`` image needs none: its masked values
             are hidden.
-        dictionary, patch, signal, progress: As for ``denoise``.
+        dictionary, patch, signal, volume, progress: As for ``denoise``.
     """
     if mask is None and isinstance(image, np.ma.MaskedArray):
         mask = ~np.ma.getmaskarray(image)
     if mask is None:
         raise ValueError("inpaint needs a mask that is True where values are known")
-    picture = Picture(image, signal, mask)
+    picture = Picture(image, signal, mask, volume)
     # Wild values are hidden from the codes, but are returned as they are.
     user_mask = picture.mask
     picture.hide_wild_values()
@@ -132,7 +133,8 @@ class _Inpainter:
             distances = (estimates - grid.cut(smooth, corners)).square().mean(1)
             canvas.add(estimates, corners, weights=(1 + distances / _STRAY_SCALE).rsqrt())
 
-        near_observed = F.max_pool2d(mask[None].to(plane), kernel_size=5, stride=1, padding=2)[0]
+        max_pool = F.max_pool3d if plane.ndim == 3 else F.max_pool2d
+        near_observed = max_pool(mask[None].to(plane), kernel_size=5, stride=1, padding=2)[0]
         smooth_weight = _SMOOTH_FILL_WEIGHT + _SMOOTH_FILL_EXTRA_WEIGHT * (1 - near_observed)
         return canvas.mean(prior=smooth, prior_weight=smooth_weight)
 

@@ -1,6 +1,7 @@
 """Which values of a picture count: those that the user marks, less the flat and the wild ones.
 
-``values`` is always (height, width, channels), and a signal has height 1.
+``values`` is (height, width, channels), or (depth, height, width, channels) in a volume. A signal
+has height 1.
 """
 
 import numpy as np
@@ -18,7 +19,7 @@ _NARROWEST_BAND = 256
 _RANGE_SAMPLE_SIZE = 2**18
 _VALUES_PER_TRIMMED_VALUE = 200
 _FEWEST_TRIMMED_VALUES = 8
-# A far value is lone if its window of 5 x 5 pixels, or 25 samples, holds at most 4 far values.
+# A far value is lone if its window of side 5, or of 25 samples, holds at most 4 far values.
 _NEIGHBOURHOOD_SIDE = 5
 _MOST_FAR_VALUES_IF_LONE = 4
 # A value that is this many widths outside the usual range swamps the others, even in company.
@@ -39,8 +40,26 @@ def binarise(marks: ndarray) -> ndarray:
 def flat_regions(values: ndarray) -> ndarray:
     """True in every window over which a channel is constant: bars, padding, highlights, silence.
 
-    A window is 9 x 9 pixels, or wider in a lower picture, up to 81 samples in a signal.
+    A window is 9 x 9 pixels, or wider in a lower picture, up to 81 samples in a signal. In a volume
+    it lies in a slice across any of the three axes, so that a single blank slice is flat too.
     """
+    if values.ndim == 3:
+        return _flat_regions_of_slice(values)
+
+    is_flat = np.zeros(values.shape, bool)
+    for axis in range(3):
+        # A slice's shorter side serves as its height, so that a thin one gets a long window.
+        height_axis, width_axis = sorted({0, 1, 2} - {axis}, key=values.shape.__getitem__)
+        if values.shape[height_axis] * values.shape[width_axis] < _FLAT_SIDE**2:
+            continue
+        order = (axis, height_axis, width_axis, 3)
+        for index, volume_slice in enumerate(values.transpose(order)):
+            is_flat.transpose(order)[index] |= _flat_regions_of_slice(volume_slice)
+    return is_flat
+
+
+def _flat_regions_of_slice(values: ndarray) -> ndarray:
+    """The flat regions of (height, width, channels)."""
     height, width = values.shape[:2]
     window_height = min(height, _FLAT_SIDE)
     window_width = _FLAT_SIDE**2 // window_height
@@ -69,23 +88,27 @@ def wild_values(values: ndarray, mask: ndarray | None) -> ndarray:
     n_pixels = values[..., 0].size
     sample_size = min(n_pixels, _RANGE_SAMPLE_SIZE)
     flat_indices = np.random.default_rng(0).choice(n_pixels, sample_size, replace=False)
-    pixels = np.unravel_index(flat_indices, values.shape[:2])
+    pixels = np.unravel_index(flat_indices, values.shape[:-1])
 
     is_wild = np.zeros(values.shape, bool)
-    for index, channel in enumerate(np.moveaxis(values, 2, 0)):
+    for index, channel in enumerate(np.moveaxis(values, -1, 0)):
         is_observed = True if mask is None else mask[..., index]
         is_sample_observed = np.broadcast_to(is_observed, channel.shape)[pixels]
         usual_range = _trimmed_range(channel[pixels][is_sample_observed])
         if usual_range is None:
             continue
 
-        low, high = usual_range
-        distance = np.maximum(low - channel, channel - high)
-        is_far = (distance > high - low) & is_observed
+        is_far = _is_outside(channel, *usual_range, n_widths=1) & is_observed
         if is_far.any():
-            is_swamping = (distance > _SWAMPING_WIDTHS * (high - low)) & is_observed
+            is_swamping = _is_outside(channel, *usual_range, _SWAMPING_WIDTHS) & is_observed
             is_wild[..., index] = is_swamping | _lone_pixels(is_far)
     return is_wild
+
+
+def _is_outside(channel: ndarray, low: np.float64, high: np.float64, n_widths: float) -> ndarray:
+    """True where a value lies outside the range by more than ``n_widths`` times its width."""
+    distance = n_widths * (high - low)
+    return (channel < low - distance) | (channel > high + distance)
 
 
 def _trimmed_range(sample: ndarray) -> tuple[np.float64, np.float64] | None:
@@ -104,9 +127,10 @@ def _trimmed_range(sample: ndarray) -> tuple[np.float64, np.float64] | None:
 
 def _lone_pixels(is_far: ndarray) -> ndarray:
     """The far values with few others around them. Many together are a small bright object."""
-    if len(is_far) > 1:
-        neighbourhood = np.ones((_NEIGHBOURHOOD_SIDE, _NEIGHBOURHOOD_SIDE))
-    else:
+    is_signal = is_far.shape[:-1] == (1,)
+    if is_signal:
         neighbourhood = np.ones((1, _NEIGHBOURHOOD_SIDE**2))
+    else:
+        neighbourhood = np.ones((_NEIGHBOURHOOD_SIDE,) * is_far.ndim)
     n_far_nearby = ndimage.convolve(is_far.view(np.uint8), neighbourhood, mode="constant")
     return is_far & (n_far_nearby <= _MOST_FAR_VALUES_IF_LONE)

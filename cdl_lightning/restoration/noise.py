@@ -27,22 +27,22 @@ NOTHING_FOUND = (
 )
 
 
-def estimate_noise(image: PictureLike, signal: bool = False) -> float:
-    """The noise's standard deviation in an image or signal, in its own units.
+def estimate_noise(image: PictureLike, signal: bool = False, volume: bool = False) -> float:
+    """The noise's standard deviation in an image, signal or volume, in its own units.
 
     Where the channels differ, it is their root mean square.
 
     Args:
-        image, signal: As for ``denoise``.
+        image, signal, volume: As for ``denoise``.
     """
-    picture = noisy_part(image, signal)
+    picture = noisy_part(image, signal, volume)
     spectra = measure_noise(picture)
     return _channel_sigma(picture, spectra) * picture.span
 
 
-def noisy_part(image: PictureLike, signal: bool) -> Picture:
+def noisy_part(image: PictureLike, signal: bool, volume: bool = False) -> Picture:
     """The picture, with its flat regions and wild values hidden: they hold no noise to remove."""
-    picture = Picture(image, signal)
+    picture = Picture(image, signal, volume=volume)
     picture.hide_flat_regions()
     picture.hide_wild_values()
     return picture
@@ -56,12 +56,13 @@ def measure_noise(picture: Picture, sigma: float | None = None) -> Tensor:
 
     Args:
         picture: From ``noisy_part``.
-        sigma: The level of white noise in the input's units, or None to measure the noise.
+        sigma: The level of white noise in the input's units, or None to measure the noise. That
+            of a volume is taken to be white.
     """
     variances = _decorrelate_planes(picture, white_noise.channel_covariance(picture, sigma))
     spectra = variances[:, None, None].float()
     if sigma is None:
-        if len(spectra):
+        if len(spectra) and not picture.is_volume:
             spectra = coloured_noise.measure_spectra(picture, white_spectra=spectra)
         if _is_negligible(picture, spectra):
             warnings.warn(NOTHING_FOUND, stacklevel=4)
@@ -100,7 +101,7 @@ def _equalise_planes(picture: Picture, spectra: Tensor) -> Tensor:
 
 def _is_negligible(picture: Picture, spectra: Tensor) -> bool:
     """Whether the noise is next to nothing beside the standard deviation of the observed values."""
-    values, mask = picture.sample_channels((1, 1), _SAMPLE_VALUES)
+    values, mask = picture.sample_channels((1,) * len(picture.sides), _SAMPLE_VALUES)
     if mask is not None:
         values = values[mask]
     if values.numel() < 2:

@@ -1,5 +1,6 @@
 """Cutting a plane into patches, and averaging patches back into a plane."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from cdl_lightning.restoration.picture import Shape
 class PatchGrid:
     """The patches of one shape in planes of one shape. A 1-D signal is a plane of height 1.
 
-    A patch is named by its corner: the index of its top left pixel in the flattened plane.
+    A plane has any number of sides. A patch is named by its corner: the index of its first pixel
+    in the flattened plane.
 
     >>> plane = torch.arange(160.0).view(8, 20)
     >>> grid = PatchGrid(plane.shape, (8, 8))
@@ -24,20 +26,32 @@ class PatchGrid:
     True
 
     Attributes:
+        steps: How far the index moves with one step along each side.
         offsets: The index of each pixel of a patch, relative to its corner.
     """
 
-    def __init__(self, plane_shape: tuple[int, ...], patch_shape: Shape) -> None:
-        self.height, self.width = plane_shape
-        self.patch_height, self.patch_width = patch_shape
-        row_offsets = torch.arange(self.patch_height) * self.width
-        self.offsets = (row_offsets[:, None] + torch.arange(self.patch_width)).flatten()
+    def __init__(self, plane_shape: Shape, patch_shape: Shape) -> None:
+        self.plane_shape = tuple(plane_shape)
+        self.patch_shape = patch_shape
+        self.steps = [math.prod(plane_shape[axis + 1 :]) for axis in range(len(plane_shape))]
+        self.offsets = self.box_offsets(patch_shape)
+
+    def box_offsets(self, box_shape: Shape) -> Tensor:
+        """The index of each pixel of a box of this shape, relative to its corner."""
+        return self._indices([torch.arange(length) for length in box_shape])
 
     def corners(self, stride: int) -> Tensor:
         """The corners of patches that lie ``stride`` apart and cover the whole plane."""
-        rows = _covering_starts(self.height, self.patch_height, stride)
-        columns = _covering_starts(self.width, self.patch_width, stride)
-        return (rows[:, None] * self.width + columns).flatten()
+        lengths = zip(self.plane_shape, self.patch_shape, strict=True)
+        starts = [_covering_starts(side, patch_side, stride) for side, patch_side in lengths]
+        return self._indices(starts)
+
+    def _indices(self, positions: list[Tensor]) -> Tensor:
+        """The flat index of every combination of these positions along the sides."""
+        indices = torch.zeros(1, dtype=torch.int64)
+        for side_positions, step in zip(positions, self.steps, strict=True):
+            indices = (indices[:, None] + side_positions * step).flatten()
+        return indices
 
     def corner_batches(self, stride: int) -> tuple[Tensor, ...]:
         """The same corners, in batches that are small enough to cut and code at once."""
@@ -47,10 +61,8 @@ class PatchGrid:
         """The flattened patches at these corners, as (*corners.shape, values)."""
         pixels = plane.contiguous().view(-1)
         n_corners = len(pixels) - int(self.offsets[-1])
-        patch_at_every_pixel = pixels.as_strided(
-            size=(n_corners, self.patch_height, self.patch_width), stride=(1, self.width, 1)
-        )
-        return patch_at_every_pixel[corners].flatten(-2)
+        patch_at_every_pixel = pixels.as_strided((n_corners, *self.patch_shape), (1, *self.steps))
+        return patch_at_every_pixel[corners].flatten(corners.ndim)
 
 
 def _covering_starts(length: int, patch_length: int, stride: int) -> Tensor:
@@ -65,8 +77,8 @@ class Canvas:
 
     def __init__(self, grid: PatchGrid) -> None:
         self.grid = grid
-        self.weighted_sum = torch.zeros(grid.height, grid.width, dtype=torch.float32)
-        self.total_weight = torch.zeros(grid.height, grid.width, dtype=torch.float32)
+        self.weighted_sum = torch.zeros(grid.plane_shape, dtype=torch.float32)
+        self.total_weight = torch.zeros(grid.plane_shape, dtype=torch.float32)
 
     def add(self, patches: Tensor, corners: Tensor, weights: Tensor | None = None) -> None:
         """Add (patches, values) at these corners, each with its weight, which is 1 by default."""

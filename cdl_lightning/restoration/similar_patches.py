@@ -4,6 +4,7 @@ The first estimate, called the pilot, says which patches are similar and how to 
 idea is that of the second step of Herbreteau and Kervrann's NL-Ridge.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,16 +14,19 @@ from torch import Tensor
 from cdl_lightning.kernels import threads
 from cdl_lightning.kernels.patches import distances
 from cdl_lightning.restoration.patches import Canvas, PatchGrid
-from cdl_lightning.restoration.picture import Picture, Shape
+from cdl_lightning.restoration.picture import Picture, Shape, count_corners, cube_side
 
 _PATCH_SIDE = 7
 _SIGNAL_PATCH_LENGTH = 48
+_VOLUME_PATCH_VALUES = 64
 # Each group is built around a reference patch. The references lie this far apart.
 _REFERENCE_STRIDE = 4
 _SIGNAL_REFERENCE_STRIDE = 16
 # How far from its reference, in pixels or samples, a group's patches are sought.
 _SEARCH_RADIUS = 20
 _SIGNAL_SEARCH_RADIUS = 800
+# In a volume they are sought at about this many corners.
+_VOLUME_SEARCH_CORNERS = 12**3
 _PATCHES_PER_GROUP = 90
 
 _GROUPS_PER_BATCH = 64
@@ -49,15 +53,15 @@ def code_groups(
     """A better estimate of the planes: the weighted mean of all groups' estimates of their patches.
 
     Args:
-        noisy: (planes, height, width).
+        noisy: (planes, *sides).
         pilot: Their first estimate. Its first plane, which is brightness, chooses the groups.
         penalties: For each plane, the ridge penalty: a multiple of the noise's covariance between
             the values of a patch.
-        local_power: (height, width), the factor on that covariance at each pixel.
+        local_power: A plane with the factor on that covariance at each pixel.
         patch_shape: The shape of the patches that are grouped.
     """
     grid = PatchGrid(noisy.shape[1:], patch_shape)
-    stride = _REFERENCE_STRIDE if grid.patch_height > 1 else _SIGNAL_REFERENCE_STRIDE
+    stride = _SIGNAL_REFERENCE_STRIDE if _is_one_row(grid) else _REFERENCE_STRIDE
     reference_batches = grid.corners(stride).split(_GROUPS_PER_BATCH)
 
     def estimate_batch(references: Tensor) -> list[_Estimates]:
@@ -81,14 +85,22 @@ def code_groups(
 
 def patch_shape(picture: Picture) -> Shape:
     """The shape of the patches that are grouped in this picture."""
+    if picture.is_volume:
+        return picture.patch_shape(cube_side(_VOLUME_PATCH_VALUES, picture.sides))
     if picture.is_signal:
         return picture.patch_shape(_SIGNAL_PATCH_LENGTH)
     return picture.patch_shape(_PATCH_SIDE)
 
 
-def search_radius(is_signal: bool) -> int:
+def search_radius(sides: Shape, is_signal: bool) -> int:
     """How far from a reference patch its group is sought, in pixels or samples."""
+    if len(sides) == 3:
+        return cube_side(_VOLUME_SEARCH_CORNERS, sides) // 2
     return _SIGNAL_SEARCH_RADIUS if is_signal else _SEARCH_RADIUS
+
+
+def _is_one_row(grid: PatchGrid) -> bool:
+    return grid.plane_shape[:-1] == (1,)
 
 
 def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor) -> Tensor:
@@ -97,35 +109,47 @@ def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor) ->
     They are sought in a window of corners around the reference, which is moved inwards at the
     plane's border. The reference is always among them.
     """
-    radius = search_radius(is_signal=grid.height == 1)
-    n_corner_rows = grid.height - grid.patch_height + 1
-    n_corner_columns = grid.width - grid.patch_width + 1
-    window_height = min(2 * radius, n_corner_rows)
-    window_width = min(2 * radius, n_corner_columns)
+    radius = search_radius(grid.plane_shape, is_signal=_is_one_row(grid))
+    n_corners = count_corners(grid.plane_shape, grid.patch_shape)
+    window_shape = tuple(min(2 * radius, count) for count in n_corners)
 
-    rows = references // grid.width
-    columns = references % grid.width
-    first_rows = (rows - radius).clamp(0, n_corner_rows - window_height)
-    first_columns = (columns - radius).clamp(0, n_corner_columns - window_width)
-    window_corners = first_rows * grid.width + first_columns
+    window_corners = torch.zeros_like(references)
+    for axis, step in enumerate(grid.steps):
+        positions = references // step % grid.plane_shape[axis]
+        last_start = n_corners[axis] - window_shape[axis]
+        window_corners += (positions - radius).clamp(0, last_start) * step
 
-    squared_distances = plane.new_empty(len(references), window_height, window_width)
+    squared_distances = _window_distances(plane, grid, references, window_corners, window_shape)
+    # The reference must win even against patches that are equal to it.
+    window_offsets = grid.box_offsets(window_shape)
+    reference_places = torch.searchsorted(window_offsets, references - window_corners)
+    squared_distances[torch.arange(len(references)), reference_places] = -1
+
+    group_size = min(_PATCHES_PER_GROUP, math.prod(window_shape))
+    nearest = squared_distances.topk(group_size, largest=False, sorted=False).indices
+    return window_corners[:, None] + window_offsets[nearest]
+
+
+def _window_distances(
+    plane: Tensor, grid: PatchGrid, references: Tensor, window_corners: Tensor, window_shape: Shape
+) -> Tensor:
+    """The squared distance from each reference to each patch of its window, in flat order.
+
+    The kernel searches rows and columns, so it gets each slice of a volume's window as a window.
+    """
+    *depth, height, width = window_shape
+    slice_offsets = grid.box_offsets((*depth, 1, 1))
+    slice_corners = (window_corners[:, None] + slice_offsets).flatten()
+    squared_distances = plane.new_empty(len(slice_corners), height, width)
     distances(
         plane.contiguous().view(-1).numpy(),
-        grid.width,
-        references.numpy(),
-        window_corners.numpy(),
+        grid.plane_shape[-1],
+        references.repeat_interleave(len(slice_offsets)).numpy(),
+        slice_corners.numpy(),
         grid.offsets.numpy(),
         squared_distances.numpy(),
     )
-    # The reference must win even against patches that are equal to it.
-    squared_distances[
-        torch.arange(len(references)), rows - first_rows, columns - first_columns
-    ] = -1
-
-    group_size = min(_PATCHES_PER_GROUP, window_height * window_width)
-    nearest = squared_distances.flatten(1).topk(group_size, largest=False, sorted=False).indices
-    return window_corners[:, None] + nearest // window_width * grid.width + nearest % window_width
+    return squared_distances.view(len(references), -1)
 
 
 def _ridge_combinations(pilot_patches: Tensor, penalties: Tensor) -> Tensor:

@@ -9,14 +9,16 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.progress import bar
-from cdl_lightning.restoration.picture import Masked, Picture
+from cdl_lightning.restoration.picture import Masked, Picture, cube_side
 
-# A tile's rows and columns.
-Tile = tuple[slice, slice]
-# Takes a tile's planes, (planes, height, width), and returns the restored planes.
+# A tile's span along each side.
+Tile = tuple[slice, ...]
+# Takes a tile's planes, (planes, *sides), and returns the restored planes.
 RestorePlanes = Callable[[Masked], Tensor]
 
 _TILE_SIDE = 512
+# A volume's tiles hold more values than an image's, or most of the work would go to their margins.
+_VOLUME_TILE_VALUES = 96**3
 
 
 def map_tiles(
@@ -64,12 +66,17 @@ def map_tiles(
 
 
 def _tiles(picture: Picture, alignment: int) -> list[Tile]:
-    """Tiles that cover the picture. One of a signal has half as many values as one of an image."""
-    side = _TILE_SIDE**2 // 2 if picture.is_signal else _TILE_SIDE
-    height, width = picture.values.shape[:2]
-    row_spans = _even_spans(height, side, alignment)
-    column_spans = _even_spans(width, side, alignment)
-    return list(itertools.product(row_spans, column_spans))
+    """Tiles that cover the picture."""
+    tile_side = _tile_side(picture)
+    spans = [_even_spans(length, tile_side, alignment) for length in picture.sides]
+    return list(itertools.product(*spans))
+
+
+def _tile_side(picture: Picture) -> int:
+    """A tile's usual side. One of a signal has half as many values as one of an image."""
+    if picture.is_volume:
+        return cube_side(_VOLUME_TILE_VALUES, picture.sides)
+    return _TILE_SIDE**2 // 2 if picture.is_signal else _TILE_SIDE
 
 
 def _even_spans(length: int, span_length: int, alignment: int) -> list[slice]:
@@ -81,11 +88,8 @@ def _even_spans(length: int, span_length: int, alignment: int) -> list[slice]:
 
 
 def _restore_tile(picture: Picture, restore: RestorePlanes, tile: Tile, margin: int) -> ndarray:
-    """The tile's new values in the input's units, as (height, width, channels) in float64."""
-    rows, columns = tile
-    top = max(0, rows.start - margin)
-    left_edge = max(0, columns.start - margin)
-    region = (slice(top, rows.stop + margin), slice(left_edge, columns.stop + margin))
+    """The tile's new values in the input's units, as (*sides, channels) in float64."""
+    region = tuple(slice(max(0, span.start - margin), span.stop + margin) for span in tile)
     channels = picture.crop_channels(region)
     planes = picture.mix(channels)
 
@@ -93,7 +97,9 @@ def _restore_tile(picture: Picture, restore: RestorePlanes, tile: Tile, margin: 
     change = restore(planes).double() - planes.values
     restored = channels.values.add_(torch.tensordot(picture.unmixing, change, 1))
 
-    inner_rows = slice(rows.start - top, rows.stop - top)
-    inner_columns = slice(columns.start - left_edge, columns.stop - left_edge)
-    scaled = restored[:, inner_rows, inner_columns].movedim(0, -1).numpy()
+    inner = tuple(
+        slice(span.start - outer.start, span.stop - outer.start)
+        for span, outer in zip(tile, region, strict=True)
+    )
+    scaled = restored.movedim(0, -1)[inner].numpy()
     return scaled * picture.span + picture.low

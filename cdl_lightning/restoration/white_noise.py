@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdl_lightning.restoration.picture import Picture
+from cdl_lightning.restoration.picture import Picture, Shape, cube_side
 
 _FEWEST_PIXELS = 256
 _SAMPLE_PATCHES = 60_000
@@ -64,7 +64,7 @@ def channel_covariance(picture: Picture, sigma: float | None) -> Tensor:
     variance = (sigma / picture.span) ** 2
     if picture.is_colour and is_measurable:
         return _with_mean_variance(_measure_covariance(picture), variance)
-    return variance * torch.eye(picture.values.shape[2], dtype=torch.float64)
+    return variance * torch.eye(picture.values.shape[-1], dtype=torch.float64)
 
 
 def _with_mean_variance(covariance: Tensor, variance: float) -> Tensor:
@@ -86,9 +86,9 @@ def _with_mean_variance(covariance: Tensor, variance: float) -> Tensor:
 
 def _measure_covariance(picture: Picture) -> Tensor:
     """Measure it on wholly observed patches. Only colours are taken to share their noise."""
-    n_observed = picture.n_pixels if picture.mask is None else picture.mask.any(2).sum()
+    n_observed = picture.n_pixels if picture.mask is None else picture.mask.any(-1).sum()
     side = _PATCH_SIDE if n_observed >= _SMALL_PICTURE_PIXELS else _SMALL_PATCH_SIDE
-    patch_shape = picture.patch_shape(side**2 if picture.is_signal else side)
+    patch_shape = _patch_shape(picture, n_values=side**2)
     patches, mask = picture.sample_channels(patch_shape, _SAMPLE_PATCHES)
     may_be_text = patch_shape == (side, side) and not has_jpeg_blocks(picture)
     is_whole = torch.ones(patches.shape[:2], dtype=torch.bool)
@@ -102,6 +102,13 @@ def _measure_covariance(picture: Picture) -> Tensor:
         whole_patches = patches[channels][:, is_whole[channels].all(0)]
         blocks.append(_covariance_of_patches(whole_patches, may_be_text))
     return torch.block_diag(*blocks)
+
+
+def _patch_shape(picture: Picture, n_values: int) -> Shape:
+    """A stretch, a square or a cube of about this many values."""
+    if picture.is_volume:
+        return picture.patch_shape(cube_side(n_values, picture.sides))
+    return picture.patch_shape(n_values if picture.is_signal else math.isqrt(n_values))
 
 
 def _covariance_of_patches(patches: Tensor, may_be_text: bool) -> Tensor:

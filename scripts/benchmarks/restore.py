@@ -1,15 +1,18 @@
-"""PSNR in dB: denoising at sigma 25 and inpainting beside the peers, then awkward inputs."""
+"""PSNR in dB: denoising at sigma 25 and inpainting beside the peers, awkward inputs, and volumes."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 
 import harness
 from harness import psnr
 
 import bm3d
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
+from scipy import ndimage
 from skimage.restoration import inpaint_biharmonic
 
 import cdl_lightning as cdl
@@ -19,6 +22,10 @@ AWKWARD_NOISE_SIGMA = 20
 OBSERVED_SHARE = 0.5
 WILD_PIXEL_VALUE = 1e9
 JPEG_QUALITIES = (75, 30)
+VOLUME_SIDE = 64
+N_ELLIPSOIDS = 14
+# A photograph moves by so many rows and columns from one slice to the next.
+DRIFT = np.array([0.3, 0.5])
 
 
 def compare_denoising(images: dict[str, np.ndarray], rng: np.random.Generator) -> None:
@@ -109,6 +116,66 @@ def compare_awkward_inputs(images: dict[str, np.ndarray], rng: np.random.Generat
     table.add_mean()
 
 
+def make_volumes(images: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Two phantoms, and the middle of two photographs that drift, with levels from 0 to 255."""
+    shape = (VOLUME_SIDE,) * 3
+    field = ndimage.gaussian_filter(rng.standard_normal(shape), sigma=3)
+    volumes = {"smooth": 255 * (field - field.min()) / np.ptp(field)}
+
+    positions = np.moveaxis(np.indices(shape), 0, -1) / VOLUME_SIDE
+    volumes["ellipsoids"] = np.full(shape, 40.0)
+    for _ in range(N_ELLIPSOIDS):
+        centre = rng.uniform(0.15, 0.85, 3)
+        radii = rng.uniform(0.08, 0.35, 3)
+        is_inside = np.linalg.norm((positions - centre) / radii, axis=-1) < 1
+        volumes["ellipsoids"][is_inside] = rng.uniform(60, 230)
+
+    for name in ("barbara", "boat"):
+        start = len(images[name]) // 2
+        middle = slice(start, start + VOLUME_SIDE)
+        frames = [ndimage.shift(images[name], step * DRIFT) for step in range(VOLUME_SIDE)]
+        volumes[f"{name}, drifting"] = np.stack(frames)[:, middle, middle]
+    return volumes
+
+
+def slice_by_slice(restore: Callable[..., ArrayLike], *volumes: np.ndarray) -> np.ndarray:
+    return np.stack([restore(*slices) for slices in zip(*volumes, strict=True)])
+
+
+def volume_table(title: str) -> harness.Table:
+    return harness.Table(title, "as a volume", "seconds", "slice by slice", "seconds", digits=2)
+
+
+def compare_volume_denoising(volumes: dict[str, np.ndarray], rng: np.random.Generator) -> None:
+    table = volume_table("denoise, sigma estimated")
+    for name, volume in volumes.items():
+        noisy = volume + NOISE_SIGMA * rng.standard_normal(volume.shape)
+        whole = harness.timed(cdl.denoise, noisy, volume=True)
+        sliced = harness.timed(slice_by_slice, cdl.denoise, noisy)
+        table.add(
+            name,
+            psnr(whole.result, volume),
+            whole.seconds,
+            psnr(sliced.result, volume),
+            sliced.seconds,
+        )
+
+
+def compare_volume_inpainting(volumes: dict[str, np.ndarray], rng: np.random.Generator) -> None:
+    table = volume_table("inpaint")
+    for name, volume in volumes.items():
+        mask = rng.random(volume.shape) < OBSERVED_SHARE
+        whole = harness.timed(cdl.inpaint, volume * mask, mask, volume=True)
+        sliced = harness.timed(slice_by_slice, cdl.inpaint, volume * mask, mask)
+        table.add(
+            name,
+            psnr(whole.result, volume),
+            whole.seconds,
+            psnr(sliced.result, volume),
+            sliced.seconds,
+        )
+
+
 def main() -> None:
     options = harness.options(__doc__)
     images = harness.grey_images(options.data)
@@ -117,6 +184,11 @@ def main() -> None:
     compare_denoising(images, rng)
     compare_inpainting(images, rng)
     compare_awkward_inputs(images, rng)
+
+    volume_rng = np.random.default_rng(0)
+    volumes = make_volumes(images, volume_rng)
+    compare_volume_denoising(volumes, volume_rng)
+    compare_volume_inpainting(volumes, volume_rng)
 
 
 if __name__ == "__main__":

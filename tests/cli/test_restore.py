@@ -114,3 +114,28 @@ def test_what_cannot_be_written_back_is_refused(command):
     for name, message in {"print.jpg": "print.jpg is in CMYK", "phone.wav": "G721_32"}.items():
         with pytest.raises(SystemExit, match=message):
             command("denoise", name)
+
+
+def test_volumes(command):
+    clean = 100 + 3 * np.indices((9, 12, 14, 2)).sum(0).astype("i2")
+    random = np.random.default_rng(0)
+    mask = random.random(clean.shape[:3]) < 0.6
+    np.save("noisy.npy", (clean + random.normal(0, 10, clean.shape)).astype("i2"))
+    np.save("holed.npy", clean * mask[..., None])
+    np.save("mask.npy", mask)
+    Image.new("RGB", (20, 20)).save("photo.png")
+
+    assert "Estimated noise" in command("denoise", "noisy.npy", "--volume")
+    command("inpaint", "holed.npy", "--mask=mask.npy", "--volume")
+    for name in ("noisy-denoised.npy", "holed-inpainted.npy"):
+        assert np.load(name).dtype == "i2"
+        assert (np.load(name) - clean).std() < 4
+
+    for arguments, message in {
+        "denoise noisy.npy --out=out.npy": "--volume",
+        "inpaint holed.npy --mask=mask.npy --out=out.npy": "--volume",
+        "denoise photo.png --volume": "only .npy files, but got photo.png",
+        "denoise noisy.npy --volume --out=out.tif": "only .npy files, but got out.tif",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            command(*arguments.split())
