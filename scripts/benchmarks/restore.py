@@ -1,4 +1,4 @@
-"""PSNR in dB: denoising at sigma 25 and inpainting beside the peers, awkward inputs, and volumes."""
+"""PSNR in dB: denoising at sigma 25 and inpainting beside the peers; awkward inputs; volumes."""
 
 from __future__ import annotations
 
