@@ -69,6 +69,12 @@ JOBS = (
         "jobs.patterns.job:PatternLearning",
         heads=("jobs.patterns.head:PatternHead",),
     ),
+    Entry(
+        "patterns",
+        "images",
+        "jobs.patterns.images:ImagePatternLearning",
+        heads=("jobs.patterns.images:ImagePatternHead",),
+    ),
 )
 
 

@@ -17,6 +17,11 @@ def predict(model: Model, options: Namespace) -> None:
     for name in ("details", "reasons", "keep", "key", "samples"):
         if getattr(options, name):
             raise ValueError(f"a model of patterns does not use --{name}; leave it out")
+    if model.input_kind == "images":
+        raise ValueError(
+            f"{options.model} holds patterns of images: in Python, cdl.load(path).events(images) "
+            "finds their events"
+        )
     head = model.require(PatternHead)
     coded = head.code(head.read_recording(options.data, layout_of(options)))
     events = coded.signal.events

@@ -228,7 +228,7 @@ class EventHead(Head):
     def predict(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
         """The events."""
         if mask is not None:
-            raise ValueError("a recording takes no mask: set its missing samples to NaN")
+            raise ValueError("patterns take no mask: set the missing samples to NaN")
         return self.events(x)
 
     def patterns(self) -> Tensor:

@@ -69,7 +69,8 @@ class Model(ModelBody):
     def atoms(self) -> Tensor:
         """Unit rows: the dictionary's atoms, or else the head's prototypes or filters.
 
-        Repeated patterns keep their shape, which is (n_atoms, atom_length, channels).
+        Repeated patterns keep their shape, which is (n_atoms, atom_length, channels), or for
+        images (n_atoms, height, width, channels).
         """
         if isinstance(self.head, EventHead):
             return self.head.shaped_atoms()
@@ -110,7 +111,7 @@ class Model(ModelBody):
 
     @property
     def input_kind(self) -> str:
-        """What a sample is: "rows", "sequences" or "recording"."""
+        """What a sample is: "rows", "sequences", "recording" or "images"."""
         return "rows" if self.head is None else self.head.input_kind
 
     @property
@@ -220,13 +221,16 @@ class Model(ModelBody):
         return self.head.watch(self, state)
 
     def events(self, x: UserInput) -> ndarray:
-        """Where repeated patterns occur, as records of ``recording, start, atom, amplitude``."""
+        """Where repeated patterns occur, as records of ``recording, start, atom, amplitude``.
+
+        For images they are ``image, row, column, atom, amplitude``.
+        """
         if not isinstance(self.head, EventHead):
             self._refuse("events")
         return self.head.events(x)
 
     def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
-        """A recording as its baseline plus the events of repeated patterns."""
+        """A recording or an image as its baseline plus the events of repeated patterns."""
         if not isinstance(self.head, EventHead):
             self._refuse("reconstruct")
         return self.head.reconstruct(x)

@@ -65,15 +65,13 @@ def planted_problem(seed: int, n_signals: int, n_steps: int) -> Problem:
 
 
 def match_score(learned_atoms: np.ndarray, true_atoms: np.ndarray) -> float:
-    """The mean absolute correlation at the best shift in time, after Hungarian matching."""
-    norms = np.linalg.norm(learned_atoms, axis=(1, 2), keepdims=True)
-    learned_atoms = learned_atoms / norms.clip(min=1e-12)
-
+    """The mean absolute correlation at the best shift, after Hungarian matching."""
+    n_channels = true_atoms.shape[-1]
     correlations = np.empty((len(true_atoms), len(learned_atoms)))
     for i, j in np.ndindex(correlations.shape):
         # ``correlate`` shifts the channels too. In this column of its result they are aligned.
-        by_time_shift = correlate(learned_atoms[j], true_atoms[i])[:, N_CHANNELS - 1]
-        correlations[i, j] = np.abs(by_time_shift).max()
+        by_shift = correlate(learned_atoms[j], true_atoms[i])[..., n_channels - 1]
+        correlations[i, j] = np.abs(by_shift).max() / max(np.linalg.norm(learned_atoms[j]), 1e-12)
     matching = linear_sum_assignment(correlations, maximize=True)
     return float(correlations[matching].mean())
 

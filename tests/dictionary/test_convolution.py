@@ -64,9 +64,9 @@ def test_revision_gives_least_squares_amplitudes():
     scores, rounds = convolution.pursue(layer.decode(z), layer.atoms, 1.0)
     places, values = (torch.cat(part).numpy() for part in zip(*rounds, strict=True))
     assert not np.allclose(values, [3, 2])
-    table = convolution.cross_correlations(layer.atoms).flatten(1).numpy()
+    matrix, table = convolution.kernel_operands(scores, layer.atoms)
     for _ in range(10):
-        revise(scores.numpy().ravel(), table, places, values)
+        revise(matrix.numpy(), table.numpy(), places, values)
     np.testing.assert_allclose(values, [3, 2])
 
 

@@ -22,7 +22,7 @@ def recording(starts, amplitudes=1.0, n_steps=4000, noise=0.02):
 
 
 def decomposition(x):
-    return Decomposition(join([x[:, None]], LENGTH).pieces, LENGTH)
+    return Decomposition(join([x[:, None]], LENGTH).pieces, (LENGTH,))
 
 
 def overlapping_events():

@@ -13,10 +13,8 @@ from cdl_lightning.jobs.patterns.bursts import unexplained_bursts, unrepeated_bu
 from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition, Events
 from cdl_lightning.jobs.patterns.faults import lost_steps, without_codes, without_wild_runs
 from cdl_lightning.jobs.patterns.pieces import join, without_spikes
-from cdl_lightning.jobs.patterns.update import settle_baseline, unit_atoms, white_noise_threshold
+from cdl_lightning.jobs.patterns.update import decompose, in_input_units, unit_atoms
 
-# The events and the baseline are fitted in turn this many times.
-_CODING_ROUNDS = 4
 # A large burst may hide a smaller one, so the search for them is repeated up to so many times.
 _BURST_SEARCHES = 3
 # An event with more of its energy in a burst may only fit the burst's edge.
@@ -94,7 +92,8 @@ class Patterns:
     @property
     def components(self) -> ndarray:
         """Unit atoms in the input's units, (n_atoms, atom_length, channels)."""
-        return unit_atoms(self.atoms.swapaxes(1, 2) * self.scale)
+        components, _ = in_input_units(self.atoms, self.scale)
+        return components
 
     def code(self, x: ndarray) -> CodedSignal:
         """The events of ``x``, which is (time, channels) with NaN for a missing sample."""
@@ -113,7 +112,7 @@ class Patterns:
         parts.keep_events(~(is_in_burst | is_correction), self.atoms)
 
         events = parts.events
-        norms = np.linalg.norm(self.atoms * self.scale[:, None], axis=(1, 2))
+        _, norms = in_input_units(self.atoms, self.scale)
         amplitudes = gain * events.amplitudes * norms[events.atom_indices]
         return CodedSignal(
             events=Events(events.starts - start, events.atom_indices, amplitudes, events.n_atoms),
@@ -139,20 +138,14 @@ class Patterns:
 
     def _gain(self, pieces: ndarray) -> float:
         """The scale of the signal outside its bursts, over that of training."""
-        parts = Decomposition(pieces, self.atoms.shape[2])
+        parts = Decomposition(pieces, self.atoms.shape[2:])
         in_burst = unrepeated_bursts(parts).reshape(pieces.shape[1:])
         if in_burst.any():
-            parts = Decomposition(np.where(in_burst, np.nan, pieces), parts.atom_length)
+            parts = Decomposition(np.where(in_burst, np.nan, pieces), parts.atom_shape)
         return Levels.of(parts).gain_over(self.levels)
 
     def _decompose(self, pieces: ndarray) -> Decomposition:
-        """Fit the events and the baseline. More noise than in training raises the threshold."""
-        parts = Decomposition(pieces, self.atoms.shape[2])
-        settle_baseline(parts, self.atoms, self.threshold, self.typical_amplitude)
-        for _ in range(_CODING_ROUNDS):
-            for_noise = white_noise_threshold(self.atoms, parts.usual_residual_variances())
-            parts.code(self.atoms, max(self.threshold, for_noise))
-        return parts
+        return decompose(pieces, self.atoms, self.threshold, self.typical_amplitude)
 
 
 def _shares_within(is_marked: ndarray, events: Events, atoms: ndarray) -> ndarray:

@@ -1,21 +1,30 @@
 """A signal as a slow baseline, plus events, plus a residual.
 
-An *event* is one atom at one time, with an amplitude. Atoms are (n_atoms, channels, atom_length)
-here, and have unit norm.
+An *event* is one atom at one position, with an amplitude. Atoms are (n_atoms, channels,
+*atom_shape) here, and have unit norm. The *steps* of an image are its pixels, and its *time* runs
+through them row by row.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy import ndarray
 
-from cdl_lightning.dictionary.convolution import Pursuit, cross_correlations, pursue
+from cdl_lightning.dictionary.convolution import (
+    Pursuit,
+    Shape,
+    kernel_operands,
+    margins_of,
+    pursue,
+    window_offsets,
+)
+from cdl_lightning.jobs.patterns.baseline import BaselineFitter, as_tiles
 from cdl_lightning.kernels.convolution import revise
 
 # This keeps a divisor above zero. It is also the energy of an atom that has no event.
 TINY = 1e-20
-_BASELINE_DEGREE = 3
 _REVISION_PASSES = 3
 # The standard deviation of a centred Gaussian, over its median absolute value.
 _DEVIATION_PER_MEDIAN = 1.48
@@ -40,7 +49,7 @@ class Events:
         )
 
     def correlations(self, x: ndarray, atoms: ndarray) -> ndarray:
-        """The product of each event's atom with ``x``, which is (channels, time), at its place."""
+        """The product of each event's atom with the recording ``x``, (channels, time)."""
         windows = x[:, self.starts[:, None] + np.arange(atoms.shape[2])]
         return np.einsum("cet,ect->e", windows, atoms[self.atom_indices])
 
@@ -53,31 +62,6 @@ class Events:
         return self.energies().sum() / (abs(self.amplitudes).sum() + 1e-9)
 
 
-class _BaselineFitter:
-    """Fits a cubic to the observed steps of each piece, by least squares.
-
-    Each term of the polynomial needs another atom's length of observed steps. So a piece that is
-    mostly missing gets a lower degree, or no baseline at all.
-    """
-
-    def __init__(self, mask: ndarray, atom_length: int) -> None:
-        n_terms = _BASELINE_DEGREE + 1
-        times = np.linspace(-1, 1, mask.shape[2])
-        self._basis = np.polynomial.legendre.legvander(times, _BASELINE_DEGREE)  # (steps, terms)
-        term_products = self._basis[:, :, None] * self._basis[:, None]
-        grams = np.tensordot(mask, term_products, 1)  # (channels, pieces, terms, terms)
-
-        has_term = mask.sum(2, keepdims=True) > atom_length * np.arange(n_terms)
-        has_both_terms = has_term[..., None] & has_term[..., None, :]
-        invertible_grams = np.where(has_both_terms, grams, np.eye(n_terms))
-        self._inverse_grams = np.linalg.inv(invertible_grams) * has_both_terms
-
-    def __call__(self, pieces: ndarray) -> ndarray:
-        """The baseline at every step of ``pieces``, which must be 0 where they are missing."""
-        coefficients = self._inverse_grams @ (pieces @ self._basis)[..., None]
-        return coefficients[..., 0] @ self._basis.T
-
-
 class Decomposition:
     """Fits ``x = baseline + patterns + residual``, where the patterns are the sum of the events.
 
@@ -85,10 +69,12 @@ class Decomposition:
     fits the baseline again, so repeated calls alternate between the two.
 
     Args:
-        pieces: (channels, pieces, steps of a piece), with NaN where a sample is missing.
-        atom_length: The number of steps in an atom.
+        pieces: (channels, pieces, *extent of a piece), with NaN where a sample is missing.
+        atom_shape: An atom's (length,) or (height, width).
 
     Attributes:
+        atom_length: The number of steps in an atom.
+        extent: The (time,) or (height, width) of the joined pieces.
         x: The pieces, with 0 where they are missing.
         mask: True where they are observed.
         has_sample: (time,): True where some channel is observed.
@@ -107,19 +93,20 @@ class Decomposition:
     patterns: ndarray
     residual: ndarray
 
-    def __init__(self, pieces: ndarray, atom_length: int) -> None:
-        self.atom_length = atom_length
+    def __init__(self, pieces: ndarray, atom_shape: Shape) -> None:
+        self.atom_shape = atom_shape
+        self.atom_length = math.prod(atom_shape)
+        self.extent = (pieces.shape[1] * pieces.shape[2], *pieces.shape[3:])
         self.mask = ~np.isnan(pieces)
         self.x = np.where(self.mask, pieces, 0)
         self.has_sample = self.mask.any(0).ravel()
-        self.n_observed = self.mask.sum((1, 2))
+        self.n_observed = self.mask.reshape(len(pieces), -1).sum(1)
         self.events = Events(np.empty(0, int), np.empty(0, int), np.empty(0), n_atoms=0)
         self.correlation_spread = 0.0
 
-        n_channels, n_pieces, piece_length = pieces.shape
-        self._n_steps = n_pieces * piece_length
-        self._fit_baseline = _BaselineFitter(self.mask, atom_length)
-        self._set_patterns(np.zeros((n_channels, self._n_steps)))
+        self._n_steps = math.prod(self.extent)
+        self._fit_baseline = BaselineFitter(self.mask, atom_shape)
+        self._set_patterns(np.zeros((len(pieces), self._n_steps)))
 
     def code(self, atoms: ndarray, threshold: float) -> float:
         """Find the events whose amplitudes exceed ``threshold``, and then the baseline.
@@ -128,11 +115,12 @@ class Decomposition:
             The objective, ``|residual|^2 + threshold^2 * (number of events)``.
         """
         filters = torch.from_numpy(atoms).float()
-        pursuit = pursue(torch.from_numpy(self.signal).float()[None], filters, threshold)
-        self.events = _revised_events(pursuit, filters, threshold)
+        signal = torch.from_numpy(self.signal).float().view(1, -1, *self.extent)
+        pursuit = pursue(signal, filters, threshold)
+        self.events = _revised_events(pursuit, filters, threshold, self.extent)
 
         # The scores are the correlations over the threshold. These shifts do not overlap.
-        scores = pursuit.scores.numpy()[0, :: self.atom_length]
+        scores = pursuit.scores.numpy()[0][tuple(np.s_[::side] for side in self.atom_shape)]
         self.correlation_spread = _DEVIATION_PER_MEDIAN * threshold * np.nanmedian(abs(scores))
 
         self._set_patterns(self.sum_of_events(atoms))
@@ -174,10 +162,9 @@ class Decomposition:
         return float(max(0, 1 - (np.square(self.residual).sum() + TINY) / (energy + TINY)))
 
     def usual_residual_variances(self) -> ndarray:
-        """Each channel's median, over blocks of an atom's length, of the mean squared residual."""
-        shape = (len(self.x), -1, self.atom_length)
-        energies = np.square(self.residual).reshape(shape).sum(2)
-        counts = self.mask.reshape(shape).sum(2)
+        """Each channel's median, over blocks of an atom's size, of the mean squared residual."""
+        energies = as_tiles(np.square(self.residual).reshape(self.x.shape), self.atom_shape).sum(2)
+        counts = as_tiles(self.mask, self.atom_shape).sum(2)
         variances = np.zeros(len(self.x))
         for channel in np.flatnonzero(self.n_observed):
             is_used = counts[channel] > 0
@@ -187,29 +174,33 @@ class Decomposition:
     def sum_of_events(self, atoms: ndarray) -> ndarray:
         """(channels, time): the signal that the present events give with these atoms."""
         events = self.events
-        steps = (events.starts[:, None] + np.arange(self.atom_length)).ravel()
+        offsets = window_offsets(self.atom_shape, self.extent)
+        steps = (events.starts[:, None] + offsets.ravel()).ravel()
+        flat_atoms = atoms.reshape(*atoms.shape[:2], -1)
         # (channels, events, atom_length)
-        values = atoms.swapaxes(0, 1)[:, events.atom_indices] * events.amplitudes[:, None]
+        values = flat_atoms.swapaxes(0, 1)[:, events.atom_indices] * events.amplitudes[:, None]
         return np.stack([np.bincount(steps, channel.ravel(), self._n_steps) for channel in values])
 
-    def mean_shapes(self, x: ndarray, margin: int = 0) -> ndarray:
+    def mean_shapes(self, x: ndarray, margins: Shape | int = 0) -> ndarray:
         """For each atom, the shape that best fits ``x`` at its events, if overlaps are ignored.
 
         With amplitudes a, that is ``sum(a * window of x) / sum(a ** 2)`` over the atom's events.
 
         Args:
             x: (channels, time).
-            margin: The windows reach this many steps beyond each end of an event.
+            margins: Along each axis, the windows reach so many steps beyond an event's ends.
 
         Returns:
-            (n_atoms, channels, atom_length + 2 * margin).
+            (n_atoms, channels, *shape of a window).
         """
         events = self.events
         is_of_atom = events.atom_indices == np.arange(events.n_atoms)[:, None]
         weights = is_of_atom * events.amplitudes / events.energies()[:, None]  # (atoms, events)
-        steps = events.starts[:, None] + np.arange(-margin, self.atom_length + margin)
+        reach = np.broadcast_to(margins, len(self.extent))
+        offsets = window_offsets(tuple(self.atom_shape + 2 * reach), self.extent)
+        steps = events.starts[:, None] + (offsets.ravel() - offsets[tuple(reach)])
         windows = x.take(steps, 1, mode="clip")  # (channels, events, steps)
-        return (weights @ windows).swapaxes(0, 1)
+        return (weights @ windows).swapaxes(0, 1).reshape(-1, len(x), *offsets.shape)
 
     def _set_patterns(self, patterns: ndarray) -> None:
         """Take these patterns, and fit the baseline to what they leave of ``x``."""
@@ -221,27 +212,28 @@ class Decomposition:
         self.signal = self.residual + patterns
 
 
-def _revised_events(pursuit: Pursuit, atoms: torch.Tensor, threshold: float) -> Events:
+def _revised_events(
+    pursuit: Pursuit, atoms: torch.Tensor, threshold: float, extent: Shape
+) -> Events:
     """The pursuit's events, after coordinate descent on each one's atom, start and amplitude.
 
     The pursuit's scores are updated in place, to those of the new residual.
     """
-    n_atoms, _, atom_length = atoms.shape
     places = torch.cat([events.places for events in pursuit.rounds]).numpy()
     values = torch.cat([events.values for events in pursuit.rounds]).numpy()
-    scores = pursuit.scores.numpy().ravel()
-    table = cross_correlations(atoms).flatten(1).numpy()
+    scores, table = kernel_operands(pursuit.scores, atoms)
     for _ in range(_REVISION_PASSES):
-        revise(scores, table, places, values)
+        revise(scores.numpy(), table.numpy(), places, values)
         # Drop the events that were set to 0, and add up those that came to share a place.
         survives = values != 0
         places, merged_indices = np.unique(places[survives], return_inverse=True)
         values = np.bincount(merged_indices, values[survives]).astype(np.float32)
 
-    padded_starts, atom_indices = np.divmod(places, n_atoms)
+    *padded_starts, atom_indices = np.unravel_index(places, pursuit.scores.shape[1:])
+    starts = np.array(padded_starts) - np.array(margins_of(atoms.shape[2:]))[:, None]
     return Events(
-        starts=padded_starts - atom_length,  # The scores begin with an atom's length of padding.
+        starts=np.ravel_multi_index(tuple(starts), extent),
         atom_indices=atom_indices,
         amplitudes=threshold * values.astype(float),
-        n_atoms=n_atoms,
+        n_atoms=len(atoms),
     )

@@ -7,23 +7,30 @@ from numpy import ndarray
 
 from cdl_lightning.base import checks
 from cdl_lightning.base.seeds import seed_from
+from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.dictionary.convolution import atom_shape_of
 from cdl_lightning.jobs.estimator import ModelEstimator, RandomState
-from cdl_lightning.jobs.patterns.head import PatternHead
+from cdl_lightning.jobs.patterns.head import PatternHead, ScaledPatternHead
+from cdl_lightning.jobs.patterns.image_inputs import Images
 from cdl_lightning.jobs.patterns.inputs import TrainingSignals
 from cdl_lightning.model.body import UserInput
 from cdl_lightning.training.options import DataOptions
 
 
 class ConvDictionaryLearner(ModelEstimator):
-    """Learns the patterns that repeat in recordings, and finds where they occur.
+    """Learns the patterns that repeat in recordings or images, and finds where they occur.
 
-    It fits ``x = a slow baseline + events + noise``, where an event is one atom at one time, with
+    It fits ``x = a slow baseline + events + noise``, where an event is one atom at one place, with
     an amplitude. In every method, ``x`` is (time,), (time, channels), a frame or a path, and a list
     or a 3-D array holds several recordings. NaN is a missing sample.
 
+    If ``atom_length`` is a pair, ``x`` is (images, height, width, channels), a stack of grey
+    images, one image, or a list of images of any sizes. In ``fit``, a 3-D array is one image if its
+    last axis has at most 4 entries.
+
     Args:
         n_atoms: The number of patterns.
-        atom_length: The number of time steps in a pattern.
+        atom_length: The number of time steps in a pattern, or for images its (height, width).
         random_state: Makes the fit repeat exactly.
         time: The column of times in a frame or a file. By default it is a frame's index or only
             column of times, or else a column with a name such as "time".
@@ -32,7 +39,7 @@ class ConvDictionaryLearner(ModelEstimator):
     def __init__(
         self,
         n_atoms: int,
-        atom_length: int,
+        atom_length: int | tuple[int, int],
         random_state: RandomState = None,
         time: str | None = None,
     ) -> None:
@@ -42,10 +49,9 @@ class ConvDictionaryLearner(ModelEstimator):
         self.time = time
 
     def fit(self, x: UserInput, y: object = None) -> Self:
-        """Learn the atoms from the recordings ``x``. ``y`` is ignored."""
+        """Learn the atoms from the recordings or images ``x``. ``y`` is ignored."""
         n_atoms = checks.whole("n_atoms", self.n_atoms)
-        atom_length = checks.whole("atom_length", self.atom_length, least=2)
-        dataset = TrainingSignals.read(x, atom_length, self.time).as_dataset()
+        dataset = self._read(x)
         options = DataOptions(seed=seed_from(self.random_state))
         self._fit_model(dataset, options, task="patterns", n_atoms=n_atoms)
         self.n_features_in_ = dataset.schema.n_features
@@ -56,6 +62,9 @@ class ConvDictionaryLearner(ModelEstimator):
 
         An event adds ``amplitude * components_[atom]`` from row ``start`` on. One that an end of
         its recording cuts off starts before 0, or reaches past the end.
+
+        The records of images are ``image, row, column, atom, amplitude``, where the row and the
+        column are those of the atom's top left pixel.
         """
         return self._head().events(x)
 
@@ -65,13 +74,16 @@ class ConvDictionaryLearner(ModelEstimator):
 
     @property
     def components_(self) -> ndarray:
-        """The unit atoms in the input's units, (n_atoms, atom_length, channels), largest first."""
-        return self._head().learned.components
+        """The unit atoms in the input's units, largest first.
+
+        They are (n_atoms, atom_length, channels), or (n_atoms, height, width, channels).
+        """
+        return self._head().shaped_atoms().numpy()
 
     @property
     def scale_(self) -> ndarray:
         """What each channel is divided by, so that its units do not matter."""
-        return self._head().learned.scale.copy()
+        return self._head().scale.numpy().copy()
 
     @property
     def threshold_(self) -> float:
@@ -81,11 +93,20 @@ class ConvDictionaryLearner(ModelEstimator):
     @property
     def feature_names_in_(self) -> ndarray:
         """The channels' names, if they have any."""
-        names = self._head().windowing.channels.columns
+        head = self._head()
+        names = head.windowing.channels.columns if isinstance(head, PatternHead) else None
         if names is None:
             raise AttributeError("the channels have no names")
         return np.array(names, object)
 
-    def _head(self) -> PatternHead:
+    def _read(self, x: UserInput) -> Dataset:
+        atom_shape = atom_shape_of(self.atom_length, least=2)
+        if len(atom_shape) == 1:
+            return TrainingSignals.read(x, atom_shape[0], self.time).as_dataset()
+        if self.time is not None:
+            raise ValueError("images have no column of times: leave out time")
+        return Images.read(x, atom_shape).as_dataset()
+
+    def _head(self) -> ScaledPatternHead:
         self._require_model()
-        return self.model_.require(PatternHead)
+        return self.model_.require(ScaledPatternHead)  # type: ignore[type-abstract]

@@ -36,12 +36,13 @@ class Fitted(NamedTuple):
 
 def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: int) -> Fitted:
     """Learn from ``signals``, each of which is (time, channels) with NaN for a missing sample."""
+    atom_shape = (atom_length,)
     measured = [without_codes(signal) for signal in signals]
     without_runs = [without_wild_runs(signal) for signal in measured]
     cleaned = without_spikes(join(without_runs, atom_length).pieces, atom_length)
     is_outsized = find_outsized(cleaned)
     cleaned[is_outsized] = np.nan
-    parts = Decomposition(cleaned, atom_length)
+    parts = Decomposition(cleaned, atom_shape)
     # If only noise is left without the runs, spikes and outsized pieces, they are the patterns.
     drops_spikes = not _is_only_noise(parts)
     if drops_spikes:
@@ -49,18 +50,18 @@ def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: i
         pieces = cleaned
     else:
         pieces = join(measured, atom_length).pieces
-        parts = Decomposition(pieces, atom_length)
+        parts = Decomposition(pieces, atom_shape)
 
-    scale = _channel_scales(parts)
-    parts = Decomposition(pieces / scale[:, None, None], atom_length)
+    scale = channel_scales(parts)
+    parts = Decomposition(pieces / scale[:, None, None], atom_shape)
     in_burst = unrepeated_bursts(parts).reshape(pieces.shape[1:])
     levels = Levels.of(parts)
     calm_pieces = np.where(in_burst, np.nan, pieces)
     if in_burst.any():
-        scale = _channel_scales(Decomposition(calm_pieces, atom_length))
-        levels = Levels.of(Decomposition(calm_pieces / scale[:, None, None], atom_length))
+        scale = channel_scales(Decomposition(calm_pieces, atom_shape))
+        levels = Levels.of(Decomposition(calm_pieces / scale[:, None, None], atom_shape))
 
-    dictionary, sample = learn(calm_pieces / scale[:, None, None], n_atoms, atom_length, seed)
+    dictionary, sample = learn(calm_pieces / scale[:, None, None], n_atoms, atom_shape, seed)
     patterns = Patterns(
         atoms=dictionary.atoms,
         scale=scale,
@@ -99,7 +100,7 @@ def _is_only_noise(parts: Decomposition) -> bool:
     return bool((has_light_tails & is_white).all())
 
 
-def _channel_scales(parts: Decomposition) -> ndarray:
+def channel_scales(parts: Decomposition) -> ndarray:
     """Each channel's roughness without its baseline, or a harmless divisor if it has none.
 
     The differences between neighbouring steps measure the noise. The values themselves count a
@@ -110,7 +111,7 @@ def _channel_scales(parts: Decomposition) -> ndarray:
     energies = squared_differences + _VALUE_WEIGHT * squared_values
     roughness = np.sqrt(energies / parts.n_observed.clip(1))
 
-    peaks = abs(parts.x).max((1, 2))
+    peaks = abs(parts.x).reshape(len(parts.x), -1).max(1)
     is_flat = roughness <= _FLAT_ROUGHNESS * peaks
     if is_flat.all():
         raise ValueError("there are no patterns: each channel is missing, constant or a trend")

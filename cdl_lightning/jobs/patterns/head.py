@@ -1,6 +1,7 @@
 """The answers of a model of repeated patterns."""
 
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -15,6 +16,7 @@ from cdl_lightning.jobs.patterns import inputs
 from cdl_lightning.jobs.patterns.bursts import count_stretches
 from cdl_lightning.jobs.patterns.coding import CodedSignal, Levels, Patterns
 from cdl_lightning.jobs.patterns.faults import FAULTS
+from cdl_lightning.jobs.patterns.update import in_input_units
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.model.body import ModelBody, UserInput
@@ -50,14 +52,49 @@ class CodedRecording(NamedTuple):
             )
 
 
+class EventSummary(NamedTuple):
+    """How well the events fit one recording or image."""
+
+    n_events: int
+    explained_share: float
+    n_steps: int
+
+
+def event_records(tables: Sequence[tuple[ndarray, ...]], names: str) -> ndarray:
+    """One record array, from the columns of each recording or image."""
+    columns = [np.concatenate(column) for column in zip(*tables, strict=True)]
+    return np.rec.fromarrays(columns, formats=None, names=names)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PatternHead(EventHead):
-    """``Patterns`` as a model file holds them, with the channels and the rate of training."""
+class ScaledPatternHead(EventHead):
+    """What recordings and images share. All is in the units of channels divided by ``scale``."""
 
     atoms: Tensor
     scale: Tensor
     threshold: float
     typical_amplitude: float
+
+    def shaped_atoms(self) -> Tensor:
+        components, _ = in_input_units(self.atoms.numpy(), self.scale.numpy())
+        return torch.from_numpy(components)
+
+    def evaluate(self, model: ModelBody, x: UserInput, y: UserInput) -> Json:
+        if y is not None:
+            raise ValueError("patterns are scored without labels: leave them out")
+        counts, shares, lengths = zip(*self._summaries(x), strict=True)
+        share = np.dot(shares, lengths) / max(sum(lengths), 1)
+        return {"events": sum(counts), "explained_share": float(share)}
+
+    @abstractmethod
+    def _summaries(self, x: UserInput) -> list[EventSummary]:
+        """One for each recording or image in ``x``."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PatternHead(ScaledPatternHead):
+    """``Patterns`` as a model file holds them, with the channels and the rate of training."""
+
     levels: tuple[float, float]
     drops_spikes: bool
     windowing: Windowing
@@ -93,9 +130,6 @@ class PatternHead(EventHead):
     def atom_length(self) -> int:
         return self.atoms.shape[2]
 
-    def shaped_atoms(self) -> Tensor:
-        return torch.from_numpy(self.learned.components)
-
     def events(self, x: UserInput) -> ndarray:
         tables = []
         for number, (recording, signal) in enumerate(self._code_and_warn(x)):
@@ -103,8 +137,7 @@ class PatternHead(EventHead):
             numbers = np.full(len(events), number)
             starts = inputs.rows_at(recording, events.starts)
             tables.append((numbers, starts, events.atom_indices, events.amplitudes))
-        columns = [np.concatenate(column) for column in zip(*tables, strict=True)]
-        return np.rec.fromarrays(columns, formats=None, names="recording,start,atom,amplitude")
+        return event_records(tables, names="recording,start,atom,amplitude")
 
     def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
         fitted = []
@@ -116,16 +149,11 @@ class PatternHead(EventHead):
             return fitted
         return np.stack(fitted) if inputs.is_stack_of_recordings(x) else fitted[0]
 
-    def evaluate(self, model: ModelBody, x: UserInput, y: UserInput) -> Json:
-        if y is not None:
-            raise ValueError("patterns are scored without labels: leave them out")
-        signals = [coded.signal for coded in self._code_and_warn(x)]
-        shares = [signal.explained_share for signal in signals]
-        lengths = [len(signal.fitted) for signal in signals]
-        return {
-            "events": sum(len(signal.events) for signal in signals),
-            "explained_share": float(np.average(shares, weights=lengths)),
-        }
+    def _summaries(self, x: UserInput) -> list[EventSummary]:
+        return [
+            EventSummary(len(signal.events), signal.explained_share, len(signal.fitted))
+            for _, signal in self._code_and_warn(x)
+        ]
 
     def read_recording(
         self, source: UserInput, layout: Layout | None = None, name: str = "x"

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from numpy import ndarray
-from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
 
-from cdl_lightning.dictionary.convolution import cross_correlations
+from cdl_lightning.dictionary.convolution import Shape, cross_correlations, window_offsets
 from cdl_lightning.jobs.patterns.decomposition import TINY, Decomposition
 from cdl_lightning.jobs.patterns.update import (
     ConvDictionary,
@@ -50,22 +50,22 @@ _CLOSE_LOSS_RATIO = 4
 
 
 def learn(
-    pieces: ndarray, n_atoms: int, atom_length: int, seed: int
+    pieces: ndarray, n_atoms: int, atom_shape: Shape, seed: int
 ) -> tuple[ConvDictionary, Decomposition]:
     """Learn atoms, of which the one that explains most comes first, and a threshold for events.
 
     Args:
-        pieces: (channels, pieces, steps of a piece), with NaN where a sample is missing. The
+        pieces: (channels, pieces, *extent of a piece), with NaN where a sample is missing. The
             channels must be in comparable units.
         n_atoms: The number of atoms.
-        atom_length: The number of steps in an atom.
+        atom_shape: An atom's (length,) or (height, width).
         seed: Fixes the sample and the atoms' starts.
 
     Returns:
         Those, and the decomposition of the sample from which they were last updated.
     """
     rng = np.random.default_rng(seed)
-    sample = _GrowingSample(pieces, atom_length, _FIRST_RUNS_PER_ATOM * n_atoms, rng)
+    sample = _GrowingSample(pieces, atom_shape, _FIRST_RUNS_PER_ATOM * n_atoms, rng)
     first_atoms = _unexplained_windows(sample.parts, n_atoms, rng)
     dictionary = ConvDictionary(first_atoms, _first_threshold(sample.parts))
 
@@ -98,13 +98,13 @@ class _GrowingSample:
     """
 
     def __init__(
-        self, pieces: ndarray, atom_length: int, last_rank: int, rng: np.random.Generator
+        self, pieces: ndarray, atom_shape: Shape, last_rank: int, rng: np.random.Generator
     ) -> None:
         n_pieces = pieces.shape[1]
         rank_of_run = rng.permutation(n_pieces // _PIECES_PER_RUN + 1)
         self._rank_of_piece = rank_of_run.repeat(_PIECES_PER_RUN)[:n_pieces]
         self._pieces = pieces
-        self._atom_length = atom_length
+        self._atom_shape = atom_shape
         self._take_up_to(last_rank)
 
     @property
@@ -121,7 +121,7 @@ class _GrowingSample:
     def _take_up_to(self, last_rank: int) -> None:
         self._last_rank = last_rank
         is_taken = self._rank_of_piece <= last_rank
-        self.parts = Decomposition(self._pieces[:, is_taken], self._atom_length)
+        self.parts = Decomposition(self._pieces[:, is_taken], self._atom_shape)
 
 
 def _first_threshold(parts: Decomposition) -> float:
@@ -143,12 +143,18 @@ def _try_spare_atoms(
 
 def _unexplained_windows(parts: Decomposition, count: int, rng: np.random.Generator) -> ndarray:
     """New unit atoms: windows of the signal, drawn mostly from where the residual is large."""
-    squared_residual = np.square(parts.residual).sum(0)
-    window_errors = np.convolve(squared_residual, np.ones(parts.atom_length), "valid")
+    shape = parts.atom_shape
+    squared_residual = np.square(parts.residual).sum(0).reshape(parts.extent)
+    # With this origin, a window is numbered by its first step.
+    means = ndimage.uniform_filter(squared_residual, shape, origin=[-(side // 2) for side in shape])
+    whole_windows = tuple(map(slice, np.subtract(parts.extent, shape) + 1))
+    window_errors = parts.atom_length * means[whole_windows]
     weights = np.maximum(window_errors - np.median(window_errors), TINY) ** 2
-    starts = rng.choice(len(weights), count, p=weights / weights.sum())
+    drawn = rng.choice(weights.size, count, p=weights.ravel() / weights.sum())
+    starts = np.ravel_multi_index(np.unravel_index(drawn, weights.shape), parts.extent)
 
-    windows = sliding_window_view(parts.signal, parts.atom_length, 1)[:, starts].swapaxes(0, 1)
+    steps = np.add.outer(starts, window_offsets(shape, parts.extent))
+    windows = parts.signal[:, steps].swapaxes(0, 1)
     noise = 1e-6 * rng.standard_normal(windows.shape)  # This gives a window of zeros a direction.
     return unit_atoms(windows + noise)
 
@@ -188,7 +194,7 @@ def _are_unchanged(old_atoms: ndarray, new_atoms: ndarray) -> bool:
 
 def _peak_correlations(atoms: ndarray) -> ndarray:
     """For each pair of atoms, the largest absolute correlation at any shift. The diagonal is 0."""
-    correlations = cross_correlations(torch.tensor(atoms).float())  # (atoms, shifts, atoms)
+    correlations = cross_correlations(torch.tensor(atoms).float()).flatten(1, -2)
     return correlations.abs().amax(1).fill_diagonal_(0).numpy()
 
 
@@ -197,4 +203,6 @@ def _signed_and_sorted(atoms: ndarray, parts: Decomposition) -> ndarray:
     events = parts.events
     total_amplitudes = np.bincount(events.atom_indices, events.amplitudes, len(atoms))
     signs = np.where(total_amplitudes < 0, -1, 1)
-    return (atoms * signs[:, None, None])[np.argsort(-events.energies())]
+    return (atoms * np.expand_dims(signs, tuple(range(1, atoms.ndim))))[
+        np.argsort(-events.energies())
+    ]

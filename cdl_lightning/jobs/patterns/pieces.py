@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from scipy import ndimage
 
-_ATOM_LENGTHS_PER_PIECE = 8
+from cdl_lightning.jobs.patterns.baseline import tile_shape_of
 
 # A sample is a spike if it differs from the median of so many samples around it by more than so
 # many times the local range.
@@ -39,7 +39,7 @@ def join(recordings: list[ndarray], atom_length: int) -> JoinedRecordings:
     Each has at least an atom's length of NaN on either side, for the events that its ends cut off.
     """
     n_channels = recordings[0].shape[1]
-    piece_length = _ATOM_LENGTHS_PER_PIECE * atom_length
+    (piece_length,) = tile_shape_of((atom_length,))
     lengths = np.array([len(recording) for recording in recordings])
     n_pieces = np.ceil((lengths + 2 * atom_length) / piece_length).astype(int)
     first_pieces = n_pieces.cumsum() - n_pieces

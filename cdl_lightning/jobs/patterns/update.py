@@ -1,6 +1,7 @@
 """Passes that each code a signal, and then update the atoms and the threshold."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ _MIN_NOISE_VARIANCE = 1e-6
 # A baseline is first fitted so many times with the events over this share of the typical amplitude.
 _SETTLING_ROUNDS = 2
 _LARGE_EVENT_SHARE = 0.4
+# All events and the baseline are then fitted in turn this many times.
+_CODING_ROUNDS = 4
 
 # When an atom is recentred, the energy at its ends counts this much less than that in its middle.
 _END_DISCOUNT = 0.2
@@ -29,7 +32,7 @@ _MIN_SIGNAL_TO_NOISE = 1e-6
 
 class ConvDictionary(NamedTuple):
     atoms: ndarray
-    """Unit atoms, (n_atoms, channels, atom_length)."""
+    """Unit atoms, (n_atoms, channels, *atom_shape)."""
     threshold: float
     """The least amplitude of an event."""
 
@@ -76,15 +79,38 @@ def settle_baseline(
         parts.code(atoms, max(threshold, _LARGE_EVENT_SHARE * typical_amplitude))
 
 
+def decompose(
+    pieces: ndarray, atoms: ndarray, threshold: float, typical_amplitude: float
+) -> Decomposition:
+    """Fit the events and the baseline. More noise than in training raises the threshold."""
+    parts = Decomposition(pieces, atoms.shape[2:])
+    settle_baseline(parts, atoms, threshold, typical_amplitude)
+    for _ in range(_CODING_ROUNDS):
+        for_noise = white_noise_threshold(atoms, parts.usual_residual_variances())
+        parts.code(atoms, max(threshold, for_noise))
+    return parts
+
+
 def white_noise_threshold(atoms: ndarray, noise_variances: ndarray) -> float:
     """The amplitude that white noise, with these variances in the channels, hardly ever reaches."""
-    channel_shares = np.square(atoms).sum(2).mean(0)
+    channel_shares = np.square(atoms).sum(_extent_axes(atoms)).mean(0)
     return _THRESHOLD_DEVIATIONS * float(np.sqrt(channel_shares @ noise_variances))
 
 
 def unit_atoms(atoms: ndarray) -> ndarray:
-    """Each atom of a 3-D array, divided by its norm."""
-    return atoms / np.linalg.norm(atoms, axis=(1, 2), keepdims=True)
+    """Each atom divided by its norm."""
+    return atoms / np.sqrt(np.square(atoms).sum(tuple(range(1, atoms.ndim)), keepdims=True))
+
+
+def in_input_units(atoms: ndarray, scale: ndarray) -> tuple[ndarray, ndarray]:
+    """Unit atoms with their channels last and times ``scale``, and the norms that this gave."""
+    unscaled = np.moveaxis(atoms, 1, -1) * scale
+    return unit_atoms(unscaled), np.linalg.norm(unscaled.reshape(len(atoms), -1), axis=1)
+
+
+def _extent_axes(atoms: ndarray) -> tuple[int, ...]:
+    """The axes of time, or of height and width."""
+    return tuple(range(2, atoms.ndim))
 
 
 def _descent_step(parts: Decomposition) -> ndarray:
@@ -98,19 +124,24 @@ def _descent_step(parts: Decomposition) -> ndarray:
 
 
 def _recentred(atoms: ndarray, parts: Decomposition) -> ndarray:
-    """Shift each atom by up to a quarter of its length, to hold most of its pattern's energy.
+    """Shift each atom by up to a quarter of each side, to hold most of its pattern's energy.
 
     Beyond its ends, an atom is continued by the signal's mean shape around its events.
     """
-    n_atoms, _, atom_length = atoms.shape
-    margin = atom_length // 4
-    extended = parts.mean_shapes(parts.signal, margin)
-    extended[:, :, margin : margin + atom_length] = atoms
-    shifted = sliding_window_view(extended, atom_length, 2)  # (atoms, channels, shifts, steps)
+    shape = parts.atom_shape
+    margins = tuple(side // 4 for side in shape)
+    extended = parts.mean_shapes(parts.signal, margins)
+    middle = (slice(margin, margin + side) for margin, side in zip(margins, shape, strict=True))
+    extended[(..., *middle)] = atoms
+    # This is (atoms, channels, *shifts, *atom_shape).
+    shifted = sliding_window_view(extended, shape, _extent_axes(atoms))
 
-    taper = 1 - _END_DISCOUNT * np.linspace(-1, 1, atom_length) ** 2
-    energies = np.square(shifted).sum(1) @ taper
-    return shifted[np.arange(n_atoms), :, energies.argmax(1)]
+    tapers = (1 - _END_DISCOUNT * np.linspace(-1, 1, side) ** 2 for side in shape)
+    energies = np.tensordot(
+        np.square(shifted).sum(1), reduce(np.multiply.outer, tapers), len(shape)
+    )
+    best_shifts = np.unravel_index(energies.reshape(len(atoms), -1).argmax(1), energies.shape[1:])
+    return np.moveaxis(shifted, 1, -1 - len(shape))[np.arange(len(atoms)), *best_shifts]
 
 
 def _denoised(atoms: ndarray, energies: ndarray, noise_variances: ndarray) -> ndarray:
@@ -122,23 +153,24 @@ def _denoised(atoms: ndarray, energies: ndarray, noise_variances: ndarray) -> nd
     r / (r + 1). An atom with more precision than the others has a higher ratio in proportion.
 
     Args:
-        atoms: (n_atoms, channels, atom_length).
+        atoms: (n_atoms, channels, *atom_shape).
         energies: Each atom's sum of squared amplitudes.
         noise_variances: The variance of each channel's noise.
     """
-    energies = energies[:, None, None]
-    precisions = energies / noise_variances[:, None] + 1  # (atoms, channels, 1)
-    spectra = fft.dct(atoms, norm="ortho")
-    powers = (spectra**2 * precisions).mean(0)  # (channels, frequencies)
-    powers = ndimage.uniform_filter1d(powers, _SMOOTHED_FREQUENCIES)
+    axes = _extent_axes(atoms)
+    energies = np.expand_dims(energies, (1, *axes))
+    precisions = energies / np.expand_dims(noise_variances, (0, *axes)) + 1
+    spectra = fft.dctn(atoms, axes=axes, norm="ortho")
+    powers = (spectra**2 * precisions).mean(0, keepdims=True)  # (1, channels, *frequencies)
+    powers = ndimage.uniform_filter(powers, (1, 1) + (_SMOOTHED_FREQUENCIES,) * len(axes))
 
-    channel_powers = powers.mean(1, keepdims=True)
+    channel_powers = powers.mean(axes, keepdims=True)
     is_useful = channel_powers >= min(_MIN_CHANNEL_POWER, channel_powers.max())  # One always is.
 
     ratios = np.maximum(powers - 1, _MIN_SIGNAL_TO_NOISE) * precisions / precisions.mean(0)
     has_events = energies > TINY
     gains = np.where(has_events, ratios / (ratios + 1), 1)
-    return unit_atoms(fft.idct(spectra * is_useful * gains, norm="ortho"))
+    return unit_atoms(fft.idctn(spectra * is_useful * gains, axes=axes, norm="ortho"))
 
 
 def _next_threshold(
