@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.signal import convolve, correlate
 from sklearn.decomposition import MiniBatchDictionaryLearning, SparseCoder, sparse_encode
 from sklearn.linear_model import ElasticNet, Lasso, orthogonal_mp
 from sklearn.preprocessing import normalize
@@ -26,7 +27,7 @@ def rows_of(text):
     return re.findall(r"^\| `([^`]+)` \| `([^`]+)` \|", text, re.MULTILINE)
 
 
-CODING, LEARNING = map(rows_of, PAGE.split("## Learning"))
+CODING, LEARNING, CONVOLUTION = map(rows_of, re.split("## Learning|## Convolution", PAGE))
 
 
 def results(theirs, ours, x):
@@ -45,7 +46,7 @@ def results(theirs, ours, x):
 
 
 def test_every_row_is_found():
-    assert len(CODING) + len(LEARNING) == PAGE.count("\n| `")
+    assert len(CODING) + len(LEARNING) + len(CONVOLUTION) == PAGE.count("\n| `")
 
 
 @pytest.mark.parametrize(("theirs", "ours"), CODING)
@@ -64,3 +65,22 @@ def test_our_dictionary_is_as_good_as_the_peers(theirs, ours, planted):
         for atoms in results(theirs, ours, x.double().numpy())
     )
     assert own > peer - 0.01 > 0.6
+
+
+@pytest.mark.parametrize(("theirs", "ours"), CONVOLUTION)
+def test_our_convolutional_atoms_are_as_good_as_the_peers(theirs, ours):
+    cbpdndl = pytest.importorskip("sporco.dictlrn.cbpdndl")
+    rng = np.random.default_rng(0)
+    truth = normalize(rng.standard_normal((2, 36))).reshape(2, 6, 6)
+    images = rng.normal(0, 0.02, (4, 48, 48))
+    for atom in truth:
+        images += convolve(2.0 * (rng.random((4, 43, 43)) < 0.005), atom[None])
+    names = {"cdl": cdl, "cbpdndl": cbpdndl, "S": images, "D0": rng.standard_normal((6, 6, 2))}
+    settings = {"MaxMainIter": 200, "CBPDN": {"rho": 10.5}, "CCMOD": {"rho": 10.0}}
+    names["options"] = cbpdndl.ConvBPDNDictLearn.Options(settings)
+
+    def match(atoms):
+        assert atoms.shape == truth.shape
+        return np.mean([max(abs(correlate(a, b)).max() for a in atoms) for b in truth])
+
+    assert match(eval(ours, names)) > match(eval(theirs, names)) - 0.01 > 0.6

@@ -66,7 +66,10 @@ def test_every_python_example_runs(digits, page):
         "embeddings.md": {"sample": x, "x": x, "names": range(len(x)), "queries": new[:5]},
         "pairs.md": {"queries": x, "documents": x + rng.normal(0, 2, x.shape)},
         "recordings.md": {"x": np.sin(np.arange(2000) / 5) + 0.1 * rng.standard_normal(2000)},
-        "patterns.md": {"x": np.sin(np.arange(2000) / 5)[:, None] ** 9},
+        "patterns.md": {
+            "x": np.sin(np.arange(2000) / 5)[:, None] ** 9,
+            "images": np.kron(np.eye(3), np.pad(np.tri(6), 4)),
+        },
         "sequences.md": {"signals": x[:100].reshape(-1, 32, 2), "y": y[:100]},
         "restoration.md": dict.fromkeys(["noisy", "holed", "photo"], picture)
         | {"seen": rng.random(picture.shape) > 0.3},

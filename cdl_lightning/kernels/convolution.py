@@ -21,6 +21,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.kernels.jit import kernel, loop
+from cdl_lightning.kernels.simd import abs_if, lanes, largest, load, maximum, splat
 
 # ``revise`` looks this share of the table to each side: a quarter of an atom's height and width.
 _REVISION_REACH = 1 / 8
@@ -175,27 +176,39 @@ def _wins(peaks: ndarray, row: int, column: int, row_reach: int) -> bool:
 
 @loop
 def _peak(scores: ndarray, top: int, left: int, height: int, width: int) -> tuple[int, float]:
-    """The place and the size of the largest absolute score in a rectangle."""
-    place = top * scores.shape[1] + left
+    """The place and the size of the largest absolute score in a rectangle.
+
+    A peak that is not over 1 gives no event, so its place is not looked for.
+    """
     peak = scores.dtype.type(0)
+    peak_row = top
     for row in range(top, top + height):
-        stretch = scores[row, left : left + width]
-        if not _exceeds(stretch, peak):
-            continue
-        for offset in range(width):
-            if abs(stretch[offset]) > peak:
-                place = row * scores.shape[1] + left + offset
-                peak = abs(stretch[offset])
-    return place, peak
+        row_peak = _largest_size(scores, row, left, left + width)
+        if row_peak > peak:
+            peak = row_peak
+            peak_row = row
+    column = left
+    while peak > 1 and abs(scores[peak_row, np.uintp(column)]) != peak:
+        column += 1
+    return peak_row * scores.shape[1] + column, peak
 
 
 @loop
-def _exceeds(stretch: ndarray, limit: float) -> bool:
-    """Whether some absolute score is over the limit. Unlike the search for it, this vectorises."""
-    exceeds = False
-    for offset in range(len(stretch)):
-        exceeds |= abs(stretch[offset]) > limit
-    return exceeds
+def _largest_size(scores: ndarray, row: int, start: int, stop: int) -> float:
+    """The largest absolute score in ``scores[row, start:stop]``, or 0 if all are NaN."""
+    last_vector = stop - lanes(scores)
+    if last_vector < start:
+        size = scores.dtype.type(0)
+        for column in range(start, stop):
+            if abs(scores[row, column]) > size:
+                size = abs(scores[row, column])
+        return size
+
+    sizes = splat(0, scores)
+    for column in range(start, stop, lanes(scores)):
+        vector = load(scores, row, min(column, last_vector))
+        sizes = maximum(abs_if(vector, np.bool_(True)), sizes)
+    return largest(sizes)
 
 
 @loop

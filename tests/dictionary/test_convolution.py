@@ -43,6 +43,69 @@ def test_the_pursuit_is_locally_greedy(backend, shape):
     torch.testing.assert_close(layer(x), expected)
 
 
+def image_pursuit(x, atoms, threshold):
+    """Correlates afresh in each round, and takes the best shift of each locally best block."""
+    residual, (height, width) = x.clone(), atoms.shape[2:]
+    z = torch.zeros_like(F.conv2d(x, atoms))
+    while (products := F.conv2d(residual, atoms)).abs().max() > threshold:
+        peaks = F.max_pool2d(products.abs().amax(0, keepdim=True), (height, width), ceil_mode=True)
+        reach = min(height - 1, 1)
+        best_around = F.max_pool2d(peaks, (2 * reach + 1, 3), 1, (reach, 1))
+        winners = peaks[(peaks == best_around) & (peaks > threshold)]
+        z += products * torch.isin(products.abs(), winners)
+        residual = x - F.conv_transpose2d(z, atoms)
+    return z
+
+
+@pytest.mark.parametrize(
+    ("n_atoms", "atom_shape", "extent"),
+    [(7, (4, 5), (19, 23)), (1, (3, 2), (9, 30)), (3, (1, 4), (5, 20)), (2, (5, 1), (5, 7))],
+)
+def test_the_pursuit_in_images_is_locally_greedy(backend, n_atoms, atom_shape, extent):
+    layer = ConvDictionaryLayer(2, n_atoms, atom_shape, threshold=0.9).double()
+    x = torch.randn(3, 2, *extent, dtype=torch.float64)
+    expected = torch.stack([image_pursuit(image, layer.atoms.detach(), 0.9) for image in x])
+    assert expected.any()
+    torch.testing.assert_close(layer(x), expected)
+    assert layer.decode(expected).shape == x.shape
+
+
+def test_equal_peaks_in_an_image_take_four_rounds(backend):
+    atoms = torch.tensor([[[[1.0, -1], [1, 1]]]]) / 2
+    _, rounds = convolution.pursue(atoms.repeat(3, 1, 11, 9), atoms, 0.6)
+    assert len(rounds) == 4 and sum(len(places) for places, _ in rounds) == 3 * 11 * 9
+
+
+def test_gradients_in_images():
+    layer = ConvDictionaryLayer(2, 2, (2, 3), threshold=0.8).double()
+    x = torch.randn(2, 2, 5, 6, dtype=torch.float64, requires_grad=True)
+    assert layer(x).count_nonzero() > 6
+    assert torch.autograd.gradcheck(
+        lambda x, weight: torch.func.functional_call(layer, {"weight": weight}, x),
+        (x, layer.weight.detach().mul(3).requires_grad_()),
+    )
+
+
+def test_the_default_threshold_follows_each_image(backend):
+    layer, x = ConvDictionaryLayer(1, 3, (4, 4)).double(), torch.randn(1, 1, 20, 17).double()
+    z = layer(torch.cat([x, 1e6 * x, 0 * x]))
+    torch.testing.assert_close(z[1], 1e6 * z[0])
+    assert z[0].any() and not z[2].any()
+    assert layer(x[:0]).shape == (0, 3, 17, 14)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 50), (1, 20, 20, 2), (1, 2, 20, 8)])
+def test_bad_images(shape):
+    with pytest.raises(ValueError, match=r"height, width\) with 2 channels and at least 5 x 9"):
+        ConvDictionaryLayer(2, 4, (5, 9))(torch.ones(shape))
+
+
+@pytest.mark.parametrize("atom_shape", [(3, 3, 3), (), (3, 0), (3, 2.5)])
+def test_bad_shapes_of_atoms(atom_shape):
+    with pytest.raises(ValueError, match="atom_length must be"):
+        ConvDictionaryLayer(2, 4, atom_shape)
+
+
 def test_separate_clusters_of_events_get_classical_matching_pursuit(backend):
     layer = ConvDictionaryLayer(2, 3, 8, threshold=0.2).double().requires_grad_(False)
     z = torch.zeros(1, 3, 300, dtype=torch.float64)

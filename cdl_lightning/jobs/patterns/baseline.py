@@ -41,8 +41,8 @@ def _as_pieces(tiles: ndarray, tile_shape: Shape, shape: Shape) -> ndarray:
 class BaselineFitter:
     """Fits a cubic to the observed steps of each tile, by least squares.
 
-    Each term of the polynomial needs another atom's size of observed steps. So a tile that is
-    mostly missing gets a lower degree, or no baseline at all.
+    Each term of the polynomial needs another atom's size of observed steps, but a slope only an
+    atom's side. So a tile that is mostly missing gets a lower degree, or no baseline at all.
     """
 
     def __init__(self, mask: ndarray, atom_shape: Shape) -> None:
@@ -58,7 +58,9 @@ class BaselineFitter:
         has_gaps = n_observed < mask.shape[2]
         term_products = self._basis[:, :, None] * self._basis[:, None]
         grams = np.tensordot(mask[has_gaps], term_products, 1)  # (tiles, terms, terms)
-        has_term = n_observed[has_gaps, None] > math.prod(atom_shape) * np.arange(n_terms)
+        needed_steps = math.prod(atom_shape) * np.arange(n_terms)
+        needed_steps[1 : 1 + len(atom_shape)] = max(atom_shape)
+        has_term = n_observed[has_gaps, None] > needed_steps
         has_both_terms = has_term[:, :, None] & has_term[:, None]
         self._inverse_grams[has_gaps] = np.linalg.pinv(
             grams * has_both_terms, _MIN_OBSERVED_SHARE, hermitian=True

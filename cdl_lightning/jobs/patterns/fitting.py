@@ -44,7 +44,7 @@ def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: i
     cleaned[is_outsized] = np.nan
     parts = Decomposition(cleaned, atom_shape)
     # If only noise is left without the runs, spikes and outsized pieces, they are the patterns.
-    drops_spikes = not _is_only_noise(parts)
+    drops_spikes = not is_only_noise(parts)
     if drops_spikes:
         measured = without_runs
         pieces = cleaned
@@ -89,7 +89,7 @@ def _is_any_unexplained(patterns: Patterns, pieces: ndarray, is_suspect: ndarray
     return bool((in_burst & is_suspect[is_chosen].ravel()).any())
 
 
-def _is_only_noise(parts: Decomposition) -> bool:
+def is_only_noise(parts: Decomposition) -> bool:
     """Whether no channel's residual has heavy tails, or resembles itself a step later."""
     x = parts.residual
     energies = np.square(x).sum(1) + 1e-300

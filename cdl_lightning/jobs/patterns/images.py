@@ -10,8 +10,9 @@ from numpy import ndarray
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.data.dataset import Dataset
+from cdl_lightning.dictionary.convolution import Shape
 from cdl_lightning.jobs.patterns.decomposition import Decomposition
-from cdl_lightning.jobs.patterns.fitting import channel_scales
+from cdl_lightning.jobs.patterns.fitting import channel_scales, is_only_noise
 from cdl_lightning.jobs.patterns.head import EventSummary, ScaledPatternHead, event_records
 from cdl_lightning.jobs.patterns.image_inputs import Images
 from cdl_lightning.jobs.patterns.image_pieces import count_lost, join, strips, without_wild_pixels
@@ -22,6 +23,7 @@ from cdl_lightning.jobs.patterns.job import (
     pattern_data_options,
 )
 from cdl_lightning.jobs.patterns.learning import learn
+from cdl_lightning.jobs.patterns.pieces import find_outsized
 from cdl_lightning.jobs.patterns.update import decompose, in_input_units
 from cdl_lightning.jobs.recipe import Job, Recipe
 from cdl_lightning.model.body import UserInput
@@ -107,6 +109,8 @@ def fit_image_head(state: FitState, images: Images, n_atoms: int) -> Outcome:
     atom_shape = images.atom_shape
     cleaned = [without_wild_pixels(image) for image in images.arrays]
     pieces = join(strips(cleaned, atom_shape), atom_shape)
+    is_outsized = _outsized_pieces(pieces, atom_shape)
+    pieces[is_outsized] = np.nan
     scale = channel_scales(Decomposition(pieces, atom_shape))
     dictionary, sample = learn(pieces / scale[:, None, None, None], n_atoms, atom_shape, state.seed)
     state.head = ImagePatternHead(
@@ -119,4 +123,15 @@ def fit_image_head(state: FitState, images: Images, n_atoms: int) -> Outcome:
     left_out = []
     if n_wild := sum(map(count_lost, images.arrays, cleaned)):
         left_out.append(f"The images have {n_wild:,} {_WILD_PIXELS}.")
+    if is_outsized.any():
+        left_out.append("A few spots dwarf all others, so their rows were not learned from.")
     return explained_outcome(state.dataset, sample.explained_share(), left_out)
+
+
+def _outsized_pieces(pieces: ndarray, atom_shape: Shape) -> ndarray:
+    """``find_outsized``, unless the other pieces are only noise, so that these are the patterns."""
+    is_outsized = find_outsized(pieces.reshape(*pieces.shape[:2], -1))
+    if is_outsized.any():
+        others = np.where(is_outsized[..., None, None], np.nan, pieces)
+        is_outsized &= not is_only_noise(Decomposition(others, atom_shape))
+    return is_outsized

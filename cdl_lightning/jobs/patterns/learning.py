@@ -1,5 +1,7 @@
 """The search for atoms: add spare ones, improve all, and prune them again, on a growing sample."""
 
+import math
+
 import numpy as np
 import torch
 from numpy import ndarray
@@ -31,9 +33,10 @@ _UNCHANGED_CORRELATION = 0.98
 # The search ends after this many such cycles in a row.
 _UNCHANGED_CYCLES = 2
 
-# The sample is drawn in runs of this many consecutive pieces.
-_PIECES_PER_RUN = 4
-_FIRST_RUNS_PER_ATOM = 2
+# The sample is drawn in runs of consecutive pieces. A run has about so many times the steps of an
+# atom, or else one piece. The first sample has so many times those of all atoms.
+_ATOM_SIZES_PER_RUN = 32
+_FIRST_ATOM_SIZES = 64
 # The sample grows after every so many cycles, and whenever it has too few events.
 _CYCLES_PER_GROWTH = 3
 _MIN_EVENTS_PER_ATOM = 20
@@ -65,7 +68,7 @@ def learn(
         Those, and the decomposition of the sample from which they were last updated.
     """
     rng = np.random.default_rng(seed)
-    sample = _GrowingSample(pieces, atom_shape, _FIRST_RUNS_PER_ATOM * n_atoms, rng)
+    sample = _GrowingSample(pieces, atom_shape, n_atoms, rng)
     first_atoms = _unexplained_windows(sample.parts, n_atoms, rng)
     dictionary = ConvDictionary(first_atoms, _first_threshold(sample.parts))
 
@@ -98,14 +101,17 @@ class _GrowingSample:
     """
 
     def __init__(
-        self, pieces: ndarray, atom_shape: Shape, last_rank: int, rng: np.random.Generator
+        self, pieces: ndarray, atom_shape: Shape, n_atoms: int, rng: np.random.Generator
     ) -> None:
         n_pieces = pieces.shape[1]
-        rank_of_run = rng.permutation(n_pieces // _PIECES_PER_RUN + 1)
-        self._rank_of_piece = rank_of_run.repeat(_PIECES_PER_RUN)[:n_pieces]
+        atom_sizes_per_piece = math.prod(pieces.shape[2:]) // math.prod(atom_shape)
+        pieces_per_run = max(_ATOM_SIZES_PER_RUN // atom_sizes_per_piece, 1)
+        rank_of_run = rng.permutation(n_pieces // pieces_per_run + 1)
+        self._rank_of_piece = rank_of_run.repeat(pieces_per_run)[:n_pieces]
         self._pieces = pieces
         self._atom_shape = atom_shape
-        self._take_up_to(last_rank)
+        atom_sizes_per_run = pieces_per_run * atom_sizes_per_piece
+        self._take_up_to(math.ceil(_FIRST_ATOM_SIZES * n_atoms / atom_sizes_per_run))
 
     @property
     def is_whole(self) -> bool:

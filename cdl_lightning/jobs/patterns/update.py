@@ -131,8 +131,8 @@ def _recentred(atoms: ndarray, parts: Decomposition) -> ndarray:
     shape = parts.atom_shape
     margins = tuple(side // 4 for side in shape)
     extended = parts.mean_shapes(parts.signal, margins)
-    middle = (slice(margin, margin + side) for margin, side in zip(margins, shape, strict=True))
-    extended[(..., *middle)] = atoms
+    middle = [slice(margin, margin + side) for margin, side in zip(margins, shape, strict=True)]
+    extended[(slice(None), slice(None), *middle)] = atoms
     # This is (atoms, channels, *shifts, *atom_shape).
     shifted = sliding_window_view(extended, shape, _extent_axes(atoms))
 
