@@ -77,7 +77,7 @@ def test_our_convolutional_atoms_are_as_good_as_the_peers(theirs, ours):
         images += convolve(2.0 * (rng.random((4, 43, 43)) < 0.005), atom[None])
     names = {"cdl": cdl, "cbpdndl": cbpdndl, "S": images, "D0": rng.standard_normal((6, 6, 2))}
     settings = {"MaxMainIter": 200, "CBPDN": {"rho": 10.5}, "CCMOD": {"rho": 10.0}}
-    names["options"] = cbpdndl.ConvBPDNDictLearn.Options(settings)
+    names["options"] = cbpdndl.ConvBPDNDictLearn.Options(settings, dmethod="cns")
 
     def match(atoms):
         assert atoms.shape == truth.shape

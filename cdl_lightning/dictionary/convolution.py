@@ -135,6 +135,8 @@ class Pursuit(NamedTuple):
     """
     rounds: list[Events]
     """There is always a round, which may be empty."""
+    table: Tensor
+    """The atoms' ``cross_correlations``, as the kernels take them."""
 
 
 @untraced
@@ -156,11 +158,12 @@ def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> Pursuit:
     scores = _padded_to_blocks(correlations, atom_shape)
 
     find_rounds = compiled_rounds if x.is_cpu else torch_rounds
-    picks = find_rounds(*kernel_operands(scores, atoms))
+    table = cross_correlations(atoms).view(len(atoms), -1, (2 * atom_shape[-1] - 1) * len(atoms))
+    picks = find_rounds(as_matrix(scores), table)
     rounds = _take_rounds(picks, max_events=_max_events(scores, atom_shape))
     if not rounds:
         rounds = [Events(places=x.new_empty(0, dtype=torch.long), values=x.new_empty(0))]
-    return Pursuit(scores, rounds)
+    return Pursuit(scores, rounds, table)
 
 
 def margins_of(atom_shape: Shape) -> Shape:
@@ -168,10 +171,9 @@ def margins_of(atom_shape: Shape) -> Shape:
     return (*(height if height > 1 else 0 for height in atom_shape[:-1]), atom_shape[-1])
 
 
-def kernel_operands(scores: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor]:
-    """A view of a pursuit's scores, and the table of the atoms, as the kernels take them."""
-    table = cross_correlations(atoms).flatten(-2)
-    return scores.flatten(-2).flatten(0, -2), table.view(len(atoms), -1, table.shape[-1])
+def as_matrix(scores: Tensor) -> Tensor:
+    """A view of a pursuit's scores, as the kernels take them."""
+    return scores.flatten(-2).flatten(0, -2)
 
 
 def window_offsets(window_shape: Shape, extent: Shape) -> ndarray:

@@ -165,13 +165,14 @@ def _wins(peaks: ndarray, row: int, column: int, row_reach: int) -> bool:
     """Whether this block's peak beats those of its neighbours."""
     peak = peaks[row, column]
     rank = 2 * (row % 2) + column % 2
+    wins = True
     for other_row in range(row - row_reach, row + row_reach + 1):
         for other_column in range(column - 1, column + 2):
             other_peak = peaks[other_row, other_column]
             other_rank = 2 * (other_row % 2) + other_column % 2
-            if other_peak > peak or (other_peak == peak and other_rank < rank):
-                return False
-    return True
+            # A branch here would be mispredicted half of the time.
+            wins &= (peak > other_peak) | ((peak == other_peak) & (rank <= other_rank))
+    return wins
 
 
 @loop
@@ -200,8 +201,8 @@ def _largest_size(scores: ndarray, row: int, start: int, stop: int) -> float:
     if last_vector < start:
         size = scores.dtype.type(0)
         for column in range(start, stop):
-            if abs(scores[row, column]) > size:
-                size = abs(scores[row, column])
+            score = abs(scores[row, np.uintp(column)])
+            size = score if score > size else size
         return size
 
     sizes = splat(0, scores)

@@ -72,7 +72,7 @@ def test_the_pursuit_in_images_is_locally_greedy(backend, n_atoms, atom_shape, e
 
 def test_equal_peaks_in_an_image_take_four_rounds(backend):
     atoms = torch.tensor([[[[1.0, -1], [1, 1]]]]) / 2
-    _, rounds = convolution.pursue(atoms.repeat(3, 1, 11, 9), atoms, 0.6)
+    _, rounds, _ = convolution.pursue(atoms.repeat(3, 1, 11, 9), atoms, 0.6)
     assert len(rounds) == 4 and sum(len(places) for places, _ in rounds) == 3 * 11 * 9
 
 
@@ -116,7 +116,7 @@ def test_separate_clusters_of_events_get_classical_matching_pursuit(backend):
 
 def test_equal_peaks_take_few_rounds_at_any_length(backend):
     atoms = F.normalize(torch.tensor([[[1.0, -2, 3, 1]]]), dim=2)
-    _, rounds = convolution.pursue(atoms.repeat(1, 1, 5000), atoms, 0.5)
+    _, rounds, _ = convolution.pursue(atoms.repeat(1, 1, 5000), atoms, 0.5)
     assert len(rounds) == 2 and sum(len(places) for places, _ in rounds) == 5000
 
 
@@ -124,10 +124,10 @@ def test_revision_gives_least_squares_amplitudes():
     layer = ConvDictionaryLayer(3, 2, 16).double().requires_grad_(False)
     z = torch.zeros(1, 2, 40, dtype=torch.float64)
     z[0, 0, 10], z[0, 1, 13] = 3, 2
-    scores, rounds = convolution.pursue(layer.decode(z), layer.atoms, 1.0)
+    scores, rounds, table = convolution.pursue(layer.decode(z), layer.atoms, 1.0)
     places, values = (torch.cat(part).numpy() for part in zip(*rounds, strict=True))
     assert not np.allclose(values, [3, 2])
-    matrix, table = convolution.kernel_operands(scores, layer.atoms)
+    matrix = convolution.as_matrix(scores)
     for _ in range(10):
         revise(matrix.numpy(), table.numpy(), places, values)
     np.testing.assert_allclose(values, [3, 2])

@@ -15,7 +15,7 @@ from numpy import ndarray
 from cdl_lightning.dictionary.convolution import (
     Pursuit,
     Shape,
-    kernel_operands,
+    as_matrix,
     margins_of,
     pursue,
     window_offsets,
@@ -221,9 +221,9 @@ def _revised_events(
     """
     places = torch.cat([events.places for events in pursuit.rounds]).numpy()
     values = torch.cat([events.values for events in pursuit.rounds]).numpy()
-    scores, table = kernel_operands(pursuit.scores, atoms)
+    scores = as_matrix(pursuit.scores).numpy()
     for _ in range(_REVISION_PASSES):
-        revise(scores.numpy(), table.numpy(), places, values)
+        revise(scores, pursuit.table.numpy(), places, values)
         # Drop the events that were set to 0, and add up those that came to share a place.
         survives = values != 0
         places, merged_indices = np.unique(places[survives], return_inverse=True)
