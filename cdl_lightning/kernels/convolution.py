@@ -114,16 +114,20 @@ def _run_round(
     """
     n_rows, n_columns = peaks.values.shape
     for row in range(n_rows):
+        in_row = peaks.values[row]
         for column in range(n_columns):
-            if np.isnan(peaks.values[row, column]):
-                peaks.places[row, column], peaks.values[row, column] = _peak(
+            if np.isnan(in_row[column]):
+                peaks.places[row, column], in_row[column] = _peak(
                     scores, row * block.height, column * block.width, block.height, block.width
                 )
 
     n_events = 0
     for row in range(n_rows):
-        for column in range(n_columns):
-            if peaks.values[row, column] > 1 and _wins(peaks.values, row, column, block.row_reach):
+        in_row = peaks.values[row]
+        for column in range(1, n_columns - 1):
+            peak = in_row[column]
+            may_win = (peak > 1) & (peak >= max(in_row[column - 1], in_row[column + 1]))
+            if may_win and _wins(peaks.values, row, column, block.row_reach):
                 events.places[n_events] = peaks.places[row, column]
                 events.values[n_events] = scores.flat[peaks.places[row, column]]
                 n_events += 1
@@ -165,33 +169,35 @@ def _wins(peaks: ndarray, row: int, column: int, row_reach: int) -> bool:
     """Whether this block's peak beats those of its neighbours."""
     peak = peaks[row, column]
     rank = 2 * (row % 2) + column % 2
-    wins = True
     for other_row in range(row - row_reach, row + row_reach + 1):
         for other_column in range(column - 1, column + 2):
             other_peak = peaks[other_row, other_column]
             other_rank = 2 * (other_row % 2) + other_column % 2
-            # A branch here would be mispredicted half of the time.
-            wins &= (peak > other_peak) | ((peak == other_peak) & (rank <= other_rank))
-    return wins
+            if other_peak > peak or (other_peak == peak and other_rank < rank):
+                return False
+    return True
 
 
 @loop
 def _peak(scores: ndarray, top: int, left: int, height: int, width: int) -> tuple[int, float]:
-    """The place and the size of the largest absolute score in a rectangle.
-
-    A peak that is not over 1 gives no event, so its place is not looked for.
-    """
-    peak = scores.dtype.type(0)
+    """The place and the size of the largest absolute score in a rectangle."""
     peak_row = top
-    for row in range(top, top + height):
-        row_peak = _largest_size(scores, row, left, left + width)
-        if row_peak > peak:
-            peak = row_peak
-            peak_row = row
-    column = left
-    while peak > 1 and abs(scores[peak_row, np.uintp(column)]) != peak:
-        column += 1
-    return peak_row * scores.shape[1] + column, peak
+    if height > 1:  # Vectors find the row, so that only one is searched score by score.
+        largest_so_far = scores.dtype.type(0)
+        for row in range(top, top + height):
+            size = _largest_size(scores, row, left, left + width)
+            if size > largest_so_far:
+                peak_row = row
+                largest_so_far = size
+
+    stretch = scores[peak_row, left : left + width]
+    peak_offset = 0
+    peak = scores.dtype.type(0)
+    for offset in range(width):
+        if abs(stretch[offset]) > peak:
+            peak_offset = offset
+            peak = abs(stretch[offset])
+    return peak_row * scores.shape[1] + left + peak_offset, peak
 
 
 @loop
