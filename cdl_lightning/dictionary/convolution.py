@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.precision import full_float32
 from cdl_lightning.base.tensors import unit_rows, untraced, working_dtype
 from cdl_lightning.kernels.convolution import compiled_rounds, torch_rounds
@@ -85,6 +86,7 @@ class ConvDictionaryLayer(nn.Module):
 
         Along each axis, there is a shift for every position at which a whole atom fits.
         """
+        refuse_complex("ConvDictionaryLayer", x)
         self._check_signals(x)
         x = x.to(working_dtype(self.weight.dtype))
         atoms = self.atoms

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
@@ -92,7 +93,9 @@ def _unit_atoms(source: DictionaryLike, picture: Picture) -> Tensor:
         _check_model(source, picture)
 
     atoms = source.atoms if _holds_atoms(source) else source
-    return DictionaryLayer.from_atoms(atoms).atoms.detach().cpu().float()
+    unit_atoms = DictionaryLayer.from_atoms(atoms).atoms.detach().cpu()
+    refuse_complex("a dictionary for restoration", unit_atoms)
+    return unit_atoms.float()
 
 
 def _check_model(model: Model, picture: Picture) -> None:

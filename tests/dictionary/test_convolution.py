@@ -218,3 +218,8 @@ def test_a_pursuit_that_cannot_reach_its_threshold_says_so():
     layer.weight.copy_(torch.hann_window(32))
     with pytest.warns(UserWarning, match="stopped before it reached its threshold"):
         layer(torch.randn(1, 1, 200))
+
+
+def test_complex_signals_are_refused():
+    with pytest.raises(ValueError, match="ConvDictionaryLayer takes only real"):
+        cdl.ConvDictionaryLayer(1, 2, 4)(torch.randn(1, 1, 20, dtype=torch.complex64))

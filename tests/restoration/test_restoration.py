@@ -170,3 +170,8 @@ def test_saved_dictionaries_and_tensors():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_complex_atoms_are_refused():
+    with pytest.raises(ValueError, match="takes only real"):
+        cdl.denoise(np.eye(20), sigma=0.1, dictionary=cdl.bases.fourier((8, 8), complex=True))
