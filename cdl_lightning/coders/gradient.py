@@ -57,16 +57,20 @@ def with_gradient(
     atoms: Tensor,
     mask: Tensor | None,
     curvature: Curvature | None = None,
+    is_used: Tensor | None = None,
 ) -> Codes:
     """The same codes, differentiable in the ``signals`` and ``atoms`` from which they were found.
 
     On each row's support, the values must be the least-squares solution for the entries that
     ``mask`` leaves visible, or that with a penalty. Any but l1 needs its ``curvature``.
+    ``is_used`` marks the slots of the support, which by default are those whose value is not zero.
     """
     needs_gradient = signals.requires_grad or atoms.requires_grad
     if not (torch.is_grad_enabled() and needs_gradient):
         return codes
-    values = _FixedSupport.apply(signals, atoms, mask, codes.indices, codes.values, curvature)
+    values = _FixedSupport.apply(
+        signals, atoms, mask, codes.indices, codes.values, curvature, is_used
+    )
     return Codes(codes.indices, values, codes.n_atoms)
 
 
@@ -82,7 +86,9 @@ class _FixedSupport(torch.autograd.Function):
         indices: Tensor,
         values: Tensor,
         curvature: Curvature | None,
+        is_used: Tensor | None,
     ) -> Tensor:
+        ctx.is_used = is_used
         ctx.curvature = curvature
         ctx.save_for_backward(x, atoms, mask, indices, values)
         return values.clone()
@@ -91,9 +97,9 @@ class _FixedSupport(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: AutogradContext, grad_values: Tensor) -> tuple[Tensor | None, ...]:
         grad_x, grad_atoms = support_gradients(
-            grad_values, *ctx.saved_tensors, curvature=ctx.curvature
+            grad_values, *ctx.saved_tensors, curvature=ctx.curvature, is_used=ctx.is_used
         )
-        return grad_x, grad_atoms, None, None, None, None
+        return grad_x, grad_atoms, None, None, None, None, None
 
 
 def support_gradients(
@@ -105,6 +111,7 @@ def support_gradients(
     values: Tensor,
     *,
     curvature: Curvature | None = None,
+    is_used: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The loss's gradients in ``x`` and in ``atoms``, given its gradient g in the codes' values.
 
@@ -116,9 +123,11 @@ def support_gradients(
     """
     n_atoms = len(atoms)
     codes = Codes(indices, values, n_atoms)
+    if is_used is None:
+        is_used = values != 0
     float_mask = None if mask is None else mask.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False), full_float32(x):
-        adjoint = _solve_on_supports(grad_values, atoms, float_mask, codes, curvature)
+        adjoint = _solve_on_supports(grad_values, atoms, float_mask, codes, is_used, curvature)
 
         grad_x = Codes(indices, adjoint, n_atoms).decode(atoms)
         if float_mask is not None:
@@ -135,6 +144,7 @@ def _solve_on_supports(
     atoms: Tensor,
     mask: Tensor | None,
     codes: Codes,
+    is_used: Tensor,
     curvature: Curvature | None,
 ) -> Tensor:
     """For each row, the solution v of ``v (D M D' + H) = right_side``, where D is its support.
@@ -143,7 +153,6 @@ def _solve_on_supports(
     matrix here is the transpose, which for complex atoms is the conjugate.
     """
     indices = codes.indices
-    is_used = codes.values != 0
     n_atoms, n_features = atoms.shape
     n_slots = indices.shape[1]
     chunk_numbers = _CPU_CHUNK_NUMBERS if atoms.device.type == "cpu" else _GPU_CHUNK_NUMBERS

@@ -1,7 +1,6 @@
 """The group lasso, whose groups of atoms are used or left together."""
 
-import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:  # Importing numba takes a while.
     from cdl_lightning.kernels.group_lasso import Blocks
 
 # A row is done once a sweep changes its reconstruction by this share of its length.
-_TOLERANCES = {torch.float32: 3e-6, torch.float64: 1e-10}
+_TOLERANCES = {torch.float32: 3e-6, torch.float64: 1e-12}
 
 
 @dataclass
@@ -47,7 +46,7 @@ class GroupLasso(Coder):
     def __post_init__(self) -> None:
         self.alpha = checks.positive("alpha", self.alpha)
         self.max_iter = checks.whole("max_iter", self.max_iter)
-        if isinstance(self.groups, numbers.Number):
+        if not isinstance(self.groups, Iterable):
             self.groups = checks.whole("groups", self.groups)
         else:
             self.groups = tuple(_group_of_each_atom(self.groups).tolist())
@@ -70,7 +69,9 @@ class GroupLasso(Coder):
 
     def penalties(self, codes: Codes) -> Tensor:
         slot_groups = self._groups_of_slots(codes)
-        energies = codes.values.new_zeros(len(codes), codes.n_atoms)
+        energies = codes.values.new_zeros(
+            len(codes), int(self.group_of_atom(codes.n_atoms).max()) + 1
+        )
         return self.alpha * energies.scatter_add_(1, slot_groups, codes.values**2).sqrt().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
@@ -129,7 +130,8 @@ def _group_of_each_atom(groups: object) -> ndarray:
     atom_indices = np.concatenate([part.ravel() for part in parts]).astype(int)
     if atom_indices.min(initial=0) < 0:
         raise ValueError(f"groups has the atom {atom_indices.min()}, but atoms count from 0")
-    counts = np.bincount(atom_indices)
+    # An index beyond the number of atoms leaves a lower one uncovered.
+    counts = np.bincount(atom_indices.clip(max=len(atom_indices)))
     if (counts != 1).any():
         atom = np.flatnonzero(counts != 1)[0]
         raise ValueError(

@@ -21,8 +21,8 @@ _CHANGES_PER_SLOT = 20
 _EXTRA_CHANGES = 100
 # Basis pursuit takes a code for exact if the residual's norm is at most this share of the row's.
 _EXACT_CODE_ERROR = 1e-3
-# A weight counts as at least this share of the largest, since each atom is divided by its own.
-_LEAST_WEIGHT = 1e-7
+# A weight of 0 counts as this share of the least other, since each atom is divided by its own.
+_ZERO_WEIGHT = 1e-7
 # Beyond this ratio between the longest and the shortest of those atoms, float32 is too coarse.
 _MOST_FLOAT32_SPREAD = 100
 
@@ -175,7 +175,7 @@ def _follow_path(
     weights = None
     if penalty.weights is not None:
         weights = torch.tensor(penalty.weights, dtype=torch.float64)
-        weights.clamp_min_(_LEAST_WEIGHT * (max(penalty.weights) or 1))
+        weights.clamp_min_(_ZERO_WEIGHT * min(filter(None, penalty.weights), default=1))
         dictionary = dictionary / weights[:, None]
         ridges /= weights**2
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,17 @@ class SimultaneousOMP(Coder):
             codes = simultaneous_cpu.pursue(x, dictionary, n_signals, sparsity)
         else:
             codes = simultaneous_torch.pursue(x, dictionary, row_mask, n_signals, sparsity)
-        return with_gradient(codes, rows, atoms, row_mask)
+
+        is_used = None
+        if mask is None:  # A signal has the whole support, also where its own value is zero.
+            by_group = codes.values.view(len(signals), n_signals, sparsity)
+            is_used = by_group.any(1).repeat_interleave(n_signals, 0)
+        return with_gradient(codes, rows, atoms, row_mask, is_used=is_used)
+
+
+def are_groups(coder: Coder | None, x: object) -> bool:
+    """Whether a user's ``x`` is (groups, signals, features) for this coder."""
+    return getattr(coder, "takes_groups", False) and np.ndim(x) == 3  # type: ignore[arg-type]
 
 
 @dataclass

@@ -30,6 +30,9 @@ from cdl_lightning.kernels.strips import STRIP_VECTORS, fma_four, four_zeros, lo
 
 # About how many products with all atoms a path is worth. A few rows do not repay a Gram matrix.
 _PRODUCTS_PER_PATH = 200
+# The elastic net may use every atom, but a path takes memory for its slots times all atoms. So it
+# begins with this many, and gets more if they run out.
+_FIRST_ELASTIC_SLOTS = 512
 _BLOCKS_PER_THREAD = 4
 # A code is optimal if no correlation exceeds this multiple of alpha, plus a margin for rounding.
 _MAX_RELATIVE_CORRELATION = 1.001
@@ -145,7 +148,9 @@ def lasso(
 
     margins = _MARGINS_AT_ALPHA_ZERO if alpha == 0 else _USUAL_MARGINS
     settings = Settings(alpha, bool(non_negative), max_iter, rounding_noise(dictionary), margins)
-    n_slots = len(atoms) if ridges.any() else min(atoms.shape)
+    n_slots = min(atoms.shape)
+    if ridges.any():
+        n_slots = min(len(atoms), max(n_slots, _FIRST_ELASTIC_SLOTS))
     failures_by_block: list[int] = []
 
     def code_chunk(chunk: Tensor, chunk_mask: Tensor | None) -> Codes:
@@ -170,8 +175,15 @@ def lasso(
         threads.share(work, len(x), block_rows, cost=len(x) * row_cost)
         return Codes(torch.from_numpy(codes.indices), torch.from_numpy(codes.values), len(atoms))
 
-    all_codes = in_chunks(code_chunk, signals, mask, n_slots)
-    return all_codes, sum(failures_by_block)
+    while True:
+        all_codes = in_chunks(code_chunk, signals, mask, n_slots)
+        may_need_more_slots = ridges.any() and n_slots < len(atoms)
+        if not (may_need_more_slots and any(failures_by_block)):
+            return all_codes, sum(failures_by_block)
+        if all_codes.values.shape[1] < n_slots / 2:  # Something else has stopped the paths.
+            return all_codes, sum(failures_by_block)
+        n_slots = min(len(atoms), 2 * n_slots)
+        failures_by_block.clear()
 
 
 @kernel

@@ -38,6 +38,7 @@ HeadT = TypeVar("HeadT", bound=ClassifyingHead)
 _SCORED_ROWS = 2000
 # The PCA that is a reconstruction's baseline is fitted on this many training rows.
 _BASELINE_ROWS = 4000
+_ROWS_FOR_EMPTY_CODES = 64
 _NT_XENT_TEMPERATURE = 0.2
 # The normal distribution's quantile for an interval of 95%.
 _Z_95 = 1.96
@@ -154,7 +155,12 @@ def evaluate_reconstruction(state: FitState) -> Outcome:
         measured["lasso_objective"] = objective(x, mask, dictionary.atoms, dictionary.coder)
     if len(held_out):
         measured["held_out"] = _reconstruction_score(dictionary, train, held_out)
-    return Outcome(measured=measured)
+    if dictionary.code(
+        *train.sample(state.rng("empty codes"), _ROWS_FOR_EMPTY_CODES).load(dictionary.atoms)
+    ).values.any():
+        return Outcome(measured=measured)
+    note = "The codes of the training rows are empty: lower the coder's alpha or tolerance."
+    return Outcome(measured=measured, notes=(note,))
 
 
 def _reconstruction_score(dictionary: Dictionary, train: Rows, held_out: Rows) -> Measured:

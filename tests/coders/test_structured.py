@@ -178,7 +178,7 @@ def test_the_layers_gradients_are_the_numerical_ones(coder, is_masked):
         return torch.func.functional_call(layer, {"weight": weight}, (x, mask))
 
     inputs = (x.view(2, 2, 12).requires_grad_(), atoms.requires_grad_())
-    assert torch.autograd.gradcheck(codes, inputs, eps=1e-5, atol=1e-4, fast_mode=True)
+    assert torch.autograd.gradcheck(codes, inputs, fast_mode=True)
 
 
 @each_coder
@@ -240,6 +240,8 @@ def test_a_config_trains_a_classifier_whose_checkpoint_loads(command, name):
         (lambda: cdl.GroupLasso(0.1, [[0, 1], [2]]), "cover 3 atoms, but n_atoms=24"),
         (lambda: cdl.GroupLasso(0.1, [[0, 1], [3]]), "atom 2 is in 0"),
         (lambda: cdl.GroupLasso(0.1, [[0, 1], [1]]), "atom 1 is in 2"),
+        (lambda: cdl.GroupLasso(0.1, [[0], [10**12]]), "atom 1 is in 0"),
+        (lambda: cdl.GroupLasso(0.1, None), "groups must be"),
         (lambda: cdl.GroupLasso(0.1, [0.5, 1]), "whole numbers"),
         (lambda: cdl.SimultaneousOMP(13), "n_features=12"),
     ],
@@ -267,6 +269,7 @@ def test_groups_of_noisy_signals_give_better_atoms_than_the_signals_alone():
     np.testing.assert_allclose(codes, learner.transform(x))
     expected = cdl.sparse_encode(x, learner.components_, learner.coder)
     np.testing.assert_allclose(codes, expected, atol=1e-5)
+    assert learner.transform(x[:5, :1].tolist()).shape == (5, 1, N_ATOMS)
     assert learner.inverse_transform(codes).shape == x.shape
 
 
@@ -278,3 +281,31 @@ def test_a_stream_logs_the_coders_own_objective(name, trainer):
     fit = trainer(max_epochs=1)
     fit.fit(cdl.OnlineKSVD(layer), iter([x]))
     assert fit.callback_metrics["train_lasso_objective"] == pytest.approx(expected)
+
+
+def test_a_huge_weight_leaves_only_its_own_atom_out():
+    x, atoms, _ = problem()
+    weights = np.append([1e12, 0], WEIGHTS[2:])
+    codes = cdl.sparse_encode(x, atoms, cdl.Lasso(0.2, weights=weights))
+    expected = cdl.sparse_encode(x, atoms[1:], cdl.Lasso(0.2, weights=weights[1:]))
+    np.testing.assert_allclose(codes, np.pad(expected, ((0, 0), (1, 0))), atol=1e-6)
+    assert expected[:, 1:].any()
+
+
+def test_the_elastic_net_gets_more_slots_when_they_run_out(monkeypatch):
+    x, atoms, _ = problem(n_features=4)
+    expected = cdl.sparse_encode(x, atoms, cdl.Lasso(0.05, l2=2))
+    monkeypatch.setattr("cdl_lightning.kernels.homotopy._FIRST_ELASTIC_SLOTS", 5)
+    np.testing.assert_allclose(cdl.sparse_encode(x, atoms, cdl.Lasso(0.05, l2=2)), expected)
+    assert (expected != 0).sum(1).max() > 10
+
+
+def test_a_signal_has_a_gradient_on_the_whole_support_of_its_group():
+    layer = cdl.DictionaryLayer.from_atoms(torch.eye(3).double(), cdl.SimultaneousOMP(2))
+    x = torch.tensor([[[3.0, 2, 0], [1, 0, 0]]]).double().requires_grad_()
+    assert torch.autograd.gradcheck(layer, x)
+
+
+def test_a_penalty_that_empties_the_codes_gets_a_note():
+    with pytest.warns(UserWarning, match="codes of the training rows are empty"):
+        cdl.DictionaryLearner(8, task="reconstruct", coder=cdl.Lasso(1e4)).fit(problem()[0])

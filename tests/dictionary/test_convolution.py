@@ -222,4 +222,4 @@ def test_a_pursuit_that_cannot_reach_its_threshold_says_so():
 
 def test_complex_signals_are_refused():
     with pytest.raises(ValueError, match="ConvDictionaryLayer takes only real"):
-        cdl.ConvDictionaryLayer(1, 2, 4)(torch.randn(1, 1, 20, dtype=torch.complex64))
+        ConvDictionaryLayer(1, 2, 4)(torch.randn(1, 1, 20, dtype=torch.complex64))

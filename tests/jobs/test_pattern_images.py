@@ -180,3 +180,14 @@ def test_bad_settings_and_other_channels(learner):
         cdl.ConvDictionaryLearner(2, (1, 8)).fit(x)
     with pytest.raises(ValueError, match=r"3 channel.*1 are expected"):
         learner.events(x.repeat(3, 3))
+
+
+def test_thin_shapes_are_no_wild_pixels_and_other_units_get_a_note():
+    clean = np.zeros((6, 40, 40))
+    for row, column in [(4, 5), (22, 8), (10, 25), (28, 27)]:
+        clean[:, row : row + 5, column : column + 5] += np.eye(5)
+    x = clean + np.random.default_rng(0).normal(0, 0.02, clean.shape)
+    learner = cdl.ConvDictionaryLearner(1, (7, 7), random_state=0).fit(x)
+    assert abs(learner.reconstruct(x) - clean).max() < 0.1
+    with pytest.warns(UserWarning, match="units of training"):
+        learner.events(x / 255)

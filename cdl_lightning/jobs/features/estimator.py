@@ -13,10 +13,12 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.seeds import numpy_stream, seed_from
 from cdl_lightning.base.tensors import masked_as_nan, refuse_masked
 from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.coders.simultaneous import are_groups
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.pairs import with_partners
 from cdl_lightning.data.rows import Rows
@@ -118,7 +120,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """
         if isinstance(y, ndarray) and holds_complex(y):  # scikit-learn's convention.
             raise ValueError("Complex data not supported in y, which is ignored: leave it out")
-        if self._are_groups(X):
+        if are_groups(self.coder, X):
             return self._fit_groups(np.asarray(masked_as_nan(X)), paired)
         block = self._training_rows(X)
         if paired is None and y is not X and getattr(y, "shape", None) == block.rows.shape:
@@ -140,7 +142,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             X: One or more rows.
             y: Ignored.
         """
-        if self._are_groups(X):
+        if are_groups(self.coder, X):
             raise ValueError("partial_fit codes each row alone: use fit, or give rows as a matrix")
         is_fitted = hasattr(self, "model_")
         if is_fitted:
@@ -162,10 +164,12 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
 
     def transform(self, X: UserInput) -> "ndarray | csr_matrix":
         """(rows, atoms): the sparse code of each row of ``X``, in single precision if ``X`` is."""
-        if self._are_groups(X):
+        if are_groups(self.coder, X):
             groups = np.asarray(masked_as_nan(X))
             block = self._new_rows(groups.reshape(-1, groups.shape[2]))
             codes = self.model_.encode(block.rows.reshape(groups.shape))
+            shape = (*groups.shape[:2], -1)  # Groups of one signal have lost that axis.
+            codes = Codes(codes.indices.reshape(shape), codes.values.reshape(shape), codes.n_atoms)
         else:
             block = self._new_rows(X)
             codes = self.model_.encode(block)
@@ -235,9 +239,6 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
             raise ValueError("Complex data not supported by pretraining: leave out steps")
         if self.positive_dict:
             raise ValueError("Complex data not supported with positive_dict")
-
-    def _are_groups(self, x: UserInput) -> bool:
-        return getattr(self.coder, "takes_groups", False) and getattr(x, "ndim", 2) == 3
 
     def _fit_groups(self, groups: ndarray, paired: UserInput) -> Self:
         """Find the atoms from the signals one by one, and refine them with joint codes."""

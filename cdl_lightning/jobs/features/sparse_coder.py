@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.tensors import is_sparse, masked_as_nan
 from cdl_lightning.coders import Coder
+from cdl_lightning.coders.simultaneous import are_groups
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.coding import checked_atoms, checked_coder
 from cdl_lightning.dictionary.sparse_encode import sparse_encode
@@ -88,11 +89,10 @@ class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     def _validated(self, x: UserInput, is_training: bool) -> ndarray:
         x = masked_as_nan(x)
-        shape: tuple[int, ...] = getattr(x, "shape", ())
-        if len(shape) == 3 and getattr(self.coder, "takes_groups", False):
-            return self._validated(np.reshape(np.asarray(x), (-1, shape[2])), is_training).reshape(
-                shape
-            )
+        if are_groups(self.coder, x):
+            groups = np.asarray(x)
+            rows = self._validated(groups.reshape(-1, groups.shape[2]), is_training)
+            return rows.reshape(groups.shape)
         check = partial(
             validate_data,
             self,

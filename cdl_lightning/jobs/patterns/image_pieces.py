@@ -19,6 +19,8 @@ _ATOMS_PER_STRIP = 30
 _WILD_RATIO = 10
 _USUAL_QUANTILE = 0.9
 _MAX_WILD_NEIGHBOURS = 3
+# Each pixel of a thin line has at least so many like neighbours.
+_NEIGHBOURS_IN_A_LINE = 2
 _NEIGHBOURHOOD_RADIUS = 2
 
 
@@ -76,4 +78,9 @@ def _wild_positions(channel: ndarray) -> tuple[ndarray, ndarray]:
     is_comparable = _WILD_RATIO * around >= deviations[rows, columns, None, None]
     n_comparable_neighbours = is_comparable.sum((1, 2)) - 1
     is_wild = n_comparable_neighbours <= _MAX_WILD_NEIGHBOURS
+    is_in_shape = n_comparable_neighbours >= _NEIGHBOURS_IN_A_LINE
+    if 2 * is_in_shape.sum() > len(
+        is_in_shape
+    ):  # Scattered faults seldom meet, so these are shapes.
+        is_wild = ~is_in_shape
     return rows[is_wild], columns[is_wild]

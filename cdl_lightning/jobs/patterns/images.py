@@ -50,6 +50,10 @@ class ImagePatternHead(ScaledPatternHead):
             rows, columns = np.unravel_index(events.starts, parts.extent)
             amplitudes = events.amplitudes * norms[events.atom_indices]
             tables.append((numbers, rows - top, columns - left, events.atom_indices, amplitudes))
+        if not any(len(table[0]) for table in tables):
+            warn(
+                ["No events were found. If some should be, check that x has the units of training."]
+            )
         return event_records(tables, names="image,row,column,atom,amplitude")
 
     def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
