@@ -11,7 +11,7 @@ from cdl_lightning.base import tensors
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.tensors import as_tensor, chunk_rows
-from cdl_lightning.coders import OMP, Coder
+from cdl_lightning.coders import OMP, Coder, Threshold
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -22,6 +22,7 @@ Array: TypeAlias = "Tensor | np.ndarray | csr_matrix"
 _MOST_DEFAULT_SPARSITY = 8
 # Each call of a coder prepares the atoms anew, so it gets this many of the usual chunks at once.
 _CHUNKS_PER_CALL = 4
+_FEWEST_DENSE_ROWS = 256
 
 
 def default_sparsity(n_features: int, n_atoms: int) -> int:
@@ -111,6 +112,8 @@ class Signals(NamedTuple):
         has_groups = getattr(coder, "takes_groups", False) and len(self.leading_shape) > 1
         group_size = max(self.leading_shape[-1], 1) if has_groups else 1
         chunk_size = _CHUNKS_PER_CALL * chunk_rows(atoms.shape[1], least=len(atoms))
+        if isinstance(coder, Threshold):  # It prepares nothing, and its dense codes stay in cache.
+            chunk_size = chunk_rows(_CHUNKS_PER_CALL * len(atoms), least=_FEWEST_DENSE_ROWS)
         chunk_size += -chunk_size % group_size
 
         for start in range(0, max(self.rows.shape[0], 1), chunk_size):
