@@ -59,6 +59,7 @@ def test_every_python_example_runs(digits, page):
     rng = np.random.default_rng(0)
     x, y, new, truth = digits
     picture = np.kron(x[0].reshape(8, 8), np.ones((5, 5))) * 15
+    scan = np.stack([picture[:16, :16]] * 8)
     names = {"cdl": cdl, "torch": torch, "nn": torch.nn, **vars(torch.utils.data), **vars(pytorch)}
     names |= {"X": x, "y": y, "X_new": new, "y_new": truth, "x": torch.tensor(x[:50])}
     names |= {
@@ -72,7 +73,8 @@ def test_every_python_example_runs(digits, page):
         },
         "sequences.md": {"signals": x[:100].reshape(-1, 32, 2), "y": y[:100]},
         "restoration.md": dict.fromkeys(["noisy", "holed", "photo"], picture)
-        | {"seen": rng.random(picture.shape) > 0.3},
+        | dict.fromkeys(["noisy_scan", "holed_scan"], scan)
+        | {"seen": rng.random(picture.shape) > 0.3, "seen_voxels": rng.random(scan.shape) > 0.3},
     }.get(page.name, {})
     for example in examples(page):
         exec(example, names)
