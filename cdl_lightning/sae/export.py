@@ -16,7 +16,14 @@ from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.base.tensors import as_tensor
-from cdl_lightning.coders import OMP, Coder, MatchingPursuit, ShortlistOMP, describe_coder
+from cdl_lightning.coders import (
+    OMP,
+    Coder,
+    MatchingPursuit,
+    ShortlistOMP,
+    SimultaneousOMP,
+    describe_coder,
+)
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.preprocessing.steps import Impute, Standardise, UnitLength
 from cdl_lightning.jobs.estimator import ModelEstimator
@@ -94,7 +101,7 @@ def export_sae(
 ) -> SAEExport:
     """Write ``cfg.json`` and ``sae_weights.safetensors``, for SAELens's ``SAE.load_from_disk``.
 
-    SAELens has no OMP, so it codes by matching pursuit, which leaves more error. Its decoder's rows
+    SAELens codes by matching pursuit, which leaves more error than OMP does. Its decoder's rows
     are the atoms, at the common length that makes this error least, and ``b_dec`` is the mean.
 
     Args:
@@ -183,7 +190,9 @@ def _fixed_sparsity(coder: Coder) -> int | None:
     """The number of atoms in a code, if that does not depend on the row."""
     if isinstance(coder, MatchingPursuit):
         return coder.n_iter
-    if isinstance(coder, ShortlistOMP) or (isinstance(coder, OMP) and not coder.tolerance):
+    if isinstance(coder, ShortlistOMP | SimultaneousOMP) or (
+        isinstance(coder, OMP) and not coder.tolerance
+    ):
         return coder.sparsity
     return None
 
@@ -220,6 +229,8 @@ def _real_sample(model: Model, x: UserInput, mean: Tensor) -> _Sample:
 
 def _drawn_rows(model: Model, x: UserInput) -> Tensor:
     """A random sample of the rows in float64, the same on every call."""
+    if isinstance(x, Mapping):
+        raise ValueError("x must be rows, and not a batch: give x[attention_mask == 1]")
     if isinstance(x, Tensor | ndarray) and x.ndim > 2 and x.shape[-1:] == model.schema.shape:
         x = x.reshape(-1, x.shape[-1])
     rows = model.read(x).rows

@@ -244,3 +244,10 @@ def test_sae_lens_keeps_the_names_and_joins_the_heads_of_hook_z(atoms, x):
     by_head = x[:10].view(10, 4, -1)
     twin = Twin("sae")
     torch.testing.assert_close(sae(by_head).flatten(1), twin.decode(twin.encode(x[:10])))
+
+
+def test_a_joint_coder_needs_no_rows_and_a_batch_is_refused():
+    model = cdl.Model.of_layer(cdl.DictionaryLayer(8, 16, cdl.SimultaneousOMP(3)))
+    with pytest.raises(ValueError, match="not a batch"):
+        cdl.export_sae(model, "sae", x={"x": torch.randn(4, 8)})
+    assert cdl.export_sae(model, "sae").max_active == 3
