@@ -1,5 +1,6 @@
 """Users' arrays as tensors, and the operations on rows that every part needs."""
 
+import cmath
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -244,7 +245,7 @@ def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
         first_row: The number that the message gives to the first of these rows.
         what: What the message calls a row, such as "atom".
     """
-    if torch.isfinite(rows.detach().sum()):  # One fast pass; only a bad sum needs a closer look.
+    if cmath.isfinite(rows.detach().sum().item()):  # Only a bad sum needs a closer look.
         return
     bad_entries = (~torch.isfinite(rows)).nonzero()
     if len(bad_entries):

@@ -162,7 +162,7 @@ def _follow_path(
     They are found on the CPU, and returned on the signals' device. With the weights w, the values
     ``u = w z`` solve a plain lasso on the atoms ``D / w``, whose l2 is ``l2 / w^2``.
     """
-    from cdl_lightning.kernels.homotopy import lasso
+    from cdl_lightning.kernels.lasso_cpu import lasso
 
     x = signals.detach().cpu().contiguous()
     dictionary = atoms.detach().cpu().contiguous()
@@ -184,9 +184,9 @@ def _follow_path(
         return lasso(*problem, penalty.alpha, penalty.non_negative, max_iter)
 
     # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
-    first_dtype = x.dtype if penalty.alpha > 0 and _are_alike(dictionary) else torch.float64
-    codes, n_failed = solve(first_dtype)
-    if n_failed and first_dtype != torch.float64:
+    tries_float32 = x.dtype == torch.float32 and penalty.alpha > 0 and _are_alike(dictionary)
+    codes, n_failed = solve(torch.float32 if tries_float32 else torch.float64)
+    if n_failed and tries_float32:
         codes, n_failed = solve(torch.float64)
     warn_of_failures(n_failed, len(x), max_iter)
 

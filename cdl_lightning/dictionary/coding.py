@@ -31,14 +31,20 @@ def default_sparsity(n_features: int, n_atoms: int) -> int:
 
 
 def checked_atoms(atoms: object) -> Tensor:
-    """A user's atoms as a matrix of finite floats or complex numbers, in their memory if it can."""
+    """``as_atoms``, if they are all finite."""
+    matrix = as_atoms(atoms)
+    tensors.require_finite(matrix, what="atom")
+    return matrix
+
+
+def as_atoms(atoms: object) -> Tensor:
+    """A user's atoms as a matrix of floats or complex numbers, in their own memory if possible."""
     tensors.refuse_masked(atoms, "atoms")
     matrix = tensors.as_real_or_complex(atoms).detach()
     if matrix.ndim != 2 or not matrix.numel():
         raise ValueError(f"atoms must be (n_atoms, n_features), got shape {tuple(matrix.shape)}")
     if not (matrix.is_floating_point() or matrix.is_complex()):
         matrix = matrix.float()
-    tensors.require_finite(matrix, what="atom")
     return matrix
 
 

@@ -7,17 +7,19 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.complex_numbers import as_real_rows, holds_complex
+from cdl_lightning.base.tensors import require_finite
 from cdl_lightning.coders import Coder
 from cdl_lightning.dictionary.coding import (
     Array,
     Signals,
     as_array,
-    checked_atoms,
+    as_atoms,
     checked_coder,
     without_masked,
 )
 
-_SHORT_FLOATS = ("float16", "float32", "complex64")
+_SHORT_TENSORS = (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
+_SHORT_ARRAYS = (np.float16, np.float32, np.complex64)
 
 
 def sparse_encode(
@@ -41,12 +43,12 @@ def sparse_encode(
         mask: True where an entry is observed, in the shape of ``x`` or of one row.
     """
     rows = as_array(x)
-    dictionary = checked_atoms(atoms).cpu()
+    dictionary = as_atoms(atoms).cpu()
     dictionary = dictionary.to(_type_of_codes(rows, as_array(atoms)))
     coder = checked_coder(coder, dictionary)
     signals = Signals.of(rows, without_masked(mask, x), dictionary)
 
-    lengths = _lengths(dictionary)
+    lengths = _checked_lengths(dictionary)
     is_rescaled = getattr(coder, "needs_unit_atoms", True)  # Any function can serve as a coder.
     if is_rescaled:
         dictionary = dictionary / lengths[:, None]
@@ -62,17 +64,27 @@ def sparse_encode(
 
 
 def _type_of_codes(*arrays: Array) -> torch.dtype:
-    is_single = all(str(array.dtype).endswith(_SHORT_FLOATS) for array in arrays)
+    is_single = all(map(_is_short, arrays))
     if any(map(holds_complex, arrays)):
         return torch.complex64 if is_single else torch.complex128
     return torch.float32 if is_single else torch.float64
 
 
-def _lengths(atoms: Tensor) -> Tensor:
-    """In their own precision, though the squares of a float32 may lie outside its range."""
+def _is_short(array: Array) -> bool:
+    """Whether it holds floats of at most single precision."""
+    if isinstance(array, Tensor):
+        return array.dtype in _SHORT_TENSORS
+    return array.dtype.type in _SHORT_ARRAYS
+
+
+def _checked_lengths(atoms: Tensor) -> Tensor:
+    """The atoms' lengths, which also show in the same pass whether one is zero or not finite."""
     real_atoms = as_real_rows(atoms)
+    # The squares of a float32 may lie outside its range.
     lengths = torch.linalg.vector_norm(real_atoms, dim=1, dtype=torch.float64).to(real_atoms.dtype)
-    if not lengths.all():
+    if not np.isfinite(lengths.numpy()).all():
+        require_finite(atoms, what="atom")
+    if not lengths.numpy().all():
         raise ValueError(f"atom {int(lengths.argmin())} is zero, so it has no direction: remove it")
     return lengths
 

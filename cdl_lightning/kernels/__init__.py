@@ -7,7 +7,7 @@
 | ``panels``, ``products``, ``correlators`` | inner products of signals with all atoms |
 | ``omp_*`` | OMP, whose entry points are in ``omp_cpu``, ``omp_torch`` and ``omp_triton`` |
 | ``shortlist_*``, ``simultaneous_*``, ``convolution`` | the other greedy coders |
-| ``homotopy``, ``group_lasso`` | the lassos |
+| ``lasso_*``, ``group_lasso`` | the lassos |
 | ``ksvd`` | the update of the atoms |
 | ``growing``, ``packed``, ``patches``, ``pooling``, ``relations``, ``windows`` | single jobs |
 

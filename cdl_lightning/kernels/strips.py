@@ -52,3 +52,12 @@ def fma_four(weight: Vector, vectors: FourVectors, sums: FourVectors) -> FourVec
         fma(weight, vectors[2], sums[2]),
         fma(weight, vectors[3], sums[3]),
     )
+
+
+@loop
+def combine_strips(weights: ndarray, array: ndarray, rows: ndarray, column: int) -> FourVectors:
+    """The strip of ``weights @ array[rows]`` from ``column`` on. Any further rows are not read."""
+    sums = four_zeros(array)
+    for k in range(len(weights)):
+        sums = fma_four(splat(weights[k], array), load_strip(array, rows[k], column), sums)
+    return sums

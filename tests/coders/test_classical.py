@@ -40,6 +40,28 @@ def test_lasso_equals_scikit_learn(seed, alpha, non_negative, masked):
     np.testing.assert_allclose(code(coder, atoms.astype("f"), x, mask), expected, atol=5e-3)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("non_negative", [False, True])
+@pytest.mark.parametrize(("seed", "l2"), [(0, 0.0), (1, 0.0), (2, 0.05)])
+def test_a_wide_lasso_is_optimal_though_its_path_watches_few_atoms(seed, l2, non_negative, masked):
+    """The long atoms' correlations rise faster than the strong rule allows, so it misses some."""
+    atoms, x, mask = problem(seed, masked, m=40, n=600)
+    atoms[::50] *= 6
+    x, mask = np.tile(x, (4, 1)), np.tile(mask, (4, 1))
+    x += np.random.default_rng(seed).standard_normal(x.shape)
+    alpha = 1.0
+
+    coder = cdl.Lasso(alpha, non_negative, l2=l2)
+    codes = cdl.sparse_encode(x, atoms, coder, mask if masked else None)
+
+    correlations = ((x - codes @ atoms) * mask) @ atoms.T - l2 * codes
+    scores = correlations if non_negative else abs(correlations)
+    assert scores.max() < alpha + 1e-9
+    is_used = codes != 0
+    assert is_used.sum(1).mean() > 2
+    np.testing.assert_allclose(correlations[is_used], alpha * np.sign(codes[is_used]), atol=1e-9)
+
+
 def least_l1(atoms, row):
     return linprog(np.ones(2 * len(atoms)), A_eq=np.hstack([atoms.T, -atoms.T]), b_eq=row).fun
 

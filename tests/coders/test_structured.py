@@ -295,7 +295,7 @@ def test_a_huge_weight_leaves_only_its_own_atom_out():
 def test_the_elastic_net_gets_more_slots_when_they_run_out(monkeypatch):
     x, atoms, _ = problem(n_features=4)
     expected = cdl.sparse_encode(x, atoms, cdl.Lasso(0.05, l2=2))
-    monkeypatch.setattr("cdl_lightning.kernels.homotopy._FIRST_ELASTIC_SLOTS", 5)
+    monkeypatch.setattr("cdl_lightning.kernels.lasso_cpu._FIRST_ELASTIC_SLOTS", 5)
     np.testing.assert_allclose(cdl.sparse_encode(x, atoms, cdl.Lasso(0.05, l2=2)), expected)
     assert (expected != 0).sum(1).max() > 10
 
