@@ -2,8 +2,9 @@
 
 import cmath
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeGuard, TypeVar, cast
 
 import numpy as np
@@ -172,6 +173,12 @@ def chunk_rows(row_size: int, least: int = 1) -> int:
     return max(least, _CHUNK_NUMBERS // max(row_size, 1))
 
 
+def consecutive_slices(lengths: Iterable[int]) -> list[slice]:
+    """Slices of these lengths, each of which starts where the last one ends."""
+    bounds = itertools.accumulate(lengths, initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
 def class_means(x: Tensor, targets: Tensor) -> Tensor:
     """The mean row of each class number in ``targets``, and zeros for a class with no rows."""
     class_sizes = targets.bincount()
@@ -237,6 +244,11 @@ def _top_k_by_buckets(products: Tensor, k: int, n_buckets: int) -> Nearest:
     return Nearest(best.values, candidates.gather(1, best.indices))
 
 
+def has_nan(x: Tensor) -> bool:
+    """Whether an entry is NaN, found in one pass. Infinities of both signs count too."""
+    return cmath.isnan(x.detach().sum().item())
+
+
 def require_finite(rows: Tensor, first_row: int = 0, what: str = "row") -> None:
     """Raise a ValueError that names the first NaN or infinite entry, if there is one.
 
@@ -265,7 +277,7 @@ def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | No
         first_row: The number that the message gives to the first of these rows.
         columns: The columns' names for the message, if they have any.
     """
-    if not raw.numel() or float(raw.abs().amax()) <= LARGEST_VALUE:
+    if float(torch.linalg.vector_norm(raw)) <= LARGEST_VALUE:  # One pass clears most rows.
         return
     bad_entries = (raw.to(working_dtype(raw.dtype)).abs() > LARGEST_VALUE).nonzero()
     if len(bad_entries):

@@ -1,26 +1,23 @@
-"""Groups of atoms: starting them from rows, assigning them to classes, and their residuals.
+"""Groups of atoms: starting them from rows, and assigning them to classes.
 
 A group is the atoms of one class, or of one member of an ensemble. ``groups`` always holds the
 number of each atom's group.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.tensors import chunk_rows, nearest, unit_rows
-from cdl_lightning.coders import Coder, code_with, coder_for_atoms
+from cdl_lightning.coders import Coder, code_with
 from cdl_lightning.data.labels import place_in_class
 from cdl_lightning.data.rows import Rows
 
-# The penalty on the squared length of the code in which all atoms compete.
-_RIDGE = 0.1
-# This is added to an error's ratio to the mean error, so that an exact fit has a finite logit.
-_MIN_ERROR_RATIO = 1e-3
 # Atoms that start as rows are blended with their neighbours among a sample of this many rows.
 _BLENDING_SAMPLE_ROWS = 2000
 # A blend is made of an atom's three nearest rows.
@@ -29,25 +26,53 @@ _ROWS_PER_BLEND = 3
 _COPY_DISTANCE_RATIO = 0.25
 
 
+class Group(NamedTuple):
+    """Atoms that learn together, and the rows that they learn from."""
+
+    atom_indices: Tensor
+    rows: Rows
+
+
+def whole(atoms: Tensor, rows: Rows) -> list[Group]:
+    """All the atoms as the only group."""
+    return [Group(torch.arange(len(atoms)), rows)]
+
+
+def joined(groups: Sequence[Group]) -> Group:
+    """The groups' atoms and rows, one group after another. The rows must have one source."""
+    atom_indices = torch.cat([group.atom_indices for group in groups])
+    row_numbers = np.concatenate([group.rows.index for group in groups])
+    return Group(atom_indices, groups[0].rows.at(row_numbers))
+
+
 # Starting atoms from rows.
 
 
-def data_start(atoms: Tensor, rows: Rows, rng: np.random.Generator, blends: bool = True) -> Tensor:
-    """Atoms that start as random, different rows at unit length.
+def data_start(
+    atoms: Tensor, groups: Sequence[Group], rng: np.random.Generator, blends: bool = True
+) -> Tensor:
+    """Atoms that start as random, different rows of their group, at unit length.
 
     Args:
         atoms: The atoms to replace. Some stay if there are too few rows, or a drawn row is zero.
-        rows: The rows to draw from.
+        groups: The atoms' indices, and the rows to draw from for them.
         rng: The source of the draws.
         blends: Whether to blend each atom with its nearest rows, so that none is a copy of a row.
     """
-    rows = rows.distinct()
-    drawn = rows[_draw_positions(rows, len(atoms), rng)]
-    start = _load_unit_rows(drawn, like=atoms)
-    if blends:
-        sample = rows.sample(rng, _BLENDING_SAMPLE_ROWS)
-        start = blend_copies(start, rows.at(np.union1d(drawn.index, sample.index)))
-    start = torch.cat([start, atoms[len(start) :]])
+    draws = []
+    neighbourhoods = []
+    for atom_indices, group_rows in groups:
+        rows = group_rows.distinct()
+        drawn = rows[_draw_positions(rows, len(atom_indices), rng)]
+        started = atom_indices[: len(drawn)]
+        draws.append(Group(started, drawn))
+        if blends:
+            sample = rows.sample(rng, _BLENDING_SAMPLE_ROWS)
+            neighbourhoods.append(Group(started, rows.at(np.union1d(drawn.index, sample.index))))
+
+    started, drawn = joined(draws)
+    start = atoms.index_copy(0, started.to(atoms.device), _load_unit_rows(drawn, like=atoms))
+    start = blend_copies(start, neighbourhoods)
     is_non_zero = start.any(1, keepdim=True)
     return torch.where(is_non_zero, start, atoms)
 
@@ -67,24 +92,58 @@ def _draw_positions(rows: Rows, n_atoms: int, rng: np.random.Generator) -> ndarr
     return np.flatnonzero(places < quotas[targets])
 
 
-def blend_copies(atoms: Tensor, rows: Rows) -> Tensor:
+def blend_copies(atoms: Tensor, groups: Sequence[Group]) -> Tensor:
     """The atoms, where each near copy of a row becomes half that row and a quarter of the next two.
 
-    So a saved model holds no training row. All rows count at unit length and with either sign.
+    So a saved model holds no training row. An atom is compared with the rows of its group, at unit
+    length and with either sign.
     """
-    rows = rows.distinct()
-    if len(rows) < _ROWS_PER_BLEND:
+    groups = [Group(atom_indices, rows.distinct()) for atom_indices, rows in groups]
+    groups = [group for group in groups if len(group.rows) >= _ROWS_PER_BLEND]
+    if not groups:
         return atoms
-    positions = _nearest_positions(atoms, rows)
-    neighbours = _load_unit_rows(rows[positions.flatten().numpy()], like=atoms)
-    neighbours = neighbours.unflatten(0, (len(atoms), _ROWS_PER_BLEND))
-    neighbours *= (neighbours @ atoms[:, :, None]).sign()
+    indices = torch.cat([group.atom_indices for group in groups]).to(atoms.device)
+    compared = atoms[indices]
+    neighbours = _load_unit_rows(_nearest_rows(atoms, groups), like=atoms)
+    neighbours = neighbours.unflatten(0, (len(compared), _ROWS_PER_BLEND))
+    neighbours *= (neighbours @ compared[:, :, None]).sign()
 
-    distances, by_distance = (neighbours - atoms[:, None]).norm(dim=2).sort()
+    distances, by_distance = (neighbours - compared[:, None]).norm(dim=2).sort()
     is_copy = distances[:, 0] < _COPY_DISTANCE_RATIO * distances[:, -1]
-    nearest_rows = neighbours[torch.arange(len(atoms)), by_distance[:, 0]]
+    nearest_rows = neighbours[torch.arange(len(compared)), by_distance[:, 0]]
     blends = unit_rows(nearest_rows + neighbours.sum(1))  # The nearest row counts twice.
-    return torch.where(is_copy[:, None], blends, atoms)
+    return atoms.index_copy(0, indices, torch.where(is_copy[:, None], blends, compared))
+
+
+def _nearest_rows(atoms: Tensor, groups: Sequence[Group]) -> Rows:
+    """For the groups' atoms in turn, the three rows of each with the largest absolute cosines."""
+    most_rows = max(len(group.rows) for group in groups)
+    most_atoms = max(len(group.atom_indices) for group in groups)
+    numbers_per_group = most_rows * (most_atoms + atoms.shape[1])
+    if len(groups) <= chunk_rows(numbers_per_group, least=0):
+        positions = _nearest_positions_at_once(atoms, groups)
+    else:
+        positions = [_nearest_positions(atoms[indices], rows) for indices, rows in groups]
+    row_numbers = [
+        group.rows.index[group_positions.flatten().numpy()]
+        for group, group_positions in zip(groups, positions, strict=True)
+    ]
+    return groups[0].rows.at(np.concatenate(row_numbers))
+
+
+def _nearest_positions_at_once(atoms: Tensor, groups: Sequence[Group]) -> list[Tensor]:
+    """``_nearest_positions`` for each of some small groups, which are padded to one size."""
+    atom_counts = [len(group.atom_indices) for group in groups]
+    row_counts = [len(group.rows) for group in groups]
+    indices, rows = joined(groups)
+    padded_atoms = pad_sequence(list(atoms[indices].split(atom_counts)), batch_first=True)
+    x = _load_unit_rows(rows, like=atoms)
+    padded_rows = pad_sequence(list(x.split(row_counts)), batch_first=True)
+
+    cosines = (padded_atoms @ padded_rows.mH).abs().cpu()
+    is_padding = torch.arange(max(row_counts)) >= torch.tensor(row_counts)[:, None, None]
+    positions = cosines.masked_fill_(is_padding, -1).topk(_ROWS_PER_BLEND).indices
+    return [padded[:count] for padded, count in zip(positions, atom_counts, strict=True)]
 
 
 def _nearest_positions(atoms: Tensor, rows: Rows) -> Tensor:
@@ -186,62 +245,3 @@ def atoms_by_group(groups: Tensor) -> tuple[Tensor, ...]:
     """For each group, the indices of its atoms."""
     group_sizes = groups.bincount().tolist()
     return torch.argsort(groups, stable=True).split(group_sizes)
-
-
-# Each group's residuals, and the logits that follow from them.
-
-
-def residual(x: Tensor, mask: Tensor | None, atoms: Tensor, coder: Coder) -> Tensor:
-    """``x - z @ atoms`` for the coder's codes z, and zero where ``mask`` is False."""
-    return code_with(coder, x, atoms, mask).residual(x, mask, atoms)
-
-
-def group_residuals(
-    x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
-) -> Iterator[Tensor]:
-    """For each group in turn, the residuals of the rows when only its atoms code them."""
-    for indices in atoms_by_group(groups):
-        yield residual(x, mask, atoms[indices], coder_for_atoms(coder, indices, len(atoms)))
-
-
-def separate_errors(
-    x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
-) -> Tensor:
-    """Squared residuals, (rows, groups), with a sparse code of its own for each group."""
-    residuals = group_residuals(x, mask, atoms, groups, coder)
-    return torch.stack([group_residual.square().sum(1) for group_residual in residuals], 1)
-
-
-def ridge_projector(atoms: Tensor) -> Tensor:
-    """The matrix P for which ``z = x @ P`` minimises ``||x - z D||^2 + ridge ||z||^2``.
-
-    P is both ``D' (D D' + ridge I)^-1`` and ``(D' D + ridge I)^-1 D'``. We take the smaller.
-    """
-    n_atoms, n_features = atoms.shape
-    if n_atoms > n_features:
-        return solve_ridge(atoms.T @ atoms, atoms.T, _RIDGE)
-    return solve_ridge(atoms @ atoms.T, atoms, _RIDGE).T
-
-
-def joint_errors(x: Tensor, atoms: Tensor, groups: Tensor, projector: Tensor) -> Tensor:
-    """Squared residuals, (rows, groups), of each group's part of one ridge code over all atoms.
-
-    This is collaborative representation. ``projector`` is the atoms' ``ridge_projector``.
-    """
-    z = x @ projector
-    errors = []
-    for indices in atoms_by_group(groups):
-        reconstruction = z[:, indices] @ atoms[indices]
-        errors.append((x - reconstruction).square().sum(1))
-    return torch.stack(errors, 1)
-
-
-def error_logits(errors: Tensor) -> Tensor:
-    """Logits before calibration: minus the log of each class's error over the row's mean error."""
-    mean_errors = errors.mean(1, keepdim=True).clamp_min(torch.finfo(errors.dtype).tiny)
-    return -torch.log(errors / mean_errors + _MIN_ERROR_RATIO)
-
-
-def blend_logits(separate: Tensor, joint: Tensor, joint_share: float) -> Tensor:
-    """The weighted mean of the logits from ``separate_errors`` and from ``joint_errors``."""
-    return (1 - joint_share) * error_logits(separate) + joint_share * error_logits(joint)

@@ -1,6 +1,7 @@
 """K-SVD as in its papers: a sweep that refits one atom after another, on the CPU."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder, GroupLasso, Lasso, Threshold
+from cdl_lightning.dictionary.residuals import GroupedAtoms
 from cdl_lightning.dictionary.update import CodedRows
 
 # Exact K-SVD finds an atom by power iterations. They end after this many, or once the atom moves
@@ -39,6 +41,23 @@ def ksvd(x: Tensor, atoms: Tensor, coder: Coder, n_iter: int, mask: Tensor | Non
     for _ in range(n_iter):
         atoms = sweep(atoms, CodedRows.of(x, mask, atoms, coder), coder).atoms
     return atoms
+
+
+@torch.no_grad()
+def ksvd_by_group(
+    x: Tensor,
+    row_counts: Sequence[int],
+    grouped: GroupedAtoms,
+    coder: Coder,
+    n_iter: int,
+    mask: Tensor | None = None,
+) -> GroupedAtoms:
+    """``ksvd`` of group 0 on the first ``row_counts[0]`` rows, and so on, in shared sweeps."""
+    for _ in range(n_iter):
+        codes = grouped.own_codes(x, mask, coder, row_counts)
+        rows = CodedRows(x, mask, codes, codes.residual(x, mask, grouped.atoms))
+        grouped = replace(grouped, atoms=sweep(grouped.atoms, rows, coder).atoms)
+    return grouped
 
 
 def sweep(

@@ -198,10 +198,10 @@ class MiniBatchLearner:
         self.rows_seen += n_batch_rows
         if self.settings.positive:
             atoms = positive_part(atoms)
-        rows = CodedRows.of(x, mask, atoms, learning_coder(self.coder, atoms), self.ranks)
+        rows = self._code(x, mask, atoms)
         if weights is not None:
             rows = rows.weighted(weights)
-        rows = _without_worst(rows, self.settings.trim)
+        rows = self._without_worst(rows)
 
         retention = self._retention(n_batch_rows, len(atoms))
         inertia = (self.inertia.to(atoms.real) * retention).expand(len(atoms))
@@ -215,7 +215,7 @@ class MiniBatchLearner:
         atoms = fit.atoms
         is_unused = self._find_unused(fit.rows)
         if self.settings.moves and is_unused.any():
-            atoms = self.accept(move_atoms(atoms, fit.rows, is_unused))
+            atoms = self.accept(self._move_unused(atoms, fit.rows, is_unused))
         return Update(atoms, rows)
 
     def accept(self, moves: Moves) -> Tensor:
@@ -230,6 +230,20 @@ class MiniBatchLearner:
     def generator(self) -> torch.Generator:
         """Random numbers for moves at this point, the same on all ranks and in a resumed run."""
         return torch_stream(0, "moves", self.rows_seen)
+
+    def _code(self, x: Tensor, mask: Tensor | None, atoms: Tensor) -> CodedRows:
+        return CodedRows.of(x, mask, atoms, learning_coder(self.coder, atoms), self.ranks)
+
+    def _without_worst(self, rows: CodedRows) -> CodedRows:
+        """The rows without the share ``trim`` of them that has the largest errors."""
+        n_dropped = int(self.settings.trim * len(rows.x))
+        if not n_dropped:
+            return rows
+        best_first = rows.errors.argsort(stable=True)
+        return rows[best_first[:-n_dropped]]
+
+    def _move_unused(self, atoms: Tensor, rows: CodedRows, is_unused: Tensor) -> Moves:
+        return move_atoms(atoms, rows, is_unused)
 
     def _retention(self, n_batch_rows: int, n_atoms: int) -> float:
         """The share of their inertia that the atoms keep when a batch of so many rows arrives."""
@@ -276,15 +290,6 @@ class MiniBatchLearner:
         """True for the atoms that have been idle for a whole pass, or for many rows."""
         n_atoms = len(self.idle_rows)
         return self.idle_rows >= min(self.n_rows, _IDLE_ROWS_PER_ATOM * n_atoms)
-
-
-def _without_worst(rows: CodedRows, share: float) -> CodedRows:
-    """The rows without the ``share`` of them that has the largest errors."""
-    n_dropped = int(share * len(rows.x))
-    if not n_dropped:
-        return rows
-    best_first = rows.errors.argsort(stable=True)
-    return rows[best_first[:-n_dropped]]
 
 
 class StreamLearner(MiniBatchLearner):

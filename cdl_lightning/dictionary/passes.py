@@ -18,6 +18,7 @@ from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP, Coder, ShortlistOMP, coder_for_atoms
 from cdl_lightning.data.labels import row_numbers
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.dictionary.groups import Group, joined
 from cdl_lightning.dictionary.minibatch import (
     FAST_FORGETTING,
     SLOW_FORGETTING,
@@ -27,6 +28,7 @@ from cdl_lightning.dictionary.minibatch import (
     mini_batch_size,
 )
 from cdl_lightning.dictionary.moves import different_rows, helpful_moves
+from cdl_lightning.dictionary.small_groups import SmallGroupsLearner, can_learn_together
 from cdl_lightning.dictionary.update import CodedRows, taming_weights
 
 FULL_PASS_ELEMENTS = 2**24
@@ -81,25 +83,11 @@ def refine(
         each batch as it was coded, before its update.
     """
     is_single_group = len(groups) == 1
-    if is_single_group:
-        local_numbers = range(1)
-        ranks_of_group = ranks
-    else:
-        local_numbers = range(ranks.index, len(groups), ranks.size)
-        ranks_of_group = ALONE
-    fits = []
-    for number in local_numbers:
-        indices, rows = groups[number]
-        group_coder = coder_for_atoms(coder, indices, len(atoms))
-        learner = MiniBatchLearner(group_coder, settings, ranks_of_group, n_rows=len(rows))
-        fits.append(_GroupFit(learner, rows, seed, number))
-
+    fits = _local_fits(atoms, coder, [Group(*group) for group in groups], settings, seed, ranks)
     for pass_number in range(settings.n_iter):
         refined = torch.zeros_like(atoms)
         error_and_energy = atoms.real.new_zeros(2)
-        for fit in fits:
-            indices, _ = groups[fit.group_number]
-            indices = indices.to(atoms.device)
+        for indices, fit in fits:
             other_atoms = None
             if settings.penalty is not None and not is_single_group:
                 other_atoms = _all_except(atoms, indices)
@@ -108,6 +96,34 @@ def refine(
         # The atoms of other ranks' groups are still zero here, so the sum fills them in.
         atoms = refined if is_single_group else ranks.sum(refined)
         yield atoms, _relative_error(ranks.sum(error_and_energy))
+
+
+def _local_fits(
+    atoms: Tensor,
+    coder: Coder,
+    groups: Sequence[Group],
+    settings: Refinement,
+    seed: int,
+    ranks: Ranks,
+) -> list[tuple[Tensor, "_GroupFit"]]:
+    """This rank's fits, each with the indices of its atoms."""
+    is_single_group = len(groups) == 1
+    local_numbers = range(1) if is_single_group else range(ranks.index, len(groups), ranks.size)
+    n_elements = sum(len(group.rows) for group in groups) * atoms.shape[1]
+    is_one_batch = not is_single_group and n_elements <= FULL_PASS_ELEMENTS
+    if local_numbers and is_one_batch and can_learn_together(atoms, coder, groups, settings):
+        local_groups = [groups[number] for number in local_numbers]
+        indices, rows = joined(local_groups)
+        return [(indices, _GroupFit(SmallGroupsLearner(coder, settings, local_groups), rows, seed))]
+
+    ranks_of_group = ranks if is_single_group else ALONE
+    fits = []
+    for number in local_numbers:
+        indices, rows = groups[number]
+        group_coder = coder_for_atoms(coder, indices, len(atoms))
+        learner = MiniBatchLearner(group_coder, settings, ranks_of_group, n_rows=len(rows))
+        fits.append((indices.to(atoms.device), _GroupFit(learner, rows, seed, number)))
+    return fits
 
 
 def _all_except(atoms: Tensor, indices: Tensor) -> Tensor:

@@ -141,7 +141,7 @@ def _code_by_exact_gram(
     block_rows = rows_per_block(len(x), max(BLOCK_ROWS, _MIN_BLOCK_BYTES // row_bytes))
 
     def work(spans: threads.Spans) -> None:
-        scratch = omp_gram.Scratch.of(dictionary, block_rows, sparsity)
+        scratch = omp_gram.Scratch.of(dictionary.gram, block_rows, sparsity)
         for start, stop in spans:
             block_codes = codes.between(start, stop)
             omp_gram.code_block(x[start:stop], dictionary, stopping, scratch, block_codes)

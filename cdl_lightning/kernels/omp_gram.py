@@ -66,10 +66,10 @@ class Scratch(NamedTuple):
     """L with its diagonal inverted. One more row holds the prepared atom's column of B."""
 
     @classmethod
-    def of(cls, dictionary: Dictionary, n_rows: int, sparsity: int) -> "Scratch":
-        dtype = dictionary.gram.dtype
+    def of(cls, gram: ndarray, n_rows: int, sparsity: int) -> "Scratch":
+        dtype = gram.dtype
         strip_width = STRIP_BYTES // dtype.itemsize
-        n_strips = dictionary.gram.shape[1] // strip_width
+        n_strips = gram.shape[1] // strip_width
         return cls(
             rows=np.arange(n_rows),
             products=products.scratch(n_rows, n_strips * strip_width, dtype),
@@ -96,14 +96,14 @@ def code_block(
     products.correlate(x, scratch.rows[: len(x)], dictionary.panels, np.intp(0), scratch.products)
     for i in range(len(x)):
         row_energy = energy(x, i)
-        size = _choose_atoms(i, row_energy, dictionary.gram, stopping, scratch, codes)
+        size = choose_atoms(i, row_energy, dictionary.gram, stopping, scratch, codes)
         back_substitute(scratch.factor, np.intp(0), size, codes.values, i)
         if not row_energy < np.inf:
             codes.values[i, 0] = np.nan
 
 
 @inlined
-def _choose_atoms(
+def choose_atoms(
     i: int, row_energy: float, gram: ndarray, stopping: Stopping, scratch: Scratch, codes: Slots
 ) -> np.intp:
     """Write row i's atoms and its coordinates c in ``codes``, and return their number."""

@@ -20,8 +20,8 @@ from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.ragged import mostly_padding
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import UNSEEN, Block, RowSource, Schema
-from cdl_lightning.dictionary.groups import ridge_projector
 from cdl_lightning.dictionary.layer import DictionaryLayer
+from cdl_lightning.dictionary.residuals import GroupedAtoms
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.reading import Layout, from_memory
 
@@ -49,10 +49,16 @@ class Dictionary:
         """Unit rows in float64, or in complex128."""
         return unit_rows(in_double(self.weight))
 
+    def in_groups(self, groups: Tensor) -> GroupedAtoms:
+        """The atoms in a head's groups. They are kept, with all that is computed from them."""
+        key = tuple(groups.tolist())
+        if key not in self._grouped:
+            self._grouped[key] = GroupedAtoms(self.atoms, groups)
+        return self._grouped[key]
+
     @cached_property
-    def projector(self) -> Tensor:
-        """The matrix that maps rows to their ridge codes over all atoms."""
-        return ridge_projector(self.atoms)
+    def _grouped(self) -> dict[tuple[int, ...], GroupedAtoms]:
+        return {}
 
     def code(self, x: Tensor, mask: Tensor | None) -> Codes:
         return code_with(self.coder, x, self.atoms, mask)

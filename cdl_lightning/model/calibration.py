@@ -5,12 +5,15 @@ is fitted, since a class with more rows may already have more atoms, and so how 
 the logits still lack depends on the data.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 
-_LOG_TEMPERATURE_BOUNDS = (-9, 5)
+_MIN_TEMPERATURE = math.exp(-9)
+_MAX_TEMPERATURE = math.exp(5)
 # The search starts at the standard deviation of the logits, clipped to these temperatures.
 _START_TEMPERATURE_BOUNDS = (1e-3, 10)
 _START_MULTIPLE = 0.5
@@ -19,6 +22,13 @@ _MAX_MULTIPLE = 2
 _MIN_ROWS_FOR_NEGATIVE_MULTIPLE = 3
 # The weight of the squared multiple in the loss, relative to the label smoothing.
 _MULTIPLE_PENALTY = 0.1
+# SciPy's general minimisers take several times as long, and a fit calibrates hundreds of times.
+_MAX_NEWTON_STEPS = 50
+_NEGLIGIBLE_DECREASE = 1e-8
+# A step is cut to these shares in turn, until the loss falls.
+_STEP_SHARES = tuple(0.5**halvings for halvings in range(30))
+# This keeps a step finite where all logits are equal.
+_LEAST_CURVATURE = 1e-12
 # A gain in log likelihood that one more parameter reaches by chance about one time in six.
 _CHANCE_GAIN = 1.0
 # A mean loss is clearly lower if it leads by two standard errors, and by this much more.
@@ -61,10 +71,10 @@ def calibrate(
     # Offsets move decisions, so they shrink as far as chance could explain their gain.
     has_unequal_classes = loss.log_prior.any()
     if has_unequal_classes:
-        without_offsets = loss.minimise(min_multiple=0, max_multiple=0)
+        without_offsets = loss.minimise(min_multiple=0, max_multiple=0, start=best)
         gain = n_rows * (without_offsets.loss - best.loss)
         multiple = best.multiple * max(0, 1 - _CHANCE_GAIN / max(gain, 1e-9))
-        best = loss.minimise(min_multiple=multiple, max_multiple=multiple)
+        best = loss.minimise(min_multiple=multiple, max_multiple=multiple, start=best)
     return Calibration(best.temperature, offsets=best.multiple * loss.log_prior)
 
 
@@ -74,8 +84,16 @@ class _Minimum(NamedTuple):
     loss: float
 
 
+class _Point(NamedTuple):
+    parameters: ndarray
+    """The sharpness, which is 1 / temperature, and the multiple."""
+    value: float
+    gradient: ndarray
+    hessian: ndarray
+
+
 class _LogLoss:
-    """The held-out rows' log loss, as a function of the log temperature and the prior's multiple.
+    """The held-out rows' log loss, which is convex in 1 / temperature and the prior's multiple.
 
     The rows are weighted so that each class counts by its share of the training rows.
     """
@@ -95,47 +113,94 @@ class _LogLoss:
         self.log_prior = np.log(class_shares / class_shares.max())
         self.class_counts = np.bincount(targets, row_weights, minlength=logits.shape[1])
         self.row_weights = row_weights * class_shares[targets] / self.class_counts[targets]
-        labels = _smoothed_labels(self.logits, targets, smoothing)
-        self.weighted_labels = labels * self.row_weights[:, None]
+        labels = _smoothed_labels(self.logits, targets, smoothing) * self.row_weights[:, None]
 
         # A class with no held-out row still adds ``-share * offset`` to the loss, as its rows
         # would have. That draws the mean of its probability toward its share.
         is_absent = self.class_counts == 0
-        self.absent_log_prior = float((class_shares * self.log_prior)[is_absent].sum())
+        absent_log_prior = (class_shares * self.log_prior)[is_absent].sum()
 
-    def minimise(self, min_multiple: float, max_multiple: float) -> _Minimum:
-        """The best temperature, and the best multiple within these bounds."""
-        from scipy.optimize import minimize
+        # The calibrated logits are ``parameters @ features``, as (classes, rows). NumPy sums
+        # fastest across the first axis.
+        priors = np.broadcast_to(self.log_prior, logits.shape)
+        self.features = np.ascontiguousarray([self.logits.T, priors.T])
+        self.features_of_labels = np.einsum("fcn,nc->f", self.features, labels)
+        self.features_of_labels[1] += absent_log_prior
 
-        start_temperature = np.clip(self.logits.std(), *_START_TEMPERATURE_BOUNDS)
-        result = minimize(
-            self.value_and_gradient,
-            x0=(np.log(start_temperature), _START_MULTIPLE),
-            jac=True,
-            bounds=(_LOG_TEMPERATURE_BOUNDS, (min_multiple, max_multiple)),
-            tol=1e-6,
-        )
-        log_temperature, multiple = result.x
-        return _Minimum(float(np.exp(log_temperature)), multiple, result.fun)
+    def minimise(
+        self, min_multiple: float, max_multiple: float, start: _Minimum | None = None
+    ) -> _Minimum:
+        """The best temperature, and the best multiple within these bounds, by Newton's method."""
+        if start is None:
+            temperature = np.clip(self.logits.std(), *_START_TEMPERATURE_BOUNDS)
+            start = _Minimum(temperature, _START_MULTIPLE, loss=np.inf)
+        lower = np.array([1 / _MAX_TEMPERATURE, min_multiple])
+        upper = np.array([1 / _MIN_TEMPERATURE, max_multiple])
+        point = self.at(np.clip([1 / start.temperature, start.multiple], lower, upper))
 
-    def value_and_gradient(self, parameters: ndarray) -> tuple[float, ndarray]:
-        """The cross-entropy plus ``(penalty_weight * multiple - absent_log_prior) * multiple``."""
-        log_temperature, multiple = parameters
-        scaled = self.logits * np.exp(-log_temperature)
-        calibrated = scaled + multiple * self.log_prior
-        exponentials = np.exp(calibrated)
-        totals = np.einsum("nc->n", exponentials)  # BLAS's threads would compete with torch's.
+        for _ in range(_MAX_NEWTON_STEPS):
+            step = _bounded_newton_step(point, lower, upper)
+            if -(point.gradient @ step) < _NEGLIGIBLE_DECREASE:
+                break
+            for share in _STEP_SHARES:
+                trial = self.at(point.parameters + share * step)
+                if trial.value < point.value:
+                    break
+            else:
+                break
+            point = trial
+        sharpness, multiple = point.parameters.tolist()
+        return _Minimum(1 / sharpness, multiple, point.value)
 
+    def at(self, parameters: ndarray) -> _Point:
+        """The cross-entropy plus ``penalty_weight * multiple ** 2``, and its derivatives.
+
+        Those of ``log(sum(exp(parameters @ features)))`` are the features' mean and covariance
+        under the probabilities. It uses ``einsum``, since BLAS's threads compete with torch's.
+        """
+        probabilities = np.exp(np.einsum("f,fcn->cn", parameters, self.features))
+        totals = probabilities.sum(0)
+        probabilities /= totals
+        weighted = self.features * probabilities
+        means = weighted.sum(1)
+        weighted *= self.row_weights
+        second_moments = np.einsum("fcn,gcn->fg", weighted, self.features)
+        weighted_means = means * self.row_weights
+
+        penalty = np.array([0, self.penalty_weight])
         normalisers = (self.row_weights * np.log(totals)).sum()
-        cross_entropy = normalisers - (self.weighted_labels * calibrated).sum()
-        penalty_rate = self.penalty_weight * multiple
-        value = cross_entropy + (penalty_rate - self.absent_log_prior) * multiple
+        covariance = second_moments - np.einsum("fn,gn->fg", weighted_means, means)
+        return _Point(
+            parameters,
+            value=normalisers + parameters @ (penalty * parameters - self.features_of_labels),
+            gradient=weighted_means.sum(1) - self.features_of_labels + 2 * penalty * parameters,
+            hessian=covariance + np.diag(2 * penalty + _LEAST_CURVATURE),
+        )
 
-        # The cross-entropy's gradient in the calibrated logits is probabilities minus labels.
-        errors = exponentials * (self.row_weights / totals)[:, None] - self.weighted_labels
-        temperature_slope = -(errors * scaled).sum()
-        multiple_slope = (errors * self.log_prior).sum() + 2 * penalty_rate - self.absent_log_prior
-        return value, np.array([temperature_slope, multiple_slope])
+
+def _bounded_newton_step(point: _Point, lower: ndarray, upper: ndarray) -> ndarray:
+    """The step within the bounds to the minimum of the loss's quadratic model.
+
+    With the multiple's step given, the sharpness has its own best step, and the reverse. A bound
+    that stops one of them leaves the other to be found again.
+    """
+    (sharpness_curvature, coupling), (_, multiple_curvature) = point.hessian.tolist()
+    sharpness_slope, multiple_slope = point.gradient.tolist()
+    lowest = (lower - point.parameters).tolist()
+    highest = (upper - point.parameters).tolist()
+
+    def best_sharpness_step(multiple_step: float) -> float:
+        step = -(sharpness_slope + coupling * multiple_step) / sharpness_curvature
+        return min(max(step, lowest[0]), highest[0])
+
+    def best_multiple_step(sharpness_step: float) -> float:
+        step = -(multiple_slope + coupling * sharpness_step) / multiple_curvature
+        return min(max(step, lowest[1]), highest[1])
+
+    determinant = sharpness_curvature * multiple_curvature - coupling**2
+    free_step = (coupling * sharpness_slope - sharpness_curvature * multiple_slope) / determinant
+    sharpness_step = best_sharpness_step(min(max(free_step, lowest[1]), highest[1]))
+    return np.array([sharpness_step, best_multiple_step(sharpness_step)])
 
 
 def _smoothed_labels(logits: ndarray, targets: ndarray, smoothing: float) -> ndarray:
@@ -155,11 +220,9 @@ def brier_scores(logits: ndarray, targets: ndarray, weights: ndarray) -> ndarray
 
     The logits are first calibrated on these same rows, so that their scale does not matter.
     """
-    from scipy.special import softmax
-
     class_sizes = np.bincount(targets, weights, minlength=logits.shape[1]).clip(min=1)
     temperature, offsets = calibrate(logits, targets, class_sizes, weights)
-    errors = softmax(logits / temperature + offsets, axis=1)
+    errors = torch.from_numpy(logits / temperature + offsets).softmax(1).numpy()
     errors[np.arange(len(targets)), targets] -= 1
     return np.square(errors).sum(1) * weights / weights.mean()
 

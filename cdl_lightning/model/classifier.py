@@ -4,12 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from cdl_lightning.dictionary.groups import (
-    blend_logits,
-    error_logits,
-    joint_errors,
-    separate_errors,
-)
+from cdl_lightning.dictionary.residuals import error_logits
 from cdl_lightning.model.body import ModelBody
 from cdl_lightning.model.heads import ClassifyingHead
 
@@ -25,12 +20,13 @@ class ResidualClassifier(ClassifyingHead):
 
     def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
         dictionary = model.require_dictionary()
-        separate = separate_errors(x, mask, dictionary.atoms, self.groups, dictionary.coder)
+        classes = dictionary.in_groups(self.groups)
+        separate = error_logits(classes.separate_errors(x, mask, dictionary.coder))
         if not self.joint_share:
-            return error_logits(separate)
+            return separate
         completed = dictionary.complete(x, mask)  # The ridge code has no masked form.
-        joint = joint_errors(completed, dictionary.atoms, self.groups, dictionary.projector)
-        return blend_logits(separate, joint, self.joint_share)
+        joint = error_logits(classes.joint_errors(completed))
+        return separate.lerp(joint, self.joint_share)
 
     def atom_groups(self) -> Tensor:
         return self.groups

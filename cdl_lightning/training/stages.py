@@ -6,20 +6,20 @@ Every rank runs each stage. The callbacks call these functions, and so does a fi
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cdl_lightning.base.ranks import Ranks
-from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import (
+    Group,
     assign_atoms,
     atoms_by_group,
     blend_copies,
     count_usage,
     share_atoms,
+    whole,
 )
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.passes import refine, rows_if_few
@@ -79,13 +79,6 @@ def _finished_model(state: FitState, outcomes: list[Outcome]) -> Model:
     return replace(model, summary_json=to_json(summary))
 
 
-class Group(NamedTuple):
-    """Atoms that learn together, and the rows that they learn from."""
-
-    atom_indices: Tensor
-    rows: Rows
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Assigned(Outcome):
     usage: Tensor
@@ -108,7 +101,9 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     """Give each class the atoms that its rows use most, and make the model a classifier."""
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     if state.task == "reconstruct":  # Its atoms may be rows, which a classifier must not hold.
-        state.layer.set_atoms(_blended(state.atoms(), [_whole_dictionary(state)], state.ranks))
+        state.layer.set_atoms(
+            _blended(state.atoms(), whole(state.atoms(), state.rows), state.ranks)
+        )
     usage, classes_of_atoms = _assignment(state, quotas, method)
     state.groups = AtomGroups(classes_of_atoms)
     state.head = ResidualClassifier(
@@ -178,12 +173,12 @@ def _refine(state: FitState, settings: Refinement, by_group: bool) -> list[float
     if not settings.n_iter:
         return []
     trainable = state.require_trainable()
+    atoms = state.atoms()
     if by_group:
         groups = _groups(state)
     else:
-        groups = [_whole_dictionary(state)]
+        groups = whole(atoms, state.rows)
         settings = replace(settings, moves=state.may_move_atoms)
-    atoms = state.atoms()
     if len(groups) > 1 or not trainable.has_given_start:
         _give_few_rows_an_atom_each(atoms, groups)
 
@@ -198,10 +193,6 @@ def _refine(state: FitState, settings: Refinement, by_group: bool) -> list[float
         atoms = _blended(atoms, groups, state.ranks)
     state.layer.set_atoms(atoms)
     return errors
-
-
-def _whole_dictionary(state: FitState) -> Group:
-    return Group(torch.arange(state.layer.n_atoms), state.rows)
 
 
 def _groups(state: FitState) -> list[Group]:
@@ -223,10 +214,11 @@ def _give_few_rows_an_atom_each(atoms: Tensor, groups: list[Group]) -> None:
 
 def _blended(atoms: Tensor, groups: list[Group], ranks: Ranks) -> Tensor:
     """For privacy: the atoms, with none left a copy of one of its group's rows."""
-    blended = torch.zeros_like(atoms)
-    for atom_indices, rows in groups[ranks.index :: ranks.size]:
-        blended[atom_indices] = blend_copies(atoms[atom_indices], rows)
-    return ranks.sum(blended)
+    local_groups = groups[ranks.index :: ranks.size]
+    is_local = atoms.new_zeros(len(atoms), 1, dtype=torch.bool)
+    for group in local_groups:
+        is_local[group.atom_indices] = True
+    return ranks.sum(blend_copies(atoms, local_groups) * is_local)
 
 
 def usage_shares(state: FitState) -> Tensor | None:

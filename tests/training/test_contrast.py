@@ -10,7 +10,6 @@ import cdl_lightning as cdl
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.jobs.classification.contrast import (
     NoisyBatches,
     class_energies,
@@ -28,7 +27,7 @@ def test_energies_and_their_gradient_are_those_of_each_class_s_own_code(masked, 
     seen = 1 if mask is None else mask
     x, atoms = torch.randn(20, 12).double() * seen, unit_rows(torch.randn(11, 12).double())
     atoms.requires_grad_()
-    ours = class_energies(x, mask, atoms, atoms_by_group(groups), coder)
+    ours = class_energies(x, mask, atoms, groups, coder)
     lefts = (x - coder(x, atoms[groups == c], mask).decode(atoms[groups == c]) for c in range(3))
     expected = torch.stack([(left * seen).square().sum(1) for left in lefts], 1)
     torch.testing.assert_close(ours, expected)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdl_lightning.base.tensors import chunk_rows, class_means, unit_rows
+from cdl_lightning.base.tensors import chunk_rows, class_means, has_nan, unit_rows
 from cdl_lightning.data import images
 from cdl_lightning.data.statistics import column_moments, principal_axes, shortened
 
@@ -151,9 +151,9 @@ class Impute(Step):
         return cls(mean, loadings=axes * (variances / noise_variance).sqrt()[:, None])
 
     def __call__(self, x: Tensor) -> Tensor:
-        incomplete_rows = x.isnan().any(1).nonzero()[:, 0]
-        if not len(incomplete_rows):
+        if not has_nan(x):
             return x
+        incomplete_rows = x.isnan().any(1).nonzero()[:, 0]
         filled = x.clone()
         for chunk in incomplete_rows.split(chunk_rows(self.loadings.numel())):
             rows = x[chunk]
@@ -256,4 +256,6 @@ class UnitLength(Step):
     """Scales each row so that its observed entries have length 1. Missing ones stay missing."""
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not has_nan(x):
+            return unit_rows(x)
         return unit_rows(x.nan_to_num()).masked_fill_(x.isnan(), torch.nan)

@@ -35,6 +35,8 @@ _MAX_SLOPE = 4
 _TWO_VALUE_SOFTNESS = 10.0
 # At this softness, nothing is clipped.
 _NO_CLIPPING = 1e12
+# The square of a larger float64 could overflow.
+_LARGEST_SQUARED = 1e150
 # A constant column has changed if a value differs by this share of the constant.
 _MIN_RELATIVE_CHANGE = 1e-6
 # A level is fairly common down to e ** -1.5, or 22%, of the commonest one's share.
@@ -223,16 +225,17 @@ class Deviations(Step):
         if self.fault_codes:
             offsets.masked_fill_(holds_fault_code(x, self.fault_codes), torch.nan)
         scores = self._with_tail_slopes(offsets / self.spread, self.slopes)
-        clipped = self.softness * torch.from_numpy(np.arcsinh((scores / self.softness).numpy()))
+        deviations = _asinh(scores.div_(self.softness)).mul_(self.softness)
 
-        # For the columns that were constant, only the sign of a change counts.
-        has_changed = offsets.abs() > _MIN_RELATIVE_CHANGE * self.centre.abs()
-        signs = offsets.sign() * has_changed + 0 * offsets  # The last term keeps NaN.
-        jumps = signs * overwhelming_deviation(x.shape[1])
-        deviations = torch.where(self.spread > 0, clipped, jumps).to(x)
+        was_constant = self.spread == 0
+        if was_constant.any():  # Only the sign of a change counts.
+            changes = offsets[:, was_constant]
+            has_changed = changes.abs() > _MIN_RELATIVE_CHANGE * self.centre[was_constant].abs()
+            signs = changes.sign() * has_changed + 0 * changes  # The last term keeps NaN.
+            deviations[:, was_constant] = signs * overwhelming_deviation(x.shape[1])
         if self.numeric_ids:
             deviations[:, list(self.numeric_ids)] = 0
-        return deviations
+        return deviations.to(x)
 
     def invert(self, x: Tensor) -> Tensor:
         scores = self.softness * (x / self.softness).sinh()
@@ -244,7 +247,15 @@ class Deviations(Step):
         low_slope, high_slope = slopes
         within_bulk = z_scores.clamp(low_end, high_end)
         excess = z_scores - within_bulk
-        return within_bulk + excess * torch.where(z_scores < within_bulk, low_slope, high_slope)
+        within_bulk.addcmul_(excess.clamp_max(0), low_slope)
+        return within_bulk.addcmul_(excess.clamp_min_(0), high_slope)
+
+
+def _asinh(x: Tensor) -> Tensor:
+    """``log1p(|x| + x^2 / (1 + sqrt(1 + x^2)))`` with x's sign. Torch's own is not vectorised."""
+    sizes = x.abs().clamp_max_(_LARGEST_SQUARED)
+    squares = sizes.square()
+    return sizes.addcdiv_(squares, (1 + squares).sqrt_().add_(1)).log1p_().copysign_(x)
 
 
 def holds_fault_code(raw: Tensor, fault_codes: tuple[tuple[int, float], ...]) -> Tensor:

@@ -5,7 +5,7 @@ Adam minimises ``cross_entropy(-e / T, class) + 0.03 e[class] / T`` for a fixed 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -20,10 +20,10 @@ from torch.nn.utils.rnn import pad_sequence
 from cdl_lightning.base.adam import descend
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.base.tensors import class_means, unit_rows
-from cdl_lightning.coders import Coder, code_with, coder_for_atoms
+from cdl_lightning.coders import Coder
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import shortened
-from cdl_lightning.dictionary.groups import atoms_by_group
+from cdl_lightning.dictionary.residuals import GroupedAtoms
 from cdl_lightning.model.classifier import ResidualClassifier
 from cdl_lightning.training.evaluation import best_on_validation
 from cdl_lightning.training.state import FitState, Outcome
@@ -128,18 +128,17 @@ def _train(state: FitState, head: ResidualClassifier, steps: int) -> Iterator[Te
     """Yield the unit atoms after each step of Adam on the labelled rows."""
     start = state.atoms()
     coder = state.layer.coder
-    atoms_by_class = atoms_by_group(head.groups)
     rows = state.rows.labelled()
     rng = state.rng("contrast")
     batches = NoisyBatches(rows, like=start, rng=rng, ranks=state.ranks)
 
     x, mask = rows.sample(rng, _TEMPERATURE_ROWS).load(start)
-    temperature = temperature_for(class_energies(x, mask, start, atoms_by_class, coder))
+    temperature = temperature_for(class_energies(x, mask, start, head.groups, coder))
     weight = start.clone()
 
     def batch_loss() -> Tensor:
         batch = batches.draw()
-        energies = class_energies(batch.views, batch.mask, unit_rows(weight), atoms_by_class, coder)
+        energies = class_energies(batch.views, batch.mask, unit_rows(weight), head.groups, coder)
         return residual_contrast(energies, batch.targets, temperature) / _BATCH_SIZE
 
     learning_rate = _LEARNING_RATE / math.sqrt(start.shape[1])
@@ -166,24 +165,21 @@ def residual_contrast(energies: Tensor, targets: Tensor, temperature: float) -> 
 
 
 def class_energies(
-    x: Tensor, mask: Tensor | None, atoms: Tensor, atoms_by_class: Sequence[Tensor], coder: Coder
+    x: Tensor, mask: Tensor | None, atoms: Tensor, groups: Tensor, coder: Coder
 ) -> Tensor:
     """Squared residuals, (rows, classes), which are differentiable in the atoms.
 
-    ``atoms_by_class`` has the indices of each class's atoms. The codes are held fixed, since at a
-    least-squares solution no gradient flows through them.
+    ``groups`` has each atom's class. The codes are held fixed, since at a least-squares solution no
+    gradient flows through them.
     """
+    classes = GroupedAtoms(atoms.detach(), groups)
     with torch.no_grad():
-        codes = [
-            code_with(coder_for_atoms(coder, indices, len(atoms)), x, atoms[indices], mask)
-            for indices in atoms_by_class
-        ]
-        dense_codes = [class_codes.to_dense().T for class_codes in codes]
+        codes = classes.separate_codes(x, mask, coder)
 
     # All classes are computed at once. One with fewer atoms than the k of the largest is padded
-    # with atom 0, at a coefficient of 0.
-    z = pad_sequence(dense_codes, batch_first=True).mT  # (classes, rows, k)
-    padded_indices = pad_sequence(list(atoms_by_class), batch_first=True)
+    # with the index -1, which is an added column of zeros in the codes.
+    padded_indices = pad_sequence(list(classes.by_group), batch_first=True, padding_value=-1)
+    z = F.pad(codes, (0, 1)).T[padded_indices].mT  # (classes, rows, k)
     class_atoms = atoms[padded_indices]  # (classes, k, features)
     if mask is not None:
         residuals = (x - z @ class_atoms) * mask

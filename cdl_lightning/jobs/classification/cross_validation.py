@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.seeds import numpy_stream
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import mask_rows, unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.images import edge_features, has_edges
 from cdl_lightning.data.preprocessing import Preprocessing, Preprocessor
@@ -20,13 +20,8 @@ from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.data.split import folds
-from cdl_lightning.dictionary.groups import (
-    blend_logits,
-    joint_errors,
-    ridge_projector,
-    separate_errors,
-)
-from cdl_lightning.dictionary.ksvd import ksvd
+from cdl_lightning.dictionary.ksvd import ksvd_by_group
+from cdl_lightning.dictionary.residuals import GroupedAtoms, error_logits
 from cdl_lightning.jobs.tables.head import MaternKernel, centred_one_hot
 from cdl_lightning.jobs.tables.stages import TABLE_PREPROCESSING
 from cdl_lightning.model.calibration import brier_scores
@@ -106,6 +101,7 @@ class CrossValidation:
             tested_folds = tested_folds[:1]
         self.test_folds = [fold_of_row == fold for fold in tested_folds]
 
+        self._fitted: dict[Preprocessing, list[Preprocessor]] = {}
         self.edges: Tensor | None = None
         if has_edges(schema.image_shape):
             self.edges = edge_features(self.raw, schema.image_shape)
@@ -160,17 +156,27 @@ class CrossValidation:
         raw = self.raw
         if family[0].edges and self.edges is not None:
             raw = self.edges
-        shared_preprocessing = replace(family[-1], edges=False, impute=self.has_gaps)
 
         fold_logits: dict[Choice, list[Tensor]] = defaultdict(list)
-        for is_test in self.test_folds:
-            fitted = shared_preprocessing.fit(raw[~is_test], self.targets[~is_test], self.schema)
+        fitted_steps = self._fit_to_folds(family[-1], raw)
+        for is_test, fitted in zip(self.test_folds, fitted_steps, strict=True):
             for preprocessing, atoms_per_class in product(family, sizes):
                 x, mask = _with_whitening(fitted, preprocessing.whiten)(raw)
                 candidate = Choice(preprocessing, atoms_per_class)
                 for choice, logits in self._test_logits(candidate, x.float(), mask, is_test):
                     fold_logits[choice].append(logits)
         return [self._result(choice, logits) for choice, logits in fold_logits.items()]
+
+    def _fit_to_folds(self, preprocessing: Preprocessing, raw: Tensor) -> list[Preprocessor]:
+        """Its steps after any edges, fitted without each fold. The ridge is left to the caller."""
+        shared = replace(preprocessing, whiten=preprocessing.whiten and 1.0, impute=self.has_gaps)
+        if shared not in self._fitted:
+            steps = replace(shared, edges=False)
+            self._fitted[shared] = [
+                steps.fit(raw[~is_test], self.targets[~is_test], self.schema)
+                for is_test in self.test_folds
+            ]
+        return self._fitted[shared]
 
     def _test_logits(
         self, candidate: Choice, x: Tensor, mask: Tensor | None, is_test: Tensor
@@ -181,23 +187,21 @@ class CrossValidation:
         """
         sparsities = self._sparsities(candidate.atoms_per_class, n_features=x.shape[1])
         middle_sparsity = sparsities[len(sparsities) // 2]
-        class_atoms = []
-        for target in self.targets.unique():
-            class_rows = _select(x, mask, ~is_test & (self.targets == target))
-            class_atoms.append(_learn_atoms(class_rows, candidate.atoms_per_class, middle_sparsity))
-        atoms = torch.cat(class_atoms)
-        groups = torch.repeat_interleave(torch.tensor([len(part) for part in class_atoms]))
+        train = _select(x, mask, ~is_test)
+        train_targets = self.targets[~is_test]
+        classes = _learn_atoms(train, train_targets, candidate.atoms_per_class, middle_sparsity)
 
         test_x, test_mask = _select(x, mask, is_test)
-        joint = joint_errors(test_x, atoms, groups, ridge_projector(atoms))
+        joint = error_logits(classes.joint_errors(test_x))
         joint_shares = _JOINT_SHARES if mask is None else (0.0,)  # The ridge code takes no mask.
-        for sparsity in sparsities:
-            separate = separate_errors(test_x, test_mask, atoms, groups, OMP(sparsity))
+        all_errors = classes.errors_by_sparsity(test_x, test_mask, sparsities)
+        for sparsity, errors in zip(sparsities, all_errors, strict=True):
+            separate = error_logits(errors)
             for joint_share in joint_shares:
                 if joint_share == 1 and sparsity != middle_sparsity:
                     continue  # The joint code alone is the same at every sparsity.
                 choice = replace(candidate, sparsity=sparsity, joint_share=joint_share)
-                yield choice, blend_logits(separate, joint, joint_share)
+                yield choice, separate.lerp(joint, joint_share)
 
     def _sparsities(self, atoms_per_class: int, n_features: int) -> list[int]:
         """The sparsities to try: the user's, or else those that suit these sizes."""
@@ -233,8 +237,8 @@ def _classes_in_several_folds(targets: np.ndarray, fold_of_row: np.ndarray) -> l
     ]
 
 
-def _select(x: Tensor, mask: Tensor | None, is_selected: Tensor) -> Masked:
-    return x[is_selected], None if mask is None else mask[is_selected]
+def _select(x: Tensor, mask: Tensor | None, selection: Tensor) -> Masked:
+    return x[selection], mask_rows(mask, selection)
 
 
 def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
@@ -247,8 +251,18 @@ def _with_whitening(fitted: Preprocessor, ridge: float | None) -> Preprocessor:
     return replace(fitted, steps=steps)
 
 
-def _learn_atoms(class_rows: Masked, n_atoms: int, sparsity: int) -> Tensor:
-    """A class's first rows as its atoms, refined by K-SVD if it has over two rows for each."""
-    x, mask = class_rows
-    n_passes = _KSVD_PASSES if len(x) > 2 * n_atoms else 0
-    return ksvd(x, unit_rows(x[:n_atoms]), OMP(sparsity), n_passes, mask)
+def _learn_atoms(rows: Masked, targets: Tensor, n_atoms: int, sparsity: int) -> GroupedAtoms:
+    """Each class's first rows as its atoms, refined by K-SVD if it has over two rows for each."""
+    sorted_targets, by_class = targets.sort(stable=True)
+    place_in_class = torch.arange(len(targets)) - torch.searchsorted(sorted_targets, sorted_targets)
+    is_atom = place_in_class < n_atoms
+    x, mask = rows
+    classes = GroupedAtoms(unit_rows(x[by_class[is_atom]]), groups=sorted_targets[is_atom])
+
+    class_sizes = targets.bincount()
+    is_refined = class_sizes > 2 * n_atoms
+    if not is_refined.any():
+        return classes
+    x, mask = _select(x, mask, by_class[is_refined[sorted_targets]])
+    row_counts = (class_sizes * is_refined).tolist()
+    return ksvd_by_group(x, row_counts, classes, OMP(sparsity), _KSVD_PASSES, mask)

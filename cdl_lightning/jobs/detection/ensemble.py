@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.dictionary.groups import atoms_by_group, group_residuals
+from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.model.body import Chunk, ModelBody
 
 # Rows meet the atoms in batches, so that about this many products are in the CPU's cache at once.
@@ -60,7 +60,7 @@ class Ensemble:
         """For each member in turn, the residuals of the preprocessed rows."""
         x, mask = rows
         dictionary = model.require_dictionary()
-        return group_residuals(x, mask, dictionary.atoms, self.groups, dictionary.coder)
+        return dictionary.in_groups(self.groups).residuals(x, mask, dictionary.coder)
 
     def mean_reconstruction(self, model: ModelBody, rows: Masked) -> Tensor:
         """The mean of the members' reconstructions, which also fill in the missing entries."""

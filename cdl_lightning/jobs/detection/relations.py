@@ -76,19 +76,18 @@ class Relations:
 
         NaN marks a missing entry. It counts as 0, so its error is minus its conditional mean.
         """
-        from cdl_lightning.kernels.relations import cell_errors
+        from cdl_lightning.kernels.relations import Gaussians, Work, cell_errors
 
         assert self.centres is not None and self.predictors is not None
         rows = x.float().contiguous().numpy()
-        centres = self.centres.numpy()
-        predictors = self.predictors.numpy()
-        n_bags, _, n_features = centres.shape
+        gaussians = Gaussians.of(self.centres.numpy(), self.predictors.numpy())
+        n_bags, _, n_features = self.centres.shape
         errors = np.empty_like(rows)
 
         def work(spans: threads.Spans) -> None:
-            scratch = np.empty((3, n_features), np.float32)
+            arrays = Work.of(gaussians)
             for start, stop in spans:
-                cell_errors(rows[start:stop], centres, predictors, scratch, errors[start:stop])
+                cell_errors(rows[start:stop], gaussians, arrays, errors[start:stop])
 
         cost = 4 * len(rows) * n_bags * n_features**2
         threads.share(work, len(rows), grain=_ROWS_PER_SPAN, cost=cost)
@@ -218,10 +217,7 @@ def _covariances(x: Tensor, weights: Tensor, clusters: _Clusters) -> Tensor:
     """
     _, n_rows, n_features = x.shape
     offsets = x - clusters.centres.gather(1, clusters.labels[..., None].expand_as(x))
-    scatters = torch.stack(
-        [(offsets * member[..., None]).mT @ offsets for member in clusters.memberships.unbind(1)],
-        dim=1,
-    )
+    scatters = _scatters(offsets * weights.sqrt()[..., None], clusters)
     pooled = scatters.sum(1, keepdim=True) / n_rows
     pooled_rows = _POOLED_ROWS + n_features
     within = (scatters + pooled_rows * pooled) / (clusters.sizes[..., None] + pooled_rows)
@@ -230,6 +226,16 @@ def _covariances(x: Tensor, weights: Tensor, clusters: _Clusters) -> Tensor:
     centre_offsets = (clusters.centres - bag_means) * clusters.sizes.sqrt()
     scatter_between = (centre_offsets.mT @ centre_offsets)[:, None]
     return within.double() + _BETWEEN_CLUSTERS_WEIGHT * scatter_between / n_rows
+
+
+def _scatters(offsets: Tensor, clusters: _Clusters) -> Tensor:
+    """(bags, components, features, features): ``O' O`` for the offsets O of each cluster's rows."""
+    n_bags, n_components, _ = clusters.centres.shape
+    cluster_of_row = (clusters.labels + n_components * torch.arange(n_bags)[:, None]).flatten()
+    sorted_offsets = offsets.flatten(0, 1).index_select(0, cluster_of_row.argsort(stable=True))
+    row_counts = cluster_of_row.bincount(minlength=n_bags * n_components).tolist()
+    scatters = [part.T @ part for part in sorted_offsets.split(row_counts)]
+    return torch.stack(scatters).unflatten(0, (n_bags, n_components))
 
 
 def _predictors(covariances: Tensor, sources: Tensor) -> Tensor:
@@ -265,7 +271,8 @@ def _usual_errors(error_norms: Tensor, spreads: Tensor) -> Tensor:
 
 def _high_quantile(norms: Tensor) -> Tensor:
     """For each column of ``norms``, a size that few rows exceed, and that is well above zero."""
-    return norms.quantile(_USUAL_QUANTILE, dim=0) + _LEAST_USUAL_ERROR
+    quantiles = np.quantile(norms.numpy(), _USUAL_QUANTILE, axis=0)  # Torch would sort them all.
+    return torch.from_numpy(quantiles).to(norms) + _LEAST_USUAL_ERROR
 
 
 def _column_norms(errors: Tensor, x: Tensor, sources: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from cdl_lightning.data.preprocessing.table_steps import Deviations
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema, in_words
 from cdl_lightning.data.split import folds
-from cdl_lightning.dictionary.groups import atoms_by_group, data_start
+from cdl_lightning.dictionary.groups import Group, atoms_by_group, data_start
 from cdl_lightning.jobs.detection.ensemble import Ensemble
 from cdl_lightning.jobs.detection.head import Detector, fault_code_cells
 from cdl_lightning.jobs.detection.minorities import (
@@ -78,10 +78,8 @@ def assign_to_members(
     state.groups = AtomGroups(member_of_atom, bag_rows)
 
     if restart:
-        atoms = state.atoms("cpu")
-        members = zip(atoms_by_group(member_of_atom), bag_rows, strict=True)
-        starts = [data_start(atoms[atom_indices], rows, rng) for atom_indices, rows in members]
-        state.layer.set_atoms(torch.cat(starts))
+        members = list(map(Group, atoms_by_group(member_of_atom), bag_rows))
+        state.layer.set_atoms(data_start(state.atoms("cpu"), members, rng))
 
 
 def redraw_from_usual_rows(state: FitState, bag_size: int, restart: bool) -> None:
