@@ -22,6 +22,7 @@ _MIN_CORRELATION_WITH_BELOW = 0.25
 # The correlation with the pixel below exceeds the lowest one at a shorter lag by more than this.
 _MIN_PEAK_HEIGHT = 0.1
 
+# The bins of a cell's histogram of gradients, which span the whole circle.
 _N_DIRECTIONS = 8
 _SOBEL = [[1, 0, -1], [2, 0, -2], [1, 0, -1]]
 # The standard deviation of a cell's Gaussian window, as a share of the cell's side.

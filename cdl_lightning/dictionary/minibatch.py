@@ -45,6 +45,7 @@ from cdl_lightning.dictionary.update import CodedRows, taming_weights, update_at
 FAST_FORGETTING = 20
 SLOW_FORGETTING = 5
 
+# A default batch has so many rows for each atom, with a lower limit, and in a stream an upper one.
 _MIN_BATCH_ROWS = 1024
 _BATCH_ROWS_PER_ATOM = 4
 _MAX_STREAM_BATCH_ROWS = 8192

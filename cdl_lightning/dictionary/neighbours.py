@@ -17,6 +17,7 @@ from cdl_lightning.data.preprocessing.steps import Edges
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.statistics import principal_axes
 
+# The k of the kNN graph.
 _MAX_NEIGHBOURS = 10
 # A point links to at most one in so many points, since more links would leave a small cluster.
 _POINTS_PER_NEIGHBOUR = 20

@@ -25,6 +25,7 @@ from cdl_lightning.base.ranks import ALONE, Ranks
 from cdl_lightning.base.tensors import mask_rows, unit_rows
 from cdl_lightning.coders import Coder, code_with, penalties_of
 
+# The first step alone is parallel approximate K-SVD with a line search.
 _CONJUGATE_GRADIENT_STEPS = 2
 # A row is wild if it has over this many times the usual energy.
 _WILD_ENERGY_RATIO = 50

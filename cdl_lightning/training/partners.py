@@ -11,6 +11,7 @@ from cdl_lightning.dictionary.neighbours import Graph, Metric, best_metric
 NEIGHBOUR_POOL = 12_000
 # On fewer rows a long walk would stray into other clusters.
 _FEWEST_ROWS_FOR_LONG_WALKS = 2000
+# A row's positive is the end of a random walk of so many steps on the kNN graph.
 _SHORT_WALK = 2
 _LONG_WALK = 4
 

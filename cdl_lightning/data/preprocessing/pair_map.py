@@ -13,6 +13,7 @@ from cdl_lightning.data.statistics import principal_axes, shortened
 
 # This share of the pairs, the last, chooses the ridge.
 _CHOOSING_SHARE = 0.2
+# The candidates, as multiples of the noise's mean eigenvalue. The lowest mean log rank wins.
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 # This ridge serves if there are too few pairs to choose one.
 _CAUTIOUS_RIDGE = 3.0

@@ -47,7 +47,9 @@ _RECONSTRUCTION_ATOMS_PER_COLUMN = 4
 _ROWS_PER_RECONSTRUCTION_ATOM = 4
 # The weight of the reconstruction term, if the user asks for pretraining.
 _RECONSTRUCTION_WEIGHT = 10.0
+# A batch has a row for each atom, and at least so many.
 _SMALLEST_BATCH = 1024
+# Unless the user sets the passes, they end after about so many batches, or after so many passes.
 _MOST_BATCHES = 300
 _MOST_PASSES = 100
 # The limit is lower if there are no held-out rows to end the passes sooner.

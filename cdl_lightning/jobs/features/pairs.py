@@ -16,12 +16,14 @@ from cdl_lightning.training.pair_evaluation import evaluate_pairs
 from cdl_lightning.training.plan import DictionaryPlan, Plan
 from cdl_lightning.training.pretraining import Pretraining
 
+# By default there is an atom for each feature, up to this many. A code uses at most half of them.
 _MOST_ATOMS = 128
 _SPARSITY = 32
 _BATCH_SIZE = 256
 _TEMPERATURE = 0.1
 # This is divided by the root of the rows' width.
 _LEARNING_RATE = 0.02
+# NT-Xent runs for so many epochs, unless that would take more steps than this.
 _MOST_STEPS = 300
 _EPOCHS = 4
 # The linear map has the square of the width in weights, and learns fewer pairs by heart.

@@ -33,6 +33,7 @@ _REFIT_BATCH_FACTOR = 8
 _POSITIVE_GAIN = 1e-4
 _MOST_POSITIVE_PASSES = 300
 
+# Readable atoms take so many updates, each on the whole sample of smoothed rows.
 _READABLE_PASSES = 8
 # The last of those passes move no atoms, so that all settle.
 _SETTLING_PASSES = 2

@@ -27,6 +27,7 @@ _PASSES_WITH_SPARES = (_STRICT_RULE, _CAUTIOUS_RULE, _CAUTIOUS_RULE, _CAUTIOUS_R
 _PASSES_AFTER_PRUNING = (_USUAL_RULE, _USUAL_RULE)
 _FINAL_PASSES = (_CAUTIOUS_RULE,) * 4
 
+# A cycle draws spare atoms from badly explained windows, and prunes as many again.
 _MAX_CYCLES = 12
 # A cycle changes nothing if every old atom has more than this correlation with some new one.
 _UNCHANGED_CORRELATION = 0.98

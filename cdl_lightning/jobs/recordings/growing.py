@@ -23,6 +23,7 @@ from cdl_lightning.jobs.recordings.statistics import (
 )
 from cdl_lightning.kernels import growing as kernels
 
+# The most prototypes of one statistic of one channel, which bounds the size of a watcher's state.
 _N_SLOTS = 48
 # Unless training was clean, this share of its blocks may hold anomalies: 1 of the 32.
 _ANOMALOUS_BLOCK_SHARE = 0.04

@@ -17,6 +17,8 @@ from cdl_lightning.jobs.recordings.statistics import RUNS, STATISTICS, WINDOWS
 LOWER = 0
 UPPER = 1
 
+# Training is cut into about so many blocks. What recurs in many of them, such as a nightly spike,
+# is then usual, and a failure that fills a few is not.
 N_TRAINING_BLOCKS = 32
 # A statistic has no limit unless it had a value in so many blocks.
 _MIN_BLOCKS = 4

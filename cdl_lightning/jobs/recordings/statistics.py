@@ -1,4 +1,4 @@
-"""The statistics of each channel's latest samples. docs/method.md defines each of them."""
+"""The statistics of each channel's latest samples. docs/recordings.md defines each of them."""
 
 from typing import NamedTuple
 

@@ -59,6 +59,7 @@ _SPANS_IN_WINDOWS: dict[Aspect, tuple[float, ...]] = {
     "amplitude": (0.5, 1.5),
     "level": (0.5, 1),
 }
+# A descriptor learns from at most so many windows, which bounds the memory of training.
 _MAX_SAMPLED_WINDOWS: dict[Aspect, int] = {
     "shape": 4000,
     "roughness": 1500,
