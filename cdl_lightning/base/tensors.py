@@ -24,6 +24,8 @@ T = TypeVar("T")
 LARGEST_VALUE = 1e16
 # Work that goes chunk by chunk holds about this many numbers at once.
 _CHUNK_NUMBERS = 2**21
+# A chunk stays in the CPU's cache if it is cut as if there were this many copies of it.
+CACHED_COPIES = 8
 # ``nearest`` deals the points into buckets of at most this many.
 _POINTS_PER_BUCKET = 32
 # It makes at least this many buckets for each neighbour that it looks for.
@@ -277,9 +279,10 @@ def refuse_infinity(raw: Tensor, first_row: int = 0, columns: Sequence[str] | No
         first_row: The number that the message gives to the first of these rows.
         columns: The columns' names for the message, if they have any.
     """
-    if float(torch.linalg.vector_norm(raw)) <= LARGEST_VALUE:  # One pass clears most rows.
+    values = raw.detach().to(working_dtype(raw.dtype))
+    if float(torch.linalg.vector_norm(values)) <= LARGEST_VALUE:  # One pass clears most rows.
         return
-    bad_entries = (raw.to(working_dtype(raw.dtype)).abs() > LARGEST_VALUE).nonzero()
+    bad_entries = (values.abs() > LARGEST_VALUE).nonzero()
     if len(bad_entries):
         row, column = bad_entries[0].tolist()
         name = repr(columns[column]) if columns else column

@@ -222,7 +222,7 @@ def check_and_hash(rows: Rows, schema: Schema) -> ndarray:
     """Each row's hash. The same pass refuses infinite values, and data that is all zero or NaN."""
     hashes = np.empty(len(rows), np.uint64)
     has_non_zero = False
-    for chunk in rows.chunks():
+    for chunk in rows.chunks(fit_cache=True):
         raw = chunk.raw()
         refuse_infinity(raw, first_row=int(chunk.index[0]), columns=schema.columns)
         if ragged := mostly_padding(rows.source):  # A hash must not depend on its chunk's width.
@@ -278,10 +278,11 @@ def _find_subjects(rows: Rows, schema: Schema) -> _Subjects | None:
 def row_hashes(rows: ndarray) -> ndarray:
     """A 64-bit hash of each row, which is the same whatever float type holds its values."""
     # Equal values must have equal bits: every NaN becomes infinity, and adding 0.0 makes -0.0 0.0.
-    canonical = np.where(np.isnan(rows), np.inf, rows + 0.0).astype(np.float64)
-    bits = canonical.view(np.uint64)
+    canonical = np.add(rows, 0.0, dtype=np.float64, order="C")
+    canonical[np.isnan(canonical)] = np.inf
+    mixed = canonical.view(np.uint64)
     # The low bits of a round number are all zero, so the high ones are folded into them.
-    mixed = bits ^ (bits >> np.uint64(31))
+    mixed ^= mixed >> np.uint64(31)
     factors = numpy_stream(0, "hashes").integers(2**63, size=rows.shape[1], dtype=np.uint64)
     odd_factors = 2 * factors + 1
     return mixed @ odd_factors

@@ -1,13 +1,15 @@
 """Rows that are images: finding their shape, and describing them by the directions of edges."""
 
-import math
+import functools
 from typing import TypeGuard
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.base.tensors import has_nan, unit_rows
 
 MIN_SIDE = 6
 """Rows count as images only if both sides have this many pixels."""
@@ -24,10 +26,15 @@ _MIN_PEAK_HEIGHT = 0.1
 
 # The bins of a cell's histogram of gradients, which span the whole circle.
 _N_DIRECTIONS = 8
-_SOBEL = [[1, 0, -1], [2, 0, -2], [1, 0, -1]]
+# An image's grid has 6 cells along a side, or 4 if that side has under 12 pixels.
+_USUAL_CELLS = 6
+_FEW_CELLS = 4
+_SHORT_SIDE = 12
 # The standard deviation of a cell's Gaussian window, as a share of the cell's side.
 _WINDOW_WIDTH = 0.45
-_CHUNK_PIXELS = 2**19
+_IMAGES_PER_SPAN = 16
+# A pixel takes about as long as this many multiply-adds of a matrix product.
+_PIXEL_COST = 1000
 
 
 def guess_image_shape(rows: Tensor) -> tuple[int, int] | None:
@@ -101,59 +108,54 @@ def edge_features(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
         rows: Flattened images. A missing pixel takes its neighbours' mean.
         shape: (height, width) or (height, width, channels). The channels are averaged.
     """
+    from cdl_lightning.kernels import threads
+    from cdl_lightning.kernels.edges import edge_histograms
+
     height, width = shape[:2]
+    images = _grey_images(rows.detach().cpu(), height, width).numpy()
+    row_windows = _cell_windows(height)
+    column_windows = _cell_windows(width)
+    grid = (_N_DIRECTIONS, _n_cells(height), _n_cells(width))
+    histograms = np.zeros((len(images), *grid))
+
+    def work(spans: threads.Spans) -> None:
+        line = np.empty((_N_DIRECTIONS, _n_cells(width)))
+        for start, stop in spans:
+            span = slice(start, stop)
+            edge_histograms(images[span], row_windows, column_windows, line, histograms[span])
+
+    threads.share(work, len(images), _IMAGES_PER_SPAN, cost=_PIXEL_COST * images.size)
+    return unit_rows(torch.from_numpy(histograms).flatten(1).sqrt_()).to(rows)
+
+
+def _grey_images(rows: Tensor, height: int, width: int) -> Tensor:
+    """(images, height, width) in float64, with no NaN."""
     n_channels = rows.shape[1] // (height * width)
-    vertical_windows = _cell_windows(height).to(rows)
-    horizontal_windows = _cell_windows(width).to(rows)
-
-    features = []
-    for chunk in rows.split(max(1, _CHUNK_PIXELS // rows.shape[1])):
-        grey = chunk.reshape(len(chunk), 1, height, width, n_channels).nanmean(-1)
-        strengths = _strengths_by_direction(_with_gaps_filled(grey))
-        histograms = vertical_windows @ (strengths @ horizontal_windows.T)
-        features.append(histograms.flatten(1).sqrt())
-    return unit_rows(torch.cat(features))
-
-
-def _strengths_by_direction(images: Tensor) -> Tensor:
-    """Each pixel's gradient magnitude, shared between the two directions nearest to its angle.
-
-    The images are (n, 1, height, width), and the result is (n, directions, height, width).
-    """
-    sobel = images.new_tensor(_SOBEL)
-    padded = F.pad(images, (1, 1, 1, 1), mode="replicate")
-    dx, dy = F.conv2d(padded, torch.stack([sobel, sobel.T])[:, None]).split(1, dim=1)
-
-    # Angles are counted in steps from one direction to the next.
-    angles = (torch.atan2(dy, dx) * (_N_DIRECTIONS / (2 * math.pi))).remainder(_N_DIRECTIONS)
-    directions = torch.arange(_N_DIRECTIONS).to(images)[:, None, None]
-    half_turn = _N_DIRECTIONS / 2
-    # A direction's share is 1 less its distance from the angle around the circle, or else 0. That
-    # distance is half a turn less the distance from the opposite angle.
-    distances_from_opposite = (angles - directions).abs_().sub_(half_turn).abs_()
-    shares = distances_from_opposite.sub_(half_turn - 1).clamp_min_(0)
-    return shares.mul_(torch.hypot(dx, dy))
+    images = rows.reshape(len(rows), height, width, n_channels)
+    grey = images[..., 0] if n_channels == 1 else images.nanmean(-1)
+    if has_nan(grey):
+        grey = _with_gaps_filled(grey[:, None])[:, 0]
+    return grey.double().contiguous()
 
 
 def _n_cells(side: int) -> int:
     """The number of the grid's cells along a side of so many pixels."""
-    return 4 if side < 12 else 6
+    return _FEW_CELLS if side < _SHORT_SIDE else _USUAL_CELLS
 
 
-def _cell_windows(side: int) -> Tensor:
-    """For each cell along a side, the Gaussian weights of the pixels: (cells, pixels)."""
+@functools.cache
+def _cell_windows(side: int) -> ndarray:
+    """For each pixel along a side, its Gaussian weight in each cell: (pixels, cells)."""
     n_cells = _n_cells(side)
     cell_size = side / n_cells
     centres = (torch.arange(n_cells) + 0.5) * cell_size - 0.5
-    offsets = torch.arange(side) - centres[:, None]
-    return torch.exp(-0.5 * (offsets / (_WINDOW_WIDTH * cell_size)) ** 2)
+    offsets = torch.arange(side)[:, None] - centres
+    return torch.exp(-0.5 * (offsets / (_WINDOW_WIDTH * cell_size)) ** 2).double().numpy()
 
 
 def _with_gaps_filled(images: Tensor) -> Tensor:
     """Each NaN becomes the mean of its observed neighbours, or with none that of its image."""
     is_missing = images.isnan()
-    if not is_missing.any():
-        return images
     zero_filled = images.nan_to_num()
     local_values = F.avg_pool2d(zero_filled, kernel_size=3, stride=1, padding=1)
     local_coverage = F.avg_pool2d((~is_missing).to(images), kernel_size=3, stride=1, padding=1)

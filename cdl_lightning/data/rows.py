@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import as_real_or_complex, chunk_rows
+from cdl_lightning.base.tensors import CACHED_COPIES, as_real_or_complex, chunk_rows
 from cdl_lightning.data.labels import UNLABELLED, row_numbers, stratified
 from cdl_lightning.data.preprocessing import Preprocessor
 from cdl_lightning.data.ragged import mostly_padding
@@ -199,13 +199,17 @@ class Rows:
         min_per_class = max(2, n_rows // (2 * n_classes))
         return self[stratified(targets, n_rows / len(self), rng, min_per_class)]
 
-    def chunks(self) -> Iterator[Self]:
-        """Consecutive parts of the selection, each small enough to load at once."""
+    def chunks(self, fit_cache: bool = False) -> Iterator[Self]:
+        """Consecutive parts of the selection, each small enough to load at once.
+
+        With ``fit_cache`` they stay in the CPU's cache, which suits many quick passes over each.
+        """
         if ragged := mostly_padding(self.source):
             return (
                 self[run.positions].changed(source=run.source) for run in ragged.runs(self.index)
             )
-        size = chunk_rows(self.source.shape[1], least=_MIN_CHUNK_ROWS)
+        width = self.source.shape[1]
+        size = chunk_rows(CACHED_COPIES * width if fit_cache else width, least=_MIN_CHUNK_ROWS)
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def cut_short(self) -> Self:
@@ -242,7 +246,8 @@ class Rows:
         if len(self.source) * self.n_features > _CACHE_ELEMENTS or mostly_padding(self.source):
             return self
         whole_source = self.at(row_numbers(len(self.source)))
-        return self.changed(_cache=stack([chunk.load() for chunk in whole_source.chunks()]))
+        chunks = whole_source.chunks(fit_cache=True)
+        return self.changed(_cache=stack([chunk.load() for chunk in chunks]))
 
     def on(self, device: torch.device) -> Self:
         """The same rows, with their cache on ``device`` if they have one."""

@@ -9,7 +9,7 @@
 | ``shortlist_*``, ``simultaneous_*``, ``convolution`` | the other greedy coders |
 | ``lasso_*``, ``group_lasso`` | the lassos |
 | ``ksvd`` | the update of the atoms |
-| ``growing``, ``packed``, ``patches``, ``pooling``, ``relations``, ``windows`` | single jobs |
+| any other | the loops of a single job |
 
 Three habits serve the compiler:
 

@@ -11,6 +11,14 @@ from cdl_lightning.kernels.jit import kernel
 
 
 @kernel
+def gather(image: ndarray, corners: ndarray, offsets: ndarray, out: ndarray) -> None:
+    """Copy the patch at each corner into a row of ``out``."""
+    for i in range(len(corners)):
+        for k in range(len(offsets)):
+            out[i, k] = image[np.uintp(corners[i] + offsets[k])]
+
+
+@kernel
 def accumulate(
     patches: ndarray,
     weights: ndarray,

@@ -15,22 +15,32 @@ from cdl_lightning.restoration.dictionary import DictionaryLike, learn_atoms, re
 from cdl_lightning.restoration.interpolation import smooth_fill
 from cdl_lightning.restoration.patches import Canvas, PatchGrid, centre
 from cdl_lightning.restoration.picture import Masked, Picture, PictureLike, Shape
+from cdl_lightning.restoration.similar_patches import Grouping
 from cdl_lightning.restoration.tiles import map_tiles
 
 
-class _Smoothing(NamedTuple):
-    """How strongly the two estimates smooth. Larger values smooth more."""
+class _Settings(NamedTuple):
+    """How strongly the two estimates smooth, and how much work each is worth."""
 
     gain: float
     """OMP stops when the residual is this times the noise's expected norm (Elad and Aharon)."""
     ridge: float
     """The factor on the noise's covariance in the penalty of a group of similar patches."""
+    learning_passes: int
+    coding_stride: int
+    """How far apart the patches of the first estimate lie."""
+    group_size: int
+    group_stride: int
 
 
-_USUAL_SMOOTHING = _Smoothing(gain=1.15, ridge=0.8)
-# This is for images with coloured noise. A signal gets the usual smoothing with any noise.
-_COLOURED_IMAGE_SMOOTHING = _Smoothing(gain=1.06, ridge=1.4)
-_LEARNING_PASSES = 8
+_USUAL_SETTINGS = _Settings(
+    gain=1.15, ridge=0.8, learning_passes=8, coding_stride=1, group_size=90, group_stride=4
+)
+# An image's coloured noise is much the same in neighbouring patches, so averaging more of them
+# gains little: four times this work gains at most 0.2 dB. A signal gets the usual settings.
+_COLOURED_IMAGE_SETTINGS = _Settings(
+    gain=1.06, ridge=1.4, learning_passes=1, coding_stride=2, group_size=45, group_stride=7
+)
 # Whitening treats no direction as having less than this share of the noise's variance.
 _LEAST_RELATIVE_VARIANCE = 1e-4
 
@@ -76,9 +86,11 @@ def denoise(
             return image.clone()
         return picture.array.copy()
 
+    settings = _settings_for(spectra, grouped)
     if atoms is None:
-        atoms = _learn_from_noisy_patches(picture, patch_shape, spectra)
-    denoiser = _Denoiser(spectra, atoms, patch_shape, similar_patches.patch_shape(picture), grouped)
+        atoms = _learn_from_noisy_patches(picture, patch_shape, spectra, settings.learning_passes)
+    group_shape = similar_patches.patch_shape(picture)
+    denoiser = _Denoiser(spectra, atoms, patch_shape, group_shape, grouped, settings)
     return map_tiles(
         picture,
         denoiser.denoise_tile,
@@ -89,13 +101,24 @@ def denoise(
     )
 
 
-def _learn_from_noisy_patches(picture: Picture, patch_shape: Shape, spectra: Tensor) -> Tensor:
+def _settings_for(spectra: Tensor, grouped: bool) -> _Settings:
+    if not fourier.is_two_dimensional(spectra):
+        return _USUAL_SETTINGS
+    if grouped:
+        return _COLOURED_IMAGE_SETTINGS
+    # The first estimate is then the result, and not only a guide for the groups.
+    return _USUAL_SETTINGS._replace(gain=_COLOURED_IMAGE_SETTINGS.gain)
+
+
+def _learn_from_noisy_patches(
+    picture: Picture, patch_shape: Shape, spectra: Tensor, n_passes: int
+) -> Tensor:
     """Learn atoms from codes that stop at the noise's norm, as if the noise were white."""
     n_values = math.prod(patch_shape)
     sigma = math.sqrt(spectra.mean())
-    tolerance = _USUAL_SMOOTHING.gain * sigma * math.sqrt(n_values)
+    tolerance = _USUAL_SETTINGS.gain * sigma * math.sqrt(n_values)
     coder = OMP(max(1, n_values // 2), tolerance=tolerance)
-    return learn_atoms(picture, patch_shape, coder, _LEARNING_PASSES)
+    return learn_atoms(picture, patch_shape, coder, n_passes)
 
 
 class _Denoiser:
@@ -107,26 +130,30 @@ class _Denoiser:
         patch_shape: The shape of its atoms.
         group_shape: The shape of the patches that the second estimate groups.
         grouped: False stops after the first estimate.
+        settings: Those for this kind of noise.
     """
 
     def __init__(
-        self, spectra: Tensor, atoms: Tensor, patch_shape: Shape, group_shape: Shape, grouped: bool
+        self,
+        spectra: Tensor,
+        atoms: Tensor,
+        patch_shape: Shape,
+        group_shape: Shape,
+        grouped: bool,
+        settings: _Settings,
     ) -> None:
         self.spectra = spectra
         self.atoms = atoms
         self.patch_shape = patch_shape
-        self.group_shape = group_shape
+        self.coding_stride = settings.coding_stride
+        self.grouping = Grouping(group_shape, settings.group_size, settings.group_stride)
         self.grouped = grouped
         self.coarse_spectra, self.fine_spectra = fourier.split_by_scale(spectra)
 
-        if fourier.is_two_dimensional(spectra):
-            smoothing = _COLOURED_IMAGE_SMOOTHING
-        else:
-            smoothing = _USUAL_SMOOTHING
         patch_covariances = fourier.patch_covariances(self.fine_spectra, patch_shape)
-        self.stopping_covariances = smoothing.gain**2 * patch_covariances
+        self.stopping_covariances = settings.gain**2 * patch_covariances
         group_covariances = fourier.patch_covariances(self.fine_spectra, group_shape)
-        self.ridge_penalties = smoothing.ridge * group_covariances
+        self.ridge_penalties = settings.ridge * group_covariances
 
     def denoise_tile(self, tile: Masked) -> Tensor:
         """Filter out the coarse noise, code every patch, and then code similar patches together."""
@@ -144,7 +171,7 @@ class _Denoiser:
         if not self.grouped:
             return pilot
         return similar_patches.code_groups(
-            planes, pilot, self.ridge_penalties, local_power, self.group_shape
+            planes, pilot, self.ridge_penalties, local_power, self.grouping
         )
 
     def _code_patches(self, plane: Tensor, covariance: Tensor, local_power: Tensor) -> Tensor:
@@ -165,7 +192,7 @@ class _Denoiser:
 
         grid = PatchGrid(plane.shape, self.patch_shape)
         canvas = Canvas(grid)
-        for corners in grid.corner_batches(stride=1):
+        for corners in grid.corner_batches(self.coding_stride):
             patches, means = centre(grid.cut(plane, corners))
             noise_levels = grid.cut(local_power, corners).mean(1, keepdim=True).sqrt()
             codes = coder(patches @ whitening / noise_levels, coding_atoms).trimmed()

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows
-from cdl_lightning.kernels.patches import accumulate
+from cdl_lightning.kernels.patches import accumulate, gather
 from cdl_lightning.restoration.picture import Shape
 
 
@@ -59,10 +60,10 @@ class PatchGrid:
 
     def cut(self, plane: Tensor, corners: Tensor) -> Tensor:
         """The flattened patches at these corners, as (*corners.shape, values)."""
-        pixels = plane.contiguous().view(-1)
-        n_corners = len(pixels) - int(self.offsets[-1])
-        patch_at_every_pixel = pixels.as_strided((n_corners, *self.patch_shape), (1, *self.steps))
-        return patch_at_every_pixel[corners].flatten(corners.ndim)
+        pixels = plane.contiguous().view(-1).numpy()
+        patches = np.empty((corners.numel(), len(self.offsets)), pixels.dtype)
+        gather(pixels, corners.contiguous().view(-1).numpy(), self.offsets.numpy(), patches)
+        return torch.from_numpy(patches).view(*corners.shape, len(self.offsets))
 
 
 def _covering_starts(length: int, patch_length: int, stride: int) -> Tensor:

@@ -19,15 +19,12 @@ from cdl_lightning.restoration.picture import Picture, Shape, count_corners, cub
 _PATCH_SIDE = 7
 _SIGNAL_PATCH_LENGTH = 48
 _VOLUME_PATCH_VALUES = 64
-# Each group is built around a reference patch. The references lie this far apart.
-_REFERENCE_STRIDE = 4
 _SIGNAL_REFERENCE_STRIDE = 16
 # How far from its reference, in pixels or samples, a group's patches are sought.
 _SEARCH_RADIUS = 20
 _SIGNAL_SEARCH_RADIUS = 800
 # In a volume they are sought at about this many corners.
 _VOLUME_SEARCH_CORNERS = 12**3
-_PATCHES_PER_GROUP = 90
 
 _GROUPS_PER_BATCH = 64
 # The results of this many batches for each thread are held in memory at once.
@@ -39,6 +36,16 @@ _BATCH_COST = 1e8
 _JITTER = 1e-6
 
 
+class Grouping(NamedTuple):
+    """Each group is built around a reference patch, from the patches nearby that are most alike."""
+
+    patch_shape: Shape
+    size: int
+    """The number of patches in a group."""
+    stride: int
+    """How far apart the references of an image or a volume lie."""
+
+
 class _Estimates(NamedTuple):
     """The estimates of one plane's patches in a batch of groups."""
 
@@ -48,7 +55,7 @@ class _Estimates(NamedTuple):
 
 
 def code_groups(
-    noisy: Tensor, pilot: Tensor, penalties: Tensor, local_power: Tensor, patch_shape: Shape
+    noisy: Tensor, pilot: Tensor, penalties: Tensor, local_power: Tensor, grouping: Grouping
 ) -> Tensor:
     """A better estimate of the planes: the weighted mean of all groups' estimates of their patches.
 
@@ -58,14 +65,14 @@ def code_groups(
         penalties: For each plane, the ridge penalty: a multiple of the noise's covariance between
             the values of a patch.
         local_power: A plane with the factor on that covariance at each pixel.
-        patch_shape: The shape of the patches that are grouped.
+        grouping: The patches, and how they are grouped.
     """
-    grid = PatchGrid(noisy.shape[1:], patch_shape)
-    stride = _SIGNAL_REFERENCE_STRIDE if _is_one_row(grid) else _REFERENCE_STRIDE
+    grid = PatchGrid(noisy.shape[1:], grouping.patch_shape)
+    stride = _SIGNAL_REFERENCE_STRIDE if _is_one_row(grid) else grouping.stride
     reference_batches = grid.corners(stride).split(_GROUPS_PER_BATCH)
 
     def estimate_batch(references: Tensor) -> list[_Estimates]:
-        corners = _find_similar_patches(pilot[0], grid, references)
+        corners = _find_similar_patches(pilot[0], grid, references, grouping.size)
         centres = corners + grid.offsets.median()
         group_power = local_power.take(centres).mean(1)[:, None, None]
         plane_estimates = []
@@ -103,7 +110,7 @@ def _is_one_row(grid: PatchGrid) -> bool:
     return grid.plane_shape[:-1] == (1,)
 
 
-def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor) -> Tensor:
+def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor, size: int) -> Tensor:
     """The corners of the patches most like each reference, as (references, patches of a group).
 
     They are sought in a window of corners around the reference, which is moved inwards at the
@@ -125,7 +132,7 @@ def _find_similar_patches(plane: Tensor, grid: PatchGrid, references: Tensor) ->
     reference_places = torch.searchsorted(window_offsets, references - window_corners)
     squared_distances[torch.arange(len(references)), reference_places] = -1
 
-    group_size = min(_PATCHES_PER_GROUP, math.prod(window_shape))
+    group_size = min(size, math.prod(window_shape))
     nearest = squared_distances.topk(group_size, largest=False, sorted=False).indices
     return window_corners[:, None] + window_offsets[nearest]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from cdl_lightning.restoration.picture import Picture, Shape, cube_side
 
 _FEWEST_PIXELS = 256
-_SAMPLE_PATCHES = 60_000
+_SAMPLE_PATCHES = 20_000
 _PATCH_SIDE = 8
 # A picture with fewer observed pixels than this is measured in smaller patches.
 _SMALL_PICTURE_PIXELS = 4096

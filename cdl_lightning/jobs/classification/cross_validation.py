@@ -47,6 +47,7 @@ _MAX_ROWS_FOR_ALL_FOLDS = 2000
 _SPARSITIES = (1, 3, 10)
 # As many atoms as features would explain any row, whatever its class.
 _MAX_SPARSITY_PER_FEATURE = 0.6
+# The ridge code's share in the logits: none, half or all. The rest is OMP's on each class.
 _JOINT_SHARES = (0.0, 0.5, 1.0)
 _KSVD_PASSES = 3
 

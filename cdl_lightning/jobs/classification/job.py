@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 # Any of these asks for the classifier by residuals. A table's has n_atoms too: its prototypes.
 _RESIDUAL_SETTINGS = (DICTIONARY | REFINEMENT | {"assignment"}) - {"n_atoms"}
+# These rows choose the contrast's checkpoint, calibrate the model and give its score.
 _HELD_OUT_SHARE = 0.2
 # Whether rows are a table's is judged by this many of them.
 _JUDGED_ROWS = 2000

@@ -31,6 +31,7 @@ _EMBEDDING_AXES = 128
 # Each axis is divided by this power of its variance. A power of 0.5 would whiten fully.
 _EMBEDDING_WHITENING = 0.15
 
+# Each round whitens by the present within-class covariance, and propagates the labels again.
 _N_ROUNDS = 3
 # In the softmax over cosines, a row's best logit leads its mean logit by this much on average.
 _MEAN_LOGIT_LEAD = 10

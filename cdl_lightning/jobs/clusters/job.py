@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from cdl_lightning.report.summary import Section
 
 MOST_CLUSTERS = 1000
+# The limit on pretraining, which runs only if a setting asks for a dictionary.
 _MOST_STEPS = 80
 # Up to this many columns, rows are a table's.
 _MOST_TABLE_COLUMNS = 60

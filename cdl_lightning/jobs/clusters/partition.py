@@ -23,6 +23,7 @@ from cdl_lightning.dictionary.neighbours import Graph
 _MICRO_CLUSTERS = 400
 _POLISHING_STEPS = 4
 _K_MEANS_STEPS = 30
+# Each point is averaged over the kNN graph so many times, which draws each cluster together.
 _DIFFUSION_STEPS = 8
 # Clusters are clear if they cut less than this share of what is cut in the reference.
 MOST_CLEAR_CUT_RATIO = 0.55

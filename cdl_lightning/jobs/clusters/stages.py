@@ -31,12 +31,16 @@ from cdl_lightning.training.state import FitState, Outcome
 # The partition is found on so many samples, or on ten for each cluster if that is more.
 _SAMPLED_ROWS = 6000
 _SAMPLED_SEQUENCES = 2000
+# Sequences are clustered by so many principal components of their pooled codes.
 _SEQUENCE_COMPONENTS = 40
 # The weight of a row's unit code beside its unit point.
 _CODE_WEIGHT = 0.5
 # With this factor, two levels of a category are as far apart as when they are one-hot.
 _CATEGORY_WEIGHT = 1 / 1.4
 _MOST_DISCRETE_VALUES = 12
+# So few rows at a column's end are no cluster. Their share is kept within these bounds.
+_TAIL_ROWS = 5
+_TAIL_SHARE_BOUNDS = (0.002, 0.01)
 # A cut along one useless column of a table cuts few edges, so a table's cuts must count more.
 _TABLE_CUT_POWER = 5
 # In a graph, one cluster more or less only divides a class into its styles, so such numbers agree.
@@ -95,8 +99,8 @@ def cluster_table(state: FitState, k: int | None) -> Outcome:
 
 
 def _without_tails(x: Tensor) -> Tensor:
-    """Each column clipped at about five rows from either end, since so few are no cluster."""
-    share = min(max(5 / len(x), 0.002), 0.01)
+    """Each column clipped at a few rows from either end."""
+    share = float(np.clip(_TAIL_ROWS / len(x), *_TAIL_SHARE_BOUNDS))
     low, high = x.quantile(torch.tensor([share, 1 - share]), 0, interpolation="nearest")
     return x.clamp(low, high)
 

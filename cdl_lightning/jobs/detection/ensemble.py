@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms
 from cdl_lightning.data.rows import Masked
@@ -17,6 +19,18 @@ _CACHED_NUMBERS = 2**18
 _FEWEST_BATCH_ROWS = 64
 # A perfect fit counts as this score, which a negative power leaves finite.
 _LEAST_SCORE = 1e-12
+
+
+class _Layers(NamedTuple):
+    """The atoms in layers: every member's first, then the second of those that have one, and so on.
+
+    The members are ordered from the largest to the smallest, so a layer's are the first so many.
+    """
+
+    atom_indices: Tensor
+    shapes: list[tuple[int, int]]
+    """For each run of equally wide layers: their number, and their width."""
+    place_of_member: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,7 +59,7 @@ class Ensemble:
         x, mask = chunk.preprocessed
         dictionary = model.require_dictionary()
         if _takes_one_atom(dictionary.coder):
-            norms = _one_atom_residual_norms(x, mask, dictionary.atoms[self._padded_atom_indices])
+            norms = _one_atom_residual_norms(x, mask, dictionary.atoms, self._layers)
         else:
             residuals = self.member_residuals(model, chunk.preprocessed)
             norms = torch.stack([residual.norm(dim=1) for residual in residuals], dim=1)
@@ -75,13 +89,16 @@ class Ensemble:
         return total / len(members)
 
     @cached_property
-    def _padded_atom_indices(self) -> Tensor:
-        """(slots, members): each member's atoms. A small member repeats its atoms to fill up."""
+    def _layers(self) -> _Layers:
         members = atoms_by_group(self.groups)
-        n_slots = max(len(atom_indices) for atom_indices in members)
-        slots = torch.arange(n_slots)
-        padded = [atom_indices[slots % len(atom_indices)] for atom_indices in members]
-        return torch.stack(padded, dim=1)
+        sizes = self.groups.bincount()
+        largest_first = sizes.argsort(descending=True, stable=True)
+        ordered = [members[member] for member in largest_first.tolist()]
+        by_layer = pad_sequence(ordered, padding_value=-1)
+        is_atom = by_layer >= 0
+        widths, counts = is_atom.sum(1).unique_consecutive(return_counts=True)
+        shapes = list(zip(counts.tolist(), widths.tolist(), strict=True))
+        return _Layers(by_layer[is_atom], shapes, place_of_member=largest_first.argsort())
 
 
 def _takes_one_atom(coder: Coder) -> bool:
@@ -89,7 +106,9 @@ def _takes_one_atom(coder: Coder) -> bool:
     return isinstance(coder, OMP) and coder == OMP(1, backend=coder.backend)
 
 
-def _one_atom_residual_norms(x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
+def _one_atom_residual_norms(
+    x: Tensor, mask: Tensor | None, atoms: Tensor, layers: _Layers
+) -> Tensor:
     """(rows, members): the norm of the residual that each member's best single atom leaves.
 
     By Pythagoras, the atom d leaves a squared residual of ``|x|^2 - (x . d)^2 / |d|^2``, where
@@ -98,20 +117,22 @@ def _one_atom_residual_norms(x: Tensor, mask: Tensor | None, atoms: Tensor) -> T
     Args:
         x: (rows, features), which is zero where an entry is missing.
         mask: True where an entry is observed, or None if all are.
-        atoms: (slots, members, features), of unit length.
+        atoms: (atoms, features), of unit length.
+        layers: The members' atoms.
     """
-    n_slots, n_members, _ = atoms.shape
-    atom_columns = atoms.flatten(0, 1).T
-    batch_size = max(_FEWEST_BATCH_ROWS, _CACHED_NUMBERS // (n_slots * n_members))
+    ordered_atoms = atoms[layers.atom_indices]
+    run_sizes = [count * width for count, width in layers.shapes]
+    batch_size = max(_FEWEST_BATCH_ROWS, _CACHED_NUMBERS // len(atoms))
 
-    most_explained = x.new_empty(len(x), n_members)
+    most_explained = x.new_zeros(len(layers.place_of_member), len(x))
     for start in range(0, len(x), batch_size):
         batch = slice(start, start + batch_size)
-        explained = (x[batch] @ atom_columns).square_()
+        explained = (ordered_atoms @ x[batch].T).square_()
         if mask is not None:
-            squared_lengths = mask[batch].to(x) @ atom_columns.square()
+            squared_lengths = ordered_atoms.square() @ mask[batch].to(x).T
             explained /= squared_lengths.clamp_min_(1e-300)
-        torch.amax(explained.unflatten(1, (n_slots, n_members)), dim=1, out=most_explained[batch])
+        for run, shape in zip(explained.split(run_sizes), layers.shapes, strict=True):
+            most_explained[: shape[1], batch].clamp_min_(run.unflatten(0, shape).amax(0))
 
-    squared_norms = most_explained.neg_().add_(x.square().sum(1, keepdim=True))
-    return squared_norms.clamp_min_(0).sqrt_()
+    squared_norms = most_explained.neg_().add_(x.square().sum(1))
+    return squared_norms.clamp_min_(0).sqrt_().index_select(0, layers.place_of_member).T

@@ -30,6 +30,7 @@ from cdl_lightning.training.state import StageFunction
 if TYPE_CHECKING:
     from cdl_lightning.report.summary import Section
 
+# Clean rows get a few large members. Contaminated ones get many that have no room for anomalies.
 _CLEAN_MEMBERS = 16
 _MOST_CLEAN_ATOMS = 512
 # The number of atoms in each member for contaminated rows.

@@ -23,6 +23,7 @@ _ALLOWED_OVERREPRESENTATION = 2.4
 # It is discounted only if it takes clearly more: this multiple of what it may.
 _TOLERATED_EXCESS = 1.15
 
+# Nothing is discounted if fewer rows than this are to be flagged.
 _FEWEST_ALARMS = 10
 _MOST_DISCOUNTS = 8
 # Every discount lowers the scores, even where they tie with those of other rows.

@@ -27,6 +27,7 @@ _FEWEST_ROWS = 100
 _ROWS_PER_FEATURE = 4
 _MOST_FEATURES = 256
 
+# Each bag is split by k-means into local Gaussians, and the bags' errors are averaged.
 _N_BAGS = 8
 _MOST_BAG_ROWS = 2000
 _MOST_COMPONENTS = 16

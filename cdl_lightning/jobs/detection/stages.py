@@ -210,7 +210,12 @@ def _out_of_bag_scores(
     A row that is in every bag is scored by all members. Equal rows get the mean of their scores,
     since they will also tie when they come as new rows.
     """
-    is_out_of_bag = np.stack([~np.isin(sample.rows.groups, bag.groups) for bag in bags], axis=1)
+    groups, group_of_row = np.unique(sample.rows.groups, return_inverse=True)
+    is_out_of_bag = np.ones((len(groups), len(bags)), bool)
+    for member, bag in enumerate(bags):
+        places = np.searchsorted(groups, bag.groups).clip(max=len(groups) - 1)
+        is_out_of_bag[places[groups[places] == bag.groups], member] = False
+    is_out_of_bag = is_out_of_bag[group_of_row]
     is_in_every_bag = ~is_out_of_bag.any(1, keepdims=True)
     member_scores = ensemble.member_scores(model, sample.chunk)
     scores = ensemble.combined(

@@ -12,7 +12,8 @@ from torch import Generator, Tensor
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
-from cdl_lightning.dictionary.ksvd import ksvd
+from cdl_lightning.dictionary.ksvd import ksvd_by_group
+from cdl_lightning.dictionary.residuals import GroupedAtoms
 from cdl_lightning.jobs.sequences.windows import MaskedSequences, Scales
 from cdl_lightning.training.augmentations import Augmentation, Mask, View
 
@@ -51,13 +52,20 @@ def learned_atoms(
     """
     _, n_windows, width = windows.shape
     size = dictionary_size(atoms_per_scale)
-    dictionaries = []
+    n_dictionaries = atoms_per_scale // size
+    dictionary_of_atom = torch.arange(n_dictionaries).repeat_interleave(size)
+    atoms_by_scale = []
     for scale_windows in windows:
-        for _ in range(atoms_per_scale // size):
+        starts = []
+        for _ in range(n_dictionaries):
             noise = _START_NOISE * _random_directions(size, width, rng)
-            start = unit_rows(scale_windows[rng.integers(n_windows, size=size)] + noise)
-            dictionaries.append(ksvd(scale_windows, start, OMP(1), n_passes))
-    return torch.cat(dictionaries)
+            starts.append(unit_rows(scale_windows[rng.integers(n_windows, size=size)] + noise))
+        dictionaries = GroupedAtoms(torch.cat(starts), dictionary_of_atom)
+        copies = scale_windows.repeat(n_dictionaries, 1)  # Each dictionary learns from all windows.
+        row_counts = [n_windows] * n_dictionaries
+        learned = ksvd_by_group(copies, row_counts, dictionaries, OMP(1), n_passes)
+        atoms_by_scale.append(learned.atoms)
+    return torch.cat(atoms_by_scale)
 
 
 def random_atoms(scales: Scales, atoms_per_scale: int, rng: np.random.Generator) -> Tensor:

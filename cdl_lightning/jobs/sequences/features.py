@@ -134,7 +134,7 @@ class SequenceFeatures(Scales):
 
     def _pooled(self, signals: Signals) -> Tensor:
         """Run the pooling kernel at every scale. The result is (samples, atoms, statistics)."""
-        from cdl_lightning.kernels.pooling import PASSES, pool
+        from cdl_lightning.kernels.pooling import PASSES, SPARE_STEPS, pool
 
         x = signals.values
         n_samples, n_channels, n_steps = x.shape
@@ -152,8 +152,9 @@ class SequenceFeatures(Scales):
         out = np.empty((self.n_scales, n_samples, atoms_per_scale, n_statistics), np.float32)
 
         def pool_samples(spans: threads.Spans) -> None:
-            padded = np.empty((n_channels, n_steps + self.n_taps * max(dilations)), np.float32)
-            responses = np.empty((size + 1, n_steps), np.float32)
+            width = n_steps + SPARE_STEPS
+            padded = np.zeros((n_channels, width + self.n_taps * max(dilations)), np.float32)
+            responses = np.zeros((size + 1, width), np.float32)
             scratch = (padded, responses)
             for start, stop in spans:
                 rows = slice(start, stop)

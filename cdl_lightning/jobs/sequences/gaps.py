@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cdl_lightning.data.statistics import principal_axes
 
+# A gap of up to so many steps gets a straight line, and a longer one the usual shapes.
 _MAX_SHORT_GAP = 4
 _MAX_AXES = 12
 # With this many sequences for each axis, the axes describe the set and not its members.

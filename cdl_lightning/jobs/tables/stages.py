@@ -25,6 +25,7 @@ TABLE_PREPROCESSING = Preprocessing(warp=True, impute=True)
 # By default there are up to this many prototypes for each class, within these limits on the total.
 _PROTOTYPES_PER_CLASS = 96
 _PROTOTYPE_LIMITS = (512, 1536)
+# The steps of Adam on the leave-one-out cross-entropy, for the column weights and the ridge.
 _COLUMN_WEIGHT_STEPS = 25
 
 
