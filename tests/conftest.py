@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core, and thread pools that spin would starve the others.
@@ -28,6 +29,11 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--redraw", action="store_true", help="replace the tutorials' pictures")
+    parser.addoption("--tutorial-seed", type=int, default=0, help="the tutorials' SEED")
 
 
 def pytest_runtest_setup(item):
@@ -124,6 +130,16 @@ def command(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def examples():
+    """Reads the blocks of a Markdown page that are marked ``python``; ``py`` marks a sketch."""
+
+    def read(page):
+        return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+    return read
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
-"""Every config, script and Python example of the docs runs."""
+"""Every config, script and Python example of the docs runs. The tutorials have their own tests."""
 
 import pkgutil
-import re
 import runpy
 import subprocess
 import sys
@@ -46,15 +45,15 @@ def test_script(monkeypatch, script):
     assert len(list(Path().rglob(result))) == 1
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python\n" in page.read_text("utf-8")
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_python_example_runs(digits, page):
+def test_every_python_example_runs(digits, examples, page):
     """The examples of one page share their names, and take their inputs from these."""
     rng = np.random.default_rng(0)
     x, y, new, truth = digits
