@@ -15,6 +15,14 @@ def load(path: Location, coder: Coder | None = None, encoder: nn.Module | None =
 
     The result is typed ``Any``, since a union would make every caller narrow it before any use.
 
+    >>> from tempfile import TemporaryDirectory
+    >>> import cdl_lightning as cdl
+    >>> model = cdl.Model.of_layer(cdl.DictionaryLayer(n_features=4, n_atoms=6))
+    >>> with TemporaryDirectory() as folder:
+    ...     cdl.save(model, f"{folder}/model.safetensors")
+    ...     cdl.load(folder)
+    Model(task='features', n_atoms=6)
+
     Args:
         path: A path, or a URL that fsspec reads.
         coder: Replaces the saved coder. A model trained with a coder of your own needs it.

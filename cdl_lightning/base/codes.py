@@ -23,12 +23,14 @@ _MAX_INT16_ATOMS = 2**15
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Row ``i`` stands for ``sum(values[i, k] * atoms[indices[i, k]] for k in slots)``.
+    """Compact sparse codes: the atoms that each row uses, and their coefficients.
 
-    All rows have the same number of slots. A spare slot has value 0 and index 0.
+    Row ``i`` stands for ``sum(values[i, k] * atoms[indices[i, k]] for k in slots)``. All rows have
+    the same number of slots. A spare slot has value 0 and index 0.
 
     >>> import torch
-    >>> Codes(torch.tensor([[2, 0]]), torch.tensor([[1.5, 0.0]]), n_atoms=3).to_dense()
+    >>> import cdl_lightning as cdl
+    >>> cdl.Codes(torch.tensor([[2, 0]]), torch.tensor([[1.5, 0.0]]), n_atoms=3).to_dense()
     tensor([[0.0000, 0.0000, 1.5000]])
 
     Args:
@@ -67,7 +69,11 @@ class Codes:
         return csr_matrix((values[is_used], (row_indices, atom_indices)), shape)
 
     def decode(self, atoms: Tensor) -> Tensor:
-        """The signals ``z @ atoms`` that these codes stand for, (rows, n_features)."""
+        """The signals ``z @ atoms`` that these codes stand for, (rows, n_features).
+
+        Args:
+            atoms: The dictionary, (n_atoms, n_features).
+        """
         n_slots = self.values.shape[-1]
         if self.values.is_complex():
             atoms = atoms.to(torch.promote_types(atoms.dtype, torch.complex64))
@@ -80,7 +86,13 @@ class Codes:
         return signals.reshape(*self.values.shape[:-1], atoms.shape[1])
 
     def residual(self, x: Tensor, mask: Tensor | None, atoms: Tensor) -> Tensor:
-        """``x - z @ atoms`` for the rows ``x`` that were coded, and 0 where ``mask`` is False."""
+        """What the codes leave unexplained: ``x - z @ atoms``, and 0 at hidden entries.
+
+        Args:
+            x: The rows that were coded.
+            mask: True where an entry of ``x`` is observed; None if all are.
+            atoms: The dictionary, (n_atoms, n_features).
+        """
         residual = self.decode(atoms).neg_().add_(x)
         if mask is not None:
             residual.mul_(mask)
@@ -101,7 +113,7 @@ class Codes:
 
     @classmethod
     def of(cls, codes: "Codes | Tensor") -> "Codes":
-        """A coder's result, made compact if it is dense."""
+        """A coder's ``codes``, made compact if they are dense."""
         return codes if isinstance(codes, Codes) else cls.from_dense(codes)
 
     @classmethod

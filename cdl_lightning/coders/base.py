@@ -15,6 +15,16 @@ class Coder(ABC):
 
     Any callable with the arguments of ``__call__`` will do as a coder. Only one that a YAML config
     names must subclass this.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> class Strongest(cdl.Coder):
+    ...     def __call__(self, signals, atoms, mask):
+    ...         correlations = signals @ atoms.T
+    ...         sizes = correlations.abs()
+    ...         return correlations * (sizes == sizes.amax(1, keepdim=True))
+    >>> cdl.sparse_encode([[1.0, 3.0]], torch.eye(2), Strongest())
+    array([[0., 3.]])
     """
 
     needs_unit_atoms: ClassVar[bool] = True
@@ -35,18 +45,25 @@ class Coder(ABC):
         """
 
     def check(self, n_features: int, n_atoms: int) -> None:  # noqa: B027
-        """Raise ValueError if this coder cannot serve a dictionary of these sizes."""
+        """Raise ValueError if this coder cannot serve ``n_atoms`` atoms of ``n_features``."""
 
     def penalties(self, codes: Codes) -> Tensor | None:
-        """What each row's code adds to the objective ``||x - z D||^2 / 2``, if anything."""
+        """What each row of ``codes`` adds to the objective ``||x - z D||^2 / 2``, or None."""
         return None
 
     def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> "Coder":
-        """The coder for only these of the ``n_atoms`` atoms, such as those of one class."""
+        """The coder for only some of the atoms, such as those of one class.
+
+        Args:
+            atom_indices: The numbers of those atoms.
+            n_atoms: The number of atoms in the whole dictionary.
+        """
         return self
 
     def encode_unchecked(self, x: Tensor, weight: Tensor) -> Codes | None:
         """A shortcut on the CPU, which skips the layer's checks and its copy of the atoms.
+
+        :meta private:
 
         Args:
             x: Contiguous rows with no mask, which have not been checked for NaN or infinity.
@@ -67,7 +84,7 @@ class Coder(ABC):
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def set_params(self, **settings: object) -> Self:
-        """Change these fields in place, with the same checks as for a new coder."""
+        """Change the fields in ``settings`` in place, with the same checks as for a new coder."""
         current = self.get_params()
         unknown = sorted(settings.keys() - current.keys())
         if unknown:

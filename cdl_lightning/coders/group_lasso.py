@@ -28,7 +28,12 @@ _TOLERANCES = {torch.float32: 3e-6, torch.float64: 1e-12}
 class GroupLasso(Coder):
     """Minimises ``||x - z D||^2 / 2 + alpha * sum over the groups g of ||z[g]||_2``.
 
-    >>> GroupLasso(1.0, groups=2)(torch.tensor([[3.0, 4.0, 0.5, 0.5]]), torch.eye(4)).to_dense()
+    The atoms of a group are used or left together.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> coder = cdl.GroupLasso(1.0, groups=2)
+    >>> coder(torch.tensor([[3.0, 4.0, 0.5, 0.5]]), torch.eye(4)).to_dense()
     tensor([[2.4000, 3.2000, 0.0000, 0.0000]])
 
     Args:
@@ -59,7 +64,7 @@ class GroupLasso(Coder):
             raise ValueError(f"the groups cover {len(self.groups)} atoms, but n_atoms={n_atoms}")
 
     def group_of_atom(self, n_atoms: int) -> Tensor:
-        """Each atom's group, numbered from 0."""
+        """The group of each of ``n_atoms`` atoms, numbered from 0."""
         if isinstance(self.groups, int):
             return torch.arange(n_atoms) // self.groups
         return torch.tensor(self.groups).unique(return_inverse=True)[1]

@@ -37,7 +37,18 @@ class _Penalty(NamedTuple):
 
 
 class ConvergenceWarning(UserWarning):
-    """A solver stopped before it reached the optimum."""
+    """A solver stopped before it reached the optimum.
+
+    ``Lasso`` and ``GroupLasso`` warn if they reach ``max_iter``. ``BasisPursuit`` also warns if the
+    atoms do not span a row.
+
+    >>> import warnings
+    >>> import cdl_lightning as cdl
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     codes = cdl.sparse_encode([[1.0, 1.0]], [[1.0, 0.0]], cdl.BasisPursuit())
+    >>> cdl.ConvergenceWarning in [warning.category for warning in caught]
+    True
+    """
 
 
 @dataclass
@@ -46,6 +57,11 @@ class Lasso(Coder):
 
     It follows the solution's path by homotopy (LARS). Choose it when codes should change smoothly
     with the input, or be non-negative.
+
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> cdl.sparse_encode([[3.0, 0.5, -2.0]], np.eye(3), cdl.Lasso(alpha=1.0)).round(3)
+    array([[ 2.,  0., -1.]])
 
     Args:
         alpha: In the units of x. It equals the ``alpha`` of scikit-learn's ``sparse_encode``
@@ -121,6 +137,11 @@ class BasisPursuit(Coder):
     """Minimises ``||z||_1`` subject to ``z D = x`` on the visible entries: the lasso as alpha -> 0.
 
     Choose it to recover the code of a signal that has no noise.
+
+    >>> import cdl_lightning as cdl
+    >>> atoms = [[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]]
+    >>> cdl.sparse_encode([[4.0, 4.0]], atoms, cdl.BasisPursuit()).round(3)
+    array([[1., 0., 5.]])
 
     Args:
         max_iter: The most changes of a row's support; by default enough for any usual path.

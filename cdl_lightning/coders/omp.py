@@ -37,11 +37,17 @@ class OMP(Coder):
     Choose it when a row should use a known, small number of atoms. A row stops at ``sparsity``
     or at ``tolerance``, whichever comes first, or when no atom can lower its residual.
 
+    >>> import cdl_lightning as cdl
+    >>> atoms = [[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]]
+    >>> cdl.sparse_encode([[3.0, 4.0]], atoms, cdl.OMP(sparsity=1)).round(3)
+    array([[0., 0., 5.]])
+
     Args:
         sparsity: The most atoms that a row may use.
-        tolerance: The residual's norm (not its square) over the visible entries.
-        backend: "auto" is the compiled kernel on a CPU and "torch" on any other device, and for
-            complex numbers.
+        tolerance: A row stops once its residual's norm (not its square) over the observed entries
+            is this low. It may stand in place of ``sparsity``, or beside it.
+        backend: "numba", the compiled kernel for a CPU; "torch"; or "triton", for a GPU. "auto" is
+            "numba" on a CPU, and "torch" on any other device and for complex numbers.
         non_negative: Keep every value above zero, so that an atom means just one thing.
     """
 
@@ -119,6 +125,14 @@ class MatchingPursuit(Coder):
 
     Earlier coefficients are not refitted, so for the same atoms the error is above OMP's.
     Choose it for its simple, well-conditioned gradients.
+
+    Each step takes the atom d with the largest ``|r . d|``, adds ``r . d`` to its coefficient, and
+    subtracts ``(r . d) d`` from the residual r.
+
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> cdl.sparse_encode([[1.0, 2.0, 3.0]], np.eye(3), cdl.MatchingPursuit(n_iter=2))
+    array([[0., 2., 3.]])
 
     Args:
         n_iter: The number of steps, and so the most atoms that a row may use.

@@ -27,7 +27,9 @@ class ShortlistOMP(Coder):
     match its residual, and chooses a larger support within that pool by orthogonal least squares.
     Complex rows get the codes of exact OMP, at its speed.
 
-    >>> ShortlistOMP(2)(torch.tensor([[0.5, -2.0, 0.1]]), torch.eye(3)).to_dense()
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> cdl.ShortlistOMP(2)(torch.tensor([[0.5, -2.0, 0.1]]), torch.eye(3)).to_dense()
     tensor([[ 0.5000, -2.0000,  0.0000]])
 
     Args:
@@ -75,5 +77,8 @@ class ShortlistOMP(Coder):
         return shortlist_cpu.pursue(x, atoms, mask, self.schedule(atoms))
 
     def schedule(self, atoms: Tensor) -> Schedule:
-        """The size of the support after each round, and of the shortlist, for these atoms."""
+        """The size of the support after each round, and of the shortlist, for these atoms.
+
+        :meta private:
+        """
         return Schedule.of(self.sparsity, self.rounds, atoms, signed=not self.non_negative)

@@ -21,8 +21,10 @@ class SimultaneousOMP(Coder):
     Each step adds the atom that lowers the group's squared error most, and refits every value. The
     input is (groups, signals, features). In a matrix, each row is a group by itself.
 
+    >>> import torch
+    >>> import cdl_lightning as cdl
     >>> group = torch.tensor([[[1.0, 0.9, 0.0], [0.0, 0.9, 1.0]]])
-    >>> SimultaneousOMP(1)(group, torch.eye(3)).indices
+    >>> cdl.SimultaneousOMP(1)(group, torch.eye(3)).indices
     tensor([[1],
             [1]])
 

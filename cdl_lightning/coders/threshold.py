@@ -22,7 +22,8 @@ class Threshold(Coder):
     correlation keeps its phase.
 
     >>> import torch
-    >>> Threshold(0.5)(torch.tensor([[0.25, -2.0, 1.0]]), torch.eye(3)) + 0
+    >>> import cdl_lightning as cdl
+    >>> cdl.Threshold(0.5)(torch.tensor([[0.25, -2.0, 1.0]]), torch.eye(3)) + 0
     tensor([[ 0.0000, -1.5000,  0.5000]])
 
     Args:
@@ -39,7 +40,10 @@ class Threshold(Coder):
         self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
 
     def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> Coder:
-        """A class's atoms are alike and are judged by their residual, so the lasso stands in."""
+        """A class's atoms are alike and are judged by their residual, so the lasso stands in.
+
+        That is so unless ``atom_indices`` has all ``n_atoms`` atoms.
+        """
         if len(atom_indices) == n_atoms:
             return self
         return Lasso(self.alpha or _LEAST_ALPHA, self.non_negative)

@@ -23,6 +23,11 @@ Size = int | Sequence[int]
 def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
     """The standard basis: one spike for each entry.
 
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.identity(2)
+    tensor([[1., 0.],
+            [0., 1.]])
+
     Args:
         size: A length, or the sides of a patch.
         dtype: The float type of the atoms.
@@ -32,6 +37,12 @@ def identity(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def fourier(size: Size, dtype: torch.dtype = torch.float32, *, complex: bool = False) -> Tensor:
     """The orthonormal real Fourier basis: a constant, then each frequency's cosine and sine.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> basis = cdl.bases.fourier(8)
+    >>> torch.allclose(basis @ basis.T, torch.eye(8), atol=1e-6)
+    True
 
     Args:
         size: A length, or the sides of a patch.
@@ -54,7 +65,12 @@ def fourier(size: Size, dtype: torch.dtype = torch.float32, *, complex: bool = F
 def dct(size: Size, n_atoms: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
     """The orthonormal DCT-II, or an overcomplete DCT with cosines at finer steps of frequency.
 
-    >>> dct((8, 8), n_atoms=256).shape
+    Along a side of n entries with K atoms, atom k is ``cos(pi k (t + 1/2) / K)`` for t below n, at
+    unit length. All but the constant atom have their mean removed first.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.dct((8, 8), n_atoms=256).shape
     torch.Size([256, 64])
 
     Args:
@@ -85,6 +101,11 @@ def dct(size: Size, n_atoms: int | None = None, dtype: torch.dtype = torch.float
 def haar(size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
     """The orthonormal Haar basis, coarse to fine.
 
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.haar(4)[:2]
+    tensor([[ 0.5000,  0.5000,  0.5000,  0.5000],
+            [ 0.5000,  0.5000, -0.5000, -0.5000]])
+
     Args:
         size: A length, or the sides of a patch. Any length works, as odd spans split unevenly.
         dtype: The float type of the atoms.
@@ -112,6 +133,14 @@ def gabor(
     size: Size, hop: int | None = None, dtype: torch.dtype = torch.float32, *, complex: bool = False
 ) -> Tensor:
     """Cosines and sines under Gaussian windows: a frame that is about twice overcomplete.
+
+    An atom with the centre c and the frequency w is ``exp(-2 ((t - c) / hop)^2) cos(w (t - c))``,
+    or the same with a sine, at unit length. The frequencies are the multiples of ``pi / hop``.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.gabor(64).shape
+    torch.Size([128, 64])
 
     Args:
         size: A length, or the sides of a patch.
@@ -159,6 +188,10 @@ def _sides(size: Size) -> list[int]:
 def pca(x: object, n_atoms: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
     """The principal axes of some samples about their mean, the strongest first.
 
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.pca([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], n_atoms=1).abs()
+    tensor([[0.6000, 0.8000]])
+
     Args:
         x: Two or more rows, or a stack of images.
         n_atoms: The number of axes; by default all.
@@ -180,7 +213,13 @@ def pca(x: object, n_atoms: int | None = None, dtype: torch.dtype = torch.float3
 
 
 def union(*bases: object) -> Tensor:
-    """The atoms of all ``bases``, one after another. All atoms must have one length."""
+    """The atoms of all ``bases``, one after another. All must have the same number of entries.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.union(cdl.bases.dct(16), cdl.bases.haar(16)).shape
+    torch.Size([32, 16])
+    """
     parts = [as_real_or_complex(basis) for basis in bases]
     atom_shapes = [part.shape[1:] for part in parts]
     if len(set(atom_shapes)) != 1 or parts[0].ndim != 2:
@@ -201,8 +240,13 @@ NAMES = sorted(["dct", "pca", *_FIXED_BASES])
 def by_name(name: str, size: Size, rows: object, n_atoms: int | None = None) -> Tensor:
     """A basis such as "dct", or a union such as "dct+haar".
 
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> cdl.bases.by_name("dct+haar", size=(4, 4), rows=None).shape
+    torch.Size([32, 16])
+
     Args:
-        name: One of ``NAMES``, or several joined by "+".
+        name: "dct", "fourier", "gabor", "haar", "identity" or "pca", or several joined by "+".
         size: A length, or the sides of a patch.
         rows: The samples whose principal axes "pca" stands for.
         n_atoms: If given, the number of atoms that the result must have. Only "dct" or "pca" on its

@@ -49,7 +49,16 @@ def atom_shape_of(atom_length: int | Sequence[int], least: int = 1) -> Shape:
 class ConvDictionaryLayer(nn.Module):
     """Unit atoms, and a pursuit that writes signals as a sum of their shifts.
 
-    Signals are (batch, channels, time), or (batch, channels, height, width).
+    Matching pursuit over all shifts lowers ``||x - sum_k z[k] * d[k]||``, where ``*`` convolves the
+    activations of atom k with that atom. Signals are (batch, channels, time), or (batch, channels,
+    height, width).
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> layer = cdl.ConvDictionaryLayer(n_channels=1, n_atoms=2, atom_length=5)
+    >>> activations = layer(torch.ones(3, 1, 20))
+    >>> activations.shape, layer.decode(activations).shape
+    (torch.Size([3, 2, 16]), torch.Size([3, 1, 20]))
 
     Args:
         n_channels: The number of channels of a signal, and of an atom.
@@ -57,6 +66,9 @@ class ConvDictionaryLayer(nn.Module):
         atom_length: The number of time steps in an atom, or for images its (height, width).
         threshold: The amplitude at which the pursuit stops; by default a quarter of each signal's
             largest.
+
+    Attributes:
+        weight: The parameter behind the atoms, in their shape.
     """
 
     def __init__(
@@ -77,14 +89,17 @@ class ConvDictionaryLayer(nn.Module):
 
     @property
     def atoms(self) -> Tensor:
-        """``weight`` with unit atoms, in at least float32: (n_atoms, channels, *atom_shape)."""
+        """``weight`` with unit atoms, in at least float32: ``(n_atoms, channels, *shape)``."""
         flat_atoms = self.weight.flatten(1).to(working_dtype(self.weight.dtype))
         return unit_rows(flat_atoms).view(self.weight.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Sparse activations (batch, n_atoms, *shifts), with gradients.
+        """Sparse activations of ``(batch, n_atoms, *shifts)``, with gradients.
 
         Along each axis, there is a shift for every position at which a whole atom fits.
+
+        Args:
+            x: Finite signals, (batch, channels, time) or (batch, channels, height, width).
         """
         refuse_complex("ConvDictionaryLayer", x)
         self._check_signals(x)
@@ -103,7 +118,7 @@ class ConvDictionaryLayer(nn.Module):
         return activations.contiguous().to(self.weight)
 
     def decode(self, activations: Tensor) -> Tensor:
-        """The signals, (batch, channels, *extent), that the activations stand for."""
+        """The signals that ``activations`` stand for, in the shape that ``forward`` takes."""
         return _SUPERPOSE[len(self.atom_shape)](activations, self.atoms.to(activations.dtype))
 
     def _check_signals(self, x: Tensor) -> None:

@@ -36,9 +36,14 @@ class _ToDense(nn.Module):
 class DictionaryLayer(nn.Module):
     """Unit atoms, and a coder that writes each row as a sparse sum of them.
 
-    >>> layer = DictionaryLayer.from_atoms(torch.eye(3), coder=OMP(sparsity=1))
-    >>> layer.encode(torch.tensor([[0.5, -2.0, 0.0]])).to_dense()
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> layer = cdl.DictionaryLayer.from_atoms(torch.eye(3), coder=cdl.OMP(sparsity=1))
+    >>> codes = layer.encode(torch.tensor([[0.5, -2.0, 0.0]]))
+    >>> codes.to_dense()
     tensor([[ 0., -2.,  0.]])
+    >>> layer.decode(codes).shape
+    torch.Size([1, 3])
 
     Args:
         n_features: The length of a row.
@@ -46,6 +51,10 @@ class DictionaryLayer(nn.Module):
         coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
         generator: The source of the random start; torch's own by default.
         complex: Whether the atoms, and so the codes, are complex.
+
+    Attributes:
+        weight: The parameter behind the atoms, (n_atoms, n_features). Its rows may have any length.
+        n_features, n_atoms, coder: The arguments, with their defaults filled in.
     """
 
     def __init__(
@@ -130,7 +139,12 @@ class DictionaryLayer(nn.Module):
         return self.to_dense(self.sparse(x, mask))
 
     def encode(self, x: object, mask: object = None) -> Codes:
-        """Compact codes, with no gradient. ``x`` and ``mask`` are as in ``forward``."""
+        """Compact ``Codes``, with no gradient.
+
+        Args:
+            x: A tensor, an array or a SciPy sparse matrix of (..., n_features).
+            mask: True where an entry is observed, in the shape of ``x`` or of one row.
+        """
         mask = without_masked(mask, x)
         rows = self.entry(as_array(x))
         if mask is None:
@@ -182,7 +196,7 @@ class DictionaryLayer(nn.Module):
         return Codes(codes.indices.reshape(shape), values, self.n_atoms)
 
     def decode(self, codes: object) -> Tensor:
-        """The rows ``codes @ atoms``, for compact ``Codes`` or dense ones of (..., n_atoms)."""
+        """The rows ``z @ atoms`` for ``codes`` z that are compact, or dense of (..., n_atoms)."""
         if isinstance(codes, Codes):
             self._require_n_atoms(codes.n_atoms)
             return codes.decode(self.atoms)

@@ -20,6 +20,16 @@ class Penalty(ABC):
     The step is ``gamma * g(d) / max ||g||``, with the maximum over the atoms of the class. It is
     therefore free of the data's scale, as the refitted atom is.
 
+    A penalty of your own subclasses this, and defines ``gradient``.
+
+    >>> import torch
+    >>> from cdl_lightning.dictionary.penalties import Penalty
+    >>> class AwayFromMean(Penalty):
+    ...     def gradient(self, atoms, others, generator):
+    ...         return others.mean(0).expand_as(atoms)
+    >>> AwayFromMean(gamma=0.1).push(torch.eye(2)[:1], torch.eye(2)[1:], torch.Generator())
+    tensor([[0.0000, 0.1000]])
+
     Args:
         gamma: The longest step that an atom takes.
     """
@@ -40,7 +50,11 @@ class Penalty(ABC):
         """
 
     def push(self, atoms: Tensor, others: Tensor, generator: Generator) -> Tensor:
-        """The step to subtract from each atom. The arguments are those of ``gradient``."""
+        """The step to subtract from each atom.
+
+        Args:
+            atoms, others, generator: As for ``gradient``.
+        """
         gradient = self.gradient(atoms, others, generator)
         longest = gradient.norm(dim=1).max().clamp_min(1e-12)
         return gradient * (self.gamma / longest)
@@ -58,6 +72,15 @@ def _cosines(atoms: Tensor, others: Tensor) -> Tensor:
 class IDL(Penalty):
     """Lowers the sum of squared cosines with other classes: ``g(d) = 2 sum((d . b) b)``.
 
+    Here d is an atom of the class that is being refined, and b runs over the other classes' atoms.
+    It is a ``penalty`` for ``KSVDRefinement``, ``Recipe`` or ``DictionaryClassifier``.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> atoms, others = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.6, 0.8]])
+    >>> cdl.IDL(gamma=0.1).push(atoms, others, torch.Generator())
+    tensor([[0.0600, 0.0800]])
+
     Args:
         gamma: The longest step that an atom takes.
     """
@@ -70,9 +93,16 @@ class IDL(Penalty):
 class IDB(Penalty):
     """A barrier, which pushes hardest on cosines above the bound ``m = 1 - margin / 2``.
 
-    With ``v = d . b``, and the second sum only over the b for which ``|v| > m``:
+    Let d be an atom of the class that is being refined, b run over the other classes' atoms, and
+    ``v = d . b``. With the second sum only over the b for which ``|v| > m``::
 
         g(d) = sum(max(|v| / m, 1) v b) + barrier * sum(sign(v) b - d)
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> atoms, others = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.6, 0.8]])
+    >>> cdl.IDB(margin=1.0).gradient(atoms, others, torch.Generator())
+    tensor([[0.0320, 1.3760]])
 
     Args:
         gamma: The longest step that an atom takes.
@@ -103,10 +133,16 @@ class IDB(Penalty):
 class ITDB(Penalty):
     """A triplet hinge: an atom should be closer to those of its own class than to the others.
 
-    With p another atom of d's class, a triplet is active if ``|d . p| < |d . b| + margin / 2``.
-    Over the active triplets:
+    Let d and p be two atoms of one class, and b an atom of another. Their triplet is active if
+    ``|d . p| < |d . b| + margin / 2``. Over the active triplets::
 
         g(d) = sum(sign(d . b) b - sign(d . p) p)
+
+    It needs classes, so ``AtomAssignment`` must come before the refinement.
+
+    >>> import cdl_lightning as cdl
+    >>> refinement = cdl.KSVDRefinement(penalty=cdl.ITDB(gamma=0.02))
+    >>> stages = [cdl.AtomAssignment(), refinement]
 
     Args:
         gamma: The longest step that an atom takes.

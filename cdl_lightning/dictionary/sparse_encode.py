@@ -32,8 +32,8 @@ def sparse_encode(
     in float32 if both arrays are, and otherwise in float64. If either array is complex, so are the
     codes, in complex64 or complex128.
 
-    >>> from cdl_lightning import OMP
-    >>> sparse_encode([[1.0, 6.0]], [[4.0, 0.0], [0.0, 2.0]], OMP(1))
+    >>> import cdl_lightning as cdl
+    >>> cdl.sparse_encode([[1.0, 6.0]], [[4.0, 0.0], [0.0, 2.0]], cdl.OMP(1))
     array([[0., 3.]])
 
     Args:

@@ -72,6 +72,20 @@ def job_for(task: str, input_kind: str) -> Job:
 class Recipe:
     """How to train for a task. Whatever is left as None is chosen from the training rows.
 
+    ``assemble`` turns it into the parts for a Trainer. It is the ``model`` section of a config, and
+    a setting that the task does not use is refused.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> recipe = cdl.Recipe(task="reconstruct", n_atoms=8, sparsity=2, refine_iter=2)
+    >>> run = recipe.assemble(cdl.VectorDataModule(load_digits().data[:100]))
+    >>> settings = run.trainer_settings() | {"logger": False, "enable_checkpointing": False}
+    >>> trainer = Trainer(callbacks=run.stages, enable_progress_bar=False, **settings)
+    >>> trainer.fit(run.module, run.data)
+    >>> run.module.model
+    Model(task='reconstruct', n_atoms=8)
+
     Args:
         task: By default "classify" if there are labels, or else "features".
         n_atoms: The total, over all classes or members.
@@ -148,7 +162,7 @@ class Recipe:
             self._refuse_training()
 
     def assemble(self, data: "VectorDataModule", show_progress: bool = False) -> Run:
-        """Choose what was left open, and build the parts to hand to a Trainer.
+        """Choose what was left open, and build the ``Run`` whose parts a Trainer takes.
 
         Args:
             data: The rows and their options. It stays as it is.
@@ -159,7 +173,10 @@ class Recipe:
         return Run.of(plan, layer, data, copy.deepcopy(self.negatives))
 
     def fit_quietly(self, dataset: Dataset, options: DataOptions) -> Model:
-        """The model that the assembled run would give, without importing Lightning."""
+        """The model that the assembled run would give, without importing Lightning.
+
+        :meta private:
+        """
         plan, layer = self._plan(dataset, options, show_progress=False)
         return fit_without_trainer(dataset, options, plan, layer, copy.deepcopy(self.negatives))
 
@@ -167,6 +184,8 @@ class Recipe:
         """``dataset``, or its rows as another kind of input if that kind's job does better.
 
         Only a run with no settings is changed so, since a setting belongs to one job.
+
+        :meta private:
         """
         if dataset.kind != "rows" or self._user_settings(options) - {"val_fraction"}:
             return dataset
@@ -179,7 +198,10 @@ class Recipe:
         return dataset
 
     def changed(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of these settings that differ from their defaults, with their values."""
+        """Those of these settings that differ from their defaults, with their values.
+
+        :meta private:
+        """
         changed = {}
         for setting in fields(self):
             value = getattr(self, setting.name)
@@ -191,25 +213,37 @@ class Recipe:
         return changed
 
     def asked_of_pretraining(self, options: DataOptions) -> list[str]:
-        """The names of the user's settings that only pretraining would use."""
+        """The names of the user's settings that only pretraining would use.
+
+        :meta private:
+        """
         names = list(self.changed(settings.PRETRAINING - {"steps"}))
         if options.augment:
             names.append("augment")
         return names
 
     def starts_from(self, *names: str) -> bool:
-        """Whether ``start`` is one of these words, and not another word or an array."""
+        """Whether ``start`` is one of these words, and not another word or an array.
+
+        :meta private:
+        """
         return isinstance(self.start, str) and self.start in names
 
     def refinement(
         self, n_iter: int, *, has_groups: bool = False, refit: bool = False, trim: float = 0.0
     ) -> StageFunction:
-        """The K-SVD stage, with ``n_iter`` passes unless the user has set their number."""
+        """The K-SVD stage, with ``n_iter`` passes unless the user has set their number.
+
+        :meta private:
+        """
         refinement = replace(self.refinement_settings(n_iter, has_groups), trim=trim)
         return partial(refine_atoms, settings=refinement, refit=refit)
 
     def refinement_settings(self, n_iter: int, has_groups: bool = False) -> Refinement:
-        """The user's settings for K-SVD. ``has_groups`` says whether the atoms are in groups."""
+        """The user's settings for K-SVD. ``has_groups`` says whether the atoms are in groups.
+
+        :meta private:
+        """
         if isinstance(self.penalty, ITDB) and not has_groups:
             raise ValueError("ITDB compares classes, and this task has none")
         if self.fixed:

@@ -21,13 +21,16 @@ _LONGEST_LOG_INTERVAL = 10
 
 @dataclass(frozen=True)
 class Run:
+    """The parts that ``Recipe.assemble`` makes for a Trainer."""
+
     module: "PipelineModule"
     """A ``SimCDL``, unless the job has no use for a dictionary."""
     data: "VectorDataModule"
+    """The DataModule that was given to ``assemble``."""
     stages: list["Stage"]
     """The callbacks."""
     steps: int
-    """Of pretraining."""
+    """The steps of pretraining."""
 
     @classmethod
     def of(
@@ -37,6 +40,7 @@ class Run:
         data: "VectorDataModule",
         negatives: Negatives | None,
     ) -> Self:
+        """:meta private:"""
         from cdl_lightning.training.module import StagesOnly
         from cdl_lightning.training.runner import FunctionStage
         from cdl_lightning.training.simcdl import PooledSimCDL, SimCDL

@@ -85,6 +85,7 @@ class ModelBody:
     """None if the head holds prototypes or filters of its own, and codes no rows."""
 
     def require_dictionary(self) -> Dictionary:
+        """:meta private:"""
         if self.dictionary is None:
             raise ValueError("this model has no dictionary")
         return self.dictionary
@@ -98,13 +99,19 @@ class ModelBody:
         return block
 
     def block_of(self, rows: Rows) -> Block:
-        """Rows that have been read already, in the form that ``read`` passes through."""
+        """Rows that have been read already, in the form that ``read`` passes through.
+
+        :meta private:
+        """
         if ragged := mostly_padding(rows.source):
             return Block(ragged.selected(rows.index), self.schema)
         return Block(rows.raw().numpy(), self.schema)
 
     def chunks(self, x: UserInput, mask: UserInput = None) -> Iterator[Chunk]:
-        """Read, check and preprocess ``x`` a few rows at a time, so that memory stays bounded."""
+        """Read, check and preprocess ``x`` a few rows at a time, so that memory stays bounded.
+
+        :meta private:
+        """
         rows = self.read(x).rows
         observed = None if mask is None else _checked_mask(mask, rows.shape)
         if observed is not None and observed.ndim == 3 and self.schema.channels_first:
@@ -132,6 +139,7 @@ class ModelBody:
             yield start, as_tensor(rows[index], dtype)
 
     def preprocess(self, raw: Tensor) -> Masked:
+        """:meta private:"""
         if self.dictionary is None or self.preprocessor.find(Encoder):
             return self.preprocessor(raw)
         return self.preprocessor(raw, self._complete_for_whitening)

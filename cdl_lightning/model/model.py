@@ -47,13 +47,34 @@ HeadType = TypeVar("HeadType", bound=Head)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(ModelBody):
-    """Everything needed to answer, with no Trainer.
+    """A trained model: everything that is needed to answer, with no Trainer.
 
-    Nothing changes it, and its properties hand out copies. It computes in float64 on the CPU, so
-    that a row's answer does not depend on its batch.
+    It comes from a module's ``model``, an estimator's ``model_``, ``cdl.load`` or ``of_layer``.
+    Nothing changes it, and its atoms, layer, encoder and summary are handed out as copies. It
+    computes in float64 on the CPU, so that a row's answer does not depend on its batch. A method
+    that the model's task does not have raises a ValueError, which names those that it has.
 
-    In every method, ``x`` holds raw samples as in training: an array, a tensor or a frame. NaN is
-    a missing entry. So is an entry whose ``mask`` is False; a mask has the shape of ``x``.
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> layer = cdl.DictionaryLayer.from_atoms(np.eye(3), cdl.OMP(sparsity=1))
+    >>> model = cdl.Model.of_layer(layer)
+    >>> x = np.array([[0.0, 3.0, 4.0]])
+    >>> model.decode(model.encode(x))
+    array([[0., 0., 4.]])
+    >>> model.decode(model.encode(x, mask=[[True, True, False]]))
+    array([[0., 3., 0.]])
+    >>> model.anomaly_score(x)
+    array([3.])
+
+    Args:
+        schema: The shape of a sample, and the names and kinds of its columns.
+        preprocessor: The fitted steps from raw rows to the rows that are coded.
+        dictionary: The atoms and their coder. It is None if the head has prototypes or filters of
+            its own.
+        head: What turns rows into labels, scores or events. It is None if the model only codes.
+        task: What it was trained for: "features", "reconstruct", "classify", "cluster", "detect" or
+            "patterns".
+        summary_json: ``summary`` as JSON text.
     """
 
     head: Head | None = None
@@ -62,14 +83,19 @@ class Model(ModelBody):
 
     @classmethod
     def of_layer(cls, layer: DictionaryLayer, task: str = "features") -> Self:
-        """A copy of the layer's atoms and coder, with no preprocessing."""
+        """A copy of the layer's atoms and coder, with no preprocessing.
+
+        Args:
+            layer: A ``DictionaryLayer``.
+            task: What its atoms are for, "features" or "reconstruct".
+        """
         width = layer.n_features
         schema = Schema((width,), is_complex=layer.weight.is_complex())
         return cls(schema, Preprocessor((), width), Dictionary.copy_of(layer), task=task)
 
     @property
     def atoms(self) -> Tensor:
-        """Unit rows: the dictionary's atoms, or else the head's prototypes or filters.
+        """The dictionary's atoms, or else the head's prototypes or filters, as unit rows.
 
         Repeated patterns keep their shape, which is (n_atoms, atom_length, channels), or for
         images (n_atoms, height, width, channels).
@@ -88,7 +114,10 @@ class Model(ModelBody):
 
     @cached_property
     def codebook(self) -> Dictionary:
-        """What ``encode`` uses: the dictionary, or else the closest of the head's patterns."""
+        """What ``encode`` uses: the dictionary, or else the closest of the head's patterns.
+
+        :meta private:
+        """
         if isinstance(self.head, EventHead):
             self._refuse("codes of rows")
         patterns = self._patterns()
@@ -113,7 +142,7 @@ class Model(ModelBody):
 
     @property
     def input_kind(self) -> str:
-        """What a sample is: "rows", "sequences", "recording" or "images"."""
+        """What a sample is, which is "rows", "sequences", "recording" or "images"."""
         return "rows" if self.head is None else self.head.input_kind
 
     @property
@@ -122,7 +151,14 @@ class Model(ModelBody):
         return json.loads(self.summary_json)
 
     def encode(self, x: UserInput, mask: UserInput = None) -> Codes:
-        """Sparse codes of the preprocessed rows, also of (contexts, tokens, features)."""
+        """The compact ``Codes`` of the preprocessed rows.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame. An array of
+                (contexts, tokens, features) gives codes with the same leading axes.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         self._require_rows("codes")
         if isinstance(x, Tensor | ndarray) and self._holds_tokens(x.shape):
             return self._encode_tokens(x, mask)
@@ -158,7 +194,14 @@ class Model(ModelBody):
         return code_with(InGroups(self.codebook.coder, n_signals), x, self.codebook.atoms, observed)
 
     def decode(self, codes: Codes | Tensor | ndarray) -> ndarray:
-        """The rows, in the input's units, that compact, dense or SciPy sparse codes stand for."""
+        """The rows that codes stand for, in the input's units.
+
+        Preprocessing is undone, but a row that was scaled to unit length does not get its length
+        back.
+
+        Args:
+            codes: Compact ``Codes``, or dense or SciPy sparse ones with a column for each atom.
+        """
         refuse_masked(codes, "codes")
         atoms = self.codebook.atoms
         width = codes.n_atoms if isinstance(codes, Codes) else np.shape(codes)[-1]
@@ -178,19 +221,43 @@ class Model(ModelBody):
         return self.preprocessor.invert(rows).numpy()
 
     def predict(self, x: UserInput, mask: UserInput = None) -> ndarray:
-        """A classifier's labels; or a detector's verdicts, -1 for an anomaly and 1 otherwise."""
+        """A classifier's labels, a clusterer's clusters, or a detector's verdicts.
+
+        A verdict is -1 for an anomaly and 1 otherwise. It is 0 for a row of a recording that has no
+        value to judge.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         if self.head is None:
             self._refuse("predict")
         return self.head.predict(self, x, mask)
 
     def predict_proba(self, x: UserInput, mask: UserInput = None) -> ndarray:
-        """Calibrated probabilities, in the order of ``classes``."""
+        """Calibrated probabilities, (samples, classes), in the order of ``classes``.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         if not isinstance(self.head, ClassifyingHead):
             self._refuse("predict_proba")
         return self.head.predict_proba(self, x, mask)
 
     def anomaly_score(self, x: UserInput, mask: UserInput = None) -> ndarray:
-        """Higher is more anomalous: a detector's score, or else the norm of each row's residual."""
+        """A score for each row. Higher is more anomalous.
+
+        A detector gives its own score. Any other model of rows gives ``||x - z D||``, over the
+        observed entries of the preprocessed row.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         if isinstance(self.head, ScoringHead):
             return self.head.anomaly_score(self, x, mask)
         self._require_rows("residuals")
@@ -201,25 +268,48 @@ class Model(ModelBody):
         return torch.cat(norms).numpy()
 
     def explain(self, x: UserInput, mask: UserInput = None) -> list[Explanation]:
-        """For each row, the columns that decided its answer."""
+        """For each row, an ``Explanation``: the columns that decided its answer.
+
+        A detector of rows has this, and so has a classifier or a clusterer of a table.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         if not isinstance(self.head, ClassifyingHead | ExplainingScorer):
             self._refuse("explain")
         return self.head.explain(self, x, mask)
 
     def feature_shares(self, x: UserInput, mask: UserInput = None) -> ndarray:
-        """Each raw column's share of each row's anomaly score; a row's shares sum to 1."""
+        """For a detector of rows: each raw column's share of each row's score, which sum to 1.
+
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
+                missing, as one that is NaN is.
+        """
         if not isinstance(self.head, ExplainingScorer):
             self._refuse("feature_shares")
         return self.head.feature_shares(self, x, mask)
 
     def intervals(self, x: UserInput) -> list[Interval]:
-        """The anomalous intervals of a recording, worst first."""
+        """For a detector of recordings: each anomalous ``Interval``, worst first.
+
+        Args:
+            x: A recording, as ``SeriesDetector`` takes it.
+        """
         if not isinstance(self.head, WatchingHead):
             self._refuse("intervals")
         return self.head.intervals(self, x)
 
     def watch(self, state: Location | None = None) -> RecordingWatcher:
-        """A watcher of the recording's later rows; ``state`` is a file that one saved."""
+        """For a detector of recordings: a ``Watcher`` of the rows that follow.
+
+        Args:
+            state: A file that a watcher of this model saved. Without one, it begins where training
+                ended.
+        """
         if not isinstance(self.head, WatchingHead):
             self._refuse("watch")
         return self.head.watch(self, state)
@@ -228,21 +318,32 @@ class Model(ModelBody):
         """Where repeated patterns occur, as records of ``recording, start, atom, amplitude``.
 
         For images they are ``image, row, column, atom, amplitude``.
+
+        Args:
+            x: Recordings or images, as ``ConvDictionaryLearner`` takes them.
         """
         if not isinstance(self.head, EventHead):
             self._refuse("events")
         return self.head.events(x)
 
     def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:
-        """A recording or an image as its baseline plus the events of repeated patterns."""
+        """A recording or an image as its baseline plus the events of repeated patterns.
+
+        Args:
+            x: Recordings or images, as ``ConvDictionaryLearner`` takes them.
+        """
         if not isinstance(self.head, EventHead):
             self._refuse("reconstruct")
         return self.head.reconstruct(x)
 
     def evaluate(self, x: UserInput, y: UserInput = None, paired: UserInput = None) -> Json:
-        """Scores on new rows with the labels ``y``, as ``cdl test`` prints them.
+        """A dict of scores on new samples, as ``cdl test`` prints them.
 
-        With the rows' partners in ``paired``, they include how often the codes find those.
+        Args:
+            x: Raw samples in the form of training: an array, a tensor or a frame.
+            y: Their labels, which a classifier needs.
+            paired: The rows' partners, in the same form and order. The scores then include
+                ``recall_at_10``: how often a row's code has its partner's among the ten nearest.
         """
         if paired is not None:
             block = self.read(x)
@@ -253,7 +354,10 @@ class Model(ModelBody):
         return code_scores(self.codebook.atoms, self.codebook.coder, parts, y)
 
     def read(self, x: UserInput) -> Block:
-        """The samples as raw rows, whose columns are matched to those of training."""
+        """The samples as raw rows, whose columns are matched to those of training.
+
+        :meta private:
+        """
         if self.head is not None and not isinstance(x, Block):
             block = self.head.read(self, x)
             if block is not None:
@@ -261,7 +365,10 @@ class Model(ModelBody):
         return super().read(x)
 
     def require(self, kind: type[HeadType]) -> HeadType:
-        """The head, which must be of this class."""
+        """The head, which must be of this class.
+
+        :meta private:
+        """
         if not isinstance(self.head, kind):
             raise ValueError(f"this model was trained for '{self.task}', and is no {kind.__name__}")
         return self.head

@@ -19,8 +19,12 @@ Logits = Callable[[ModelBody, Tensor, Tensor | None], Tensor]
 
 
 class Reason(NamedTuple):
+    """A cell that speaks for a row's class or cluster."""
+
     column: str
+    """The column's name."""
     value: float | str
+    """What the cell holds."""
     weight: float
     """What the cell adds to the answer's logit, over that of the runner-up."""
 
@@ -30,7 +34,11 @@ class Reason(NamedTuple):
 
 
 class Explanation(tuple):
-    """The reasons for one row's answer, the strongest first. ``str`` gives them in words."""
+    """The reasons for one row's answer, as a tuple with the strongest first.
+
+    Each is a ``Fault`` from a detector, and a ``Reason`` from a classifier or a clusterer. ``str``
+    gives them in words.
+    """
 
     def __str__(self) -> str:
         return "; ".join(map(str, self)) or "it has no values"

@@ -39,7 +39,18 @@ class SavesItself(Protocol):
 
 
 def save(model: Model | SavesItself, path: files.Location) -> None:
-    """Write ``model`` atomically to ``path``, which may be a URL that fsspec writes."""
+    """Write a model atomically, for ``cdl.load`` and ``cdl predict``.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> import cdl_lightning as cdl
+    >>> model = cdl.Model.of_layer(cdl.DictionaryLayer(n_features=4, n_atoms=6))
+    >>> with TemporaryDirectory() as folder:
+    ...     cdl.save(model, f"{folder}/model.safetensors")
+
+    Args:
+        model: A ``Model``, a fitted estimator that has a ``save`` method, or a ``SparseIndex``.
+        path: The file to write or replace: a path, or a URL that fsspec writes.
+    """
     if not isinstance(model, Model):
         model.save(path)
         return

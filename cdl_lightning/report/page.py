@@ -49,6 +49,16 @@ def write_report(
 ) -> None:
     """Write a model's report: its score, its job's own sections, and pictures of its atoms.
 
+    >>> from tempfile import TemporaryDirectory
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> import cdl_lightning as cdl
+    >>> data = cdl.VectorDataModule(torch.randn(50, 4))
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(4, 6))
+    >>> Trainer(max_epochs=1, barebones=True).fit(module, data)
+    >>> with TemporaryDirectory() as folder:
+    ...     cdl.report.write_report(module.model, f"{folder}/report.html", data, module.curves)
+
     Args:
         model: The trained model.
         path: The HTML file to write.

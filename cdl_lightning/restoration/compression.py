@@ -21,6 +21,8 @@ _MOST_LEARNING_SPARSITY = 12
 
 
 class Compressed(NamedTuple):
+    """What ``compress`` gives back, as a named tuple."""
+
     image: ndarray | Tensor
     """The approximation, in the input's units, shape and type."""
     psnr: float
@@ -41,9 +43,19 @@ def compress(
 ) -> Compressed:
     """Approximate each block by ``sparsity`` atoms, its mean among them. This is no file format.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> image = np.random.default_rng(0).random((32, 32))
+    >>> result = cdl.compress(image, sparsity=4, dictionary="dct")
+    >>> result.image.shape, result.share
+    ((32, 32), 0.0625)
+
     Args:
         sparsity: The coefficients kept for each block of each channel.
         image, dictionary, patch, signal, progress: As for ``denoise``.
+
+    Returns:
+        A ``Compressed``, which has the approximation, its PSNR and its share of coefficients.
     """
     picture = Picture(image, signal)
     picture.low = 0.0  # A shift would change which coefficients are the largest.

@@ -53,6 +53,14 @@ def denoise(
     level, and the overlaps are averaged. That estimate then finds similar patches, which are coded
     together. Flat regions and lone wild values stay as they are. Warns if it finds almost no noise.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> clean = np.kron([[0.0, 100.0], [100.0, 0.0]], np.ones((16, 16)))
+    >>> noisy = clean + np.random.default_rng(0).normal(0, 10, clean.shape)
+    >>> restored = cdl.denoise(noisy, sigma=10, dictionary="dct")
+    >>> bool(np.std(restored - clean) < 6)
+    True
+
     Args:
         image: (length,), (height, width), or (height, width, channels). Alpha is kept as it is.
         sigma: The standard deviation of white noise, in the input's units. By default the noise

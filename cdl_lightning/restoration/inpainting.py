@@ -53,6 +53,14 @@ def inpaint(
     Each patch is coded on its known values, and the code gives the rest. The inside of a hole
     wider than a patch is filled smoothly from its rim.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> image = np.add.outer(np.arange(32.0), np.arange(32.0))
+    >>> known = np.random.default_rng(0).random(image.shape) > 0.3
+    >>> filled = cdl.inpaint(np.where(known, image, np.nan), known, dictionary="dct")
+    >>> bool(np.abs(filled - image).mean() < 0.5)
+    True
+
     Args:
         image: As for ``denoise``. Hidden values may be anything, NaN too.
         mask: True, or over half of its largest value, where a value is known; of the input's

@@ -104,6 +104,14 @@ def export_sae(
     SAELens codes by matching pursuit, which leaves more error than OMP does. Its decoder's rows
     are the atoms, at the common length that makes this error least, and ``b_dec`` is the mean.
 
+    >>> from tempfile import TemporaryDirectory
+    >>> import cdl_lightning as cdl
+    >>> model = cdl.Model.of_layer(cdl.DictionaryLayer(8, 16, cdl.OMP(sparsity=2)))
+    >>> with TemporaryDirectory() as folder:
+    ...     export = cdl.export_sae(model, folder, verbose=False)
+    >>> export.n_latents, export.max_active
+    (32, 2)
+
     Args:
         model: A model, a trained module or a fitted estimator. Its preprocessing may subtract a
             mean, and may scale whole rows.
@@ -115,6 +123,9 @@ def export_sae(
         metadata: Further entries of SAELens's metadata, such as ``context_size``.
         overwrite: Whether an earlier export in the folder may be replaced.
         verbose: Whether to print the result.
+
+    Returns:
+        An ``SAEExport``, which has the sizes and the errors.
     """
     model = _model_of(model)
     dictionary = _dictionary_of_rows(model)

@@ -70,9 +70,12 @@ class SparseIndex:
 
     The scan is exact over the codes; the query stays dense. Threads may share a fitted index.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
     >>> x = np.random.default_rng(0).standard_normal((500, 24))
-    >>> index = SparseIndex(bytes_per_row=16, random_state=0).fit(x).add(x)
-    >>> index.search(x[[7, 42]], k=1)[1]
+    >>> index = cdl.SparseIndex(bytes_per_row=16, random_state=0).fit(x).add(x)
+    >>> cosines, rows = index.search(x[[7, 42]], k=1)
+    >>> rows
     array([[ 7],
            [42]])
 
@@ -93,7 +96,7 @@ class SparseIndex:
         self.columns: ColumnNames | None = None
         """The names of the features, if it was fitted on a table."""
         self.summary_: Json = {}
-        """After a fit on pairs: what it chose, and in "held_out" how often partners are found."""
+        """What a fit on pairs chose, and in "held_out" how often partners are found."""
 
         self._has_begun_to_add = False
         """From then on no thread may change the codec, though no row may be stored yet."""
@@ -116,7 +119,10 @@ class SparseIndex:
 
     @property
     def codec(self) -> Codec:
-        """The dictionary and the layout of a code, which ``fit`` learns."""
+        """The dictionary and the layout of a code, which ``fit`` learns.
+
+        :meta private:
+        """
         if self._codec is None:
             raise ValueError("the index has no dictionary yet: call fit with a sample of rows")
         return self._codec

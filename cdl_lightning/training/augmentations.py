@@ -19,7 +19,18 @@ View = tuple[Tensor, Mask]
 
 
 class Augmentation:
-    """Maps rows and their mask to a view. The base class changes nothing."""
+    """Maps rows and their mask to a view. The base class changes nothing.
+
+    Subclass it for an augmentation that needs the mask. Any other can be a plain function.
+
+    >>> import torch
+    >>> from cdl_lightning.training.augmentations import Augmentation
+    >>> class Reverse(Augmentation):
+    ...     def __call__(self, x, mask=None, generator=None):
+    ...         return x.flip(1), None if mask is None else mask.flip(1)
+    >>> Reverse()(torch.tensor([[1.0, 2.0]]))
+    (tensor([[2., 1.]]), None)
+    """
 
     def __call__(self, x: Tensor, mask: Mask = None, generator: Generator | None = None) -> View:
         """A view of each row. The arguments stay as they are.
@@ -28,6 +39,9 @@ class Augmentation:
             x: (rows, n_features).
             mask: True where an entry of ``x`` is observed; None if all are.
             generator: The source of all random draws; by default torch's own.
+
+        Returns:
+            The augmented rows, and their mask.
         """
         return x, mask
 
@@ -46,9 +60,16 @@ def _row_products(a: Tensor, b: Tensor) -> Tensor:
 class Rotation(Augmentation):
     """Turns each row in a random plane.
 
-    With orthonormal u and v that span the plane, a = x . u, b = x . v and the angle t, the view is
+    With orthonormal u and v that span the plane, ``a = x . u``, ``b = x . v`` and the angle t, the
+    view is::
 
         x + (a (cos t - 1) - b sin t) u + (a sin t + b (cos t - 1)) v
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> view, mask = cdl.Rotation(degrees=30)(torch.tensor([[3.0, 4.0, 0.0]]))
+    >>> round(float(view.norm()), 3)
+    5.0
 
     Args:
         degrees: The angle is uniform within this much either way.
@@ -80,6 +101,12 @@ class Rotation(Augmentation):
 class Cutout(Augmentation):
     """Hides some random features of each row, but never all.
 
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> view, mask = cdl.Cutout(share=0.25)(torch.ones(2, 8))
+    >>> mask.sum(1)
+    tensor([6, 6])
+
     Args:
         share: The share of the features to hide.
         masked: Whether they are masked, so that the coder ignores them. If not, they become zero.
@@ -110,6 +137,12 @@ class Cutout(Augmentation):
 class Noise(Augmentation):
     """Adds Gaussian noise in proportion to each row's size.
 
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> view, mask = cdl.Noise(level=0.1)(torch.ones(1, 1000))
+    >>> bool(view.std() < 0.12)
+    True
+
     Args:
         level: A row's sigma is uniform from 0 to this many times its root mean square.
     """
@@ -129,6 +162,15 @@ class Noise(Augmentation):
 @dataclass
 class Blur(Augmentation):
     """A 3-tap Gaussian filter along the features. It suits signals and images, but not tables.
+
+    The taps are ``exp(-1 / (2 s^2))``, 1 and the first again, for a row's standard deviation s.
+    They are divided by their sum over the observed entries, so a constant row stays as it is.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> view, mask = cdl.Blur(sigma=1.0)(torch.full((1, 4), 2.0))
+    >>> view
+    tensor([[2., 2., 2., 2.]])
 
     Args:
         sigma: A row's filter has a standard deviation that is uniform from 0 to this.
@@ -159,6 +201,13 @@ Augment = Sequence[Augmentation | Callable] | Augmentation | Callable
 @dataclass
 class Compose(Augmentation):
     """Applies several augmentations in turn.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> augment = cdl.Compose([lambda images: images.flip(-1), cdl.Cutout(0.25)], shape=(2, 2))
+    >>> view, mask = augment(torch.tensor([[1.0, 2.0, 3.0, 4.0]]))
+    >>> view, int(mask.sum())
+    (tensor([[2., 1., 4., 3.]]), 3)
 
     Args:
         steps: Augmentations, or plain functions from a batch of samples to another.

@@ -54,6 +54,16 @@ class RequestingModule(Protocol):
 class VectorDataModule(LightningDataModule):
     """Vectors from arrays, tensors or a file. NaN, or an empty cell, is a missing entry.
 
+    It holds out some rows, fits the preprocessing to the others, and draws the views for training.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> x, y = torch.randn(100, 8), torch.arange(100) % 2
+    >>> data = cdl.VectorDataModule(x, y, batch_size=16, augment=cdl.Noise(), n_views=2)
+    >>> (first, second), labels = next(iter(data.train_dataloader()))
+    >>> first.shape, second.shape, labels.shape
+    (torch.Size([16, 8]), torch.Size([16, 8]), torch.Size([16]))
+
     Args:
         x: Rows, or a stack of images. A path is taken as ``path``.
         y: A label for each row. None, NaN and "" mean that a row has none.
@@ -160,7 +170,10 @@ class VectorDataModule(LightningDataModule):
         self.dataset = self._read_dataset()
         checks.warn(self.dataset.all_notes)
         self.gives_held_out = False
-        """Whether the last loader for testing gave the rows that the model's fit held out."""
+        """Whether the last loader for testing gave the rows that the model's fit held out.
+
+        :meta private:
+        """
         self._prepared: FitData | None = None
         self._n_batches_drawn = 0
 
@@ -171,6 +184,7 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int:
+        """The samples in a step on each device. It can be set, as Lightning's Tuner does."""
         return self.options.with_defaults(self._request().defaults).rows_per_step
 
     @batch_size.setter
@@ -179,7 +193,10 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def prepared(self) -> FitData:
-        """The rows, split and preprocessed as the Trainer's module asks."""
+        """The rows, split and preprocessed as the Trainer's module asks.
+
+        :meta private:
+        """
         if self._prepared is None:
             self._prepared = FitData.prepare(self.dataset, self.options, self._request())
         return self._prepared

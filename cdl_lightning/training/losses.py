@@ -25,7 +25,9 @@ def nt_xent(
     Here j is the other view of i, and k runs over every view but i. An all-zero code has cosine 0
     with everything, and no gradient.
 
-    >>> round(float(nt_xent(torch.eye(2), torch.eye(2), temperature=1.0)), 4)
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> round(float(cdl.nt_xent(torch.eye(2), torch.eye(2), temperature=1.0)), 4)
     0.5514
 
     Args:

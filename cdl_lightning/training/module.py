@@ -88,7 +88,10 @@ class PipelineModule(LightningModule):
         return {} if self.restored is None else self.restored.curves
 
     def trained_model(self) -> Model:
-        """``model`` as a method, which the DataModule's Protocol can test for without calling."""
+        """``model`` as a method, which the DataModule's Protocol can test for without calling.
+
+        :meta private:
+        """
         if self.fit_state is not None:
             return self.fit_state.model
         if self.restored is not None:
@@ -96,11 +99,17 @@ class PipelineModule(LightningModule):
         return self._unfitted_model()
 
     def data_request(self) -> DataRequest:
-        """The settings by which the DataModule is to prepare this module's rows."""
+        """The settings by which the DataModule is to prepare this module's rows.
+
+        :meta private:
+        """
         return self.plan.data_request()
 
     def logged_settings(self) -> Mapping[str, object]:
-        """The module's own hyperparameters, for the loggers."""
+        """The module's own hyperparameters, for the loggers.
+
+        :meta private:
+        """
         return {}
 
     def configure_callbacks(self) -> list[Callback]:

@@ -29,10 +29,19 @@ class Keys(NamedTuple):
 
 
 class Negatives(nn.Module, ABC):
-    """A memory of earlier codes.
+    """The base of the memories of earlier codes, which ``SimCDL`` takes as ``negatives``.
+
+    With the unit code u of a view, its key k and the remembered codes n of other samples, the
+    memory's loss is the mean of ``-log(exp(u . k / T) / (exp(u . k / T) + sum(exp(u . n / T))))``
+    at the temperature T.
 
     Its ``state`` goes into checkpoints. From the first step on, that has the remembered "codes",
     oldest first, and the "ids" of their samples.
+
+    >>> import cdl_lightning as cdl
+    >>> from cdl_lightning.training.negatives import Negatives
+    >>> isinstance(cdl.MomentumQueue(), Negatives)
+    True
 
     Args:
         size: The most codes that it holds.
@@ -58,6 +67,8 @@ class Negatives(nn.Module, ABC):
 
         Keys and negatives are equally old. Against a fresh positive, the dictionary could lower
         the loss just by moving away from its past.
+
+        :meta private:
 
         Args:
             layer: The dictionary that is being trained.
@@ -85,7 +96,10 @@ class Negatives(nn.Module, ABC):
 
     @abstractmethod
     def keys(self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor) -> Keys:
-        """The batch's keys, and its new entries of the memory. ``forward`` has the arguments."""
+        """The batch's keys, and its new entries of the memory. ``forward`` has the arguments.
+
+        :meta private:
+        """
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return dict(self.state)
@@ -97,6 +111,18 @@ class Negatives(nn.Module, ABC):
 class MomentumQueue(Negatives):
     """As in MoCo: the latest codes, made by a moving average of the dictionary.
 
+    Each step sets ``average = momentum * average + (1 - momentum) * atoms``. A view's key is the
+    other view's code on the average atoms.
+
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> import cdl_lightning as cdl
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(8, 16), negatives=cdl.MomentumQueue(size=24))
+    >>> data = cdl.VectorDataModule(torch.randn(100, 8), batch_size=16)
+    >>> Trainer(max_steps=3, barebones=True).fit(module, data)
+    >>> module.negatives.state["codes"].shape
+    torch.Size([24, 16])
+
     Args:
         size: The most codes that it holds.
         momentum: The share of the past in the average of the atoms, at each step.
@@ -106,7 +132,10 @@ class MomentumQueue(Negatives):
         super().__init__(size, momentum)
 
     def keys(self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor) -> Keys:
-        """Update the average atoms. A view's key is the other view's code on those."""
+        """Update the average atoms. A view's key is the other view's code on those.
+
+        :meta private:
+        """
         atoms = layer.atoms
         previous_average = self.state.get("atoms", atoms)
         self.state["atoms"] = atoms.lerp(previous_average, self.momentum)
@@ -122,6 +151,18 @@ class MomentumQueue(Negatives):
 class MemoryBank(Negatives):
     """As in PIRL: a moving average of each sample's codes.
 
+    When a sample is seen, its entry becomes ``momentum * entry + (1 - momentum) * code``, at unit
+    length. A view's key is its sample's entry, or if there is none yet, the other view's code.
+
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> import cdl_lightning as cdl
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(8, 16), negatives=cdl.MemoryBank(size=100))
+    >>> data = cdl.VectorDataModule(torch.randn(100, 8), batch_size=16)
+    >>> Trainer(max_steps=3, barebones=True).fit(module, data)
+    >>> module.negatives.state["codes"].shape
+    torch.Size([48, 16])
+
     Args:
         size: The most samples that it remembers, which are those seen last.
         momentum: The share of the past in a sample's average, each time that it is seen.
@@ -131,7 +172,10 @@ class MemoryBank(Negatives):
         super().__init__(size, momentum)
 
     def keys(self, layer: DictionaryLayer, coder: Coder, batch: Pairs, codes: Tensor) -> Keys:
-        """A view's key is its sample's remembered code, or if there is none, the other view's."""
+        """A view's key is its sample's remembered code, or if there is none, the other view's.
+
+        :meta private:
+        """
         first_codes, second_codes = codes.detach().chunk(2)
         if "ids" not in self.state:
             return Keys(positives=torch.cat([second_codes, first_codes]), to_remember=first_codes)

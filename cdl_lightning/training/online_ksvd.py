@@ -59,6 +59,20 @@ class OnlineKSVD(LightningModule):
     the features, and NaN is missing. Tokens whose mask is 0 are left out. A few huge rows are left
     out of the scores and the mean, and the atoms learn them at an ordinary length.
 
+    It lowers ``||X - mean - Z D||``, where the mean is 0 unless ``center`` is set.
+
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> import cdl_lightning as cdl
+    >>> rows = torch.randn(256, 8) + 5
+    >>> module = cdl.OnlineKSVD(cdl.DictionaryLayer(8, 16, cdl.OMP(2)), batch_size=64, center=True)
+    >>> loader = torch.utils.data.DataLoader(rows, batch_size=64)
+    >>> Trainer(max_epochs=1, barebones=True).fit(module, loader)
+    >>> module.mean.round().unique()
+    tensor([5.])
+    >>> module.decode(module(rows[:3])).shape
+    torch.Size([3, 8])
+
     Args:
         layer: The dictionary. If its atoms are still random, they start from the first rows.
         batch_size: The rows that are gathered for an update, over all processes; by default four
@@ -69,7 +83,10 @@ class OnlineKSVD(LightningModule):
     mean: Tensor | None
     """With ``center``, the mean of the rows so far."""
     learns_every_row = True
-    """It may make only one pass, so a VectorDataModule must leave no row over."""
+    """It may make only one pass, so a VectorDataModule must leave no row over.
+
+    :meta private:
+    """
 
     def __init__(
         self, layer: DictionaryLayer, batch_size: int | None = None, center: bool = False
@@ -91,7 +108,10 @@ class OnlineKSVD(LightningModule):
         self.ksvd = StreamLearner(self.layer.coder, batch_size)
         self.statistics = StreamStatistics(n_features)
         self.waiting: list[Tensor] = []
-        """The rows that this rank has gathered for the next update, batch by batch."""
+        """The rows that this rank has gathered for the next update, batch by batch.
+
+        :meta private:
+        """
         self._waiting_positions: list[Tensor] = []
         self._starts_from_rows = self.layer.is_random
         self._schema = Schema((n_features,))
@@ -113,7 +133,10 @@ class OnlineKSVD(LightningModule):
 
     @property
     def restored(self) -> SavedRun | None:
-        """After a fit on a VectorDataModule: what another needs, to read new rows like those."""
+        """After a fit on a VectorDataModule: what another needs, to read new rows like those.
+
+        :meta private:
+        """
         datamodule = self._vector_data()
         if datamodule is None or self._fingerprint == DataFingerprint():
             return None
@@ -133,9 +156,12 @@ class OnlineKSVD(LightningModule):
         return len(shape) > 1 and shape[-1] == self.layer.n_features
 
     def forward(self, x: object, attention_mask: object = None) -> Tensor:
-        """Dense codes of (..., n_atoms), for raw rows of (..., n_features).
+        """Dense codes of (..., n_atoms).
 
-        A token whose ``attention_mask`` is 0 gets a code of zeros.
+        Args:
+            x: Raw rows of (..., n_features). NaN is a missing entry.
+            attention_mask: A value for each row of ``x``. A token whose value is 0 gets a code of
+                zeros.
         """
         raw = as_tensor(x).to(self.layer.weight.device)
         if raw.shape[-1:] != (self.layer.n_features,):
@@ -149,7 +175,7 @@ class OnlineKSVD(LightningModule):
         return self.layer(rows, ~is_missing if is_missing.any() else None)
 
     def decode(self, codes: Codes | Tensor) -> Tensor:
-        """The rows that dense or compact codes stand for, in the input's own units."""
+        """The rows that dense or compact ``codes`` stand for, in the input's own units."""
         rows = self.layer.decode(codes)
         if self.mean is None:
             return rows

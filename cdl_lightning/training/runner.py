@@ -36,11 +36,32 @@ class Stage(Callback, ABC):
 
     The stages of a Trainer run in the order listed, when ``on_fit_end`` begins: that is the one
     hook which is reached after early stopping, with zero epochs, and on resuming a finished run.
+
+    A stage of your own subclasses this, and defines ``run``.
+
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> import cdl_lightning as cdl
+    >>> class Rectify(cdl.Stage):
+    ...     def run(self, state):
+    ...         state.layer.set_atoms(state.atoms("cpu").abs())
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(4, 6))
+    >>> trainer = Trainer(max_epochs=0, callbacks=[Rectify()], barebones=True)
+    >>> trainer.fit(module, cdl.VectorDataModule(torch.randn(50, 4)))
+    >>> bool(module.model.atoms.min() >= 0)
+    True
     """
 
     @abstractmethod
     def run(self, state: FitState) -> Outcome | None:
-        """Learn from ``state.rows``, and change ``state.layer`` or ``state.head``."""
+        """Learn from ``state.rows``, and change ``state.layer`` or ``state.head``.
+
+        Args:
+            state: The ``FitState`` that the earlier stages have left.
+
+        Returns:
+            None, or an ``Outcome`` with entries for the model's summary.
+        """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         add_missing_callbacks(trainer)

@@ -45,6 +45,18 @@ class SimCDL(PipelineModule):
 
     Each step passes two views of every row through ``forward``, and gives the codes to ``nt_xent``.
 
+    The relative squared error is the mean over the views of ``||x - z D||^2 / ||x||^2``.
+
+    >>> import torch
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> x = load_digits().data[:200]
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(64, 16, cdl.OMP(sparsity=3)), temperature=0.5)
+    >>> Trainer(max_epochs=1, barebones=True).fit(module, cdl.VectorDataModule(x))
+    >>> module.model.encode(x[:5]).to_dense().shape
+    torch.Size([5, 16])
+
     Args:
         layer: The dictionary. If its atoms are still random, they start from training rows.
         temperature: The temperature of NT-Xent.
@@ -52,8 +64,8 @@ class SimCDL(PipelineModule):
         encoder: A network in front of the layer, trained with it. NT-Xent of its output is added.
             A ``torch.nn.Linear`` is saved whole; any other network must be passed in on loading.
         augment: The augmentations for a loader of your own; see ``VectorDataModule``.
-        positives: The second view is of the same row, of a row of its class, or of a neighbour.
-            If the data are pairs, it is of the row's partner.
+        positives: The second view is of the same row ("views"), of a row of its class ("class"), or
+            of a neighbour ("neighbours"). If the data are pairs, it is of the row's partner.
         pair_noise: In training, adds to each view up to this much of the difference within another
             pair, which is noise like that between rows of one kind.
         contrastive: The weight of NT-Xent.
@@ -62,8 +74,8 @@ class SimCDL(PipelineModule):
         learning_rate: By default the optimiser's own, or else ``0.05 / sqrt(n_features)``.
         schedule: "cosine", "constant", or a function from the optimiser to any scheduler, which
             is stepped after each batch.
-        start: "random" keeps a layer's random atoms.
-        negatives: A source of negatives beyond the batch.
+        start: "data" starts a layer's random atoms from training rows, and "random" keeps them.
+        negatives: A ``MomentumQueue`` or a ``MemoryBank``, for negatives beyond the batch.
     """
 
     def __init__(
@@ -114,7 +126,12 @@ class SimCDL(PipelineModule):
         self.save_hyperparameters(plain, logger=False)  # The runner logs them, with the scores.
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The dense codes of preprocessed samples. ``mask`` is True where an entry is observed."""
+        """The dense codes of preprocessed samples. An override changes what pretraining learns.
+
+        Args:
+            x: (samples, n_features), or for an encoder the samples in their own shape.
+            mask: True where an entry of ``x`` is observed; None if all are.
+        """
         return codes_through(self.encoder, self.layer, x, mask)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
@@ -147,7 +164,10 @@ class SimCDL(PipelineModule):
 
     @property
     def settings(self) -> Pretraining:
-        """As ``hparams`` now has them. A subclass may keep others of its own there."""
+        """As ``hparams`` now has them. A subclass may keep others of its own there.
+
+        :meta private:
+        """
         names = {setting.name for setting in fields(Pretraining)} & self.hparams.keys()
         return Pretraining(**{name: self.hparams[name] for name in names}, **self._functions)
 

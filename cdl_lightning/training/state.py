@@ -95,12 +95,16 @@ class FitState:
         self.ranks: Ranks = ALONE
 
     def use_data(self, data: FitData) -> None:
+        """:meta private:"""
         self.data = data
         self.split: Split = data.split
         self.rows: Rows = data.split.train
 
     def end_pretraining(self) -> None:
-        """Freeze any encoder as the last step of preprocessing, so stages need not know of it."""
+        """Freeze any encoder as the last step of preprocessing, so stages need not know of it.
+
+        :meta private:
+        """
         if self.trainable is None:
             return
         self.pretrained = self.layer.weight.detach().clone()
@@ -117,7 +121,10 @@ class FitState:
         self.rows = rows
 
     def add_held_out_rows(self) -> None:
-        """Begin the refit: from now on the stages learn from all rows."""
+        """Begin the refit: from now on the stages learn from all rows.
+
+        :meta private:
+        """
         if self.data.pseudo_labels is not None:
             self.split = self.split.relabelled(self.data.pseudo_labels.final)
         self._learn_from(self.split.everything)
@@ -125,28 +132,38 @@ class FitState:
 
     @property
     def dataset(self) -> Dataset:
+        """:meta private:"""
         return self.data.dataset
 
     @property
     def seed(self) -> int:
+        """The run's seed."""
         return self.data.options.seed
 
     @property
     def layer(self) -> DictionaryLayer:
+        """The layer in training. A stage changes its atoms with ``set_atoms``."""
         return self.require_trainable().layer
 
     @property
     def encoder(self) -> nn.Module | None:
+        """The network in front of the layer, if there is one."""
         return None if self.trainable is None else self.trainable.encoder
 
     @property
     def codes_rows(self) -> bool:
-        """Whether the model will have a dictionary."""
+        """Whether the model will have a dictionary.
+
+        :meta private:
+        """
         return self.trainable is not None and self.trainable.codes_rows
 
     @property
     def may_move_atoms(self) -> bool:
-        """False if the user gave the atoms, and the rows are too few to show one to be useless."""
+        """False if the user gave the atoms, and the rows are too few to show one to be useless.
+
+        :meta private:
+        """
         if not self.require_trainable().has_given_start:
             return True
         n_rows = len(self.rows.distinct())
@@ -168,6 +185,7 @@ class FitState:
         )
 
     def require_trainable(self) -> Trainable:
+        """:meta private:"""
         if self.trainable is None:
             raise ValueError(
                 "this run trains no dictionary, so no stage can change its atoms: "
@@ -176,12 +194,15 @@ class FitState:
         return self.trainable
 
     def atoms(self, device: torch.device | str | None = None) -> Tensor:
-        """A copy of the unit atoms, by default on the device that the fit uses."""
+        """A copy of the unit atoms on ``device``, which is by default the one that the fit uses."""
         weight = self.layer.weight.detach()
         return unit_rows(weight.to(device or self.ranks.device, working_dtype(weight.dtype)))
 
     def up_to_layer(self, device: torch.device | str = "cpu") -> Preprocessor:
-        """From raw rows to the layer's input, through a copy of the encoder as it now is."""
+        """From raw rows to the layer's input, through a copy of the encoder as it now is.
+
+        :meta private:
+        """
         preprocessor = self.data.preprocessor
         if self.encoder is None:
             return preprocessor
@@ -194,7 +215,7 @@ class FitState:
         return tuple(np.asarray(self.dataset.classes).tolist())
 
     def class_sizes(self) -> np.ndarray:
-        """With any pseudo-labels. It raises an error if the classes cannot be learned."""
+        """The rows of each class, with any pseudo-labels. It refuses unlearnable classes."""
         n_classes = len(self.dataset.class_sizes())
         untrained = np.setdiff1d(range(n_classes), self.split.train.targets)
         if len(untrained):
@@ -207,7 +228,13 @@ class FitState:
         return numpy_stream(self.seed, purpose)
 
     def log(self, name: str, value: float, step: int | None = None) -> None:
-        """Add a point to a curve, by default as its next step, and send it to the loggers."""
+        """Add a point to a curve, and send it to the loggers.
+
+        Args:
+            name: The curve's name.
+            value: The point's value.
+            step: Its step; by default the curve's next.
+        """
         self.progress.add(name, value, step)
 
 

@@ -129,12 +129,24 @@ class _PlannedStep(NamedTuple):
 class Preprocessing:
     """The steps to take, in the order listed. By default only categories are spread out.
 
+    Give it to ``VectorDataModule`` as ``preprocessing``. The fitted steps are saved with the model.
+
+    >>> import torch
+    >>> import cdl_lightning as cdl
+    >>> steps = cdl.Preprocessing(centre=True, unit=True)
+    >>> raw = torch.tensor([[0.0, 0.0], [6.0, 8.0]])
+    >>> rows, mask = steps.fit(raw)(raw)
+    >>> rows.float()
+    tensor([[-0.6000, -0.8000],
+            [ 0.6000,  0.8000]])
+
     Args:
         edges: Replace images by the directions of their edges.
         deviations: For a detector: each cell's deviation in its column, softly clipped at this.
         warp: Map each column to a blend of its z-score and its rank, which suits a table.
         centre: Subtract each column's mean.
-        scale: Divide each column by its own spread, or all by their common one.
+        scale: "columns" divides each column by its own spread, "common" divides all by their common
+            one, and "none" leaves them.
         compress: Take asinh, which tames heavy tails.
         impute: Fill in missing entries from the known ones, instead of masking them.
         whiten: Divide out the covariance within classes, plus this times its mean eigenvalue.
@@ -181,6 +193,9 @@ class Preprocessing:
                 half are the partners of the first.
             targets: Their class numbers, if any, for whitening and for categories of many levels.
             schema: What the columns hold; by default plain numbers.
+
+        Returns:
+            The fitted steps. Called with raw rows, they give the preprocessed rows and their mask.
         """
         if schema is None:
             schema = Schema(raw.shape[1:])
@@ -193,7 +208,10 @@ class Preprocessing:
         return Preprocessor(tuple(steps), n_inputs=raw.shape[1])
 
     def n_outputs(self, schema: Schema) -> int:
-        """The width that rows of this schema will have after preprocessing, known before a fit."""
+        """The width that rows of this schema will have after preprocessing, known before a fit.
+
+        :meta private:
+        """
         width = schema.n_features
         if self.edges:
             width = Edges(schema.image_shape or ()).n_outputs(width)

@@ -25,9 +25,20 @@ _MAX_SORTED_NUMBERS = 2**24
 class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
     """Predicts the class whose atoms explain a row best.
 
-    Preprocessing, size and decision rule are chosen by cross-validation on the training rows,
-    and probabilities are calibrated on held-out ones. Where most rows have no label, they are
-    learned from too, with pseudo-labels.
+    That is the class c with the least ``||x - z D[c]||``, where z is the row's code on the atoms
+    ``D[c]`` of that class. A table is by default classified by kernel ridge regression on
+    prototypes instead.
+
+    Preprocessing, size and decision rule are chosen by cross-validation on the training rows, and
+    probabilities are calibrated on held-out ones. Where most rows have no label, they are learned
+    from too, with pseudo-labels.
+
+    >>> from sklearn.datasets import load_iris
+    >>> import cdl_lightning as cdl
+    >>> x, y = load_iris(return_X_y=True)
+    >>> classifier = cdl.DictionaryClassifier(random_state=0, contrast_steps=0).fit(x, y)
+    >>> classifier.predict([[5.0, 3.4, 1.5, 0.2], [7.2, 3.0, 6.2, 2.2]])
+    array([0, 2])
 
     Args:
         random_state: Makes the fit repeat exactly.
@@ -40,6 +51,14 @@ class DictionaryClassifier(ClassifierMixin, DictionaryEstimator):
         unlabelled: The label that means "none", besides None and NaN. By default -1, unless
             it has to be a class.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
+
+    Attributes:
+        classes_: The labels, in the order of the columns of ``predict_proba``.
+        components_: The unit atoms of the preprocessed rows, or a table's unit prototypes.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: The number of columns in training.
+        feature_names_in_: Their names, if the rows were a frame whose names are all strings.
     """
 
     def __init__(

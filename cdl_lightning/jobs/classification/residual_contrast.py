@@ -12,11 +12,28 @@ from cdl_lightning.training.state import FitState, Outcome
 class ResidualContrast(Stage):
     """Trains the atoms so that a row's own class leaves a smaller residual than the others.
 
-    Put it last, since K-SVD would undo it. The atoms are kept from the step at which the held-out
-    rows had their best Brier score; afterwards ``kept_steps`` says which that was.
+    With ``e[c]`` the squared residual of a noisy view on the atoms of class c, and y its class, it
+    minimises ``cross_entropy(-e / T, y) + 0.03 e[y] / T``. The temperature T comes from the rows.
+
+    It needs an ``AtomAssignment`` before it. Put it last, since K-SVD would undo it. The held-out
+    rows score the atoms at the start and up to four times more, and those with the best Brier score
+    are kept.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(64, 12, cdl.OMP(sparsity=2)))
+    >>> contrast = cdl.ResidualContrast(steps=4)
+    >>> trainer = Trainer(max_epochs=0, callbacks=[cdl.AtomAssignment(), contrast], barebones=True)
+    >>> trainer.fit(module, cdl.VectorDataModule(*load_digits(n_class=3, return_X_y=True)))
+    >>> contrast.kept_steps <= 4
+    True
 
     Args:
         steps: Steps of Adam, on 256 noisy rows each.
+
+    Attributes:
+        kept_steps: After a fit, the step whose atoms were kept. At 0 they are unchanged.
     """
 
     def __init__(self, steps: int = 300) -> None:

@@ -18,8 +18,16 @@ from cdl_lightning.reading import Layout, is_frame
 class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
     """Clusters rows by their nearest neighbours, and assigns new rows with a probability.
 
-    After ``fit``, ``labels_`` has each row's cluster, of ``n_clusters_``; 0 is the largest.
-    A warning says if the rows have no clear clusters.
+    Images, embeddings and sequences are averaged over their kNN graph, and k-means partitions the
+    result. A table gets k-means on its standardised columns. A warning says if the rows have no
+    clear clusters.
+
+    >>> from sklearn.datasets import make_blobs
+    >>> import cdl_lightning as cdl
+    >>> x, _ = make_blobs([80, 60, 40], centers=[[0, 0], [20, 0], [0, 20]], random_state=0)
+    >>> clusterer = cdl.DictionaryClusterer(n_clusters=3, random_state=0).fit(x)
+    >>> clusterer.predict([[0.0, 1.0], [1.0, 19.0]])
+    array([0, 2])
 
     Args:
         n_clusters: By default it is chosen, and ``summary_["result"]`` names the runners-up.
@@ -33,6 +41,16 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
         id, time, channels_first: As for ``SequenceClassifier``. Each implies ``sequences``, and
             ``ids_`` then has a long frame's ids in the order of ``labels_``.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
+
+    Attributes:
+        labels_: Each training sample's cluster. Cluster 0 is the largest.
+        n_clusters_: The number of clusters.
+        ids_: For sequences: a long frame's ids, in the order of ``labels_``.
+        components_: The unit atoms, or without a dictionary the unit prototypes or filters.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: For rows: the number of columns in training.
+        feature_names_in_: Their names, if the rows were a frame whose names are all strings.
     """
 
     # Sparse input is refused, since scikit-learn's checks of it would take this for a classifier.

@@ -16,8 +16,21 @@ from cdl_lightning.model.reasons import Explanation
 class DictionaryDetector(OutlierMixin, DictionaryEstimator):
     """Flags the rows that an ensemble of dictionaries reconstructs badly.
 
+    A row's score is a mean of its residuals on the members' atoms. If the row breaks a relation
+    between columns, and that scores higher, it gets that score.
+
     The threshold comes from each training row's score by the members that have not seen it. So it
     is right for new rows; with ``novelty=True`` the training rows themselves look more normal.
+
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> x = np.random.default_rng(0).standard_normal((200, 3))
+    >>> detector = cdl.DictionaryDetector(random_state=0).fit(x)
+    >>> new = np.array([[0.0, 0.0, 0.0], [0.0, 30.0, 0.0]])
+    >>> detector.predict(new)
+    array([ 1, -1])
+    >>> detector.explain(new)[1][0].value
+    30.0
 
     Args:
         contamination: The share of rows like the training rows that ``predict`` flags with -1.
@@ -27,6 +40,14 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         n_atoms: The total over all members.
         sparsity: The atoms that each member may use for a row.
         kinds: A frame's columns whose kind is not to be guessed, such as ``{"zip": "category"}``.
+
+    Attributes:
+        offset_: The value of ``score_samples`` below which a row is an anomaly.
+        components_: The unit atoms of all members, which are atoms of the preprocessed rows.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: The number of columns in training.
+        feature_names_in_: Their names, if the rows were a frame whose names are all strings.
     """
 
     def __init__(
@@ -72,7 +93,7 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         return -self.model_.anomaly_score(block)
 
     def decision_function(self, X: UserInput) -> ndarray:
-        """``score_samples(X) - offset_``, which is negative for anomalies."""
+        """``score_samples(X) - offset_`` for the rows ``X``, which is negative for anomalies."""
         return self.score_samples(X) - self.offset_
 
     def predict(self, X: UserInput) -> ndarray:
@@ -98,6 +119,6 @@ class DictionaryDetector(OutlierMixin, DictionaryEstimator):
         return np.stack([by_name.get(name, no_share) for name in names], axis=1)
 
     def explain(self, X: UserInput) -> list[Explanation]:
-        """For each row of ``X``: the columns at fault, what they hold, and what was expected."""
+        """For each row of ``X``, an ``Explanation`` that has a ``Fault`` for each cell to blame."""
         block = self._new_rows(X)
         return self.model_.explain(block)

@@ -20,7 +20,9 @@ class Fault(NamedTuple):
     """A cell that makes its row unusual."""
 
     column: str
+    """The column's name."""
     value: float | str
+    """What the cell holds."""
     expected: float | str
     """What the columns that are not at fault predict for this cell."""
     share: float

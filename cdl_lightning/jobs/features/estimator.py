@@ -59,8 +59,22 @@ class _Coding(NamedTuple):
 class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DictionaryEstimator):
     """Learns a dictionary without labels, and transforms rows into their sparse codes.
 
+    The task "features" pretrains the atoms with NT-Xent, as ``SimCDL`` does. The task "reconstruct"
+    minimises ``||X - Z D||`` over unit atoms D and sparse codes Z.
+
     After ``fit``, new ``components_`` of unit length, or a new ``sparsity`` or ``coder``, apply
     from the next call on.
+
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> x = load_digits().data[:200]
+    >>> learner = cdl.DictionaryLearner(16, 3, task="reconstruct", random_state=0, max_iter=3)
+    >>> codes = learner.fit_transform(x)
+    >>> codes.shape, int((codes != 0).sum(1).max())
+    ((200, 16), 3)
+    >>> bool(np.linalg.norm(x - codes @ learner.components_) < 0.4 * np.linalg.norm(x))
+    True
 
     Args:
         n_atoms: By default up to 128 for "features" and 256 for "reconstruct".
@@ -78,6 +92,14 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         max_iter: For "reconstruct": the passes over the rows. By default they stop when neither
             they nor moving atoms lower the error. ``n_iter_`` counts them.
         positive_dict: For "reconstruct": whether the atoms must have no negative entry.
+
+    Attributes:
+        components_: The unit atoms of the preprocessed rows, one in each row.
+        n_iter_: The passes of refinement, or if there were none, the steps of pretraining.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: The number of columns in training.
+        feature_names_in_: Their names, if the rows were a frame whose names are all strings.
     """
 
     def __init__(

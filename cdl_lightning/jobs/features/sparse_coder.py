@@ -21,20 +21,24 @@ from cdl_lightning.model.body import UserInput
 
 
 class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """``sparse_encode`` as a transformer. NaN is a missing entry.
+    """``sparse_encode`` as a scikit-learn transformer.
 
-    It takes complex rows only if its atoms are complex.
+    NaN is a missing entry. It takes complex rows only if its atoms are complex. With an array of
+    atoms it has nothing to learn, so ``transform`` needs no ``fit``.
 
-    With an array of atoms it has nothing to learn, so ``transform`` needs no ``fit``.
-
-    >>> from cdl_lightning import OMP
-    >>> SparseCoder([[4.0, 0.0], [0.0, 2.0]], OMP(1)).transform([[1.0, 6.0]])
+    >>> import cdl_lightning as cdl
+    >>> cdl.SparseCoder([[4.0, 0.0], [0.0, 2.0]], cdl.OMP(1)).transform([[1.0, 6.0]])
     array([[0., 3.]])
 
     Args:
         atoms: (n_atoms, n_features), of any length. Or a basis such as "dct" or "dct+haar", which
             ``fit`` makes at the width of the rows.
         coder: By default OMP, with a sparsity of at most 8 that suits the sizes.
+
+    Attributes:
+        basis_: The atoms that ``fit`` made, if ``atoms`` names a basis.
+        n_features_in_: The number of columns in training.
+        feature_names_in_: Their names, if the rows were a frame whose names are all strings.
     """
 
     def __init__(self, atoms: UserInput = "dct", coder: Coder | None = None) -> None:

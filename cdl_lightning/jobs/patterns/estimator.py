@@ -28,12 +28,27 @@ class ConvDictionaryLearner(ModelEstimator):
     images, one image, or a list of images of any sizes. In ``fit``, a 3-D array is one image if its
     last axis has at most 4 entries.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(0, 0.02, 1000)
+    >>> for start in range(20, 960, 47):
+    ...     x[start : start + 8] += [1, 3, 5, 2, -2, -4, -2, -1]
+    >>> learner = cdl.ConvDictionaryLearner(n_atoms=1, atom_length=12, random_state=0).fit(x)
+    >>> learner.components_.shape, int((abs(learner.events(x)["amplitude"]) > 4).sum())
+    ((1, 12, 1), 20)
+
     Args:
         n_atoms: The number of patterns.
         atom_length: The number of time steps in a pattern, or for images its (height, width).
         random_state: Makes the fit repeat exactly.
         time: The column of times in a frame or a file. By default it is a frame's index or only
             column of times, or else a column with a name such as "time".
+
+    Attributes:
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: The number of channels.
     """
 
     def __init__(

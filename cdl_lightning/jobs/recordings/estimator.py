@@ -21,7 +21,19 @@ class SeriesDetector(ModelEstimator):
     """Finds a recording's unusual values and shapes, frozen sensors, gaps and broken relations.
 
     A recording is (time,) or (time, channels), with NaN for a missing sample; or a frame, whose
-    index or column of times is used. After ``fit``, ``window_`` is the window in steps.
+    index or column of times is used.
+
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> x = np.sin(np.arange(600) / 4) + np.random.default_rng(0).normal(0, 0.05, 600)
+    >>> detector = cdl.SeriesDetector(novelty=True, random_state=0).fit(x[:500])
+    >>> watcher = detector.watch()
+    >>> x[550] = 20.0
+    >>> [alarm.start for alarm in watcher.update(x[500:])]
+    [50]
+    >>> worst = detector.intervals(x)[0]
+    >>> worst.start <= 550 <= worst.end
+    True
 
     Args:
         window: The length of a window in steps. By default it is each channel's period.
@@ -29,6 +41,13 @@ class SeriesDetector(ModelEstimator):
         novelty: True if the training recording is normal throughout.
         random_state: Makes the fit repeat exactly.
         time: A frame's column of times, if it has several or they are text or numbers.
+
+    Attributes:
+        window_: The length of a window, in steps.
+        offset_: The value of ``score_samples`` below which a row is an anomaly.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        n_features_in_: The number of channels.
     """
 
     def __init__(
@@ -76,11 +95,11 @@ class SeriesDetector(ModelEstimator):
         return self.model_.predict(X)
 
     def watch(self, state: Location | None = None) -> RecordingWatcher:
-        """A watcher that goes on where training ended, or from a saved ``state`` file."""
+        """A ``Watcher`` that goes on where training ended, or from a saved ``state`` file."""
         check_is_fitted(self, "model_")
         return self.model_.watch(state)
 
     def intervals(self, X: UserInput) -> list[Interval]:
-        """The unusual intervals of ``X``, worst first, each with its times, score and channel."""
+        """Each unusual ``Interval`` of the recording ``X``, worst first."""
         check_is_fitted(self, "model_")
         return self.model_.intervals(X)

@@ -33,10 +33,7 @@ class Watcher:
     A step's verdict rests only on that step and earlier ones, so no later row changes an alarm.
     Rows that do not continue the recording, such as late ones, are judged on a track of their own.
 
-    Args:
-        calibration: What the detector has learned.
-        atoms: Its atoms.
-        state: A file that ``save`` wrote. Without one, it begins where training ended.
+    The ``watch`` method of a ``SeriesDetector`` or of its ``Model`` gives one.
 
     Attributes:
         n_repeated: The number of rows that were passed over, because they were not new.
@@ -45,6 +42,13 @@ class Watcher:
     def __init__(
         self, calibration: Calibration, atoms: Tensor, state: Location | None = None
     ) -> None:
+        """Begin to watch.
+
+        Args:
+            calibration: What the detector has learned.
+            atoms: Its atoms.
+            state: A file that ``save`` wrote. Without one, it begins where training ended.
+        """
         self._calibration = calibration
         self._atoms = atoms
         self._state = WatcherState.after_training(calibration, atoms)
@@ -98,12 +102,15 @@ class Watcher:
         """Write the state atomically, so that ``watch(path)`` can go on from it.
 
         Args:
-            path: The file to write. docs/model-file.md lists its fields.
+            path: The file to write or replace.
         """
         self._state.save(path)
 
     def raise_alarms(self, rows: UserInput, layout: Layout) -> list[RaisedAlarm]:
-        """As ``update``, but it reads a file by ``layout``, and leaves its ``notes`` unsaid."""
+        """As ``update``, but it reads a file by ``layout``, and leaves its ``notes`` unsaid.
+
+        :meta private:
+        """
         timeline = self._state.timeline
         # Every row is read and checked before the state changes, so a bad row changes nothing.
         update = read_update(rows, layout, self._calibration.windowing, nearby_time=timeline.clock)

@@ -27,6 +27,15 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
     A sequence is described by how the atoms of small dictionaries respond to its windows at several
     scales, and ridge regression classifies those features.
 
+    >>> import numpy as np
+    >>> import cdl_lightning as cdl
+    >>> noise = np.random.default_rng(0).normal(0, 0.1, (20, 40))
+    >>> waves = np.sin(np.outer([0.3, 1.5] * 10, np.arange(40))) + noise
+    >>> x, y = waves[:, :, None], ["slow", "fast"] * 10
+    >>> classifier = cdl.SequenceClassifier(random_state=0, n_atoms=4).fit(x[2:], y[2:])
+    >>> classifier.predict(x[:2]).tolist()
+    ['slow', 'fast']
+
     Args:
         random_state: Makes the fit repeat exactly.
         n_atoms: The atoms for each scale; by default 32.
@@ -37,6 +46,11 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
         time: The column of times. By default a MultiIndex's last level, or a column called time.
         channels_first: Whether arrays are (samples, channels, time). By default they are
             (samples, time, channels), and are refused if they seem not to be.
+
+    Attributes:
+        classes_: The labels, in the order of the columns of ``predict_proba``.
+        model_: The trained ``Model``.
+        summary_: What the fit chose, what it measured on held-out rows, and its notes.
     """
 
     def __init__(
@@ -98,6 +112,9 @@ class SequenceClassifier(ClassifierMixin, ModelEstimator):
         """Each sequence's id, label and probability, as columns that ``pandas.DataFrame`` takes.
 
         The ids of a long frame are given as text. Other sequences are numbered from 0.
+
+        Args:
+            X: Sequences, in any form that ``fit`` takes.
         """
         check_is_fitted(self, "model_")
         block = self.model_.read(X)

@@ -13,13 +13,28 @@ from cdl_lightning.training.state import FitState, Outcome
 class AtomAssignment(Stage):
     """Gives each class an equal share of the atoms: those that its rows use most.
 
-    With ``usage[c, j]`` the share of the rows of class c whose code uses atom j, it maximises the
-    sum of ``usage[class of j, j]``. The model then predicts the class with the smallest residual.
-    Afterwards ``usage`` holds the counts, (classes, atoms), and ``quotas`` each class's atoms.
+    With ``u[c, j]`` the share of the rows of class c whose code uses atom j, it maximises the sum
+    of ``u[class of j, j]``. The model then predicts the class with the smallest residual.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> x, y = load_digits(n_class=3, return_X_y=True)
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(64, 12, cdl.OMP(sparsity=2)))
+    >>> assignment = cdl.AtomAssignment()
+    >>> trainer = Trainer(max_epochs=1, callbacks=[assignment], barebones=True)
+    >>> trainer.fit(module, cdl.VectorDataModule(x, y))
+    >>> assignment.quotas.tolist(), module.model.predict_proba(x[:5]).shape
+    ([4, 4, 4], (5, 3))
 
     Args:
         method: "hungarian" finds the maximum; "greedy" lets the classes choose in turn.
-        joint_share: In the classifier, the weight of one ridge code over all atoms.
+        joint_share: In the classifier's logits, the weight of one ridge code over all atoms, from 0
+            to 1. The rest goes to a sparse code for each class.
+
+    Attributes:
+        usage: After a fit, how many rows of each class use each atom, (classes, atoms).
+        quotas: After a fit, the number of atoms that each class has.
     """
 
     def __init__(

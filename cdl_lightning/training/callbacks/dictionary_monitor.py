@@ -39,6 +39,19 @@ class DictionaryMonitor(Callback):
 
     With ``OnlineKSVD``, every validation measures all its rows but the huge ones. A stream has no
     views, so there is no alignment or uniformity. It keeps no rows, so ``final`` is only coherence.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(64, 12, cdl.OMP(sparsity=2)))
+    >>> monitor = cdl.DictionaryMonitor()
+    >>> trainer = Trainer(max_epochs=0, callbacks=[monitor], barebones=True)
+    >>> trainer.fit(module, cdl.VectorDataModule(load_digits().data[:200]))
+    >>> monitor.final["val_reconstruction_error"] < 1
+    True
+
+    Attributes:
+        final: After a fit, the finished model's metrics by name.
     """
 
     def __init__(self) -> None:

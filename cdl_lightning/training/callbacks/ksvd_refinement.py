@@ -16,8 +16,18 @@ class KSVDRefinement(Stage):
     """Lowers ``||X - Z D||`` by K-SVD: code the rows, then update one atom after another.
 
     After an ``AtomAssignment`` each class's atoms are refined on its own rows, and otherwise all
-    atoms on all rows. Afterwards ``errors`` holds the relative error at the start of each pass.
-    A class's atom that ends as a copy of one row is blended with its neighbours, for privacy.
+    atoms on all rows. A class's atom that ends as a copy of one row is blended with its neighbours,
+    for privacy.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from sklearn.datasets import load_digits
+    >>> import cdl_lightning as cdl
+    >>> module = cdl.SimCDL(cdl.DictionaryLayer(64, 12, cdl.OMP(sparsity=2)))
+    >>> refinement = cdl.KSVDRefinement(n_iter=3)
+    >>> trainer = Trainer(max_epochs=0, callbacks=[refinement], barebones=True)
+    >>> trainer.fit(module, cdl.VectorDataModule(load_digits().data[:200]))
+    >>> refinement.errors[-1] < refinement.errors[0]
+    True
 
     Args:
         n_iter: Passes over the rows.
@@ -29,6 +39,9 @@ class KSVDRefinement(Stage):
         trim: The share of worst-fitted rows that each update leaves out, as likely outliers.
         refit: Once the held-out rows have scored and calibrated the model, run this stage and all
             later ones again, on the training and the held-out rows.
+
+    Attributes:
+        errors: After a fit, the relative error at the start of each pass.
     """
 
     def __init__(
