@@ -5,7 +5,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test lint gpu install
+.PHONY: demo test lint docs gpu install
 
 demo: $(INSTALLED)
 	@PATH="$(abspath $(BIN)):$$PATH" cdl fit --config configs/digits.yaml
@@ -20,12 +20,16 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/.installed-docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
+
 gpu: $(INSTALLED)
 	PYTHON=$(BIN)/python scripts/check_gpu.sh
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(VENV)/.installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

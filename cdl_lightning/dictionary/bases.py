@@ -68,7 +68,6 @@ def dct(size: Size, n_atoms: int | None = None, dtype: torch.dtype = torch.float
     Along a side of n entries with K atoms, atom k is ``cos(pi k (t + 1/2) / K)`` for t below n, at
     unit length. All but the constant atom have their mean removed first.
 
-    >>> import torch
     >>> import cdl_lightning as cdl
     >>> cdl.bases.dct((8, 8), n_atoms=256).shape
     torch.Size([256, 64])
@@ -137,7 +136,6 @@ def gabor(
     An atom with the centre c and the frequency w is ``exp(-2 ((t - c) / hop)^2) cos(w (t - c))``,
     or the same with a sine, at unit length. The frequencies are the multiples of ``pi / hop``.
 
-    >>> import torch
     >>> import cdl_lightning as cdl
     >>> cdl.bases.gabor(64).shape
     torch.Size([128, 64])
@@ -215,7 +213,6 @@ def pca(x: object, n_atoms: int | None = None, dtype: torch.dtype = torch.float3
 def union(*bases: object) -> Tensor:
     """The atoms of all ``bases``, one after another. All must have the same number of entries.
 
-    >>> import torch
     >>> import cdl_lightning as cdl
     >>> cdl.bases.union(cdl.bases.dct(16), cdl.bases.haar(16)).shape
     torch.Size([32, 16])
@@ -240,7 +237,6 @@ NAMES = sorted(["dct", "pca", *_FIXED_BASES])
 def by_name(name: str, size: Size, rows: object, n_atoms: int | None = None) -> Tensor:
     """A basis such as "dct", or a union such as "dct+haar".
 
-    >>> import torch
     >>> import cdl_lightning as cdl
     >>> cdl.bases.by_name("dct+haar", size=(4, 4), rows=None).shape
     torch.Size([32, 16])

@@ -229,7 +229,7 @@ class Model(ModelBody):
         Args:
             x: Raw samples in the form of training: an array, a tensor or a frame.
             mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
-                missing, as one that is NaN is.
+                missing, as one that is NaN is. A recording takes only NaN.
         """
         if self.head is None:
             self._refuse("predict")
@@ -256,7 +256,7 @@ class Model(ModelBody):
         Args:
             x: Raw samples in the form of training: an array, a tensor or a frame.
             mask: True where an entry is observed, in the shape of ``x``. An entry that is False is
-                missing, as one that is NaN is.
+                missing, as one that is NaN is. A recording takes only NaN.
         """
         if isinstance(self.head, ScoringHead):
             return self.head.anomaly_score(self, x, mask)

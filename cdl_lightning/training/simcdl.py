@@ -47,7 +47,6 @@ class SimCDL(PipelineModule):
 
     The relative squared error is the mean over the views of ``||x - z D||^2 / ||x||^2``.
 
-    >>> import torch
     >>> from lightning.pytorch import Trainer
     >>> from sklearn.datasets import load_digits
     >>> import cdl_lightning as cdl
