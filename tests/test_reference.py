@@ -23,9 +23,6 @@ WITH_EXAMPLES = [
     if path not in PUBLIC["RESULTS"] and not inspect.ismodule(entry)
 ]
 
-# Their docstrings do not name the argument ``model``.
-INCOMPLETE = {"report.coherence_figure", "report.confusion_figure", "report.scores_figure"}
-
 
 def docstring(entry):
     """Its own, since one that is inherited describes something else."""
@@ -82,9 +79,8 @@ def test_members_are_ours_and_include_those_of_our_bases():
 
 
 @pytest.mark.parametrize("path", THINGS)
-def test_the_docstring_gives_every_argument(path, request):
+def test_the_docstring_gives_every_argument(path):
     """An argument is under "Args", or in backticks within a sentence."""
-    request.applymarker(pytest.mark.xfail(path in INCOMPLETE, reason="incomplete", strict=True))
     text = docstring(THINGS[path])
     assert text, "it has no docstring"
     listed = section_names(text, "Args")

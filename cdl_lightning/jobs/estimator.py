@@ -66,7 +66,8 @@ class ModelEstimator(BaseEstimator):
         warn(self.summary_["notes"])
 
     def _require_model(self) -> None:
-        check_is_fitted(self, "model_")
+        if "model_" not in vars(self):
+            check_is_fitted(self, "model_")  # This raises scikit-learn's own error.
 
 
 class DictionaryEstimator(ModelEstimator):
@@ -135,7 +136,19 @@ class DictionaryEstimator(ModelEstimator):
     def _new_rows(self, x: UserInput) -> Block:
         """Check and read rows for the fitted model, whose columns they must have."""
         self._require_model()
-        return self.model_.read(self._validated(x, is_training=False, fewest_rows=1))
+        if not self._is_plainly_valid(x):
+            x = self._validated(x, is_training=False, fewest_rows=1)
+        return self.model_.read(x)
+
+    def _is_plainly_valid(self, x: UserInput) -> bool:
+        """Whether scikit-learn's checks, which take longer than one answer, would leave ``x`` be.
+
+        The model itself refuses infinite values.
+        """
+        if type(x) is not ndarray or x.dtype not in FLOAT_TYPES or not x.size:
+            return False
+        fitted = vars(self)
+        return x.shape[1:] == (fitted.get("n_features_in_"),) and "feature_names_in_" not in fitted
 
     def _validated(self, x: UserInput, is_training: bool, fewest_rows: int) -> UserInput:
         """scikit-learn's checks, which note the columns in training and compare them later."""

@@ -4,7 +4,6 @@ A job subclasses one of them as a frozen dataclass. Its fields are plain values 
 a model file holds by name.
 """
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import date
@@ -16,6 +15,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.files import Location
+from cdl_lightning.base.tensors import has_nan
 from cdl_lightning.data.schema import Block
 from cdl_lightning.model.body import Chunk, ModelBody, UserInput
 from cdl_lightning.model.reasons import Explanation, explain_by_occlusion
@@ -86,12 +86,16 @@ class ClassifyingHead(Head):
         """(rows, classes) for preprocessed rows, before calibration."""
 
     def predict(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
-        best = self.predict_proba(model, x, mask).argmax(1)
-        return np.array(self.classes)[best]
+        return np.array(self.classes)[self.class_numbers(model, x, mask)]
+
+    def class_numbers(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
+        """The position in ``classes`` of each sample's likeliest class."""
+        parts = [self._posterior_logits(model, chunk).numpy() for chunk in model.chunks(x, mask)]
+        return np.concatenate([logits.argmax(1) for logits in parts])
 
     def predict_proba(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
-        parts = [self._log_probabilities(model, chunk) for chunk in model.chunks(x, mask)]
-        return torch.cat(parts).exp().numpy()
+        parts = [self._posterior_logits(model, chunk) for chunk in model.chunks(x, mask)]
+        return torch.cat(parts).softmax(1).numpy()
 
     def evaluate(self, model: ModelBody, x: UserInput, y: UserInput) -> Json:
         if self.are_clusters:
@@ -113,16 +117,16 @@ class ClassifyingHead(Head):
         logits = self.class_logits(model, x, mask) / self.temperature
         return logits if self.offsets is None else logits + self.offsets
 
-    def _log_probabilities(self, model: ModelBody, chunk: Chunk) -> Tensor:
-        log_probabilities = self._calibrated_logits(model, *chunk.preprocessed).log_softmax(1)
+    def _posterior_logits(self, model: ModelBody, chunk: Chunk) -> Tensor:
+        """The log probabilities, up to a constant in each row."""
+        logits = self._calibrated_logits(model, *chunk.preprocessed)
         if self.trust is None or self.log_prior is None:
-            return log_probabilities
+            return logits
         shares, trusts = self.trust.numpy()
-        is_complete = not math.isnan(chunk.raw.sum())
-        if is_complete and trusts[-1] == 1:
-            return log_probabilities
+        if trusts[-1] == 1 and not has_nan(chunk.raw):
+            return logits
         trust = torch.from_numpy(np.interp(self.observed_share(chunk.raw), shares, trusts))
-        return self.log_prior.lerp(log_probabilities, trust[:, None]).log_softmax(1)
+        return self.log_prior.lerp(logits.log_softmax(1), trust[:, None])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -194,7 +198,7 @@ class RecordingWatcher(Protocol):
 class WatchingHead(ScoringHead):
     """Scores the steps of a recording, whole or as they arrive."""
 
-    answers = ("predict", "anomaly_score", "intervals")
+    answers = ("predict", "anomaly_score", "intervals", "watch")
     input_kind = "recording"
 
     @abstractmethod

@@ -140,7 +140,11 @@ def _draw_curve(
 
 
 def coherence_figure(model: Model) -> Figure:
-    """The absolute cosines between the model's atoms, as a matrix and as a histogram."""
+    """The absolute cosines between the model's atoms, as a matrix and as a histogram.
+
+    Args:
+        model: The trained model.
+    """
     atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_IN_MATRIX)
     atoms = model.atoms
     cosines = (atoms[atom_indices] @ atoms[atom_indices].T).abs().numpy()
@@ -188,7 +192,11 @@ def usage_figure(model: Model, x: UserInput, y: UserInput = None) -> Figure:
 
 
 def confusion_figure(model: Model) -> Figure:
-    """True against predicted classes, on the rows that were held out from the model's training."""
+    """True against predicted classes, on the rows that were held out from the model's training.
+
+    Args:
+        model: A trained classifier.
+    """
     counts = _held_out_array(model, "confusion")
     assert model.classes is not None
     n_classes = len(counts)
@@ -213,7 +221,11 @@ def _print_counts(panel: Axes, counts: ndarray) -> None:
 
 
 def scores_figure(model: Model) -> Figure:
-    """A histogram of a detector's out-of-bag scores of its training rows, and its threshold."""
+    """A histogram of a detector's out-of-bag scores of its training rows, and its threshold.
+
+    Args:
+        model: A trained detector.
+    """
     counts = _held_out_array(model, "score_counts")
     edges = _held_out_array(model, "score_edges")
     threshold = model.require(ScoringHead).threshold

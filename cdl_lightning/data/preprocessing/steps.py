@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -99,6 +100,8 @@ class Standardise(Step):
         return cls(mean=mean if centre else None, spread=None if scale == "none" else spread)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.mean is not None and self.spread is not None:
+            return (x - self.mean.to(x)).div_(self.spread.to(x))
         if self.mean is not None:
             x = x - self.mean.to(x)
         if self.spread is not None:
@@ -221,7 +224,13 @@ class Whiten(Step):
     def _times_power(self, x: Tensor, power: float) -> Tensor:
         """``x @ (I + C / ridge) ** power``, which changes only the parts along the directions."""
         gains = (1 + self.variances / self.ridge) ** power
-        return scaled_along(x, self.directions, gains)
+        directions = self._double_directions if x.dtype == torch.float64 else self.directions
+        return scaled_along(x, directions, gains)
+
+    @cached_property
+    def _double_directions(self) -> Tensor:
+        """Answers are in float64, and converting these would take longer than one row's product."""
+        return self.directions.double()
 
 
 def scaled_along(x: Tensor, directions: Tensor, gains: Tensor) -> Tensor:

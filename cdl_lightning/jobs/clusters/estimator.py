@@ -5,7 +5,6 @@ from typing import Self
 import numpy as np
 from numpy import ndarray
 from sklearn.base import ClusterMixin
-from sklearn.utils.validation import check_is_fitted
 
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.images import MIN_SIDE
@@ -108,14 +107,17 @@ class DictionaryClusterer(ClusterMixin, DictionaryEstimator):
 
     def predict_proba(self, X: UserInput) -> ndarray:
         """(samples, clusters): how clearly each sample of ``X`` belongs to each cluster."""
-        check_is_fitted(self, "model_")
-        if self.model_.input_kind == "rows":
-            return self.model_.predict_proba(self._new_rows(X))
-        return self.model_.predict_proba(X)
+        samples = self._new_samples(X)
+        return self.model_.predict_proba(samples)
 
     def predict(self, X: UserInput) -> ndarray:
         """The most probable cluster of each sample of ``X``."""
-        return self.predict_proba(X).argmax(1)
+        samples = self._new_samples(X)
+        return self.model_.predict(samples)
+
+    def _new_samples(self, x: UserInput) -> UserInput:
+        self._require_model()
+        return self._new_rows(x) if self.model_.input_kind == "rows" else x
 
 
 def _look_like_sequences(x: UserInput) -> bool:

@@ -25,6 +25,10 @@ _POLISHING_STEPS = 4
 _K_MEANS_STEPS = 30
 # Each point is averaged over the kNN graph so many times, which draws each cluster together.
 _DIFFUSION_STEPS = 8
+# Cuts are counted on a graph of this many neighbours, or with few rows one for every so many. With
+# still fewer, a Gaussian cloud falls apart without a cut edge, and no clusters could do better.
+_CUT_NEIGHBOURS = 10
+_ROWS_PER_NEIGHBOUR = 6
 # Clusters are clear if they cut less than this share of what is cut in the reference.
 MOST_CLEAR_CUT_RATIO = 0.55
 
@@ -133,7 +137,7 @@ def _euclidean_neighbours(points: Tensor) -> Tensor:
     """The nearest y to x has the largest ``x . y - |y|^2 / 2``, which is one inner product."""
     queries = F.pad(points, (0, 1), value=1)
     candidates = torch.cat([points, -points.square().sum(1, keepdim=True) / 2], 1)
-    n_neighbours = int(np.clip(len(points) // 20, 1, 10))
+    n_neighbours = int(np.clip(len(points) // _ROWS_PER_NEIGHBOUR, 1, _CUT_NEIGHBOURS))
     return nearest(queries, candidates, n_neighbours, skip_self=True).indices
 
 

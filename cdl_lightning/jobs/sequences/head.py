@@ -58,14 +58,14 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
             logits.append(features.double() @ self.coefficients.double() + self.intercept)
         return torch.cat(logits)
 
-    def _log_probabilities(self, model: ModelBody, chunk: Chunk) -> Tensor:
+    def _posterior_logits(self, model: ModelBody, chunk: Chunk) -> Tensor:
         """They move to the prior for a sequence that is flat, or far shorter than in training."""
-        log_probabilities = super()._log_probabilities(model, chunk)
+        logits = super()._posterior_logits(model, chunk)
         evidence = evidence_of(self.believed(*chunk.preprocessed), self.spread)
         trust = self.least_evidence.trust(evidence)
         if self.log_prior is None or (trust == 1).all():
-            return log_probabilities
-        return self.log_prior.lerp(log_probabilities, trust[:, None]).log_softmax(1)
+            return logits
+        return self.log_prior.lerp(logits.log_softmax(1), trust[:, None])
 
     def observed_share(self, raw: Tensor) -> Tensor:
         """A sequence with any value counts as whole, since NaN also pads the shorter ones."""
