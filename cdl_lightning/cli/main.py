@@ -15,7 +15,7 @@ from cdl_lightning.cli import signals
 from cdl_lightning.cli.arguments import build_parser
 
 # Importing makes many objects and no garbage, so the collector waits for this many new ones.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 # What a shell reports for a program that SIGPIPE ended.
 _BROKEN_PIPE_STATUS = 141
 _COMMANDS_THAT_PRINT_TABLES = ("predict", "encode", "search", "atoms")
@@ -25,9 +25,9 @@ def program() -> None:
     """Run ``main`` in a process of its own, whose garbage collector is tuned for a quick start."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     main()
-    # A prediction is short, and skips the search for garbage on the way out. Training must not:
-    # it makes torch import Triton, which reports whatever is left as leaked.
-    if sys.argv[1:2] == ["predict"]:
+    # The search for garbage on the way out takes a second, and is skipped. It must run if torch has
+    # imported Triton, which reports whatever is left as leaked.
+    if "triton" not in sys.modules:
         gc.freeze()
 
 

@@ -153,6 +153,16 @@ correlate = by_class(
 )
 
 
+def correlate_block(correlator: Rounded, x: ndarray, block: Block) -> None:
+    """``correlate`` for all rows of ``x``, from Python."""
+    _correlate_rounded_rows(correlator, x, np.arange(len(x)), block)
+
+
+@kernel
+def _correlate_rounded_rows(correlator: Rounded, x: ndarray, rows: ndarray, block: Block) -> None:
+    correlate(correlator, x, rows, block, 0)
+
+
 def correlate_together(
     correlator: InPlace, x: ndarray, rows: ndarray, block: Block, pass_number: int
 ) -> None:

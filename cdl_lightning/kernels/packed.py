@@ -52,25 +52,26 @@ def improve(
     products: ndarray,
     gram: ndarray,
     levels: ndarray,
-    n_sweeps: int,
     atom_indices: ndarray,
     level_indices: ndarray,
 ) -> None:
     """Give each slot in turn its best atom and level, while the other slots stay as they are.
 
     Args:
-        products: The products of each row's residual with the atoms, padded, and kept up to date.
+        products: The products of each row's residual with the atoms, padded. They are spoilt.
         gram: The atoms' Gram matrix, padded alike.
         levels: (slots, levels): the values that a slot can have.
-        n_sweeps: How often to visit each slot.
         atom_indices: (rows, slots), changed in place.
         level_indices: (rows, slots), changed in place.
     """
     n_rows, n_slots = atom_indices.shape
     for i in range(n_rows):
-        for turn in range(n_sweeps * n_slots):
-            k = turn % n_slots
-            _add_atom(products, i, gram, atom_indices[i, k], levels[k, level_indices[i, k]])
+        # A slot's new content leaves the residual in the same pass that puts the next one's back.
+        atom = atom_indices[i, 0]
+        value = levels.dtype.type(0)
+        for k in range(n_slots):
+            old_value = levels[k, level_indices[i, k]]
+            _add_two_atoms(products, i, gram, (atom, atom_indices[i, k]), (-value, old_value))
 
             atom, _ = strongest(products, i, np.bool_(True))
             ideal_value = products[i, atom]
@@ -81,15 +82,19 @@ def improve(
 
             atom_indices[i, k] = atom
             level_indices[i, k] = nearest
-            _add_atom(products, i, gram, atom, -levels[k, nearest])
+            value = levels[k, nearest]
 
 
 @loop
-def _add_atom(products: ndarray, i: int, gram: ndarray, atom: int, value: float) -> None:
-    """``products[i] += value * gram[atom]``, as when the residual gains that much of the atom."""
-    values = splat(value, products)
+def _add_two_atoms(
+    products: ndarray, i: int, gram: ndarray, atoms: tuple[int, int], values: tuple[float, float]
+) -> None:
+    """``products[i] += values @ gram[atoms]``, as when the residual gains those atoms."""
+    first = splat(values[0], products)
+    second = splat(values[1], products)
     for j in range(0, products.shape[1] - lanes(products), lanes(products)):
-        store(products, i, j, fma(values, load(gram, atom, j), load(products, i, j)))
+        with_first = fma(first, load(gram, atoms[0], j), load(products, i, j))
+        store(products, i, j, fma(second, load(gram, atoms[1], j), with_first))
 
 
 @scalar_kernel

@@ -146,5 +146,9 @@ def _svg_data_url(figure: Figure) -> str:
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        # Left to ``savefig``, the layout would cost a second drawing of the whole figure.
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(svg, format="svg", dpi=_DOTS_PER_INCH)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

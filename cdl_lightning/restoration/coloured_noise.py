@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import squared_magnitudes
 from cdl_lightning.base.tensors import chunk_rows
 from cdl_lightning.restoration import fourier
 from cdl_lightning.restoration.picture import Picture, Shape
@@ -142,7 +143,7 @@ def _welch_in_quiet_windows(windows: Tensor, window: Shape) -> _Welch:
     Loudness is relative to the spectra so far, so that every frequency counts alike. The first
     spectra are the mean of all windows, and each round chooses the quiet windows again.
     """
-    power = fourier.windowed_fft(windows, window).abs().square() + _POWER_FLOOR
+    power = squared_magnitudes(fourier.windowed_fft(windows, window)) + _POWER_FLOOR
     frequencies = fourier.radial_frequencies(window)
     in_band = (frequencies > 0) & (frequencies < _LOUDNESS_BANDWIDTH * window[1])
 
@@ -265,7 +266,7 @@ def _relative_power(windows: Tensor, spectrum: Tensor) -> Tensor:
     Stronger noise raises every band of frequencies, and content often only some. So this is the
     least among the bands of 2-3, 4-5 and 6-7 cycles, each averaged over the neighbouring windows.
     """
-    ratios = fourier.windowed_fft(windows, _IMAGE_WINDOW).abs().square() / spectrum
+    ratios = squared_magnitudes(fourier.windowed_fft(windows, _IMAGE_WINDOW)) / spectrum
     band_numbers = fourier.radial_frequencies(_IMAGE_WINDOW) // 2
     band_ratios = torch.stack([ratios[:, :, band_numbers == band].mean(2) for band in (1, 2, 3)])
     return _box_blur(band_ratios, side=3).amin(0)

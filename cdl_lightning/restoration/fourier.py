@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdl_lightning.base.complex_numbers import squared_magnitudes
 from cdl_lightning.restoration.patches import Canvas, PatchGrid
 from cdl_lightning.restoration.picture import Shape
 
@@ -115,9 +116,9 @@ def wiener_filter(plane: Tensor, spectrum: Tensor) -> Tensor:
     corners = grid.corners(stride=width // _STEPS_PER_WINDOW)
 
     transforms = windowed_fft(grid.cut(padded, corners), window)
-    power = transforms.abs().square()
+    power = squared_magnitudes(transforms)
     content_power = (power - _OVERSUBTRACTION * spectrum).clamp_min(_LEAST_CONTENT_POWER)
-    noise_transforms = transforms * spectrum / (content_power + spectrum)
+    noise_transforms = transforms * (spectrum / (content_power + spectrum))
     noise_patches = torch.fft.ifft2(noise_transforms).real.flatten(1)
 
     noise = _overlap_add(noise_patches, _sine_taper(window), grid, corners)

@@ -242,8 +242,8 @@ class Picture:
         if mask is not None:
             values = np.where(mask, values, np.float64(self.low))
             mask_tensor = torch.from_numpy(mask.copy())
-        scaled = (values.astype(np.float64) - self.low) / self.span
-        return Masked(torch.from_numpy(scaled), mask_tensor)
+        scaled = torch.from_numpy(np.ascontiguousarray(values).astype(np.float64))
+        return Masked(scaled.sub_(self.low).div_(self.span), mask_tensor)
 
 
 def count_corners(sides: Shape, patch_shape: Shape) -> Shape:

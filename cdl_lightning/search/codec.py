@@ -15,9 +15,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
-from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
-from cdl_lightning.kernels import packed, products, threads
+from cdl_lightning.kernels import correlators, packed, products, threads
+from cdl_lightning.kernels.panels import ROUNDED_LENGTH
 
 WEIGHT_BITS = 8
 MOST_LEVEL_BITS = 8
@@ -26,8 +26,6 @@ WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 2**WEIGHT_BITS))).astype(
 
 USUAL_DOUBT = 0.7
 """It finds the most true neighbours among rows like those that the atoms were learned from."""
-# After OMP, every slot is chosen again this many times.
-_IMPROVEMENT_SWEEPS = 2
 # A field is read as part of a little-endian word of four bytes, in which it starts at most 7 bits
 # from the bottom.
 _WORD_BYTES = 4
@@ -40,6 +38,13 @@ class Slots(NamedTuple):
 
     atom_indices: ndarray
     level_indices: ndarray
+
+
+class Encoded(NamedTuple):
+    codes: ndarray
+    """(rows, n_bytes) bytes."""
+    errors: ndarray
+    """Each row's coding error, ``1 - cosine(decoded, row)²``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,17 +123,21 @@ class Codec:
         """The atoms and then the mean, as the rows with which a query is multiplied."""
         return torch.cat([self.atoms, self.mean[None]])
 
-    def encode(self, x: Tensor) -> ndarray:
-        """The codes of these unit rows, as (rows, n_bytes) bytes."""
+    def encode(self, x: Tensor) -> Encoded:
+        """The codes of these unit rows, and what each loses."""
         slots = self.choose_slots(x)
+        decoded = self.decode(slots)
+        lengths = decoded.norm(dim=1).clamp_min(1e-9)
+        cosines = (decoded.mul_(x).sum(1) / lengths).clamp_(0, 1)
+
         codes = np.zeros((len(x), self.n_bytes), np.uint8)
-        codes[:, 0] = _weight_indices(x, self.decode(slots), self.doubt)
+        codes[:, 0] = _nearest_weight_indices(cosines**self.doubt / lengths)
         for k, (first_byte, shift, _, level_bits) in enumerate(self.fields.tolist()):
             field = (slots.atom_indices[:, k] << level_bits) | slots.level_indices[:, k]
             words = (field << shift).astype(_WORD_DTYPE)
             word_bytes = words.view(np.uint8).reshape(-1, _WORD_BYTES)
             codes[:, first_byte : first_byte + _WORD_BYTES] |= word_bytes
-        return codes
+        return Encoded(codes, errors=(1 - cosines.square()).numpy())
 
     def unpack(self, codes: ndarray) -> ndarray:
         """The decoded rows times their weights. Their products with a query are the scores."""
@@ -139,41 +148,46 @@ class Codec:
         slots = Slots(atom_indices=fields >> level_bits, level_indices=fields % 2**level_bits)
         return self.decode(slots).numpy() * WEIGHTS[codes[:, :1]]
 
-    def coding_errors(self, x: Tensor, codes: ndarray) -> ndarray:
-        """The coding error, ``1 - cosine(decoded, row)²``, of each unit row with its code."""
-        decoded = unit_rows(torch.from_numpy(self.unpack(codes)))
-        return (1 - (decoded * x).sum(1).clamp(0, 1).square()).numpy()
-
     def decode(self, slots: Slots) -> Tensor:
         """The rows that these slots stand for, without their weights."""
         slot_numbers = torch.arange(len(self.levels))
         coefficients = self.levels[slot_numbers, torch.from_numpy(slots.level_indices)]
         codes = Codes(torch.from_numpy(slots.atom_indices), coefficients, len(self.atoms))
-        return codes.decode(self.atoms) + self.mean
+        return codes.decode(self.atoms).add_(self.mean)
 
     def choose_slots(self, x: Tensor) -> Slots:
         """Fill the slots with OMP's atoms and the nearest levels, and then improve each in turn."""
         codes = ordered_omp(x - self.mean, self.atoms, n_slots=len(self.levels))
         nearest_levels = (codes.values[:, :, None] - self.levels).abs_().argmin(2)
         slots = Slots(codes.indices.numpy(), nearest_levels.numpy())
-        self._improve_in_place(slots, residual=(x - self.decode(slots)).numpy())
+        self._improve_in_place(slots, residual=self.decode(slots).neg_().add_(x).numpy())
         return slots
 
     def _improve_in_place(self, slots: Slots, residual: ndarray) -> None:
-        """Give each slot in turn the atom and level that fit best while the others stay fixed."""
+        """Give each slot in turn the atom and level that fit best while the others stay fixed.
+
+        Products in 16 bits are fine enough for that, and a second sweep finds no more neighbours.
+        """
         atoms = self.atoms.numpy()
         levels = self.levels.numpy()
-        panels = products.pack(atoms)
-        gram = products.gram(atoms, panels)
+        correlator = correlators.Rounded.of(atoms)
+        unit = np.float32(ROUNDED_LENGTH**-2)
+        gram = correlator.gram()
+        gram *= unit
+        lengths = np.sqrt(np.einsum("ij,ij->i", residual, residual))[:, None]
 
         def work(spans: threads.Spans) -> None:
-            correlations = products.scratch(products.BLOCK_ROWS, len(atoms), residual.dtype)
+            block = correlators.Block.of(correlator, products.BLOCK_ROWS)
             for start, stop in spans:
-                products.correlate(residual, np.arange(start, stop), panels, 0, correlations)
-                atom_indices = slots.atom_indices[start:stop]
-                level_indices = slots.level_indices[start:stop]
+                span = slice(start, stop)
+                correlators.correlate_block(correlator, residual[span], block)
+                block.products[: stop - start] *= unit * lengths[span]
                 packed.improve(
-                    correlations, gram, levels, _IMPROVEMENT_SWEEPS, atom_indices, level_indices
+                    block.products,
+                    gram,
+                    levels,
+                    slots.atom_indices[span],
+                    slots.level_indices[span],
                 )
 
         n_rows = len(residual)
@@ -187,10 +201,7 @@ def ordered_omp(x: Tensor, atoms: Tensor, n_slots: int) -> Codes:
     return Codes(codes.indices.gather(1, order), codes.values.gather(1, order), codes.n_atoms)
 
 
-def _weight_indices(x: Tensor, decoded: Tensor, doubt: float) -> ndarray:
-    """For each unit row, the index of the entry of ``WEIGHTS`` nearest in ratio to its weight."""
-    lengths = decoded.norm(dim=1).clamp_min(1e-9)
-    cosines = (decoded * x).sum(1) / lengths
-    weights = cosines.clamp_min(0) ** doubt / lengths
+def _nearest_weight_indices(weights: Tensor) -> ndarray:
+    """For each weight, the index of the entry of ``WEIGHTS`` that is nearest in ratio."""
     geometric_midpoints = np.sqrt(WEIGHTS[1:] * WEIGHTS[:-1])
     return np.searchsorted(geometric_midpoints, weights.numpy())

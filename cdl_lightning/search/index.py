@@ -221,18 +221,15 @@ class SparseIndex:
             return self
 
         self._adapt_to_first_rows(rows)
-        code_chunks = []
-        errors = []
-        for chunk in self._unit_chunks(rows):
-            code_chunks.append(self.codec.encode(chunk))
-            errors.append(self.codec.coding_errors(chunk, code_chunks[-1]))
-        # Without a doubt, a badly coded row scores no lower than others, and so can be found.
+        encoded = [self.codec.encode(chunk) for chunk in self._unit_chunks(rows)]
+        errors = np.concatenate([chunk.errors for chunk in encoded])
+        # With ``doubt=0`` a badly coded row scores no lower than others, and so can be found.
         may_store_all = force or not self.codec.doubt
-        check_coding_errors(np.concatenate(errors), self._held_out_errors, may_store_all)
+        check_coding_errors(errors, self._held_out_errors, may_store_all)
 
         with self._lock:
             self._require_ids_for_all_or_none(new_rows_have_ids=ids is not None)
-            self._append(np.concatenate(code_chunks), encoded_ids)
+            self._append(np.concatenate([chunk.codes for chunk in encoded]), encoded_ids)
         return self
 
     def _adapt_to_first_rows(self, rows: RowSource) -> None:
@@ -264,7 +261,7 @@ class SparseIndex:
         if len(rows) < max(n_pairs, FEWEST_TUNING_ROWS):
             return False
         x = self._unit_sample(rows, MOST_HELD_OUT_ROWS)
-        errors = self.codec.coding_errors(x, self.codec.encode(x))
+        errors = self.codec.encode(x).errors
         is_worse = errors > np.quantile(self._held_out_errors, _USUAL_ERROR_QUANTILE)
         return bool(is_worse.mean() > _OUTGROWING_SHARE)
 

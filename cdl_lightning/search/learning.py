@@ -101,7 +101,7 @@ def tune_codec(
         candidates.append(Codec(n_bytes, mean, atoms, level_bits, levels, doubt))
 
     codec = min(candidates, key=lambda candidate: _residual_norm(candidate, x))
-    return LearnedCodec(codec, codec.coding_errors(held_out, codec.encode(held_out)))
+    return LearnedCodec(codec, codec.encode(held_out).errors)
 
 
 def codec_without_rows(n_bytes: int, atoms: Tensor) -> Codec:

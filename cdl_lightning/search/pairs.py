@@ -75,5 +75,5 @@ def _is_found_by_search(
     """As in a search, the queries stay dense and the partners are stored."""
     queries = mapped_unit_rows(torch.from_numpy(retrieval.queries), preprocessor)
     candidates = mapped_unit_rows(torch.from_numpy(retrieval.candidates), preprocessor)
-    scores = queries.numpy() @ codec.unpack(codec.encode(candidates)).T
+    scores = queries.numpy() @ codec.unpack(codec.encode(candidates).codes).T
     return retrieval.is_found(scores)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, Self, TypeGuard
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -229,12 +230,14 @@ def unit_chunks(
     chunk_size = CHUNKS_PER_ENCODING * chunk_rows(rows.shape[1])
     for start in range(0, max(len(row_numbers), 1), chunk_size):
         chunk_numbers = row_numbers[start : start + chunk_size]
-        x = np.asarray(rows[chunk_numbers], float)
+        x = np.asarray(rows[chunk_numbers])
+        if x.dtype != np.float32:
+            x = x.astype(float)
         require_directions(x, chunk_numbers, noun)
         if preprocessor is None or not preprocessor.steps:
-            yield as_tensor(_unit_vectors(x))
+            yield _unit_vectors(as_tensor(x))
         else:
-            yield mapped_unit_rows(as_tensor(x), preprocessor)
+            yield mapped_unit_rows(as_tensor(x, torch.float64), preprocessor)
 
 
 def mapped_unit_rows(raw: Tensor, preprocessor: Preprocessor) -> Tensor:
@@ -253,10 +256,11 @@ def require_directions(x: ndarray, row_numbers: Sequence[int] | ndarray, noun: s
         raise ValueError(f"{noun} {row_numbers[row]} {problem}, so it has no cosine: leave it out")
 
 
-def _unit_vectors(x: ndarray) -> ndarray:
+def _unit_vectors(x: Tensor) -> Tensor:
     # Dividing by the largest entry first keeps huge and tiny rows within float32.
-    x = (x / np.abs(x).max(1, keepdims=True)).astype(np.float32)
-    return x / np.linalg.norm(x, axis=1, keepdims=True)
+    largest = x.amax(1, keepdim=True).maximum(-x.amin(1, keepdim=True))
+    scaled = (x / largest).float()
+    return scaled.div_(torch.linalg.vector_norm(scaled, dim=1, keepdim=True))
 
 
 def read_partners(paired: object, sample: Vectors) -> RowSource:

@@ -96,7 +96,7 @@ def test_improving_slot_by_slot_lowers_the_error(index, monkeypatch):
     x = torch.tensor(normalize(ROWS)).float()
     codec = index.codec
     improved = (codec.decode(codec.choose_slots(x)) - x).norm()
-    monkeypatch.setattr("cdl_lightning.search.codec._IMPROVEMENT_SWEEPS", 0)
+    monkeypatch.setattr("cdl_lightning.kernels.packed.improve", lambda *arguments: None)
     assert improved < 0.99 * (codec.decode(codec.choose_slots(x)) - x).norm()
 
 
@@ -324,4 +324,4 @@ def test_the_coding_error_is_measured_and_a_large_one_is_reported():
     with pytest.warns(UserWarning, match="codes lose"):
         codec = cdl.SparseIndex(8, random_state=0).fit(x).codec
     expected = 1 - torch.cosine_similarity(codec.decode(codec.choose_slots(x)), x) ** 2
-    np.testing.assert_allclose(codec.coding_errors(x, codec.encode(x)), expected, atol=1e-5)
+    np.testing.assert_allclose(codec.encode(x).errors, expected, atol=1e-5)

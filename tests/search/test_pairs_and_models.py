@@ -95,9 +95,7 @@ def test_the_first_rows_tune_the_levels_once(digits, model):
     tuned = index.add(x).codec
     assert index.add(x).codec is tuned
     rows = torch.nn.functional.normalize(model.preprocessor(x)[0])
-    before, after = (
-        codec.coding_errors(rows, codec.encode(rows)).mean() for codec in (made_up, tuned)
-    )
+    before, after = (codec.encode(rows).errors.mean() for codec in (made_up, tuned))
     assert after < 0.95 * before
 
 

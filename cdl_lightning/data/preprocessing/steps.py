@@ -216,7 +216,10 @@ class Whiten(Step):
         return cls(ridge, directions, variances / mean_eigenvalue)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._times_power(x.nan_to_num(), -0.5)
+        x = x.nan_to_num()
+        if x.dtype == torch.float64 and 2 * len(self.directions) >= x.shape[1]:
+            return x @ self._matrix.to(x.device)
+        return self._times_power(x, -0.5)
 
     def invert(self, x: Tensor) -> Tensor:
         return self._times_power(x, 0.5)
@@ -224,13 +227,13 @@ class Whiten(Step):
     def _times_power(self, x: Tensor, power: float) -> Tensor:
         """``x @ (I + C / ridge) ** power``, which changes only the parts along the directions."""
         gains = (1 + self.variances / self.ridge) ** power
-        directions = self._double_directions if x.dtype == torch.float64 else self.directions
-        return scaled_along(x, directions, gains)
+        return scaled_along(x, self.directions, gains)
 
     @cached_property
-    def _double_directions(self) -> Tensor:
-        """Answers are in float64, and converting these would take longer than one row's product."""
-        return self.directions.double()
+    def _matrix(self) -> Tensor:
+        """The step as one product, for answers. That is less work where the directions are many."""
+        identity = torch.eye(self.directions.shape[1], dtype=torch.float64)
+        return self._times_power(identity, -0.5)
 
 
 def scaled_along(x: Tensor, directions: Tensor, gains: Tensor) -> Tensor:

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from cdl_lightning.base.tensors import unit_rows
-from cdl_lightning.model.body import Dictionary, ModelBody
+from cdl_lightning.base.tensors import LARGEST_VALUE, unit_rows
+from cdl_lightning.data.preprocessing.steps import Impute, Standardise
+from cdl_lightning.data.schema import RowSource
+from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
 from cdl_lightning.model.heads import ClassifyingHead
+
+# Imputation leaves a whole row as it is.
+_LINEAR_STEPS = (Standardise, Impute)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +35,33 @@ class Clusters(ClassifyingHead):
 
     def class_logits(self, model: ModelBody, x: Tensor, mask: Tensor | None) -> Tensor:
         return self.features(model, x, mask) @ self.coefficients.double() + self.intercept
+
+    def class_numbers(self, model: ModelBody, x: UserInput, mask: UserInput = None) -> ndarray:
+        """Whole rows of plain numbers need no preprocessing, which the coefficients can absorb."""
+        from cdl_lightning.kernels.linear_scores import UNDECIDED, highest_scores
+
+        block = model.read(x)
+        if mask is not None or not self._is_linear_in(model, block.rows):
+            return super().class_numbers(model, block, mask)
+        weights = self.coefficients.numpy().T.astype(float, order="C")
+        intercepts = self.intercept.numpy().astype(float)
+        standardise = model.preprocessor.find(Standardise) or Standardise()
+        if standardise.spread is not None:
+            weights /= standardise.spread.numpy()
+        if standardise.mean is not None:
+            intercepts -= np.einsum("cf,f->c", weights, standardise.mean.numpy())
+
+        numbers = highest_scores(block.rows, weights, intercepts, LARGEST_VALUE)
+        if (numbers == UNDECIDED).any():
+            return super().class_numbers(model, block)
+        return numbers
+
+    def _is_linear_in(self, model: ModelBody, rows: RowSource) -> bool:
+        """Whether a whole row's cluster is that of its highest linear score."""
+        is_plain_array = type(rows) is ndarray and rows.dtype == float and rows.flags.c_contiguous
+        are_steps_linear = all(type(step) in _LINEAR_STEPS for step in model.preprocessor.steps)
+        is_head_linear = type(self) is Clusters and not self.uses_codes and self.offsets is None
+        return is_plain_array and are_steps_linear and is_head_linear
 
     def patterns(self) -> Tensor | None:
         return self.means
