@@ -295,6 +295,6 @@ def _preprocesses_to_nan(model: Model) -> bool:
     rows = torch.zeros(2, model.schema.n_features, dtype=torch.float64)
     for step in model.preprocessor.steps:
         rows = step(rows)
-        if rows.isnan().any():
+        if not rows.isfinite().all():
             return True
-    return not rows.isfinite().all()
+    return False

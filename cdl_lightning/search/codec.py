@@ -173,7 +173,7 @@ class Codec:
         correlator = correlators.Rounded.of(atoms)
         unit = np.float32(ROUNDED_LENGTH**-2)
         gram = correlator.gram()
-        gram *= unit
+        gram[: len(atoms)] *= unit
         lengths = np.sqrt(np.einsum("ij,ij->i", residual, residual))[:, None]
 
         def work(spans: threads.Spans) -> None:

@@ -31,7 +31,13 @@ SIZE_SHARES = (1.0, 0.05)
 TABLE_ROWS = 20_000
 NUMERIC_COLUMNS = 30
 CATEGORICAL_COLUMNS = 5
-JOBS_WITH_COMMANDS = ("classify", "detect")
+# For the jobs that are timed as commands too, the options of `cdl fit`.
+FIT_OPTIONS = {
+    "classify": "--data.label label",
+    "images": "--data.label label",
+    "detect": "--task detect",
+    "cluster": "--task cluster --model.n_clusters 8",
+}
 
 # These programs are the peer's counterparts of `cdl fit` and `cdl predict`.
 PEER_FIT = """
@@ -152,9 +158,7 @@ def write_files(job: Job, folder: Path) -> None:
 
 def time_commands(job: Job) -> list[Times]:
     """The times to fit from a CSV file and to predict for another, each in a fresh process."""
-    fit = f"fit --data.path train.csv --out run --task {job.name}"
-    if job.y_train is not None:
-        fit += " --data.label label"
+    fit = f"fit --data.path train.csv --out run {FIT_OPTIONS[job.name]}"
     predict = "predict run new.csv --out ours.csv"
 
     with tempfile.TemporaryDirectory() as folder:
@@ -185,7 +189,7 @@ def main() -> None:
                 continue
             cells: list[object] = [job.name, type(job.peer).__name__, f"{len(job.x_train):,}"]
             cells += time_in_python(job)
-            if options.commands and job.name in JOBS_WITH_COMMANDS:
+            if options.commands and job.name in FIT_OPTIONS:
                 cells += time_commands(job)
             else:
                 cells += ["", ""]
