@@ -158,15 +158,15 @@ def write_files(job: Job, folder: Path) -> None:
 
 def time_commands(job: Job) -> list[Times]:
     """The times to fit from a CSV file and to predict for another, each in a fresh process."""
-    fit = f"fit --data.path train.csv --out run {FIT_OPTIONS[job.name]}"
-    predict = "predict run new.csv --out ours.csv"
+    fit = f"fit --data.path train.csv --out run --overwrite {FIT_OPTIONS[job.name]}"
+    predict = "predict run new.csv --out ours.csv --overwrite"
 
     with tempfile.TemporaryDirectory() as folder:
 
         def run_python(*arguments: str) -> float:
             command = [sys.executable, *arguments]
-            return harness.timed(
-                subprocess.run, command, cwd=folder, capture_output=True, check=True
+            return harness.best_of(
+                2, subprocess.run, command, cwd=folder, capture_output=True, check=True
             ).seconds
 
         write_files(job, Path(folder))
