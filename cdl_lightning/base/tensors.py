@@ -61,6 +61,8 @@ def _from_array(data: object) -> Tensor:
     array = data.toarray() if is_sparse(data) else np.asarray(masked_as_nan(data))
     if array.dtype.kind not in "biufc":  # Booleans, integers, floats and complex numbers.
         raise ValueError(f"expected real numbers, got an array of {array.dtype}")
+    if min(array.strides, default=0) < 0:  # A reversed axis of length 1 passes for contiguous.
+        array = array.copy()
     native_dtype = array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, native_dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
 

@@ -102,7 +102,8 @@ def edge_features(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Histograms of oriented gradients: how strongly each direction shows in each cell of a grid.
 
     Small shifts and changes of contrast barely move these features, which is what a sparse sum
-    of raw pixels cannot offer. They are the histograms' square roots, as unit rows.
+    of raw pixels cannot offer. They are the histograms' square roots, as unit rows. They are
+    computed on the CPU, with no gradient.
 
     Args:
         rows: Flattened images. A missing pixel takes its neighbours' mean.

@@ -33,7 +33,7 @@ class Group(NamedTuple):
     rows: Rows
 
 
-def whole(atoms: Tensor, rows: Rows) -> list[Group]:
+def as_one_group(atoms: Tensor, rows: Rows) -> list[Group]:
     """All the atoms as the only group."""
     return [Group(torch.arange(len(atoms)), rows)]
 

@@ -33,17 +33,6 @@ class Sweep(NamedTuple):
 
 
 @torch.no_grad()
-def ksvd(x: Tensor, atoms: Tensor, coder: Coder, n_iter: int, mask: Tensor | None = None) -> Tensor:
-    """Plain AK-SVD on rows in memory, which are zero where ``mask`` is False.
-
-    Unlike ``passes.refine`` it has no batches, moves or ranks, so it suits many tiny dictionaries.
-    """
-    for _ in range(n_iter):
-        atoms = sweep(atoms, CodedRows.of(x, mask, atoms, coder), coder).atoms
-    return atoms
-
-
-@torch.no_grad()
 def ksvd_by_group(
     x: Tensor,
     row_counts: Sequence[int],
@@ -52,7 +41,11 @@ def ksvd_by_group(
     n_iter: int,
     mask: Tensor | None = None,
 ) -> GroupedAtoms:
-    """``ksvd`` of group 0 on the first ``row_counts[0]`` rows, and so on, in shared sweeps."""
+    """Plain AK-SVD of group 0 on the first ``row_counts[0]`` rows, and so on, in shared sweeps.
+
+    The rows are zero where ``mask`` is False. Unlike ``passes.refine`` it has no batches, moves or
+    ranks, so it suits trials with many tiny dictionaries.
+    """
     for _ in range(n_iter):
         codes = grouped.own_codes(x, mask, coder, row_counts)
         rows = CodedRows(x, mask, codes, codes.residual(x, mask, grouped.atoms))

@@ -31,7 +31,8 @@ class GroupedAtoms:
     """Unit atoms in groups, each of which codes rows by itself.
 
     Small groups with plain OMP and no mask are all coded in one call of a kernel. Otherwise the
-    coder is called for each group, with the same result.
+    coder is called for each group. The codes are the same, but the kernel finds an error by
+    subtraction from the row's energy, so one that is lost in that energy's rounding is 0.
     """
 
     atoms: Tensor
@@ -58,7 +59,7 @@ class GroupedAtoms:
     def errors_by_sparsity(
         self, x: Tensor, mask: Tensor | None, sparsities: Sequence[int]
     ) -> list[Tensor]:
-        """``separate_errors`` for OMP at each sparsity. The longest code passes the others."""
+        """``separate_errors`` at each sparsity. OMP's shorter codes are steps of the longest."""
         longest = OMP(max(sparsities))
         if not self._suits_kernel(longest, mask):
             return [self.separate_errors(x, mask, OMP(sparsity)) for sparsity in sparsities]
@@ -81,9 +82,11 @@ class GroupedAtoms:
         if self._suits_kernel(coder, mask):
             from cdl_lightning.kernels.omp_groups import code_in_own_group
 
-            group_of_row = np.repeat(np.arange(len(row_counts)), row_counts)
+            group_of_row = np.repeat(np.arange(len(self.by_group)), row_counts)
             sparsity = self._sparsity(coder)
-            slots = code_in_own_group(x.contiguous(), group_of_row, self._kernel_groups, sparsity)
+            slots = code_in_own_group(
+                x.detach().contiguous(), group_of_row, self._kernel_groups, sparsity
+            )
             indices = self._order.take(torch.from_numpy(slots.indices))
             return Codes(indices, torch.from_numpy(slots.values), len(self.atoms))
 
@@ -104,8 +107,8 @@ class GroupedAtoms:
         return errors.index_add_(1, self.groups, z * factors).clamp_min_(0)
 
     def _suits_kernel(self, coder: Coder, mask: Tensor | None) -> TypeGuard[OMP]:
-        """Whether all groups can be coded in one call."""
-        is_plain_omp = type(coder) is OMP and coder == OMP(coder.sparsity or 1)
+        """Whether all groups can be coded in one call, which takes OMP with only a sparsity set."""
+        is_plain_omp = type(coder) is OMP and bool(coder.sparsity) and coder == OMP(coder.sparsity)
         return is_plain_omp and mask is None and self._are_small_and_on_cpu
 
     @cached_property
@@ -145,7 +148,9 @@ class GroupedAtoms:
     def _in_every_group(self, x: Tensor, coder: OMP) -> "InEveryGroup":
         from cdl_lightning.kernels.omp_groups import code_in_every_group
 
-        return code_in_every_group(x.contiguous(), self._kernel_groups, self._sparsity(coder))
+        return code_in_every_group(
+            x.detach().contiguous(), self._kernel_groups, self._sparsity(coder)
+        )
 
     def _sparsity(self, coder: OMP) -> int:
         return min(coder.sparsity or 1, self._largest_size, self.atoms.shape[1])

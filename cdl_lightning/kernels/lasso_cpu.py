@@ -60,10 +60,10 @@ class Screen(NamedTuple):
 
     correlations: ndarray
     """Those of the residual at the end of the last stretch, as one padded row."""
-    candidacy: ndarray
+    nan_if_candidate: ndarray
     """A like row, with NaN for a candidate and 0 for any other atom."""
     outside_scores: ndarray
-    """The scores of the correlations plus ``candidacy``, so that no candidate reaches any bar."""
+    """The correlations' scores plus that row, so that no candidate reaches any bar."""
     support_atoms: ndarray
 
     @classmethod
@@ -71,7 +71,7 @@ class Screen(NamedTuple):
         rows = products.scratch(3, len(atoms), atoms.dtype)
         return cls(
             correlations=rows[0:1],
-            candidacy=rows[1:2],
+            nan_if_candidate=rows[1:2],
             outside_scores=rows[2:3],
             support_atoms=np.empty(n_slots, np.int64),
         )
@@ -157,6 +157,9 @@ def _code_block(
     for i in range(len(codes.values)):
         support = codes.indices[i]
         _, top_level = scoring.strongest(problem.products, i, np.bool_(True))
+        if not top_level < np.inf:  # The products have overflowed.
+            n_failures += 1
+            continue
         rounding_error = settings.noise * top_level
         size, has_arrived = _walk(problem, i, top_level, settings, path, screen, support)
         if not (has_arrived and _is_optimal(screen, rounding_error, settings)):
@@ -222,8 +225,8 @@ def _walk(
 def _start(problem: Problem, i: int, path: Path, screen: Screen) -> None:
     """Begin with no support and no candidates, so that the correlations are row i's products."""
     copy_row(problem.products, i, screen.correlations, 0)
-    for atom in range(screen.candidacy.shape[1]):
-        screen.candidacy[0, atom] = 0
+    for atom in range(screen.nan_if_candidate.shape[1]):
+        screen.nan_if_candidate[0, atom] = 0
     for k in range(len(path.row_of_slot)):
         path.row_of_slot[k] = k
 
@@ -236,7 +239,7 @@ def _admit(bar: float, n_earlier: int, settings: Settings, path: Path, screen: S
     """
     n_candidates = n_earlier + _list_outsiders(bar, n_earlier, settings, path, screen)
     for j in range(n_earlier, n_candidates):
-        screen.candidacy[0, np.uintp(path.candidates[j])] = np.nan
+        screen.nan_if_candidate[0, np.uintp(path.candidates[j])] = np.nan
 
     width = lasso_path.whole_strips(n_candidates, path)
     for j in range(n_candidates):
@@ -288,7 +291,7 @@ def _list_outsiders(
     scores = screen.outside_scores
     for column in range(0, scores.shape[1], lanes(scores)):
         score = simd.abs_if(load(screen.correlations, 0, column), not settings.non_negative)
-        store(scores, 0, column, simd.add(score, load(screen.candidacy, 0, column)))
+        store(scores, 0, column, simd.add(score, load(screen.nan_if_candidate, 0, column)))
     n_atoms = len(path.candidates) - 1
     return scoring.atoms_at_least(scores, np.intp(0), bar, n_atoms, path.candidates[n_candidates:])
 

@@ -160,6 +160,8 @@ def follow(
 
         if arrives:
             break
+        if not distance < np.inf:  # An overflow has spoilt the path.
+            return size, -1
         if distance == leave_distance:
             size = _leave(leaving_slot, support, size, stretch.n_candidates, path)
         else:

@@ -128,11 +128,11 @@ class ModelBody:
                 raw = raw.masked_fill(~is_observed, torch.nan)
             refuse_infinity(raw, start)
             if not self._keeps_unseen_levels():
-                raw = self._without_unseen_levels(raw)
+                self._hide_unseen_levels(raw)
             yield Chunk(raw, self.preprocess(raw))
 
     def _raw_chunks(self, rows: RowSource) -> Iterator[tuple[int, Tensor]]:
-        """The number of each chunk's first row, and its values, which may be the user's own."""
+        """The number of each chunk's first row, and a copy of its values."""
         dtype = torch.complex128 if self.schema.is_complex else torch.float64
         if ragged := mostly_padding(rows):
             index = np.arange(len(rows))
@@ -141,11 +141,8 @@ class ModelBody:
             return
         step = chunk_rows(self._numbers_per_row(rows.shape[1]), least=256)
         for start in range(0, max(len(rows), 1), step):
-            stop = min(start + step, len(rows))
-            index_or_slice = (
-                slice(start, stop) if type(rows) is np.ndarray else np.arange(start, stop)
-            )
-            yield start, as_tensor(rows[index_or_slice], dtype)
+            index = np.arange(start, min(start + step, len(rows)))
+            yield start, as_tensor(rows[index], dtype)
 
     def preprocess(self, raw: Tensor) -> Masked:
         """:meta private:"""
@@ -163,14 +160,11 @@ class ModelBody:
         unwhitened = unit_rows(whitening.invert(without_constant))
         return dictionary.complete(observed_values, mask, unwhitened)
 
-    def _without_unseen_levels(self, raw: Tensor) -> Tensor:
+    def _hide_unseen_levels(self, raw: Tensor) -> None:
         columns = list(self.schema.categories)
-        if not columns:
-            return raw
-        levels = raw[:, columns]
-        return raw.index_copy(
-            1, torch.tensor(columns), levels.masked_fill(levels == UNSEEN, torch.nan)
-        )
+        if columns:
+            levels = raw[:, columns]
+            raw[:, columns] = levels.masked_fill(levels == UNSEEN, torch.nan)
 
     def _keeps_unseen_levels(self) -> bool:
         return False

@@ -37,7 +37,7 @@ _USUAL_SETTINGS = _Settings(
     gain=1.15, ridge=0.8, learning_passes=8, coding_stride=1, group_size=90, group_stride=4
 )
 # An image's coloured noise is much the same in neighbouring patches, so averaging more of them
-# gains little: four times this work gains at most 0.2 dB. A signal gets the usual settings.
+# gains little: four times this work mostly gains under 0.2 dB. A signal gets the usual settings.
 _COLOURED_IMAGE_SETTINGS = _Settings(
     gain=1.06, ridge=1.4, learning_passes=1, coding_stride=2, group_size=45, group_stride=7
 )

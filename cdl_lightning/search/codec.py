@@ -202,6 +202,11 @@ def ordered_omp(x: Tensor, atoms: Tensor, n_slots: int) -> Codes:
 
 
 def _nearest_weight_indices(weights: Tensor) -> ndarray:
-    """For each weight, the index of the entry of ``WEIGHTS`` that is nearest in ratio."""
+    """For each weight, the index of the entry of ``WEIGHTS`` that is nearest in ratio.
+
+    No entry is exactly 1, so all weights are first scaled by the least entry above it. Nearly exact
+    codes would otherwise fall on either side by chance, and that step would decide the order of
+    rows that are nearly parallel.
+    """
     geometric_midpoints = np.sqrt(WEIGHTS[1:] * WEIGHTS[:-1])
-    return np.searchsorted(geometric_midpoints, weights.numpy())
+    return np.searchsorted(geometric_midpoints, weights.numpy() * WEIGHTS[len(WEIGHTS) // 2])

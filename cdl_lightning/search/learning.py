@@ -12,7 +12,7 @@ from cdl_lightning.base.seeds import numpy_stream, torch_stream
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import OMP
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.groups import blend_copies, whole
+from cdl_lightning.dictionary.groups import as_one_group, blend_copies
 from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
 from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.search.codec import MOST_LEVEL_BITS, USUAL_DOUBT, WEIGHT_BITS, Codec, ordered_omp
@@ -163,7 +163,7 @@ def _learn_atoms(x: Tensor, n_atoms: int, sparsity: int, seed: int) -> Tensor:
     *_, last_pass = refine(atoms, OMP(sparsity), one_group, settings, seed)
     learned_atoms, _ = last_pass
     sample = rows.sample(numpy_stream(seed, "blending"))
-    return blend_copies(learned_atoms, whole(learned_atoms, sample))
+    return blend_copies(learned_atoms, as_one_group(learned_atoms, sample))
 
 
 def _fit_levels(magnitudes: ndarray, bit_budget: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.coders import sparsity_of
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.coding import default_sparsity
-from cdl_lightning.dictionary.groups import data_start, whole
+from cdl_lightning.dictionary.groups import as_one_group, data_start
 from cdl_lightning.dictionary.layer import DictionaryLayer
 from cdl_lightning.dictionary.orthogonal import orthogonal_start
 from cdl_lightning.model.heads import ClassifyingHead
@@ -174,7 +174,7 @@ def begin_pretraining(
 def _start(plan: DictionaryPlan, layer: DictionaryLayer, rows: Rows, rng: Generator) -> Tensor:
     atoms = layer.atoms.detach()
     if not (rows.are_paired and plan.orthogonal_if_paired):
-        return data_start(atoms, whole(atoms, rows), rng, plan.blends_start)
+        return data_start(atoms, as_one_group(atoms, rows), rng, plan.blends_start)
     x, _ = rows.distinct().sample(rng, _ROWS_FOR_ORTHOGONAL_START).load(atoms)
     sparsity = sparsity_of(layer.coder) or default_sparsity(layer.n_features, layer.n_atoms)
     return orthogonal_start(atoms, x, sparsity)

@@ -14,12 +14,12 @@ from torch import Tensor
 from cdl_lightning.base.ranks import Ranks
 from cdl_lightning.dictionary.groups import (
     Group,
+    as_one_group,
     assign_atoms,
     atoms_by_group,
     blend_copies,
     count_usage,
     share_atoms,
-    whole,
 )
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.passes import refine, rows_if_few
@@ -102,7 +102,7 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     if state.task == "reconstruct":  # Its atoms may be rows, which a classifier must not hold.
         state.layer.set_atoms(
-            _blended(state.atoms(), whole(state.atoms(), state.rows), state.ranks)
+            _blended(state.atoms(), as_one_group(state.atoms(), state.rows), state.ranks)
         )
     usage, classes_of_atoms = _assignment(state, quotas, method)
     state.groups = AtomGroups(classes_of_atoms)
@@ -177,7 +177,7 @@ def _refine(state: FitState, settings: Refinement, by_group: bool) -> list[float
     if by_group:
         groups = _groups(state)
     else:
-        groups = whole(atoms, state.rows)
+        groups = as_one_group(atoms, state.rows)
         settings = replace(settings, moves=state.may_move_atoms)
     if len(groups) > 1 or not trainable.has_given_start:
         _give_few_rows_an_atom_each(atoms, groups)

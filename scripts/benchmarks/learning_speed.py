@@ -14,7 +14,8 @@ import spams
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.dictionary.ksvd import ksvd
+from cdl_lightning.dictionary.ksvd import sweep
+from cdl_lightning.dictionary.update import CodedRows
 
 PATCH_ATOMS = 256
 PATCH_SPARSITY = 8
@@ -87,7 +88,10 @@ def race_one_iteration(table: harness.Table, x_train: np.ndarray, loss_of: Loss)
     rows = torch.from_numpy(x_train)
     evenly_spaced_rows = rows[:: len(rows) // PATCH_ATOMS][:PATCH_ATOMS]
     start = torch.nn.functional.normalize(evenly_spaced_rows)
-    ours = harness.best_of(3, ksvd, rows, start, cdl.OMP(PATCH_SPARSITY), n_iter=1)
+    coder = cdl.OMP(PATCH_SPARSITY)
+    ours = harness.best_of(
+        3, lambda: sweep(start, CodedRows.of(rows, None, start, coder), coder).atoms
+    )
     table.add("one AK-SVD iteration", ours.seconds, format_loss(loss_of(ours.result.numpy())), 1.0)
 
     def fit_dictlearn(n_iter: int) -> np.ndarray:

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,15 @@ def test_a_wide_lasso_is_optimal_though_its_path_watches_few_atoms(seed, l2, non
     is_used = codes != 0
     assert is_used.sum(1).mean() > 2
     np.testing.assert_allclose(correlations[is_used], alpha * np.sign(codes[is_used]), atol=1e-9)
+
+
+@pytest.mark.parametrize(("size", "atom_length"), [(3e38, 1.0), (1e30, 1e10)])
+def test_a_lasso_whose_products_overflow_float32_takes_float64(size, atom_length):
+    atoms = abs(problem(0)[0]) * atom_length
+    x = np.full((3, 12), size)
+    with warnings.catch_warnings(action="ignore"):
+        codes = cdl.sparse_encode(x.astype("f"), atoms.astype("f"), cdl.Lasso(0.1))
+    assert not np.isnan(codes).any() and codes.any()
 
 
 def least_l1(atoms, row):

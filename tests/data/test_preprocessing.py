@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.linalg import fractional_matrix_power
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, sobel
 
 from cdl_lightning.data.images import edge_features, guess_image_shape
 from cdl_lightning.data.preprocessing import Preprocessing
@@ -47,6 +47,22 @@ def test_edges_point_the_right_way_whatever_the_contrast():
     features = edge_features(rows, (8, 8))
     torch.testing.assert_close(features[0], features[1], atol=1e-3, rtol=0)
     assert features.view(4, 8, -1).sum(2).argmax(1).tolist() == [4, 4, 6, 0]
+
+
+def test_edges_are_sobel_s_gradients_shared_between_directions_and_summed_in_windows():
+    image = np.random.default_rng(0).random((9, 14))
+    dx = -sobel(image, axis=1, mode="nearest")
+    dy = -sobel(image, axis=0, mode="nearest")
+    turns = np.arctan2(dy, dx) / (2 * np.pi) - np.arange(8)[:, None, None] / 8
+    strengths = np.hypot(dx, dy) * (1 - 8 * abs(turns - turns.round())).clip(0)
+
+    def windows(side, n_cells):
+        centres = (np.arange(n_cells)[:, None] + 0.5) * side / n_cells - 0.5
+        return np.exp(-0.5 * ((np.arange(side) - centres) / (0.45 * side / n_cells)) ** 2)
+
+    expected = np.sqrt(windows(9, 4) @ strengths @ windows(14, 6).T).ravel()
+    features = edge_features(torch.tensor(image).view(1, -1), image.shape)[0]
+    np.testing.assert_allclose(features, expected / np.linalg.norm(expected), atol=1e-6)
 
 
 def test_a_warp_keeps_order_tames_a_wild_cell_and_can_be_undone():

@@ -3,16 +3,20 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import make_blobs
 from sklearn.linear_model import Ridge, orthogonal_mp
 
 import cdl_lightning as cdl
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.groups import Group, atoms_by_group, blend_copies
-from cdl_lightning.dictionary.ksvd import ksvd, ksvd_by_group
+from cdl_lightning.dictionary.ksvd import ksvd_by_group, sweep
 from cdl_lightning.dictionary.minibatch import Refinement
 from cdl_lightning.dictionary.passes import refine
 from cdl_lightning.dictionary.residuals import GroupedAtoms
+from cdl_lightning.dictionary.update import CodedRows
+from cdl_lightning.jobs.classification.cross_validation import CrossValidation
 
 N_FEATURES = 19
 SIZES = [1, 40, 7, 3]
@@ -74,7 +78,10 @@ def test_shared_sweeps_equal_plain_ksvd_of_each_group(grouped, x, masked):
     learned = ksvd_by_group(x, ROW_COUNTS, grouped, cdl.OMP(2), 3, mask if masked else None)
     parts = zip(grouped.by_group, x.split(ROW_COUNTS), mask.split(ROW_COUNTS), strict=True)
     for indices, rows, rows_mask in parts:
-        expected = ksvd(rows, grouped.atoms[indices], cdl.OMP(2), 3, rows_mask)
+        expected = grouped.atoms[indices]
+        for _ in range(3):
+            coded = CodedRows.of(rows, rows_mask, expected, cdl.OMP(2))
+            expected = sweep(expected, coded, cdl.OMP(2)).atoms
         torch.testing.assert_close(learned.atoms[indices], expected)
 
 
@@ -99,3 +106,13 @@ def test_small_groups_are_blended_as_each_is_alone(monkeypatch, grouped, x):
     assert (blended @ unit_rows(x).T).abs().max() < 0.99
     monkeypatch.setattr("cdl_lightning.dictionary.groups.chunk_rows", lambda size, least: least)
     torch.testing.assert_close(blended, blend_copies(atoms, groups))
+
+
+def test_cross_validation_tells_classes_apart_despite_a_large_offset():
+    x, y = make_blobs(
+        150, n_features=20, centers=3, center_box=(-1, 1), cluster_std=0.3, random_state=0
+    )
+    rows = Rows((x + 1000).astype("f"), y)
+    validation = CrossValidation.on_sample(rows, Schema((20,)), seed=0, sparsity=1)
+    results = validation.score_residuals([cdl.Preprocessing(unit=True)], sizes=[128])
+    assert results[0].accuracy > 0.95

@@ -6,7 +6,7 @@ import torch
 
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.dictionary.groups import blend_copies, data_start, whole
+from cdl_lightning.dictionary.groups import as_one_group, blend_copies, data_start
 from cdl_lightning.dictionary.passes import rows_if_few
 
 
@@ -21,14 +21,16 @@ def test_a_copy_becomes_half_its_row_and_a_quarter_of_the_next_two():
     # The first atom is over four times as close to row 0 as to row 2, and the second is not.
     atoms = at_angles(-0.15, -0.18)
     expected = torch.stack([unit_rows(x[0] / 2 + x[1] / 4 + x[2] / 4), atoms[1]])
-    torch.testing.assert_close(blend_copies(atoms, whole(atoms, rows)), expected)
+    torch.testing.assert_close(blend_copies(atoms, as_one_group(atoms, rows)), expected)
 
 
 @pytest.mark.parametrize("blends", [False, True])
 def test_a_start_is_made_of_rows_unless_it_blends_them(blends):
     x = torch.randn(30, 10)
     atoms = torch.zeros(8, 10)
-    start = data_start(atoms, whole(atoms, Rows(x.numpy())), np.random.default_rng(0), blends)
+    start = data_start(
+        atoms, as_one_group(atoms, Rows(x.numpy())), np.random.default_rng(0), blends
+    )
     is_a_row = (start @ unit_rows(x).T).amax(1) > 0.999
     assert is_a_row.tolist() == [not blends] * 8
 

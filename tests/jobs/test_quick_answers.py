@@ -23,7 +23,7 @@ def test_the_cluster_is_the_most_probable_one(clusterer, rows):
     with_gaps = rows.copy()
     with_gaps[::9, 2] = np.nan
     with_gaps[5] = np.nan
-    for x in (rows, rows[:1], rows[::2], rows.astype("f"), with_gaps):
+    for x in (rows, rows[:1], rows[::2], rows[::-1][:1], rows.astype("f"), with_gaps):
         np.testing.assert_array_equal(clusterer.predict(x), clusterer.predict_proba(x).argmax(1))
 
 

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import cdl_lightning as cdl
+from cdl_lightning.kernels import pooling
 
 
 def shapes(n, seed, length=96):
@@ -64,6 +65,26 @@ def test_the_kernel_pools_what_the_windows_give(classifier):
     expected = torch.cat([*quarters, extremes, passes], 1)
     pooled = head._pooled(head.signals(flat, None))[0]
     assert ((pooled - expected).abs() < 1e-3).double().mean() > 0.999  # But for ties.
+
+
+@pytest.mark.parametrize("length", [1, 3, 7, 33, 70])
+def test_pooling_counts_no_step_beyond_a_sequence_s_end(length):
+    rng = np.random.default_rng(length)
+    x = rng.standard_normal((1, 1, 80)).astype("f")
+    gains = np.array([1, -0.5], "f")  # With one tap, the first atom wins every step.
+    scale = gains.reshape(1, 2, 1, 1), 1, np.zeros((2, 1), "f")
+    width = 81 + pooling.SPARE_STEPS
+    work = np.full((1, width), 9, "f"), np.full((3, width), 9, "f")
+    out = np.empty((1, 2, pooling.PASSES + 2), "f")
+    pooling.pool(x, np.array([length]), scale, work, out)
+
+    values = x[0, 0, :length]
+    quarters = np.split(values, length * np.arange(1, 4) // 4)
+    wins = [[(part > 0).sum(), (part < 0).sum(), abs(part).sum()] for part in quarters]
+    passes = [(half > 0).sum() / length for half in np.split(values, [length // 2])]
+    expected = [*np.transpose(wins).ravel() / length, values.max(), values.min(), *passes]
+    np.testing.assert_allclose(out[0, 0], expected, atol=1e-6)
+    assert not out[0, 1, : pooling.EXTREMES].any()
 
 
 def test_the_trainer_gives_the_same_model_lowers_the_loss_and_resumes(trainer):

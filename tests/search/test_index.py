@@ -15,6 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 from scipy import sparse
+from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import normalize
 
 import cdl_lightning as cdl
@@ -317,6 +318,13 @@ def test_rows_that_are_coded_badly_are_refused_or_reported(has_errors):
         with pytest.warns(UserWarning, match=f"{len(rows)} of {len(rows)} rows are unlike"):
             index.add(rows, force=force)
     assert len(index) == 1300
+
+
+def test_nearly_parallel_rows_are_ranked_by_their_differences():
+    x = normalize(load_breast_cancer().data)
+    _, found = cdl.SparseIndex(32, random_state=0).fit(x).add(x).search(x, k=10)
+    exact = np.argsort(-x @ x.T)[:, :10]
+    assert (found[:, :, None] == exact[:, None]).any(2).mean() > 0.7
 
 
 def test_the_coding_error_is_measured_and_a_large_one_is_reported():

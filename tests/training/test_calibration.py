@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import minimize
 from scipy.special import softmax
 from scipy.stats import binomtest
 
 import cdl_lightning as cdl
 from cdl_lightning.data.rows import Rows
-from cdl_lightning.model.calibration import calibrate, is_clearly_lower
+from cdl_lightning.model.calibration import _LogLoss, calibrate, is_clearly_lower
 from cdl_lightning.training.evaluation import accuracy_interval
 
 
@@ -65,3 +66,18 @@ def test_atoms_are_assigned_by_the_share_of_a_class_s_rows_that_use_them():
     data = cdl.VectorDataModule(x, y, val_fraction=0, preprocessing=cdl.Preprocessing(), seed=0)
     recipe = cdl.Recipe(start=np.eye(2), fixed=True, sparsity=1)
     assert recipe.fit_quietly(data.dataset, data.options).head.groups.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_newton_s_steps_reach_the_minimum_that_scipy_finds(seed):
+    rng = np.random.default_rng(seed)
+    targets = rng.integers(4, size=[5, 60][seed % 2])
+    signal = [-1, 0, 2, 30][seed // 3] * np.eye(4)[targets]
+    logits = (rng.standard_normal(signal.shape) + signal) * [0.01, 1, 20][seed % 3]
+    loss = _LogLoss(logits, targets, rng.uniform(1, 99, 4), np.ones(len(targets)), smoothing=0.02)
+
+    def value(parameters):
+        return loss.at(np.array([np.exp(parameters[0]), parameters[1]])).value
+
+    expected = minimize(value, (0, 0.5), method="Powell", bounds=((-5, 9), (0, 2)))
+    assert loss.minimise(0, 2).loss < expected.fun + 1e-6

@@ -108,6 +108,14 @@ class Standardise(Step):
             x = x / self.spread.to(x)
         return x
 
+    def absorbed_by(self, coefficients: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
+        """The linear map of raw rows that equals ``self(x) @ coefficients + intercept``."""
+        if self.spread is not None:
+            coefficients = coefficients / self.spread[:, None]
+        if self.mean is not None:
+            intercept = intercept - self.mean.to(coefficients) @ coefficients
+        return coefficients, intercept
+
     def invert(self, x: Tensor) -> Tensor:
         if self.spread is not None:
             x = x * self.spread.to(x)

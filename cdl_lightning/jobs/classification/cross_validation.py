@@ -50,6 +50,8 @@ _MAX_SPARSITY_PER_FEATURE = 0.6
 # The ridge code's share in the logits: none, half or all. The rest is OMP's on each class.
 _JOINT_SHARES = (0.0, 0.5, 1.0)
 _KSVD_PASSES = 3
+# Errors under this share of a row's energy, as with a large common offset, need float64.
+_LEAST_FLOAT32_ERROR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,9 @@ class CrossValidation:
 
     def _fit_to_folds(self, preprocessing: Preprocessing, raw: Tensor) -> list[Preprocessor]:
         """Its steps after any edges, fitted without each fold. The ridge is left to the caller."""
-        shared = replace(preprocessing, whiten=preprocessing.whiten and 1.0, impute=self.has_gaps)
+        shared = replace(preprocessing, impute=self.has_gaps)
+        if shared.whiten is not None:
+            shared = replace(shared, whiten=1.0)
         if shared not in self._fitted:
             steps = replace(shared, edges=False)
             self._fitted[shared] = [
@@ -193,9 +197,13 @@ class CrossValidation:
         classes = _learn_atoms(train, train_targets, candidate.atoms_per_class, middle_sparsity)
 
         test_x, test_mask = _select(x, mask, is_test)
+        all_errors = classes.errors_by_sparsity(test_x, test_mask, sparsities)
+        if _are_near_rounding(all_errors[-1], test_x):
+            test_x = test_x.double()
+            classes = replace(classes, atoms=unit_rows(classes.atoms.double()))
+            all_errors = classes.errors_by_sparsity(test_x, test_mask, sparsities)
         joint = error_logits(classes.joint_errors(test_x))
         joint_shares = _JOINT_SHARES if mask is None else (0.0,)  # The ridge code takes no mask.
-        all_errors = classes.errors_by_sparsity(test_x, test_mask, sparsities)
         for sparsity, errors in zip(sparsities, all_errors, strict=True):
             separate = error_logits(errors)
             for joint_share in joint_shares:
@@ -236,6 +244,11 @@ def _classes_in_several_folds(targets: np.ndarray, fold_of_row: np.ndarray) -> l
         for target in np.unique(targets)
         if len(np.unique(fold_of_row[targets == target])) > 1
     ]
+
+
+def _are_near_rounding(errors: Tensor, x: Tensor) -> bool:
+    """Whether all classes fit a usual row so well that float32 cannot tell them apart."""
+    return bool((errors.mean(1) - _LEAST_FLOAT32_ERROR * x.square().sum(1)).median() < 0)
 
 
 def _select(x: Tensor, mask: Tensor | None, selection: Tensor) -> Masked:

@@ -43,16 +43,13 @@ class Clusters(ClassifyingHead):
         block = model.read(x)
         if mask is not None or not self._is_linear_in(model, block.rows):
             return super().class_numbers(model, block, mask)
-        weights = self.coefficients.numpy().T.astype(float, order="C")
-        intercepts = self.intercept.numpy().astype(float)
         standardise = model.preprocessor.find(Standardise) or Standardise()
-        if standardise.spread is not None:
-            weights /= standardise.spread.numpy()
-        if standardise.mean is not None:
-            intercepts -= np.einsum("cf,f->c", weights, standardise.mean.numpy())
-
-        numbers = highest_scores(block.rows, weights, intercepts, LARGEST_VALUE)
-        if (numbers == UNDECIDED).any():
+        coefficients, intercept = standardise.absorbed_by(
+            self.coefficients.double(), self.intercept.double()
+        )
+        weights = np.ascontiguousarray(coefficients.numpy().T)
+        numbers = highest_scores(block.rows, weights, intercept.numpy(), LARGEST_VALUE)
+        if (numbers == UNDECIDED).any():  # The general way fills in gaps, and names a bad value.
             return super().class_numbers(model, block)
         return numbers
 
@@ -61,7 +58,8 @@ class Clusters(ClassifyingHead):
         is_plain_array = type(rows) is ndarray and rows.dtype == float and rows.flags.c_contiguous
         are_steps_linear = all(type(step) in _LINEAR_STEPS for step in model.preprocessor.steps)
         is_head_linear = type(self) is Clusters and not self.uses_codes and self.offsets is None
-        return is_plain_array and are_steps_linear and is_head_linear
+        trusts_whole_rows = self.trust is None or self.trust.numpy()[1, -1] == 1
+        return is_plain_array and are_steps_linear and is_head_linear and trusts_whole_rows
 
     def patterns(self) -> Tensor | None:
         return self.means

@@ -21,15 +21,15 @@ _FEWEST_BATCH_ROWS = 64
 _LEAST_SCORE = 1e-12
 
 
-class _Layers(NamedTuple):
-    """The atoms in layers: every member's first, then the second of those that have one, and so on.
+class _Tiers(NamedTuple):
+    """The atoms in tiers: every member's first, then the second of those that have one, and so on.
 
-    The members are ordered from the largest to the smallest, so a layer's are the first so many.
+    The members are ordered from the largest to the smallest, so a tier's are the first so many.
     """
 
     atom_indices: Tensor
     shapes: list[tuple[int, int]]
-    """For each run of equally wide layers: their number, and their width."""
+    """For each run of equally wide tiers: their number, and their width."""
     place_of_member: Tensor
 
 
@@ -59,7 +59,7 @@ class Ensemble:
         x, mask = chunk.preprocessed
         dictionary = model.require_dictionary()
         if _takes_one_atom(dictionary.coder):
-            norms = _one_atom_residual_norms(x, mask, dictionary.atoms, self._layers)
+            norms = _one_atom_residual_norms(x, mask, dictionary.atoms, self._tiers)
         else:
             residuals = self.member_residuals(model, chunk.preprocessed)
             norms = torch.stack([residual.norm(dim=1) for residual in residuals], dim=1)
@@ -89,16 +89,16 @@ class Ensemble:
         return total / len(members)
 
     @cached_property
-    def _layers(self) -> _Layers:
+    def _tiers(self) -> _Tiers:
         members = atoms_by_group(self.groups)
         sizes = self.groups.bincount()
         largest_first = sizes.argsort(descending=True, stable=True)
         ordered = [members[member] for member in largest_first.tolist()]
-        by_layer = pad_sequence(ordered, padding_value=-1)
-        is_atom = by_layer >= 0
+        by_tier = pad_sequence(ordered, padding_value=-1)
+        is_atom = by_tier >= 0
         widths, counts = is_atom.sum(1).unique_consecutive(return_counts=True)
         shapes = list(zip(counts.tolist(), widths.tolist(), strict=True))
-        return _Layers(by_layer[is_atom], shapes, place_of_member=largest_first.argsort())
+        return _Tiers(by_tier[is_atom], shapes, place_of_member=largest_first.argsort())
 
 
 def _takes_one_atom(coder: Coder) -> bool:
@@ -107,7 +107,7 @@ def _takes_one_atom(coder: Coder) -> bool:
 
 
 def _one_atom_residual_norms(
-    x: Tensor, mask: Tensor | None, atoms: Tensor, layers: _Layers
+    x: Tensor, mask: Tensor | None, atoms: Tensor, tiers: _Tiers
 ) -> Tensor:
     """(rows, members): the norm of the residual that each member's best single atom leaves.
 
@@ -118,21 +118,21 @@ def _one_atom_residual_norms(
         x: (rows, features), which is zero where an entry is missing.
         mask: True where an entry is observed, or None if all are.
         atoms: (atoms, features), of unit length.
-        layers: The members' atoms.
+        tiers: The members' atoms.
     """
-    ordered_atoms = atoms[layers.atom_indices]
-    run_sizes = [count * width for count, width in layers.shapes]
+    ordered_atoms = atoms[tiers.atom_indices]
+    run_sizes = [count * width for count, width in tiers.shapes]
     batch_size = max(_FEWEST_BATCH_ROWS, _CACHED_NUMBERS // len(atoms))
 
-    most_explained = x.new_zeros(len(layers.place_of_member), len(x))
+    most_explained = x.new_zeros(len(tiers.place_of_member), len(x))
     for start in range(0, len(x), batch_size):
         batch = slice(start, start + batch_size)
         explained = (ordered_atoms @ x[batch].T).square_()
         if mask is not None:
             squared_lengths = ordered_atoms.square() @ mask[batch].to(x).T
             explained /= squared_lengths.clamp_min_(1e-300)
-        for run, shape in zip(explained.split(run_sizes), layers.shapes, strict=True):
+        for run, shape in zip(explained.split(run_sizes), tiers.shapes, strict=True):
             most_explained[: shape[1], batch].clamp_min_(run.unflatten(0, shape).amax(0))
 
     squared_norms = most_explained.neg_().add_(x.square().sum(1))
-    return squared_norms.clamp_min_(0).sqrt_().index_select(0, layers.place_of_member).T
+    return squared_norms.clamp_min_(0).sqrt_().index_select(0, tiers.place_of_member).T
