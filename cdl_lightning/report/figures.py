@@ -39,7 +39,7 @@ _INCHES_PER_CHARACTER = 0.09
 _MOST_ATOMS_AS_IMAGES = 160
 _IMAGES_ACROSS = 16
 _MOST_ATOMS_AS_PROFILES = 60
-_MOST_ATOMS_IN_MATRIX = 256
+MOST_ATOMS_IN_MATRIX = 256
 # The colours of signed values saturate at this quantile of their sizes.
 _SATURATION_QUANTILE = 0.995
 # A curve with fewer points than this has a marker on each.
@@ -100,7 +100,6 @@ def _atom_profiles_figure(model: Model) -> Figure:
     else:
         panel.set_xlabel("feature")
     _label_atom_axis(panel.yaxis, model, atom_indices)
-    panel.set_ylabel("atom")
     return figure
 
 
@@ -145,7 +144,7 @@ def coherence_figure(model: Model) -> Figure:
     Args:
         model: The trained model.
     """
-    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_IN_MATRIX)
+    atom_indices = pictures.atoms_to_show(model, MOST_ATOMS_IN_MATRIX)
     atoms = model.atoms
     cosines = (atoms[atom_indices] @ atoms[atom_indices].T).abs().numpy()
     figure, (matrix, histogram) = figure_grid(2, across=2, height=3.2)
@@ -172,7 +171,7 @@ def usage_figure(model: Model, x: UserInput, y: UserInput = None) -> Figure:
         x: Raw rows.
         y: Their labels. With them, the shares are shown for each class.
     """
-    atom_indices = pictures.atoms_to_show(model, _MOST_ATOMS_IN_MATRIX)
+    atom_indices = pictures.atoms_to_show(model, MOST_ATOMS_IN_MATRIX)
     is_used = (model.encode(x).to_dense()[:, atom_indices] != 0).numpy()
     if y is None:
         figure, panel = _one_panel(height=2.6)
@@ -187,7 +186,7 @@ def usage_figure(model: Model, x: UserInput, y: UserInput = None) -> Figure:
     _draw_heat_map(panel, shares, "share of rows")
     _name_ticks(panel.yaxis, np.arange(len(classes)), classes.tolist())
     _label_atom_axis(panel.xaxis, model, atom_indices)
-    panel.set(xlabel="atom", ylabel="class of the row")
+    panel.set_ylabel("class of the row")
     return figure
 
 
@@ -306,7 +305,9 @@ def _label_atom_axis(axis: Axis, model: Model, atom_indices: ndarray) -> None:
     atom_groups = None if model.head is None else model.head.atom_groups()
     if atom_groups is None or model.classes is None:
         axis.set_major_locator(MaxNLocator(integer=True))
+        axis.set_label_text("atom")
         return
+    axis.set_label_text("atoms, by their class")
     class_numbers, atom_counts = np.unique(atom_groups[atom_indices], return_counts=True)
     middles = atom_counts.cumsum() - (atom_counts + 1) / 2
     _name_ticks(axis, middles, model.classes[class_numbers].tolist())

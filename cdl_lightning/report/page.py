@@ -24,7 +24,12 @@ from cdl_lightning.report.summary import Section, data_facts, score_text, score_
 REPORT_FILE = "report.html"
 
 # The titles of the chosen settings whose names do not read well as words.
-_SETTING_TITLES = {"n_atoms": "Atoms", "joint_share": "Weight of the joint code"}
+_SETTING_TITLES = {
+    "n_atoms": "Atoms",
+    "joint_share": "Weight of the joint code",
+    "n_clusters": "Clusters",
+    "runners_up": "Next best numbers",
+}
 _MOST_COLUMNS_LISTED = 1000
 # The pictures of the atoms and of their usage are made from at most this many training rows.
 _SAMPLE_ROWS = 3000
@@ -98,7 +103,7 @@ def _run_section(model: Model, dataset: Dataset) -> Section:
     facts["Task"] = model.task
     for name, value in summary.get("chosen", {}).items():
         title = _SETTING_TITLES.get(name, name.replace("_", " ").capitalize())
-        facts[title] = str(value)
+        facts[title] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     recall = (summary.get("held_out") or {}).get("recall")
     if recall:
         facts["Recall"] = ", ".join(f"{name}: {share:.0%}" for name, share in recall.items())
@@ -129,6 +134,8 @@ def _dictionary_sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     yield "Usage", usage_text, figures.usage_figure(model, raw_rows, labels)
 
     coherence_text = "How alike the atoms are: at 1, two are the same."
+    if len(model.atoms) > figures.MOST_ATOMS_IN_MATRIX:
+        coherence_text += f" Only some of the {len(model.atoms):,} atoms are shown."
     if model.preprocessor.find(AppendConstant):
         coherence_text += " The appended constant, which all atoms share, raises every value."
     yield "Coherence", coherence_text, figures.coherence_figure(model)

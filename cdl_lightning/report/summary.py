@@ -51,6 +51,7 @@ th {{ text-align: left; vertical-align: top; padding-right: 1.5rem }}
 h2 + p {{ color: #566070; margin-top: 0 }} img {{ max-width: 100% }}
 .list {{ overflow-x: auto }}
 .list table {{ border-collapse: collapse; font-size: 14px; width: 100% }}
+.list th {{ overflow-wrap: anywhere; min-width: 4.5em }}
 .list th, .list td {{ padding: .3rem .7rem .3rem 0; border-bottom: 1px solid #dde3ea }}
 </style>
 <h1>{title}</h1>

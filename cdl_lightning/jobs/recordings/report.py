@@ -38,6 +38,8 @@ def sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     text = f"Scores above {head.threshold:.3g} are flagged: {len(scan.intervals):,} in all."
     yield "Unusual stretches", text, _table_of_intervals(scan)
     text = "The unusual stretches are marked on the channel at fault. Gaps in time are closed up."
+    if scan.windowing.n_channels > _MAX_DRAWN_CHANNELS:
+        text += f" Of the {scan.windowing.n_channels:,} channels, {_MAX_DRAWN_CHANNELS} are drawn."
     yield "The recording", text, _overview(scan, windows.signals)
     if scan.intervals:
         text = "The dotted lines are the limits of the channel's usual values."
