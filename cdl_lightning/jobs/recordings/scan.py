@@ -19,7 +19,8 @@ from cdl_lightning.jobs.recordings.scoring import (
     steps_per_chunk,
 )
 from cdl_lightning.jobs.recordings.statistics import GAP, SEASON, VALUE
-from cdl_lightning.kernels.windows import LONGEST_HOLE, SCORE_LIMIT
+from cdl_lightning.kernels.window_scores import SCORE_LIMIT
+from cdl_lightning.kernels.windows import LONGEST_HOLE
 from cdl_lightning.model.heads import Interval
 
 # The verdicts on a step.

@@ -28,7 +28,8 @@ from cdl_lightning.jobs.recordings.statistics import (
     trailing_medians,
 )
 from cdl_lightning.kernels import threads
-from cdl_lightning.kernels import windows as kernels
+from cdl_lightning.kernels import window_scores as kernels
+from cdl_lightning.kernels.windows import LEVEL
 
 # What a score can be put down to: an aspect of the windows, or a statistic beyond its limits.
 CHANGES = (*ASPECTS, *STATISTICS[VALUE:])
@@ -116,7 +117,7 @@ class StepScorer:
         self._n_history_steps = calibration.n_history_steps
         descriptors = calibration.descriptor_records
         if is_watching and calibration.block_maxima is not None:
-            descriptors = descriptors[descriptors["aspect"] != kernels.LEVEL]
+            descriptors = descriptors[descriptors["aspect"] != LEVEL]
         self._window_scorer = kernels.Scorer(
             descriptors=descriptors,
             atoms=atoms.T.contiguous().numpy(),

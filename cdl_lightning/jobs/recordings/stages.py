@@ -26,7 +26,7 @@ from cdl_lightning.jobs.recordings.scoring import (
 from cdl_lightning.jobs.recordings.statistics import WINDOWS
 from cdl_lightning.jobs.recordings.windows import Windows, WindowSample
 from cdl_lightning.jobs.recordings.written_times import StoredTime, store_time
-from cdl_lightning.kernels import windows as kernels
+from cdl_lightning.kernels import window_scores
 from cdl_lightning.training.state import FitState, Outcome
 
 # An atom's usual residual is pulled toward its member's, as if by so many windows.
@@ -166,7 +166,7 @@ def _code_with_one_atom(rows: ndarray, members: Sequence[Tensor]) -> tuple[ndarr
     residuals = np.empty((len(rows), N_FOLDS))
     atom_indices = np.empty((len(rows), N_FOLDS), np.int64)
     work = np.empty((2, atom_columns.shape[1]))
-    kernels.nearest_atoms(rows, atom_columns, member_bounds, work, (residuals, atom_indices))
+    window_scores.nearest_atoms(rows, atom_columns, member_bounds, work, (residuals, atom_indices))
     return residuals, atom_indices - member_bounds[:-1]
 
 
