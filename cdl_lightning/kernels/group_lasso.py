@@ -24,17 +24,24 @@ from cdl_lightning.kernels.rowwise import copy_row, dot, energy
 _HISTORY = 5
 # After at most so many extrapolations, all groups are looked at again.
 _ROUNDS_BETWEEN_FULL_SWEEPS = 2
-# The penalty starts at this share of the longest atom's length, and falls by the factor. A level is
-# solved to the last share of its own size.
+# The penalty starts at this share of the longest atom's length.
 _FIRST_LEVEL = 0.1
+# Each level is this share of the one before.
 _LEVEL_FACTOR = 0.3
+# Before the last level, the tolerance is this share of the level.
 _ROUGH_TOLERANCE = 0.01
-_NEWTON_STEPS = 30
-# Newton's method is left out beyond this many atoms in use. A step is halved so often at most.
+# The search for a group's norm ends after so many steps, or once a step is this share of the norm.
+_MOST_NORM_STEPS = 30
+_NORM_TOLERANCE = 0.01
+# The diagonal of Anderson's equations grows by this share, since the steps may be nearly parallel.
+_ANDERSON_RIDGE = 1e-10
+# Newton's method is left out beyond this many atoms in use.
 _MOST_NEWTON_ATOMS = 1024
+# Its step is halved at most so often.
 _HALVINGS = 20
 # A pivot counts as at least this share of its diagonal entry.
 _LEAST_PIVOT = 1e-7
+# This stands in for a square of zero, by whose root nothing can be divided.
 _TINY = 1e-60
 _ROWS_PER_SPAN = 16
 # About so many products with all atoms make up the cost of a row.
@@ -67,7 +74,9 @@ class Work(NamedTuple):
     """One thread's arrays."""
 
     values: ndarray
+    """Versions of one row's code: those of the history, the present one and a trial."""
     residuals: ndarray
+    """The residual of each of those."""
     targets: ndarray
     """The products c of one group."""
     used_groups: ndarray
@@ -167,6 +176,7 @@ def _descend(
 
         sweeps_since_newton += sweeps_per_turn
         size = _list_atoms(blocks, used_groups, work.used_atoms)
+        # So many sweeps over the used atoms cost as much as a step of Newton's method.
         newton_sweeps = size * (1 + size / blocks.atoms.shape[1]) / 2
         if newton_sweeps <= sweeps_since_newton and size <= _MOST_NEWTON_ATOMS:
             _newton_step(blocks, used_groups, size, alpha, work)
@@ -227,7 +237,7 @@ def _update_group(blocks: Blocks, group: int, alpha: float, work: Work) -> tuple
 def _best_norm(blocks: Blocks, group: int, alpha: float, guess: float, targets: ndarray) -> float:
     """The root t, by Newton's method on ``sum((c / (L t + alpha))^2) ^ -1/2``, a near line."""
     norm = guess
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_MOST_NORM_STEPS):
         total = 0.0
         slope = 0.0
         for j in range(blocks.starts[group], blocks.starts[group + 1]):
@@ -238,7 +248,7 @@ def _best_norm(blocks: Blocks, group: int, alpha: float, guess: float, targets: 
         step = total * (np.sqrt(total) - 1) / slope
         norm = max(norm + step, 0.0)
         # The next step would be about the square of this one, and later sweeps take it.
-        if abs(step) <= 0.01 * norm:
+        if abs(step) <= _NORM_TOLERANCE * norm:
             break
     return norm
 
@@ -274,7 +284,7 @@ def _solve_for_mix(work: Work) -> bool:
                 step = np.float64(residuals[a + 1, f] - residuals[a, f])
                 product += step * (residuals[b + 1, f] - residuals[b, f])
             system[a, b] = system[b, a] = product
-        system[a, a] *= 1 + 1e-10
+        system[a, a] *= 1 + _ANDERSON_RIDGE
         system[a, _HISTORY] = 1
 
     for a in range(_HISTORY):  # This is Gauss-Jordan elimination.
@@ -295,6 +305,7 @@ def _solve_for_mix(work: Work) -> bool:
 
 @loop
 def _list_atoms(blocks: Blocks, groups: ndarray, out: ndarray) -> int:
+    """List the groups' atoms in ``out``, and count them."""
     size = 0
     for group in groups:
         for j in range(blocks.starts[group], blocks.starts[group + 1]):

@@ -53,6 +53,9 @@ EVENT_GAP = 32
 # One prototype widens the usual range by at most so many times that range.
 _MAX_STRETCH = 2
 _NONE = -1
+# The two values of a prototype's "is_usual".
+_USUAL = 1.0
+_FAILURE = 0.0
 
 
 class Verdicts(NamedTuple):
@@ -127,7 +130,7 @@ def _judge_step(
     """Learn from a number outside the trained interval. Returns its distance, or 0 if usual."""
     excess = max(rule["low"] - x, x - rule["high"])
     radius = _radius(x, unit, rule)
-    usual = _nearest(x, step, rule, slots, 1.0)
+    usual = _nearest(x, step, rule, slots, _USUAL)
     distance = min(usual.distance, excess)
     if distance <= radius:
         if usual.distance < excess:
@@ -142,7 +145,7 @@ def _judge_step(
     else:
         side = 1 if x > rule["high"] else -1
         stretch = min(excess, _stretch(slots, step, side) + _MAX_STRETCH * unit)
-        _add(slots, x, side * stretch, step, 1.0)
+        _add(slots, x, side * stretch, step, _USUAL)
     return distance
 
 
@@ -161,20 +164,20 @@ def _note_failure(
     if step - stream["last_failed"] > EVENT_GAP:
         stream["failing_since"] = step
     stream["last_failed"] = step
-    failure = _nearest(x, step, rule, slots, 0.0)
+    failure = _nearest(x, step, rule, slots, _FAILURE)
     # Half the radius leaves room for the noise of later rows.
     if failure.distance <= radius / 2:
         _use(slots[failure.number], step)
     else:
-        _add(slots, x, 0.0, step, 0.0)
+        _add(slots, x, 0.0, step, _FAILURE)
 
 
 @loop
 def _accept(stream: np.void, slots: ndarray, first_step: float, step: int) -> None:
     for j in range(len(slots)):
         prototype = slots[j]
-        if prototype["is_usual"] == 0 and prototype["last_step"] >= first_step:
-            prototype["is_usual"] = 1
+        if prototype["is_usual"] == _FAILURE and prototype["last_step"] >= first_step:
+            prototype["is_usual"] = _USUAL
             prototype["lifetime"] = math.inf
             prototype["last_step"] = step
             stream["lowest_accepted"] = min(stream["lowest_accepted"], prototype["position"])

@@ -77,6 +77,15 @@ class Screen(NamedTuple):
         )
 
 
+class _Prepared(NamedTuple):
+    """What all rows share. ``Problem`` describes the ridges and the Gram matrix."""
+
+    atoms: ndarray
+    panels: ndarray
+    ridges: ndarray
+    gram: ndarray
+
+
 def lasso(
     signals: Tensor,
     dictionary: Tensor,
@@ -101,8 +110,7 @@ def lasso(
     panels = products.pack(atoms)
     ridges = l2.numpy()
     gram = atoms[:0]
-    has_enough_rows = _PRODUCTS_PER_PATH * len(signals) > len(atoms)
-    if mask is None and has_enough_rows and omp_costs.gram_fits(len(atoms), atoms.dtype):
+    if mask is None and _gram_pays(len(signals), atoms):
         gram = products.gram(atoms, panels)
         gram[np.diag_indices(len(atoms))] += ridges
 
@@ -111,9 +119,30 @@ def lasso(
     screens = alpha > 0 and len(atoms) >= fewest_screened
     noise = rounding_noise(dictionary)
     settings = Settings(alpha, bool(non_negative), max_iter, noise, margins, screens)
-    n_slots = min(atoms.shape)
-    if ridges.any():
-        n_slots = min(len(atoms), max(n_slots, _FIRST_ELASTIC_SLOTS))
+    prepared = _Prepared(atoms, panels, ridges, gram)
+    if not ridges.any():
+        return _code_rows(signals, mask, prepared, settings, n_slots=min(atoms.shape))
+
+    n_slots = min(len(atoms), max(atoms.shape[1], _FIRST_ELASTIC_SLOTS))
+    while True:
+        codes, n_failed = _code_rows(signals, mask, prepared, settings, n_slots)
+        # If no code comes near the number of slots, something else has stopped the paths.
+        may_lack_slots = n_slots < len(atoms) and codes.values.shape[1] >= n_slots / 2
+        if not (n_failed and may_lack_slots):
+            return codes, n_failed
+        n_slots = min(len(atoms), 2 * n_slots)
+
+
+def _gram_pays(n_rows: int, atoms: ndarray) -> bool:
+    has_enough_rows = _PRODUCTS_PER_PATH * n_rows > len(atoms)
+    return has_enough_rows and omp_costs.gram_fits(len(atoms), atoms.dtype)
+
+
+def _code_rows(
+    signals: Tensor, mask: Tensor | None, prepared: _Prepared, settings: Settings, n_slots: int
+) -> tuple[Codes, int]:
+    """``lasso`` with at most ``n_slots`` atoms in a support, in blocks that the threads share."""
+    atoms, panels, ridges, gram = prepared
     failures_by_block: list[int] = []
 
     def code_chunk(chunk: Tensor, chunk_mask: Tensor | None) -> Codes:
@@ -125,7 +154,7 @@ def lasso(
 
         def work(spans: threads.Spans) -> None:
             block_products = products.scratch(block_rows, len(atoms), atoms.dtype)
-            path = Path.of(atoms, gram, n_slots, screens)
+            path = Path.of(atoms, gram, n_slots, settings.screens)
             screen = Screen.of(atoms, n_slots)
             for start, stop in spans:
                 products.correlate(x, np.arange(start, stop), panels, 0, block_products)
@@ -137,15 +166,8 @@ def lasso(
         threads.share(work, len(x), block_rows, cost=len(x) * row_cost)
         return Codes(torch.from_numpy(codes.indices), torch.from_numpy(codes.values), len(atoms))
 
-    while True:
-        all_codes = in_chunks(code_chunk, signals, mask, n_slots)
-        may_need_more_slots = ridges.any() and n_slots < len(atoms)
-        if not (may_need_more_slots and any(failures_by_block)):
-            return all_codes, sum(failures_by_block)
-        if all_codes.values.shape[1] < n_slots / 2:  # Something else has stopped the paths.
-            return all_codes, sum(failures_by_block)
-        n_slots = min(len(atoms), 2 * n_slots)
-        failures_by_block.clear()
+    all_codes = in_chunks(code_chunk, signals, mask, n_slots)
+    return all_codes, sum(failures_by_block)
 
 
 @kernel

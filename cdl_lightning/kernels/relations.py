@@ -102,6 +102,7 @@ def _multiply(matrix: ndarray, vector: ndarray, work: Work) -> None:
 
 @inlined
 def _first_highest(values: ndarray) -> int:
+    """The argmax. ``linear_scores`` has its own, which adds intercepts in the same pass."""
     best = 0
     highest = values[0]
     for k in range(1, len(values)):

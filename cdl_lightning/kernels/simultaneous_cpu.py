@@ -55,7 +55,7 @@ class Work(NamedTuple):
 
 
 def pursue(signals: Tensor, dictionary: Tensor, n_signals: int, sparsity: int) -> Codes:
-    """The codes on unit atoms of rows, of which each ``n_signals`` consecutive ones are a group."""
+    """The rows' codes on unit atoms. Each ``n_signals`` consecutive rows are a group."""
     x = signals.numpy()
     atoms = dictionary.numpy()
     n_atoms = len(atoms)
@@ -122,15 +122,15 @@ def _code_block(problem: Problem, work: Work, codes: Slots) -> None:
 @loop
 def _start_group(problem: Problem, first: int, scale: float, work: Work) -> None:
     """Scale the group's products, and set the gains for an empty support."""
-    like = work.by_atom
-    for column in range(0, like.shape[1], lanes(like)):
-        squares = splat(0, like)
+    by_atom = work.by_atom
+    for column in range(0, by_atom.shape[1], lanes(by_atom)):
+        squares = splat(0, by_atom)
         for i in range(first, first + problem.n_signals):
-            scaled = simd.multiply(load(problem.products, i, column), splat(scale, like))
+            scaled = simd.multiply(load(problem.products, i, column), splat(scale, by_atom))
             store(problem.products, i, column, scaled)
             squares = fma(scaled, scaled, squares)
-        store(work.by_atom, _GAIN, column, squares)
-        store(work.by_atom, _OUTSIDE, column, splat(1, like))
+        store(by_atom, _GAIN, column, squares)
+        store(by_atom, _OUTSIDE, column, splat(1, by_atom))
 
 
 @loop
@@ -160,18 +160,19 @@ def _extend_basis(problem: Problem, atom: int, k: int, work: Work) -> None:
 @loop
 def _project_out(problem: Problem, first: int, k: int, work: Work, coordinates: ndarray) -> None:
     """Take basis vector k out of the residuals and the atoms, and renew the gains."""
-    like = work.by_atom
-    zeros = splat(0, like)
-    least_outside = splat(problem.noise, like)
-    for column in range(0, like.shape[1], lanes(like)):
+    by_atom = work.by_atom
+    zeros = splat(0, by_atom)
+    least_outside = splat(problem.noise, by_atom)
+    for column in range(0, by_atom.shape[1], lanes(by_atom)):
         along = load(work.basis_products, k, column)
         squares = zeros
         for i in range(first, first + problem.n_signals):
-            product = fma(splat(-coordinates[i, k], like), along, load(problem.products, i, column))
+            weight = splat(-coordinates[i, k], by_atom)
+            product = fma(weight, along, load(problem.products, i, column))
             store(problem.products, i, column, product)
             squares = fma(product, product, squares)
 
-        outside = simd.subtract(load(like, _OUTSIDE, column), simd.multiply(along, along))
-        store(like, _OUTSIDE, column, outside)
+        outside = simd.subtract(load(by_atom, _OUTSIDE, column), simd.multiply(along, along))
+        store(by_atom, _OUTSIDE, column, outside)
         gains = if_greater(outside, least_outside, simd.divide(squares, outside), zeros)
-        store(like, _GAIN, column, gains)
+        store(by_atom, _GAIN, column, gains)

@@ -28,7 +28,8 @@ def pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, sparsi
 def _pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, sparsity: int) -> Codes:
     noise = rounding_noise(atoms)
     visible = torch.ones_like(x.real) if mask is None else mask.to(x.real)
-    scales = x.abs().amax(1).view(-1, n_signals).amax(1).repeat_interleave(n_signals)[:, None]
+    largest_by_group = x.abs().amax(1).view(-1, n_signals).amax(1)
+    scales = largest_by_group.repeat_interleave(n_signals)[:, None]
     residual = x / torch.where(scales > 0, scales, 1)  # Its squares then stay within range.
     least_gain = noise**2 * _sum_by_group(squared_magnitudes(residual).sum(1), n_signals)
     outside_lengths = visible @ squared_magnitudes(atoms).T
@@ -46,6 +47,7 @@ def _pursue(x: Tensor, atoms: Tensor, mask: Tensor | None, n_signals: int, spars
         indices[:, k] = best_atoms.repeat_interleave(n_signals) * goes_on
         is_new = goes_on & (outside_lengths.gather(1, indices[:, k, None])[:, 0] > noise)
 
+        # A step of Gram-Schmidt. A signal to which the atom adds nothing gets a zero vector.
         atom = atoms[indices[:, k]] * visible * is_new[:, None]
         inside = (basis[:, :k].conj() @ atom[..., None]).mT
         outside = atom - (inside @ basis[:, :k])[:, 0]
