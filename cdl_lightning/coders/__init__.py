@@ -4,7 +4,7 @@ from cdl_lightning.coders.base import Coder, code_with, coder_for_atoms, penalti
 from cdl_lightning.coders.description import BUILT_IN, describe_coder, sparsity_of
 from cdl_lightning.coders.group_lasso import GroupLasso
 from cdl_lightning.coders.lasso import BasisPursuit, ConvergenceWarning, Lasso
-from cdl_lightning.coders.omp import OMP, MatchingPursuit
+from cdl_lightning.coders.omp import OMP, MatchingPursuit, is_plain_omp
 from cdl_lightning.coders.shortlist import ShortlistOMP
 from cdl_lightning.coders.simultaneous import SimultaneousOMP
 from cdl_lightning.coders.threshold import Threshold

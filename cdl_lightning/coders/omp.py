@@ -4,7 +4,7 @@ import functools
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal
+from typing import Literal, TypeGuard
 
 import torch
 from torch import Tensor
@@ -117,6 +117,14 @@ class OMP(Coder):
                 signals, atoms, mask, rules.sparsity, rules.tolerance, rules.signed, self.backend
             )
         return Codes(indices, values, n_atoms)
+
+
+def is_plain_omp(coder: Coder) -> TypeGuard[OMP]:
+    """Whether it is OMP itself, with signed values and only a sparsity to stop it, on any back end.
+
+    A shortcut that computes OMP's result in its own way may stand in for just such a coder.
+    """
+    return type(coder) is OMP and coder.tolerance is None and not coder.non_negative
 
 
 @dataclass

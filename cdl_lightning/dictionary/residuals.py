@@ -12,7 +12,7 @@ from torch import Tensor
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.linear import solve_ridge
 from cdl_lightning.base.tensors import consecutive_slices, mask_rows
-from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms
+from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms, is_plain_omp
 from cdl_lightning.dictionary.groups import atoms_by_group
 
 if TYPE_CHECKING:
@@ -107,9 +107,9 @@ class GroupedAtoms:
         return errors.index_add_(1, self.groups, z * factors).clamp_min_(0)
 
     def _suits_kernel(self, coder: Coder, mask: Tensor | None) -> TypeGuard[OMP]:
-        """Whether all groups can be coded in one call, which takes OMP with only a sparsity set."""
-        is_plain_omp = type(coder) is OMP and bool(coder.sparsity) and coder == OMP(coder.sparsity)
-        return is_plain_omp and mask is None and self._are_small_and_on_cpu
+        """Whether all groups can be coded in one call. A back end that was chosen is kept."""
+        may_replace_coder = is_plain_omp(coder) and coder.backend == "auto"
+        return may_replace_coder and mask is None and self._are_small_and_on_cpu
 
     @cached_property
     def _are_small_and_on_cpu(self) -> bool:
