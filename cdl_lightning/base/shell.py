@@ -14,7 +14,7 @@ def quote(argument: str) -> str:
     """The argument as one word, for a POSIX shell or on Windows for cmd.exe."""
     if sys.platform == "win32":
         # cmd.exe expands %NAME% even inside quotes, so each % is escaped outside them.
-        parts = [part and _quote_for_windows(part) for part in argument.split("%")]
+        parts = [_quote_for_windows(part) if part else "" for part in argument.split("%")]
         return "^%".join(parts) or '""'
     return shlex.quote(argument)
 

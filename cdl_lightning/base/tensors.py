@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Squares of larger values would overflow float32, in which training runs.
 LARGEST_VALUE = 1e16
+# NumPy's letters for booleans, integers with and without sign, floats and complex numbers.
+_NUMERIC_KINDS = "biufc"
 # Work that goes chunk by chunk holds about this many numbers at once.
 _CHUNK_NUMBERS = 2**21
 # A chunk stays in the CPU's cache if it is cut as if there were this many copies of it.
@@ -59,7 +61,7 @@ def _type_name(tensor: Tensor) -> str:
 
 def _from_array(data: object) -> Tensor:
     array = data.toarray() if is_sparse(data) else np.asarray(masked_as_nan(data))
-    if array.dtype.kind not in "biufc":  # Booleans, integers, floats and complex numbers.
+    if array.dtype.kind not in _NUMERIC_KINDS:
         raise ValueError(f"expected real numbers, got an array of {array.dtype}")
     if min(array.strides, default=0) < 0:  # A reversed axis of length 1 passes for contiguous.
         array = array.copy()
@@ -79,7 +81,7 @@ def masked_as_nan(data: T) -> T:
         return data
     if not np.ma.is_masked(data):
         return cast(T, data.data)
-    if data.dtype.kind not in "biufc":
+    if data.dtype.kind not in _NUMERIC_KINDS:
         return masked_as_none(data)
     float_type = data.dtype if data.dtype.kind in "fc" else np.float64
     return cast(T, np.where(data.mask, np.nan, data.data.astype(float_type, copy=False)))

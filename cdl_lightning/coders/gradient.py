@@ -62,8 +62,9 @@ def with_gradient(
     """The same codes, differentiable in the ``signals`` and ``atoms`` from which they were found.
 
     On each row's support, the values must be the least-squares solution for the entries that
-    ``mask`` leaves visible, or that with a penalty. Any but l1 needs its ``curvature``.
-    ``is_used`` marks the slots of the support, which by default are those whose value is not zero.
+    ``mask`` leaves visible, with or without a penalty. A penalty other than l1 must give its
+    ``curvature``. ``is_used`` marks the slots of the support, which by default are those whose
+    value is not zero.
     """
     needs_gradient = signals.requires_grad or atoms.requires_grad
     if not (torch.is_grad_enabled() and needs_gradient):

@@ -73,11 +73,10 @@ class GroupLasso(Coder):
         return replace(self, groups=self.group_of_atom(n_atoms)[atom_indices.cpu()].tolist())
 
     def penalties(self, codes: Codes) -> Tensor:
-        slot_groups = self._groups_of_slots(codes)
-        energies = codes.values.new_zeros(
-            len(codes), int(self.group_of_atom(codes.n_atoms).max()) + 1
-        )
-        return self.alpha * energies.scatter_add_(1, slot_groups, codes.values**2).sqrt().sum(1)
+        n_groups = int(self.group_of_atom(codes.n_atoms).max()) + 1
+        squared_norms = codes.values.new_zeros(len(codes), n_groups)
+        squared_norms.scatter_add_(1, self._groups_of_slots(codes), codes.values**2)
+        return self.alpha * squared_norms.sqrt().sum(1)
 
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         refuse_complex("GroupLasso", signals, atoms)
@@ -124,9 +123,9 @@ class GroupLasso(Coder):
         return Codes(codes.indices.to(signals.device), codes.values.to(signals), len(atoms))
 
 
-def _group_of_each_atom(groups: object) -> ndarray:
-    """From either of the two forms that are sequences."""
-    parts = [np.asarray(part) for part in groups]  # type: ignore[attr-defined]
+def _group_of_each_atom(groups: Iterable[object]) -> ndarray:
+    """Each atom's group, from a user's number for each atom or list of atoms for each group."""
+    parts = [np.asarray(part) for part in groups]
     if not parts or any(part.size and part.dtype.kind not in "iu" for part in parts):
         raise ValueError("groups must hold whole numbers: one for each atom, or lists of atoms")
     if all(part.ndim == 0 for part in parts):
@@ -158,7 +157,7 @@ def _by_mask(atoms: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor | slic
 
 
 class _Rotations(NamedTuple):
-    """Those of all groups of one size."""
+    """The rotations of all groups of one size."""
 
     atom_indices: Tensor
     """(groups, size)."""
@@ -177,6 +176,7 @@ class _Rotated(NamedTuple):
     def of(cls, atoms: Tensor, group_of_atom: Tensor) -> "_Rotated":
         from cdl_lightning.kernels.group_lasso import Blocks
 
+        # The groups of one size are rotated as a batch, so the blocks are sorted by size.
         by_group = group_of_atom.argsort(stable=True)
         sizes = group_of_atom.bincount()
         size_of_position = sizes[group_of_atom[by_group]]

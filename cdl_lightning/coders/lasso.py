@@ -23,7 +23,7 @@ _EXTRA_CHANGES = 100
 _EXACT_CODE_ERROR = 1e-3
 # A weight of 0 counts as this share of the least other, since each atom is divided by its own.
 _ZERO_WEIGHT = 1e-7
-# Beyond this ratio between the longest and the shortest of those atoms, float32 is too coarse.
+# Beyond this ratio between the longest and the shortest divided atom, float32 is too coarse.
 _MOST_FLOAT32_SPREAD = 100
 
 
@@ -196,16 +196,24 @@ def _follow_path(
     weights = None
     if penalty.weights is not None:
         weights = torch.tensor(penalty.weights, dtype=torch.float64)
-        weights.clamp_min_(_ZERO_WEIGHT * min(filter(None, penalty.weights), default=1))
+        least_weight = min((weight for weight in penalty.weights if weight > 0), default=1)
+        weights.clamp_min_(_ZERO_WEIGHT * least_weight)
         dictionary = dictionary / weights[:, None]
         ridges /= weights**2
 
     def solve(dtype: torch.dtype) -> tuple[Codes, int]:
-        problem = (x.to(dtype), dictionary.to(dtype), cpu_mask, ridges.to(dtype))
-        return lasso(*problem, penalty.alpha, penalty.non_negative, max_iter)
+        return lasso(
+            x.to(dtype),
+            dictionary.to(dtype),
+            cpu_mask,
+            l2=ridges.to(dtype),
+            alpha=penalty.alpha,
+            non_negative=penalty.non_negative,
+            max_iter=max_iter,
+        )
 
     # float32 serves most paths. Those that end at alpha = 0, or fail their check, need float64.
-    tries_float32 = x.dtype == torch.float32 and penalty.alpha > 0 and _are_alike(dictionary)
+    tries_float32 = x.dtype == torch.float32 and penalty.alpha > 0 and _suit_float32(dictionary)
     codes, n_failed = solve(torch.float32 if tries_float32 else torch.float64)
     if n_failed and tries_float32:
         codes, n_failed = solve(torch.float64)
@@ -215,8 +223,8 @@ def _follow_path(
     return Codes(codes.indices.to(signals.device), values.to(signals), len(atoms))
 
 
-def _are_alike(atoms: Tensor) -> bool:
-    """Whether the lengths of the atoms that are not zero suit float32."""
+def _suit_float32(atoms: Tensor) -> bool:
+    """Whether the lengths of the atoms that are not zero are alike enough for float32."""
     lengths = torch.linalg.vector_norm(atoms, dim=1).numpy()
     return lengths.max() <= _MOST_FLOAT32_SPREAD * lengths[lengths > 0].min(initial=math.inf)
 

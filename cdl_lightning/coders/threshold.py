@@ -10,6 +10,7 @@ from cdl_lightning.base.complex_numbers import refuse_complex
 from cdl_lightning.coders.base import Coder
 from cdl_lightning.coders.lasso import Lasso
 
+# A lasso needs an alpha above 0, so it takes this one in place of a threshold of 0.
 _LEAST_ALPHA = 1e-6
 
 
@@ -40,9 +41,9 @@ class Threshold(Coder):
         self.non_negative = bool(checks.one_of("non_negative", self.non_negative, False, True))
 
     def for_atoms(self, atom_indices: Tensor, n_atoms: int) -> Coder:
-        """A class's atoms are alike and are judged by their residual, so the lasso stands in.
+        """The lasso of the same alpha, unless ``atom_indices`` has all ``n_atoms`` atoms.
 
-        That is so unless ``atom_indices`` has all ``n_atoms`` atoms.
+        A class is judged by its residual. Its atoms are alike, so thresholding would fit badly.
         """
         if len(atom_indices) == n_atoms:
             return self

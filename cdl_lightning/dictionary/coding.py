@@ -22,6 +22,7 @@ Array: TypeAlias = "Tensor | np.ndarray | csr_matrix"
 _MOST_DEFAULT_SPARSITY = 8
 # Each call of a coder prepares the atoms anew, so it gets this many of the usual chunks at once.
 _CHUNKS_PER_CALL = 4
+# A chunk of dense codes has at least so many rows, however many atoms there are.
 _FEWEST_DENSE_ROWS = 256
 
 
@@ -117,10 +118,8 @@ class Signals(NamedTuple):
         """The coder's result for one chunk of rows after another. No rows make one empty chunk."""
         has_groups = getattr(coder, "takes_groups", False) and len(self.leading_shape) > 1
         group_size = max(self.leading_shape[-1], 1) if has_groups else 1
-        chunk_size = _CHUNKS_PER_CALL * chunk_rows(atoms.shape[1], least=len(atoms))
-        if isinstance(coder, Threshold):  # It prepares nothing, and its dense codes stay in cache.
-            chunk_size = chunk_rows(_CHUNKS_PER_CALL * len(atoms), least=_FEWEST_DENSE_ROWS)
-        chunk_size += -chunk_size % group_size
+        chunk_size = _rows_per_call(coder, atoms)
+        chunk_size += -chunk_size % group_size  # No group is cut.
 
         for start in range(0, max(self.rows.shape[0], 1), chunk_size):
             stop = start + chunk_size
@@ -132,3 +131,10 @@ class Signals(NamedTuple):
                 chunk = chunk.unflatten(0, (len(chunk) // group_size, group_size))
                 mask = None if mask is None else mask.view(chunk.shape)
             yield coder(chunk, atoms, mask)
+
+
+def _rows_per_call(coder: Coder, atoms: Tensor) -> int:
+    n_atoms, n_features = atoms.shape
+    if isinstance(coder, Threshold):  # It prepares nothing, and its dense codes stay in cache.
+        return chunk_rows(_CHUNKS_PER_CALL * n_atoms, least=_FEWEST_DENSE_ROWS)
+    return _CHUNKS_PER_CALL * chunk_rows(n_features, least=n_atoms)

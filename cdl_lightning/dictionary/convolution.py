@@ -175,7 +175,9 @@ def pursue(x: Tensor, atoms: Tensor, threshold: float | None) -> Pursuit:
     scores = _padded_to_blocks(correlations, atom_shape)
 
     find_rounds = compiled_rounds if x.is_cpu else torch_rounds
-    table = cross_correlations(atoms).view(len(atoms), -1, (2 * atom_shape[-1] - 1) * len(atoms))
+    n_atoms = len(atoms)
+    n_column_lags = 2 * atom_shape[-1] - 1
+    table = cross_correlations(atoms).view(n_atoms, -1, n_column_lags * n_atoms)
     picks = find_rounds(as_matrix(scores), table)
     rounds = _take_rounds(picks, max_events=_max_events(scores, atom_shape))
     if not rounds:

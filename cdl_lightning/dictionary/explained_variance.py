@@ -28,6 +28,8 @@ class ExplainedVariance(Metric):
 
     higher_is_better = True
     full_state_update = False
+    # For each shell: its rows, their squared residuals, their squared distances from the centre,
+    # and each column's sum and number of observed deviations from the centre.
     n_rows: Tensor
     errors: Tensor
     squares: Tensor
@@ -82,5 +84,6 @@ class ExplainedVariance(Metric):
 
 
 def _shells(distances: Tensor) -> Tensor:
+    """The number of the shell that holds each distance."""
     octaves = distances.log2().clamp(-_OCTAVES, _OCTAVES) + _OCTAVES
     return (octaves * _SHELLS_PER_OCTAVE).round().long()

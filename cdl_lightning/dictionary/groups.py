@@ -1,7 +1,7 @@
 """Groups of atoms: starting them from rows, and assigning them to classes.
 
-A group is the atoms of one class, or of one member of an ensemble. ``groups`` always holds the
-number of each atom's group.
+A group is the atoms of one class, or of one member of an ensemble. As a tensor, ``groups`` holds
+the number of each atom's group. As a sequence, it holds each ``Group`` with its rows.
 """
 
 from collections.abc import Iterable, Sequence

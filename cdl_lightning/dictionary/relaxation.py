@@ -40,7 +40,8 @@ def relaxed(rows: CodedRows, atoms: Tensor) -> CodedRows:
     # The least-squares residual is orthogonal to this change, so their squares add up.
     change = codes.residual(rows.x, rows.mask, atoms).sub_(rows.residual)
     added_errors = torch.linalg.vector_norm(change, dim=1).square()
-    shares = torch.where(added_errors > rows.errors, rows.errors / added_errors, 1).sqrt()[:, None]
+    squared_shares = torch.where(added_errors > rows.errors, rows.errors / added_errors, 1)
+    shares = squared_shares.sqrt()[:, None]
     return replace(
         rows,
         codes=replace(codes, values=rows.codes.values.lerp(codes.values, shares)),
@@ -49,7 +50,8 @@ def relaxed(rows: CodedRows, atoms: Tensor) -> CodedRows:
 
 
 def _cautious_values(rows: CodedRows, atoms: Tensor) -> Tensor:
-    chunk_size = max(1, _CACHED_ENTRIES // atoms.shape[1] if atoms.is_cpu else len(rows.x))
+    chunk_size = _CACHED_ENTRIES // atoms.shape[1] if atoms.is_cpu else len(rows.x)
+    chunk_size = max(1, chunk_size)
     values = torch.empty_like(rows.codes.values)
     for start in range(0, len(values), chunk_size):
         chunk = slice(start, start + chunk_size)
@@ -58,7 +60,7 @@ def _cautious_values(rows: CodedRows, atoms: Tensor) -> Tensor:
 
 
 def _take_atoms_in_turn(rows: CodedRows, atoms: Tensor) -> Tensor:
-    """The module's values, in the order in which the coder chose. None changes its sign."""
+    """The cautious values, in the order in which the coder chose. No value changes its sign."""
     residual = rows.x.clone()
     values = []
     for indices, signs in zip(rows.codes.indices.T, rows.codes.values.sign().T, strict=True):

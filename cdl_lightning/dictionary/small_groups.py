@@ -53,12 +53,11 @@ class SmallGroupsLearner(MiniBatchLearner):
         if not self.settings.trim:
             return rows
         errors = rows.errors.numpy()
-        kept = [
-            group.start + errors[group].argsort(kind="stable")[:count]
-            for group, count in zip(
-                consecutive_slices(self.row_counts), self.kept_counts, strict=True
-            )
-        ]
+        kept = []
+        row_slices = consecutive_slices(self.row_counts)
+        for members, n_kept in zip(row_slices, self.kept_counts, strict=True):
+            best_first = members.start + errors[members].argsort(kind="stable")
+            kept.append(best_first[:n_kept])
         return rows[torch.from_numpy(np.concatenate(kept))]
 
     def _move_unused(self, atoms: Tensor, rows: CodedRows, is_unused: Tensor) -> Moves:

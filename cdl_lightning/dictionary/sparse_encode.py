@@ -18,8 +18,8 @@ from cdl_lightning.dictionary.coding import (
     without_masked,
 )
 
-_SHORT_TENSORS = (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
-_SHORT_ARRAYS = (np.float16, np.float32, np.complex64)
+_SINGLE_TENSOR_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
+_SINGLE_ARRAY_TYPES = (np.float16, np.float32, np.complex64)
 
 
 def sparse_encode(
@@ -64,17 +64,17 @@ def sparse_encode(
 
 
 def _type_of_codes(*arrays: Array) -> torch.dtype:
-    is_single = all(map(_is_short, arrays))
+    is_single = all(map(_fits_single_precision, arrays))
     if any(map(holds_complex, arrays)):
         return torch.complex64 if is_single else torch.complex128
     return torch.float32 if is_single else torch.float64
 
 
-def _is_short(array: Array) -> bool:
+def _fits_single_precision(array: Array) -> bool:
     """Whether it holds floats of at most single precision."""
     if isinstance(array, Tensor):
-        return array.dtype in _SHORT_TENSORS
-    return array.dtype.type in _SHORT_ARRAYS
+        return array.dtype in _SINGLE_TENSOR_TYPES
+    return array.dtype.type in _SINGLE_ARRAY_TYPES
 
 
 def _checked_lengths(atoms: Tensor) -> Tensor:
