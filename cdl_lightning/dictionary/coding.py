@@ -76,7 +76,15 @@ def without_masked(mask: object, x: object) -> object:
     if not isinstance(x, np.ma.MaskedArray) or not np.ma.is_masked(x):
         return mask
     is_observed = torch.from_numpy(~np.ma.getmaskarray(x))
-    return is_observed if mask is None else is_observed & tensors.as_mask(mask).cpu()
+    return is_observed if mask is None else is_observed & _checked_mask(mask, x.shape).cpu()
+
+
+def _checked_mask(mask: object, x_shape: tuple[int, ...]) -> Tensor:
+    """The user's mask as booleans, if it has the shape of x or of one row."""
+    is_observed = tensors.as_mask(mask)
+    if is_observed.shape not in (x_shape, x_shape[-1:]):
+        raise ValueError(f"mask has shape {tuple(is_observed.shape)}, but x has {tuple(x_shape)}")
+    return is_observed
 
 
 def zero_hidden(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -107,10 +115,7 @@ class Signals(NamedTuple):
             )
         row_mask = None
         if mask is not None:
-            is_observed = tensors.as_mask(mask).to(atoms.device)
-            if is_observed.shape not in (x.shape, x.shape[-1:]):
-                mask_shape = tuple(is_observed.shape)
-                raise ValueError(f"mask has shape {mask_shape}, but x has {tuple(x.shape)}")
+            is_observed = _checked_mask(mask, x.shape).to(atoms.device)
             row_mask = is_observed.expand(x.shape).reshape(-1, n_features)
         return cls(x.reshape(-1, n_features), row_mask, tuple(x.shape[:-1]))
 

@@ -59,6 +59,13 @@ def test_basis_pursuit_senses_compressively(sensing, scale):
     np.testing.assert_allclose(found, codes, atol=1e-8)
 
 
+@pytest.mark.parametrize("shape", [(5,), (4, 1)])
+def test_a_mask_of_the_wrong_shape_is_refused_beside_a_masked_array(shape):
+    x = np.ma.masked_equal(np.eye(4), 1)
+    with pytest.raises(ValueError, match="mask has shape"):
+        cdl.sparse_encode(x, np.eye(4), mask=np.ones(shape, bool))
+
+
 def test_inputs_of_any_form_give_the_same_codes_and_are_not_changed(sensing):
     codes, atoms = sensing
     x = codes @ atoms
