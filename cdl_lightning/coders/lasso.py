@@ -157,7 +157,7 @@ class BasisPursuit(Coder):
     def __call__(self, signals: Tensor, atoms: Tensor, mask: Tensor | None = None) -> Codes:
         refuse_complex("BasisPursuit", signals, atoms)
         # The kernel's margins suit atoms of about length 1, and a common weight changes no code.
-        scale = 2.0 ** round(math.log2(float(atoms.detach().norm(dim=1).max()) or 1))
+        scale = _length_as_power_of_two(atoms)
         penalty = _Penalty(alpha=0.0, weights=None if scale == 1 else [scale] * len(atoms))
         codes = _follow_path(signals, atoms, mask, penalty, self.max_iter)
 
@@ -172,6 +172,13 @@ class BasisPursuit(Coder):
                 stacklevel=2,
             )
         return with_gradient(codes, signals, atoms, mask)
+
+
+def _length_as_power_of_two(atoms: Tensor) -> float:
+    """About the longest atom's length, or 1 if all are zero. Dividing by it rounds nothing."""
+    # The squares of a float32 may lie outside its range.
+    lengths = torch.linalg.vector_norm(atoms.detach().cpu(), dim=1, dtype=torch.float64)
+    return 2.0 ** round(math.log2(float(lengths.max()) or 1))
 
 
 @untraced

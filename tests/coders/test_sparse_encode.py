@@ -66,6 +66,15 @@ def test_a_mask_of_the_wrong_shape_is_refused_beside_a_masked_array(shape):
         cdl.sparse_encode(x, np.eye(4), mask=np.ones(shape, bool))
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_basis_pursuit_takes_atoms_whose_squares_leave_float32(sensing, scale):
+    codes, _ = sensing
+    atoms = np.random.default_rng(2).standard_normal((100, 40))
+    x = (codes @ atoms).astype("f4")
+    found = cdl.sparse_encode(x, (scale * atoms).astype("f4"), cdl.BasisPursuit())
+    np.testing.assert_allclose(scale * found, codes, atol=1e-4)
+
+
 def test_inputs_of_any_form_give_the_same_codes_and_are_not_changed(sensing):
     codes, atoms = sensing
     x = codes @ atoms
