@@ -12,7 +12,7 @@ import torch
 
 import cdl_lightning as cdl
 from cdl_lightning.data.ragged import RaggedRows
-from cdl_lightning.jobs.sequences import stages
+from cdl_lightning.jobs.sequences import ridge, stages
 from cdl_lightning.jobs.sequences.features import SequenceFeatures
 from cdl_lightning.jobs.sequences.wild_values import believed_ranges, find_wild_values
 
@@ -229,7 +229,7 @@ def test_many_sequences_take_only_small_eigendecompositions_and_few_features_at_
     monkeypatch.setattr(stages, "_MAX_COMPARED_SAMPLES", 60)
     kernel_sizes = []
     feature_rows = []
-    solve = stages._solve_for_each_penalty
+    solve = ridge._solve_for_each_penalty
     features = SequenceFeatures.features
 
     def counted_solve(kernel, targets):
@@ -240,7 +240,7 @@ def test_many_sequences_take_only_small_eigendecompositions_and_few_features_at_
         feature_rows.append(len(x))
         return features(extractor, x, mask)
 
-    monkeypatch.setattr(stages, "_solve_for_each_penalty", counted_solve)
+    monkeypatch.setattr(ridge, "_solve_for_each_penalty", counted_solve)
     model = fit(*waves(400, 0, length=40))
     monkeypatch.setattr(SequenceFeatures, "features", counted_features)
     assert model.score(*waves(600, 1, length=40)) > 0.98
@@ -250,16 +250,16 @@ def test_many_sequences_take_only_small_eigendecompositions_and_few_features_at_
 def test_the_gram_matrix_from_strips():
     blocks = [torch.randn(600, 5), torch.randn(600, 3)]
     expected = 2 * blocks[0] @ blocks[0].T + 0.5 * blocks[1] @ blocks[1].T
-    torch.testing.assert_close(stages._weighted_gram(blocks, torch.tensor([2, 0.5])), expected)
+    torch.testing.assert_close(ridge._weighted_gram(blocks, torch.tensor([2, 0.5])), expected)
 
 
 def test_both_fits_of_many_sequences_share_one_comparison_and_each_part_s_gram_matrix(monkeypatch):
     monkeypatch.setattr(stages, "_MAX_SAMPLES_AT_ONCE", 100)
     monkeypatch.setattr(stages, "_MAX_COMPARED_SAMPLES", 30)
-    comparisons = Mock(wraps=stages._candidates)
-    grams = Mock(wraps=stages._weighted_gram)
-    monkeypatch.setattr(stages, "_candidates", comparisons)
-    monkeypatch.setattr(stages, "_weighted_gram", grams)
+    comparisons = Mock(wraps=ridge._candidates)
+    grams = Mock(wraps=ridge._weighted_gram)
+    monkeypatch.setattr(ridge, "_candidates", comparisons)
+    monkeypatch.setattr(ridge, "_weighted_gram", grams)
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=180)
     x = np.sin(np.arange(40) * (0.3 + 0.4 * y[:, None])) + 0.3 * rng.standard_normal((180, 40))

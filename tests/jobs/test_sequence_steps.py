@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import cdl_lightning as cdl
-from cdl_lightning.jobs.sequences import stages
+from cdl_lightning.jobs.sequences import ridge
 from cdl_lightning.jobs.sequences.atoms import Crop, learned_atoms, soft_pooled_codes
 from cdl_lightning.jobs.sequences.job import plan_atoms
 from cdl_lightning.jobs.sequences.reading import read_dataset
@@ -140,9 +140,9 @@ def test_ridge_regressions_are_averaged_by_their_leave_one_out_errors():
 
     total = torch.zeros(7, n_samples, 2, dtype=torch.float64)
     total_share = 0.0
-    for block_weights in stages._BLOCK_WEIGHTS.double():
+    for block_weights in ridge._BLOCK_WEIGHTS.double():
         kernel = (block_weights[:, None, None] * grams).sum(0) + 1
-        for penalty in stages._PENALTIES:
+        for penalty in ridge._PENALTIES:
             system = kernel + penalty * torch.eye(n_samples)
             error = 0.0
             for i in range(n_samples):
@@ -154,7 +154,7 @@ def test_ridge_regressions_are_averaged_by_their_leave_one_out_errors():
             total_share += share
     expected = (total / total_share).float()
     torch.testing.assert_close(
-        stages._averaged_duals(grams, targets), expected, atol=1e-4, rtol=1e-3
+        ridge._averaged_duals(grams, targets), expected, atol=1e-4, rtol=1e-3
     )
 
 
