@@ -251,11 +251,12 @@ def _rows_seem_channels(relation: _Relation) -> bool:
     by_channel = [matrix.T for matrix in by_step]
     if _are_padded(by_step) != _are_padded(by_channel):
         return _are_padded(by_channel)
-    for_channels = seem_swapped(by_step)
-    for_steps = seem_swapped(by_channel) or not are_numbered(relation.inner_names)
-    if for_channels and not (for_steps or are_smoother_across_channels(by_channel)):
+    # A reading is taken if something suggests it, and nothing speaks against it.
+    suggests_channels = seem_swapped(by_step)
+    suggests_steps = seem_swapped(by_channel) or not are_numbered(relation.inner_names)
+    if suggests_channels and not (suggests_steps or are_smoother_across_channels(by_channel)):
         return True
-    if for_steps and not (for_channels or are_smoother_across_channels(by_step)):
+    if suggests_steps and not (suggests_channels or are_smoother_across_channels(by_step)):
         return False
 
     n_rows, n_attributes = by_step[0].shape

@@ -84,7 +84,8 @@ def block_of_arrays(x: object, layout: Layout, name: str) -> Block:
             f"{problem}. State them with channels_first (--data.channels_first): true for "
             "(samples, channels, time), or false for (samples, time, channels)"
         )
-    if layout.schema is not None and n_channels != n_steps == layout.schema.shape[1]:
+    model_channels = layout.schema.shape[1] if layout.schema else None
+    if n_steps == model_channels and n_channels != model_channels:
         axes = "channels, time" if channels_first else "time, channels"
         raise ValueError(f"{problem}. Give (samples, {axes}), and one sample as [x]")
 

@@ -44,7 +44,8 @@ class LeastEvidence(NamedTuple):
 
     def trust(self, evidence: Evidence) -> Tensor:
         """For each sequence, from 0 for the prior to 1 for the model's own answer."""
-        trust = ~self.is_flat(evidence) * (evidence.durations > 0).double()
+        has_signal = (evidence.durations > 0) & ~self.is_flat(evidence)
+        trust = has_signal.double()
         if not self.duration:
             return trust
         shares = evidence.durations / self.duration
@@ -74,9 +75,9 @@ def least_evidence(evidence: Evidence, targets: np.ndarray) -> LeastEvidence:
     targets = targets[has_values]
 
     def least(values: Tensor) -> float:
-        known = values.numpy()[has_values]
-        medians = [np.median(known[targets == target]) for target in np.unique(targets)]
-        return float(min(np.quantile(known, _LOW_QUANTILE, method="lower"), *medians))
+        observed = values.numpy()[has_values]
+        class_medians = [np.median(observed[targets == target]) for target in np.unique(targets)]
+        return float(min(np.quantile(observed, _LOW_QUANTILE, method="lower"), *class_medians))
 
     return LeastEvidence(least(evidence.durations), least(evidence.variations))
 
@@ -98,13 +99,13 @@ def _faults(
     x: Tensor, mask: Tensor | None, scales: Scales, least: LeastEvidence
 ) -> dict[str, Tensor]:
     """For each kind of fault, which of the sequences have it."""
-    given = MaskedSequences.of_rows(x, mask, scales.n_channels)
+    raw = MaskedSequences.of_rows(x, mask, scales.n_channels)
     believed = scales.believed(x, mask)
     evidence = evidence_of(believed, scales.spread)
     has_values = evidence.durations > 0
     is_flat = has_values & least.is_flat(evidence)
     return {
-        _WILD: (given.mask != believed.mask).flatten(1).any(1),
+        _WILD: (raw.mask != believed.mask).flatten(1).any(1),
         _NO_CHANNEL: has_values & ~believed.mask.any(1).all(1),
         _EMPTY: ~has_values,
         _FLAT: is_flat,

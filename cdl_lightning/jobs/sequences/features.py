@@ -14,6 +14,7 @@ from torch import Tensor
 from cdl_lightning.base.seeds import torch_stream
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.sequences.atoms import dictionary_size
+from cdl_lightning.jobs.sequences.blocks import PaddedSequences
 from cdl_lightning.jobs.sequences.evidence import (
     LeastEvidence,
     evidence_of,
@@ -21,7 +22,6 @@ from cdl_lightning.jobs.sequences.evidence import (
     notes_on,
 )
 from cdl_lightning.jobs.sequences.gaps import usual_shapes
-from cdl_lightning.jobs.sequences.reading import PaddedSequences
 from cdl_lightning.jobs.sequences.sounds import UNSTATED_FORM, Hearing, SoundForm
 from cdl_lightning.jobs.sequences.windows import SAMPLED_SEQUENCES, Scales, Signals
 from cdl_lightning.kernels import threads
@@ -89,6 +89,7 @@ class SequenceFeatures(Scales):
     sound_form: SoundForm | None = None
     """How those frames are made."""
     least_duration: float = 0.0
+    """This and the next are the fields of ``least_evidence``."""
     least_variation: float = 0.0
 
     def __post_init__(self) -> None:

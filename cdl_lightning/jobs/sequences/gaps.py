@@ -89,7 +89,11 @@ def _long_gaps(channel: ndarray) -> list[range]:
 
 
 def _fit_shapes(signal: ndarray, shapes: Tensor) -> _Fit:
-    """The mean shape plus a ridge regression on the axes, all stretched to the signal's length."""
+    """The mean shape plus a ridge regression on the axes, all stretched to the signal's length.
+
+    The axes are scaled so that their weights have the variance 1 in training. So the penalty is the
+    noise's variance: the squared residual of least squares, over the number of independent values.
+    """
     stretched = F.interpolate(shapes, signal.shape[1], mode="linear").numpy()
     mean = stretched[0]
     axes = stretched[1:]

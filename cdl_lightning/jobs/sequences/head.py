@@ -32,9 +32,7 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
 
     def read(self, model: ModelBody, x: UserInput) -> Block:
         """A frame's columns are matched by name."""
-        block = self._with_notes(reading.from_memory(x, Layout(schema=model.schema)))
-        warn(block.notes)
-        return block
+        return self._read_and_warn(model, x)
 
     def read_file(self, path: str, layout: Layout) -> Block:
         return self._with_notes(reading.from_file(Path(path), layout, self.hearing))
@@ -43,9 +41,13 @@ class SequenceHead(ClassifyingHead, SequenceFeatures):
         """The labels of a long frame may come for each row or by id, as in training."""
         if isinstance(x, Block):
             return super().evaluate(model, x, y)
+        block = self._read_and_warn(model, x, y)
+        return super().evaluate(model, block, block.labels)
+
+    def _read_and_warn(self, model: ModelBody, x: UserInput, y: UserInput = None) -> Block:
         block = self._with_notes(reading.from_memory(x, Layout(schema=model.schema), y))
         warn(block.notes)
-        return super().evaluate(model, block, block.labels)
+        return block
 
     def _with_notes(self, block: Block) -> Block:
         return replace(block, notes=(*block.notes, *self.notes_on(Rows(block.rows))))

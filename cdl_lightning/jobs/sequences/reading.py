@@ -17,13 +17,9 @@ from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Block
 from cdl_lightning.data.split import grouped_as_sequences
 from cdl_lightning.jobs.sequences import frames
-from cdl_lightning.jobs.sequences.blocks import PaddedSequences as PaddedSequences
 from cdl_lightning.jobs.sequences.blocks import block_of_arrays, is_ragged
-from cdl_lightning.jobs.sequences.sample_files import (
-    SampleFiles,
-    find_sample_files,
-    read_sample_files,
-)
+from cdl_lightning.jobs.sequences.sample_files import SampleFiles, read_sample_files
+from cdl_lightning.jobs.sequences.sample_folders import find_sample_files
 from cdl_lightning.jobs.sequences.sounds import Hearing
 from cdl_lightning.jobs.sequences.ts_files import read_ts
 from cdl_lightning.model.body import UserInput
@@ -265,7 +261,13 @@ def _from_path(path: Path, layout: Layout, y: UserInput, hearing: Hearing | None
         return _with_given(read_sample_files(samples, layout, hearing), layout, y)
     if not layout.sequences:
         return None
+    return _from_table_or_array(path, layout, y, hearing)
 
+
+def _from_table_or_array(
+    path: Path, layout: Layout, y: UserInput, hearing: Hearing | None
+) -> Block:
+    """A long table, one sample's table, or a table or an array with a sequence in each row."""
     schema = layout.schema
     if schema is not None and schema.table:
         layout.refuse("a model whose sequences were rows", "time")

@@ -67,19 +67,25 @@ class RowOwners:
         if isinstance(values, Mapping):
             return self._look_up(values, noun)
         array = np.asarray(masked_as_none(on_cpu(values)), object).ravel()
-        if len(array) == len(self.owner_of_row) != len(self.ids):
+        if len(array) == len(self.owner_of_row) and len(array) != len(self.ids):
             return self.one_for_each(array.tolist(), noun)
 
         if hasattr(values, "iloc") and hasattr(values, "index"):
             keys = [_as_id(key) for key in values.index]
-            only_counts = values.index.name is None and keys == list(map(str, range(len(keys))))
-            if not only_counts or set(self.ids) <= set(keys):
+            positions = [str(position) for position in range(len(keys))]
+            has_default_index = values.index.name is None and keys == positions
+            if not has_default_index or set(self.ids) <= set(keys):
                 return self._look_up(dict(zip(keys, array, strict=True)), noun)
 
-        if len(array) != len(self.ids):
+        self._require_order_of_ids(len(array), noun)
+        return array.tolist()
+
+    def _require_order_of_ids(self, n_values: int, noun: str) -> None:
+        """Values with no ids must be one for each id, and the ids must have an evident order."""
+        if n_values != len(self.ids):
             raise ValueError(
                 f"{self.title} has {len(self.ids):,} ids in {len(self.owner_of_row):,} rows, but "
-                f"there are {len(array):,} {noun}s: give one for each id, or one for each row"
+                f"there are {n_values:,} {noun}s: give one for each id, or one for each row"
             )
         is_sorted = self.ids == sorted(self.ids, key=lambda name: natural_order(Path(name)))
         if not (self.are_contiguous or is_sorted):
@@ -87,7 +93,6 @@ class RowOwners:
                 f"the rows of {self.title} are in no order, so it is unclear which id each {noun} "
                 "belongs to: give a dict or a Series by id, or one for each row"
             )
-        return array.tolist()
 
     def _look_up(self, values: Mapping[object, object] | Mapping[str, object], noun: str) -> object:
         by_id = {_as_id(key): value for key, value in values.items()}

@@ -37,7 +37,7 @@ class SoundForm:
 # of 20 dB keeps a faint hiss, such as an s, from being cut off as silence.
 _FORM = SoundForm(n_bands=16, frame_seconds=0.04, emphasis=4.6, trims=True)
 UNSTATED_FORM = SoundForm(n_bands=24, frame_seconds=0.025, emphasis=0.0, trims=False)
-"""That of a model whose file states none, as those of formats up to 5 do not."""
+"""That of a model whose file states no form. Files of formats up to 5 state none."""
 
 # Each end loses this share of the sound's energy, but then gets so many frames back.
 _TRIMMED_ENERGY = 0.0005

@@ -1,6 +1,6 @@
 """Tables with a row for each time step: a long one with many sequences, or one for each sample."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -88,7 +88,8 @@ def read_sample_tables(sources: Iterable[Source], layout: Layout, name: str) -> 
     copied_columns: dict[str, list[str]] = {}
     for source in sources:
         if first is None:
-            steps = first = _read_steps(source, layout)
+            steps = _read_steps(source, layout)
+            first = steps
             first_names = set(source.names)
         else:
             steps = _read_steps(source, layout, earlier=first.block.schema)
@@ -145,13 +146,7 @@ def _read_steps(source: Source, layout: Layout, earlier: Schema | None = None) -
     for name in names.split(layout.id or ""):
         names.require(name, "the id of each row's sequence, which --data.id names")
     kept_names = [names[names.require(name, "--keep")] for name in names.split(layout.keep or "")]
-
-    for name, kind in (layout.kinds or {}).items():
-        if kind in ("category", "date") and name not in time_names:
-            raise ValueError(
-                f"--data.kinds makes {name!r} a {kind}, but a sequence's channels are numbers: "
-                "leave it out, or give each of its levels a column of 0 and 1"
-            )
+    _refuse_other_kinds(layout, time_names)
 
     expected = earlier or _channels_of_model(layout.schema)
     table_layout = replace(
@@ -168,6 +163,15 @@ def _read_steps(source: Source, layout: Layout, earlier: Schema | None = None) -
     if expected is None:
         block = _only_numbers(block, source.title)
     return _Steps(block, times, time_column)
+
+
+def _refuse_other_kinds(layout: Layout, time_names: list[str]) -> None:
+    for name, kind in (layout.kinds or {}).items():
+        if kind in ("category", "date") and name not in time_names:
+            raise ValueError(
+                f"--data.kinds makes {name!r} a {kind}, but a sequence's channels are numbers: "
+                "leave it out, or give each of its levels a column of 0 and 1"
+            )
 
 
 def _channels_of_model(schema: Schema | None) -> Schema | None:
@@ -215,14 +219,21 @@ def _times(columns: Sequence[Sequence[str]], source: Source, layout: Layout) -> 
         raise ValueError(f"{source.title}, the time of {location}: {error}") from None
 
 
+def _with_features(columns: Iterable[Column]) -> Iterator[tuple[Column, slice]]:
+    """Each column, and where its features lie in a row. One that is left out has none."""
+    start = 0
+    for column in columns:
+        stop = start + len(column.features)
+        yield column, slice(start, stop)
+        start = stop
+
+
 def _only_numbers(block: Block, title: str) -> Block:
     """Leave out categories and dates. An empty column stays, as a later table may fill it."""
     columns = []
     parts = []
-    first_place = 0
-    for column in block.schema.table or ():
-        values = block.rows[:, first_place : first_place + len(column.features)]
-        first_place += len(column.features)
+    for column, features in _with_features(block.schema.table or ()):
+        values = block.rows[:, features]
         if column.kind in ("category", "date"):
             columns.append(Column(column.name, "left out", reason="not numbers"))
         elif column.reason == "empty":
@@ -281,8 +292,7 @@ def _block_of_steps(
     table_schema = steps.block.schema
     channels = table_schema.table or ()
     if layout.schema is None:
-        channels, arrays = _only_signals(channels, [one.values for one in sequences], layout)
-        sequences = [one._replace(values=x) for one, x in zip(sequences, arrays, strict=True)]
+        channels, sequences = _only_signals(channels, sequences, layout)
     resampled = at_one_rate(sequences, layout.schema)
 
     block = block_of(resampled.arrays, name)
@@ -319,7 +329,7 @@ def _notes_on_times(
 
 class _Channels(NamedTuple):
     columns: tuple[Column, ...]
-    sequences: list[ndarray]
+    sequences: Sequence[TimedSequence]
 
 
 def _are_counters(sequences: list[ndarray]) -> ndarray:
@@ -334,33 +344,32 @@ def _are_counters(sequences: list[ndarray]) -> ndarray:
 
 
 def _only_signals(
-    columns: tuple[Column, ...], sequences: list[ndarray], layout: Layout
+    columns: tuple[Column, ...], sequences: Sequence[TimedSequence], layout: Layout
 ) -> _Channels:
     """Leave out the columns that never change within a sequence, or that number all the rows.
 
     Such a column is no signal, but a label, a speaker's number or a place in the file, and would
     leak the class. The user keeps it by giving it a kind.
     """
-    lows = np.array([np.fmin.reduce(sequence) for sequence in sequences])
-    highs = np.array([np.fmax.reduce(sequence) for sequence in sequences])
+    arrays = [sequence.values for sequence in sequences]
+    lows = np.array([np.fmin.reduce(array) for array in arrays])
+    highs = np.array([np.fmax.reduce(array) for array in arrays])
     varies_within = (highs > lows).any(0)
     is_dead = np.fmin.reduce(lows) == np.fmax.reduce(highs)  # A stuck sensor is still a channel.
-    is_counter = _are_counters(sequences)
+    is_counter = _are_counters(arrays)
     is_signal = (varies_within | is_dead) & ~is_counter
     if not (varies_within & is_signal).any():
         return _Channels(columns, sequences)
 
     judged = []
-    places: list[int] = []
-    first_place = 0
-    for column in columns:
-        column_places = list(range(first_place, first_place + len(column.features)))
-        first_place += len(column_places)
+    is_kept = np.zeros_like(is_signal)
+    for column, features in _with_features(columns):
         is_chosen = column.name in (layout.kinds or ())
-        if not column_places or is_chosen or is_signal[column_places].any():
+        if not column.features or is_chosen or is_signal[features].any():
             judged.append(column)
-            places += column_places
+            is_kept[features] = True
         else:
-            reason = COUNTER if is_counter[column_places[0]] else "it never changes in a sequence"
+            reason = COUNTER if is_counter[features.start] else "it never changes in a sequence"
             judged.append(Column(column.name, "left out", reason=reason))
-    return _Channels(tuple(judged), [sequence[:, places] for sequence in sequences])
+    narrowed = [sequence._replace(values=sequence.values[:, is_kept]) for sequence in sequences]
+    return _Channels(tuple(judged), narrowed)

@@ -16,10 +16,11 @@ from cdl_lightning.data.fault_codes import is_customary_code
 
 # A channel's bulk leaves out this share of its distinct training values at each end.
 _TAIL_SHARE = 0.1
-# These are distances from the bulk, in widths of the bulk. Fault codes are doubted from the first,
-# and spikes from the second. From the third a spike is doubted even if many sequences have one.
+# Beyond this distance from the bulk, in widths of the bulk, a customary code is a fault.
 _CODE_DISTANCE = 1
+# Beyond this one, any value is a spike. Stray spikes are faults, unless they depend on the class.
 _SPIKE_DISTANCE = 3
+# Beyond this one, that holds even for common spikes.
 _HUGE_DISTANCE = 300
 # Spikes are common if at least this share of the sequences have one, and at least so many do.
 _COMMON_SHARE = 0.05
@@ -66,8 +67,8 @@ def _believed_range(x: ndarray, targets: ndarray) -> tuple[float, float]:
     if not _depend_on_class(x, is_huge, targets):
         is_believed &= ~is_huge
     # Spikes that are fewer than the huge values are taken for the smallest of those.
-    are_doubted = is_spike.sum() <= is_huge.sum() or _seem_stray(is_spike, targets)
-    if are_doubted and not _depend_on_class(x, is_spike, targets):
+    are_stray = is_spike.sum() <= is_huge.sum() or _seem_stray(is_spike, targets)
+    if are_stray and not _depend_on_class(x, is_spike, targets):
         is_believed &= ~is_spike
     return float(x[is_believed].min()), float(x[is_believed].max())
 
