@@ -89,7 +89,7 @@ def unexplained_bursts(parts: Decomposition, atoms: ndarray, typical_amplitude: 
             continue
         # The residual leaves out true events beside the burst, but a crowd may leave no residual.
         unexplained = parts.signal if is_crowded[middles].any() else parts.residual
-        in_burst[steps][_extent(unexplained[:, steps], atom_length)] = True
+        in_burst[steps][_strong_span(unexplained[:, steps], atom_length)] = True
     return in_burst
 
 
@@ -124,7 +124,7 @@ def _is_crowded(parts: Decomposition) -> ndarray:
     return counts.round() >= _CROWD_OF_EVENTS + _background(counts, parts)
 
 
-def _extent(x: ndarray, atom_length: int) -> slice:
+def _strong_span(x: ndarray, atom_length: int) -> slice:
     """From the first to the last strong run of high values in ``x``. A weak one is an event."""
     squares = np.square(x).sum(0)
     is_high = squares >= _EDGE_SHARE * _window_energies(x, atom_length).max() / atom_length

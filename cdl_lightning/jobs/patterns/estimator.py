@@ -47,7 +47,7 @@ class ConvDictionaryLearner(ModelEstimator):
 
     Attributes:
         model_: The trained ``Model``.
-        summary_: What the fit chose, what it measured on held-out rows, and its notes.
+        summary_: What the fit chose, the share of the variance that it explains, and its notes.
         n_features_in_: The number of channels.
     """
 

@@ -34,32 +34,31 @@ class Fitted(NamedTuple):
     """The number of steps whose fault codes or flat wild runs were taken as missing."""
 
 
+class _Cleaned(NamedTuple):
+    pieces: ndarray
+    """The joined signals, with NaN for each fault."""
+    scale: ndarray
+    """Their ``channel_scales``."""
+    drops_spikes: bool
+    """Whether wild runs, spikes and outsized pieces count as faults, as fault codes always do."""
+    has_outsized: bool
+    """Whether outsized pieces were left out."""
+    n_fault_steps: int
+
+
 def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: int) -> Fitted:
     """Learn from ``signals``, each of which is (time, channels) with NaN for a missing sample."""
     atom_shape = (atom_length,)
-    measured = [without_codes(signal) for signal in signals]
-    without_runs = [without_wild_runs(signal) for signal in measured]
-    cleaned = without_spikes(join(without_runs, atom_length).pieces, atom_length)
-    is_outsized = find_outsized(cleaned)
-    cleaned[is_outsized] = np.nan
-    parts = Decomposition(cleaned, atom_shape)
-    # If only noise is left without the runs, spikes and outsized pieces, they are the patterns.
-    drops_spikes = not is_only_noise(parts)
-    if drops_spikes:
-        measured = without_runs
-        pieces = cleaned
-    else:
-        pieces = join(measured, atom_length).pieces
-        parts = Decomposition(pieces, atom_shape)
+    cleaned = _without_faults(signals, atom_length)
+    pieces = cleaned.pieces
 
-    scale = channel_scales(parts)
+    scale = cleaned.scale
     parts = Decomposition(pieces / scale[:, None, None], atom_shape)
     in_burst = unrepeated_bursts(parts).reshape(pieces.shape[1:])
-    levels = Levels.of(parts)
     calm_pieces = np.where(in_burst, np.nan, pieces)
     if in_burst.any():
         scale = channel_scales(Decomposition(calm_pieces, atom_shape))
-        levels = Levels.of(Decomposition(calm_pieces / scale[:, None, None], atom_shape))
+        parts = Decomposition(calm_pieces / scale[:, None, None], atom_shape)
 
     dictionary, sample = learn(calm_pieces / scale[:, None, None], n_atoms, atom_shape, seed)
     patterns = Patterns(
@@ -67,13 +66,39 @@ def fit_patterns(signals: list[ndarray], n_atoms: int, atom_length: int, seed: i
         scale=scale,
         threshold=float(dictionary.threshold),
         typical_amplitude=float(sample.events.typical_amplitude()),
-        levels=levels,
-        drops_spikes=drops_spikes,
+        levels=Levels.of(parts),
+        drops_spikes=cleaned.drops_spikes,
     )
-    has_outsized = drops_spikes and bool(is_outsized.any())
-    has_bursts = has_outsized or _is_any_unexplained(patterns, pieces, in_burst)
-    n_fault_steps = sum(map(len, map(lost_steps, signals, measured)))
-    return Fitted(patterns, sample.explained_share(), has_bursts, n_fault_steps)
+    has_bursts = cleaned.has_outsized or _is_any_unexplained(patterns, pieces, in_burst)
+    return Fitted(patterns, sample.explained_share(), has_bursts, cleaned.n_fault_steps)
+
+
+def _without_faults(signals: list[ndarray], atom_length: int) -> _Cleaned:
+    """Leave out fault codes, wild runs, spikes and outsized pieces.
+
+    If only noise is left without the last three, they are the patterns, and stay.
+    """
+    atom_shape = (atom_length,)
+    measured = [without_codes(signal) for signal in signals]
+    without_runs = [without_wild_runs(signal) for signal in measured]
+    pieces = without_spikes(join(without_runs, atom_length).pieces, atom_length)
+    is_outsized = find_outsized(pieces)
+    pieces[is_outsized] = np.nan
+    parts = Decomposition(pieces, atom_shape)
+
+    drops_spikes = not is_only_noise(parts)
+    if drops_spikes:
+        measured = without_runs
+    else:
+        pieces = join(measured, atom_length).pieces
+        parts = Decomposition(pieces, atom_shape)
+    return _Cleaned(
+        pieces=pieces,
+        scale=channel_scales(parts),
+        drops_spikes=drops_spikes,
+        has_outsized=drops_spikes and bool(is_outsized.any()),
+        n_fault_steps=sum(len(steps) for steps in map(lost_steps, signals, measured)),
+    )
 
 
 def _is_any_unexplained(patterns: Patterns, pieces: ndarray, is_suspect: ndarray) -> bool:

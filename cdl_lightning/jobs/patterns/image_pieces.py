@@ -36,7 +36,8 @@ def join(images: list[ndarray], atom_shape: Shape) -> ndarray:
     width = tile_width * math.ceil((widest + 2 * left) / tile_width)
     padded = []
     for image in images:
-        bottom = top + -(len(image) + 2 * top) % tile_height
+        height = tile_height * math.ceil((len(image) + 2 * top) / tile_height)
+        bottom = height - top - len(image)
         padding = ((0, 0), (top, bottom), (left, width - left - image.shape[1]))
         padded.append(np.pad(np.moveaxis(image, 2, 0), padding, constant_values=np.nan))
     joined = np.ascontiguousarray(np.concatenate(padded, 1))
@@ -79,8 +80,7 @@ def _wild_positions(channel: ndarray) -> tuple[ndarray, ndarray]:
     n_comparable_neighbours = is_comparable.sum((1, 2)) - 1
     is_wild = n_comparable_neighbours <= _MAX_WILD_NEIGHBOURS
     is_in_shape = n_comparable_neighbours >= _NEIGHBOURS_IN_A_LINE
-    if 2 * is_in_shape.sum() > len(
-        is_in_shape
-    ):  # Scattered faults seldom meet, so these are shapes.
+    # Scattered faults seldom meet. So if most far values have like neighbours, those are shapes.
+    if is_in_shape.sum() > len(is_in_shape) / 2:
         is_wild = ~is_in_shape
     return rows[is_wild], columns[is_wild]

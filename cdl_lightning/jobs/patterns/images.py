@@ -32,6 +32,7 @@ from cdl_lightning.training.plan import Plan
 from cdl_lightning.training.state import FitState, Outcome
 
 _WILD_PIXELS = "pixel(s) far outside the range of their neighbours, which count as missing"
+_NO_EVENTS = "No events were found. If some should be, check that x has the units of training."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,9 +52,7 @@ class ImagePatternHead(ScaledPatternHead):
             amplitudes = events.amplitudes * norms[events.atom_indices]
             tables.append((numbers, rows - top, columns - left, events.atom_indices, amplitudes))
         if not any(len(table[0]) for table in tables):
-            warn(
-                ["No events were found. If some should be, check that x has the units of training."]
-            )
+            warn([_NO_EVENTS])
         return event_records(tables, names="image,row,column,atom,amplitude")
 
     def reconstruct(self, x: UserInput) -> ndarray | list[ndarray]:

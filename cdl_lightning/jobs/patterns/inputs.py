@@ -145,7 +145,7 @@ def rows_at(recording: Recording, steps: ndarray) -> ndarray:
 
 
 def _read(source: UserInput, layout: Layout, windowing: Windowing | None) -> Recording:
-    """``read_recording``, but that None is NaN, and that data in memory needs no times."""
+    """Like ``read_recording``, but None is NaN, and data in memory needs no times."""
     if isinstance(source, list | tuple) or (type(source) is ndarray and source.dtype == object):
         source = np.asarray(source, float)
     if windowing is None:

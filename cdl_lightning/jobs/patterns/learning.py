@@ -210,6 +210,5 @@ def _signed_and_sorted(atoms: ndarray, parts: Decomposition) -> ndarray:
     events = parts.events
     total_amplitudes = np.bincount(events.atom_indices, events.amplitudes, len(atoms))
     signs = np.where(total_amplitudes < 0, -1, 1)
-    return (atoms * np.expand_dims(signs, tuple(range(1, atoms.ndim))))[
-        np.argsort(-events.energies())
-    ]
+    signed_atoms = atoms * np.expand_dims(signs, tuple(range(1, atoms.ndim)))
+    return signed_atoms[np.argsort(-events.energies())]

@@ -108,17 +108,16 @@ def _close_ups(head: PatternHead, coded: CodedRecording, signal: ndarray) -> Fig
     figure, panels = figure_grid(len(atoms), 1, 1.9)
     length = min(_CLOSE_UP_ATOM_LENGTHS * head.atom_length, len(signal))
     for panel, atom in zip(panels, atoms, strict=True):
-        own_events = np.flatnonzero(events.atom_indices == atom)
-        median_event = own_events[events.amplitudes[own_events].argsort()[len(own_events) // 2]]
-        first = int(np.clip(events.starts[median_event] - length // 2, 0, len(signal) - length))
+        of_atom = events.select(events.atom_indices == atom)
+        median_start = of_atom.starts[of_atom.amplitudes.argsort()[len(of_atom) // 2]]
+        first = int(np.clip(median_start - length // 2, 0, len(signal) - length))
         steps = np.arange(first, first + length)
         channel = _strongest_channels(head.learned.atoms[atom])[0]
         panel.plot(steps, signal[steps, channel], color=_SIGNAL_COLOUR, lw=1.8, alpha=0.6)
 
         is_shown = (events.starts + head.atom_length > first) & (events.starts <= steps[-1])
-        for start, shown_atom in zip(
-            events.starts[is_shown], events.atom_indices[is_shown], strict=True
-        ):
+        shown = events.select(is_shown)
+        for start, shown_atom in zip(shown.starts, shown.atom_indices, strict=True):
             covered = steps[(start <= steps) & (steps < start + head.atom_length)]
             panel.plot(covered, coded.signal.fitted[covered, channel], f"C{shown_atom}", lw=1)
         _set_title(panel, f"{_name(head, channel)}, around an event of atom {atom}")

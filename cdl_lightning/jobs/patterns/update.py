@@ -137,11 +137,11 @@ def _recentred(atoms: ndarray, parts: Decomposition) -> ndarray:
     shifted = sliding_window_view(extended, shape, _extent_axes(atoms))
 
     tapers = (1 - _END_DISCOUNT * np.linspace(-1, 1, side) ** 2 for side in shape)
-    energies = np.tensordot(
-        np.square(shifted).sum(1), reduce(np.multiply.outer, tapers), len(shape)
-    )
+    step_weights = reduce(np.multiply.outer, tapers)
+    energies = np.tensordot(np.square(shifted).sum(1), step_weights, len(shape))  # (atoms, *shifts)
     best_shifts = np.unravel_index(energies.reshape(len(atoms), -1).argmax(1), energies.shape[1:])
-    return np.moveaxis(shifted, 1, -1 - len(shape))[np.arange(len(atoms)), *best_shifts]
+    by_shift = np.moveaxis(shifted, 1, -1 - len(shape))  # (atoms, *shifts, channels, *atom_shape)
+    return by_shift[np.arange(len(atoms)), *best_shifts]
 
 
 def _denoised(atoms: ndarray, energies: ndarray, noise_variances: ndarray) -> ndarray:
