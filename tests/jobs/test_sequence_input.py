@@ -301,6 +301,12 @@ def test_the_format_or_the_user_states_the_axes():
     np.testing.assert_array_equal(new.rows.sequences[0], x[0, :, :9].T)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_sequences_of_one_step_are_read_without_a_warning():
+    x = np.random.default_rng(0).normal(size=(8, 1, 3))
+    assert read(x, sequences=True).schema.shape == (1, 3)
+
+
 @pytest.mark.parametrize("suffix", ["flac", "ogg"])
 def test_one_sound_of_any_format_is_a_recording(suffix):
     noise = np.random.default_rng(0).normal(0, 0.01, 2000)

@@ -137,6 +137,8 @@ def seem_swapped(sequences: Sequence[ndarray]) -> bool:
 
 def are_smoother_across_channels(sequences: Sequence[ndarray]) -> bool:
     """Whether equally long sequences change clearly less across their channels than along time."""
+    if min(sequences[0].shape) < 2:  # One step or one channel has no differences to compare.
+        return False
     x = np.nan_to_num(np.stack(sequences[:_COMPARED_SEQUENCES]).astype(float))
     centred = x - x.mean(0)
     roughness_in_time = np.abs(np.diff(centred, axis=1)).mean()
