@@ -1,6 +1,7 @@
 """Patterns are saved, and are fitted and applied from the command line."""
 
 import io
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,13 @@ def test_a_saved_learner_gives_the_same_answers(x, command):
     np.save("x.npy", x)
     events = table(command("predict", "a.safetensors", "x.npy"))
     np.testing.assert_array_equal(events["start"], learner.events(x)["start"])
+
+
+def test_coding_adds_no_copy_of_the_atoms_to_a_pickle(x):
+    learner = cdl.ConvDictionaryLearner(1, 32, random_state=0).fit(x)
+    size = len(pickle.dumps(learner))
+    learner.events(x)
+    assert len(pickle.dumps(learner)) < size + learner.components_.nbytes
 
 
 def test_events_have_the_times_of_the_file(run, frame, command):

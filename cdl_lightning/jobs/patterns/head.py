@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -115,7 +114,7 @@ class PatternHead(ScaledPatternHead):
             windowing=windowing,
         )
 
-    @cached_property
+    @property
     def learned(self) -> Patterns:
         return Patterns(
             atoms=self.atoms.contiguous().numpy(),
