@@ -36,6 +36,12 @@ def test_silence_and_a_click_at_the_ends_are_cut_off_but_a_faint_hiss_is_not():
     assert 48 <= len(spectrogram) <= 56  # The vowel and the hiss are 30 and 20 frames.
 
 
+def test_a_rate_too_low_for_frames_is_refused_by_name():
+    soundfile.write("slow.wav", 0.5 * np.sin(np.arange(400)), 50)
+    with pytest.raises(ValueError, match=r"slow\.wav has only 50 samples a second"):
+        read_sounds([Path("slow.wav")])
+
+
 @pytest.mark.parametrize("version", [4, 6])
 def test_a_saved_model_hears_sounds_as_it_did(version):
     fixtures = Path(__file__).parents[1] / "fixtures"

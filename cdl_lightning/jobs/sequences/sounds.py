@@ -86,12 +86,18 @@ def _log_mel_spectrogram(file: Path, top_frequency: float, form: SoundForm) -> n
     if signal.min() == signal.max():  # The rounding of its mean would leave a sound.
         signal = torch.zeros_like(signal)
 
+    hop_length = round(_HOP_SECONDS * sound.rate)
+    if not hop_length:
+        raise ValueError(
+            f"{file} has only {sound.rate} samples a second, too few for a spectrogram: give so "
+            "slow a signal as a table or an array"
+        )
     frame_length = round(form.frame_seconds * sound.rate)
     n_fft = 2 * frame_length
     spectra = torch.stft(
         signal - signal.mean(),
         n_fft=n_fft,
-        hop_length=round(_HOP_SECONDS * sound.rate),
+        hop_length=hop_length,
         win_length=frame_length,
         window=torch.hann_window(frame_length),
         pad_mode="constant",
