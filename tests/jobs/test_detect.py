@@ -46,6 +46,15 @@ def test_wild_training_rows_hide_neither_themselves_nor_others(novelty):
 
 
 @CLEAN_OR_NOT
+def test_the_usual_value_is_expected_of_a_cell_however_wild_it_is(novelty):
+    usual = np.array([37.0, 52_000.0, 3e-4])
+    detector = fit(usual * (1 + 0.02 * normal(500, 3)), novelty)
+    one_wild_cell_each = usual + 1e12 * np.eye(3)
+    expected = [fault.expected for (fault,) in detector.explain(one_wild_cell_each)]
+    assert expected == pytest.approx(usual, rel=0.1)
+
+
+@CLEAN_OR_NOT
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_any_change_of_a_constant_column_is_caught(unit, novelty):
     constant_column = np.full((2, 400, 1), 7 * unit)

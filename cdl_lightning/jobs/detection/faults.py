@@ -46,14 +46,16 @@ def _shortened(value: float, expected: float) -> float:
     return rounded(value, gap=abs(value - expected) / 10)
 
 
-def round_expected(expected: float, value: float) -> float:
+def round_expected(expected: float, value: float, spread: float) -> float:
     """The expected number, to two digits of its distance from the cell's actual ``value``.
 
     Beside a wild value that would give zero. So a number that is smaller than this distance keeps
-    two digits of its own, unless it is under a hundredth of the distance.
+    two digits of its own, unless it is as good as zero: under a hundredth of the distance, and also
+    under the column's ``spread``.
     """
     distance = abs(value - expected)
-    magnitude = max(abs(expected), distance / 100)
+    negligible = min(distance / 100, spread)
+    magnitude = max(abs(expected), negligible)
     return rounded(expected, gap=min(distance, magnitude))
 
 

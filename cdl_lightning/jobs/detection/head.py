@@ -10,9 +10,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from cdl_lightning.base.tensors import unit_rows
+from cdl_lightning.data.preprocessing.steps import Standardise
 from cdl_lightning.data.preprocessing.table_steps import Deviations, holds_fault_code
 from cdl_lightning.data.rows import Masked
-from cdl_lightning.data.schema import Schema, in_words
+from cdl_lightning.data.schema import in_words
 from cdl_lightning.jobs.detection.ensemble import Ensemble
 from cdl_lightning.jobs.detection.faults import (
     MOST_FAULTS,
@@ -58,6 +59,14 @@ def _fault_codes(model: ModelBody) -> tuple[tuple[int, float], ...]:
     return () if deviations is None else deviations.fault_codes
 
 
+def _spread(model: ModelBody, column: int) -> float:
+    """The raw units that preprocessing turns into 1 in an input column."""
+    scaling = model.preprocessor.find(Deviations) or model.preprocessor.find(Standardise)
+    if scaling is None or scaling.spread is None:
+        return 1.0
+    return float(scaling.spread[column])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Detector(ExplainingScorer, Ensemble, Relations):
     """A row's score is its mean residual over an ensemble, or that of its worst broken relation."""
@@ -85,8 +94,7 @@ class Detector(ExplainingScorer, Ensemble, Relations):
         for chunk in model.chunks(block, mask):
             for row, cells in enumerate(self._faulty_cells(model, chunk), start=len(explanations)):
                 faults = [
-                    self._fault(model.schema, cell, block.unseen.get((row, cell.column)))
-                    for cell in cells
+                    self._fault(model, cell, block.unseen.get((row, cell.column))) for cell in cells
                 ]
                 explanations.append(explanation_of(faults))
         return explanations
@@ -190,11 +198,12 @@ class Detector(ExplainingScorer, Ensemble, Relations):
             expected[breaks_relation, : x.shape[1]] = x.nan_to_num() - self.errors(x)
         return model.preprocessor.invert(expected, raw)
 
-    def _fault(self, schema: Schema, cell: _FaultyCell, unseen_level: str | None) -> Fault:
+    def _fault(self, model: ModelBody, cell: _FaultyCell, unseen_level: str | None) -> Fault:
         """The cell in words. ``unseen_level`` is its text, if training did not have that level."""
+        schema = model.schema
         expected = cell.expected
         if schema.sources[cell.column].kind != "category":
-            expected = round_expected(expected, cell.value)
+            expected = round_expected(expected, cell.value, _spread(model, cell.column))
         if cell.column in self.whole_numbers:
             expected = float(round(expected))
         return Fault(
