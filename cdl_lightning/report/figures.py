@@ -103,12 +103,14 @@ def _atom_profiles_figure(model: Model) -> Figure:
     return figure
 
 
-def curves_figure(curves: Curves) -> Figure:
+def curves_figure(curves: Curves, model: Model | None = None) -> Figure:
     """A panel for the loss or the error of each stage that ran.
 
     Args:
         curves: The ``curves`` of a fitted module.
+        model: Its model. With it, the labels say what that kind of model learns, and from what.
     """
+    samples = "rows" if model is None else training_unit(model)
     stages = [
         stage
         for stage in _STAGE_PANELS
@@ -117,15 +119,29 @@ def curves_figure(curves: Curves) -> Figure:
     n_panels = max(len(stages), 1)
     figure, panels = figure_grid(n_panels, across=n_panels, height=2.6)
     for panel, stage in zip(panels, stages, strict=False):
-        _draw_curve(panel, curves.get(stage.training_curve), "training rows", BLUE)
-        _draw_curve(panel, curves.get(stage.held_out_curve), "held-out rows", ORANGE)
-        panel.set(title=stage.title, xlabel=stage.x_label, ylabel=stage.y_label)
+        _draw_curve(panel, curves.get(stage.training_curve), f"training {samples}", BLUE)
+        _draw_curve(panel, curves.get(stage.held_out_curve), f"held-out {samples}", ORANGE)
+        panel.set(title=_stage_title(stage, model), xlabel=stage.x_label, ylabel=stage.y_label)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.legend(frameon=False)
         if stage.training_curve == "refinement_error":  # A relative error is shown from zero up.
             _, top = panel.get_ylim()
             panel.set_ylim(0, max(top, 0.01))
     return figure
+
+
+def training_unit(model: Model) -> str:
+    """What the model learned from, in the plural. Its summary's ``training_rows`` counts these."""
+    if model.input_kind != "recording":
+        return model.input_kind
+    return "windows" if model.task == "detect" else "steps"
+
+
+def _stage_title(stage: _StagePanel, model: Model | None) -> str:
+    """A table's classifier has no atoms to contrast, and that stage weighs its columns instead."""
+    if stage.training_curve == "contrast_loss" and model is not None and model.dictionary is None:
+        return "Column weights"
+    return stage.title
 
 
 def _draw_curve(

@@ -78,7 +78,7 @@ def write_report(
     if model.dictionary is not None and model.input_kind == "rows":
         sections.extend(_dictionary_sections(model, dataset))
     if curves and any(curves.values()):
-        sections.append(("Training", "Lower is better.", figures.curves_figure(curves)))
+        sections.append(_training_section(model, curves))
 
     summary = model.summary
     score = f'<p class="score"><b>{score_title(summary)}:</b> {escape(score_text(summary))}</p>'
@@ -101,8 +101,9 @@ def _run_section(model: Model, dataset: Dataset) -> Section:
     summary = model.summary
     facts = data_facts(dataset, _MOST_COLUMNS_LISTED)
     facts["Task"] = model.task
+    titles = _SETTING_TITLES | {"training_rows": f"Training {figures.training_unit(model)}"}
     for name, value in summary.get("chosen", {}).items():
-        title = _SETTING_TITLES.get(name, name.replace("_", " ").capitalize())
+        title = titles.get(name, name.replace("_", " ").capitalize())
         facts[title] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     recall = (summary.get("held_out") or {}).get("recall")
     if recall:
@@ -139,6 +140,19 @@ def _dictionary_sections(model: Model, dataset: Dataset) -> Iterator[Section]:
     if model.preprocessor.find(AppendConstant):
         coherence_text += " The appended constant, which all atoms share, raises every value."
     yield "Coherence", coherence_text, figures.coherence_figure(model)
+
+
+def _training_section(model: Model, curves: Curves) -> Section:
+    """The curves of the stages, and why their NT-Xent differs from that of the score."""
+    text = "Lower is better."
+    held_out = model.summary.get("held_out") or {}
+    if held_out.get("measure", "").startswith("NT-Xent") and curves.get("train_loss"):
+        text += (
+            " The loss of pretraining is not on the scale of the score at the top. NT-Xent grows "
+            "with the number of rows that are compared: here one batch, and there "
+            f"{held_out['rows']:,} held-out rows at once. Training may also add noise."
+        )
+    return "Training", text, figures.curves_figure(curves, model)
 
 
 def _section_html(section: Section) -> str:

@@ -79,6 +79,12 @@ def test_the_report_is_self_contained_and_names_stay_text(command, folder):
     assert set(NAMES) <= set(atoms.itertext())
 
 
+def test_a_table_s_training_curve_is_titled_by_what_it_learns(folder):
+    page = (folder / "run/report.html").read_text("utf-8")
+    (svg,) = re.findall(r'alt="Training" src="[^,]*,([^"]*)"', page)
+    assert "Column weights" in ElementTree.fromstring(base64.b64decode(svg)).itertext()
+
+
 def test_the_saved_config_repeats_the_run_and_nothing_is_overwritten(command, folder):
     config = folder / "run/config.yaml"
     before = (folder / "run/model.safetensors").read_bytes()
@@ -121,7 +127,10 @@ def test_the_other_tasks(command, wine, task):
         "--model.steps=5",
         *["--task", task] * (task != "features"),
     )
-    assert cdl.load("run").task == task and Path("run/report.html").exists()
+    assert cdl.load("run").task == task
+    page = Path("run/report.html").read_text("utf-8")
+    assert ("Held out" in page) == (task != "detect")
+    assert ("not on the scale of the score" in page) == (task == "features")
     if task == "detect":
         lines = command("predict", "run", "new.npy", "--details").splitlines()
         assert [line.split(",")[1] for line in lines] == ["label", "normal", "anomaly"]

@@ -43,6 +43,7 @@ def test_intervals_and_steps_are_in_the_file_s_own_time(run, command):
     page = (run / "report.html").read_text()
     assert found.start[0] in page and "<b>heat" not in page
     assert all(f'alt="The {s}' in page for s in ("recording", "worst stretches"))
+    assert "<th>Training windows<" in page and "training steps;" in page and "Held out" not in page
 
 
 @pytest.mark.parametrize("form", ["parquet", "german", "american", "newest first", "summer time"])

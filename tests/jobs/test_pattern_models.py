@@ -96,7 +96,7 @@ def test_no_event_jumps_a_gap_in_time(run, frame):
 def test_the_report_has_the_atoms_and_their_counts(run):
     page = (run / "report.html").read_text("utf-8")
     assert page.count("<img") == 3 and "<tr><td>0<td>38<td>" in page
-    assert "&lt;b&gt;" in page
+    assert "&lt;b&gt;" in page and "<th>Training steps<" in page
     assert cdl.load(run).summary["chosen"]["atom_length"] == 32
 
 
