@@ -77,6 +77,11 @@ class Flag(NamedTuple):
     """The times of the steps that lead up to it, and last its own."""
 
     @property
+    def side(self) -> int:
+        """1 if its value is above the usual ones, and otherwise 0."""
+        return int(self.excess > 0)
+
+    @property
     def start(self) -> WrittenTime:
         """An estimate of when the change began."""
         n_steps_before = _STEPS_BEFORE_FLAG.get(self.change, _DEFAULT_STEPS_BEFORE_FLAG)
@@ -102,7 +107,7 @@ class Alarm:
     onset_position: float = -np.inf
     """Where it was last raised, or its value last grew as part of that onset."""
     reported_excesses: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """How far below and how far above the usual values its onsets went."""
+    """By ``Flag.side``: how far below and how far above the usual values its onsets went."""
 
     def takes(self, flag: Flag) -> bool:
         """Whether a flag near it is its own. Once accepted, only a run that goes on still is."""
@@ -114,6 +119,7 @@ class Alarm:
         return follows_at_once and flag.change == self.last_change and flag.change in _RUN_CHANGES
 
     def extend(self, flag: Flag) -> None:
+        """Widen the alarm to cover the flag, which may be late and so lie before its end."""
         self.interval = self.interval._replace(score=max(flag.score, self.interval.score))
         if flag.position >= self.last_position:
             self.last_position = flag.position
@@ -121,32 +127,34 @@ class Alarm:
             self.interval = self.interval._replace(end=flag.times[-1])
         self.first_position = min(self.first_position, flag.position)
 
-    def worsens(self, flag: Flag) -> bool:
-        """Whether the flag's value is much further out than was reported, after the onset.
+    def follow_value(self, flag: Flag) -> bool:
+        """Take note of the flag's value, and return whether the event has become worse.
 
-        So is a failure that strikes at once when the value had come back.
+        It has if, after the onset, the value is much further out than was reported, or fails again
+        when it had come back.
         """
         size = abs(flag.excess)
         if not size:
             return False
         had_recovered = flag.position - self.last_value_position > _RECOVERY_STEPS
         self.last_value_position = max(self.last_value_position, flag.position)
-        reported = self.reported_excesses[flag.excess > 0]
+        reported = self.reported_excesses[flag.side]
         if abs(flag.position - self.onset_position) < _ONSET_STEPS:
             if size > _ONSET_GROWTH * reported:
                 self.begin_onset(flag)
             return False
         if size <= _MIN_WORSE_EXCESS:
             if not reported:  # An oscillation swings out to its other side.
-                self.reported_excesses[flag.excess > 0] = max(size, *self.reported_excesses)
+                self.reported_excesses[flag.side] = max(size, *self.reported_excesses)
             return False
         return had_recovered or size > _WORSE_FACTOR * reported
 
     def begin_onset(self, flag: Flag) -> None:
+        """Count the flag's value as reported, and the next few steps as part of its onset."""
         self.onset_position = flag.position
         if flag.excess:
             self.last_value_position = max(self.last_value_position, flag.position)
-        self.reported_excesses[flag.excess > 0] = abs(flag.excess)
+        self.reported_excesses[flag.side] = abs(flag.excess)
 
 
 class AlarmTracker:
@@ -177,7 +185,7 @@ class AlarmTracker:
         # A failed value is another channel's event only if they began together.
         waiting_steps = _ONSET_STEPS if abs(flag.excess) > _MIN_WORSE_EXCESS else self._quiet_steps
         if alarm.is_raised:
-            if not alarm.worsens(flag):
+            if not alarm.follow_value(flag):
                 return None
             start = flag.times[-1]
         elif steps_since_raise > waiting_steps or steps_since_raise == 0:

@@ -56,7 +56,7 @@ def place_on_grid(recording: Recording, windowing: Windowing | None = None) -> R
 def check_rate(recording: Recording, windowing: Windowing) -> None:
     """Refuse a recording whose rate is clearly not the model's, without placing it on a grid."""
     if recording.times is not None:
-        spacing = _spacing_beside(np.diff(np.unique(recording.times)), windowing)
+        spacing = _choose_spacing(np.diff(np.unique(recording.times)), windowing)
         recording = replace(recording, time_step=spacing.time_step)
     _require_same_rate(recording, windowing)
 
@@ -81,7 +81,7 @@ def _placed_by_times(recording: Recording, windowing: Windowing | None) -> Recor
     by_time = slice(None) if is_sorted else np.argsort(times, kind="stable")
     differences = np.diff(times[by_time])
 
-    time_step, is_uneven = _spacing_beside(differences, windowing)
+    time_step, is_uneven = _choose_spacing(differences, windowing)
     if not time_step:
         raise ValueError(f"{recording.name}: all rows have the same time")
     if is_uneven and not (windowing and windowing.time_step):
@@ -108,7 +108,7 @@ class _Spacing(NamedTuple):
     is_uneven: bool
 
 
-def _spacing_beside(differences: ndarray, windowing: Windowing | None) -> _Spacing:
+def _choose_spacing(differences: ndarray, windowing: Windowing | None) -> _Spacing:
     """The usual time step, or the model's where there is one and the times leave it in doubt."""
     spacing = _usual_time_step(differences)
     is_doubtful = spacing.is_uneven or len(differences) < _MIN_TIME_DIFFERENCES

@@ -49,10 +49,12 @@ _LASTING_WINDOWS = 4
 _MIN_LASTING_STEPS = 256
 # A value beyond the trained ones is a spike if it is so many ranges from the level around it.
 _SPIKE_HEIGHT = 1
+# In radii, this is just enough to be flagged.
 _JUST_NOVEL = 1.01
 
-_NUMBERS = range(len(STATISTICS))
-_DIRECT_STATISTICS = (*_NUMBERS[RECENT], *_NUMBERS[RUNS])
+_ALL_STATISTICS = range(len(STATISTICS))
+# These are judged first, since they show the disturbances whose echoes the others have.
+_DIRECT_STATISTICS = (*_ALL_STATISTICS[RECENT], *_ALL_STATISTICS[RUNS])
 
 
 class Novelty(NamedTuple):
@@ -102,7 +104,7 @@ class GrowingDictionary:
         statistics = np.where(np.isfinite(extremes), extremes, np.nan).transpose(1, 2, 0)
         first_step = self.n_steps - len(extremes)
         out = _blank_verdicts(statistics.shape)
-        for statistic in (*_NUMBERS[RECENT], SEASON, RELATION):
+        for statistic in (*_ALL_STATISTICS[RECENT], SEASON, RELATION):
             self._judge(statistic, statistics[statistic], first_step, out)
         self.streams["last_failed"] = -np.inf
 
@@ -116,8 +118,9 @@ class GrowingDictionary:
         for statistic in _DIRECT_STATISTICS:
             self._judge(statistic, statistics[statistic], self.n_steps, out)
 
-        is_disturbed = self._is_spike(statistics) | (out.novelty[VALUE] > 0)
-        is_disturbed |= out.novelty[RUNS].any(0) | (np.abs(out.distances[JUMP]) > _FAILURE_DISTANCE)
+        is_flagged = (out.novelty[VALUE] > 0) | out.novelty[RUNS].any(0)
+        has_jumped = np.abs(out.distances[JUMP]) > _FAILURE_DISTANCE
+        is_disturbed = is_flagged | has_jumped | self._is_spike(statistics)
         is_disturbed |= self._flag_continuing_runs(statistics[RUNS], is_disturbed, out)
         steps_since = self._steps_since(is_disturbed)
         for statistic in (WINDOWS, SEASON):
@@ -146,7 +149,7 @@ class GrowingDictionary:
 
     def accept(self, channel: int, first_step: float) -> None:
         """Make usual the channel's failures from ``first_step`` on, and broken relations."""
-        for statistic in _NUMBERS:
+        for statistic in _ALL_STATISTICS:
             channels = slice(None) if statistic == RELATION else slice(channel, channel + 1)
             streams = self.streams[statistic, channels]
             prototypes = self.prototypes[statistic, channels]

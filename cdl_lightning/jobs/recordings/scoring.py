@@ -1,5 +1,6 @@
 """A score for each step of a recording, from the windows over it and from its statistics."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -160,7 +161,7 @@ class StepScorer:
     def measure_next(self, n_steps: int) -> Measurements:
         """Take ``n_steps`` out of the queue, and measure them.
 
-        Unless the scorer is causal, windows reach ahead. The longest span should then be queued
+        Unless the scorer is watching, windows reach ahead. The longest span should then be queued
         beyond these steps, or else the recording is taken to end with the queue.
         """
         windowing = self._calibration.windowing
@@ -174,13 +175,12 @@ class StepScorer:
         profiles = self._calibration.profiles
         catch_up_rates = np.full((len(signals), n_steps), np.nan)
         if profiles is not None:  # A model of format 2 judges only windows.
-            earlier_runs = self.runs
+            frozen_at_start = self.runs[_FROZEN]
             runs = self._continue_runs(signals, start, stop, profiles)
-            for channel in windowing.counters:
-                if profiles.resting_value[channel] != 0:  # Or else it only rests, and is not stuck.
-                    frozen = np.append(earlier_runs[_FROZEN, channel], runs[_FROZEN, channel, :-1])
-                    increments = signals[channel, start - 1 : stop]
-                    catch_up_rates[channel] = _catch_up_rates(increments, frozen)
+            for channel in _restless_counters(windowing.counters, profiles):
+                frozen_before = np.append(frozen_at_start[channel], runs[_FROZEN, channel, :-1])
+                increments = signals[channel, start - 1 : stop]
+                catch_up_rates[channel] = _catch_up_rates(increments, frozen_before)
             statistics[RUNS] = runs[:_SINCE_GAP]
             statistics[RECENT] = recent_statistics(signals, start, stop)
             if any(windowing.seasons):
@@ -309,6 +309,11 @@ def _excesses(statistics: ndarray, limits: Limits) -> ndarray:
 def statistic_behind(change: int) -> int:
     """The number in ``STATISTICS`` of a change that is not an aspect of the windows."""
     return VALUE + change - _VALUE_CHANGE
+
+
+def _restless_counters(counters: Iterable[int], profiles: ChannelProfiles) -> list[int]:
+    """The counters that do not usually rest, and so are stuck when their increments are 0."""
+    return [channel for channel in counters if profiles.resting_value[channel] != 0]
 
 
 def _catch_up_rates(increments: ndarray, frozen_before: ndarray) -> ndarray:

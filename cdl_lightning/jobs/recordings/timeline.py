@@ -62,8 +62,7 @@ class Timeline:
             previous_clock = None
             self.clock = -np.inf
 
-        latest_times = np.empty_like(times)
-        latest_times[by_arrival] = np.maximum.accumulate(times[by_arrival]).clip(min=self.clock)
+        came_in_order = _came_in_order(times, by_arrival, self.clock)
         is_past = times[rows] <= self.clock
         is_corrected = _is_duplicate(times[rows]) | (is_past & np.isin(times[rows], self.times))
         ahead = rows[~is_past & ~is_corrected]
@@ -71,7 +70,7 @@ class Timeline:
         if len(following):
             self.clock = float(times[following[-1]])
         self._remember(times[rows], hashes[rows])
-        was_latest = (times == latest_times) & (times <= self.clock)
+        was_latest = came_in_order & (times <= self.clock)
         return RowKinds(
             following=following,
             late=rows[is_past & ~is_corrected],
@@ -132,6 +131,13 @@ def _order_of_arrival(times: ndarray) -> ndarray:
     if np.count_nonzero(changes < 0) > np.count_nonzero(changes > 0):
         return numbers[::-1]
     return numbers
+
+
+def _came_in_order(times: ndarray, by_arrival: ndarray, clock: float) -> ndarray:
+    """Whether each row's time is at least the ``clock``, and that of every row before it."""
+    latest_times = np.empty_like(times)
+    latest_times[by_arrival] = np.maximum.accumulate(times[by_arrival]).clip(min=clock)
+    return np.asarray(times == latest_times)
 
 
 def _is_duplicate(values: ndarray) -> ndarray:

@@ -170,7 +170,10 @@ class Watcher:
         return alarms + self._judge(state.track, rows.part(start, None), state.dictionary)
 
     def _following_rows(self, update: Update, kinds: RowKinds) -> TimedRows:
-        """The rows that continue the recording, with the time that passed before the first."""
+        """The rows that continue the recording, with the time that passed before the first.
+
+        That time is a break, and no gap, if the clock was wrong or late updates may yet fill it.
+        """
         if not len(kinds.following):
             return TimedRows(update.values[:0], [], positions=np.empty(0), elapsed=np.empty(0))
         state = self._state
@@ -187,9 +190,10 @@ class Watcher:
         n_steps = float(np.ptp(rows.positions)) + 1
         update_lengths = np.array([n_steps, state.last_update_steps or n_steps])
         state.last_update_steps = n_steps
-        if _awaits_updates(rows.elapsed[0] - 1, update_lengths):
+        n_missing_rows = rows.elapsed[0] - 1
+        if _awaits_updates(n_missing_rows, update_lengths):
             self._notes.append(
-                f"About {rows.elapsed[0] - 1:,.0f} rows before {rows.written_times[0]} have not "
+                f"About {n_missing_rows:,.0f} rows before {rows.written_times[0]} have not "
                 "arrived. They will be judged if they do."
             )
             rows.elapsed[0] = np.inf
@@ -252,7 +256,8 @@ def _awaits_updates(gap_length: float, update_lengths: ndarray) -> bool:
     if shorter <= LONGEST_HOLE or gap_length > (_MAX_LATE_UPDATES + 0.5) * shorter:
         return False
     multiples = np.append(update_lengths, gap_length) / shorter
-    return bool(np.abs(multiples - multiples.round().clip(1)).max() <= _LATE_UPDATE_TOLERANCE)
+    whole_multiples = multiples.round().clip(min=1)
+    return bool(np.abs(multiples - whole_multiples).max() <= _LATE_UPDATE_TOLERANCE)
 
 
 def _notes_on(update: Update, kinds: RowKinds) -> Iterator[str]:
