@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from cdl_lightning.base.checks import warn
 from cdl_lightning.base.complex_numbers import holds_complex
@@ -46,6 +46,12 @@ def checked_by_parts(check: Callable[[UserInput], ndarray], x: UserInput) -> nda
     return check(array.real) + 1j * check(array.imag)
 
 
+def checked_codes(codes: UserInput) -> ndarray:
+    """The input of an ``inverse_transform``: dense or sparse, real or complex, of any axes."""
+    check = partial(check_array, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
+    return checked_by_parts(check, codes)
+
+
 class ModelEstimator(BaseEstimator):
     """An estimator that trains a ``Model`` by a ``Recipe``.
 
@@ -66,7 +72,7 @@ class ModelEstimator(BaseEstimator):
         warn(self.summary_["notes"])
 
     def _require_model(self) -> None:
-        if "model_" not in vars(self):
+        if "model_" not in vars(self):  # Far quicker than scikit-learn's check.
             check_is_fitted(self, "model_")  # This raises scikit-learn's own error.
 
 

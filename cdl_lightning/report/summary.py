@@ -94,10 +94,10 @@ def data_facts(dataset: Dataset, most_columns: int) -> dict[str, str]:
         description, schema = dataset.cut_from
 
     facts = {"Data": description}
-    times = (schema.time_column or "").split(",")
-    table = schema.table or [one for one in schema.channels or () if one.name not in times]
+    time_names = (schema.time_column or "").split(",")
+    channels = [column for column in schema.channels or () if column.name not in time_names]
     for kind, title in _COLUMN_KIND_TITLES.items():
-        columns = [column for column in table if column.kind == kind]
+        columns = [column for column in schema.table or channels if column.kind == kind]
         if columns:
             n_listed = len(columns) if kind == "left out" else most_columns
             facts[title] = _columns_text(columns, n_listed)
@@ -140,7 +140,8 @@ def _rows_text(dataset: Dataset) -> str:
         count = f"{len(dataset.rows):,} sequences"
         size = f"up to {n_steps:,} steps of {n_channels} channel(s)"
     else:
-        count = f"{len(dataset.rows.pairs()):,} {'pairs' if dataset.rows.are_paired else 'rows'}"
+        noun = "pairs" if dataset.rows.are_paired else "rows"
+        count = f"{len(dataset.rows.pairs()):,} {noun}"
         size = f"{dataset.rows.n_features:,} features"
     if schema.image_shape:
         size += f" ({'x'.join(map(str, schema.image_shape))} images)"

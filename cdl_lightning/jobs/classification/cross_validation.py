@@ -104,7 +104,7 @@ class CrossValidation:
             tested_folds = tested_folds[:1]
         self.test_folds = [fold_of_row == fold for fold in tested_folds]
 
-        self._fitted: dict[Preprocessing, list[Preprocessor]] = {}
+        self._fold_preprocessors: dict[Preprocessing, list[Preprocessor]] = {}
         self.edges: Tensor | None = None
         if has_edges(schema.image_shape):
             self.edges = edge_features(self.raw, schema.image_shape)
@@ -171,17 +171,20 @@ class CrossValidation:
         return [self._result(choice, logits) for choice, logits in fold_logits.items()]
 
     def _fit_to_folds(self, preprocessing: Preprocessing, raw: Tensor) -> list[Preprocessor]:
-        """Its steps after any edges, fitted without each fold. The ridge is left to the caller."""
+        """Its steps after any edges, fitted without each fold.
+
+        The fits are kept, and serve every ridge of whitening, which ``_with_whitening`` then sets.
+        """
         shared = replace(preprocessing, impute=self.has_gaps)
         if shared.whiten is not None:
             shared = replace(shared, whiten=1.0)
-        if shared not in self._fitted:
+        if shared not in self._fold_preprocessors:
             steps = replace(shared, edges=False)
-            self._fitted[shared] = [
+            self._fold_preprocessors[shared] = [
                 steps.fit(raw[~is_test], self.targets[~is_test], self.schema)
                 for is_test in self.test_folds
             ]
-        return self._fitted[shared]
+        return self._fold_preprocessors[shared]
 
     def _test_logits(
         self, candidate: Choice, x: Tensor, mask: Tensor | None, is_test: Tensor
@@ -248,7 +251,8 @@ def _classes_in_several_folds(targets: np.ndarray, fold_of_row: np.ndarray) -> l
 
 def _are_near_rounding(errors: Tensor, x: Tensor) -> bool:
     """Whether all classes fit a usual row so well that float32 cannot tell them apart."""
-    return bool((errors.mean(1) - _LEAST_FLOAT32_ERROR * x.square().sum(1)).median() < 0)
+    least_errors = _LEAST_FLOAT32_ERROR * x.square().sum(1)
+    return bool((errors.mean(1) - least_errors).median() < 0)
 
 
 def _select(x: Tensor, mask: Tensor | None, selection: Tensor) -> Masked:

@@ -13,7 +13,7 @@ from cdl_lightning.data.schema import RowSource
 from cdl_lightning.model.body import Dictionary, ModelBody, UserInput
 from cdl_lightning.model.heads import ClassifyingHead
 
-# Imputation leaves a whole row as it is.
+# These steps are linear in a row with no missing cell, which imputation leaves as it is.
 _LINEAR_STEPS = (Standardise, Impute)
 
 

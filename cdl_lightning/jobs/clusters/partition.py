@@ -113,19 +113,20 @@ def ranked_counts(
 def _cuts(cloud: Cloud, counts: Sequence[int], rng: np.random.Generator) -> _Cuts:
     x = cloud.smoothed
     neighbours = _euclidean_neighbours(cloud.points)
-    n_micro = min(max(min(len(x) // 3, _MICRO_CLUSTERS), 2 * max(counts)), len(x))
+    usual_n_micro = min(len(x) // 3, _MICRO_CLUSTERS)
+    n_micro = min(max(usual_n_micro, 2 * max(counts)), len(x))
     micro_labels = _polished(x, x[rng.choice(len(x), n_micro, replace=False)])
     if not micro_labels.any():  # All rows are equal.
         return _Cuts(np.zeros(len(counts)), np.full(len(counts), 1e-9))
     # Ward's method takes no weights, so a large micro cluster stands in it several times.
     n_copies = (micro_labels.bincount() * n_micro // len(x)).clamp_min(1)
     hierarchy = linkage(class_means(x, micro_labels).repeat_interleave(n_copies, dim=0), "ward")
-    leaves = (n_copies.cumsum(0) - 1)[micro_labels]
+    leaf_of_row = (n_copies.cumsum(0) - 1)[micro_labels]
 
     of_edges = []
     of_pairs = []
     for count in counts:
-        merged = torch.from_numpy(fcluster(hierarchy, count, "maxclust"))[leaves]
+        merged = torch.from_numpy(fcluster(hierarchy, count, "maxclust"))[leaf_of_row]
         labels = _polished(x, class_means(x, merged.unique(return_inverse=True)[1]))
         shares = labels.bincount() / len(x)
         of_edges.append(float((labels[neighbours] != labels[:, None]).float().mean()))

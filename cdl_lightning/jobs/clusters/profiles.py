@@ -56,12 +56,15 @@ def describe_differences(schema: Schema, raw: Tensor, is_member: ndarray) -> Htm
 
 def _say_the_same(first: _Difference, second: _Difference, is_member: ndarray) -> bool:
     """Whether two columns are nearly equal, or correlate for more reason than the cluster."""
-    pairs = np.column_stack([first.values, second.values])
-    is_complete = ~np.isnan(pairs).any(1)
     if np.mean(first.values == second.values) > _MIN_EQUAL_SHARE:
         return True
+    pairs = np.column_stack([first.values, second.values])
+    is_complete = ~np.isnan(pairs).any(1)
+    if not is_complete.any():
+        return False
+    # The members and the other rows are centred separately, which takes out the cluster's effect.
     sides = [pairs[is_complete & is_member], pairs[is_complete & ~is_member]]
-    centred = np.concatenate([side - side.mean(0) for side in sides if len(side)] or [pairs[:0]])
+    centred = np.concatenate([side - side.mean(0) for side in sides if len(side)])
     products = centred.T @ centred
     return bool(products[0, 1] ** 2 > _MAX_CORRELATION**2 * products[0, 0] * products[1, 1])
 
@@ -73,7 +76,8 @@ def describe_ignored(column: IgnoredColumn, rows: ndarray) -> str:
     if not len(values):
         return ""
     if not column.levels:
-        return f"{values.mean():,.3g}" if abs(values.mean()) < 1000 else f"{values.mean():,.0f}"
+        mean = values.mean()
+        return f"{mean:.3g}" if abs(mean) < 1000 else f"{mean:,.0f}"
     levels, counts = np.unique(column.values[~np.isnan(column.values)], return_counts=True)
     shares = (values[:, None] == levels).mean(0)
     shown = counts.argmin() if len(levels) == 2 else shares.argmax()

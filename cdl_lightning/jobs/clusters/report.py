@@ -37,6 +37,8 @@ _TSNE_STEPS = 400
 # A cluster's number takes this share of the map's side. Only the largest clusters have one.
 _NUMBER_SIZE = 0.04
 _MAX_NUMBERED_CLUSTERS = 40
+# No point is within this share of the side from the middle of a number.
+_NUMBER_CLEARANCE = 0.7 * _NUMBER_SIZE
 
 _MAX_LISTED_CLUSTERS = 100
 _MAX_PLOTTED_CLUSTERS = 24
@@ -136,12 +138,14 @@ def _write_cluster_numbers(panel: Axes, positions: ndarray, labels: ndarray) -> 
     """Write each number in the nearest free spot, with a line to its cluster, to hide no point."""
     axis = np.arange(-_NUMBER_SIZE, 1 + 2 * _NUMBER_SIZE, _NUMBER_SIZE)
     spots = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
-    is_free = cdist(spots, positions, "chebyshev").min(1) > _NUMBER_SIZE * 0.7
+    is_free = cdist(spots, positions, "chebyshev").min(1) > _NUMBER_CLEARANCE
     line = {"arrowstyle": "-", "color": "0.4", "lw": 0.6, "shrinkA": 0, "shrinkB": 0}
     for cluster in np.unique(labels)[:_MAX_NUMBERED_CLUSTERS]:
         members = positions[labels == cluster]
-        middle = members[np.abs(members - np.median(members, 0)).sum(1).argmin()]
-        spot = np.where(is_free, np.linalg.norm(spots - middle, axis=1), np.inf).argmin()
+        distances_to_median = np.abs(members - np.median(members, 0)).sum(1)
+        middle = members[distances_to_median.argmin()]
+        distances_to_spots = np.linalg.norm(spots - middle, axis=1)
+        spot = np.where(is_free, distances_to_spots, np.inf).argmin()
         is_free[spot] = False
         panel.annotate(
             str(cluster), middle, spots[spot], ha="center", va="center", size=9, arrowprops=line

@@ -47,6 +47,7 @@ _TABLE_CUT_POWER = 5
 _GRAPH_COUNT_TOLERANCE = 0.25
 # A row that is repeated this many times as often as usual is a mass of its own, and no mere copy.
 _HEAVY_REPEATS = 10
+# A mass lies apart if, among so many rows, its nearest is beyond this quantile of their distances.
 _ROWS_TO_JUDGE_MASSES = 2000
 _APART_QUANTILE = 0.99
 # The head is to repeat the partition, so it is regularised only a little.
@@ -75,13 +76,12 @@ class LinearLogits(NamedTuple):
 
 def cluster_table(state: FitState, k: int | None) -> Outcome:
     """Plain k-means on weighted columns. The probabilities are those of a Gaussian mixture."""
-    x, _ = _sample(state, k).load()
-    x = _without_tails(x.float())
+    loaded, _ = _sample(state, k).load()
+    unweighted = _without_tails(loaded.float())
     sources = _column_sources(state.data.preprocessor)
-    is_discrete = _is_discrete(x, sources)
-    weights = torch.where(is_discrete, _discrete_weights(x, sources), 1)
-    unweighted = x
-    x = x * weights
+    is_discrete = _is_discrete(unweighted, sources)
+    weights = torch.where(is_discrete, _discrete_weights(unweighted, sources), 1)
+    x = unweighted * weights
 
     reference = _table_reference(x, sources, is_discrete, _rng(state, k, "null"))
     clusters = _partition(
@@ -216,9 +216,8 @@ def _sample(state: FitState, k: int | None, size: int = _SAMPLED_ROWS) -> Rows:
         return rows.sample(state.rng("sample"), max(size, 10 * k))
     hashes = np.concatenate([row_hashes(chunk.raw().numpy()) for chunk in rows.chunks()])
     is_kept = _outside_inner_masses(rows, hashes)
-    rows = rows[is_kept]
-    hashes = hashes[is_kept]
-    return rows[np.argsort(hashes, kind="stable")].sample(_rng(state, k, "sample"), size)
+    by_hash = np.argsort(hashes[is_kept], kind="stable")
+    return rows[is_kept][by_hash].sample(_rng(state, k, "sample"), size)
 
 
 def _without_mere_copies(rows: Rows) -> Rows:
@@ -268,6 +267,7 @@ def _partition(
     power: int = 1,
     tolerance: float = _GRAPH_COUNT_TOLERANCE,
 ) -> Partition:
+    """Divide into ``k`` clusters, or if it is None as many as ``choose_count`` finds best."""
     rng = state.rng("partition")
     choice = None
     if k:
@@ -350,16 +350,16 @@ def _outcome(clusters: Partition, sizes: list[int], notes: list[str]) -> Outcome
             text += f" That number was chosen; the runners-up were {_listed(choice.runners_up)}."
     chosen |= {"n_clusters": len(sizes), "cluster_sizes": sizes}
 
-    doubts = []
+    caveats = []
     if clusters.cut_ratio > partition.MOST_CLEAR_CUT_RATIO and len(sizes) > 1:
-        doubts.append(_UNCLEAR)
+        caveats.append(_UNCLEAR)
     if choice is not None and choice.rivals:
-        doubts.append(
+        caveats.append(
             f"The number of clusters is unstable: some samples of these rows give "
             f"{_listed(choice.rivals)} instead. Compare them with n_clusters."
         )
-    result = " ".join([text, *doubts])
-    return Outcome(chosen=chosen, measured={"result": result}, notes=(*notes, *doubts))
+    result = " ".join([text, *caveats])
+    return Outcome(chosen=chosen, measured={"result": result}, notes=(*notes, *caveats))
 
 
 def _listed(numbers: list[int]) -> str:

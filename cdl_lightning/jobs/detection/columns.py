@@ -41,7 +41,7 @@ def find_identifiers(raw: ndarray, schema: Schema) -> tuple[int, ...]:
     n_values = {
         place: len(np.unique(raw[:, place]))
         for place, column in enumerate(schema.sources)
-        if column.kind in ("category", "number") and not np.nansum(raw[:, place] % 1)
+        if column.kind in ("category", "number") and not (raw[:, place] % 1 > 0).any()
     }
     candidates = [place for place, count in n_values.items() if count > _MOST_CATEGORY_LEVELS]
 
@@ -51,13 +51,16 @@ def find_identifiers(raw: ndarray, schema: Schema) -> tuple[int, ...]:
         is_named = ID_NAME.search(name) or _NAME_OF_NAMES.search(name)
         has_many_levels = place in schema.categories and n_values[place] > _MOST_UNNAMED_LEVELS
         if is_named or has_many_levels:
-            others = [
-                other for other in candidates if other != place and _may_be_alias(schema, other)
-            ]
-            aliases = [other for other in others if _are_aliases(raw[:, [place, other]])]
+            aliases = _aliases_of(place, candidates, raw, schema)
             if is_named or aliases:
                 identifiers.update([place, *aliases])
     return tuple(sorted(identifiers))
+
+
+def _aliases_of(place: int, candidates: list[int], raw: ndarray, schema: Schema) -> list[int]:
+    """The other candidates that spell the same things as the column at ``place``."""
+    others = [other for other in candidates if other != place and _may_be_alias(schema, other)]
+    return [other for other in others if _are_aliases(raw[:, [place, other]])]
 
 
 def _may_be_alias(schema: Schema, place: int) -> bool:
@@ -102,7 +105,8 @@ def _codes_in(values: ndarray, is_clean: bool) -> Iterator[float]:
         if not len(others):
             continue
         low, high = np.quantile(others, [_WILD_SHARE, 1 - _WILD_SHARE])
-        distance = max(low - code, code - high) / max(others.clip(low, high).std(), 1e-300)
+        spread = max(others.clip(low, high).std(), 1e-300)
+        distance = max(low - code, code - high) / spread
         share = np.mean(values == code)
         if code in customary:
             if distance > _MIN_CUSTOMARY_DISTANCE and share < _MAX_CUSTOMARY_SHARE:

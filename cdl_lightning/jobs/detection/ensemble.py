@@ -31,6 +31,7 @@ class _Tiers(NamedTuple):
     shapes: list[tuple[int, int]]
     """For each run of equally wide tiers: their number, and their width."""
     place_of_member: Tensor
+    """For each member, its place within a tier."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

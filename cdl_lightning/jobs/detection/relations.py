@@ -86,9 +86,9 @@ class Relations:
         errors = np.empty_like(rows)
 
         def work(spans: threads.Spans) -> None:
-            arrays = Work.of(gaussians)
+            scratch = Work.of(gaussians)
             for start, stop in spans:
-                cell_errors(rows[start:stop], gaussians, arrays, errors[start:stop])
+                cell_errors(rows[start:stop], gaussians, scratch, errors[start:stop])
 
         cost = 4 * len(rows) * n_bags * n_features**2
         threads.share(work, len(rows), grain=_ROWS_PER_SPAN, cost=cost)

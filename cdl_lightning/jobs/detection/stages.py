@@ -210,20 +210,24 @@ def _out_of_bag_scores(
     A row that is in every bag is scored by all members. Equal rows get the mean of their scores,
     since they will also tie when they come as new rows.
     """
-    groups, group_of_row = np.unique(sample.rows.groups, return_inverse=True)
-    is_out_of_bag = np.ones((len(groups), len(bags)), bool)
-    for member, bag in enumerate(bags):
-        places = np.searchsorted(groups, bag.groups).clip(max=len(groups) - 1)
-        is_out_of_bag[places[groups[places] == bag.groups], member] = False
-    is_out_of_bag = is_out_of_bag[group_of_row]
+    is_out_of_bag = _is_out_of_bag(sample.rows, bags)
     is_in_every_bag = ~is_out_of_bag.any(1, keepdims=True)
-    member_scores = ensemble.member_scores(model, sample.chunk)
-    scores = ensemble.combined(
-        member_scores, torch.from_numpy(is_out_of_bag | is_in_every_bag)
-    ).numpy()
+    is_counted = torch.from_numpy(is_out_of_bag | is_in_every_bag)
+    scores = ensemble.combined(ensemble.member_scores(model, sample.chunk), is_counted).numpy()
 
     mean_by_value = np.bincount(sample.value_ids, weights=scores) / np.bincount(sample.value_ids)
     return mean_by_value[sample.value_ids]
+
+
+def _is_out_of_bag(rows: Rows, bags: list[Rows]) -> ndarray:
+    """(rows, bags): whether the bag holds no row of that row's group."""
+    groups, group_of_row = np.unique(rows.groups, return_inverse=True)
+    lacks_group = np.ones((len(groups), len(bags)), bool)
+    for member, bag in enumerate(bags):
+        places = np.searchsorted(groups, bag.groups).clip(max=len(groups) - 1)
+        is_among_rows = groups[places] == bag.groups
+        lacks_group[places[is_among_rows], member] = False
+    return lacks_group[group_of_row]
 
 
 def _fit_sample_relations(

@@ -31,6 +31,7 @@ from cdl_lightning.jobs.estimator import (
     DictionaryEstimator,
     RandomState,
     checked_by_parts,
+    checked_codes,
     float_type,
 )
 from cdl_lightning.jobs.features.job import most_reconstruction_atoms
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 # This share of the rows gives the score of pairs, or decides when a reconstruction stops.
 _HELD_OUT_SHARE = 0.1
+# Unless max_iter is set, groups of signals get so many passes with joint codes.
 _JOINT_PASSES = 20
 _UNIT_LENGTH_TOLERANCE = 1e-4
 
@@ -189,9 +191,7 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         if are_groups(self.coder, X):
             groups = np.asarray(masked_as_nan(X))
             block = self._new_rows(groups.reshape(-1, groups.shape[2]))
-            codes = self.model_.encode(block.rows.reshape(groups.shape))
-            shape = (*groups.shape[:2], -1)  # Groups of one signal have lost that axis.
-            codes = Codes(codes.indices.reshape(shape), codes.values.reshape(shape), codes.n_atoms)
+            codes = self._group_codes(block.rows.reshape(groups.shape))
         else:
             block = self._new_rows(X)
             codes = self.model_.encode(block)
@@ -206,9 +206,14 @@ class DictionaryLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dicti
         """The rows, in the input's units, that the dense or sparse codes ``X`` stand for."""
         self._require_model()
         refuse_masked(X, "X")
-        check = partial(check_array, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
-        codes = checked_by_parts(check, X)
+        codes = checked_codes(X)
         return self.model_.decode(codes).astype(self._type_like(codes), copy=False)
+
+    def _group_codes(self, groups: ndarray) -> Codes:
+        """Codes that keep the axes (groups, signals), even if each group has only one signal."""
+        codes = self.model_.encode(groups)
+        shape = (*groups.shape[:2], -1)
+        return Codes(codes.indices.reshape(shape), codes.values.reshape(shape), codes.n_atoms)
 
     def _type_like(self, array: ndarray) -> np.dtype:
         """The array's type, made complex if the model is."""

@@ -24,9 +24,9 @@ _TEMPERATURE = 0.1
 # This is divided by the root of the rows' width.
 _LEARNING_RATE = 0.02
 # NT-Xent runs for so many epochs, unless that would take more steps than this.
-_MOST_STEPS = 300
 _EPOCHS = 4
-# The linear map has the square of the width in weights, and learns fewer pairs by heart.
+_MOST_STEPS = 300
+# The linear map has width ** 2 weights. With fewer pairs it would overfit, and so is not trained.
 _FEWEST_PAIRS_PER_COLUMN = 4
 _WIDEST_TRAINED_MAP = 2048
 
@@ -69,9 +69,8 @@ class PairFeatures(CodesOnly):
 
 def _sizes(width: int, recipe: Recipe) -> DictionaryPlan:
     n_atoms = recipe.n_atoms or max(recipe.sparsity or 2, min(width, _MOST_ATOMS))
-    return DictionaryPlan(
-        n_atoms=n_atoms, sparsity=max(1, min(_SPARSITY, width // 2, n_atoms // 2))
-    )
+    sparsity = max(1, min(_SPARSITY, width // 2, n_atoms // 2))
+    return DictionaryPlan(n_atoms=n_atoms, sparsity=sparsity)
 
 
 def _identity(width: int) -> nn.Linear:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdl_lightning.base.complex_numbers import holds_complex
 from cdl_lightning.base.tensors import is_sparse, masked_as_nan
@@ -16,7 +16,7 @@ from cdl_lightning.coders.simultaneous import are_groups
 from cdl_lightning.dictionary import bases
 from cdl_lightning.dictionary.coding import checked_atoms, checked_coder
 from cdl_lightning.dictionary.sparse_encode import sparse_encode
-from cdl_lightning.jobs.estimator import FLOAT_TYPES, checked_by_parts
+from cdl_lightning.jobs.estimator import FLOAT_TYPES, checked_by_parts, checked_codes
 from cdl_lightning.model.body import UserInput
 
 
@@ -83,8 +83,7 @@ class SparseCoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def inverse_transform(self, X: UserInput) -> ndarray:
         """The rows that the codes ``X`` stand for."""
         atoms = self.components_
-        check = partial(check_array, accept_sparse="csr", dtype=FLOAT_TYPES, allow_nd=True)
-        codes = checked_by_parts(check, X)
+        codes = checked_codes(X)
         if codes.shape[-1] != len(atoms):
             raise ValueError(
                 f"the codes are for {codes.shape[-1]} atoms, but there are {len(atoms)}"
