@@ -8,9 +8,11 @@ from sklearn.linear_model import LogisticRegression
 
 import cdl_lightning as cdl
 from cdl_lightning.data.preprocessing.steps import Edges
+from cdl_lightning.data.schema import IgnoredColumn
 from cdl_lightning.dictionary.neighbours import Graph
 from cdl_lightning.jobs.clusters import counting, partition, stages
 from cdl_lightning.jobs.clusters.head import GraphClusters
+from cdl_lightning.jobs.clusters.profiles import describe_ignored
 
 
 @pytest.fixture
@@ -127,3 +129,9 @@ def test_clusters_are_numbered_by_size():
     clusterer = fit(x, 5)
     assert np.bincount(clusterer.labels_).tolist() == [100, 80, 60, 40, 20]
     assert clusterer.summary_["chosen"]["cluster_sizes"] == [100, 80, 60, 40, 20]
+
+
+@pytest.mark.parametrize(("mean", "text"), [(12.34, "12.3"), (99.97, "100"), (999.7, "1,000")])
+def test_an_ignored_column_s_mean_is_written_without_an_exponent(mean, text):
+    column = IgnoredColumn("refund", np.array([mean]), levels=())
+    assert describe_ignored(column, rows=np.array([0])) == text

@@ -77,7 +77,7 @@ def describe_ignored(column: IgnoredColumn, rows: ndarray) -> str:
         return ""
     if not column.levels:
         mean = values.mean()
-        return f"{mean:.3g}" if abs(mean) < 1000 else f"{mean:,.0f}"
+        return f"{mean:.3g}" if abs(mean) < 100 else f"{mean:,.0f}"
     levels, counts = np.unique(column.values[~np.isnan(column.values)], return_counts=True)
     shares = (values[:, None] == levels).mean(0)
     shown = counts.argmin() if len(levels) == 2 else shares.argmax()
