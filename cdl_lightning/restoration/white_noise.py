@@ -28,8 +28,15 @@ _CLIPPING_LOSS = 3
 _UNCLIPPED_PATCHES_PER_VALUE = 16
 _CLIPPED_SHARE_MARGIN = 0.05
 
-# A smooth patch has at most this many times the detail of the 5% quantile.
+# At least this share of the patches count as smooth. A smooth patch has at most
+# _MOST_RELATIVE_DETAIL times their detail, and _MOST_DETAIL_OVER_NOISE times that of pure noise.
+# With less than 2, noise that grows with brightness would be measured only in the dark.
+_LEAST_SMOOTH_SHARE = 0.05
 _MOST_RELATIVE_DETAIL = 20
+_MOST_DETAIL_OVER_NOISE = 2
+# A signal gets one round. More would find no noise in pauses that hold only hum, and the spectrum
+# of a plane without noise is not measured.
+_SELECTION_ROUNDS = 4
 
 # Noise under this share of the patches' variance is not checked for being text.
 _LEAST_TEXT_SHARE = 0.002
@@ -91,6 +98,7 @@ def _measure_covariance(picture: Picture) -> Tensor:
     patch_shape = _patch_shape(picture, n_values=side**2)
     patches, mask = picture.sample_channels(patch_shape, _SAMPLE_PATCHES)
     may_be_text = patch_shape == (side, side) and not has_jpeg_blocks(picture)
+    n_rounds = 1 if picture.is_signal else _SELECTION_ROUNDS
     is_whole = torch.ones(patches.shape[:2], dtype=torch.bool)
     if mask is not None:
         is_whole = mask.all(2)
@@ -100,7 +108,7 @@ def _measure_covariance(picture: Picture) -> Tensor:
     for first in range(0, len(patches), channels_per_block):
         channels = slice(first, first + channels_per_block)
         whole_patches = patches[channels][:, is_whole[channels].all(0)]
-        blocks.append(_covariance_of_patches(whole_patches, may_be_text))
+        blocks.append(_covariance_of_patches(whole_patches, may_be_text, n_rounds))
     return torch.block_diag(*blocks)
 
 
@@ -111,17 +119,17 @@ def _patch_shape(picture: Picture, n_values: int) -> Shape:
     return picture.patch_shape(n_values if picture.is_signal else math.isqrt(n_values))
 
 
-def _covariance_of_patches(patches: Tensor, may_be_text: bool) -> Tensor:
+def _covariance_of_patches(patches: Tensor, may_be_text: bool, n_rounds: int) -> Tensor:
     """The covariance of white noise in these patches, allowing for clipping and for text."""
     n_channels, n_patches, n_values = patches.shape
     if n_patches < _FEWEST_PATCHES_PER_VALUE * n_values:
         return patches.new_zeros(n_channels, n_channels)
 
     unclipped_patches = patches[:, _is_least_clipped(patches)]
-    covariance = _covariance_in_weakest_directions(unclipped_patches)
+    covariance = _covariance_in_weakest_directions(unclipped_patches, n_rounds)
     # Clipping explains only so much of a difference from the measurement on all patches. More
     # than that is content, as on a page where only the paper is clipped.
-    overall = _covariance_in_weakest_directions(patches)
+    overall = _covariance_in_weakest_directions(patches, n_rounds)
     if covariance.trace() > _CLIPPING_LOSS * overall.trace() > 0:
         covariance = _CLIPPING_LOSS * overall
 
@@ -143,10 +151,12 @@ def _is_least_clipped(patches: Tensor) -> Tensor:
     return clipped_shares <= needed_share + _CLIPPED_SHARE_MARGIN * n_channels
 
 
-def _covariance_in_weakest_directions(patches: Tensor) -> Tensor:
+def _covariance_in_weakest_directions(patches: Tensor, n_rounds: int) -> Tensor:
     """The channels' covariance in smooth patches, along the directions that hold only noise.
 
     Content fills a few principal directions of the patches, and white noise fills all equally.
+    Fine texture reaches the weak directions too. So, as in the method of Liu, Tanaka and Okutomi,
+    each round keeps only the patches whose detail the noise that it measured could explain.
     """
     centred = patches - patches.mean(1, keepdim=True)
     grey = centred.mean(0)
@@ -158,9 +168,19 @@ def _covariance_in_weakest_directions(patches: Tensor) -> Tensor:
     # Smooth patches are chosen by the other directions, so the choice does not favour weak noise.
     # Where there is detail nearly everywhere, only what is close to the smoothest will do.
     detail = ((grey - grey.mean(1, keepdim=True)) @ content_directions).square().sum(1)
-    most_detail = min(detail.quantile(0.5), _MOST_RELATIVE_DETAIL * detail.quantile(0.05))
-    noise = (centred[:, detail <= most_detail] @ noise_directions).flatten(1)
-    return noise @ noise.T / noise.shape[1]
+    lowest_limit = detail.quantile(_LEAST_SMOOTH_SHARE)
+    limit = min(detail.quantile(0.5), _MOST_RELATIVE_DETAIL * lowest_limit)
+    is_smooth = detail <= limit
+    detail = detail[is_smooth]
+    weak_parts = centred[:, is_smooth] @ noise_directions
+
+    for _ in range(n_rounds):
+        noise = weak_parts[:, detail <= limit].flatten(1)
+        covariance = noise @ noise.T / noise.shape[1]
+        # The mean of all entries is the noise's variance in the mean of the channels.
+        detail_of_noise = covariance.mean() * content_directions.shape[1]
+        limit = (_MOST_DETAIL_OVER_NOISE * detail_of_noise).clamp(lowest_limit, limit)
+    return covariance
 
 
 def _count_noise_eigenvalues(ascending: Tensor) -> int:

@@ -104,3 +104,11 @@ def test_text_is_not_taken_for_noise():
     np.testing.assert_array_equal(cdl.denoise(np.asarray(page)), page)
     scan = np.random.default_rng(0).normal(np.asarray(page), 10).clip(0, 255)
     assert estimate_noise(scan) == pytest.approx(10, rel=0.25)
+
+
+@pytest.mark.parametrize("sigma", [5, 15])
+def test_fine_texture_beside_a_little_sky_is_not_noise(sigma):
+    branches = load_sample_image("china.jpg")[250:347, 500:583].astype(float)
+    noisy = branches + sigma * np.random.default_rng(0).standard_normal(branches.shape)
+    assert estimate_noise(noisy) == pytest.approx(sigma, rel=0.2)
+    assert psnr(denoise(noisy), branches) > psnr(noisy, branches)
