@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -29,41 +29,40 @@ class PairedBlocks(NamedTuple):
 
 def name_of(source: object, in_memory: str) -> str:
     """What messages call a source: its path, or else the name of its argument."""
-    return str(source) if _is_path(source) else in_memory
+    return str(source) if is_path(source) else in_memory
 
 
 def read_pairs(x: object, paired: object, layout: Layout, y: object = None) -> PairedBlocks:
     """Read rows and their partners, each from a path or from memory.
 
-    Labels and groups come from ``x``, unless ``y`` or the layout has them as values. The
-    partners' columns are matched to those of ``x`` by name,
-    or by position if the two have no name in common. ``paired`` may also name
-    an array or a column of vectors within the file ``x``.
+    Labels and groups come from ``x``, unless ``y`` or the layout has them as values. The partners'
+    columns are matched to those of ``x`` by name, or by position if the two have no name in common.
+    ``paired`` may also name an array or a column of vectors within the file ``x``.
     """
     layout = replace(layout, keeps_empty_rows=True)
-    names = name_of(x, "x"), name_of(paired, "paired")
-    names_a_part = _is_path(x) and isinstance(paired, str) and not Path(paired).suffix
-    if names_a_part and not Path(str(paired)).exists():
-        first, partners = _read_from_one_file(Path(names[0]), names[1], layout)
+    name = name_of(x, "x")
+    paired_name = name_of(paired, "paired")
+    if is_path(x) and _names_a_part(paired):
+        first, partners = _read_from_one_file(Path(x), paired_name, layout)
     else:
         first = read_source(x, layout)
-        partners = _read_columns_of(first, paired, layout, *names)
+        partners = _read_columns_of(first, paired, layout, name, paired_name)
     if y is not None:
         first = replace(first, labels=_one_for_each_row(y, "labels", first))
     if layout.group_values is not None:
         first = replace(first, groups=_one_for_each_row(layout.group_values, "groups", first))
     blocks = PairedBlocks(first, partners)
-    if _is_path(x) or _is_path(paired):
-        blocks = _without_empty_rows(blocks, *names)
-    _require_pairs(blocks, *names)
+    if is_path(x) or is_path(paired):
+        blocks = _without_empty_rows(blocks, name, paired_name)
+    _require_pairs(blocks, name, paired_name)
     return blocks
 
 
 def read_partners(paired: object, first: Block) -> Block:
     """The same for rows that have been read already, of which none was left out."""
-    names = "x", name_of(paired, "paired")
-    partners = _read_columns_of(first, paired, Layout(keeps_empty_rows=True), *names)
-    _require_pairs(PairedBlocks(first, partners), *names)
+    paired_name = name_of(paired, "paired")
+    partners = _read_columns_of(first, paired, Layout(keeps_empty_rows=True), "x", paired_name)
+    _require_pairs(PairedBlocks(first, partners), "x", paired_name)
     return partners
 
 
@@ -95,13 +94,18 @@ def require_equal_widths(width: int, partner_width: int, name: str, paired_name:
         )
 
 
-def _is_path(source: object) -> bool:
+def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike)
+
+
+def _names_a_part(paired: object) -> bool:
+    """Whether this is the name of an array or a column, and not of a file or a folder."""
+    return isinstance(paired, str) and not Path(paired).suffix and not Path(paired).exists()
 
 
 def read_source(source: object, layout: Layout) -> Block:
     """Read a path, or data in memory."""
-    if isinstance(source, str | os.PathLike):
+    if is_path(source):
         return read(source, layout)
     return from_memory(source, layout)
 

@@ -66,9 +66,11 @@ class Roles:
         id_and_label = {*self.id, self.label}
         self.schema_columns = [i for i in range(len(source.names)) if i not in id_and_label]
         self.keep = self._require_all(layout.keep, "--keep")
-        for position in self.kinds.keys() & {*id_and_label, *self.ignored, self.group}:
-            name = self.names.names[position]
-            raise ValueError(f"{name!r} is no feature, so leave it out of --data.kinds")
+        no_features = {*id_and_label, *self.ignored, self.group}
+        for position in self.kinds:
+            if position in no_features:
+                name = self.names.names[position]
+                raise ValueError(f"{name!r} is no feature, so leave it out of --data.kinds")
 
         # A training frame's id column stays in the schema, as left out. Its cells are read all the
         # same, because ids that repeat are groups.
