@@ -24,7 +24,7 @@ MOST_LEVEL_BITS = 8
 # The weights run from 0.26 to 3.8, and are finest near 1, where those of exact codes are.
 WEIGHTS = np.exp(0.02 * np.sinh(np.linspace(-4.9, 4.9, 2**WEIGHT_BITS))).astype(np.float32)
 
-USUAL_DOUBT = 0.7
+USUAL_COSINE_EXPONENT = 0.7
 """It finds the most true neighbours among rows like those that the atoms were learned from."""
 # A field is read as part of a little-endian word of four bytes, in which it starts at most 7 bits
 # from the bottom.
@@ -57,8 +57,9 @@ class Codec:
         atoms: (atoms, features), of unit length. Their number is a power of two.
         level_bits: (slots,), the number of bits in each slot's level.
         levels: (slots, most levels), signed. A slot with fewer levels repeats its first.
-        doubt: A row's weight is ``cosine(decoded, row) ** doubt / |decoded|``. Above 0, badly coded
-            rows score lower; so rows of a kind that the atoms have not seen are seldom found.
+        cosine_exponent: The p in a row's weight, ``cosine(decoded, row) ** p / |decoded|``. Above
+            0, badly coded rows score lower; so rows of a kind that the atoms have not seen are
+            seldom found. A file calls it "doubt".
     """
 
     n_bytes: int
@@ -66,7 +67,7 @@ class Codec:
     atoms: Tensor
     level_bits: Tensor
     levels: Tensor
-    doubt: float = USUAL_DOUBT
+    cosine_exponent: float = USUAL_COSINE_EXPONENT
 
     def __post_init__(self) -> None:
         """Check every size here, because the kernels check no bounds."""
@@ -131,7 +132,7 @@ class Codec:
         cosines = (decoded.mul_(x).sum(1) / lengths).clamp_(0, 1)
 
         codes = np.zeros((len(x), self.n_bytes), np.uint8)
-        codes[:, 0] = _nearest_weight_indices(cosines**self.doubt / lengths)
+        codes[:, 0] = _nearest_weight_indices(cosines**self.cosine_exponent / lengths)
         for k, (first_byte, shift, _, level_bits) in enumerate(self.fields.tolist()):
             field = (slots.atom_indices[:, k] << level_bits) | slots.level_indices[:, k]
             words = (field << shift).astype(_WORD_DTYPE)
@@ -171,9 +172,10 @@ class Codec:
         atoms = self.atoms.numpy()
         levels = self.levels.numpy()
         correlator = correlators.Rounded.of(atoms)
-        unit = np.float32(ROUNDED_LENGTH**-2)
+        # Both factors of a rounded product were scaled to ROUNDED_LENGTH.
+        unscaling = np.float32(ROUNDED_LENGTH**-2)
         gram = correlator.gram()
-        gram[: len(atoms)] *= unit
+        gram[: len(atoms)] *= unscaling
         lengths = np.sqrt(np.einsum("ij,ij->i", residual, residual))[:, None]
 
         def work(spans: threads.Spans) -> None:
@@ -181,7 +183,7 @@ class Codec:
             for start, stop in spans:
                 span = slice(start, stop)
                 correlators.correlate_block(correlator, residual[span], block)
-                block.products[: stop - start] *= unit * lengths[span]
+                block.products[: stop - start] *= unscaling * lengths[span]
                 packed.improve(
                     block.products,
                     gram,

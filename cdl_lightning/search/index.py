@@ -54,7 +54,7 @@ _MOST_SAMPLE_ROWS = 60_000
 _MOST_SAMPLE_VALUES = 2**25
 # The atoms of pairs are learned again if over this share of the first rows have an error above this
 # quantile of the held-out rows'. By chance a tenth would.
-_OUTGROWING_SHARE = 0.2
+_MOST_WORSE_SHARE = 0.2
 _USUAL_ERROR_QUANTILE = 0.9
 
 # Reranking scores 4 k + 20 candidates again.
@@ -142,6 +142,17 @@ class SparseIndex:
         """The lock under which the stored rows are changed or saved."""
         return _LOCKS.setdefault(self, Lock())
 
+    @property
+    def _is_from_pairs(self) -> bool:
+        return bool(self.summary_)
+
+    @property
+    def _is_from_model(self) -> bool:
+        """Only a fit on plain rows gives a codec with an exponent, and only pairs a summary."""
+        if self._codec is None or self._is_from_pairs:
+            return False
+        return self._codec.cosine_exponent == 0
+
     def fit(self, sample: object, paired: object = None) -> Self:
         """Learn the dictionary, from up to 60,000 of these rows. None of them is stored.
 
@@ -152,18 +163,18 @@ class SparseIndex:
         """
         if len(self):
             raise ValueError("a new dictionary would lose the stored rows: make another index")
-        if self._codec is not None and not (self._codec.doubt or self.summary_):
+        if self._is_from_model:
             raise ValueError(
                 "this index has a model's dictionary, which fit would replace: use add"
             )
         vectors = read_vectors(sample)
-        rows, columns, _ = vectors
+        rows = vectors.rows
         seed = seed_from(self.random_state)
         n_samples = sample_size(rows.shape[1], are_pairs=paired is not None)
         row_numbers = _draw_sample(len(rows), n_samples, seed)
         x = torch.cat(list(unit_chunks(rows, row_numbers)))
-        if columns:
-            refuse_dominant_column(x, columns)
+        if vectors.columns:
+            refuse_dominant_column(x, vectors.columns)
 
         if paired is None:
             learned = learn_codec(x, self.bytes_per_row, seed)
@@ -180,7 +191,7 @@ class SparseIndex:
             checks.warn(self.summary_["notes"])
         self._codec, self._held_out_errors = learned
         self._has_begun_to_add = False
-        self.columns = columns
+        self.columns = vectors.columns
         warn_of_large_errors(self._held_out_errors)
         return self
 
@@ -223,8 +234,8 @@ class SparseIndex:
         self._adapt_to_first_rows(rows)
         encoded = [self.codec.encode(chunk) for chunk in self._unit_chunks(rows)]
         errors = np.concatenate([chunk.errors for chunk in encoded])
-        # With ``doubt=0`` a badly coded row scores no lower than others, and so can be found.
-        may_store_all = force or not self.codec.doubt
+        # With an exponent of 0 a badly coded row scores no lower than others, and so can be found.
+        may_store_all = force or self.codec.cosine_exponent == 0
         check_coding_errors(errors, self._held_out_errors, may_store_all)
 
         with self._lock:
@@ -235,14 +246,12 @@ class SparseIndex:
     def _adapt_to_first_rows(self, rows: RowSource) -> None:
         """While an index of pairs or from a model is empty, its codec can still follow the rows."""
         with self._lock:
-            if not (self._has_begun_to_add or len(self)):
-                if not len(self._held_out_errors):
-                    self._tune_levels(rows)
-                elif self.summary_ and self._outgrow_the_pairs(rows):
-                    x = self._unit_sample(rows, sample_size(self.codec.n_features))
-                    self._codec, self._held_out_errors = learn_codec(
-                        x, self.bytes_per_row, seed=0, doubt=0.0
-                    )
+            if self._has_begun_to_add or len(self):
+                return
+            if not len(self._held_out_errors):
+                self._tune_levels(rows)
+            elif self._is_from_pairs and self._needs_new_atoms(rows):
+                self._learn_new_atoms(rows)
             self._has_begun_to_add = True
 
     def _tune_levels(self, rows: RowSource) -> None:
@@ -255,7 +264,7 @@ class SparseIndex:
         )
         warn_of_large_errors(errors)
 
-    def _outgrow_the_pairs(self, rows: RowSource) -> bool:
+    def _needs_new_atoms(self, rows: RowSource) -> bool:
         """Whether the rows are at least as many as the pairs, and many are coded worse."""
         n_pairs = self.summary_["chosen"]["training_rows"] // 2
         if len(rows) < max(n_pairs, FEWEST_TUNING_ROWS):
@@ -263,7 +272,13 @@ class SparseIndex:
         x = self._unit_sample(rows, MOST_HELD_OUT_ROWS)
         errors = self.codec.encode(x).errors
         is_worse = errors > np.quantile(self._held_out_errors, _USUAL_ERROR_QUANTILE)
-        return bool(is_worse.mean() > _OUTGROWING_SHARE)
+        return bool(is_worse.mean() > _MOST_WORSE_SHARE)
+
+    def _learn_new_atoms(self, rows: RowSource) -> None:
+        """The map that the pairs gave stays."""
+        x = self._unit_sample(rows, sample_size(self.codec.n_features))
+        learned = learn_codec(x, self.bytes_per_row, seed=0, cosine_exponent=0.0)
+        self._codec, self._held_out_errors = learned
 
     def _unit_sample(self, rows: RowSource, most: int) -> Tensor:
         return torch.cat(list(self._unit_chunks(rows, _draw_sample(len(rows), most, seed=0))))

@@ -62,7 +62,7 @@ def write_index(path: files.Location, contents: IndexContents) -> None:
         "columns": contents.columns,
         "n_features": contents.preprocessor.n_inputs,
         **steps.header,
-        "doubt": contents.codec.doubt,
+        "doubt": contents.codec.cosine_exponent,
         "summary": contents.summary,
     }
     tensors |= storage.separate_copies(steps.tensors)
@@ -79,7 +79,7 @@ def read_index(path: files.Location, encoder: nn.Module | None = None) -> IndexC
             tensors[name] = tensor.clone()
 
     codes = tensors["codes"].numpy()
-    codec = _read_codec(tensors, n_bytes=codes.shape[1], doubt=header["doubt"])
+    codec = _read_codec(tensors, n_bytes=codes.shape[1], cosine_exponent=header["doubt"])
     preprocessor = storage.assemble_steps(Contents(header, tensors), header["n_features"], encoder)
     if preprocessor.n_outputs != codec.n_features:
         raise ValueError("its preprocessing does not match its dictionary")
@@ -106,12 +106,12 @@ def read_index(path: files.Location, encoder: nn.Module | None = None) -> IndexC
 
 
 def _errors_by_weight(codec: Codec, codes: ndarray) -> ndarray:
-    """The rows' coding errors: an unpacked row has the length ``cosine ** doubt``."""
+    """The rows' coding errors: an unpacked row has the length ``cosine ** cosine_exponent``."""
     lengths = np.linalg.norm(codec.unpack(codes), axis=1).clip(1e-2, 1)
-    return 1 - lengths ** (2 / codec.doubt)
+    return 1 - lengths ** (2 / codec.cosine_exponent)
 
 
-def _read_codec(tensors: Tensors, n_bytes: int, doubt: float) -> Codec:
+def _read_codec(tensors: Tensors, n_bytes: int, cosine_exponent: float) -> Codec:
     """The codec, with copies of its tensors, so that it never keeps the file mapped."""
     return Codec(
         n_bytes=n_bytes,
@@ -119,7 +119,7 @@ def _read_codec(tensors: Tensors, n_bytes: int, doubt: float) -> Codec:
         atoms=tensors["atoms"].clone(),
         level_bits=tensors["level_bits"].clone(),
         levels=tensors["levels"].clone(),
-        doubt=doubt,
+        cosine_exponent=cosine_exponent,
     )
 
 

@@ -15,12 +15,19 @@ from cdl_lightning.data.rows import Rows
 from cdl_lightning.dictionary.groups import as_one_group, blend_copies
 from cdl_lightning.dictionary.minibatch import Refinement, mini_batch_size
 from cdl_lightning.dictionary.passes import refine
-from cdl_lightning.search.codec import MOST_LEVEL_BITS, USUAL_DOUBT, WEIGHT_BITS, Codec, ordered_omp
+from cdl_lightning.search.codec import (
+    MOST_LEVEL_BITS,
+    USUAL_COSINE_EXPONENT,
+    WEIGHT_BITS,
+    Codec,
+    ordered_omp,
+)
 
 # A tenth of the rows is held out from learning the atoms, but no more than this.
 MOST_HELD_OUT_ROWS = 600
 # The levels are fitted on at least this many rows, if there are so many.
 FEWEST_TUNING_ROWS = 100
+# With no rows at all, they are fitted on so many made-up ones, each a mix of so many atoms.
 _MADE_UP_ROWS = 400
 _MADE_UP_SPARSITY = 32
 
@@ -64,7 +71,9 @@ def dictionary_size(n_rows: int, n_features: int, n_bytes: int) -> DictionarySiz
     return DictionarySize(2**atom_bits, int(np.clip(most_slots // 3, 1, _MOST_LEARNING_SPARSITY)))
 
 
-def learn_codec(x: Tensor, n_bytes: int, seed: int, doubt: float = USUAL_DOUBT) -> LearnedCodec:
+def learn_codec(
+    x: Tensor, n_bytes: int, seed: int, cosine_exponent: float = USUAL_COSINE_EXPONENT
+) -> LearnedCodec:
     """Learn a codec of ``n_bytes`` a row from these unit rows."""
     x = x[numpy_stream(seed, "order").permutation(len(x))]
     n_rows, n_features = x.shape
@@ -75,16 +84,24 @@ def learn_codec(x: Tensor, n_bytes: int, seed: int, doubt: float = USUAL_DOUBT) 
 
     atoms = _learn_atoms(train - mean, *dictionary_size(n_rows, n_features, n_bytes), seed)
     train = train[: n_training_rows_to_tune(n_held_out)]
-    return tune_codec(n_bytes, mean, atoms, held_out, train, doubt)
+    return tune_codec(n_bytes, mean, atoms, held_out, train, cosine_exponent)
 
 
 def n_training_rows_to_tune(n_held_out: int) -> int:
-    """Training rows get sparser codes than new rows, and both kinds will be stored."""
+    """How many training rows join the held-out ones to fit the levels.
+
+    Training rows get sparser codes than new rows, and both kinds will be stored.
+    """
     return max(n_held_out // 3, FEWEST_TUNING_ROWS - n_held_out)
 
 
 def tune_codec(
-    n_bytes: int, mean: Tensor, atoms: Tensor, held_out: Tensor, train: Tensor, doubt: float = 0.0
+    n_bytes: int,
+    mean: Tensor,
+    atoms: Tensor,
+    held_out: Tensor,
+    train: Tensor,
+    cosine_exponent: float = 0.0,
 ) -> LearnedCodec:
     """The best codec over a power of two of atoms, for some held-out and some training unit rows.
 
@@ -98,7 +115,7 @@ def tune_codec(
         coefficients = ordered_omp(x - mean, atoms, n_slots).values
         bit_budget = 8 * n_bytes - WEIGHT_BITS - n_slots * atom_bits
         level_bits, levels = _fit_levels(coefficients.abs().numpy(), bit_budget)
-        candidates.append(Codec(n_bytes, mean, atoms, level_bits, levels, doubt))
+        candidates.append(Codec(n_bytes, mean, atoms, level_bits, levels, cosine_exponent))
 
     codec = min(candidates, key=lambda candidate: _residual_norm(candidate, x))
     return LearnedCodec(codec, codec.encode(held_out).errors)

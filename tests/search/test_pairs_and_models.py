@@ -31,7 +31,7 @@ def test_an_index_of_pairs_finds_partners_also_when_saved(pairs):
     opened = cdl.load("index.safetensors")
     assert opened.summary_ == index.summary_
     np.testing.assert_array_equal(opened.search(queries), index.search(queries))
-    assert opened.codec.doubt == 0
+    assert opened.codec.cosine_exponent == 0
     np.testing.assert_array_equal(opened.search(50 * queries)[1], index.search(queries)[1])
     scores, rows = opened.search(stored, k=1, rerank=stored)
     assert (rows[:, 0] == np.arange(150)).all() and scores.min() > 0.9999
