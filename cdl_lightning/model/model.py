@@ -167,7 +167,7 @@ class Model(ModelBody):
         return Codes.collect(parts, len(block.rows))
 
     def _holds_tokens(self, shape: tuple[int, ...]) -> bool:
-        """A shape of (rows, 1, features) is that of plain rows, each in a shape of its own."""
+        """Whether it is (contexts, ..., tokens, features). (rows, 1, features) is of plain rows."""
         return shape[-1:] == self.schema.shape and math.prod(shape[1:-1]) > 1
 
     def _encode_tokens(self, x: Tensor | ndarray, mask: UserInput) -> Codes:

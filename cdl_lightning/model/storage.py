@@ -146,9 +146,7 @@ def _describe_part(part: Step | Head, prefix: str) -> Contents:
         if isinstance(value, Tensor):
             tensors[prefix + field.name] = value
         elif isinstance(value, nn.Module):
-            plain[field.name] = (
-                LINEAR_CLASS_PATH if is_plain_linear(value) else type(value).__name__
-            )
+            plain[field.name] = _network_name(value)
             for name, weight in value.state_dict().items():
                 if isinstance(weight, Tensor):
                     tensors[f"{prefix}{field.name}.{name}"] = weight
@@ -157,6 +155,12 @@ def _describe_part(part: Step | Head, prefix: str) -> Contents:
         else:
             plain[field.name] = value
     return Contents(plain, tensors)
+
+
+def _network_name(network: nn.Module) -> str:
+    if is_plain_linear(network):
+        return LINEAR_CLASS_PATH
+    return type(network).__name__
 
 
 def _describe_coder(coder: Coder) -> Json:
@@ -205,7 +209,7 @@ def assemble_steps(contents: Contents, n_inputs: int, encoder: nn.Module | None)
 
 
 def _assemble_encoder(values: Json, tensors: Tensors, network: nn.Module | None) -> Encoder:
-    """A copy of the user's network, with the saved weights. A linear map needs no such model."""
+    """A copy of the user's network, with the saved weights. A linear map is built afresh."""
     if network is None and values["network"] == LINEAR_CLASS_PATH:
         out_features, in_features = tensors["network.weight"].shape
         network = blank_linear(in_features, out_features, bias="network.bias" in tensors)
@@ -279,7 +283,12 @@ def _require_answers(model: Model) -> None:
     """Refuse a model that would answer NaN."""
     has_bad_atoms = model.dictionary is not None and not model.dictionary.weight.isfinite().all()
     has_bad_temperature = isinstance(model.head, ClassifyingHead) and model.head.temperature <= 0
-    if has_bad_atoms or has_bad_temperature or _holds_nan(model) or _preprocesses_to_nan(model):
+    if (
+        has_bad_atoms
+        or has_bad_temperature
+        or _holds_nan(model)
+        or _preprocesses_to_non_finite(model)
+    ):
         raise ValueError("it is damaged, and would answer NaN; train or copy it again")
 
 
@@ -290,7 +299,7 @@ def _holds_nan(model: Model) -> bool:
     return any(number.isnan().any() for number in numbers)
 
 
-def _preprocesses_to_nan(model: Model) -> bool:
+def _preprocesses_to_non_finite(model: Model) -> bool:
     """Each step's result is checked, since the next would take a NaN for a missing entry."""
     rows = torch.zeros(2, model.schema.n_features, dtype=torch.float64)
     for step in model.preprocessor.steps:

@@ -201,9 +201,9 @@ def _fixed_sparsity(coder: Coder) -> int | None:
     """The number of atoms in a code, if that does not depend on the row."""
     if isinstance(coder, MatchingPursuit):
         return coder.n_iter
-    if isinstance(coder, ShortlistOMP | SimultaneousOMP) or (
-        isinstance(coder, OMP) and not coder.tolerance
-    ):
+    if isinstance(coder, ShortlistOMP | SimultaneousOMP):
+        return coder.sparsity
+    if isinstance(coder, OMP) and not coder.tolerance:
         return coder.sparsity
     return None
 

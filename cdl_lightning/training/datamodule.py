@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from cdl_lightning.data.preprocessing import Preprocessing
 from cdl_lightning.data.rows import Masked, Rows
 from cdl_lightning.data.schema import Block, Schema
 from cdl_lightning.data.split import grouped, notes_on_groups
+from cdl_lightning.model.body import UserInput
 from cdl_lightning.model.encoder import Encoder
 from cdl_lightning.model.model import Model
 from cdl_lightning.reading.files import notes_on_parts
@@ -106,15 +107,15 @@ class VectorDataModule(LightningDataModule):
 
     def __init__(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: UserInput = None,
+        y: UserInput = None,
         batch_size: int | None = None,
         *,
-        paired: Any = None,
+        paired: UserInput = None,
         path: str | os.PathLike | None = None,
         label: str | None = None,
         id: str | None = None,
-        group: str | Any = None,
+        group: str | UserInput = None,
         time: str | None = None,
         window: int | None = None,
         sequences: bool | None = None,
@@ -320,18 +321,19 @@ class VectorDataModule(LightningDataModule):
         checks.warn(block.notes)
         if partners is None:
             return Rows(block.rows), block.labels
-        labels = (
-            None if block.labels is None else np.tile(np.asarray(on_cpu(block.labels), object), 2)
-        )
-        return paired_rows(Rows(block.rows), partners.rows), labels
+        rows = paired_rows(Rows(block.rows), partners.rows)
+        if block.labels is None:
+            return rows, None
+        labels_of_pairs = np.asarray(on_cpu(block.labels), object)
+        return rows, np.tile(labels_of_pairs, 2)
 
     def _with_channels_of(self, model: Model) -> Rows:
         """The rows. Sequences are read again if their channels or bands may not be the model's."""
         schema = self.dataset.schema
-        are_matched = (
-            schema.channels == model.schema.channels and schema.table == model.schema.table
-        )
-        if model.input_kind != "sequences" or (are_matched and not schema.has_file_ids):
+        if model.input_kind != "sequences":
+            return self.dataset.rows
+        has_same_channels = schema.channels == model.schema.channels
+        if has_same_channels and schema.table == model.schema.table and not schema.has_file_ids:
             return self.dataset.rows
         assert model.head is not None
         block = None

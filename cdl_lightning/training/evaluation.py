@@ -155,12 +155,15 @@ def evaluate_reconstruction(state: FitState) -> Outcome:
         measured["lasso_objective"] = objective(x, mask, dictionary.atoms, dictionary.coder)
     if len(held_out):
         measured["held_out"] = _reconstruction_score(dictionary, train, held_out)
-    if dictionary.code(
-        *train.sample(state.rng("empty codes"), _ROWS_FOR_EMPTY_CODES).load(dictionary.atoms)
-    ).values.any():
-        return Outcome(measured=measured)
-    note = "The codes of the training rows are empty: lower the coder's alpha or tolerance."
-    return Outcome(measured=measured, notes=(note,))
+    notes = _notes_on_empty_codes(dictionary, train, state.rng("empty codes"))
+    return Outcome(measured=measured, notes=notes)
+
+
+def _notes_on_empty_codes(dictionary: Dictionary, train: Rows, rng: Generator) -> tuple[str, ...]:
+    x, mask = train.sample(rng, _ROWS_FOR_EMPTY_CODES).load(dictionary.atoms)
+    if dictionary.code(x, mask).values.any():
+        return ()
+    return ("The codes of the training rows are empty: lower the coder's alpha or tolerance.",)
 
 
 def _reconstruction_score(dictionary: Dictionary, train: Rows, held_out: Rows) -> Measured:

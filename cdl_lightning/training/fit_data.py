@@ -167,11 +167,11 @@ class FitData:
             split = split.relabelled(request.pseudo_labels.for_validation)
         split = options.preprocess(dataset, split)
 
-        seen = split.train
+        pool = split.train  # The positives are drawn from these rows.
         if trains_on_held_out and request.positives == "class":
-            seen = split.everything
-        notes = _notes_on_positives(request.positives, seen, split)
-        views = ViewSampler(options, dataset.schema, request.positives, request.pair_noise, seen)
+            pool = split.everything
+        notes = _notes_on_positives(request.positives, pool, split)
+        views = ViewSampler(options, dataset.schema, request.positives, request.pair_noise, pool)
         return cls(
             dataset=replace(dataset, notes=dataset.notes + notes),
             notes=notes,

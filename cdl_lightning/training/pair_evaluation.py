@@ -48,8 +48,8 @@ def recall_score(pairs: Rows, retrieval: Retrieval, is_found: np.ndarray) -> Jso
 
 def notes_on_recall(retrieval: Retrieval, held_out: Json) -> tuple[str, ...]:
     """A note if the score says little, or shows that the fit has not helped."""
-    if few := retrieval.notes_on_chance():
-        return few
+    if notes := retrieval.notes_on_chance():
+        return notes
     lowest, highest = held_out["interval"]
     if held_out["baseline_value"] > highest:
         return (

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.data.dataset import row_hashes
-from cdl_lightning.data.rows import Rows
+from cdl_lightning.data.rows import NO_PARTNER, Rows
 from cdl_lightning.dictionary.neighbours import Graph, Metric, best_metric
 
 # Neighbours are sought within a sample of this size, so that the search is linear in the rows.
@@ -30,16 +30,19 @@ class ClassPartners:
     def __call__(self, rows: Rows, rng: np.random.Generator) -> Rows:
         if rows.source is self.sorted_rows.source:
             return rows.at(self._draw(rows, rng, fallback=rows.index))
+        return self._for_loader_batch(rows, rng)
 
-        # A loader's batch may have fresh transforms, so its own rows are preferred.
-        in_batch = ClassPartners(rows)(rows, rng)
-        alone = np.flatnonzero(in_batch.index == rows.index)
-        drawn = self._draw(rows[alone], rng, fallback=-1)
-        if (drawn < 0).all():
+    def _for_loader_batch(self, batch: Rows, rng: np.random.Generator) -> Rows:
+        """The batch may have fresh transforms, so partners within it are preferred."""
+        in_batch = ClassPartners(batch)(batch, rng)
+        lone_positions = np.flatnonzero(in_batch.index == batch.index)
+        drawn = self._draw(batch[lone_positions], rng, fallback=NO_PARTNER)
+        is_found = drawn != NO_PARTNER
+        if not is_found.any():
             return in_batch
         raw = in_batch.raw().double().numpy()
-        raw[alone[drawn >= 0]] = self.sorted_rows.at(drawn[drawn >= 0]).raw().numpy()
-        return Rows(raw, rows.targets).preprocessed(rows.preprocessor)
+        raw[lone_positions[is_found]] = self.sorted_rows.at(drawn[is_found]).raw().numpy()
+        return Rows(raw, batch.targets).preprocessed(batch.preprocessor)
 
     def _draw(self, rows: Rows, rng: np.random.Generator, fallback: ndarray | int) -> ndarray:
         """Each row's partner, by its number in the source; ``fallback`` for a row with none."""

@@ -1,7 +1,7 @@
 """What a job plans for a fit, and the beginning of a fit that follows such a plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numpy.random import Generator
 from torch import Tensor, nn
@@ -102,18 +102,16 @@ class Plan:
         augment: Augment | None = None,
     ) -> DataRequest:
         """What a module that follows this plan asks of its data."""
-        if trainable is None or settings is None:
-            return DataRequest(
-                defaults=self.data,
-                uses_labels=self.uses_labels,
-                pseudo_labels=self.pseudo_labels,
-                notes=self.notes,
-            )
-        return DataRequest(
+        request = DataRequest(
             defaults=self.data,
             uses_labels=self.uses_labels,
             pseudo_labels=self.pseudo_labels,
             notes=self.notes,
+        )
+        if trainable is None or settings is None:
+            return request
+        return replace(
+            request,
             takes_pairs=True,
             wants_usual_preprocessing=trainable.encoder is None,
             augment=augment,

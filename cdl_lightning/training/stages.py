@@ -101,9 +101,8 @@ def assign_to_classes(state: FitState, method: str, joint_share: float = 0.0) ->
     """Give each class the atoms that its rows use most, and make the model a classifier."""
     quotas = class_quotas(state.layer.n_atoms, state.class_sizes(), method)
     if state.task == "reconstruct":  # Its atoms may be rows, which a classifier must not hold.
-        state.layer.set_atoms(
-            _blended(state.atoms(), as_one_group(state.atoms(), state.rows), state.ranks)
-        )
+        atoms = state.atoms()
+        state.layer.set_atoms(_blended(atoms, as_one_group(atoms, state.rows), state.ranks))
     usage, classes_of_atoms = _assignment(state, quotas, method)
     state.groups = AtomGroups(classes_of_atoms)
     state.head = ResidualClassifier(

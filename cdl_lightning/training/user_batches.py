@@ -59,31 +59,47 @@ def unpack(batch: object) -> Batch:
     The last of those may go on with other parts, such as the names of files.
     """
     parts = list(batch) if isinstance(batch, list | tuple) else [batch]
-    views = parts[0] if parts and isinstance(parts[0], list | tuple) else None
-    if views is not None:
-        if len(views) != 2 or not all(map(_are_samples, views)):
-            raise _wrong_form(views)
-        others = parts[1:2]
-    elif not parts or not _are_samples(parts[0]):
-        raise _wrong_form(parts)
-    else:
-        n_views = 2 if len(parts) > 1 and _may_be_partners(parts[1], parts[0]) else 1
-        views = parts[:n_views]
-        others = parts[n_views:]
-        if len(others) > 1:
-            raise _wrong_form(parts)
-        if n_views == 2 and others and getattr(others[0], "shape", None) == parts[0].shape:
-            raise ValueError(
-                "a batch has three like parts: leave out the negatives, which come from the batch"
-            )
+    if parts and isinstance(parts[0], list | tuple):
+        return _unpack_nested(parts[0], others=parts[1:])
+    return _unpack_flat(parts)
 
-    samples = _on_cpu(views[0])
-    has_targets = bool(others) and others[0] is not None
-    return Batch(
-        samples=samples,
-        labels=_class_labels(others[0], len(samples)) if has_targets else None,
-        partners=_on_cpu(views[1]) if len(views) == 2 else None,
-    )
+
+def _unpack_nested(pair: Sequence[object], others: Sequence[object]) -> Batch:
+    """``((x, paired), y, ...)``, or only ``((x, paired),)``."""
+    if len(pair) != 2 or not (_are_samples(pair[0]) and _are_samples(pair[1])):
+        raise _wrong_form(pair)
+    return _batch_of(pair[0], partners=pair[1], others=others)
+
+
+def _unpack_flat(parts: Sequence[object]) -> Batch:
+    """``(x,)``, ``(x, y)``, ``(x, paired)`` or ``(x, paired, y)``."""
+    if not parts or not _are_samples(parts[0]):
+        raise _wrong_form(parts)
+    samples = parts[0]
+    others = parts[1:]
+    partners = None
+    if others and _are_samples(others[0]) and _may_be_partners(others[0], samples):
+        partners = others[0]
+        others = others[1:]
+    if len(others) > 1:
+        raise _wrong_form(parts)
+    if partners is not None and others and getattr(others[0], "shape", None) == samples.shape:
+        raise ValueError(
+            "a batch has three like parts: leave out the negatives, which come from the batch"
+        )
+    return _batch_of(samples, partners, others)
+
+
+def _batch_of(
+    samples: Tensor | ndarray, partners: Tensor | ndarray | None, others: Sequence[object]
+) -> Batch:
+    """The first of any ``others`` holds the targets."""
+    labels = None
+    if others and others[0] is not None:
+        labels = _class_labels(others[0], len(samples))
+    if partners is None:
+        return Batch(_on_cpu(samples), labels)
+    return Batch(_on_cpu(samples), labels, _on_cpu(partners))
 
 
 def _wrong_form(parts: Sequence[object]) -> ValueError:
@@ -95,9 +111,9 @@ def _are_samples(part: object) -> TypeGuard[Tensor | ndarray]:
     return isinstance(part, Tensor | ndarray) and part.ndim >= 2
 
 
-def _may_be_partners(part: object, samples: Tensor | ndarray) -> bool:
+def _may_be_partners(part: Tensor | ndarray, samples: Tensor | ndarray) -> bool:
     """False for targets: far fewer numbers than a sample has, integers beside floats, or labels."""
-    if not _are_samples(part) or (isinstance(part, ndarray) and part.dtype.kind not in "biuf"):
+    if isinstance(part, ndarray) and part.dtype.kind not in "biuf":
         return False
     part = as_tensor(part)
     samples = as_tensor(samples)
@@ -113,7 +129,7 @@ def _may_be_partners(part: object, samples: Tensor | ndarray) -> bool:
         return False
     values = part.flatten(1).float().nan_to_num()
     is_binary = bool(((values == 0) | (values == 1)).all())
-    if width == sample_width:  # Beside counts, it is counts that happen to be small.
+    if width == sample_width:  # Zeros and ones are partners only of whole numbers, as in counts.
         return not is_binary or bool((samples.float().nan_to_num() % 1 == 0).all())
     are_probabilities = (values >= 0).all() and ((values.sum(1) - 1).abs() < 0.01).all()
     return not (is_binary or are_probabilities)

@@ -42,7 +42,9 @@ _MOST_STREAMED_ROWS = 200_000
 _FEWEST_ROWS_AHEAD = 256
 # The map of a stream's pairs is fitted on this many.
 _PAIRS_AHEAD = 10_000
-_SOME_PAIRS = "only some of the training loader's batches have pairs: give them in all, or in none"
+_MIXED_BATCHES_MESSAGE = (
+    "only some of the training loader's batches have pairs: give them in all, or in none"
+)
 # A loader whose batch sampler sets the size is read again in batches of this size.
 _REREADING_BATCH_SIZE = 128
 
@@ -57,9 +59,16 @@ def prepare_user_loaders(trainer: Trainer, request: DataRequest, n_atoms: int) -
     """
     options = DataOptions()
     fewest_rows = NEIGHBOUR_POOL if request.positives == "neighbours" else _FEWEST_ROWS_AHEAD
-    loaders = UserLoaders(trainer, options.seed, max(n_atoms, fewest_rows), request.takes_pairs)
+    loaders = UserLoaders(
+        trainer,
+        options.seed,
+        n_rows_ahead=max(n_atoms, fewest_rows),
+        takes_pairs=request.takes_pairs,
+    )
     dataset, split = loaders.rows_so_far()
-    data = FitData.prepare(dataset, options, request, split, not loaders.has_validation)
+    data = FitData.prepare(
+        dataset, options, request, split, trains_on_held_out=not loaders.has_validation
+    )
     return replace(data, stream=loaders if dataset.is_stream else None)
 
 
@@ -245,7 +254,7 @@ def _as_dataset(training_batches: list[Batch], held_out_batches: list[Batch]) ->
 def _have_pairs(training_batches: list[Batch]) -> bool:
     answers = {batch.partners is not None for batch in training_batches}
     if len(answers) > 1:
-        raise ValueError(_SOME_PAIRS)
+        raise ValueError(_MIXED_BATCHES_MESSAGE)
     return answers.pop()
 
 
@@ -327,7 +336,7 @@ def _drawable_indices(sampler: Iterable[int | list[int]], dataset: Sized) -> nda
 def require_like_first_batches(rows: Rows, data: FitData) -> None:
     """Refuse a training batch that has pairs where the first had none, or the other way round."""
     if rows.are_paired != data.dataset.rows.are_paired:
-        raise ValueError(_SOME_PAIRS)
+        raise ValueError(_MIXED_BATCHES_MESSAGE)
 
 
 def unpadded(rows: Rows, trainer: Trainer, batch_number: int, loader_number: int) -> Rows:

@@ -100,7 +100,7 @@ class Standardise(Step):
         return cls(mean=mean if centre else None, spread=None if scale == "none" else spread)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.mean is not None and self.spread is not None:
+        if self.mean is not None and self.spread is not None:  # One new tensor serves for both.
             return (x - self.mean.to(x)).div_(self.spread.to(x))
         if self.mean is not None:
             x = x - self.mean.to(x)
