@@ -64,6 +64,8 @@ class Dataset:
     schema: Schema
     checksum: int | None
     """A checksum of the rows' values. None if they are drawn afresh whenever they are read."""
+    hashes: ndarray | None = None
+    """Each row's ``row_hashes``, if ``checked`` has read them. Pairing finds copies by them."""
     ids: Sequence[str] | None = None
     """Each row's id, if the rows have any."""
     name: str = "x"
@@ -127,6 +129,7 @@ class Dataset:
             classes=classes,
             schema=replace(block.schema, image_shape=_image_shape(rows, block.schema)),
             checksum=zlib.crc32(hashes.data),
+            hashes=hashes,
             ids=block.ids,
             name=name,
             notes=notes,

@@ -64,7 +64,7 @@ def with_partners(
     """The data set of pairs whose first rows are those of ``dataset``.
 
     Args:
-        dataset: Plain rows. If they have named groups, no split divides those.
+        dataset: Plain rows, from ``Dataset.checked``. No split divides their named groups.
         partners: Rows of the same width.
         name: What messages call the partners.
         owners: As for ``paired_rows``.
@@ -75,10 +75,10 @@ def with_partners(
         partner_hashes = check_and_hash(Rows(partners.rows), dataset.schema)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    first_hashes = check_and_hash(dataset.rows, dataset.schema)
-    if np.array_equal(first_hashes[owners], partner_hashes):
+    assert dataset.hashes is not None
+    if np.array_equal(dataset.hashes[owners], partner_hashes):
         raise ValueError(f"every row of {name} equals its own partner, so the pairs show nothing")
-    hashes = np.concatenate([first_hashes, partner_hashes])
+    hashes = np.concatenate([dataset.hashes, partner_hashes])
 
     rows = paired_rows(dataset.rows, partners.rows, owners)
     rows = rows.changed(originals=find_originals(rows, hashes))
@@ -89,6 +89,7 @@ def with_partners(
         dataset,
         rows=rows.changed(all_groups=groups),
         checksum=zlib.crc32(hashes.data),
+        hashes=hashes,
         ids=_both(dataset.ids, partners.ids),
         texts=_both(dataset.texts, partners.texts),
         notes=dataset.notes + partners.notes + _notes_on_merging(named_groups, groups),
