@@ -50,6 +50,8 @@ class DataRequest:
     """The plan's, to be added to the data set's own."""
     augment: Augment | None = None
     """The module's own."""
+    pretrains: bool = True
+    """False if the run takes no step of pretraining, so that no positive is trained on."""
     positives: Positives = "views"
     pair_noise: float = 0.0
     like: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -170,7 +172,7 @@ class FitData:
         pool = split.train  # The positives are drawn from these rows.
         if trains_on_held_out and request.positives == "class":
             pool = split.everything
-        notes = _notes_on_positives(request.positives, pool, split)
+        notes = _notes_on_positives(request, pool, split)
         views = ViewSampler(options, dataset.schema, request.positives, request.pair_noise, pool)
         return cls(
             dataset=replace(dataset, notes=dataset.notes + notes),
@@ -203,8 +205,8 @@ class FitData:
         return replace(self, dataset=dataset, split=split, stream=None)
 
 
-def _notes_on_positives(positives: Positives, training_rows: Rows, split: Split) -> tuple[str, ...]:
-    if positives == "class":
+def _notes_on_positives(request: DataRequest, training_rows: Rows, split: Split) -> tuple[str, ...]:
+    if request.positives == "class" and request.pretrains:
         return notes_on_classes(training_rows)
     if not training_rows.are_paired:
         return ()

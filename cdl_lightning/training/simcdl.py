@@ -172,7 +172,10 @@ class SimCDL(PipelineModule):
 
     def data_request(self) -> DataRequest:
         trainable = self.plan.trainable(self.layer, self.encoder)
-        return self.plan.data_request(trainable, self.settings, self.augment)
+        request = self.plan.data_request(trainable, self.settings, self.augment)
+        if self._trainer is not None and 0 in (self.trainer.max_epochs, self.trainer.max_steps):
+            return replace(request, pretrains=False)
+        return request
 
     def logged_settings(self) -> Mapping[str, object]:
         settings = self.settings

@@ -4,6 +4,7 @@ The estimators use it. It gives the very model that a Trainer gives in as many s
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import cast
@@ -44,7 +45,8 @@ def fit_without_trainer(
     if callable(settings.optimizer) or callable(settings.schedule):
         raise ValueError("an optimiser or a scheduler of your own needs a Trainer")
     trainable = plan.trainable(layer, plan.dictionary.encoder)
-    data = FitData.prepare(dataset, options, plan.data_request(trainable, settings))
+    request = replace(plan.data_request(trainable, settings), pretrains=plan.steps > 0)
+    data = FitData.prepare(dataset, options, request)
     state = begin_pretraining(plan, data, trainable, settings)
     objective = Objective(
         layer=layer,

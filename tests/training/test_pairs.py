@@ -175,6 +175,20 @@ def test_classes_of_one_row_get_a_warning(trainer):
     assert "own positive" in module.model.summary["notes"][-1]
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+def test_class_positives_are_noted_only_if_pretraining_runs(trainer, recwarn, steps):
+    data = cdl.VectorDataModule(torch.randn(40, 32), np.arange(40).clip(9), val_fraction=0)
+    recipe = cdl.Recipe(task="features", positives="class", steps=steps)
+    run = recipe.assemble(data)
+    trainer(*run.stages, **run.trainer_settings()).fit(run.module, data)
+
+    warned = [str(warning.message) for warning in recwarn]
+    noted = run.module.model.summary["notes"]
+    noted_quietly = recipe.fit_quietly(data.dataset, data.options).summary["notes"]
+    for texts in (warned, noted, noted_quietly):
+        assert sum("own positive" in text for text in texts) == min(steps, 1)
+
+
 @pytest.fixture(scope="module")
 def learner(pairs):
     x, partners = pairs(2000)
