@@ -15,6 +15,7 @@ from cdl_lightning.base.codes import Codes
 from cdl_lightning.base.complex_numbers import in_double
 from cdl_lightning.base.tensors import as_mask, as_tensor, chunk_rows, refuse_infinity, unit_rows
 from cdl_lightning.coders import OMP, Coder, code_with
+from cdl_lightning.data.caches import PicklesWithoutCaches
 from cdl_lightning.data.preprocessing.preprocessor import Preprocessor, masked
 from cdl_lightning.data.preprocessing.steps import Whiten
 from cdl_lightning.data.ragged import mostly_padding
@@ -30,7 +31,7 @@ UserInput: TypeAlias = object
 
 
 @dataclass(frozen=True, eq=False)
-class Dictionary:
+class Dictionary(PicklesWithoutCaches):
     """A layer's atoms and coder, frozen on the CPU."""
 
     weight: Tensor
@@ -82,7 +83,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ModelBody:
+class ModelBody(PicklesWithoutCaches):
     """What a head is given to read rows with. ``Model`` adds the head itself."""
 
     schema: Schema

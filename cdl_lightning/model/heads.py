@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cdl_lightning.base.files import Location
 from cdl_lightning.base.tensors import has_nan
+from cdl_lightning.data.caches import PicklesWithoutCaches
 from cdl_lightning.data.schema import Block
 from cdl_lightning.model.body import Chunk, ModelBody, UserInput
 from cdl_lightning.model.reasons import Explanation, explain_by_occlusion
@@ -25,7 +26,7 @@ from cdl_lightning.reading import Layout
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Head(ABC):
+class Head(PicklesWithoutCaches, ABC):
     """Turns preprocessed rows into one job's answers."""
 
     answers: ClassVar[tuple[str, ...]] = ("predict",)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cdl_lightning.base.codes import Codes
 from cdl_lightning.coders import OMP
+from cdl_lightning.data.caches import PicklesWithoutCaches
 from cdl_lightning.kernels import correlators, packed, products, threads
 from cdl_lightning.kernels.panels import ROUNDED_LENGTH
 
@@ -48,7 +49,7 @@ class Encoded(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Codec:
+class Codec(PicklesWithoutCaches):
     """A row is about ``mean + Σ levels[k, level_indices[k]] * atoms[atom_indices[k]]``.
 
     Attributes:

@@ -1,10 +1,12 @@
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from sklearn.datasets import load_digits
 
 import cdl_lightning as cdl
 from cdl_lightning.model.storage import describe
@@ -146,3 +148,18 @@ def test_an_old_file_that_would_answer_nan_is_refused(name, value, message):
     safetensors.torch.save_file(tensors | {name: tensors[name] * value}, "m.safetensors", header)
     with pytest.raises(ValueError, match=message):
         cdl.load("m.safetensors")
+
+
+def test_a_pickle_holds_nothing_that_answers_have_cached():
+    x, y = load_digits(n_class=3, return_X_y=True)
+    fitted = cdl.DictionaryClassifier(random_state=0).fit(x, y).model_
+    cdl.save(fitted, "model.safetensors")
+    opened = cdl.load("model.safetensors")
+    size = len(pickle.dumps(opened))
+
+    probabilities = opened.predict_proba(x)
+    opened.encode(x)
+    assert len(pickle.dumps(opened)) == pytest.approx(size, rel=0.01)
+    assert len(pickle.dumps(fitted)) == pytest.approx(size, rel=0.01)
+    unpickled = pickle.loads(pickle.dumps(opened))
+    np.testing.assert_array_equal(unpickled.predict_proba(x), probabilities)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cdl_lightning.base.tensors import chunk_rows, class_means, has_nan, unit_rows
 from cdl_lightning.data import images
+from cdl_lightning.data.caches import PicklesWithoutCaches
 from cdl_lightning.data.statistics import column_moments, principal_axes, shortened
 
 Scale = Literal["none", "common", "columns"]
@@ -28,7 +29,7 @@ _MAX_WHITENING_AXES = 512
 _MAX_EIGENPROBLEM = 2048
 
 
-class Step(ABC):
+class Step(PicklesWithoutCaches, ABC):
     """One fitted step of preprocessing. It maps rows to rows, with NaN for a missing entry.
 
     A step is a frozen dataclass of plain values and tensors, which a model file holds by their
