@@ -253,6 +253,15 @@ def _normalise(text: Cells) -> Cells:
     return pc.if_else(pc.equal(text, "true"), "1", text)
 
 
+def _cast_to_numbers(text: Cells) -> Cells | None:
+    """The cells as Arrow reads numbers, or None if it cannot read them all."""
+    try:
+        text[:64].cast(pa.float64())  # A cast that fails is slow, so a few cells go first.
+        return text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
 def _null_where_in(text: Cells, spellings: list[str]) -> Cells:
     return pc.if_else(pc.is_in(text, pa.array(spellings)), pa.scalar(None, text.type), text)
 
@@ -319,12 +328,11 @@ class NumberReader:
             return None
         if self.decimal == ",":
             text = pc.replace_substring(text, ",", ".")
-        text = _null_where_in(text, _MISSING_AS_SPELLED)
-        try:
-            text[:64].cast(pa.float64())  # A cast that fails is slow, so a few cells go first.
-            return text.cast(pa.float64())
-        except pa.ArrowInvalid:
-            return None
+        # The search for words such as NA takes as long as the cast, and few columns have any.
+        values = _cast_to_numbers(text)
+        if values is None:
+            values = _cast_to_numbers(_null_where_in(text, _MISSING_AS_SPELLED))
+        return values
 
     def _parse_formatted(self, text: Cells) -> Cells:
         """Parse numbers that may have units, brackets and grouped thousands."""
