@@ -159,6 +159,7 @@ def test_a_long_table_is_never_misread():
         (renamed, {"sequences": True}, "a row for each time step"),
         (renamed, {"sequences": True, "id": "trial"}, "not together"),
         (varying, LONG, "'s3' has more than one label"),
+        (varying.replace({"label": {"c": "None"}}), LONG, "'s3' has more than one label"),
         (pd.concat([table, table[:1]]), LONG, "several rows with one 'time'"),
         (table.assign(id=table.id.mask(table.index == 5)), LONG, "has no id"),
         (table, {**LONG, "group": "a"}, "more than one group"),

@@ -110,4 +110,5 @@ def _as_id(key: object) -> str:
 
 
 def _is_blank(cell: object) -> bool:
-    return str(cell) in ("", "None", "nan", "<NA>")
+    """The text "None" is a label like any other, as in a column of faults."""
+    return cell is None or str(cell) in ("", "nan", "<NA>")
