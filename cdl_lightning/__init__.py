@@ -5,5 +5,5 @@ Names are imported on first use, so that ``cdl --help`` and ``cdl predict`` star
 
 import lazy_loader
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
