@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import TypeGuard
 
 from fsspec.core import open_local, split_protocol, url_to_fs
 
@@ -19,6 +20,11 @@ _NO_LOCK_ERRORS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 
 _DRAFT_NAME_CHARACTERS = 50
 _PRIVATE_MODE = 0o600
 _NEW_FILE_MODE = 0o666  # The umask narrows it.
+
+
+def is_path(source: object) -> TypeGuard[Location]:
+    """Whether a user's input names a file or a folder, and is not data in memory."""
+    return isinstance(source, str | os.PathLike)
 
 
 def is_url(location: Location) -> bool:

@@ -1,13 +1,13 @@
 """Reading two inputs whose rows pair up by position."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.tensors import masked_as_none
 from cdl_lightning.data.labels import on_cpu
 from cdl_lightning.data.schema import Block, Column, Schema
@@ -92,10 +92,6 @@ def require_equal_widths(width: int, partner_width: int, name: str, paired_name:
             f"{name} has {width:,} features but {paired_name} has {partner_width:,}: both rows of "
             "a pair are coded by one dictionary, so they need the same width"
         )
-
-
-def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(source, str | os.PathLike)
 
 
 def _names_a_part(paired: object) -> bool:

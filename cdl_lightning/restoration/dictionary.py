@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cdl_lightning.base.complex_numbers import refuse_complex
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.tensors import unit_rows
 from cdl_lightning.coders import Coder
 from cdl_lightning.data.preprocessing.steps import Compress, Standardise, Step, UnitLength
@@ -83,7 +84,7 @@ def _build_basis(name: str, picture: Picture, patch_shape: Shape) -> Tensor:
 
 def _unit_atoms(source: DictionaryLike, picture: Picture) -> Tensor:
     """The atoms of a model's file, an estimator, a model, a layer or an array, in float32."""
-    if isinstance(source, str | os.PathLike):
+    if is_path(source):
         if not os.path.exists(source):
             raise ValueError(f"{source} is neither a model file nor a basis in {bases.NAMES}")
         source = storage.load(source)

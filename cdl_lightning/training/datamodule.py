@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cdl_lightning import catalog, reading
 from cdl_lightning.base import checks
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.ranks import ALONE
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
@@ -348,7 +349,7 @@ class VectorDataModule(LightningDataModule):
 
     @property
     def _is_file(self) -> bool:
-        return isinstance(self._source, str | os.PathLike)
+        return is_path(self._source)
 
     def _read_dataset(self) -> Dataset:
         groups = self._layout.group_values

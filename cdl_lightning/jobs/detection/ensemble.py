@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cdl_lightning.coders import OMP, Coder, code_with, coder_for_atoms
+from cdl_lightning.coders import code_with, coder_for_atoms, is_plain_omp
 from cdl_lightning.data.rows import Masked
 from cdl_lightning.dictionary.groups import atoms_by_group
 from cdl_lightning.model.body import Chunk, ModelBody
@@ -59,7 +59,7 @@ class Ensemble:
         """
         x, mask = chunk.preprocessed
         dictionary = model.require_dictionary()
-        if _takes_one_atom(dictionary.coder):
+        if is_plain_omp(dictionary.coder) and dictionary.coder.sparsity == 1:
             norms = _one_atom_residual_norms(x, mask, dictionary.atoms, self._tiers)
         else:
             residuals = self.member_residuals(model, chunk.preprocessed)
@@ -100,11 +100,6 @@ class Ensemble:
         widths, counts = is_atom.sum(1).unique_consecutive(return_counts=True)
         shapes = list(zip(counts.tolist(), widths.tolist(), strict=True))
         return _Tiers(by_tier[is_atom], shapes, place_of_member=largest_first.argsort())
-
-
-def _takes_one_atom(coder: Coder) -> bool:
-    """Whether the coder is plain OMP with a sparsity of 1, on any back end."""
-    return isinstance(coder, OMP) and coder == OMP(1, backend=coder.backend)
 
 
 def _one_atom_residual_norms(

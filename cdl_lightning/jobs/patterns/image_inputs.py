@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.tensors import LARGEST_VALUE, as_tensor
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.dictionary.convolution import Shape
-from cdl_lightning.jobs.recordings.reading import is_path
 from cdl_lightning.model.body import UserInput
 
 # In a fit, a 3-D array is one image if its last axis is no longer, and else a stack of grey ones.

@@ -8,11 +8,12 @@ from typing import Self, TypeGuard
 import numpy as np
 from numpy import ndarray
 
+from cdl_lightning.base.files import is_path
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.grid import place_on_grid
-from cdl_lightning.jobs.recordings.reading import is_path, is_series, read_recording
+from cdl_lightning.jobs.recordings.reading import is_series, read_recording
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.jobs.recordings.time_column import read_training_recording
 from cdl_lightning.jobs.recordings.windows import Windows

@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray
 
 from cdl_lightning import reading
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.tensors import as_tensor, masked_as_nan, refuse_infinity
 from cdl_lightning.data.schema import Column, Schema
 from cdl_lightning.jobs.recordings.descriptors import Windowing
@@ -76,10 +77,6 @@ def is_recording(path: str | os.PathLike[str]) -> bool:
     if suffix in SOUND_SUFFIXES:
         return True
     return suffix == ".npy" and file.is_file() and map_npy(file).ndim == 1
-
-
-def is_path(x: UserInput) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(x, str | os.PathLike)
 
 
 def is_series(x: UserInput) -> TypeGuard["pd.Series"]:

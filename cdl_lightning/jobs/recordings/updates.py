@@ -12,10 +12,11 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
+from cdl_lightning.base.files import is_path
 from cdl_lightning.data.schema import Schema
 from cdl_lightning.jobs.recordings.descriptors import Windowing
 from cdl_lightning.jobs.recordings.grid import check_rate
-from cdl_lightning.jobs.recordings.reading import NoRowsError, is_path, is_series, read_recording
+from cdl_lightning.jobs.recordings.reading import NoRowsError, is_series, read_recording
 from cdl_lightning.jobs.recordings.recording import WrittenTime
 from cdl_lightning.jobs.recordings.stray_times import without_stray_times
 from cdl_lightning.model.body import UserInput

@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from cdl_lightning.base import checks
+from cdl_lightning.base.files import is_path
 from cdl_lightning.base.seeds import numpy_stream
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.rows import Rows
@@ -32,7 +33,7 @@ from cdl_lightning.jobs.recordings.descriptors import (
     signals_of,
 )
 from cdl_lightning.jobs.recordings.grid import place_on_grid
-from cdl_lightning.jobs.recordings.reading import is_path, is_recording
+from cdl_lightning.jobs.recordings.reading import is_recording
 from cdl_lightning.jobs.recordings.recording import Recording
 from cdl_lightning.jobs.recordings.time_column import read_training_recording
 from cdl_lightning.kernels import windows as kernels

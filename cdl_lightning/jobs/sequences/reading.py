@@ -4,7 +4,6 @@ In every function, ``layout.schema`` is a trained model's, or None in training.
 """
 
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from cdl_lightning import reading
+from cdl_lightning.base.files import is_path
 from cdl_lightning.data.dataset import Dataset
 from cdl_lightning.data.schema import Block
 from cdl_lightning.data.split import grouped_as_sequences
@@ -56,7 +56,7 @@ def read_dataset(source: UserInput, y: UserInput, layout: Layout, seed: int) -> 
     if layout.sequences is None and (is_long or layout.channels_first is not None):
         layout = replace(layout, sequences=True)
 
-    if isinstance(source, str | os.PathLike):
+    if is_path(source):
         name = str(source)
         block = _from_path(Path(source), layout, y, hearing=None)
     else:
