@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from torch import Tensor
 
 from cdl_lightning.base import checks
@@ -317,15 +316,6 @@ class OnlineKSVD(LightningModule):
             checks.warn(notes)
 
     # Validation and testing.
-
-    def val_dataloader(self) -> EVAL_DATALOADERS:
-        """A fit needs no validation loader. Without this, Lightning would warn that it has none.
-
-        :meta private:
-        """
-        if self.trainer.state.fn == "fit":
-            return []
-        return super().val_dataloader()
 
     def validation_step(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> StepOutput:
         return self._evaluate("val", batch, batch_idx, dataloader_idx)

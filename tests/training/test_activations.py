@@ -8,7 +8,6 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
@@ -349,10 +348,3 @@ def test_a_heavy_tail_loses_few_rows_and_the_note_counts_them(fit):
     with pytest.warns(UserWarning, match="^[1-6][0-9] of the 4,800 training rows were huge"):
         [note] = fit(x).model.summary["notes"]
     assert "position" not in note
-
-
-def test_a_fit_with_no_validation_loader_gets_no_warning_of_it(fit, trainer, recwarn):
-    module = fit([torch.randn(100, online().layer.n_features)])
-    assert not [warning for warning in recwarn if "val_dataloader" in str(warning.message)]
-    with pytest.raises(MisconfigurationException, match="val_dataloader"):
-        trainer(logger=False).validate(module)
