@@ -35,6 +35,7 @@ from cdl_lightning.search.learning import (
     tune_codec,
 )
 from cdl_lightning.search.scan import best_matches
+from cdl_lightning.search.stored_rows import StoredRows
 from cdl_lightning.search.vectors import (
     ColumnNames,
     RowSource,
@@ -104,12 +105,10 @@ class SparseIndex:
         self._codec: Codec | None = None
         self._preprocessor = Preprocessor((), n_inputs=0)
         self._held_out_errors = np.empty(0, np.float32)
-        self._codes = np.empty((0, self.bytes_per_row), np.uint8)
-        self._id_text = np.empty(0, np.uint8)
-        self._id_ends = np.empty(0, np.int64)
+        self._stored = StoredRows.empty(self.bytes_per_row)
 
     def __len__(self) -> int:
-        return len(self._codes)
+        return len(self._stored.codes)
 
     def __repr__(self) -> str:
         return f"SparseIndex(bytes_per_row={self.bytes_per_row}) of {len(self):,} rows"
@@ -148,7 +147,7 @@ class SparseIndex:
 
     @property
     def _is_from_model(self) -> bool:
-        """Only a fit on plain rows gives a codec with an exponent, and only pairs a summary."""
+        """The cosine's exponent is 0 in an index from a model or from pairs, and in no other."""
         if self._codec is None or self._is_from_pairs:
             return False
         return self._codec.cosine_exponent == 0
@@ -240,7 +239,8 @@ class SparseIndex:
 
         with self._lock:
             self._require_ids_for_all_or_none(new_rows_have_ids=ids is not None)
-            self._append(np.concatenate([chunk.codes for chunk in encoded]), encoded_ids)
+            codes = np.concatenate([chunk.codes for chunk in encoded])
+            self._stored = self._stored.extended(codes, encoded_ids)
         return self
 
     def _adapt_to_first_rows(self, rows: RowSource) -> None:
@@ -275,7 +275,7 @@ class SparseIndex:
         return bool(is_worse.mean() > _MOST_WORSE_SHARE)
 
     def _learn_new_atoms(self, rows: RowSource) -> None:
-        """The map that the pairs gave stays."""
+        """Learn the codec again from these rows. The linear map that the pairs gave stays."""
         x = self._unit_sample(rows, sample_size(self.codec.n_features))
         learned = learn_codec(x, self.bytes_per_row, seed=0, cosine_exponent=0.0)
         self._codec, self._held_out_errors = learned
@@ -286,27 +286,10 @@ class SparseIndex:
     def _require_ids_for_all_or_none(self, new_rows_have_ids: bool) -> None:
         if len(self) == 0:
             return
-        stored_rows_have_ids = len(self._id_ends) > 0
-        if new_rows_have_ids and not stored_rows_have_ids:
+        if new_rows_have_ids and not self._stored.has_ids:
             raise ValueError("the index's rows have no ids, but the new ones have some")
-        if stored_rows_have_ids and not new_rows_have_ids:
+        if self._stored.has_ids and not new_rows_have_ids:
             raise ValueError("the index's rows have ids, but the new ones have none")
-
-    def _append(self, codes: ndarray, encoded_ids: list[bytes]) -> None:
-        """Store codes and their ids in UTF-8. The caller holds the lock."""
-        id_lengths = [len(encoded) for encoded in encoded_ids]
-        id_ends = len(self._id_text) + np.cumsum(id_lengths, dtype=np.int64)
-        id_text = np.frombuffer(b"".join(encoded_ids), np.uint8)
-
-        # All three arrays grow before any is replaced, so running out of memory changes nothing.
-        all_id_text = _extended(self._id_text, id_text)
-        all_id_ends = _extended(self._id_ends, id_ends)
-        all_codes = _extended(self._codes, codes)
-
-        # The codes change last, so a search in another thread finds an id for each row.
-        self._id_text = all_id_text
-        self._id_ends = all_id_ends
-        self._codes = all_codes
 
     def search(
         self, queries: object, k: int = 10, rerank: object = None
@@ -320,7 +303,7 @@ class SparseIndex:
                 ``4 * k + 20`` candidates are then scored and ranked by their true cosines.
         """
         query_rows = self._read_rows(queries, noun="queries")
-        codes = self._codes  # It is read once, because another thread may add rows meanwhile.
+        codes = self._stored.codes  # It is read once, as another thread may add rows meanwhile.
         n_rows = len(codes)
         if checks.whole("k", k) > n_rows:
             raise ValueError(f"k={k}, but the index holds {n_rows:,} rows; add rows, or lower k")
@@ -349,14 +332,9 @@ class SparseIndex:
         row_numbers = np.asarray(rows)
         if row_numbers.size and not 0 <= row_numbers.min() <= row_numbers.max() < len(self):
             raise ValueError(f"the index has the rows 0 to {len(self) - 1}")
-        id_ends = self._id_ends
-        if len(id_ends) == 0:
+        if not self._stored.has_ids:
             return row_numbers
-
-        texts = []
-        for row in row_numbers.ravel().tolist():
-            start = id_ends[row - 1] if row else 0
-            texts.append(self._id_text[start : id_ends[row]].tobytes().decode())
+        texts = [self._stored.id_of(row) for row in row_numbers.ravel().tolist()]
         return np.array(texts, object).reshape(row_numbers.shape)
 
     def save(self, path: files.Location) -> None:
@@ -366,16 +344,13 @@ class SparseIndex:
             path: The file to write or replace.
         """
         with self._lock:
-            # Appending nothing copies any array that maps a file, which Windows could not replace.
-            self._append(self._codes[:0], [])
+            self._stored = self._stored.in_memory()  # Windows cannot replace a mapped file.
             contents = IndexContents(
                 codec=self.codec,
                 preprocessor=self._preprocessor,
                 summary=self.summary_,
                 columns=self.columns,
-                codes=self._codes,
-                id_text=self._id_text,
-                id_ends=self._id_ends,
+                rows=self._stored,
                 held_out_errors=self._held_out_errors,
             )
             write_index(path, contents)
@@ -403,9 +378,7 @@ class SparseIndex:
         index._codec = contents.codec
         index._preprocessor = contents.preprocessor
         index._held_out_errors = contents.held_out_errors
-        index._codes = contents.codes
-        index._id_text = contents.id_text
-        index._id_ends = contents.id_ends
+        index._stored = contents.rows
         return index
 
     def _unit_chunks(
@@ -435,19 +408,3 @@ def _draw_sample(n_rows: int, most: int, seed: int) -> ndarray:
     if n_rows < _FEWEST_SAMPLE_ROWS:
         raise ValueError(f"fit needs at least {_FEWEST_SAMPLE_ROWS} rows, got {n_rows}")
     return np.sort(numpy_stream(seed, "sample").choice(n_rows, min(n_rows, most), replace=False))
-
-
-def _extended(old: ndarray, new: ndarray) -> ndarray:
-    """``old`` and then ``new``, as a view of a buffer with room to grow. ``old`` stays valid.
-
-    If ``old`` is such a view already and its buffer has room, only ``new`` is copied.
-    """
-    length = len(old) + len(new)
-    if isinstance(old.base, ndarray) and old.base.ndim == old.ndim and len(old.base) > length:
-        buffer = old.base
-    else:
-        capacity = length + length // 2 + 1
-        buffer = np.empty((capacity, *old.shape[1:]), old.dtype)
-        buffer[: len(old)] = old
-    buffer[len(old) : length] = new
-    return buffer[:length]

@@ -13,6 +13,7 @@ from cdl_lightning.model import storage
 from cdl_lightning.model.tensor_file import INDEX, Contents, Json, Tensors
 from cdl_lightning.search.codec import Codec
 from cdl_lightning.search.learning import MOST_HELD_OUT_ROWS
+from cdl_lightning.search.stored_rows import StoredRows
 from cdl_lightning.search.vectors import ColumnNames
 
 # A tensor of this size or more stays mapped into memory when a file is opened. Others are copied.
@@ -28,9 +29,7 @@ class IndexContents:
         preprocessor: The steps that rows and queries take before their cosine counts.
         summary: What a fit on pairs chose and measured. It is empty for any other index.
         columns: The names of the features, if the index was fitted on a table.
-        codes: (rows, bytes), one code for each row.
-        id_text: The bytes of all ids in UTF-8, one after another.
-        id_ends: Where each row's id ends in ``id_text``. It is empty if the rows have no ids.
+        rows: The stored rows' codes and ids.
         held_out_errors: The coding errors of the rows that were held out from the fit.
     """
 
@@ -38,23 +37,21 @@ class IndexContents:
     preprocessor: Preprocessor
     summary: Json
     columns: ColumnNames | None
-    codes: ndarray
-    id_text: ndarray
-    id_ends: ndarray
+    rows: StoredRows
     held_out_errors: ndarray
 
 
 def write_index(path: files.Location, contents: IndexContents) -> None:
     """Write the file atomically."""
-    _check_rows(contents.codec, contents.codes, contents.id_ends)
+    _check_rows(contents.codec, contents.rows.codes, contents.rows.id_ends)
     tensors = {
         "mean": contents.codec.mean,
         "atoms": contents.codec.atoms,
         "level_bits": contents.codec.level_bits,
         "levels": contents.codec.levels,
-        "codes": torch.from_numpy(contents.codes),
-        "id_text": torch.from_numpy(contents.id_text),
-        "id_ends": torch.from_numpy(contents.id_ends),
+        "codes": torch.from_numpy(contents.rows.codes),
+        "id_text": torch.from_numpy(contents.rows.id_text),
+        "id_ends": torch.from_numpy(contents.rows.id_ends),
         "held_out_errors": torch.from_numpy(contents.held_out_errors),
     }
     steps = storage.describe_steps(contents.preprocessor)
@@ -98,9 +95,7 @@ def read_index(path: files.Location, encoder: nn.Module | None = None) -> IndexC
         preprocessor=preprocessor,
         summary=header["summary"],
         columns=tuple(header["columns"]) if header["columns"] else None,
-        codes=codes,
-        id_text=id_text,
-        id_ends=id_ends,
+        rows=StoredRows(codes, id_text, id_ends),
         held_out_errors=held_out_errors,
     )
 

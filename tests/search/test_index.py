@@ -218,7 +218,7 @@ def test_a_copy_grows_on_its_own():
 def test_a_file_that_would_not_open_is_not_written():
     index = fitted().add(ROWS[:3], list("abc"))
     index.save("index.safetensors")
-    index._append(index._codes[:0], [b"d"])
+    index._stored = index._stored.extended(index._stored.codes[:0], [b"d"])
     with pytest.raises(ValueError, match="3 rows but 4 ids"):
         index.save("index.safetensors")
     assert len(cdl.load("index.safetensors")) == 3
