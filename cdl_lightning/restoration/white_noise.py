@@ -34,8 +34,8 @@ _CLIPPED_SHARE_MARGIN = 0.05
 _LEAST_SMOOTH_SHARE = 0.05
 _MOST_RELATIVE_DETAIL = 20
 _MOST_DETAIL_OVER_NOISE = 2
-# A signal gets one round. More would find no noise in pauses that hold only hum, and the spectrum
-# of a plane without noise is not measured.
+# The smooth patches are chosen this often, but only once in a signal. There, more rounds would keep
+# only the pauses; if those hold pure hum, the white level would be 0 and the hum go unmeasured.
 _SELECTION_ROUNDS = 4
 
 # Noise under this share of the patches' variance is not checked for being text.
@@ -127,11 +127,12 @@ def _covariance_of_patches(patches: Tensor, may_be_text: bool, n_rounds: int) ->
 
     unclipped_patches = patches[:, _is_least_clipped(patches)]
     covariance = _covariance_in_weakest_directions(unclipped_patches, n_rounds)
-    # Clipping explains only so much of a difference from the measurement on all patches. More
-    # than that is content, as on a page where only the paper is clipped.
-    overall = _covariance_in_weakest_directions(patches, n_rounds)
-    if covariance.trace() > _CLIPPING_LOSS * overall.trace() > 0:
-        covariance = _CLIPPING_LOSS * overall
+    if unclipped_patches.shape[1] < n_patches:
+        # Clipping explains only so much of a difference from the measurement on all patches. More
+        # than that is content, as on a page where only the paper is clipped.
+        overall = _covariance_in_weakest_directions(patches, n_rounds)
+        if covariance.trace() > _CLIPPING_LOSS * overall.trace() > 0:
+            covariance = _CLIPPING_LOSS * overall
 
     if may_be_text:
         return _discount_text(covariance, unclipped_patches)
