@@ -22,7 +22,7 @@ _MOST_CLASSES_LISTED = 6
 _MOST_RECALLS_LISTED = 6
 _PERCENTAGES = ("accuracy", "recall at 10")
 # A detector holds no rows out, and files the scores of its training rows under this measure.
-_ANOMALY_MEASURE = "median anomaly score"
+ANOMALY_MEASURE = "median anomaly score"
 _SPLIT_PHRASES = {
     "random rows": ", drawn at random",
     "groups": ", in whole groups",
@@ -199,7 +199,7 @@ def score_title(summary: Json) -> str:
     """The title for ``score_text``. A job such as clustering has a result in place of a score."""
     if "result" in summary:
         return "Result"
-    if (summary.get("held_out") or {}).get("measure") == _ANOMALY_MEASURE:
+    if (summary.get("held_out") or {}).get("measure") == ANOMALY_MEASURE:
         return "Scores"
     return "Held out"
 
@@ -233,7 +233,7 @@ def _main_score_text(held_out: Json, number_format: str) -> str:
         low, high = held_out["interval"]
         text += f" (95% interval {low:{number_format}} to {high:{number_format}})"
     unit = held_out.get("unit", "rows")
-    if held_out["measure"] == _ANOMALY_MEASURE:
+    if held_out["measure"] == ANOMALY_MEASURE:
         text += f" on {held_out['rows']:,} training {unit}"
         if unit == "rows":
             text += ", each scored by the dictionaries that did not learn from it"

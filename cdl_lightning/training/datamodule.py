@@ -375,8 +375,8 @@ class VectorDataModule(LightningDataModule):
     def _checked_rows(self, block: Block) -> Dataset:
         unlabelled = self._layout.unlabelled
         notes = (*block.notes, *notes_on_steps(block))
-        if self._is_file and block.labels is None:
-            notes += notes_on_parts(Path(str(self._source)))
+        if is_path(self._source) and block.labels is None:
+            notes += notes_on_parts(Path(self._source))
         block = replace(block, notes=notes)
         groups = self._layout.group_values if block.groups is None else block.groups
         if self._layout.image_shape:

@@ -25,6 +25,7 @@ from cdl_lightning.jobs.detection.minorities import (
 )
 from cdl_lightning.jobs.detection.relations import FittedRelations, fit_relations, relation_inputs
 from cdl_lightning.model.body import Chunk, ModelBody
+from cdl_lightning.report.summary import ANOMALY_MEASURE
 from cdl_lightning.training.evaluation import Measured, kind_of_split
 from cdl_lightning.training.state import AtomGroups, FitState, Outcome
 
@@ -319,7 +320,7 @@ def _describe_scores(scores: ndarray, rows: Rows) -> Measured:
     median = {
         "rows": len(rows.distinct()),
         "split": kind_of_split(rows),
-        "measure": "median anomaly score",
+        "measure": ANOMALY_MEASURE,
         "value": float(np.median(scores)),
         "interval": np.quantile(scores, [0.5 - half_width, 0.5 + half_width]).tolist(),
     }

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -114,7 +115,7 @@ class PatternHead(ScaledPatternHead):
             windowing=windowing,
         )
 
-    @property
+    @cached_property
     def learned(self) -> Patterns:
         return Patterns(
             atoms=self.atoms.contiguous().numpy(),

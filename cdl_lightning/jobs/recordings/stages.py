@@ -27,6 +27,7 @@ from cdl_lightning.jobs.recordings.statistics import WINDOWS
 from cdl_lightning.jobs.recordings.windows import Windows, WindowSample
 from cdl_lightning.jobs.recordings.written_times import StoredTime, store_time
 from cdl_lightning.kernels import window_scores
+from cdl_lightning.report.summary import ANOMALY_MEASURE
 from cdl_lightning.training.state import FitState, Outcome
 
 # An atom's usual residual is pulled toward its member's, as if by so many windows.
@@ -89,7 +90,7 @@ def fit_series_head(state: FitState, contamination: float | None, is_clean: bool
 
     state.head = head
     held_out = {
-        "measure": "median anomaly score",
+        "measure": ANOMALY_MEASURE,
         "value": float(np.median(scores)),
         "rows": windows.recording.n_sampled_steps,
         "unit": "steps",
